@@ -1,0 +1,247 @@
+//! The host's IP addresses, best first.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::ffi::CStr;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use crate::{Adapter, sockaddr};
+
+/// How likely an address is to reach the other hosts of a cluster. Earlier is likelier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    /// An adapter, a bond or VLAN over one, or whatever carries the default route.
+    Uplink,
+    /// A bridge, a veth, or another device that exists only in software.
+    Virtual,
+    Tunnel,
+    Loopback,
+    /// Needs a scope that means nothing on another host, so even loopback serves better.
+    LinkLocal,
+}
+
+/// One address of a network interface that is up.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    /// The address, with port 0.
+    pub address: SocketAddr,
+    pub prefix_length: u32,
+    pub kind: Kind,
+    pub has_default_route: bool,
+    pub adapter: Adapter,
+}
+
+impl Interface {
+    /// The interface's name, such as `eth0`.
+    pub fn name(&self) -> &str {
+        &self.adapter.name
+    }
+
+    /// The subnet, such as `192.0.2.0/24`.
+    pub fn network(&self) -> String {
+        format!("{}/{}", masked(self.address.ip(), self.prefix_length), self.prefix_length)
+    }
+
+    /// Whether `address` lies in this interface's subnet.
+    pub fn contains(&self, address: IpAddr) -> bool {
+        masked(address, self.prefix_length) == masked(self.address.ip(), self.prefix_length)
+    }
+
+    fn matches(&self, pattern: &str) -> bool {
+        if let Some(start) = pattern.strip_suffix('*') {
+            return self.name().starts_with(start);
+        }
+        let (address, length) = pattern.split_once('/').unwrap_or((pattern, "128"));
+        match (address.parse(), length.parse()) {
+            (Ok(address), Ok(length)) => {
+                masked(address, length) == masked(self.address.ip(), length)
+            }
+            _ => self.name() == pattern,
+        }
+    }
+}
+
+/// Whether a list such as `FI_TCP_IFACE` admits `interface`.
+///
+/// The list is names (`ib0`, `eth*`), addresses or subnets, between commas. A leading `^` inverts it.
+pub fn is_selected(interface: &Interface, list: &str) -> bool {
+    let (excludes, list) = list.strip_prefix('^').map_or((false, list), |rest| (true, rest));
+    list.split(',').any(|pattern| interface.matches(pattern.trim())) != excludes
+}
+
+/// Every address of every interface that is up and has a carrier, best first.
+pub fn interfaces() -> io::Result<Vec<Interface>> {
+    let default_routes = default_routes();
+    let mut adapters = HashMap::new();
+    let mut found = Vec::new();
+    for (name, flags, address, prefix_length) in addresses()? {
+        let adapter = adapters.entry(name.clone()).or_insert_with(|| Adapter::query(&name)).clone();
+        let has_default_route = default_routes.contains(&name);
+        let kind = classify(&adapter, flags, address.ip(), has_default_route);
+        found.push(Interface { address, prefix_length, kind, has_default_route, adapter });
+    }
+    sort(&mut found);
+    Ok(found)
+}
+
+fn sort(interfaces: &mut [Interface]) {
+    interfaces.sort_by_key(|interface| {
+        // A veth or a bridge reports a made-up speed.
+        let speed =
+            if is_hardware(&interface.adapter) { interface.adapter.bits_per_second } else { 0 };
+        (interface.kind, interface.address.is_ipv6(), Reverse(speed), !interface.has_default_route)
+    });
+}
+
+fn is_hardware(adapter: &Adapter) -> bool {
+    match adapter.driver.as_str() {
+        "bonding" | "team" | "802.1Q VLAN Support" => true,
+        "tun" => false,
+        _ => !adapter.bus.is_empty(),
+    }
+}
+
+fn classify(adapter: &Adapter, flags: i32, address: IpAddr, has_default_route: bool) -> Kind {
+    const TUNNELS: [&str; 5] = ["tun", "wireguard", "vxlan", "geneve", "dummy"];
+    let is_link_local = match address {
+        IpAddr::V4(v4) => v4.is_link_local(),
+        IpAddr::V6(v6) => v6.is_unicast_link_local(),
+    };
+    if flags & libc::IFF_LOOPBACK != 0 {
+        Kind::Loopback
+    } else if is_link_local {
+        Kind::LinkLocal
+    } else if flags & libc::IFF_POINTOPOINT != 0 || TUNNELS.contains(&adapter.driver.as_str()) {
+        Kind::Tunnel
+    } else if has_default_route || is_hardware(adapter) {
+        Kind::Uplink
+    } else {
+        Kind::Virtual
+    }
+}
+
+fn masked(address: IpAddr, length: u32) -> IpAddr {
+    let mask = !u128::MAX.checked_shr(length).unwrap_or(0);
+    match address {
+        IpAddr::V4(v4) => Ipv4Addr::from_bits(v4.to_bits() & (mask >> 96) as u32).into(),
+        IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() & mask).into(),
+    }
+}
+
+/// The name, flags, address and prefix length of each live address.
+fn addresses() -> io::Result<Vec<(String, i32, SocketAddr, u32)>> {
+    const LIVE: i32 = libc::IFF_UP | libc::IFF_RUNNING;
+    let mut list = std::ptr::null_mut();
+    // SAFETY: the call only writes `list`.
+    if unsafe { libc::getifaddrs(&mut list) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let mut found = Vec::new();
+    // SAFETY: the list is ours until it is freed, and holds whole addresses and terminated names.
+    unsafe {
+        for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
+            let flags = entry.ifa_flags as i32;
+            let address = sockaddr::read(entry.ifa_addr.cast()).filter(|_| flags & LIVE == LIVE);
+            let Some((address, mask)) = address.zip(sockaddr::read(entry.ifa_netmask.cast()))
+            else {
+                continue;
+            };
+            let length = match mask.ip() {
+                IpAddr::V4(mask) => mask.to_bits().count_ones(),
+                IpAddr::V6(mask) => mask.to_bits().count_ones(),
+            };
+            let name = CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned();
+            found.push((name, flags, address, length));
+        }
+        libc::freeifaddrs(list);
+    }
+    Ok(found)
+}
+
+/// The names of the interfaces that carry a default route.
+fn default_routes() -> Vec<String> {
+    let mut names = Vec::new();
+    for (file, name, prefix) in [("route", 0, 7), ("ipv6_route", 9, 1)] {
+        let table = std::fs::read_to_string(format!("/proc/thread-self/net/{file}"));
+        for line in table.unwrap_or_default().lines() {
+            let columns: Vec<&str> = line.split_whitespace().collect();
+            if columns.get(prefix).is_some_and(|mask| mask.bytes().all(|digit| digit == b'0')) {
+                names.extend(columns.get(name).map(|name| name.to_string()));
+            }
+        }
+    }
+    names
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn interface(
+        name: &str,
+        driver: &str,
+        gigabits: usize,
+        address: &str,
+        default: bool,
+    ) -> Interface {
+        let bus = if driver.starts_with("mlx") { "0000:3b:00.0" } else { "" };
+        let adapter = Adapter {
+            name: name.into(),
+            driver: driver.into(),
+            bus: bus.into(),
+            bits_per_second: gigabits * 1_000_000_000,
+            ..Adapter::default()
+        };
+        let address = SocketAddr::new(address.parse().unwrap(), 0);
+        let flags = if name == "lo" { libc::IFF_LOOPBACK } else { 0 };
+        let kind = classify(&adapter, flags, address.ip(), default);
+        Interface { address, prefix_length: 24, kind, has_default_route: default, adapter }
+    }
+
+    fn order(mut interfaces: Vec<Interface>) -> String {
+        sort(&mut interfaces);
+        interfaces.iter().map(Interface::name).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn adapters_come_before_software_devices_and_faster_ones_first() {
+        let host = vec![
+            interface("lo", "", 0, "127.0.0.1", false),
+            interface("veth1", "veth", 10, "fe80::1", false),
+            interface("wg0", "wireguard", 0, "10.9.0.1", true),
+            interface("docker0", "bridge", 10, "172.17.0.1", false),
+            interface("eth0", "mlx4", 1, "192.0.2.1", true),
+            interface("ib0", "mlx5", 100, "10.1.0.1", false),
+        ];
+        assert_eq!(order(host), "ib0 eth0 docker0 wg0 lo veth1");
+    }
+
+    #[test]
+    fn a_container_prefers_its_default_route() {
+        let container = vec![
+            interface("docker0", "bridge", 10, "172.17.0.1", false),
+            interface("eth0", "veth", 10, "192.0.2.1", true),
+        ];
+        assert_eq!(order(container), "eth0 docker0");
+    }
+
+    #[test]
+    fn lists_select_by_name_prefix_address_and_subnet() {
+        let eth = interface("eth1", "mlx5", 1, "192.0.2.9", false);
+        assert_eq!(eth.network(), "192.0.2.0/24");
+        for list in ["eth1", "ib0, eth*", "192.0.2.9", "192.0.0.0/16", "^lo,docker0"] {
+            assert!(is_selected(&eth, list), "{list}");
+        }
+        for list in ["eth", "eth10", "192.0.2.8", "10.0.0.0/8", "::/0", "^eth*"] {
+            assert!(!is_selected(&eth, list), "{list}");
+        }
+    }
+
+    #[test]
+    fn this_host_has_loopback() {
+        let found = interfaces().unwrap();
+        let loopback = found.iter().find(|interface| interface.kind == Kind::Loopback).unwrap();
+        assert_eq!(loopback.network(), "127.0.0.0/8");
+    }
+}

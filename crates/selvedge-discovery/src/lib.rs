@@ -1,0 +1,13 @@
+//! What the host's IP networking looks like: its interfaces in order of preference, facts about
+//! their adapters, and the addresses behind a node and a service.
+//!
+//! Nothing is cached, and every fact comes from the calling thread's network namespace.
+
+mod adapter;
+mod interface;
+mod resolve;
+pub mod sockaddr;
+
+pub use adapter::{Adapter, PciAddress};
+pub use interface::{Interface, Kind, interfaces, is_selected};
+pub use resolve::{resolve, source_for};
