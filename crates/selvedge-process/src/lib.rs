@@ -1,0 +1,28 @@
+//! What Selvedge keeps for a whole process, built so that `fork` cannot corrupt it.
+//!
+//! Everything here knows which process made it ([`Generation`]). A forked child builds its own
+//! [`PerProcess`] state, closes its copies of our [`Descriptor`]s, and is refused by every inherited
+//! [`Lock`], so it can neither use nor release what its parent holds.
+
+pub mod clock;
+mod descriptor;
+mod fork;
+mod lock;
+pub mod service;
+pub mod settings;
+
+pub use descriptor::Descriptor;
+pub use fork::{Generation, PerProcess};
+pub use lock::{Guard, Lock, Refused};
+
+/// Bytes from the kernel's generator, fit for keys and nonces.
+pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    let mut filled = 0;
+    while filled < N {
+        filled += rustix::io::retry_on_intr(|| {
+            rustix::rand::getrandom(&mut bytes[filled..], rustix::rand::GetRandomFlags::empty())
+        })?;
+    }
+    Ok(bytes)
+}

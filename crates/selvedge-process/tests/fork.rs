@@ -1,0 +1,70 @@
+//! What a forked child sees of its parent's state.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use selvedge_process::{Descriptor, Lock, PerProcess, Refused};
+
+/// `raw` forks by system call, which runs no fork handler.
+fn holds_in_child(raw: bool, check: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the child runs `check` and exits without returning.
+    unsafe {
+        let pid = match raw {
+            true => libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) as i32,
+            false => libc::fork(),
+        };
+        if pid == 0 {
+            libc::_exit(i32::from(!check()));
+        }
+        let mut status = -1;
+        libc::waitpid(pid, &mut status, 0);
+        status == 0
+    }
+}
+
+#[test]
+fn a_child_builds_its_own_state() {
+    static NUMBER: PerProcess<u32> = PerProcess::new();
+    assert_eq!(*NUMBER.get_or_init(|| 1), 1);
+    assert!(holds_in_child(false, || NUMBER.get().is_none() && *NUMBER.get_or_init(|| 2) == 2));
+    assert_eq!(NUMBER.get(), Some(&1));
+}
+
+#[test]
+fn a_child_can_neither_take_nor_release_what_a_lock_holds() {
+    static DROPPED: AtomicBool = AtomicBool::new(false);
+    struct Resource;
+    impl Drop for Resource {
+        fn drop(&mut self) {
+            DROPPED.store(true, Ordering::SeqCst);
+        }
+    }
+    let mut lock = Some(Lock::new(Resource));
+    for raw in [false, true] {
+        assert!(holds_in_child(raw, || {
+            let refused = lock.as_ref().unwrap().lock().err() == Some(Refused::Inherited);
+            lock = None;
+            refused && !DROPPED.load(Ordering::SeqCst)
+        }));
+    }
+    drop(lock);
+    assert!(DROPPED.load(Ordering::SeqCst));
+}
+
+#[test]
+fn a_child_closes_our_descriptors_and_no_others() {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    let ours = Descriptor::open(|| std::io::Result::Ok(OwnedFd::from(ours))).unwrap();
+    let (our_number, their_number) = (ours.as_raw_fd(), theirs.as_raw_fd());
+    // SAFETY: asking about a descriptor changes nothing.
+    let open = |fd| unsafe { libc::fcntl(fd, libc::F_GETFD) } >= 0;
+    assert!(holds_in_child(false, || !open(our_number) && open(their_number)));
+    assert!(holds_in_child(true, || {
+        // SAFETY: the child takes our number for a file of its own before it first calls us.
+        unsafe { libc::dup2(their_number, our_number) };
+        selvedge_process::Generation::current();
+        open(our_number)
+    }));
+    assert!(open(our_number));
+}
