@@ -1,0 +1,186 @@
+//! The memory that an operation reads or fills, kept until the operation ends.
+
+use crate::{Source, Target};
+
+/// The most pieces that one buffer can have.
+pub const MAX_SEGMENTS: usize = 4;
+
+/// One piece of a [`Buffer`], laid out like `struct iovec`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Segment {
+    /// The first byte's address.
+    pub address: usize,
+    /// The length in bytes.
+    pub len: usize,
+}
+
+/// Up to [`MAX_SEGMENTS`] pieces of someone else's memory, treated as one run of bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Buffer {
+    /// Empty pieces come last.
+    segments: [Segment; MAX_SEGMENTS],
+    len: usize,
+}
+
+impl Buffer {
+    /// # Safety
+    /// The memory stays valid, for writing too if the buffer is to be filled, until the operation
+    /// that is given it has completed or its endpoint or region has closed.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        let mut segments = [Segment::default(); MAX_SEGMENTS];
+        segments[0] = Segment { address: start.expose_provenance(), len };
+        Self { segments, len }
+    }
+
+    /// `None` if there are too many pieces, or their lengths overflow.
+    ///
+    /// # Safety
+    /// As for [`Buffer::new`], for each piece.
+    #[inline]
+    pub unsafe fn from_segments(segments: impl IntoIterator<Item = Segment>) -> Option<Self> {
+        let mut buffer = Self::default();
+        for (index, segment) in segments.into_iter().filter(|piece| piece.len > 0).enumerate() {
+            *buffer.segments.get_mut(index)? = segment;
+            buffer.len = buffer.len.checked_add(segment.len)?;
+        }
+        Some(buffer)
+    }
+
+    /// The total length in bytes.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The pieces that hold bytes.
+    #[inline]
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments[..self.segments.iter().take_while(|piece| piece.len > 0).count()]
+    }
+
+    /// The first piece's address.
+    #[inline(always)]
+    pub fn address(&self) -> usize {
+        self.segments[0].address
+    }
+
+    /// Whether all the bytes lie in one piece.
+    #[inline(always)]
+    pub fn is_contiguous(&self) -> bool {
+        self.segments[0].len == self.len
+    }
+
+    /// At most `len` bytes, from `offset` on.
+    pub fn slice(&self, mut offset: usize, len: usize) -> Self {
+        let mut slice = Self::default();
+        let mut count = 0;
+        for piece in self.segments() {
+            let skipped = offset.min(piece.len);
+            offset -= skipped;
+            let taken = (piece.len - skipped).min(len - slice.len);
+            slice.segments[count] = Segment { address: piece.address + skipped, len: taken };
+            slice.len += taken;
+            count += usize::from(taken > 0);
+            if slice.len == len {
+                break;
+            }
+        }
+        slice
+    }
+
+    /// The bytes from `offset` to the end of the piece that holds it.
+    #[inline(always)]
+    fn run_at(&self, mut offset: usize) -> Segment {
+        for piece in &self.segments {
+            if offset < piece.len {
+                return Segment { address: piece.address + offset, len: piece.len - offset };
+            }
+            offset -= piece.len;
+        }
+        Segment::default()
+    }
+
+    /// For reading: the bytes from `offset` to the end of the piece that holds it.
+    #[inline(always)]
+    pub fn source_at(&self, offset: usize) -> Source<'_> {
+        let run = self.run_at(offset);
+        // SAFETY: the promise made when the buffer was built.
+        unsafe { Source::from_raw(std::ptr::with_exposed_provenance(run.address), run.len) }
+    }
+
+    /// For writing: the bytes from `offset` to the end of the piece that holds it.
+    #[inline(always)]
+    pub fn target_at(&self, offset: usize) -> Target<'_> {
+        let run = self.run_at(offset);
+        // SAFETY: the promise made when the buffer was built.
+        unsafe { Target::from_raw(std::ptr::with_exposed_provenance_mut(run.address), run.len) }
+    }
+
+    /// For reading: at most `len` bytes from `offset` on, as pieces, of which the last may be empty.
+    #[inline]
+    pub fn sources(&self, offset: usize, len: usize) -> [Source<'_>; MAX_SEGMENTS] {
+        let mut done = 0;
+        std::array::from_fn(|_| {
+            let source = self.source_at(offset + done).take(len - done);
+            done += source.len();
+            source
+        })
+    }
+
+    /// Copies the bytes from `offset` on into `target`, and returns how many there were room for.
+    #[inline]
+    pub fn read(&self, offset: usize, target: Target<'_>) -> usize {
+        let mut done = 0;
+        while done < target.len() && offset + done < self.len {
+            done += target.skip(done).copy_from(self.source_at(offset + done));
+        }
+        done
+    }
+
+    /// Copies `source` in at `offset`, and returns how many bytes there were room for.
+    #[inline]
+    pub fn write(&self, offset: usize, source: Source<'_>) -> usize {
+        let mut done = 0;
+        while done < source.len() && offset + done < self.len {
+            done += self.target_at(offset + done).copy_from(source.skip(done));
+        }
+        done
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_slice_of_a_scattered_buffer_reads_like_a_flat_one() {
+        let memory: Vec<u8> = (0..40).collect();
+        let pieces = [(30, 5), (9, 0), (0, 7), (20, 1), (10, 4)];
+        let flat: Vec<u8> =
+            pieces.iter().flat_map(|&(at, len)| memory[at..][..len].to_vec()).collect();
+        let base = memory.as_ptr().expose_provenance();
+        // SAFETY: `memory` outlives the buffer, which is only read.
+        let buffer = unsafe {
+            Buffer::from_segments(pieces.map(|(at, len)| Segment { address: base + at, len }))
+        }
+        .unwrap();
+        for offset in 0..=flat.len() {
+            for len in 0..=flat.len() + 1 {
+                let expected = &flat[offset..flat.len().min(offset + len)];
+                let mut copy = [0; 32];
+                let count = buffer.slice(offset, len).read(0, copy.as_mut_slice().into());
+                assert_eq!(&copy[..count], expected);
+                let count = Target::from(&mut copy[..]).gather(&buffer.sources(offset, len));
+                assert_eq!(&copy[..count], expected);
+            }
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Memory that someone else may be touching: the program's buffers, and pages shared with a peer.
+//!
+//! Such memory is never made into a slice. A [`Buffer`] keeps pointers and lengths, and bytes move
+//! between the [`Source`] and [`Target`] views that it lends.
+
+mod buffer;
+mod shared;
+mod view;
+
+pub use buffer::{Buffer, MAX_SEGMENTS, Segment};
+pub use shared::SharedMapping;
+pub use view::{Source, Target};

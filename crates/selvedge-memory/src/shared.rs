@@ -1,0 +1,78 @@
+//! Memory shared with another process through a sealed, nameless file.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::ptr::{self, NonNull};
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use selvedge_process::{Descriptor, Generation};
+
+/// A mapping that no peer can shrink, and that a forked child does not get.
+#[derive(Debug)]
+pub struct SharedMapping {
+    start: NonNull<u8>,
+    len: usize,
+    generation: Generation,
+}
+
+// SAFETY: the mapping is reached only through raw pointers, from any thread.
+unsafe impl Send for SharedMapping {}
+// SAFETY: as above.
+unsafe impl Sync for SharedMapping {}
+
+impl SharedMapping {
+    /// Makes `len` zeroed bytes, and the file through which a peer maps them. Only the first
+    /// `reserved` may be touched before a [`SharedMapping::reserve`].
+    pub fn create(name: &str, len: usize, reserved: usize) -> io::Result<(Self, Descriptor)> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = Descriptor::open(|| fs::memfd_create(name, flags))?;
+        fs::ftruncate(&file, len as u64)?;
+        Self::reserve(&file, 0, reserved)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::map(&file, len)?, file))
+    }
+
+    /// Gets pages for part of `file` now, so that a shortage is an error here and not a signal later.
+    pub fn reserve(file: impl AsFd, offset: usize, len: usize) -> io::Result<()> {
+        let reserve = || fs::fallocate(&file, FallocateFlags::empty(), offset as u64, len as u64);
+        match rustix::io::retry_on_intr(reserve) {
+            Ok(()) | Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
+            Err(errno) => Err(io::Error::new(
+                io::ErrorKind::OutOfMemory,
+                format!("cannot reserve {len} bytes of shared memory: {errno}"),
+            )),
+        }
+    }
+
+    /// Maps a peer's file, which must be sealed at `len` bytes.
+    pub fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
+        let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !sealed || fs::fstat(&file)?.st_size as u64 != len as u64 {
+            return Err(io::Error::other("the shared memory is not sealed at the agreed size"));
+        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a fresh mapping at an address of the kernel's choice aliases nothing of ours.
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? };
+        // SAFETY: the mapping is ours, and `drop` leaves it alone in a child.
+        let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
+        let start = NonNull::new(start.cast()).ok_or(Errno::NOMEM)?;
+        Ok(Self { start, len, generation: Generation::current() })
+    }
+
+    /// The first byte, which is aligned to a page.
+    #[inline(always)]
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+}
+
+impl Drop for SharedMapping {
+    fn drop(&mut self) {
+        if self.generation.is_current() {
+            // SAFETY: this value owns the mapping.
+            let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Borrowed runs of bytes that may change under us, and the copy between them.
+
+use std::marker::PhantomData;
+use std::ptr;
+
+/// Bytes that can be read for `'a`.
+#[derive(Clone, Copy, Debug)]
+pub struct Source<'a> {
+    start: *const u8,
+    len: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+/// Bytes that can be written for `'a`.
+#[derive(Clone, Copy, Debug)]
+pub struct Target<'a> {
+    start: *mut u8,
+    len: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+macro_rules! view {
+    ($view:ident, $pointer:ty) => {
+        impl $view<'_> {
+            /// No bytes.
+            pub const EMPTY: Self = Self { start: ptr::null_mut(), len: 0, borrow: PhantomData };
+
+            /// # Safety
+            /// The `len` bytes at `start` allow this view's kind of access for its lifetime.
+            #[inline(always)]
+            pub const unsafe fn from_raw(start: $pointer, len: usize) -> Self {
+                Self { start, len, borrow: PhantomData }
+            }
+
+            /// The first byte's address.
+            #[inline(always)]
+            pub fn as_ptr(self) -> $pointer {
+                self.start
+            }
+
+            /// How many bytes there are.
+            #[inline(always)]
+            pub fn len(self) -> usize {
+                self.len
+            }
+
+            /// Whether there are none.
+            #[inline(always)]
+            pub fn is_empty(self) -> bool {
+                self.len == 0
+            }
+
+            /// At most the first `count` bytes.
+            #[inline(always)]
+            pub fn take(self, count: usize) -> Self {
+                Self { len: self.len.min(count), ..self }
+            }
+
+            /// What is left after `count` bytes.
+            #[inline(always)]
+            pub fn skip(self, count: usize) -> Self {
+                let count = count.min(self.len);
+                Self { start: self.start.wrapping_add(count), len: self.len - count, ..self }
+            }
+        }
+    };
+}
+
+view!(Source, *const u8);
+view!(Target, *mut u8);
+
+impl<'a> From<&'a [u8]> for Source<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr(), len: bytes.len(), borrow: PhantomData }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for Target<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), borrow: PhantomData }
+    }
+}
+
+impl Target<'_> {
+    /// Copies as many bytes as both sides have, and returns how many.
+    #[inline(always)]
+    pub fn copy_from(self, source: Source<'_>) -> usize {
+        let count = self.len.min(source.len);
+        let (from, to) = (source.start, self.start);
+        // SAFETY: both views are valid for `count` bytes, and every branch allows them to overlap.
+        // A call to `memmove` would cost a short message as much as the rest of its send.
+        unsafe {
+            match count {
+                8..=16 => copy_ends::<u64>(from, to, count),
+                17..=32 => copy_ends::<u128>(from, to, count),
+                33.. => ptr::copy(from, to, count),
+                4..=7 => copy_ends::<u32>(from, to, count),
+                2..=3 => copy_ends::<u16>(from, to, count),
+                1 => to.write(from.read()),
+                0 => {}
+            }
+        }
+        count
+    }
+
+    /// Copies from each of `sources` in turn until this is full, and returns how many bytes.
+    #[inline(always)]
+    pub fn gather(self, sources: &[Source<'_>]) -> usize {
+        match sources {
+            [only] => self.copy_from(*only),
+            _ => sources.iter().fold(0, |done, &source| done + self.skip(done).copy_from(source)),
+        }
+    }
+}
+
+/// Copies a first and a last `T`, which between them cover `count` bytes.
+///
+/// # Safety
+/// Both pointers are valid for `count` bytes, which is between one and two `T`s.
+#[inline(always)]
+unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, count: usize) {
+    let last = count - size_of::<T>();
+    // SAFETY: the caller's promise.
+    unsafe {
+        let ends = (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
+        to.cast::<T>().write_unaligned(ends.0);
+        to.add(last).cast::<T>().write_unaligned(ends.1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_short_length_is_copied_exactly() {
+        let from: Vec<u8> = (1..=80).collect();
+        for len in 0..80 {
+            let mut to = [0; 80];
+            assert_eq!(Target::from(&mut to[..]).copy_from(Source::from(&from[..len])), len);
+            assert_eq!(to[..len], from[..len]);
+            assert!(to[len..].iter().all(|&byte| byte == 0));
+        }
+    }
+}
