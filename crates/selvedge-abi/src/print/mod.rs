@@ -1,0 +1,165 @@
+//! `fi_tostr`. Scripts parse this text, so it keeps libfabric's field names and layout.
+
+mod attributes;
+mod info;
+
+use std::ffi::c_void;
+use std::fmt::{Display, Write};
+
+use selvedge_ffi::names::*;
+use selvedge_ffi::*;
+
+use crate::Info;
+use crate::boundary::{prefix, text};
+
+/// Lines of `name: value`, indented by depth.
+#[derive(Default)]
+struct Page {
+    text: String,
+    depth: usize,
+}
+
+impl Page {
+    fn of(fill: impl FnOnce(&mut Self)) -> String {
+        let mut page = Self::default();
+        fill(&mut page);
+        page.text
+    }
+
+    fn section(&mut self, name: &str, fill: impl FnOnce(&mut Self)) {
+        let _ = writeln!(self.text, "{}{name}:", "    ".repeat(self.depth));
+        self.depth += 1;
+        fill(self);
+        self.depth -= 1;
+    }
+
+    fn field(&mut self, name: &str, value: impl Display) {
+        let _ = writeln!(self.text, "{}{name}: {value}", "    ".repeat(self.depth));
+    }
+
+    fn string(&mut self, name: &str, value: &Option<String>) {
+        self.field(name, value.as_deref().unwrap_or("(null)"));
+    }
+
+    fn hex(&mut self, name: &str, value: impl std::fmt::LowerHex) {
+        self.field(name, format_args!("{value:#x}"));
+    }
+
+    fn pointer<T>(&mut self, name: &str, value: *const T) {
+        if value.is_null() { self.field(name, "(nil)") } else { self.hex(name, value.addr()) }
+    }
+
+    fn bits(&mut self, name: &str, table: Names<u64>, mask: u64) {
+        self.field(name, format_args!("[ {} ]", bits(table, mask)));
+    }
+}
+
+/// The names of the bits in `mask`, between commas.
+pub fn bits<T: Copy + PartialEq + std::ops::BitAnd<Output = T>>(
+    table: Names<T>,
+    mask: T,
+) -> String {
+    names_in(table, mask).join(", ")
+}
+
+/// The name of an enumeration's value.
+pub fn name<T: PartialEq>(table: Names<T>, value: T) -> &'static str {
+    name_of(table, value).unwrap_or("Unknown")
+}
+
+pub fn protocol(value: u32) -> &'static str {
+    let other = if value >> 31 == 1 { "Provider specific" } else { "Unknown" };
+    name_of(PROTOCOLS, value).unwrap_or(other)
+}
+
+/// A log level or subsystem as the variables spell it, such as `warn` or `ep_ctrl`.
+pub fn log_word(table: Names<u32>, value: u32) -> String {
+    name(table, value).trim_start_matches("FI_LOG_").to_lowercase()
+}
+
+/// The text for a value of type `kind`, or `None` for a null pointer.
+///
+/// # Safety
+/// `data` is null or points to a value of that type, whose structures have `layout`.
+pub unsafe fn any(data: *const c_void, kind: u32, layout: Layout) -> Option<String> {
+    if kind == FI_TYPE_VERSION {
+        return Some(format!("{}.{}.0", API_VERSION >> 16, API_VERSION & 0xffff));
+    }
+    if data.is_null() {
+        return None;
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        let word = || data.cast::<u32>().read_unaligned();
+        let named = |table| name(table, word()).to_owned();
+        let mask = |table| bits(table, data.cast::<u64>().read_unaligned());
+        let part = |fill: fn(&mut fi_info, *mut c_void), print: fn(&mut Page, &Info)| {
+            let mut entry = fi_info::ZERO;
+            fill(&mut entry, data.cast_mut());
+            Page::of(|page| print(page, &Info::read(&entry, layout)))
+        };
+        Some(match kind {
+            FI_TYPE_INFO => Info::read(data.cast(), layout).to_string(),
+            FI_TYPE_TX_ATTR => part(|entry, data| entry.tx_attr = data.cast(), info::transmit),
+            FI_TYPE_RX_ATTR => part(|entry, data| entry.rx_attr = data.cast(), info::receive),
+            FI_TYPE_EP_ATTR => part(|entry, data| entry.ep_attr = data.cast(), info::endpoint),
+            FI_TYPE_DOMAIN_ATTR => {
+                part(|entry, data| entry.domain_attr = data.cast(), info::domain)
+            }
+            FI_TYPE_FABRIC_ATTR => {
+                part(|entry, data| entry.fabric_attr = data.cast(), info::fabric)
+            }
+            FI_TYPE_CAPS => mask(CAPABILITIES),
+            FI_TYPE_OP_FLAGS => mask(OPERATION_FLAGS),
+            FI_TYPE_MSG_ORDER => mask(ORDERS),
+            FI_TYPE_MODE => mask(MODES),
+            FI_TYPE_CQ_EVENT_FLAGS => mask(COMPLETION_FLAGS),
+            FI_TYPE_MR_MODE => bits(REGISTRATION_MODES, word() as i32),
+            FI_TYPE_PROTOCOL => protocol(word()).to_owned(),
+            FI_TYPE_EP_TYPE => named(ENDPOINT_TYPES),
+            FI_TYPE_ADDR_FORMAT => named(ADDRESS_FORMATS),
+            FI_TYPE_THREADING => named(THREADING_LEVELS),
+            FI_TYPE_PROGRESS => named(PROGRESS_MODELS),
+            FI_TYPE_AV_TYPE => named(AV_TYPES),
+            FI_TYPE_ATOMIC_TYPE => named(DATATYPES),
+            FI_TYPE_ATOMIC_OP => named(ATOMIC_OPERATIONS),
+            FI_TYPE_EQ_EVENT => named(EVENTS),
+            FI_TYPE_OP_TYPE => named(DEFERRED_OPERATIONS),
+            FI_TYPE_COLLECTIVE_OP => named(COLLECTIVES),
+            FI_TYPE_HMEM_IFACE => named(MEMORY_INTERFACES),
+            FI_TYPE_CQ_FORMAT => named(CQ_FORMATS),
+            FI_TYPE_CQ_WAIT_COND => named(CQ_CONDITIONS),
+            FI_TYPE_WAIT_OBJ => named(WAIT_OBJECTS),
+            FI_TYPE_LOG_LEVEL => log_word(LOG_LEVELS, word()),
+            FI_TYPE_LOG_SUBSYS => log_word(LOG_SUBSYSTEMS, word()),
+            FI_TYPE_FID => object(data.cast()),
+            FI_TYPE_AV_ATTR => {
+                let attr = prefix(data.cast::<fi_av_attr>(), usize::MAX);
+                attributes::address_vector(&attr, &text(attr.name))
+            }
+            FI_TYPE_CQ_ATTR => attributes::queue(&prefix(data.cast(), usize::MAX)),
+            FI_TYPE_CNTR_ATTR => attributes::counter(&prefix(data.cast(), usize::MAX)),
+            FI_TYPE_MR_ATTR => attributes::region(&prefix(
+                data.cast(),
+                std::mem::offset_of!(fi_mr_attr, hmem_data),
+            )),
+            FI_TYPE_CQ_ERR_ENTRY => attributes::failure(&prefix(
+                data.cast(),
+                std::mem::offset_of!(fi_cq_err_entry, src_addr),
+            )),
+            _ => "Unknown type".to_owned(),
+        })
+    }
+}
+
+/// # Safety
+/// `object` is valid.
+unsafe fn object(object: *const fid) -> String {
+    // SAFETY: the caller's promise, and the class says what follows the head.
+    unsafe {
+        match (*object).fclass {
+            FI_CLASS_NIC => crate::Nic::read(&*object.cast()).to_string(),
+            class => format!("{} {object:p}", name(CLASSES, class)),
+        }
+    }
+}

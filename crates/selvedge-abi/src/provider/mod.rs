@@ -1,0 +1,173 @@
+//! `fi_getinfo`: which providers can serve a request, and why the others cannot.
+
+mod filter;
+mod negotiate;
+pub mod offer;
+pub mod place;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::cell::LazyCell;
+use std::fmt;
+
+pub use filter::Filter;
+use selvedge_ffi::*;
+use selvedge_process::settings;
+pub use table::{PROVIDERS, Path, Provider};
+
+use crate::{Info, print};
+
+/// The arguments of `fi_getinfo`.
+#[derive(Clone, Debug)]
+pub struct Query {
+    pub api_version: u32,
+    pub node: Option<String>,
+    pub service: Option<String>,
+    pub flags: u64,
+    pub hints: Info,
+    /// A list in the manner of `FI_PROVIDER`, which is its default.
+    pub providers: Option<String>,
+}
+
+impl Default for Query {
+    fn default() -> Self {
+        let providers = settings::text("FI_PROVIDER");
+        Self {
+            api_version: API_VERSION,
+            node: None,
+            service: None,
+            flags: 0,
+            hints: Info::default(),
+            providers,
+        }
+    }
+}
+
+impl Query {
+    fn has_name(&self) -> bool {
+        self.node.is_some() || self.service.is_some()
+    }
+}
+
+/// A provider that offered nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Declined {
+    pub provider: String,
+    pub reason: String,
+    /// Whether the user must change a setting. Programs try hints in turn, and expect other refusals.
+    pub is_mistake: bool,
+}
+
+impl fmt::Display for Declined {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}: {}", self.provider, self.reason)
+    }
+}
+
+/// The answer to a [`Query`].
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    /// Best first.
+    pub entries: Vec<Info>,
+    pub declined: Vec<Declined>,
+}
+
+/// Asks every provider.
+pub fn survey(query: &Query) -> Survey {
+    let list = query.providers.as_deref().unwrap_or_default();
+    let (filter, hint) = (Filter::new(list), query.hints.provider.as_deref());
+    let mut survey = Survey::default();
+    let asked =
+        filter.wanted().iter().map(|name| (&**name, true)).chain(hint.map(|name| (name, false)));
+    survey
+        .declined
+        .extend(asked.clone().filter_map(|(name, is_mistake)| unknown(name, is_mistake)));
+    let network = LazyCell::new(|| {
+        let interfaces = selvedge_discovery::interfaces()
+            .map_err(|error| format!("cannot list interfaces: {error}"))?;
+        Ok::<_, String>((place::ends(query)?, interfaces))
+    });
+    for provider in PROVIDERS {
+        if provider.is_alias
+            && !asked.clone().any(|(name, _)| name.eq_ignore_ascii_case(provider.name))
+        {
+            continue;
+        }
+        let mut is_mistake = false;
+        let entries = match hint {
+            _ if !filter.admits(provider.name) => Err(format!("left out by FI_PROVIDER={list}")),
+            Some(hint) if !filter::selects(hint, provider.name) => {
+                Err(format!("prov_name asks for {hint}"))
+            }
+            _ if query.flags & FI_PROV_ATTR_ONLY != 0 => Ok(vec![name_only(provider)]),
+            _ => offers(provider, query).and_then(|offers| {
+                let places = if provider.path == Path::Shm {
+                    place::local(query)?
+                } else {
+                    let (ends, interfaces) = network.as_ref()?;
+                    place::networked(provider, &query.hints, ends, interfaces)
+                        .inspect_err(|reason| is_mistake = reason.contains("_IFACE="))?
+                };
+                let placed = |offer: &Info| {
+                    places
+                        .iter()
+                        .map(|place| place.clone().apply(offer.clone()))
+                        .collect::<Vec<_>>()
+                };
+                Ok(offers.iter().flat_map(placed).collect())
+            }),
+        };
+        match entries {
+            Ok(entries) => survey.entries.extend(entries),
+            Err(reason) => survey.declined.push(Declined {
+                provider: provider.name.into(),
+                reason,
+                is_mistake,
+            }),
+        }
+    }
+    survey
+}
+
+/// Says so if `name` selects no provider at all.
+fn unknown(name: &str, is_mistake: bool) -> Option<Declined> {
+    if PROVIDERS.iter().any(|provider| filter::selects(name, provider.name)) {
+        return None;
+    }
+    let names = PROVIDERS.iter().map(|provider| provider.name);
+    let reason = match filter::nearest(name, names.clone()) {
+        Some(nearest) => format!("no such provider; did you mean {nearest}?"),
+        None => format!("no such provider; there are {}", names.collect::<Vec<_>>().join(", ")),
+    };
+    Some(Declined { provider: name.into(), reason, is_mistake })
+}
+
+fn name_only(provider: &Provider) -> Info {
+    let fabric = fi_fabric_attr { prov_version: offer::provider_version(), ..Zeroed::ZERO };
+    Info { provider: Some(provider.name.into()), fabric, ..Info::default() }
+}
+
+/// What each of the provider's endpoint types makes of the hints, or the first one's refusal.
+fn offers(provider: &Provider, query: &Query) -> Result<Vec<Info>, String> {
+    let asked = query.hints.endpoint.r#type;
+    let (mut offers, mut refusal) = (Vec::new(), None);
+    for &(kind, protocol) in
+        provider.endpoints.iter().filter(|(kind, _)| asked == FI_EP_UNSPEC || asked == *kind)
+    {
+        match negotiate::negotiate(
+            offer::offer(provider, kind, protocol),
+            &query.hints,
+            query.api_version,
+        ) {
+            Ok(offer) => offers.push(offer),
+            Err(reason) => _ = refusal.get_or_insert(reason),
+        }
+    }
+    if offers.is_empty() {
+        return Err(refusal.unwrap_or_else(|| {
+            format!("it has no {} endpoints", print::name(ENDPOINT_TYPES, asked))
+        }));
+    }
+    Ok(offers)
+}

@@ -1,0 +1,5 @@
+//! What libfabric offers beside communication: logging, parameters and the text of error codes.
+
+pub mod errors;
+pub mod logging;
+pub mod parameters;

@@ -1,0 +1,124 @@
+//! `fi_param_*` and `fi_getparams`: the environment variables, ours and those a program defines.
+
+use std::ffi::{CString, c_void};
+use std::ptr::null;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use selvedge_ffi::*;
+use selvedge_process::settings;
+
+use crate::boundary::{Code, INVALID, Result, heap, put, require};
+
+#[rustfmt::skip]
+const BUILT_IN: &[(&str, u32, &str)] = &[
+    ("FI_PROVIDER", FI_PARAM_STRING, "Providers to offer, between commas; a leading ^ lists those to hide"),
+    ("FI_LOG_LEVEL", FI_PARAM_STRING, "warn (the default), trace, info or debug"),
+    ("FI_LOG_PROV", FI_PARAM_STRING, "Providers to log, between commas; a leading ^ lists those to silence"),
+    ("FI_LOG_SUBSYS", FI_PARAM_STRING, "Subsystems to log, between commas; a leading ^ lists those to silence"),
+    ("FI_LOG_INTERVAL", FI_PARAM_INT, "Milliseconds between repeats of a rate-limited line (default 2000)"),
+    ("FI_TCP_IFACE", FI_PARAM_STRING, "Interfaces, addresses or subnets for tcp and selvedge; a leading ^ inverts"),
+    ("FI_TCP_PORT_LOW_RANGE", FI_PARAM_INT, "The lowest port that an endpoint may choose"),
+    ("FI_TCP_PORT_HIGH_RANGE", FI_PARAM_INT, "The highest port that an endpoint may choose"),
+    ("FI_UDP_IFACE", FI_PARAM_STRING, "Interfaces, addresses or subnets for udp"),
+    ("FI_VERBS_IFACE", FI_PARAM_STRING, "Interfaces, addresses or subnets for verbs"),
+    ("SELVEDGE_TRANSPORTS", FI_PARAM_STRING, "Transports that the selvedge provider may use; a leading ^ inverts"),
+    ("SELVEDGE_PEER_TIMEOUT", FI_PARAM_INT, "Seconds of silence after which a host counts as dead"),
+    ("SELVEDGE_SHM_DIR", FI_PARAM_STRING, "A directory where processes meet when they share no network namespace"),
+    ("SELVEDGE_SHM_DIRECT", FI_PARAM_STRING, "Copy large messages between processes directly: auto, always or never"),
+    ("SELVEDGE_STATS", FI_PARAM_BOOL, "Print each transport's traffic as an endpoint closes"),
+];
+
+struct Defined {
+    variable: String,
+    kind: u32,
+    help: String,
+    earlier: *const Defined,
+}
+
+/// A list that only grows, so that it needs no lock and a forked child can keep using it.
+static DEFINED: AtomicPtr<Defined> = AtomicPtr::new(std::ptr::null_mut());
+
+fn all() -> Vec<(&'static str, u32, &'static str)> {
+    // SAFETY: a published entry is never changed or freed.
+    let newest_first =
+        std::iter::successors(unsafe { DEFINED.load(Acquire).as_ref() }, |entry| unsafe {
+            entry.earlier.as_ref()
+        });
+    let mut all: Vec<_> =
+        newest_first.map(|entry| (&*entry.variable, entry.kind, &*entry.help)).collect();
+    all.reverse();
+    [BUILT_IN, &all].concat()
+}
+
+/// The variable behind a provider's parameter.
+pub fn variable(provider: Option<&str>, name: &str) -> String {
+    match provider {
+        None | Some("core") => format!("FI_{name}").to_uppercase(),
+        Some(provider) => format!("FI_{provider}_{name}").to_uppercase(),
+    }
+}
+
+pub fn define(variable: String, kind: u32, help: String) -> Result {
+    require(!help.is_empty() && kind <= FI_PARAM_SIZE_T, FI_EINVAL)?;
+    let entry = Box::leak(Box::new(Defined { variable, kind, help, earlier: null() }));
+    let _ = DEFINED.fetch_update(AcqRel, Acquire, |earlier| {
+        entry.earlier = earlier;
+        Some(&raw mut *entry)
+    });
+    Ok(())
+}
+
+/// # Safety
+/// `value` is null or has room for the type with which the variable was defined.
+pub unsafe fn get(variable: &str, value: *mut c_void) -> Result {
+    let known = all().into_iter().rfind(|known| known.0 == variable).ok_or(Code(FI_ENOENT))?;
+    let name = CString::new(variable).map_err(|_| INVALID)?;
+    // SAFETY: the caller's promise. A string result is the environment's own, as in libfabric.
+    unsafe {
+        let raw = libc::getenv(name.as_ptr());
+        require(!raw.is_null(), FI_ENODATA)?;
+        let integer = || settings::parsed(variable, "a whole number", parse_integer).ok_or(INVALID);
+        match known.1 {
+            FI_PARAM_STRING => put(value.cast(), raw),
+            FI_PARAM_BOOL => {
+                put(value.cast(), i32::from(settings::switch(variable).ok_or(INVALID)?))
+            }
+            FI_PARAM_INT => put(value.cast(), i32::try_from(integer()?).map_err(|_| INVALID)?),
+            _ => put(value.cast(), usize::try_from(integer()?).map_err(|_| INVALID)?),
+        }
+    }
+}
+
+fn parse_integer(text: &str) -> Option<i128> {
+    text.strip_prefix("0x").map_or(text.parse(), |digits| i128::from_str_radix(digits, 16)).ok()
+}
+
+/// Every parameter, in an array that ends with a blank one, and their number.
+pub fn list() -> (*mut fi_param, usize) {
+    let described = all().into_iter().map(|(name, kind, help)| fi_param {
+        name: heap::string(Some(name)),
+        r#type: kind,
+        help_string: heap::string(Some(help)),
+        value: heap::string(std::env::var(name).ok().as_deref()),
+    });
+    let entries: Box<[fi_param]> = described.chain([fi_param::ZERO]).collect();
+    let count = entries.len() - 1;
+    (Box::into_raw(entries).cast(), count)
+}
+
+/// # Safety
+/// `entries` is null or from [`list`], and is not used again.
+pub unsafe fn free(entries: *mut fi_param) {
+    let mut count = 0;
+    // SAFETY: the caller's promise, and the blank entry gives the length.
+    unsafe {
+        while let Some(entry) = entries.wrapping_add(count).as_ref() {
+            count += 1;
+            if entry.name.is_null() {
+                return drop(Box::from_raw(std::ptr::slice_from_raw_parts_mut(entries, count)));
+            }
+            [entry.name, entry.help_string, entry.value].into_iter().for_each(|s| heap::free(s));
+        }
+    }
+}
