@@ -4,9 +4,13 @@
 //! between the [`Source`] and [`Target`] views that it lends.
 
 mod buffer;
+pub mod cache;
+pub mod pool;
+mod registrar;
 mod shared;
 mod view;
 
 pub use buffer::{Buffer, MAX_SEGMENTS, Segment};
+pub use registrar::{Access, Registrar};
 pub use shared::SharedMapping;
 pub use view::{Source, Target};
