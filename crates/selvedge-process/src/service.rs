@@ -212,7 +212,13 @@ impl Ticket {
         Ok(epoll::add(&self.service.epoll, fd, EventData::new_u64(self.token), edges)?)
     }
 
-    /// Ends a [`Ticket::watch`].
+    /// Asks for a visit when the other end of `socket` closes.
+    pub fn watch_for_hang_up(&self, socket: impl AsFd) -> io::Result<()> {
+        let edges = EventFlags::RDHUP | EventFlags::ET;
+        Ok(epoll::add(&self.service.epoll, socket, EventData::new_u64(self.token), edges)?)
+    }
+
+    /// Ends a watch.
     pub fn unwatch(&self, fd: impl AsFd) {
         let _ = epoll::delete(&self.service.epoll, fd);
     }

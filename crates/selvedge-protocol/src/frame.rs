@@ -1,0 +1,207 @@
+//! Frames: what a link carries once the handshake is over. All numbers are little-endian.
+//!
+//! | Kind | `id` | `tag` | `data` | Payload |
+//! |---|---|---|---|---|
+//! | `MESSAGE` | the send, if `ACKNOWLEDGE` | tag | queue data | the message |
+//! | `ANNOUNCE` | the send | tag | queue data | length (8 bytes), then any offer |
+//! | `CLEAR` | the send | bytes wanted | the `id` to put on `DATA` | |
+//! | `DATA` | from `CLEAR` | offset | | part of a message or write |
+//! | `REPLY` | the request | offset | | part of what was read or fetched |
+//! | `DONE` | the request | a [`Status`] | | |
+//! | `CREDIT` | | bytes | messages | |
+//! | `WRITE`, `READ`, `ATOMIC` | the request | | queue data | [`Access`], then operands or an offer |
+
+/// The start of every frame.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    /// One of [`kind`].
+    pub kind: u8,
+    /// Bits from [`flag`].
+    pub flags: u8,
+    /// The receive context that the frame is for.
+    pub context: u16,
+    /// The bytes of payload that follow.
+    pub len: u32,
+    /// An operation, as the module's table says.
+    pub id: u32,
+    /// See the module's table.
+    pub tag: u64,
+    /// See the module's table.
+    pub data: u64,
+}
+
+/// The values of [`Header::kind`].
+pub mod kind {
+    /// A whole message.
+    pub const MESSAGE: u8 = 1;
+    /// A message whose bytes stay with the sender until a receive matches it.
+    pub const ANNOUNCE: u8 = 2;
+    /// Asks for the bytes of an announced message or write.
+    pub const CLEAR: u8 = 3;
+    /// Bytes that `CLEAR` asked for.
+    pub const DATA: u8 = 4;
+    /// Bytes that a read or a fetching atomic asked for.
+    pub const REPLY: u8 = 5;
+    /// Ends a request.
+    pub const DONE: u8 = 6;
+    /// Lets the peer send more messages.
+    pub const CREDIT: u8 = 7;
+    /// Writes registered memory.
+    pub const WRITE: u8 = 8;
+    /// Reads registered memory.
+    pub const READ: u8 = 9;
+    /// Updates registered memory element by element.
+    pub const ATOMIC: u8 = 10;
+}
+
+/// The bits of [`Header::flags`].
+pub mod flag {
+    /// A message that matches tagged receives.
+    pub const TAGGED: u8 = 1;
+    /// `data` is for the receiver's completion queue.
+    pub const DATA: u8 = 2;
+    /// A message to be answered with `DONE` once it has arrived whole.
+    pub const ACKNOWLEDGE: u8 = 4;
+    /// With `ACKNOWLEDGE`: not until a receive has taken it.
+    pub const ON_MATCH: u8 = 8;
+    /// A write whose bytes stay with the initiator until the target asks for them.
+    pub const ANNOUNCED: u8 = 16;
+    /// A `REPLY` that also ends its request, with success.
+    pub const LAST: u8 = 32;
+    /// An atomic that returns the old values.
+    pub const FETCH: u8 = 64;
+}
+
+impl Header {
+    /// A header's size on the wire.
+    pub const LEN: usize = 28;
+
+    /// The wire form.
+    #[inline(always)]
+    pub fn encode(&self) -> [u8; Self::LEN] {
+        let first = u64::from(self.kind)
+            | u64::from(self.flags) << 8
+            | u64::from(self.context) << 16
+            | u64::from(self.len) << 32;
+        let mut bytes = [0; Self::LEN];
+        bytes[..8].copy_from_slice(&first.to_le_bytes());
+        bytes[8..16].copy_from_slice(&self.tag.to_le_bytes());
+        bytes[16..24].copy_from_slice(&self.data.to_le_bytes());
+        bytes[24..].copy_from_slice(&self.id.to_le_bytes());
+        bytes
+    }
+
+    /// Any bytes make a header. Whether its fields make sense is for the reader to check.
+    #[inline(always)]
+    pub fn decode(bytes: &[u8; Self::LEN]) -> Self {
+        let first = word(bytes, 0).unwrap_or(0);
+        Self {
+            kind: first as u8,
+            flags: (first >> 8) as u8,
+            context: (first >> 16) as u16,
+            len: (first >> 32) as u32,
+            tag: word(bytes, 8).unwrap_or(0),
+            data: word(bytes, 16).unwrap_or(0),
+            id: u32::from_le_bytes([bytes[24], bytes[25], bytes[26], bytes[27]]),
+        }
+    }
+
+    /// Whether any of `flags` is set.
+    #[inline(always)]
+    pub fn has(&self, flags: u8) -> bool {
+        self.flags & flags != 0
+    }
+}
+
+/// The 64-bit number at `offset`, if `bytes` reaches that far.
+#[inline(always)]
+pub fn word(bytes: &[u8], offset: usize) -> Option<u64> {
+    Some(u64::from_le_bytes(*bytes.get(offset..)?.first_chunk()?))
+}
+
+/// How a request ended at its target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// It was carried out.
+    Done = 0,
+    /// No open region has that key, range and access right.
+    Denied = 1,
+    /// The target lacks that receive context or atomic operation.
+    Unsupported = 2,
+    /// The target failed part of the way through.
+    Failed = 3,
+}
+
+impl Status {
+    /// A value that we do not know counts as a failure.
+    pub fn decode(value: u64) -> Self {
+        match value {
+            0 => Self::Done,
+            1 => Self::Denied,
+            2 => Self::Unsupported,
+            _ => Self::Failed,
+        }
+    }
+}
+
+/// A range of a peer's registered memory, laid out like `struct fi_rma_iov`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Span {
+    /// The first byte, as the region's owner numbers them.
+    pub address: u64,
+    /// The length in bytes.
+    pub len: u64,
+    /// The region's key.
+    pub key: u64,
+}
+
+/// The fields that a one-sided request keeps in [`Header::tag`]. Its payload starts with its spans.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Access {
+    /// How many spans there are, at most [`Access::MAX_SPANS`].
+    pub spans: u8,
+    /// For an atomic, the operation.
+    pub operation: u8,
+    /// For an atomic, the type of an element.
+    pub datatype: u8,
+}
+
+impl Span {
+    /// A span's size on the wire.
+    pub const LEN: usize = 24;
+
+    /// The wire form.
+    #[inline]
+    pub fn encode(&self) -> [u8; Self::LEN] {
+        let mut bytes = [0; Self::LEN];
+        bytes[..8].copy_from_slice(&self.address.to_le_bytes());
+        bytes[8..16].copy_from_slice(&self.len.to_le_bytes());
+        bytes[16..].copy_from_slice(&self.key.to_le_bytes());
+        bytes
+    }
+
+    /// The span that `bytes` starts with.
+    #[inline]
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        Some(Self { address: word(bytes, 0)?, len: word(bytes, 8)?, key: word(bytes, 16)? })
+    }
+}
+
+impl Access {
+    /// The most spans in one request.
+    pub const MAX_SPANS: usize = 4;
+
+    /// The value for [`Header::tag`].
+    #[inline]
+    pub fn encode(self) -> u64 {
+        u64::from_le_bytes([self.spans, self.operation, self.datatype, 0, 0, 0, 0, 0])
+    }
+
+    /// `None` if it claims too many spans.
+    #[inline]
+    pub fn decode(tag: u64) -> Option<Self> {
+        let [spans, operation, datatype, ..] = tag.to_le_bytes();
+        (usize::from(spans) <= Self::MAX_SPANS).then_some(Self { spans, operation, datatype })
+    }
+}

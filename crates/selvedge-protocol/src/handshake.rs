@@ -1,0 +1,295 @@
+//! The records that open a link.
+//!
+//! ```text
+//! dialler                     acceptor
+//!   Hello  ------------------->
+//!          <-------------------  Hello
+//!   Terms  ------------------->          proves the key; proposes a transport
+//!          <-------------------  Terms   proves the key; answers the proposal
+//!   Go     ------------------->          only if a carrier was agreed
+//! ```
+//!
+//! Either side may send `Refuse` instead. A record is `SLVG`, a version byte, a kind byte, a 16-bit
+//! length and a body. That prefix never changes, so that any two versions can tell each other apart.
+
+use hmac::{Hmac, Mac};
+use sha2::Sha256;
+
+use crate::Name;
+
+const MAGIC: [u8; 4] = *b"SLVG";
+/// The version of the handshake, the frames and the shared-memory layout together.
+pub const VERSION: u8 = 1;
+/// The bytes before a record's body.
+pub const PREFIX_LEN: usize = 8;
+const MAX_BODY: usize = 8192;
+
+/// Why bytes are not a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Malformed {
+    /// They do not start as ours do.
+    #[error("the peer does not speak Selvedge's protocol; both ends must run Selvedge")]
+    Stranger,
+    /// They are of another version.
+    #[error("the peer speaks wire version {0} and we speak {VERSION}")]
+    Version(u8),
+    /// The body is too long, too short or nonsense.
+    #[error("the peer's handshake is malformed")]
+    Body,
+}
+
+/// Why a link was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// Both ends dialled at once, and the other link is to be kept.
+    #[error("the two endpoints are already linked")]
+    Duplicate = 0,
+    /// The proofs differ.
+    #[error("the two endpoints have different authorization keys (auth_key or SELVEDGE_AUTH_KEY)")]
+    Key = 1,
+    /// One end wants a transport that the other lacks.
+    #[error("the two endpoints have no transport in common")]
+    Transport = 2,
+    /// The refuser could not read our record.
+    #[error("the peer could not read our handshake")]
+    Unreadable = 3,
+}
+
+/// Who is speaking.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hello {
+    /// Random for each opened endpoint, so that a restart at the same name shows.
+    pub instance: u64,
+    /// Random for each handshake.
+    pub nonce: [u8; 16],
+    /// Where the speaker listens.
+    pub name: Name,
+    /// The transports that it can use on this link, best first.
+    pub transports: Vec<String>,
+}
+
+/// A proof of the key, and the transport to use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// From [`Transcript::prove`].
+    pub proof: [u8; 32],
+    /// The dialler wants this link even if there is another.
+    pub insist: bool,
+    /// The transport's name.
+    pub transport: String,
+    /// Whatever that transport needs to reach the speaker.
+    pub card: Vec<u8>,
+}
+
+/// One step of the handshake.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Record {
+    /// The first record each way.
+    Hello(Hello),
+    /// The second record each way.
+    Terms(Terms),
+    /// Whether the dialler's carrier could use the acceptor's card. If not, frames go by TCP.
+    Go(bool),
+    /// The last record.
+    Refuse(Refusal),
+}
+
+impl Record {
+    /// The wire form, prefix included.
+    pub fn encode(&self) -> Vec<u8> {
+        let mut body = Vec::new();
+        let kind = match self {
+            Self::Hello(hello) => {
+                body.extend(hello.instance.to_le_bytes());
+                body.extend(hello.nonce);
+                let (family, text) = match &hello.name {
+                    Name::Ip(address) => (0, address.to_string()),
+                    Name::Local(text) => (1, text.to_string()),
+                };
+                body.push(family);
+                put_field(&mut body, text.as_bytes());
+                put_field(&mut body, hello.transports.join(",").as_bytes());
+                0
+            }
+            Self::Terms(terms) => {
+                body.extend(terms.proof);
+                body.push(terms.insist.into());
+                put_field(&mut body, terms.transport.as_bytes());
+                put_field(&mut body, &terms.card);
+                1
+            }
+            Self::Go(carried) => {
+                body.push((*carried).into());
+                2
+            }
+            Self::Refuse(refusal) => {
+                body.push(*refusal as u8);
+                3
+            }
+        };
+        [&MAGIC[..], &[VERSION, kind], &(body.len() as u16).to_le_bytes(), &body].concat()
+    }
+
+    /// How many more bytes must follow `bytes` before they are a whole record. Reading no more than
+    /// that leaves the frames behind it in the socket.
+    pub fn missing(bytes: &[u8]) -> Result<usize, Malformed> {
+        if !bytes.iter().zip(MAGIC).all(|(&byte, magic)| byte == magic) {
+            return Err(Malformed::Stranger);
+        }
+        let Some(&[.., version, _, low, high]) = bytes.first_chunk::<PREFIX_LEN>() else {
+            return Ok(PREFIX_LEN - bytes.len());
+        };
+        match usize::from(u16::from_le_bytes([low, high])) {
+            _ if version != VERSION => Err(Malformed::Version(version)),
+            len @ ..=MAX_BODY => (PREFIX_LEN + len).checked_sub(bytes.len()).ok_or(Malformed::Body),
+            _ => Err(Malformed::Body),
+        }
+    }
+
+    /// Reads exactly one whole record.
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        if Self::missing(bytes)? > 0 {
+            return Err(Malformed::Body);
+        }
+        let mut body = Body(&bytes[PREFIX_LEN..]);
+        body.record(bytes[5]).filter(|_| body.0.is_empty()).ok_or(Malformed::Body)
+    }
+}
+
+fn put_field(body: &mut Vec<u8>, field: &[u8]) {
+    body.extend((field.len() as u16).to_le_bytes());
+    body.extend(field);
+}
+
+struct Body<'a>(&'a [u8]);
+
+impl<'a> Body<'a> {
+    fn record(&mut self, kind: u8) -> Option<Record> {
+        Some(match kind {
+            0 => Record::Hello(Hello {
+                instance: u64::from_le_bytes(self.array()?),
+                nonce: self.array()?,
+                name: match (self.array()?, self.text()?) {
+                    ([0], text) => Name::Ip(text.parse().ok()?),
+                    ([1], text) if text.len() <= Name::MAX_LOCAL => Name::Local(text.into()),
+                    _ => return None,
+                },
+                transports: self.text()?.split(',').map(String::from).collect(),
+            }),
+            1 => Record::Terms(Terms {
+                proof: self.array()?,
+                insist: self.array()? != [0],
+                transport: self.text()?.into(),
+                card: self.field()?.into(),
+            }),
+            2 => Record::Go(self.array()? != [0]),
+            3 => Record::Refuse(match self.array()? {
+                [0] => Refusal::Duplicate,
+                [1] => Refusal::Key,
+                [2] => Refusal::Transport,
+                _ => Refusal::Unreadable,
+            }),
+            _ => return None,
+        })
+    }
+
+    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.0.split_off(..N)?.try_into().ok()
+    }
+
+    fn field(&mut self) -> Option<&'a [u8]> {
+        let len = u16::from_le_bytes(self.array()?);
+        self.0.split_off(..usize::from(len))
+    }
+
+    fn text(&mut self) -> Option<&'a str> {
+        str::from_utf8(self.field()?).ok()
+    }
+}
+
+/// Which end of a handshake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It speaks first.
+    Dialler,
+    /// It answers.
+    Acceptor,
+}
+
+/// Both greetings as they crossed the wire, the dialler's first. A proof holds for these alone, so it
+/// cannot be replayed, and it tells nothing of the key.
+#[derive(Debug, Default)]
+pub struct Transcript(Vec<u8>);
+
+impl Transcript {
+    /// Adds a greeting.
+    pub fn add(&mut self, record: &[u8]) {
+        self.0.extend(record);
+    }
+
+    /// What the end in `role` sends to show that it has `key`.
+    pub fn prove(&self, key: &[u8], role: Role) -> [u8; 32] {
+        self.mac(key, role).finalize().into_bytes().into()
+    }
+
+    /// Checks the proof from the end in `role`, in constant time.
+    pub fn verify(&self, key: &[u8], role: Role, proof: &[u8; 32]) -> bool {
+        self.mac(key, role).verify_slice(proof).is_ok()
+    }
+
+    fn mac(&self, key: &[u8], role: Role) -> Hmac<Sha256> {
+        // HMAC pads a key with zeroes, so its length is hashed too.
+        Hmac::<Sha256>::new_from_slice(key)
+            .expect("HMAC takes a key of any length")
+            .chain_update((key.len() as u64).to_le_bytes())
+            .chain_update([role as u8])
+            .chain_update(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hello(name: Name) -> Record {
+        let transports = vec!["verbs".into(), "tcp".into()];
+        Record::Hello(Hello { instance: 7, nonce: [3; 16], name, transports })
+    }
+
+    #[test]
+    fn records_survive_the_wire_and_no_part_of_one_passes_for_whole() {
+        let terms = Terms { proof: [9; 32], insist: true, transport: "shm".into(), card: vec![1] };
+        for record in [
+            hello(Name::Ip("[::1]:80".parse().unwrap())),
+            hello(Name::Local("fi_shm://a".into())),
+            Record::Terms(terms),
+            Record::Go(true),
+            Record::Refuse(Refusal::Key),
+        ] {
+            let bytes = record.encode();
+            assert_eq!(Record::decode(&bytes), Ok(record));
+            for len in 0..bytes.len() {
+                assert!((1..=bytes.len() - len).contains(&Record::missing(&bytes[..len]).unwrap()));
+                assert_eq!(Record::decode(&bytes[..len]), Err(Malformed::Body));
+            }
+        }
+    }
+
+    #[test]
+    fn strangers_and_other_versions_are_told_apart() {
+        assert_eq!(Record::missing(b"G"), Err(Malformed::Stranger));
+        assert_eq!(Record::missing(b"SLVG\x09\0\0\0"), Err(Malformed::Version(9)));
+        assert_eq!(Record::missing(b"SLVG\x01\0\xff\xff"), Err(Malformed::Body));
+    }
+
+    #[test]
+    fn a_proof_holds_for_one_key_role_and_transcript() {
+        let mut transcript = Transcript::default();
+        transcript.add(b"greetings");
+        let proof = transcript.prove(b"key", Role::Dialler);
+        assert!(transcript.verify(b"key", Role::Dialler, &proof));
+        assert!(!transcript.verify(b"key\0", Role::Dialler, &proof));
+        assert!(!transcript.verify(b"key", Role::Acceptor, &proof));
+        assert!(!Transcript::default().verify(b"key", Role::Dialler, &proof));
+    }
+}

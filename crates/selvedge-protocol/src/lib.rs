@@ -1,0 +1,11 @@
+//! What two Selvedge endpoints say to each other, and the rules that each applies to it.
+//!
+//! Nothing here does I/O or reads a clock, and every decoder takes bytes that nobody has vouched for.
+
+#![forbid(unsafe_code)]
+
+pub mod frame;
+pub mod handshake;
+mod name;
+
+pub use name::{Fingerprint, Name};

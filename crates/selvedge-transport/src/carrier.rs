@@ -1,0 +1,41 @@
+//! Transports that plug in behind the TCP handshake, such as verbs.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+
+use crate::{LinkId, Links, Traits};
+
+/// A way to carry frames between hosts, for one endpoint.
+///
+/// Two endpoints meet over TCP and prove their key. If both have a carrier of the same name, the
+/// dialler calls [`Carrier::propose`], the acceptor [`Carrier::answer`] and the dialler
+/// [`Carrier::confirm`]; neither sends a frame before that last call has returned. Should a step fail,
+/// the link uses TCP if both ends allow it, and is otherwise dialled again a few times.
+///
+/// The socket stays open, so that the network sees the peer close or die. A carrier queues
+/// `Readable`, `Copied` and `Down`, but never `Up`. [`Links::close`] may come at any step, also for a
+/// link that the carrier does not know. Cards are at most 4096 bytes, and are unchecked input.
+pub trait Carrier: Links + Send {
+    /// The carrier's name and sizes.
+    fn traits(&self) -> Traits;
+
+    /// Makes our half of a link, and returns a card for it. `local` is the socket's own address.
+    fn propose(&mut self, link: LinkId, local: SocketAddr) -> io::Result<Vec<u8>>;
+
+    /// Makes our half of a link, joins it to the dialler's, and returns a card for it.
+    fn answer(&mut self, link: LinkId, local: SocketAddr, card: &[u8]) -> io::Result<Vec<u8>>;
+
+    /// Joins the half that [`Carrier::propose`] made to the acceptor's.
+    fn confirm(&mut self, link: LinkId, card: &[u8]) -> io::Result<()>;
+
+    /// The peer's socket has closed. Later polls deliver what had arrived, then `Down`.
+    fn hang_up(&mut self, link: LinkId);
+
+    /// Descriptors that become readable as [`Links::arm`] promises. Asked for before each sleep that
+    /// follows a new link, so a carrier may open its device late. They stay open until it is dropped.
+    fn wait_descriptors(&self) -> Vec<BorrowedFd<'_>>;
+
+    /// One of those descriptors is readable: the carrier clears it. A poll follows.
+    fn woken(&mut self);
+}

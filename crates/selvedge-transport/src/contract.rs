@@ -1,0 +1,211 @@
+//! What the engine asks of a transport.
+
+use std::collections::VecDeque;
+use std::io;
+use std::time::Duration;
+
+use selvedge_memory::{Buffer, Source, Target};
+use selvedge_protocol::Name;
+use selvedge_protocol::frame::Header;
+
+/// A small number for one link, which may be given to another after [`Links::close`].
+pub type LinkId = u32;
+
+/// What [`Links::poll`] found. A link's events are handled in the order in which they were queued.
+pub type Events = VecDeque<Event>;
+
+/// One thing for the engine to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The engine reads until nothing more is given, then calls [`Links::finish`].
+    Readable(LinkId),
+    /// Frames can now go either way. A link that a peer dialled is first heard of here.
+    Up(LinkId),
+    /// Nothing more will arrive or leave. The engine answers with [`Links::close`].
+    Down(LinkId, Fault),
+    /// The [`Links::copy`] with this token has ended.
+    Copied(u32, Outcome),
+}
+
+/// Why a link went down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The peer closed or died.
+    Closed,
+    /// Nobody listens at that name.
+    Unreachable,
+    /// The peer's host fell silent.
+    TimedOut,
+    /// The peer has another key, user, version or set of transports.
+    Refused,
+    /// The peer broke the protocol.
+    Garbled,
+    /// A system call or a device failed with this `errno`.
+    System(i32),
+}
+
+impl std::fmt::Display for Fault {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self::Closed => f.write_str("the peer closed its endpoint or died"),
+            Self::Unreachable => f.write_str("nobody listens at that address"),
+            Self::TimedOut => f.write_str("the peer's host is silent (SELVEDGE_PEER_TIMEOUT)"),
+            Self::Refused => f.write_str("the peer refused us"),
+            Self::Garbled => f.write_str("the peer broke the protocol"),
+            Self::System(errno) => io::Error::from_raw_os_error(errno).fmt(f),
+        }
+    }
+}
+
+/// Which way a direct copy goes, as seen by the side that calls [`Links::copy`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the offered memory.
+    Pull,
+    /// Into the offered memory.
+    Push,
+}
+
+/// How a direct copy ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Every byte is in place.
+    Done,
+    /// It could not be done, or not all of it. The engine sends the bytes as frames instead.
+    Declined,
+}
+
+/// What a peer needs in order to copy from or to one of our buffers. Only the transport reads it.
+#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    len: u8,
+    bytes: [u8; Self::MAX],
+}
+
+impl Offer {
+    /// The longest offer, in bytes.
+    pub const MAX: usize = 103;
+
+    /// `None` if `content` is empty or too long.
+    pub fn new(content: &[u8]) -> Option<Self> {
+        let mut bytes = [0; Self::MAX];
+        bytes.get_mut(..content.len())?.copy_from_slice(content);
+        (!content.is_empty()).then_some(Self { len: content.len() as u8, bytes })
+    }
+
+    /// The content.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..usize::from(self.len)]
+    }
+}
+
+/// What the engine needs to know about a kind of link.
+#[derive(Clone, Copy, Debug)]
+pub struct Traits {
+    /// The transport's name, in the handshake and in statistics.
+    pub name: &'static str,
+    /// A longer message is announced, and its bytes wait for a matching receive. At least 4096.
+    pub eager_limit: usize,
+    /// From this many bytes up, a buffer is worth a [`Links::offer`].
+    pub direct_from: usize,
+    /// Bytes that the link has taken are already at the peer's host.
+    pub delivers_at_once: bool,
+}
+
+/// The other end of a link.
+#[derive(Clone, Debug)]
+pub struct Peer {
+    /// Where it says that it listens.
+    pub name: Name,
+    /// Differs between two endpoints that had the same name.
+    pub instance: u64,
+    /// The kind of link.
+    pub traits: Traits,
+}
+
+/// Frames and direct copies on links that are up. No call waits for a peer unless it says so.
+///
+/// A frame is a [`Header`], taken and given whole, then `len` bytes of payload, in any number of
+/// steps. No pointer to a payload is kept after a call returns. A link that is not up, or has failed,
+/// takes and gives nothing.
+pub trait Links {
+    /// Takes `header` and as much as fits of `payload`, which is all `header.len` bytes, and returns
+    /// how many of those. `None` means that nothing was taken; the engine tries again after a poll.
+    fn start(&mut self, link: LinkId, header: &Header, payload: &[Source<'_>]) -> Option<usize>;
+
+    /// Takes as much as fits of `payload`, which is all that is left of the frame.
+    fn resume(&mut self, link: LinkId, payload: &[Source<'_>]) -> usize;
+
+    /// Pushes out whatever was gathered. Called at the end of each round of progress.
+    fn flush(&mut self);
+
+    /// Looks for input, finished copies and failures. The engine handles every event before it
+    /// polls again.
+    fn poll(&mut self, events: &mut Events);
+
+    /// The next frame's header, once the last frame's payload has all been read.
+    fn header(&mut self, link: LinkId) -> Option<Header>;
+
+    /// Fills as much of `target` as has arrived, and returns how many bytes. `target` is never longer
+    /// than the rest of the payload. A short count means that there is no more for now.
+    fn read(&mut self, link: LinkId, target: Target<'_>) -> usize;
+
+    /// The engine has read all that it was given after [`Event::Readable`].
+    fn finish(&mut self, link: LinkId, events: &mut Events);
+
+    /// Lets the peer copy from (`Pull`) or to (`Push`) `buffer` until [`Links::withdraw`]. `token` is
+    /// small, and unique among this endpoint's open offers.
+    fn offer(
+        &mut self,
+        link: LinkId,
+        token: u32,
+        buffer: &Buffer,
+        direction: Direction,
+    ) -> Option<Offer>;
+
+    /// Ends an offer that the peer has said it is done with.
+    fn withdraw(&mut self, link: LinkId, token: u32);
+
+    /// Starts to copy all of `local` from or to the start of what the peer offered, or returns false.
+    /// `offer` is unchecked input. [`Event::Copied`] follows, from a later poll, unless the copy is
+    /// cancelled or the link is closed first.
+    fn copy(
+        &mut self,
+        link: LinkId,
+        token: u32,
+        local: &Buffer,
+        offer: &[u8],
+        direction: Direction,
+    ) -> bool;
+
+    /// Stops a copy, and waits until nothing touches its local buffer.
+    fn cancel(&mut self, link: LinkId, token: u32);
+
+    /// Frees a link with its offers and copies, and waits until nothing touches their buffers.
+    fn close(&mut self, link: LinkId);
+
+    /// Whether everything taken so far would still reach its peer if all links closed now.
+    fn is_drained(&mut self) -> bool;
+
+    /// Prepares for sleep: from now until the next poll, anything that calls for one makes the wait
+    /// descriptor readable, room on a link that refused bytes included. False means poll first.
+    fn arm(&mut self) -> bool;
+}
+
+/// [`Links`], and the means to make them.
+pub trait Transport: Links {
+    /// Starts to make a link. [`Event::Up`] or [`Event::Down`] follows.
+    fn dial(&mut self, name: &Name) -> io::Result<LinkId>;
+
+    /// Who is at the other end of a link that is up.
+    fn peer(&self, link: LinkId) -> Option<&Peer>;
+
+    /// Makes the next poll look at everything, however lately it did.
+    fn stir(&mut self);
+
+    /// Asks the service thread for a visit soon.
+    fn remind(&mut self);
+
+    /// The service thread is visiting. Returns how soon the transport needs it again.
+    fn visited(&mut self) -> Option<Duration>;
+}

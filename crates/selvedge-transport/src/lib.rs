@@ -1,0 +1,18 @@
+//! Links between endpoints. A link carries ordered, reliable frames and may offer direct copies of
+//! the peer's memory; it knows nothing of tags or completion queues.
+//!
+//! [`Network`] is the [`Transport`] that real endpoints use. It listens, dials, and gives each peer
+//! the best of shared memory, a [`Carrier`] and TCP.
+
+mod carrier;
+mod contract;
+mod network;
+mod shm;
+mod tcp;
+
+pub use carrier::Carrier;
+pub use contract::{
+    Direction, Event, Events, Fault, LinkId, Links, Offer, Outcome, Peer, Traits, Transport,
+};
+pub use network::{Network, Settings};
+pub use selvedge_protocol::frame::Header;

@@ -1,0 +1,354 @@
+//! A link's life before it is up: dialling, retrying and giving up. [`steps`] is the handshake.
+
+mod steps;
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily};
+use selvedge_process::Descriptor;
+use selvedge_protocol::Name;
+use selvedge_protocol::handshake::{Hello, Role, Transcript};
+
+use super::wire::{Wire, explain};
+use super::{Network, Slot, listener, rendezvous};
+use crate::tcp::socket;
+use crate::{Event, Events, Fault, LinkId, Transport, shm};
+
+/// A peer that has published its name may be about to listen, or to listen again.
+const ABSENT_PATIENCE: Duration = Duration::from_millis(500);
+/// How many handshakes may break off before the peer is given up.
+const ATTEMPTS: u32 = 8;
+/// A caller gets this long to say who it is.
+const HELLO_PATIENCE: Duration = Duration::from_secs(10);
+/// Or this long, while others are waiting to be accepted.
+const CROWDED_HELLO_PATIENCE: Duration = Duration::from_millis(250);
+
+pub(super) struct Meeting {
+    role: Role,
+    step: Step,
+    wire: Option<Wire>,
+    /// The peer's process, when the socket is a Unix one.
+    local_peer: Option<i32>,
+    /// The name that we dialled. An adopted socket has none, and is never dialled again.
+    target: Option<Name>,
+    /// Whether the engine knows of the link, and so must hear if it fails.
+    claimed: bool,
+    insist: bool,
+    transcript: Transcript,
+    hello: Option<Hello>,
+    /// The carrier that holds state for this link.
+    carrier: Option<usize>,
+    began: Instant,
+    attempts: u32,
+    deadline: Option<Instant>,
+}
+
+enum Step {
+    /// Dial again at the deadline.
+    Resting,
+    Connecting,
+    AwaitingHello,
+    AwaitingTerms,
+    /// Our terms carry descriptors, and the kernel had too many in flight.
+    Resending {
+        record: Vec<u8>,
+        rings: Option<(shm::Parts, Descriptor)>,
+    },
+    AwaitingGo,
+}
+
+/// Why a handshake stopped.
+enum Setback {
+    /// Nobody listens there at the moment.
+    Absent(Fault),
+    /// The peer is dialling us too, and its link is to be kept.
+    Duplicate,
+    /// It may work another time.
+    Passing(io::Error),
+    Final(Fault, String),
+}
+
+impl<E: Into<io::Error>> From<E> for Setback {
+    fn from(error: E) -> Self {
+        Self::Passing(error.into())
+    }
+}
+
+fn fault_of(error: &io::Error) -> Fault {
+    let fallback =
+        if error.kind() == io::ErrorKind::OutOfMemory { Errno::NOMEM } else { Errno::IO };
+    socket::fault_of(Errno::from_io_error(error).unwrap_or(fallback))
+}
+
+impl Meeting {
+    fn new(role: Role, target: Option<Name>) -> Box<Self> {
+        Box::new(Self {
+            role,
+            step: Step::Resting,
+            wire: None,
+            local_peer: None,
+            claimed: target.is_some(),
+            target,
+            insist: false,
+            transcript: Transcript::default(),
+            hello: None,
+            carrier: None,
+            began: Instant::now(),
+            attempts: 0,
+            deadline: None,
+        })
+    }
+
+    fn wire(&self) -> io::Result<&Wire> {
+        self.wire.as_ref().ok_or_else(|| Errno::NOTCONN.into())
+    }
+
+    /// The other end, for the log.
+    fn describe(&self) -> String {
+        let address =
+            || SocketAddr::try_from(net::getpeername(&self.wire().ok()?.socket).ok()??).ok();
+        let name = self.target.as_ref().or(self.hello.as_ref().map(|hello| &hello.name));
+        (name.map(Name::to_string).or_else(|| address().map(|address| address.to_string())))
+            .unwrap_or_else(|| "a process on this host".into())
+    }
+}
+
+impl Network {
+    pub(super) fn begin_dial(&mut self, name: &Name) -> io::Result<LinkId> {
+        let link = self.new_slot();
+        let mut meeting = Meeting::new(Role::Dialler, Some(name.clone()));
+        let outcome = self.connect(link, &mut meeting);
+        if let Err(Setback::Passing(error)) = &outcome
+            && let Some(code @ (libc::EMFILE | libc::ENFILE)) = error.raw_os_error()
+        {
+            if !std::mem::replace(&mut self.listeners.warned, true) {
+                log::warn!("cannot reach {name}: {}", explain(error));
+            }
+            self.free.push(link);
+            return Err(io::Error::from_raw_os_error(code));
+        }
+        self.begin(link, meeting, outcome);
+        Ok(link)
+    }
+
+    /// Runs the handshake on a TCP socket that is already connected, as if we had dialled or accepted
+    /// it. [`Event::Up`] or [`Event::Down`] follows.
+    pub fn adopt(&mut self, socket: Descriptor, dialled: bool) -> LinkId {
+        let link = self.new_slot();
+        let mut meeting = Meeting::new(if dialled { Role::Dialler } else { Role::Acceptor }, None);
+        (meeting.claimed, meeting.insist) = (true, true);
+        let outcome = self.seat(link, &mut meeting, socket).and_then(|()| match dialled {
+            true => self.say_hello(&mut meeting),
+            false => Ok(()),
+        });
+        self.begin(link, meeting, outcome);
+        link
+    }
+
+    fn begin(&mut self, link: LinkId, meeting: Box<Meeting>, outcome: Result<(), Setback>) {
+        let mut events = Events::new();
+        self.meetings.push(link);
+        self.settle(link, meeting, outcome, &mut events);
+        self.early.extend(events);
+        self.pace.stir();
+    }
+
+    /// Takes in a caller.
+    pub(super) fn greet(&mut self, socket: Descriptor, events: &mut Events) {
+        let link = self.new_slot();
+        let mut meeting = Meeting::new(Role::Acceptor, None);
+        meeting.deadline = Some(meeting.began + HELLO_PATIENCE);
+        self.meetings.push(link);
+        let outcome = self.seat(link, &mut meeting, socket);
+        self.settle(link, meeting, outcome, events);
+        self.advance_meeting(link, events);
+    }
+
+    /// Gives a meeting its socket.
+    fn seat(&self, link: LinkId, meeting: &mut Meeting, socket: Descriptor) -> Result<(), Setback> {
+        if net::getsockname(&socket)?.address_family() == AddressFamily::UNIX {
+            let stranger = || Setback::Final(Fault::Refused, "it belongs to another user".into());
+            meeting.local_peer = Some(rendezvous::same_user(&socket).ok_or_else(stranger)?);
+        } else {
+            meeting.local_peer = None;
+            socket::configure(&socket, self.settings.peer_timeout)?;
+        }
+        let socket = &meeting.wire.insert(Wire::new(socket)).socket;
+        meeting.step = Step::AwaitingHello;
+        self.watch(link, socket, EventFlags::IN)?;
+        Ok(self.ticket.as_ref().map_or(Ok(()), |ticket| ticket.watch(socket))?)
+    }
+
+    fn connect(&mut self, link: LinkId, meeting: &mut Meeting) -> Result<(), Setback> {
+        let Some(target) = meeting.target.clone() else { return Err(Errno::NOTCONN.into()) };
+        (meeting.role, meeting.deadline) = (Role::Dialler, None);
+        let remote = match target {
+            Name::Ip(address) if self.settings.tcp || !self.carriers.is_empty() => Some(address),
+            _ => None,
+        };
+        if self.shm.is_some() {
+            match self.listeners.place.connect(&target) {
+                Ok(socket) if remote.is_none() || rendezvous::same_user(&socket).is_some() => {
+                    self.seat(link, meeting, socket)?;
+                    return self.say_hello(meeting);
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(error.into()),
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                    return Err(error.into());
+                }
+                _ => {}
+            }
+        }
+        let address = remote.ok_or(Setback::Absent(Fault::Unreachable))?;
+        let socket = rendezvous::socket(listener::family(address))?;
+        match net::connect(&socket, &address) {
+            Ok(()) | Err(Errno::INPROGRESS) => {}
+            Err(errno) => return Err(Setback::Absent(socket::fault_of(errno))),
+        }
+        self.seat(link, meeting, socket)?;
+        meeting.step = Step::Connecting;
+        meeting.deadline = Some(Instant::now() + self.settings.peer_timeout);
+        Ok(self.watch(link, &meeting.wire()?.socket, EventFlags::OUT)?)
+    }
+
+    /// Drops a meeting's socket and whatever was agreed on it.
+    pub(super) fn hang_up(&mut self, link: LinkId, meeting: &mut Meeting) {
+        if let Some(wire) = meeting.wire.take() {
+            self.unwatch(&wire.socket);
+        }
+        if let Some(carrier) = meeting.carrier.take() {
+            self.carriers[carrier].close(link);
+        }
+        (meeting.step, meeting.transcript) = (Step::Resting, Transcript::default());
+    }
+
+    /// Puts a meeting back in its slot, to go on or to try again, or else ends it.
+    fn settle(
+        &mut self,
+        link: LinkId,
+        mut meeting: Box<Meeting>,
+        outcome: Result<(), Setback>,
+        events: &mut Events,
+    ) {
+        if let Err(setback) = outcome {
+            let peer = meeting.describe();
+            self.hang_up(link, &mut meeting);
+            match self.pause_after(&mut meeting, setback) {
+                Ok(pause) => meeting.deadline = Some(Instant::now() + pause),
+                Err((fault, reason)) => {
+                    let routine = !meeting.claimed && fault == Fault::Closed;
+                    let level = if routine { log::Level::Debug } else { log::Level::Warn };
+                    log::log!(level, "no link between {} and {peer}: {reason}", self.settings.name);
+                    self.meetings.retain(|&other| other != link);
+                    match meeting.claimed {
+                        true => events.push_back(Event::Down(link, fault)),
+                        false => self.free.push(link),
+                    }
+                    return;
+                }
+            }
+        }
+        if meeting.deadline.is_some() {
+            self.remind();
+        }
+        self.slots[link as usize] = Slot::Meeting(meeting);
+    }
+
+    /// How long to wait before dialling again, or why not to.
+    fn pause_after(
+        &self,
+        meeting: &mut Meeting,
+        setback: Setback,
+    ) -> Result<Duration, (Fault, String)> {
+        let (age, can_dial) = (meeting.began.elapsed(), meeting.target.is_some());
+        match setback {
+            Setback::Absent(Fault::Unreachable) if can_dial && age < ABSENT_PATIENCE => {
+                Ok(age.clamp(Duration::from_millis(2), ABSENT_PATIENCE / 5))
+            }
+            Setback::Absent(fault) => Err((fault, fault.to_string())),
+            Setback::Duplicate if can_dial && !meeting.insist => {
+                (meeting.insist, meeting.began) = (true, Instant::now());
+                Ok(Duration::from_secs(2))
+            }
+            Setback::Duplicate => Err((Fault::Refused, "it refused a second link".into())),
+            // A full queue of callers shows that the peer lives.
+            Setback::Passing(error) if can_dial && error.kind() == io::ErrorKind::WouldBlock => {
+                Ok(Duration::from_millis(20))
+            }
+            Setback::Passing(_) if can_dial && meeting.attempts < ATTEMPTS => {
+                meeting.attempts += 1;
+                Ok(Duration::from_millis(1 << meeting.attempts))
+            }
+            Setback::Passing(error) => Err(match fault_of(&error) {
+                Fault::Closed => {
+                    (Fault::Closed, "it hung up in the handshake; is it running Selvedge?".into())
+                }
+                fault => (fault, explain(&error)),
+            }),
+            Setback::Final(fault, reason) => Err((fault, reason)),
+        }
+    }
+
+    fn meeting(&self, link: LinkId) -> Option<&Meeting> {
+        match &self.slots[link as usize] {
+            Slot::Meeting(meeting) => Some(meeting),
+            _ => None,
+        }
+    }
+
+    fn take_meeting(&mut self, link: LinkId) -> Option<Box<Meeting>> {
+        self.meeting(link)?;
+        match std::mem::replace(&mut self.slots[link as usize], Slot::Empty) {
+            Slot::Meeting(meeting) => Some(meeting),
+            _ => None,
+        }
+    }
+
+    fn all_meetings(&self) -> impl Iterator<Item = (LinkId, &Meeting)> {
+        self.meetings.iter().filter_map(|&link| Some((link, self.meeting(link)?)))
+    }
+
+    pub(super) fn incoming_meetings(&self) -> usize {
+        self.all_meetings().filter(|(_, meeting)| !meeting.claimed).count()
+    }
+
+    /// Makes room by dropping a TCP caller that has said nothing. If it is a peer, it dials again.
+    pub(super) fn evict_mute_caller(&mut self) -> bool {
+        let mute = self.all_meetings().find(|(_, meeting)| {
+            let unknown =
+                !meeting.claimed && meeting.hello.is_none() && meeting.local_peer.is_none();
+            unknown && meeting.began.elapsed() > CROWDED_HELLO_PATIENCE
+        });
+        let Some((link, _)) = mute else { return false };
+        self.vacate(link);
+        self.free.push(link);
+        true
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        self.all_meetings().filter_map(|(_, meeting)| meeting.deadline).min()
+    }
+
+    pub(super) fn expire_meetings(&mut self, now: Instant, events: &mut Events) {
+        let is_due = |meeting: &Meeting| meeting.deadline.is_some_and(|deadline| deadline <= now);
+        let due: Vec<_> = self.all_meetings().filter(|(_, m)| is_due(m)).map(|(l, _)| l).collect();
+        for link in due {
+            // We may be the ones who were stopped, with the answer waiting in the socket.
+            self.advance_meeting(link, events);
+            if self.meeting(link).is_some_and(is_due)
+                && let Some(mut meeting) = self.take_meeting(link)
+            {
+                let outcome = match meeting.step {
+                    Step::Resting => self.connect(link, &mut meeting),
+                    Step::Connecting => Err(Setback::Absent(Fault::TimedOut)),
+                    _ => Err(Setback::Final(Fault::TimedOut, "its handshake stalled".into())),
+                };
+                self.settle(link, meeting, outcome, events);
+            }
+        }
+    }
+}

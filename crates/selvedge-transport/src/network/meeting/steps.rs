@@ -1,0 +1,398 @@
+//! The handshake, step by step. Its records are described in `selvedge_protocol::handshake`.
+//!
+//! When two endpoints dial each other at once, the one with the higher instance refuses the other's
+//! call, and the other lets the call that it accepted take the place of its own.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::{self, sockopt};
+use selvedge_process::Descriptor;
+use selvedge_protocol::Name;
+use selvedge_protocol::handshake::{Hello, Record, Refusal, Role, Terms};
+
+use super::{Meeting, Setback, Step};
+use crate::network::wire::{Trouble, explain};
+use crate::network::{Network, Slot};
+use crate::shm::{self, Shm};
+use crate::{Event, Events, Fault, LinkId, Peer, tcp};
+
+/// What the two ends agreed on.
+enum Agreed {
+    Shm(shm::Parts),
+    Tcp,
+    Carrier(usize),
+}
+
+type Progress = Result<Option<Agreed>, Setback>;
+
+fn garbled(reason: impl ToString) -> Setback {
+    Setback::Final(Fault::Garbled, reason.to_string())
+}
+
+fn refused(refusal: Refusal) -> Setback {
+    match refusal {
+        Refusal::Duplicate => Setback::Duplicate,
+        _ => Setback::Final(Fault::Refused, refusal.to_string()),
+    }
+}
+
+impl Meeting {
+    fn send(&self, record: &Record) -> io::Result<()> {
+        self.wire()?.send(&record.encode(), &[])
+    }
+
+    fn refuse(&self, refusal: Refusal) -> Setback {
+        let _ = self.send(&Record::Refuse(refusal));
+        match refusal {
+            Refusal::Duplicate => Setback::Final(Fault::Closed, refusal.to_string()),
+            _ => refused(refusal),
+        }
+    }
+
+    fn local_address(&self) -> io::Result<SocketAddr> {
+        Ok(net::getsockname(&self.wire()?.socket)?.try_into()?)
+    }
+
+    fn peer_has(&self, transport: &str) -> bool {
+        self.hello.iter().flat_map(|hello| &hello.transports).any(|name| name == transport)
+    }
+}
+
+impl Network {
+    pub(in crate::network) fn advance_meeting(&mut self, mut link: LinkId, events: &mut Events) {
+        let Some(mut meeting) = self.take_meeting(link) else { return };
+        let outcome = match self.converse(&mut link, &mut meeting) {
+            Ok(Some(agreed)) => match self.establish(link, &mut meeting, agreed) {
+                Ok(()) => return events.push_back(Event::Up(link)),
+                Err(error) => Err(error.into()),
+            },
+            outcome => outcome.map(drop),
+        };
+        self.settle(link, meeting, outcome, events);
+    }
+
+    /// Goes as far as the peer's records allow. A call that replaces our own dial takes its number.
+    fn converse(&mut self, link: &mut LinkId, meeting: &mut Meeting) -> Progress {
+        match std::mem::replace(&mut meeting.step, Step::Resting) {
+            Step::Resting => return Ok(None),
+            Step::Connecting => {
+                meeting.step = Step::Connecting;
+                return self.finish_connecting(*link, meeting).map(|()| None);
+            }
+            Step::Resending { record, rings } => {
+                return self.send_shm_terms(meeting, record, rings);
+            }
+            step => meeting.step = step,
+        }
+        while let Some(wire) = &mut meeting.wire {
+            let (record, bytes, files) = match wire.receive() {
+                Ok(Some(arrival)) => arrival,
+                Ok(None) => break,
+                Err(Trouble::Io(error)) if error.raw_os_error() == Some(libc::ETIMEDOUT) => {
+                    return Err(Setback::Absent(Fault::TimedOut));
+                }
+                Err(Trouble::Io(error)) => return Err(error.into()),
+                Err(Trouble::Malformed(malformed)) => {
+                    meeting.refuse(Refusal::Unreadable);
+                    return Err(garbled(malformed));
+                }
+            };
+            let agreed = match (record, &meeting.step, meeting.role) {
+                (Record::Refuse(refusal), ..) => return Err(refused(refusal)),
+                (Record::Hello(hello), Step::AwaitingHello, _) => {
+                    meeting.transcript.add(&bytes);
+                    self.hear_hello(*link, meeting, hello)?
+                }
+                (Record::Terms(terms), Step::AwaitingTerms, Role::Acceptor) => {
+                    self.answer(link, meeting, &terms, &files)?
+                }
+                (Record::Terms(terms), Step::AwaitingTerms, Role::Dialler) => {
+                    self.conclude(*link, meeting, &terms, &files)?
+                }
+                (Record::Go(true), Step::AwaitingGo, _) => meeting.carrier.map(Agreed::Carrier),
+                (Record::Go(false), Step::AwaitingGo, _) if self.settings.tcp => Some(Agreed::Tcp),
+                _ => return Err(garbled("its handshake is out of order")),
+            };
+            if agreed.is_some() || matches!(meeting.step, Step::Resending { .. }) {
+                return Ok(agreed);
+            }
+        }
+        Ok(None)
+    }
+
+    fn finish_connecting(&mut self, link: LinkId, meeting: &mut Meeting) -> Result<(), Setback> {
+        let socket = &meeting.wire()?.socket;
+        if let Err(errno) = sockopt::socket_error(socket)? {
+            return Err(Setback::Absent(tcp::socket::fault_of(errno)));
+        }
+        match net::getpeername(socket) {
+            Err(Errno::NOTCONN) => Ok(()),
+            // With nobody listening, the kernel can give a socket the very port that it dials.
+            Ok(Some(peer)) if peer == net::getsockname(socket)? => {
+                Err(Setback::Absent(Fault::Unreachable))
+            }
+            _ => {
+                self.watch(link, socket, EventFlags::IN)?;
+                (meeting.step, meeting.deadline) = (Step::AwaitingHello, None);
+                self.say_hello(meeting)
+            }
+        }
+    }
+
+    pub(super) fn say_hello(&self, meeting: &mut Meeting) -> Result<(), Setback> {
+        let carriers = self.carriers.iter().map(|carrier| carrier.traits().name);
+        let transports = match meeting.local_peer {
+            Some(_) => vec![Shm::NAME],
+            None => carriers.chain(self.settings.tcp.then_some(tcp::TRAITS.name)).collect(),
+        };
+        let mut name = self.settings.name.clone();
+        if let Name::Ip(address) = &mut name
+            && address.ip().is_unspecified()
+            && let Ok(local) = meeting.local_address()
+        {
+            address.set_ip(local.ip());
+        }
+        let (instance, nonce) = (self.instance, selvedge_process::random()?);
+        let transports = transports.into_iter().map(String::from).collect();
+        let record = Record::Hello(Hello { instance, nonce, name, transports }).encode();
+        meeting.transcript.add(&record);
+        Ok(meeting.wire()?.send(&record, &[])?)
+    }
+
+    fn is_linked_to(&self, instance: u64) -> bool {
+        self.peers.iter().flatten().any(|peer| peer.instance == instance)
+    }
+
+    fn terms(&self, meeting: &Meeting, transport: &str, card: Vec<u8>) -> Record {
+        let proof = meeting.transcript.prove(&self.settings.key, meeting.role);
+        Record::Terms(Terms { proof, insist: meeting.insist, transport: transport.into(), card })
+    }
+
+    /// The acceptor greets in return. The dialler proposes the best transport that both have.
+    fn hear_hello(&mut self, link: LinkId, meeting: &mut Meeting, hello: Hello) -> Progress {
+        meeting.insist |= hello.instance == self.instance || self.is_linked_to(hello.instance);
+        (meeting.hello, meeting.step) = (Some(hello), Step::AwaitingTerms);
+        if meeting.role == Role::Acceptor {
+            let patience = self.settings.peer_timeout.max(super::HELLO_PATIENCE);
+            meeting.deadline = (!meeting.claimed).then(|| Instant::now() + patience);
+            return self.say_hello(meeting).map(|()| None);
+        }
+        if let Some(shm) = self.shm.as_ref().filter(|_| meeting.local_peer.is_some()) {
+            let record = self.terms(meeting, Shm::NAME, shm.card(link)).encode();
+            return self.send_shm_terms(meeting, record, None);
+        }
+        let mut setback = None;
+        for index in 0..self.carriers.len() {
+            let name = self.carriers[index].traits().name;
+            if meeting.peer_has(name) {
+                meeting.carrier = Some(index);
+                match self.carriers[index].propose(link, meeting.local_address()?) {
+                    Ok(card) => {
+                        return Ok(meeting.send(&self.terms(meeting, name, card)).map(|()| None)?);
+                    }
+                    Err(error) => setback = Some(self.drop_carrier(link, meeting, error)),
+                }
+            }
+        }
+        if !self.can_use_tcp(meeting) {
+            return Err(setback.unwrap_or_else(|| meeting.refuse(Refusal::Transport)));
+        }
+        meeting.send(&self.terms(meeting, tcp::TRAITS.name, Vec::new()))?;
+        Ok(None)
+    }
+
+    fn can_use_tcp(&self, meeting: &Meeting) -> bool {
+        self.settings.tcp && meeting.peer_has(tcp::TRAITS.name)
+    }
+
+    fn drop_carrier(&mut self, link: LinkId, meeting: &mut Meeting, error: io::Error) -> Setback {
+        if let Some(index) = meeting.carrier.take() {
+            let (name, peer) = (self.carriers[index].traits().name, meeting.describe());
+            let next = if self.can_use_tcp(meeting) { "; using TCP" } else { "" };
+            log::warn!("cannot make a {name} link to {peer}: {}{next}", explain(&error));
+            self.carriers[index].close(link);
+        }
+        error.into()
+    }
+
+    /// Sends terms with our pool, and from the acceptor with the rings too.
+    fn send_shm_terms(
+        &self,
+        meeting: &mut Meeting,
+        record: Vec<u8>,
+        rings: Option<(shm::Parts, Descriptor)>,
+    ) -> Progress {
+        let pool = self.shm.iter().map(Shm::pool_file);
+        let files: Vec<_> =
+            pool.chain(rings.iter().map(|(_, file)| file)).map(AsFd::as_fd).collect();
+        match meeting.wire()?.send(&record, &files) {
+            Ok(()) => {
+                (meeting.step, meeting.deadline) = (Step::AwaitingTerms, None);
+                Ok(rings.map(|(parts, _)| Agreed::Shm(parts)))
+            }
+            Err(error) if error.raw_os_error() == Some(libc::ETOOMANYREFS) => {
+                let pause = (meeting.began.elapsed() / 8).min(Duration::from_millis(200));
+                meeting.deadline = Some(Instant::now() + pause + Duration::from_millis(1));
+                meeting.step = Step::Resending { record, rings };
+                Ok(None)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Settles which of two links between the same endpoints is kept.
+    fn break_tie(&mut self, link: &mut LinkId, meeting: &mut Meeting) -> Result<(), Setback> {
+        let Some(hello) = &meeting.hello else { return Ok(()) };
+        let fingerprint = hello.name.fingerprint();
+        let ours = self.all_meetings().find_map(|(other, dial)| {
+            let same = dial.target.as_ref()?.fingerprint() == fingerprint
+                || dial.hello.as_ref()?.instance == hello.instance;
+            // One that insists may have been accepted already, and one that rests may be far from it.
+            let resting = matches!(dial.step, Step::Resting);
+            (same && (resting || !dial.insist)).then_some((other, resting))
+        });
+        let we_win = self.instance > hello.instance && matches!(ours, Some((_, false)));
+        if we_win || self.is_linked_to(hello.instance) {
+            return Err(meeting.refuse(Refusal::Duplicate));
+        }
+        if let Some((other, _)) = ours
+            && let Some(mut dial) = self.take_meeting(other)
+        {
+            self.hang_up(other, &mut dial);
+            self.meetings.retain(|other| other != link);
+            self.free.push(std::mem::replace(link, other));
+            (meeting.claimed, meeting.target) = (true, dial.target);
+            (meeting.began, meeting.attempts) = (dial.began, dial.attempts);
+            self.watch(other, &meeting.wire()?.socket, EventFlags::IN)?;
+        }
+        Ok(())
+    }
+
+    /// The acceptor's reply to the dialler's terms.
+    fn answer(
+        &mut self,
+        link: &mut LinkId,
+        meeting: &mut Meeting,
+        terms: &Terms,
+        files: &[OwnedFd],
+    ) -> Progress {
+        if !meeting.transcript.verify(&self.settings.key, Role::Dialler, &terms.proof) {
+            return Err(meeting.refuse(Refusal::Key));
+        }
+        if !terms.insist {
+            self.break_tie(link, meeting)?;
+        }
+        if let Some(shm) = self.shm.as_ref().filter(|_| meeting.local_peer.is_some()) {
+            let (Some(card), [pool]) = (shm::Card::decode(&terms.card), files) else {
+                return Err(garbled("it sent no shared memory"));
+            };
+            let record = self.terms(meeting, Shm::NAME, shm.card(*link)).encode();
+            return self.send_shm_terms(
+                meeting,
+                record,
+                Some(shm::Link::create_parts(card, pool)?),
+            );
+        }
+        let mut setback = None;
+        meeting.carrier = self.carriers.iter().position(|c| c.traits().name == terms.transport);
+        if let Some(index) = meeting.carrier {
+            match self.carriers[index].answer(*link, meeting.local_address()?, &terms.card) {
+                Ok(card) => {
+                    meeting.send(&self.terms(meeting, &terms.transport, card))?;
+                    meeting.step = Step::AwaitingGo;
+                    // It has proved the key, and keep-alive will show if it is gone.
+                    meeting.deadline = None;
+                    return Ok(None);
+                }
+                Err(error) => setback = Some(self.drop_carrier(*link, meeting, error)),
+            }
+        }
+        if !self.can_use_tcp(meeting) {
+            return Err(setback.unwrap_or_else(|| meeting.refuse(Refusal::Transport)));
+        }
+        meeting.send(&self.terms(meeting, tcp::TRAITS.name, Vec::new()))?;
+        Ok(Some(Agreed::Tcp))
+    }
+
+    /// The dialler's last step.
+    fn conclude(
+        &mut self,
+        link: LinkId,
+        meeting: &mut Meeting,
+        terms: &Terms,
+        files: &[OwnedFd],
+    ) -> Progress {
+        if !meeting.transcript.verify(&self.settings.key, Role::Acceptor, &terms.proof) {
+            return Err(refused(Refusal::Key));
+        }
+        if meeting.local_peer.is_some() {
+            let (Some(card), [pool, rings]) = (shm::Card::decode(&terms.card), files) else {
+                return Err(garbled("it sent no shared memory"));
+            };
+            return Ok(Some(Agreed::Shm(shm::Link::map_parts(card, pool, rings)?)));
+        }
+        if let Some(index) = meeting.carrier.filter(|_| terms.transport != tcp::TRAITS.name) {
+            let confirmed = self.carriers[index].confirm(link, &terms.card);
+            if let Err(error) = confirmed {
+                let setback = self.drop_carrier(link, meeting, error);
+                if !self.can_use_tcp(meeting) {
+                    return Err(setback);
+                }
+            }
+            meeting.send(&Record::Go(meeting.carrier.is_some()))?;
+            return Ok(Some(meeting.carrier.map_or(Agreed::Tcp, Agreed::Carrier)));
+        }
+        match self.can_use_tcp(meeting) {
+            true => Ok(Some(Agreed::Tcp)),
+            false => Err(refused(Refusal::Transport)),
+        }
+    }
+
+    fn establish(&mut self, link: LinkId, meeting: &mut Meeting, agreed: Agreed) -> io::Result<()> {
+        if let Some(ticket) = &self.ticket {
+            ticket.unwatch(&meeting.wire()?.socket);
+            // A TCP link's end is found behind its input. The others' sockets are seldom looked at.
+            if !matches!(agreed, Agreed::Tcp) {
+                ticket.watch_for_hang_up(&meeting.wire()?.socket)?;
+            }
+        }
+        let (Some(hello), Some(wire)) = (meeting.hello.take(), meeting.wire.take()) else {
+            return Err(Errno::NOTCONN.into());
+        };
+        let (slot, traits) = match agreed {
+            Agreed::Shm(parts) => {
+                let pid = meeting.local_peer.unwrap_or(0);
+                let traits = self.shm.as_ref().ok_or(Errno::NOTCONN)?.traits();
+                (Slot::Shm(shm::Link::new(parts, wire.socket, meeting.role, pid)), traits)
+            }
+            Agreed::Tcp => {
+                if let Some(carrier) = meeting.carrier.take() {
+                    self.carriers[carrier].close(link);
+                }
+                self.pace.sockets += 1;
+                (Slot::Tcp(Box::new(tcp::Link::new(wire.socket))), tcp::TRAITS)
+            }
+            Agreed::Carrier(carrier) => {
+                self.pace.carried += 1;
+                self.pace.carriers_changed = true;
+                (
+                    Slot::Carried { carrier, socket: Some(wire.socket) },
+                    self.carriers[carrier].traits(),
+                )
+            }
+        };
+        log::debug!("{} is linked to {} by {}", self.settings.name, hello.name, traits.name);
+        self.slots[link as usize] = slot;
+        self.peers[link as usize] =
+            Some(Peer { name: hello.name, instance: hello.instance, traits });
+        self.meetings.retain(|&other| other != link);
+        self.heat_ring(link);
+        self.pace.stir();
+        Ok(())
+    }
+}

@@ -1,0 +1,276 @@
+//! The transport that real endpoints use: every kind of link behind one set of numbers.
+//!
+//! To reach a peer it tries the Unix socket named after the peer's address, then TCP. One
+//! [`meeting`] runs on either, and turns it into a link of the best kind that both ends have.
+
+mod frames;
+mod listener;
+mod meeting;
+mod polling;
+mod rendezvous;
+mod wire;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use selvedge_process::Descriptor;
+use selvedge_process::service::Ticket;
+use selvedge_protocol::Name;
+
+use crate::shm::{self, Shm};
+use crate::tcp::{self, Tcp};
+use crate::{Carrier, Event, Events, Fault, LinkId, Peer, Transport};
+use listener::Listeners;
+use meeting::Meeting;
+use polling::Pace;
+
+/// How an endpoint meets its peers.
+pub struct Settings {
+    /// Where to listen. Port 0 takes any free port.
+    pub name: Name,
+    /// False for an endpoint whose one link comes from [`Network::adopt`].
+    pub listen: bool,
+    /// The ports to choose from when the name has none.
+    pub ports: Option<std::ops::RangeInclusive<u16>>,
+    /// Whether peers on this host are reached through shared memory.
+    pub shm: bool,
+    /// Whether frames may go by TCP. Carriers meet over TCP even if not.
+    pub tcp: bool,
+    /// What to prefer to TCP, best first.
+    pub carriers: Vec<Box<dyn Carrier>>,
+    /// What a peer must prove that it has. It may be empty.
+    pub key: Vec<u8>,
+    /// How long a peer's host may be silent before it counts as gone.
+    pub peer_timeout: Duration,
+}
+
+/// Shared memory, TCP and carriers, for one endpoint.
+pub struct Network {
+    slots: Vec<Slot>,
+    shm: Option<Shm>,
+    /// Shared-memory links whose rings are polled.
+    hot_rings: Vec<LinkId>,
+    pace: Pace,
+    tcp: Tcp,
+    /// TCP links that are read without asking epoll first, each with when it last had input.
+    hot_sockets: Vec<(LinkId, u64)>,
+    /// TCP links with gathered output.
+    unflushed: Vec<LinkId>,
+    /// TCP links whose output may be unacknowledged, and when to look at them next.
+    patrolled: (Vec<LinkId>, Option<Instant>),
+    carriers: Vec<Box<dyn Carrier>>,
+    /// Links in the handshake.
+    meetings: Vec<LinkId>,
+    /// By link, once it is up.
+    peers: Vec<Option<Peer>>,
+    free: Vec<LinkId>,
+    scratch: Vec<LinkId>,
+    /// Events found outside a poll.
+    early: Vec<Event>,
+    listeners: Listeners,
+    epoll: Descriptor,
+    /// Present once the endpoint is enabled.
+    ticket: Option<Ticket>,
+    /// A visit has been asked for, for a reason that a flush does not remove.
+    reminded: bool,
+    may_sleep: bool,
+    instance: u64,
+    settings: Settings,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a box would add a load to every shm frame")]
+enum Slot {
+    Shm(shm::Link),
+    Tcp(Box<tcp::Link>),
+    Carried {
+        carrier: usize,
+        socket: Option<Descriptor>,
+    },
+    Meeting(Box<Meeting>),
+    /// Free, or down and not closed yet.
+    Empty,
+}
+
+/// What epoll reports besides links.
+const LISTENER: u64 = 1 << 32;
+const CARRIER: u64 = 2 << 32;
+
+impl Network {
+    /// Takes the name and starts to listen. No peer is answered before [`Network::enable`].
+    pub fn open(mut settings: Settings) -> io::Result<Self> {
+        let listeners = Listeners::bind(&mut settings)?;
+        Ok(Self {
+            slots: Vec::new(),
+            shm: settings.shm.then(Shm::new).transpose()?,
+            hot_rings: Vec::new(),
+            pace: Pace::default(),
+            tcp: Tcp::default(),
+            hot_sockets: Vec::new(),
+            unflushed: Vec::new(),
+            patrolled: (Vec::new(), None),
+            carriers: std::mem::take(&mut settings.carriers),
+            meetings: Vec::new(),
+            peers: Vec::new(),
+            free: Vec::new(),
+            scratch: Vec::new(),
+            early: Vec::new(),
+            listeners,
+            epoll: Descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?,
+            ticket: None,
+            reminded: false,
+            may_sleep: false,
+            instance: u64::from_ne_bytes(selvedge_process::random()?),
+            settings,
+        })
+    }
+
+    /// Where peers reach this endpoint, with the port that it got.
+    pub fn name(&self) -> &Name {
+        &self.settings.name
+    }
+
+    /// Listens at another name. It is for use before [`Network::enable`].
+    pub fn rename(&mut self, name: Name) -> io::Result<()> {
+        if name != self.settings.name {
+            let before = std::mem::replace(&mut self.settings.name, name);
+            self.listeners =
+                Listeners::bind(&mut self.settings).inspect_err(|_| self.settings.name = before)?;
+        }
+        Ok(())
+    }
+
+    /// How long a peer's host may be silent.
+    pub fn peer_timeout(&self) -> Duration {
+        self.settings.peer_timeout
+    }
+
+    /// Starts to answer peers. `may_sleep` must be true if [`crate::Links::arm`] will be called.
+    pub fn enable(&mut self, ticket: Ticket, may_sleep: bool) -> io::Result<()> {
+        self.may_sleep = may_sleep;
+        if let Some(shm) = &mut self.shm {
+            shm.may_sleep = may_sleep;
+        }
+        for (index, socket) in self.listeners.sockets.iter().enumerate() {
+            let token = EventData::new_u64(LISTENER | index as u64);
+            epoll::add(&self.epoll, socket, token, EventFlags::IN)?;
+            ticket.watch(socket)?;
+        }
+        self.ticket = Some(ticket);
+        Ok(())
+    }
+
+    /// Readable, after [`crate::Links::arm`], when there is something to poll for.
+    pub fn wait_descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    /// Has the service thread visit whenever the wait descriptor becomes readable, or stops that.
+    pub fn set_watched(&self, watched: bool) {
+        match &self.ticket {
+            Some(ticket) if watched => drop(ticket.watch(&self.epoll)),
+            Some(ticket) => ticket.unwatch(&self.epoll),
+            None => {}
+        }
+    }
+
+    fn new_slot(&mut self) -> LinkId {
+        self.free.pop().unwrap_or_else(|| {
+            self.slots.push(Slot::Empty);
+            self.peers.push(None);
+            self.slots.len() as LinkId - 1
+        })
+    }
+
+    fn watch(&self, link: LinkId, socket: impl AsFd, flags: EventFlags) -> io::Result<()> {
+        let token = EventData::new_u64(link.into());
+        epoll::modify(&self.epoll, &socket, token, flags)
+            .or_else(|_| epoll::add(&self.epoll, &socket, token, flags))?;
+        Ok(())
+    }
+
+    /// Closing is not enough: a child that has not run its fork handler yet keeps the socket alive.
+    fn unwatch(&self, socket: impl AsFd) {
+        let _ = epoll::delete(&self.epoll, &socket);
+        if let Some(ticket) = &self.ticket {
+            ticket.unwatch(socket);
+        }
+    }
+
+    /// Lets go of everything that a link holds but its number.
+    fn vacate(&mut self, link: LinkId) {
+        let Some(slot) = self.slots.get_mut(link as usize) else { return };
+        match std::mem::replace(slot, Slot::Empty) {
+            Slot::Shm(mut ring) => {
+                if let Some(shm) = &mut self.shm {
+                    ring.close(shm, link);
+                }
+                self.hot_rings.retain(|&hot| hot != link);
+                self.unwatch(&ring.socket);
+            }
+            Slot::Tcp(mut stream) => {
+                stream.close(&mut self.tcp);
+                self.hot_sockets.retain(|&(hot, _)| hot != link);
+                self.unflushed.retain(|&other| other != link);
+                self.patrolled.0.retain(|&other| other != link);
+                self.unwatch(&stream.socket);
+                self.pace.sockets -= 1;
+            }
+            Slot::Carried { carrier, socket } => {
+                self.carriers[carrier].close(link);
+                socket.iter().for_each(|socket| self.unwatch(socket));
+                self.pace.carried -= 1;
+            }
+            Slot::Meeting(mut meeting) => {
+                self.hang_up(link, &mut meeting);
+                self.meetings.retain(|&other| other != link);
+            }
+            Slot::Empty => {}
+        }
+        self.peers[link as usize] = None;
+    }
+
+    /// The engine may have nothing to do with the link's buffers once it hears, so they go first.
+    fn take_down(&mut self, link: LinkId, fault: Fault, events: &mut Events) {
+        if let Some(peer) = &self.peers[link as usize] {
+            let level = if fault == Fault::Closed { log::Level::Debug } else { log::Level::Warn };
+            log::log!(level, "the {} link to {} is down: {fault}", peer.traits.name, peer.name);
+        }
+        self.vacate(link);
+        events.push_back(Event::Down(link, fault));
+    }
+}
+
+impl Transport for Network {
+    fn dial(&mut self, name: &Name) -> io::Result<LinkId> {
+        self.begin_dial(name)
+    }
+
+    fn peer(&self, link: LinkId) -> Option<&Peer> {
+        self.peers.get(link as usize)?.as_ref()
+    }
+
+    fn stir(&mut self) {
+        self.pace.stir();
+    }
+
+    fn remind(&mut self) {
+        self.reminded = true;
+        if let Some(ticket) = &self.ticket {
+            ticket.request();
+        }
+    }
+
+    fn visited(&mut self) -> Option<Duration> {
+        self.reminded = false;
+        Some(self.next_timer()?.saturating_duration_since(Instant::now()))
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        (0..self.slots.len() as LinkId).for_each(|link| self.vacate(link));
+        self.listeners.sockets.iter().for_each(|socket| self.unwatch(socket));
+    }
+}

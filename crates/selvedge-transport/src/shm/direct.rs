@@ -1,0 +1,343 @@
+//! One copy, straight from one process to the other, shared between both their cores.
+//!
+//! The side that was made an offer *drives*: it posts a job on its board and claims pieces from the
+//! front. The side that made the offer *helps* if it happens to be polling, and claims from the back.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use selvedge_memory::{Buffer, Segment};
+use selvedge_process::{PerProcess, settings};
+use selvedge_protocol::frame::word;
+
+use super::remote::{self, Cookie, Process};
+use super::ring::Apart;
+use crate::{Direction, Event, Events, LinkId, Offer, Outcome};
+
+/// Two cores that each pass every byte through the pool beat two that each hand half to the kernel,
+/// once the kernel's copy is this much slower than ours.
+const BREAK_EVEN: f64 = 4.5;
+const LARGEST_PIECE: usize = 256 << 10;
+const MOST_PIECES: usize = 1 << 15;
+/// Set in `helped` when a piece could not be copied.
+const SPOILED: u32 = 1 << 31;
+
+#[repr(C)]
+struct Posting {
+    /// The job's number, then the end and the start of its unclaimed pieces, 16 bits each.
+    cursor: AtomicU64,
+    offer: AtomicU32,
+    /// Pieces that the helper has finished with.
+    helped: AtomicU32,
+    address: AtomicU64,
+    len: AtomicU64,
+}
+
+#[repr(C)]
+struct Presence {
+    /// This side may be touching the other's memory.
+    copying: AtomicU32,
+    /// This side's memory must not be touched again.
+    closed: AtomicU32,
+}
+
+/// One side's shared words.
+#[repr(C)]
+pub(super) struct Board {
+    posting: Apart<Posting>,
+    presence: Apart<Presence>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Boards<'a> {
+    pub ours: &'a Board,
+    pub theirs: &'a Board,
+}
+
+#[derive(Clone, Copy)]
+struct Offered {
+    link: LinkId,
+    memory: Segment,
+    direction: Direction,
+}
+
+/// What an endpoint's links share.
+pub(crate) struct Shared {
+    cookie: Box<u64>,
+    policy: Option<bool>,
+    /// By token.
+    offers: Vec<Option<Offered>>,
+}
+
+impl Shared {
+    pub(super) fn new() -> io::Result<Self> {
+        let parse = |value: &str| match value {
+            "auto" => Some(None),
+            "always" => Some(Some(true)),
+            "never" => Some(Some(false)),
+            _ => None,
+        };
+        Ok(Self {
+            cookie: Box::new(u64::from_ne_bytes(selvedge_process::random()?)),
+            policy: settings::parsed("SELVEDGE_SHM_DIRECT", "auto, always or never", parse)
+                .flatten(),
+            offers: Vec::new(),
+        })
+    }
+
+    pub(super) fn cookie(&self) -> Cookie {
+        Cookie {
+            address: (&raw const *self.cookie).expose_provenance() as u64,
+            value: *self.cookie,
+        }
+    }
+
+    /// Whether direct copies are allowed here, and faster than the pool.
+    pub(super) fn pays(&self) -> bool {
+        static PAYS: PerProcess<bool> = PerProcess::new();
+        self.policy.unwrap_or_else(|| {
+            *PAYS.get_or_init(|| {
+                let slowdown = remote::slowdown();
+                log::info!("cross-process copy takes {slowdown:.1?} times as long as memcpy");
+                slowdown.is_some_and(|slowdown| slowdown < BREAK_EVEN)
+            })
+        })
+    }
+}
+
+struct Job {
+    token: u32,
+    local: Segment,
+    remote: u64,
+    offer: u32,
+    direction: Direction,
+}
+
+/// How far the oldest job has got.
+#[derive(Clone, Copy)]
+struct Running {
+    claimed: u32,
+    failed: bool,
+}
+
+/// One link's direct copies.
+pub(super) struct Direct {
+    process: Process,
+    denied: bool,
+    offers: usize,
+    jobs: VecDeque<Job>,
+    running: Option<Running>,
+    posted: u32,
+}
+
+fn piece_len(len: usize) -> usize {
+    let piece = len.div_ceil(2).min(LARGEST_PIECE).max(len.div_ceil(MOST_PIECES));
+    piece.next_multiple_of(4096).max(4096)
+}
+
+fn piece_count(len: usize) -> u32 {
+    len.div_ceil(piece_len(len)) as u32
+}
+
+/// The unclaimed pieces.
+fn unclaimed(cursor: u64) -> std::ops::Range<u32> {
+    u32::from(cursor as u16)..u32::from((cursor >> 16) as u16)
+}
+
+impl Direct {
+    pub fn new(pid: i32, cookie: Cookie) -> Self {
+        let (process, jobs) = (Process::new(pid, cookie), VecDeque::new());
+        Self { process, denied: false, offers: 0, jobs, running: None, posted: 0 }
+    }
+
+    #[inline(always)]
+    pub fn is_busy(&self) -> bool {
+        self.offers > 0 || self.is_driving()
+    }
+
+    #[inline(always)]
+    pub fn is_driving(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+
+    pub fn offer(
+        &mut self,
+        shared: &mut Shared,
+        (link, token): (LinkId, u32),
+        buffer: &Buffer,
+        direction: Direction,
+    ) -> Option<Offer> {
+        let &[memory] = buffer.segments() else { return None };
+        if shared.offers.len() <= token as usize {
+            shared.offers.resize(token as usize + 1, None);
+        }
+        shared.offers[token as usize] = Some(Offered { link, memory, direction });
+        self.offers += 1;
+        let words = [token.into(), memory.address as u64].map(u64::to_le_bytes);
+        Offer::new(words.as_flattened())
+    }
+
+    pub fn withdraw(&mut self, shared: &mut Shared, token: u32) {
+        if shared.offers.get_mut(token as usize).and_then(Option::take).is_some() {
+            self.offers = self.offers.saturating_sub(1);
+        }
+    }
+
+    pub fn copy(
+        &mut self,
+        shared: &Shared,
+        token: u32,
+        local: &Buffer,
+        offer: &[u8],
+        direction: Direction,
+    ) -> bool {
+        let (&[local], Some(offer), Some(remote)) =
+            (local.segments(), word(offer, 0), word(offer, 8))
+        else {
+            return false;
+        };
+        if self.denied || shared.policy == Some(false) {
+            return false;
+        }
+        self.jobs.push_back(Job { token, local, remote, offer: offer as u32, direction });
+        true
+    }
+
+    /// Copies piece `index` of a job, unless the peer has closed.
+    fn copy_piece(
+        &mut self,
+        boards: Boards<'_>,
+        (local, remote): (Segment, u64),
+        index: u32,
+        direction: Direction,
+    ) -> bool {
+        let offset = (piece_len(local.len) * index as usize).min(local.len);
+        let len = piece_len(local.len).min(local.len - offset);
+        let piece = Segment { address: local.address + offset, len };
+        boards.ours.presence.0.copying.store(1, SeqCst);
+        let mut copied = false;
+        if boards.theirs.presence.0.closed.load(SeqCst) == 0 {
+            let remote = remote.wrapping_add(offset as u64);
+            // SAFETY: the piece lies in a buffer that the engine lent for a copy in this direction.
+            match unsafe { self.process.copy(piece, remote, direction) } {
+                Ok(()) => copied = true,
+                // Memory that the kernel cannot pin, such as a device's: other buffers may still do.
+                Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {}
+                Err(error) => {
+                    log::info!("cross-process copy is denied ({error}); using shared buffers");
+                    self.denied = true;
+                }
+            }
+        }
+        boards.ours.presence.0.copying.store(0, Release);
+        copied
+    }
+
+    /// Works on the oldest job, and reports it once every piece is in place.
+    pub fn drive(&mut self, boards: Boards<'_>, events: &mut Events) {
+        let Some(&Job { token, local, remote, offer, direction }) = self.jobs.front() else {
+            return;
+        };
+        let (posting, pieces) = (&boards.ours.posting.0, piece_count(local.len));
+        let mut running = self.running.unwrap_or_else(|| {
+            self.posted = self.posted.wrapping_add(1);
+            posting.offer.store(offer, Relaxed);
+            posting.helped.store(0, Relaxed);
+            posting.address.store(local.address as u64, Relaxed);
+            posting.len.store(local.len as u64, Relaxed);
+            // The first piece is ours from the start.
+            let cursor = u64::from(self.posted) << 32 | u64::from(pieces) << 16 | 1;
+            posting.cursor.store(cursor, Release);
+            Running { claimed: 1, failed: !self.copy_piece(boards, (local, remote), 0, direction) }
+        });
+        let claim = |cursor| (!unclaimed(cursor).is_empty()).then(|| cursor + 1);
+        // A few pieces a poll, so that a huge copy does not starve other links.
+        for _ in 0..16 {
+            if running.claimed == pieces
+                || posting.cursor.fetch_update(AcqRel, Acquire, claim).is_err()
+            {
+                break;
+            }
+            running.failed = running.failed
+                || !self.copy_piece(boards, (local, remote), running.claimed, direction);
+            running.claimed += 1;
+        }
+        self.running = Some(running);
+        let helped = posting.helped.load(Acquire);
+        if running.claimed + (helped & !SPOILED) >= pieces {
+            let mut failed = running.failed;
+            if helped & SPOILED != 0 {
+                failed = failed
+                    || !(running.claimed..pieces)
+                        .all(|index| self.copy_piece(boards, (local, remote), index, direction));
+            }
+            self.running = None;
+            self.jobs.pop_front();
+            let outcome = if failed { Outcome::Declined } else { Outcome::Done };
+            events.push_back(Event::Copied(token, outcome));
+        }
+    }
+
+    /// Copies pieces of the peer's job, if it is for one of our offers.
+    pub fn help(&mut self, shared: &Shared, link: LinkId, boards: Boards<'_>) {
+        let posting = &boards.theirs.posting.0;
+        for _ in 0..16 {
+            let cursor = posting.cursor.load(Acquire);
+            if self.offers == 0 || self.denied || unclaimed(cursor).is_empty() {
+                return;
+            }
+            let (remote, len) = (posting.address.load(Relaxed), posting.len.load(Relaxed) as usize);
+            let Some(&Some(offered)) = shared.offers.get(posting.offer.load(Relaxed) as usize)
+            else {
+                return;
+            };
+            if offered.link != link || len > offered.memory.len {
+                return;
+            }
+            if posting.cursor.compare_exchange(cursor, cursor - (1 << 16), AcqRel, Relaxed).is_ok()
+            {
+                let direction = match offered.direction {
+                    Direction::Pull => Direction::Push,
+                    Direction::Push => Direction::Pull,
+                };
+                let (local, index) = (Segment { len, ..offered.memory }, unclaimed(cursor).end - 1);
+                if !self.copy_piece(boards, (local, remote), index, direction) {
+                    posting.helped.fetch_or(SPOILED, Relaxed);
+                }
+                posting.helped.fetch_add(1, Release);
+            }
+        }
+    }
+
+    /// Drops a job. `pause` waits a little, and says whether the peer still lives.
+    pub fn cancel(&mut self, boards: Boards<'_>, token: u32, pause: impl Fn() -> bool) {
+        let Some(position) = self.jobs.iter().position(|job| job.token == token) else { return };
+        if position == 0 && self.running.take().is_some() {
+            let posting = &boards.ours.posting.0;
+            let cursor = posting.cursor.swap(u64::from(self.posted) << 32, AcqRel);
+            let taken = piece_count(self.jobs[0].local.len).saturating_sub(unclaimed(cursor).end);
+            while posting.helped.load(Acquire) & !SPOILED < taken && pause() {}
+        }
+        self.jobs.remove(position);
+    }
+
+    /// Takes back all our memory. This is the one wait without a bound: for a peer that was stopped in
+    /// the middle of a piece.
+    pub fn close(
+        &mut self,
+        shared: &mut Shared,
+        link: LinkId,
+        boards: Boards<'_>,
+        pause: impl Fn() -> bool,
+    ) {
+        boards.ours.presence.0.closed.store(1, SeqCst);
+        if self.is_busy() {
+            while boards.theirs.presence.0.copying.load(SeqCst) != 0 && pause() {}
+            for offer in &mut shared.offers {
+                offer.take_if(|offer| offer.link == link);
+            }
+        }
+    }
+}

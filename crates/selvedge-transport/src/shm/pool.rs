@@ -1,0 +1,155 @@
+//! The sender's pool of blocks for payloads that are too long for the ring.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::AsFd;
+
+use selvedge_memory::{SharedMapping, Source, Target};
+use selvedge_process::Descriptor;
+
+use super::doorbell::Doorbell;
+use super::ring::Writer;
+
+pub(super) const BLOCK: usize = 32 << 10;
+/// The first block holds the doorbell. A block gets its pages when it is first needed.
+const BLOCKS: usize = 256;
+const LEN: usize = BLOCK * BLOCKS;
+/// So that a peer that has stopped reading cannot hold the whole pool.
+const BLOCKS_PER_LINK: usize = 16;
+
+/// A pool's memory: ours, or a peer's.
+pub(super) struct Mapping(SharedMapping);
+
+impl Mapping {
+    pub fn of_peer(file: impl AsFd) -> io::Result<Self> {
+        SharedMapping::map(file, LEN).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn doorbell(&self) -> &Doorbell {
+        // SAFETY: the mapping starts with a doorbell, which is all atomics.
+        unsafe { self.0.start().cast().as_ref() }
+    }
+
+    /// `None` unless the range is inside the pool. The bytes last as long as the mapping.
+    #[inline(always)]
+    pub fn bytes(&self, offset: u32, len: u32) -> Option<Source<'static>> {
+        let (offset, len) = (offset as usize, len as usize);
+        // SAFETY: the range is mapped, and the link that keeps the view also keeps the mapping.
+        (offset + len <= LEN)
+            .then(|| unsafe { Source::from_raw(self.0.start().as_ptr().add(offset), len) })
+    }
+}
+
+pub(super) struct Pool {
+    mapping: Mapping,
+    file: Descriptor,
+    /// Offsets of blocks that have pages and no user.
+    free: Vec<u32>,
+    grown: usize,
+    warned: bool,
+}
+
+impl Pool {
+    pub fn new() -> io::Result<Self> {
+        let (mapping, file) = SharedMapping::create("selvedge-pool", LEN, size_of::<Doorbell>())?;
+        let free = Vec::with_capacity(BLOCKS);
+        Ok(Self { mapping: Mapping(mapping), file, free, grown: 1, warned: false })
+    }
+
+    pub fn file(&self) -> &Descriptor {
+        &self.file
+    }
+
+    #[inline(always)]
+    pub fn doorbell(&self) -> &Doorbell {
+        self.mapping.doorbell()
+    }
+
+    fn take(&mut self) -> Option<u32> {
+        if self.free.is_empty() && self.grown < BLOCKS {
+            match SharedMapping::reserve(&self.file, self.grown * BLOCK, BLOCK) {
+                Ok(()) => {
+                    self.free.push((self.grown * BLOCK) as u32);
+                    self.grown += 1;
+                }
+                Err(error) if !std::mem::replace(&mut self.warned, true) => {
+                    log::warn!("{error}; long messages will be slow until there is more");
+                }
+                Err(_) => {}
+            }
+        }
+        self.free.pop()
+    }
+}
+
+/// Why [`Leases::allocate`] gave nothing.
+pub(super) enum Shortage {
+    /// The peer will give some back as it reads.
+    Link,
+    /// Other links hold the pool, and may never let go.
+    Pool,
+}
+
+/// The blocks that one link holds, oldest first, each with the count of cells that frees it.
+#[derive(Default)]
+pub(super) struct Leases {
+    blocks: VecDeque<(u32, u32)>,
+    /// What is left of the newest.
+    room: usize,
+}
+
+impl Leases {
+    /// Up to `want` bytes for the ring's next cell, and their offset in the pool.
+    #[inline]
+    pub fn allocate<'a>(
+        &mut self,
+        pool: &'a mut Pool,
+        ring: &mut Writer,
+        want: usize,
+    ) -> Result<(u32, Target<'a>), Shortage> {
+        if self.room < want.min(1024) {
+            self.add_block(pool, ring)?;
+        }
+        let (block, freed_by) = self.blocks.back_mut().ok_or(Shortage::Pool)?;
+        *freed_by = ring.count().wrapping_add(1);
+        let (offset, len) = (*block as usize + BLOCK - self.room, want.min(self.room));
+        self.room -= len.next_multiple_of(64);
+        // SAFETY: the range lies in a block that has pages and is leased to this link.
+        let target = unsafe { Target::from_raw(pool.mapping.0.start().as_ptr().add(offset), len) };
+        Ok((offset as u32, target))
+    }
+
+    fn add_block(&mut self, pool: &mut Pool, ring: &mut Writer) -> Result<(), Shortage> {
+        self.reclaim(pool, ring);
+        if self.blocks.len() == BLOCKS_PER_LINK {
+            return Err(Shortage::Link);
+        }
+        let shortage = if self.blocks.is_empty() { Shortage::Pool } else { Shortage::Link };
+        let block = pool.take().ok_or(shortage)?;
+        self.blocks.reserve_exact(BLOCKS_PER_LINK - self.blocks.len());
+        self.blocks.push_back((block, ring.count()));
+        self.room = BLOCK;
+        Ok(())
+    }
+
+    /// Returns to the pool every block that the peer has finished with.
+    pub fn reclaim(&mut self, pool: &mut Pool, ring: &mut Writer) {
+        if !self.blocks.is_empty() {
+            ring.look();
+        }
+        while let Some(&(block, _)) = self.blocks.front().filter(|(_, by)| ring.has_consumed(*by)) {
+            pool.free.push(block);
+            self.blocks.pop_front();
+        }
+        if self.blocks.is_empty() {
+            self.room = 0;
+        }
+    }
+
+    /// Returns them all, for a peer that is known to read no more.
+    pub fn forfeit(&mut self, pool: &mut Pool) {
+        pool.free.extend(self.blocks.drain(..).map(|(block, _)| block));
+        self.room = 0;
+    }
+}

@@ -1,0 +1,244 @@
+//! One connection's output and input.
+
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+use selvedge_memory::{Source, Target};
+use selvedge_process::Descriptor;
+
+use super::{STAGE, Stage, Tcp, socket};
+use crate::{Fault, Header};
+
+/// From this size up, a payload's own system call costs less than copying it through a stage.
+const IN_PLACE: usize = 16 << 10;
+/// Reads in one turn, so that a fast writer cannot keep the reader from everything else.
+const READS_A_TURN: u8 = 16;
+
+pub(crate) struct Link {
+    pub socket: Descriptor,
+    output: Stage,
+    /// The round of progress during which we last sent.
+    epoch: u32,
+    /// The socket was full. Nothing is written until it is reported writable.
+    pub blocked: bool,
+    /// A write failed. What the peer sent before is still read, up to the end of the stream.
+    write_fault: Option<Fault>,
+    input: Stage,
+    /// The start of a header that is not whole yet, kept here so that the stage can be given back.
+    stub: ([u8; Header::LEN], u8),
+    /// What is unread of the current payload.
+    left: usize,
+    /// The last payload was long, so the next may be too.
+    expects_long: bool,
+    reads_left: u8,
+    pub fault: Option<Fault>,
+    pub listed: Listed,
+}
+
+/// The network's notes on which of its lists hold a link.
+#[derive(Default)]
+pub(crate) struct Listed {
+    pub unflushed: bool,
+    pub patrolled: bool,
+    pub awaits_room: bool,
+}
+
+impl Link {
+    pub fn new(socket: Descriptor) -> Self {
+        Self {
+            socket,
+            output: Stage::default(),
+            epoch: u32::MAX,
+            blocked: false,
+            write_fault: None,
+            input: Stage::default(),
+            stub: Default::default(),
+            left: 0,
+            expects_long: false,
+            reads_left: 0,
+            fault: None,
+            listed: Listed::default(),
+        }
+    }
+
+    pub fn close(&mut self, tcp: &mut Tcp) {
+        tcp.take_back(&mut self.output);
+        tcp.take_back(&mut self.input);
+    }
+}
+
+/// Sending.
+impl Link {
+    /// Whether bytes are waiting for a flush or for room.
+    #[inline(always)]
+    pub fn has_output(&self) -> bool {
+        !self.output.is_empty()
+    }
+
+    #[inline]
+    pub fn start(
+        &mut self,
+        tcp: &mut Tcp,
+        header: &Header,
+        payload: &[Source<'_>],
+    ) -> Option<usize> {
+        let len = header.len as usize;
+        let staged = if len < IN_PLACE { len } else { 0 };
+        if self.output.end + Header::LEN + staged > STAGE {
+            self.flush(tcp);
+        }
+        if self.output.end + Header::LEN + staged > STAGE || self.write_fault.is_some() {
+            return None;
+        }
+        tcp.lend(&mut self.output);
+        let room = Target::from(&mut self.output.memory[self.output.end..]);
+        room.copy_from(header.encode()[..].into());
+        self.output.end += Header::LEN;
+        if staged < len {
+            return Some(self.resume(tcp, payload));
+        }
+        self.output.end += room.skip(Header::LEN).take(len).gather(payload);
+        if self.epoch != tcp.epoch {
+            self.epoch = tcp.epoch;
+            self.flush(tcp);
+        }
+        Some(len)
+    }
+
+    pub fn resume(&mut self, tcp: &mut Tcp, payload: &[Source<'_>]) -> usize {
+        if self.blocked || self.write_fault.is_some() {
+            return 0;
+        }
+        let staged = self.output.bytes();
+        let wanted = staged.len() + payload.iter().map(|source| source.len()).sum::<usize>();
+        let sent = socket::send_many(self.socket.as_fd(), staged, payload);
+        self.sent(tcp, sent, wanted)
+    }
+
+    pub fn flush(&mut self, tcp: &mut Tcp) {
+        if self.has_output() && !self.blocked {
+            let staged = self.output.bytes();
+            self.sent(tcp, socket::send(self.socket.as_fd(), staged), staged.len());
+        }
+    }
+
+    /// Accounts for a write that began with the staged bytes, and returns how far beyond them it got.
+    fn sent(&mut self, tcp: &mut Tcp, sent: Result<usize, Errno>, wanted: usize) -> usize {
+        let count = match sent {
+            Ok(count) => count,
+            Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => 0,
+            Err(errno) => {
+                self.write_fault = Some(socket::fault_of(errno));
+                let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+                tcp.take_back(&mut self.output);
+                return 0;
+            }
+        };
+        self.blocked = count < wanted;
+        let staged = self.output.bytes().len();
+        if count < staged {
+            self.output.start += count;
+        } else {
+            tcp.take_back(&mut self.output);
+        }
+        count.saturating_sub(staged)
+    }
+
+    /// Whether the peer's host has every byte, or never will.
+    pub fn is_drained(&self) -> bool {
+        self.write_fault.is_some()
+            || !self.has_output() && socket::unacknowledged(&self.socket) == 0
+    }
+}
+
+/// Receiving.
+impl Link {
+    /// Starts a turn, and says whether the engine has anything to see.
+    #[inline]
+    pub fn begin(&mut self, tcp: &mut Tcp) -> bool {
+        self.reads_left = READS_A_TURN;
+        if self.left >= IN_PLACE || self.refill(tcp) || self.fault.is_some() {
+            return true;
+        }
+        self.finish(tcp);
+        false
+    }
+
+    /// One read. A short one shows that the socket is empty, and ends the turn.
+    #[inline]
+    fn receive(&mut self, target: Target<'_>) -> usize {
+        let Some(reads_left) = self.reads_left.checked_sub(1) else { return 0 };
+        let count = match socket::receive(self.socket.as_fd(), target) {
+            Ok(0) => {
+                self.fault = self.write_fault.or(Some(Fault::Closed));
+                0
+            }
+            Ok(count) => count,
+            Err(Errno::AGAIN | Errno::INTR) => 0,
+            Err(errno) => {
+                self.fault = Some(socket::fault_of(errno));
+                0
+            }
+        };
+        self.reads_left = if count < target.len() { 0 } else { reads_left };
+        count
+    }
+
+    fn refill(&mut self, tcp: &mut Tcp) -> bool {
+        if self.reads_left == 0 {
+            return false;
+        }
+        tcp.lend(&mut self.input);
+        let mut input = std::mem::take(&mut self.input);
+        if let count @ 1.. = usize::from(std::mem::take(&mut self.stub.1)) {
+            input.memory[..count].copy_from_slice(&self.stub.0[..count]);
+            (input.start, input.end) = (0, count);
+        }
+        input.compact();
+        let reach = if self.expects_long { self.left + 1024 } else { STAGE };
+        let count = self.receive(Target::from(&mut input.memory[input.end..]).take(reach));
+        input.end += count;
+        self.input = input;
+        count > 0
+    }
+
+    #[inline]
+    pub fn header(&mut self, tcp: &mut Tcp) -> Option<Header> {
+        if self.input.bytes().len() < Header::LEN && !self.refill(tcp) {
+            return None;
+        }
+        let header = Header::decode(self.input.bytes().first_chunk()?);
+        self.input.start += Header::LEN;
+        self.left = header.len as usize;
+        self.expects_long = self.left >= 2 * IN_PLACE;
+        Some(header)
+    }
+
+    #[inline]
+    pub fn read(&mut self, tcp: &mut Tcp, target: Target<'_>) -> usize {
+        let mut done = 0;
+        loop {
+            let count = target.skip(done).copy_from(self.input.bytes().into());
+            self.input.start += count;
+            self.left = self.left.saturating_sub(count);
+            done += count;
+            if target.len() - done >= IN_PLACE {
+                let count = self.receive(target.skip(done));
+                self.left = self.left.saturating_sub(count);
+                return done + count;
+            }
+            if done == target.len() || !self.refill(tcp) {
+                return done;
+            }
+        }
+    }
+
+    #[inline]
+    pub fn finish(&mut self, tcp: &mut Tcp) {
+        if !self.input.is_empty() {
+            self.stub.1 =
+                Target::from(&mut self.stub.0[..]).copy_from(self.input.bytes().into()) as u8;
+        }
+        tcp.take_back(&mut self.input);
+    }
+}

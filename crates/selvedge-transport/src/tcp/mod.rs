@@ -1,0 +1,70 @@
+//! Links over TCP. System calls are nearly the whole cost, so the aim is to make few of them.
+//!
+//! The first frame of a burst leaves at once and the rest are gathered into one write. Input is read
+//! a buffer at a time, except that a long payload goes straight into place.
+
+mod link;
+pub(crate) mod socket;
+
+pub(crate) use link::Link;
+
+use crate::Traits;
+
+pub(crate) const TRAITS: Traits =
+    Traits { name: "tcp", eager_limit: 1 << 20, direct_from: usize::MAX, delivers_at_once: false };
+
+const STAGE: usize = 64 << 10;
+/// Spare stages beyond this many go back to the allocator.
+const MOST_SPARES: usize = 16;
+
+/// Bytes on their way to or from a socket. An idle link holds no memory.
+#[derive(Default)]
+struct Stage {
+    memory: Box<[u8]>,
+    start: usize,
+    end: usize,
+}
+
+impl Stage {
+    #[inline(always)]
+    fn is_empty(&self) -> bool {
+        self.start == self.end
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> &[u8] {
+        &self.memory[self.start..self.end]
+    }
+
+    /// Moves the bytes to the front, so that all the room is behind them.
+    fn compact(&mut self) {
+        self.memory.copy_within(self.start..self.end, 0);
+        (self.start, self.end) = (0, self.end - self.start);
+    }
+}
+
+/// What all of an endpoint's TCP links have in common.
+#[derive(Default)]
+pub(crate) struct Tcp {
+    spares: Vec<Box<[u8]>>,
+    /// Counts rounds of progress, so that a link can tell the first frame of a burst.
+    pub epoch: u32,
+}
+
+impl Tcp {
+    #[inline(always)]
+    fn lend(&mut self, stage: &mut Stage) {
+        if stage.memory.is_empty() {
+            stage.memory = self.spares.pop().unwrap_or_else(|| vec![0; STAGE].into());
+        }
+    }
+
+    /// Takes back a stage's memory, and whatever is in it.
+    #[inline]
+    fn take_back(&mut self, stage: &mut Stage) {
+        let memory = std::mem::take(stage).memory;
+        if !memory.is_empty() && self.spares.len() < MOST_SPARES {
+            self.spares.push(memory);
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The socket calls behind a TCP link.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use rustix::io::{Errno, Result};
+use rustix::net::sockopt;
+use selvedge_memory::{MAX_SEGMENTS, Source, Target};
+
+use crate::Fault;
+
+/// Linux 6.15's cap on the time between retransmissions and window probes.
+const TCP_RTO_MAX_MS: libc::c_int = 44;
+
+/// Turns off delays, and has the kernel test an idle connection so that silence shows in `timeout`.
+///
+/// `TCP_USER_TIMEOUT` is no use here: it also ends a connection whose peer is merely not reading.
+pub(crate) fn configure(socket: impl AsFd, timeout: Duration) -> Result<()> {
+    let step = Duration::from_secs((timeout.as_secs() / 5).clamp(1, 3600));
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, step)?;
+    sockopt::set_tcp_keepintvl(&socket, step)?;
+    sockopt::set_tcp_keepcnt(
+        &socket,
+        (timeout.as_secs() / step.as_secs()).clamp(2, 127) as u32 - 1,
+    )?;
+    let cap = step.as_millis().clamp(1000, 120_000) as libc::c_int;
+    if timeout.as_secs() <= 60 {
+        // SAFETY: the option is an `int`. Fifteen retries must still outlast the timeout, and do.
+        unsafe {
+            let fd = socket.as_fd().as_raw_fd();
+            libc::setsockopt(fd, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (&raw const cap).cast(), 4);
+        }
+    }
+    Ok(())
+}
+
+/// Bytes that the peer's host has not acknowledged.
+pub(crate) fn unacknowledged(socket: impl AsFd) -> usize {
+    let mut count: libc::c_int = 0;
+    // SAFETY: the request fills one `int`.
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut count) };
+    count.max(0) as usize
+}
+
+/// Whether the kernel is waiting for an answer, and has heard nothing for `timeout`.
+pub(crate) fn is_silent(socket: impl AsFd, timeout: Duration) -> bool {
+    // SAFETY: all zeroes is a valid `tcp_info`, and the call is given its true size.
+    let info = unsafe {
+        let (mut info, fd): (libc::tcp_info, _) = (std::mem::zeroed(), socket.as_fd().as_raw_fd());
+        let mut len = size_of_val(&info) as libc::socklen_t;
+        libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
+        info
+    };
+    (info.tcpi_retransmits > 1 || info.tcpi_probes > 1)
+        && u128::from(info.tcpi_last_ack_recv) > timeout.as_millis()
+}
+
+pub(crate) fn fault_of(errno: Errno) -> Fault {
+    match errno {
+        Errno::CONNRESET | Errno::PIPE | Errno::CONNABORTED => Fault::Closed,
+        Errno::TIMEDOUT => Fault::TimedOut,
+        Errno::CONNREFUSED | Errno::NOENT => Fault::Unreachable,
+        other => Fault::System(other.raw_os_error()),
+    }
+}
+
+/// These go straight to the kernel: libc's wrappers are cancellation points, which costs two atomic
+/// instructions a call and could unwind through a held lock.
+#[inline(always)]
+fn outcome(returned: libc::c_long) -> Result<usize> {
+    usize::try_from(returned)
+        .map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+const FLAGS: libc::c_long = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as libc::c_long;
+
+#[inline]
+pub(super) fn send(socket: impl AsRawFd, bytes: &[u8]) -> Result<usize> {
+    let (fd, none) = (socket.as_raw_fd(), 0_usize);
+    // SAFETY: the kernel reads the slice.
+    outcome(unsafe {
+        libc::syscall(libc::SYS_sendto, fd, bytes.as_ptr(), bytes.len(), FLAGS, none, none)
+    })
+}
+
+/// Sends `first` and then `rest`, of which it may leave out the last pieces.
+pub(super) fn send_many(socket: impl AsRawFd, first: &[u8], rest: &[Source<'_>]) -> Result<usize> {
+    let mut vectors =
+        [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; MAX_SEGMENTS + 2];
+    let sources = [Source::from(first)].into_iter().chain(rest.iter().copied());
+    let mut count = 0;
+    for (vector, source) in vectors.iter_mut().zip(sources.filter(|source| !source.is_empty())) {
+        *vector =
+            libc::iovec { iov_base: source.as_ptr().cast_mut().cast(), iov_len: source.len() };
+        count += 1;
+    }
+    // SAFETY: all zeroes is a valid `msghdr`, and the kernel only reads what the vectors name.
+    outcome(unsafe {
+        let mut message: libc::msghdr = std::mem::zeroed();
+        (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), count);
+        libc::syscall(libc::SYS_sendmsg, socket.as_raw_fd(), &raw const message, FLAGS)
+    })
+}
+
+#[inline]
+pub(super) fn receive(socket: impl AsRawFd, target: Target<'_>) -> Result<usize> {
+    let (fd, none) = (socket.as_raw_fd(), 0_usize);
+    // SAFETY: a target may be written.
+    outcome(unsafe {
+        libc::syscall(libc::SYS_recvfrom, fd, target.as_ptr(), target.len(), FLAGS, none, none)
+    })
+}
