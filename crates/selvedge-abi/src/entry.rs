@@ -3,19 +3,21 @@
 
 #![allow(clippy::missing_safety_doc, reason = "the crate's documentation states the one contract")]
 
-use std::cell::Cell;
-use std::ffi::{c_char, c_void};
+use std::cell::{Cell, RefCell};
+use std::ffi::{CString, c_char, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use selvedge_ffi::*;
+use selvedge_vendor::Library;
 
 use crate::boundary::variadic::Arguments;
 use crate::boundary::{
     Code, INVALID, Result, only, prefix, put, put_text, require, shielded, status, text,
 };
 use crate::info::{Info, list};
+use crate::provider::vendor;
 use crate::runtime::logging::{self, Origin};
 use crate::runtime::{errors, parameters};
 use crate::{Query, Survey, print, survey};
@@ -62,19 +64,42 @@ pub unsafe extern "C" fn fi_getinfo<const ABI: u32>(
         put(result, null_mut())?;
         require(api_version <= API_VERSION, FI_ENOSYS)?;
         only(flags, FI_SOURCE | FI_NUMERICHOST | FI_PROV_ATTR_ONLY | FI_RESCAN)?;
-        let layout = called_at(ABI);
+        let (layout, has_hints) = (called_at(ABI), !hints.is_null());
         let (node, service, hints) = (text(node), text(service), Info::read(hints, layout));
-        let survey =
-            survey(&Query { api_version, node, service, flags, hints, ..Query::default() });
+        let survey = survey(&Query {
+            api_version,
+            node,
+            service,
+            flags,
+            hints,
+            has_hints,
+            ..Query::default()
+        });
         explain(&survey);
         require(!survey.entries.is_empty(), FI_ENODATA)?;
         put(result, list::link(survey.entries.iter().map(|entry| entry.allocate(layout))))
     })
 }
 
+thread_local!(static REASONS: RefCell<CString> = RefCell::default());
+
+/// Our own addition: a line for each provider that declined this thread's last `fi_getinfo`, valid
+/// until its next.
+pub extern "C" fn selvedge_getinfo_reasons() -> *const c_char {
+    REASONS.try_with(|reasons| reasons.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// Our own addition: 1 if this provider is Selvedge's, and 0 if it would be the vendor's.
+pub unsafe extern "C" fn selvedge_has_provider(name: *const c_char) -> i32 {
+    // SAFETY: the name is null or a string.
+    shielded(0, || unsafe { text(name) }.is_some_and(|name| vendor::is_ours(&name)).into())
+}
+
 /// Logs why providers declined: as warnings where the user has a setting to put right, or asked for
 /// a log and got nothing.
 fn explain(survey: &Survey) {
+    let lines: String = survey.declined.iter().map(|declined| format!("{declined}\n")).collect();
+    let _ = REASONS.try_with(|reasons| reasons.replace(CString::new(lines).unwrap_or_default()));
     for declined in &survey.declined {
         let is_warning = declined.is_mistake || survey.entries.is_empty() && logging::is_wanted();
         let level = if is_warning { log::Level::Warn } else { log::Level::Info };
@@ -84,7 +109,7 @@ fn explain(survey: &Survey) {
 
 pub unsafe extern "C" fn fi_dupinfo<const ABI: u32>(info: *const fi_info) -> *mut fi_info {
     // SAFETY: the contract of fi_getinfo(3).
-    shielded(null_mut(), || unsafe { list::duplicate(info, called_at(ABI), layout(ABI)) })
+    shielded(null_mut(), || unsafe { Info::read(info, called_at(ABI)).allocate(layout(ABI)) })
 }
 
 pub unsafe extern "C" fn fi_freeinfo<const ABI: u32>(info: *mut fi_info) {
@@ -97,8 +122,18 @@ pub unsafe extern "C" fn fi_fabric<const ABI: u32>(
     result: *mut *mut fid_fabric,
     context: *mut c_void,
 ) -> i32 {
-    let _ = (attr, result, context);
-    -FI_ENOSYS
+    // SAFETY: the contract of fi_fabric(3).
+    status(|| unsafe {
+        logging::start();
+        require(!attr.is_null() && !result.is_null(), FI_EINVAL)?;
+        let mut attr = prefix(attr, layout(ABI).fabric);
+        attr.api_version = if ABI == 0 { version(1, 0) } else { attr.api_version };
+        let provider = text(attr.prov_name).ok_or(INVALID)?;
+        require(!vendor::is_ours(&provider), FI_ENOSYS)?;
+        let library = Library::get().and_then(|loaded| loaded.ok()).ok_or(Code(FI_ENODEV))?;
+        let code = library.open_fabric(&mut attr, result, context);
+        require(code == 0, -code)
+    })
 }
 
 pub unsafe extern "C" fn fi_fabric2(

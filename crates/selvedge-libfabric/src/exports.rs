@@ -56,4 +56,8 @@ exports! {
         fi_freeinfo "@@" entry::fi_freeinfo::<9>;
         fi_dupinfo "@@" entry::fi_dupinfo::<9>;
     }
+    "SELVEDGE_1" {
+        selvedge_getinfo_reasons "@@" entry::selvedge_getinfo_reasons;
+        selvedge_has_provider "@@" entry::selvedge_has_provider;
+    }
 }

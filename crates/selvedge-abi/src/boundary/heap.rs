@@ -12,8 +12,11 @@ fn allocate(len: usize) -> *mut u8 {
     block.cast()
 }
 
+/// Zeros after each structure, where a vendor's library that is newer than 2.6 finds its own fields.
+const ROOM_TO_GROW: usize = 64;
+
 pub fn boxed<T: Copy>(value: T) -> *mut T {
-    let block = allocate(size_of::<T>()).cast::<T>();
+    let block = allocate(size_of::<T>() + ROOM_TO_GROW).cast::<T>();
     // SAFETY: the block is fresh, large enough, and aligned for any C type.
     unsafe { block.write(value) };
     block

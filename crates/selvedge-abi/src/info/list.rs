@@ -91,21 +91,6 @@ pub unsafe fn link(entries: impl DoubleEndedIterator<Item = *mut fi_info>) -> *m
     })
 }
 
-/// A copy of one entry, built for a program of layout `to`. A null entry gives a blank one.
-///
-/// # Safety
-/// `entry` is null or a well-formed `fi_info` of layout `from`.
-pub unsafe fn duplicate(entry: *const fi_info, from: Layout, to: Layout) -> *mut fi_info {
-    // SAFETY: the caller's promise, and `copy` is ours.
-    unsafe {
-        let copy = Info { nic: None, ..Info::read(entry, from) }.allocate(to);
-        if has_nic(to) {
-            (*copy).nic = nic::duplicate(prefix(entry, from.info).nic);
-        }
-        copy
-    }
-}
-
 /// Frees a whole list.
 ///
 /// # Safety

@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::mem::offset_of;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use selvedge_discovery::{Adapter, PciAddress};
 use selvedge_ffi::*;
@@ -11,7 +12,7 @@ use crate::boundary::unsupported::unsupported;
 use crate::boundary::{heap, prefix, put, put_text, require, status, text};
 
 /// A network adapter.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Nic {
     pub name: Option<String>,
     pub device_id: Option<String>,
@@ -26,6 +27,18 @@ pub struct Nic {
     /// `FI_LINK_UP`, `FI_LINK_DOWN` or `FI_LINK_UNKNOWN`.
     pub state: u32,
     pub network: Option<String>,
+    /// Another library's own object, when it has attributes that only that library can copy.
+    pub(crate) foreign: Option<Arc<Foreign>>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Foreign(usize);
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the copy that it was made with.
+        unsafe { release(self.0 as _) }
+    }
 }
 
 impl From<&Adapter> for Nic {
@@ -45,6 +58,7 @@ impl From<&Adapter> for Nic {
             bits_per_second: adapter.bits_per_second,
             state: FI_LINK_UP,
             network: known(adapter.network),
+            foreign: None,
         }
     }
 }
@@ -76,11 +90,19 @@ impl Nic {
                 bits_per_second: link.speed,
                 state: link.state,
                 network: text(link.network_type),
+                foreign: (!nic.prov_attr.is_null())
+                    .then(|| duplicate(nic))
+                    .flatten()
+                    .map(|copy| Arc::new(Foreign(copy as usize))),
             }
         }
     }
 
     pub(super) fn allocate(&self) -> *mut fid_nic {
+        // SAFETY: a `Foreign` is a valid `nic`.
+        if let Some(copy) = self.foreign.as_ref().and_then(|own| unsafe { duplicate(own.0 as _) }) {
+            return copy;
+        }
         let string = |text: &Option<String>| heap::string(text.as_deref());
         heap::boxed(fid_nic {
             fid: fid { fclass: FI_CLASS_NIC, context: null_mut(), ops: &OPS },
@@ -123,16 +145,14 @@ unsafe fn slot<F: Copy>(nic: *const fid_nic, offset: usize) -> Option<F> {
     }
 }
 
-/// Copies anyone's `nic`, by its own means if it has any, which keeps a vendor's attributes.
-pub(super) unsafe fn duplicate(nic: *mut fid_nic) -> *mut fid_nic {
-    type Control = unsafe extern "C" fn(*mut fid_nic, i32, *mut *mut fid_nic) -> i32;
+/// Asks a `nic` to copy itself.
+unsafe fn duplicate(nic: *const fid_nic) -> Option<*mut fid_nic> {
+    type Control = unsafe extern "C" fn(*const fid_nic, i32, *mut *mut fid_nic) -> i32;
     let mut copy = null_mut();
-    // SAFETY: the caller passes a null or valid `nic`.
+    // SAFETY: the caller passes a valid `nic`.
     unsafe {
-        match slot::<Control>(nic, offset_of!(fi_ops, control)) {
-            Some(control) if control(nic, FI_DUP, &mut copy) == 0 => copy,
-            _ => nic.as_ref().map_or(null_mut(), |nic| Nic::read(nic).allocate()),
-        }
+        (slot::<Control>(nic, offset_of!(fi_ops, control))?(nic, FI_DUP, &mut copy) == 0)
+            .then_some(copy)
     }
 }
 
@@ -179,7 +199,12 @@ unsafe extern "C" fn control(object: *mut fid, command: i32, argument: *mut c_vo
         require(command == FI_DUP, FI_ENOSYS)?;
         require(!argument.is_null(), FI_EINVAL)?;
         // SAFETY: this table is only in a `nic`, and `FI_DUP` takes a place for the copy.
-        unsafe { put(argument.cast(), Nic::read(&*object.cast()).allocate()) }
+        unsafe {
+            put(
+                argument.cast(),
+                Nic::read(&fid_nic { prov_attr: null_mut(), ..*object.cast() }).allocate(),
+            )
+        }
     })
 }
 

@@ -7,6 +7,7 @@ pub mod place;
 mod table;
 #[cfg(test)]
 mod tests;
+pub mod vendor;
 
 use std::cell::LazyCell;
 use std::fmt;
@@ -26,6 +27,8 @@ pub struct Query {
     pub service: Option<String>,
     pub flags: u64,
     pub hints: Info,
+    /// False for a null pointer, which the vendor's library tells from blank hints.
+    pub has_hints: bool,
     /// A list in the manner of `FI_PROVIDER`, which is its default.
     pub providers: Option<String>,
 }
@@ -39,6 +42,7 @@ impl Default for Query {
             service: None,
             flags: 0,
             hints: Info::default(),
+            has_hints: false,
             providers,
         }
     }
@@ -80,9 +84,6 @@ pub fn survey(query: &Query) -> Survey {
     let mut survey = Survey::default();
     let asked =
         filter.wanted().iter().map(|name| (&**name, true)).chain(hint.map(|name| (name, false)));
-    survey
-        .declined
-        .extend(asked.clone().filter_map(|(name, is_mistake)| unknown(name, is_mistake)));
     let network = LazyCell::new(|| {
         let interfaces = selvedge_discovery::interfaces()
             .map_err(|error| format!("cannot list interfaces: {error}"))?;
@@ -127,15 +128,25 @@ pub fn survey(query: &Query) -> Survey {
             }),
         }
     }
+    let vendors = vendor::extend(&mut survey, query, &filter);
+    let known: Vec<&str> = PROVIDERS
+        .iter()
+        .map(|provider| provider.name)
+        .chain(vendors.iter().map(String::as_str))
+        .collect();
+    survey
+        .declined
+        .splice(..0, asked.filter_map(|(name, is_mistake)| unknown(name, is_mistake, &known)));
     survey
 }
 
 /// Says so if `name` selects no provider at all.
-fn unknown(name: &str, is_mistake: bool) -> Option<Declined> {
-    if PROVIDERS.iter().any(|provider| filter::selects(name, provider.name)) {
+fn unknown(name: &str, is_mistake: bool, known: &[&str]) -> Option<Declined> {
+    let names = known.iter().copied();
+    let is_known = |layer| names.clone().any(|known| filter::selects(layer, known));
+    if name.split(';').all(is_known) {
         return None;
     }
-    let names = PROVIDERS.iter().map(|provider| provider.name);
     let reason = match filter::nearest(name, names.clone()) {
         Some(nearest) => format!("no such provider; did you mean {nearest}?"),
         None => format!("no such provider; there are {}", names.collect::<Vec<_>>().join(", ")),

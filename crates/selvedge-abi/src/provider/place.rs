@@ -57,7 +57,7 @@ pub fn local_name(node: Option<&str>, service: Option<&str>) -> String {
         (Some(node), Some(service)) => format!("fi_ns://{node}:{service}"),
         (None, Some(service)) => format!("fi_ns://{service}"),
         (Some(node), None) => format!("fi_shm://{node}"),
-        (None, None) => format!("fi_shm://{}", std::process::id()),
+        (None, None) => format!("fi_shm://{:07}", std::process::id()),
     }
 }
 

@@ -26,6 +26,8 @@ const BUILT_IN: &[(&str, u32, &str)] = &[
     ("SELVEDGE_PEER_TIMEOUT", FI_PARAM_INT, "Seconds of silence after which a host counts as dead"),
     ("SELVEDGE_SHM_DIR", FI_PARAM_STRING, "A directory where processes meet when they share no network namespace"),
     ("SELVEDGE_SHM_DIRECT", FI_PARAM_STRING, "Copy large messages between processes directly: auto, always or never"),
+    ("SELVEDGE_AUTH_KEY", FI_PARAM_STRING, "A secret that every peer of a job must share"),
+    ("SELVEDGE_VENDOR_LIBRARY", FI_PARAM_STRING, "Another libfabric.so.1, for the networks that only it can drive"),
     ("SELVEDGE_STATS", FI_PARAM_BOOL, "Print each transport's traffic as an endpoint closes"),
 ];
 
@@ -94,13 +96,19 @@ fn parse_integer(text: &str) -> Option<i128> {
     text.strip_prefix("0x").map_or(text.parse(), |digits| i128::from_str_radix(digits, 16)).ok()
 }
 
+/// The value to list. People paste these lists into reports, so the secret is left out.
+fn shown(variable: &str) -> Option<String> {
+    let value = std::env::var(variable).ok()?;
+    Some(if variable == "SELVEDGE_AUTH_KEY" { "(hidden)".into() } else { value })
+}
+
 /// Every parameter, in an array that ends with a blank one, and their number.
 pub fn list() -> (*mut fi_param, usize) {
     let described = all().into_iter().map(|(name, kind, help)| fi_param {
         name: heap::string(Some(name)),
         r#type: kind,
         help_string: heap::string(Some(help)),
-        value: heap::string(std::env::var(name).ok().as_deref()),
+        value: heap::string(shown(name).as_deref()),
     });
     let entries: Box<[fi_param]> = described.chain([fi_param::ZERO]).collect();
     let count = entries.len() - 1;

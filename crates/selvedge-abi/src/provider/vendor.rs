@@ -1,0 +1,73 @@
+//! Providers that only the vendor's library has. Their entries are copied; their objects are its own.
+
+use std::ffi::CString;
+
+use selvedge_ffi::*;
+use selvedge_vendor::Library;
+
+use super::{Declined, Filter, PROVIDERS, Query, Survey};
+use crate::info::{Info, list};
+
+pub fn is_ours(name: &str) -> bool {
+    PROVIDERS.iter().any(|provider| provider.name.eq_ignore_ascii_case(name))
+}
+
+fn ask(library: &'static Library, query: &Query) -> Vec<Info> {
+    let terminated =
+        |text: &Option<String>| text.as_deref().and_then(|text| CString::new(text).ok());
+    let (node, service) = (terminated(&query.node), terminated(&query.service));
+    // Blank hints would say that the program can live with no mode bit at all.
+    let hints =
+        if query.has_hints { query.hints.allocate(Layout::ABI_1_9) } else { std::ptr::null_mut() };
+    // SAFETY: the hints are ours, and the entries have the library's layout.
+    unsafe {
+        let entries = library.get_info(
+            query.api_version,
+            node.as_deref(),
+            service.as_deref(),
+            query.flags,
+            hints,
+        );
+        list::free(hints, Layout::ABI_1_9);
+        let entries = entries.iter().flat_map(|entries| entries.iter());
+        entries.map(|entry| Info::read(entry, library.layout)).collect()
+    }
+}
+
+/// Adds the vendor's entries, and gives the names of its providers.
+pub fn extend(survey: &mut Survey, query: &Query, filter: &Filter) -> Vec<String> {
+    let wants_only_ours =
+        !filter.wanted().is_empty() && filter.wanted().iter().all(|name| is_ours(name));
+    if wants_only_ours || query.hints.provider.as_deref() == Some("selvedge") {
+        return Vec::new();
+    }
+    let decline = |reason| Declined { provider: "vendor".into(), reason, is_mistake: false };
+    let library = match Library::get() {
+        None => return Vec::new(),
+        Some(Ok(library)) => library,
+        Some(Err(reason)) => {
+            survey.declined.push(decline(reason.into()));
+            return Vec::new();
+        }
+    };
+    let before = survey.entries.len();
+    let is_wanted = |name: &str| !is_ours(name) && filter.admits(name);
+    survey.entries.extend(
+        ask(library, query)
+            .into_iter()
+            .filter(|entry| entry.provider.as_deref().is_some_and(is_wanted)),
+    );
+    if survey.entries.len() == before {
+        survey.declined.push(decline(format!(
+            "no provider that only {} has fits; FI_LOG_LEVEL=info makes it say why",
+            library.path
+        )));
+    }
+    let names =
+        ask(library, &Query { flags: FI_PROV_ATTR_ONLY, has_hints: false, ..Query::default() });
+    names
+        .into_iter()
+        .filter_map(|entry| entry.provider)
+        .filter(|name| !is_ours(name) && !name.starts_with("ofi_hook"))
+        .collect()
+}

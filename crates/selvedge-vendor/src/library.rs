@@ -1,0 +1,182 @@
+//! Loads the vendor's library and calls its exported functions.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::ptr::{null, null_mut};
+
+use selvedge_ffi::*;
+use selvedge_process::{PerProcess, settings};
+
+use crate::imports;
+
+type GetInfo = unsafe extern "C" fn(
+    u32,
+    *const c_char,
+    *const c_char,
+    u64,
+    *const fi_info,
+    *mut *mut fi_info,
+) -> i32;
+type FreeInfo = unsafe extern "C" fn(*mut fi_info);
+type OpenFabric =
+    unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> i32;
+
+/// The symbol versions that we can use, newest first. The oldest came with libfabric 1.9.
+const LAYOUTS: [(&CStr, Layout); 4] = [
+    (c"FABRIC_1.9", Layout::ABI_1_9),
+    (c"FABRIC_1.8", Layout::ABI_1_8),
+    (c"FABRIC_1.7", Layout::ABI_1_7),
+    (c"FABRIC_1.3", Layout::ABI_1_3),
+];
+
+/// Another libfabric. It is never unloaded.
+#[derive(Debug)]
+pub struct Library {
+    pub path: String,
+    /// Its newest API version, or ours if that is older.
+    pub api_version: u32,
+    /// The layout of the entries that it returns.
+    pub layout: Layout,
+    get_info: GetInfo,
+    free_info: FreeInfo,
+    open_fabric: OpenFabric,
+}
+
+/// `FI_PROVIDER` is ours to apply: `FI_PROVIDER=selvedge` must not hide the provider beneath it.
+unsafe extern "C" fn filtered_getenv(name: *const c_char) -> *mut c_char {
+    // SAFETY: the contract of getenv(3).
+    unsafe { if CStr::from_ptr(name) == c"FI_PROVIDER" { null_mut() } else { libc::getenv(name) } }
+}
+
+impl Library {
+    /// The library that `SELVEDGE_VENDOR_LIBRARY` names, if it names one. The error is for the user.
+    pub fn get() -> Option<Result<&'static Self, &'static str>> {
+        static LOADED: PerProcess<Result<Library, String>> = PerProcess::new();
+        let path = settings::text("SELVEDGE_VENDOR_LIBRARY")?;
+        let loaded = LOADED.get_or_init(|| {
+            let problem = |problem| format!("cannot use SELVEDGE_VENDOR_LIBRARY={path}: {problem}");
+            Self::load(&path).map_err(problem).inspect_err(|message| log::warn!("{message}"))
+        });
+        Some(loaded.as_ref().map_err(String::as_str))
+    }
+
+    fn load(path: &str) -> Result<Self, String> {
+        // A bare name would find the libfabric that is loaded already.
+        let mut file = std::fs::canonicalize(path).map_err(|error| error.to_string())?;
+        if file.is_dir() {
+            file.push("libfabric.so.1");
+        }
+        let name =
+            CString::new(file.as_os_str().as_encoded_bytes()).map_err(|error| error.to_string())?;
+        // SAFETY: the user vouches for the library, and each symbol has the type that its version fixes.
+        unsafe {
+            let handle = libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
+            if handle.is_null() {
+                return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned());
+            }
+            let find = |name: &CStr, version: &CStr| {
+                Some(libc::dlvsym(handle, name.as_ptr(), version.as_ptr()))
+                    .filter(|address| !address.is_null())
+            };
+            if !libc::dlsym(handle, c"selvedge_getinfo_reasons".as_ptr()).is_null() {
+                return Err("that is Selvedge itself".into());
+            }
+            let api_version = find(c"fi_version", c"FABRIC_1.0").ok_or("it is not a libfabric")?;
+            let api_version =
+                std::mem::transmute::<*mut c_void, extern "C" fn() -> u32>(api_version)();
+            let too_old = || {
+                format!(
+                    "it is libfabric {}.{}, and 1.9 or later is needed",
+                    api_version >> 16,
+                    api_version & 0xffff
+                )
+            };
+            let usable = LAYOUTS.into_iter().find_map(|(version, layout)| {
+                Some((
+                    layout,
+                    find(c"fi_getinfo", version)?,
+                    find(c"fi_freeinfo", version)?,
+                    find(c"fi_fabric", c"FABRIC_1.1")?,
+                ))
+            });
+            let (layout, get_info, free_info, open_fabric) =
+                usable.filter(|_| api_version >= version(1, 9)).ok_or_else(too_old)?;
+            imports::rebind(handle, &[(c"getenv", filtered_getenv as *const () as usize)])
+                .map_err(|error| error.to_string())?;
+            Ok(Self {
+                path: file.display().to_string(),
+                api_version: api_version.min(API_VERSION),
+                layout,
+                get_info: std::mem::transmute::<*mut c_void, GetInfo>(get_info),
+                free_info: std::mem::transmute::<*mut c_void, FreeInfo>(free_info),
+                open_fabric: std::mem::transmute::<*mut c_void, OpenFabric>(open_fabric),
+            })
+        }
+    }
+
+    /// Its `fi_getinfo`, at the nearest API version that it has. The error is a positive code.
+    ///
+    /// # Safety
+    /// `hints` is null or well formed, at the newest layout.
+    pub unsafe fn get_info(
+        &'static self,
+        api_version: u32,
+        node: Option<&CStr>,
+        service: Option<&CStr>,
+        flags: u64,
+        hints: *const fi_info,
+    ) -> Result<Entries, i32> {
+        let (node, service) =
+            (node.map_or(null(), CStr::as_ptr), service.map_or(null(), CStr::as_ptr));
+        let mut first = null_mut();
+        // SAFETY: the caller's promise.
+        match unsafe {
+            (self.get_info)(
+                api_version.min(self.api_version),
+                node,
+                service,
+                flags,
+                hints,
+                &mut first,
+            )
+        } {
+            0 => Ok(Entries { library: self, first }),
+            code => Err(-code),
+        }
+    }
+
+    /// Its `fi_fabric`. From there on, calls go straight to its own function tables.
+    ///
+    /// # Safety
+    /// The contract of fi_fabric(3).
+    pub unsafe fn open_fabric(
+        &self,
+        attr: *mut fi_fabric_attr,
+        result: *mut *mut fid_fabric,
+        context: *mut c_void,
+    ) -> i32 {
+        // SAFETY: the caller's promise.
+        unsafe { (self.open_fabric)(attr, result, context) }
+    }
+}
+
+/// A list from the vendor's `fi_getinfo`.
+pub struct Entries {
+    library: &'static Library,
+    first: *mut fi_info,
+}
+
+impl Entries {
+    /// Each entry, at the library's layout, valid while the list is.
+    pub fn iter(&self) -> impl Iterator<Item = *mut fi_info> {
+        let present = |entry: *mut fi_info| (!entry.is_null()).then_some(entry);
+        // SAFETY: the list is ours until it is dropped.
+        std::iter::successors(present(self.first), move |entry| present(unsafe { (**entry).next }))
+    }
+}
+
+impl Drop for Entries {
+    fn drop(&mut self) {
+        // SAFETY: the list is ours, and goes back to the library that made it.
+        unsafe { (self.library.free_info)(self.first) }
+    }
+}
