@@ -1,0 +1,100 @@
+//! The meeting of two hosts. The caller opens a connection for each library, and the listener puts a
+//! worker behind each. A caller never names a file to load.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{IpAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::worker::{Pair, Worker, start_on};
+
+pub const PORT: &str = "47593";
+const PATIENCE: Duration = Duration::from_secs(10);
+const GREETING: &[u8] = b"selvedge bench 1";
+
+/// Adds the usual port to a host that has none.
+fn with_port(host: &str) -> String {
+    match host.parse() {
+        Ok(IpAddr::V6(address)) => format!("[{address}]:{PORT}"),
+        _ if host.contains(':') && !host.ends_with(']') => host.into(),
+        _ => format!("{host}:{PORT}"),
+    }
+}
+
+/// Swaps greetings, and returns how many libraries the other side has.
+fn greet(stream: &mut TcpStream, libraries: usize) -> Result<usize> {
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.write_all(&[GREETING, &[libraries as u8]].concat())?;
+    let mut heard = [0; GREETING.len() + 1];
+    let greeted = stream.read_exact(&mut heard).is_ok() && heard.starts_with(GREETING);
+    ensure!(greeted, "the other side is not this version of selvedge bench");
+    stream.set_read_timeout(None)?;
+    Ok(heard[GREETING.len()].into())
+}
+
+pub fn listen(place: &str, libraries: &[&Path]) -> Result<()> {
+    let listener = match place.parse::<u16>() {
+        Ok(port) => {
+            TcpListener::bind(("::", port)).or_else(|_| TcpListener::bind(("0.0.0.0", port)))
+        }
+        Err(_) => TcpListener::bind(with_port(place)),
+    };
+    let listener = listener.with_context(|| format!("cannot listen on {place}"))?;
+    eprintln!("selvedge: waiting on {} for `selvedge bench --connect`", listener.local_addr()?);
+    let mut workers = Vec::new();
+    loop {
+        let (mut stream, caller) = listener.accept()?;
+        match greet(&mut stream, libraries.len()) {
+            Err(error) => eprintln!("selvedge: ignoring {caller}: {error}"),
+            Ok(wanted) => {
+                ensure!(
+                    wanted <= libraries.len(),
+                    "{caller} gave --against, so this side needs it too"
+                );
+                workers.push(start_on(stream.into(), libraries[workers.len()])?);
+                if workers.len() >= wanted {
+                    break;
+                }
+            }
+        }
+    }
+    for mut worker in workers {
+        ensure!(worker.wait()?.success(), "a worker process failed");
+    }
+    Ok(())
+}
+
+/// The two sides are often started together, so a refusal is retried for a while.
+fn dial(place: &str) -> Result<TcpStream> {
+    let addresses: Vec<_> = place.to_socket_addrs()?.collect();
+    let start = Instant::now();
+    loop {
+        let mut failure = ErrorKind::AddrNotAvailable.into();
+        for address in &addresses {
+            match TcpStream::connect_timeout(address, PATIENCE) {
+                Ok(stream) => return Ok(stream),
+                Err(error) => failure = error,
+            }
+        }
+        if failure.kind() != ErrorKind::ConnectionRefused || start.elapsed() > PATIENCE {
+            return Err(failure.into());
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+pub fn connect(host: &str, libraries: &[&Path], node: Option<String>) -> Result<Vec<Pair>> {
+    let place = with_port(host);
+    let pair = |library: &&Path| {
+        let mut stream = dial(&place)
+            .with_context(|| format!("cannot reach `selvedge bench --listen` at {place}"))?;
+        let offered = greet(&mut stream, libraries.len())?;
+        ensure!(offered >= libraries.len(), "give --against to the listening side too");
+        let node = node.clone().unwrap_or(stream.local_addr()?.ip().to_canonical().to_string());
+        Ok(Pair::new(Worker::local(library, Some(node))?, Worker::remote(stream)?))
+    };
+    libraries.iter().map(pair).collect()
+}

@@ -1,0 +1,123 @@
+//! Limits and kernel features.
+
+use std::io::Error;
+
+use super::{Finding, Status, read};
+
+pub fn check(has_rdma: bool) -> Vec<Finding> {
+    vec![
+        locked_memory(has_rdma),
+        descriptors(),
+        huge_pages(),
+        cross_process_copy(),
+        userfaultfd(has_rdma),
+    ]
+}
+
+/// What only RDMA needs is no cause for a warning on a host without it.
+fn for_rdma(has_rdma: bool) -> Status {
+    if has_rdma { Status::Warning } else { Status::Note }
+}
+
+fn limit(resource: i32) -> libc::rlimit {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is writable.
+    unsafe { libc::getrlimit(resource as _, &mut limit) };
+    limit
+}
+
+fn locked_memory(has_rdma: bool) -> Finding {
+    const CHECK: &str = "locked memory";
+    match limit(libc::RLIMIT_MEMLOCK as _).rlim_cur {
+        libc::RLIM_INFINITY => Status::Ok.of(CHECK, "unlimited"),
+        bytes => for_rdma(has_rdma)
+            .of(CHECK, format!("limited to {} KiB, which only RDMA draws on", bytes >> 10))
+            .advise("For RDMA, set memlock to unlimited in /etc/security/limits.conf and for the batch daemon."),
+    }
+}
+
+fn descriptors() -> Finding {
+    const CHECK: &str = "descriptors";
+    let libc::rlimit { rlim_cur: soft, rlim_max: hard } = limit(libc::RLIMIT_NOFILE as _);
+    let detail = format!("limited to {soft} (hard limit {hard}); each peer in contact takes one");
+    match soft {
+        1024.. => Status::Ok.of(CHECK, detail),
+        _ => Status::Warning
+            .of(CHECK, detail)
+            .advise("Raise it with `ulimit -n`, above the number of ranks."),
+    }
+}
+
+fn huge_pages() -> Finding {
+    const CHECK: &str = "huge pages";
+    let memory = read("/proc/meminfo").unwrap_or_default();
+    let field =
+        |name| memory.lines().find_map(|line| line.strip_prefix(name)).map_or("0", str::trim);
+    match field("HugePages_Free:") {
+        "0" => Status::Note
+            .of(CHECK, "none free, so RDMA pools would use small pages")
+            .advise("Optional: reserve some with `sysctl vm.nr_hugepages=N`."),
+        free => Status::Ok.of(CHECK, format!("{free} free, of {} each", field("Hugepagesize:"))),
+    }
+}
+
+/// Has a child read this process, which is what Yama forbids between ranks.
+fn try_cross_process_copy() -> Result<(), Error> {
+    let (source, mut copy) = (7u8, 0u8);
+    let range = |byte: *const u8| libc::iovec { iov_base: byte.cast_mut().cast(), iov_len: 1 };
+    let (remote, local) = (range(&source), range(&raw mut copy));
+    let mut status = 0;
+    // SAFETY: the child makes only system calls, on its own copy of these variables.
+    unsafe {
+        let parent = libc::getpid();
+        match libc::fork() {
+            0 if libc::process_vm_readv(parent, &local, 1, &remote, 1, 0) == 1 => libc::_exit(0),
+            0 => libc::_exit(*libc::__errno_location()),
+            -1 => return Err(Error::last_os_error()),
+            child => libc::waitpid(child, &mut status, 0),
+        };
+    }
+    match status {
+        0 => Ok(()),
+        _ if libc::WIFEXITED(status) => Err(Error::from_raw_os_error(libc::WEXITSTATUS(status))),
+        _ => Err(Error::other("a seccomp filter kills the caller")),
+    }
+}
+
+fn cross_process_copy() -> Finding {
+    const CHECK: &str = "cross-process copy";
+    let Err(error) = try_cross_process_copy() else {
+        return Status::Ok.of(CHECK, "allowed");
+    };
+    let advice = match read("/proc/sys/kernel/yama/ptrace_scope").as_deref() {
+        None | Some("0") => {
+            "Allow process_vm_readv and process_vm_writev in the container's seccomp profile."
+        }
+        Some(_) => "An administrator can allow it with `sysctl kernel.yama.ptrace_scope=0`.",
+    };
+    Status::Warning
+        .of(CHECK, format!("denied, so large local messages are copied twice: {error}"))
+        .advise(advice)
+}
+
+fn userfaultfd(has_rdma: bool) -> Finding {
+    const CHECK: &str = "userfaultfd";
+    const USER_MODE_ONLY: i32 = 1;
+    // SAFETY: the call takes only flags, and the descriptor is closed at once.
+    let opens = |flags: i32| unsafe {
+        let descriptor = libc::syscall(libc::SYS_userfaultfd, flags);
+        descriptor >= 0 && libc::close(descriptor as i32) == 0
+    };
+    if opens(USER_MODE_ONLY) || opens(0) {
+        return Status::Ok.of(CHECK, "available to the registration cache");
+    }
+    for_rdma(has_rdma)
+        .of(
+            CHECK,
+            format!(
+                "unavailable, so RDMA registrations are not cached: {}",
+                Error::last_os_error()
+            ),
+        )
+        .advise("For RDMA, use Linux 5.11 or later, and allow userfaultfd in any seccomp profile.")
+}

@@ -1,0 +1,49 @@
+//! Environment variables that are misspelt or have no effect.
+
+use anyhow::Result;
+
+use super::{Finding, Status};
+use crate::fabric::Library;
+
+const CHECK: &str = "variables";
+
+/// The known name that `word` is most likely a slip for.
+pub fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let distances =
+        known.map(|name| (strsim::damerau_levenshtein(&word.to_uppercase(), name), name));
+    distances.min().filter(|(distance, _)| *distance <= 2 + word.len() / 12).map(|(_, name)| name)
+}
+
+pub fn check(library: &Library) -> Result<Vec<Finding>> {
+    let known = library.variables()?;
+    let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
+    let (mut read, mut findings) = (Vec::new(), Vec::new());
+    for name in std::collections::BTreeSet::from_iter(names) {
+        let near = nearest(&name, known.iter().map(String::as_str));
+        let unread = Status::Warning.of(CHECK, format!("{name} has no effect"));
+        match near {
+            Some(near) if near == name => read.push(name),
+            Some(near) => findings.push(unread.advise(format!("Did you mean {near}?"))),
+            None if name.starts_with("SELVEDGE_") => {
+                findings.push(
+                    unread.advise("Selvedge has no such variable; docs/variables.md lists them."),
+                );
+            }
+            None if name.starts_with("FI_") => {
+                findings.push(
+                    unread
+                        .advise("Only another libfabric reads it, and Selvedge does not need it."),
+                );
+            }
+            None => {}
+        }
+    }
+    // Values stay out of the report, since one of them is a secret.
+    let detail = if read.is_empty() {
+        "none in effect".into()
+    } else {
+        format!("in effect: {}", read.join(", "))
+    };
+    findings.insert(0, Status::Ok.of(CHECK, detail));
+    Ok(findings)
+}

@@ -1,0 +1,113 @@
+//! Finds the `libfabric.so.1` that belongs to this command.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf, absolute};
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail, ensure};
+
+pub const NAME: &str = "libfabric.so.1";
+
+/// Empty unless `build.rs` built the library.
+static CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/carried"));
+
+/// The absolute path of the library: the chosen one, the one that this command carries, or the one
+/// that was built or installed beside it.
+pub fn locate(chosen: Option<&Path>) -> Result<PathBuf> {
+    if let Some(chosen) = chosen {
+        return named(chosen);
+    }
+    let command = env::current_exe().context("cannot find this command's own file")?;
+    let beside = command.with_file_name(NAME);
+    if !CARRIED.is_empty() {
+        return if holds(&beside, CARRIED) { Ok(beside) } else { unpack(CARRIED) };
+    }
+    let prefix = command.ancestors().nth(2).unwrap_or(Path::new("/"));
+    // Cargo alone leaves the library without its version number.
+    let places =
+        [beside, prefix.join("lib/selvedge").join(NAME), command.with_file_name("libfabric.so")];
+    match places.iter().find(|place| place.is_file()) {
+        Some(found) => Ok(found.clone()),
+        None => bail!(
+            "there is neither {} nor {}; run `make`, or name the library with --library",
+            places[0].display(),
+            places[1].display()
+        ),
+    }
+}
+
+/// The library that a user named by its file or its folder.
+pub fn named(path: &Path) -> Result<PathBuf> {
+    let file = if path.is_dir() { path.join(NAME) } else { path.to_owned() };
+    ensure!(file.is_file(), "there is no library at {}", file.display());
+    Ok(absolute(file)?)
+}
+
+/// A path to the same library that `LD_PRELOAD` can hold: the loader splits it at spaces and colons.
+pub fn preloadable(library: &Path) -> Result<PathBuf> {
+    let usable = |path: &Path| !path.to_string_lossy().contains([' ', ':', ';']);
+    if usable(library) {
+        return Ok(library.to_owned());
+    }
+    let copy = unpack(&fs::read(library)?)?;
+    ensure!(
+        usable(&copy),
+        "cannot preload {}; set XDG_CACHE_HOME to a path without spaces or colons",
+        copy.display()
+    );
+    Ok(copy)
+}
+
+fn holds(file: &Path, bytes: &[u8]) -> bool {
+    fs::read(file).is_ok_and(|found| found == bytes)
+}
+
+/// Keeps a library in the user's cache, which a cluster's hosts usually share, or else in the
+/// temporary folder.
+fn unpack(bytes: &[u8]) -> Result<PathBuf> {
+    let folder = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    // SAFETY: the call has no preconditions.
+    let user = unsafe { libc::geteuid() };
+    let cache = folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")));
+    cache
+        .and_then(|cache| unpack_in(&cache.join("selvedge"), user, bytes).ok())
+        .map_or_else(
+            || unpack_in(&env::temp_dir().join(format!("selvedge-{user}")), user, bytes),
+            Ok,
+        )
+        .context("cannot unpack the library; set XDG_CACHE_HOME to a folder that you can write in")
+}
+
+fn unpack_in(cache: &Path, user: u32, bytes: &[u8]) -> Result<PathBuf> {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(bytes);
+    let folder = cache.join(format!("{}-{:016x}", env!("CARGO_PKG_VERSION"), hasher.finish()));
+    let create = |path| fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+    create(cache)?;
+    // Code is loaded from here, so nobody else may be able to change it.
+    let (entry, target) = (fs::symlink_metadata(cache)?, fs::metadata(cache)?);
+    ensure!(
+        entry.uid() == user && target.uid() == user && target.mode() & 0o022 == 0,
+        "{} is not yours alone",
+        cache.display()
+    );
+    create(&folder)?;
+
+    let library = folder.join(NAME);
+    if !holds(&library, bytes) {
+        // Every rank of a job may be doing this at once, on any host.
+        let unique = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
+        let partial = folder.join(format!("partial-{unique:x}"));
+        let written = fs::write(&partial, bytes).and_then(|()| {
+            // A link never replaces a copy that another host has already mapped.
+            match fs::hard_link(&partial, &library) {
+                Err(_) if !holds(&library, bytes) => fs::rename(&partial, &library),
+                _ => Ok(()),
+            }
+        });
+        let _ = fs::remove_file(&partial);
+        written?;
+    }
+    Ok(library)
+}

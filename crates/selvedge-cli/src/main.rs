@@ -1,0 +1,90 @@
+//! The `selvedge` command.
+//!
+//! It links none of the library. It finds `libfabric.so.1` ([`library`]) and loads it as any program
+//! would ([`fabric`]), so what it shows and measures is what programs get.
+
+mod bench;
+mod doctor;
+mod fabric;
+mod info;
+mod library;
+mod run;
+mod worker;
+
+use std::io::stdout;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// Run programs on Selvedge, a drop-in libfabric, and inspect, measure or diagnose it
+#[derive(Parser)]
+#[command(name = "selvedge", version, max_term_width = 110)]
+struct Arguments {
+    /// Use this libfabric.so.1 in place of the one that came with the command
+    #[arg(long, global = true, value_name = "FILE")]
+    library: Option<PathBuf>,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    Run(run::Arguments),
+    Info(info::Arguments),
+    Bench(bench::Arguments),
+    Doctor(doctor::Arguments),
+    /// Print a completion script for a shell
+    Completions {
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page, or write one page for each command into a folder
+    Manual {
+        folder: Option<PathBuf>,
+    },
+    /// One side of a measurement, driven over standard input and output
+    #[command(hide = true)]
+    Worker,
+}
+
+fn perform(Arguments { library, action }: Arguments) -> Result<ExitCode> {
+    let library = || library::locate(library.as_deref());
+    match action {
+        Action::Run(arguments) => return run::run(arguments, &library()?),
+        Action::Doctor(arguments) => return doctor::run(arguments, &library()?),
+        Action::Info(arguments) => info::run(arguments, &library()?)?,
+        Action::Bench(arguments) => bench::run(arguments, &library()?)?,
+        Action::Worker => worker::serve(&library()?)?,
+        Action::Completions { shell } => {
+            clap_complete::generate(shell, &mut Arguments::command(), "selvedge", &mut stdout());
+        }
+        Action::Manual { folder: None } => {
+            clap_mangen::Man::new(Arguments::command()).render(&mut stdout())?;
+        }
+        Action::Manual { folder: Some(folder) } => {
+            std::fs::create_dir_all(&folder)?;
+            clap_mangen::generate_to(Arguments::command(), folder)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Prints a line, and ends quietly if the reader has gone, as after `| head`.
+#[macro_export]
+macro_rules! say {
+    ($($argument:tt)*) => {{
+        use std::io::Write;
+        match writeln!(std::io::stdout(), $($argument)*) {
+            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(141),
+            result => result?,
+        }
+    }};
+}
+
+fn main() -> ExitCode {
+    perform(Arguments::parse()).unwrap_or_else(|error| {
+        eprintln!("selvedge: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,147 @@
+//! Transfers between two processes, for `bench` and `doctor`.
+//!
+//! Each side is a worker: this command started again, with one library loaded, which takes a request and
+//! gives a reply as lines of JSON. A [`Pair`] drives two of them, through a socket to each.
+
+mod pair;
+mod work;
+
+use std::io::{BufRead, Write, stdin, stdout};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+pub use pair::{Pair, Worker, start_on};
+use selvedge_ffi::{FI_EP_DGRAM, FI_EP_RDM, FI_MSG, FI_TAGGED};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+pub use work::{MAX_SIZE, Pattern, Work};
+
+use crate::fabric::{Endpoint, Library, Query};
+
+/// The endpoint that a worker opens.
+#[derive(Clone, Serialize, Deserialize)]
+struct Setup {
+    provider: String,
+    datagrams: bool,
+    /// The local address; without one the library chooses.
+    node: Option<String>,
+    largest_message: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Request {
+    /// Moves to the usable CPU with this index, if there is one.
+    Pin(usize),
+    /// Replaces the endpoint.
+    Open(Setup),
+    Connect(Vec<u8>),
+    /// After its reply the worker keeps making progress, for the other's sake, until the next request.
+    Perform {
+        work: Work,
+        rounds: u64,
+        leads: bool,
+    },
+    Rest,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Reply {
+    Done,
+    Name(Vec<u8>),
+    Seconds(f64),
+    Failed(String),
+}
+
+fn write_line(mut to: impl Write, message: &impl Serialize) -> Result<()> {
+    to.write_all((serde_json::to_string(message)? + "\n").as_bytes())?;
+    Ok(to.flush()?)
+}
+
+/// `None` when the other side has closed.
+fn read_line<T: DeserializeOwned>(from: impl BufRead) -> Result<Option<T>> {
+    let mut line = String::new();
+    if from.take(1 << 16).read_line(&mut line)? == 0 {
+        return Ok(None);
+    }
+    serde_json::from_str(&line).context("the other side is not this version of selvedge")
+}
+
+/// Is a worker until standard input ends.
+pub fn serve(library: &Path) -> Result<()> {
+    let library = Library::load(library);
+    let mut open = None;
+    // A broken channel means that whoever drives this worker has gone, which needs no report.
+    while let Ok(Some(request)) = read_line(stdin().lock()) {
+        let lingers = matches!(request, Request::Perform { .. });
+        let reply = match &library {
+            Ok(library) => obey(request, library, &mut open).map_err(|error| format!("{error:#}")),
+            Err(error) => Err(format!("{error:#}")),
+        };
+        if write_line(stdout(), &reply.unwrap_or_else(Reply::Failed)).is_err() {
+            break;
+        }
+        if lingers && let Some((endpoint, _)) = &mut open {
+            while !request_waits() && endpoint.progress().is_ok() {
+                std::thread::yield_now();
+            }
+        }
+    }
+    Ok(())
+}
+
+fn obey<'a>(
+    request: Request,
+    library: &'a Library,
+    open: &mut Option<(Endpoint<'a>, usize)>,
+) -> Result<Reply> {
+    const CLOSED: &str = "no endpoint is open";
+    match request {
+        Request::Pin(index) => pin(index),
+        Request::Open(Setup { provider, datagrams, node, largest_message }) => {
+            *open = None;
+            ensure!(largest_message <= MAX_SIZE, "the messages are too large");
+            let (endpoint, capabilities) =
+                if datagrams { (FI_EP_DGRAM, FI_MSG) } else { (FI_EP_RDM, FI_TAGGED) };
+            let node = node.filter(|_| provider != "shm");
+            let query = Query {
+                provider: Some(provider),
+                domain: None,
+                node,
+                capabilities,
+                endpoint,
+                as_mpi: true,
+            };
+            let endpoint = Endpoint::open(library, &query, work::arena_size(largest_message))?;
+            return Ok(Reply::Name(open.insert((endpoint, largest_message)).0.name()?));
+        }
+        Request::Connect(name) => open.as_mut().context(CLOSED)?.0.connect(name)?,
+        Request::Perform { work, rounds, leads } => {
+            let (endpoint, largest_message) = open.as_mut().context(CLOSED)?;
+            ensure!(work.size <= *largest_message, "the message is too large");
+            return Ok(Reply::Seconds(work.perform(endpoint, rounds, leads)?.as_secs_f64()));
+        }
+        Request::Rest => {}
+    }
+    Ok(Reply::Done)
+}
+
+fn request_waits() -> bool {
+    let mut input = libc::pollfd { fd: libc::STDIN_FILENO, events: libc::POLLIN, revents: 0 };
+    // SAFETY: the list is one valid entry.
+    unsafe { libc::poll(&mut input, 1, 0) != 0 }
+}
+
+fn pin(index: usize) {
+    // SAFETY: zeros are an empty set, and every CPU number is below CPU_SETSIZE.
+    unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        libc::sched_getaffinity(0, size_of_val(&set), &mut set);
+        if let Some(cpu) =
+            (0..libc::CPU_SETSIZE as usize).filter(|&cpu| libc::CPU_ISSET(cpu, &set)).nth(index)
+        {
+            libc::CPU_ZERO(&mut set);
+            libc::CPU_SET(cpu, &mut set);
+            libc::sched_setaffinity(0, size_of_val(&set), &set);
+        }
+    }
+}
