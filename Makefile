@@ -1,21 +1,33 @@
 # `make` builds target/release/libfabric.so.1 and target/release/selvedge. CONTRIBUTING.md lists the other goals.
 
 PROFILE ?= release
+PREFIX ?= /usr/local
 CARGO ?= cargo
 CFLAGS ?= -O1 -g
 
 out := target/$(PROFILE)
-build := $(CARGO) build --locked --profile $(PROFILE:debug=dev)
+build := $(CARGO) build --profile $(PROFILE:debug=dev) --target-dir target
 export SELVEDGE_BUILD := $(abspath $(out))
+export PYTHONDONTWRITEBYTECODE := 1
 
-.PHONY: all library lint format test test-rust test-packages bench clean
+.PHONY: all library install deb lint format clean bench soak test test-tools test-rust test-c test-command \
+	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor
 .NOTPARALLEL:
+.DELETE_ON_ERROR:
 
 all: library
+	SELVEDGE_CARRY_LIBRARY=0 $(build) --package selvedge-cli
 
 library:
-	$(build) --package selvedge-abi
-	ln -sf libfabric.so $(out)/libfabric.so.1
+	$(build) --package selvedge-libfabric
+	@ln -sf libfabric.so $(out)/libfabric.so.1
+
+# `sudo make install` has no Cargo on its path, and installs what `make` left.
+install: $(if $(shell command -v $(CARGO)),all)
+	packaging/install "$(out)" "$(PREFIX)" "$(DESTDIR)"
+
+deb: all
+	packaging/build-deb $(out) target/debian
 
 lint:
 	scripts/lint
@@ -23,30 +35,54 @@ lint:
 format:
 	scripts/lint --fix
 
-test: test-rust
-
-test-packages:
-	@scripts/need-packages gcc libc6-dev libfabric-dev libfabric-bin openmpi-bin libopenmpi-dev \
-		iproute2 nftables python3 valgrind
-
-test-rust: test-packages
-	$(CARGO) test --locked --workspace
-
-bench: all test-packages
-	bench/yardstick/compare $(out) "$$(scripts/conda-prefix peers)"
-
 clean:
 	$(CARGO) clean
 
+# Tests
+
+providers := -p selvedge -p shm -p tcp -p 'tcp;ofi_rxm'
+on_ours := scripts/isolated env LD_LIBRARY_PATH="$(SELVEDGE_BUILD)"
+
+test: test-rust test-c test-command test-mpi
+
+test-tools:
+	@scripts/need-packages gcc libc6-dev libfabric-dev libfabric-bin openmpi-bin libopenmpi-dev \
+		iproute2 nftables python3
+
+test-rust: test-tools
+	$(CARGO) fetch --quiet
+	scripts/isolated $(CARGO) test --workspace
+
+test-c: test-tools library target/tests/conformance
+	$(on_ours) target/tests/conformance $(providers)
+
+test-command: test-tools all
+	scripts/isolated tests/command/run
+
+test-mpi: test-tools all
+	tests/mpi/run debian
+
+test-clients: test-tools all
+	tests/mpi/run ompi5 mpich
+
+test-packages: test-tools deb
+	tests/packages/run
+
+test-rdma test-gpu test-vendor: test-%: test-tools all
+	tests/$*/run
+
+bench: test-tools all
+	bench/yardstick/compare $(out) "$$(scripts/conda-prefix peers)"
+
 # Each folder of C tests becomes one program, linked with the harness: target/tests/conformance and so on.
-harness := $(patsubst tests/%.c,target/tests/objects/%.o,$(wildcard tests/harness/*.c))
 objects = $(patsubst tests/%.c,target/tests/objects/%.o,$(wildcard tests/$(1)/*.c))
 
 target/tests/objects/%.o: tests/%.c $(wildcard tests/*/*.h)
 	@mkdir -p $(@D)
-	$(CC) $(CFLAGS) -D_GNU_SOURCE -Wall -Werror -Itests/harness -c -o $@ $<
+	@echo "cc $<"
+	@$(CC) $(CFLAGS) -D_GNU_SOURCE -Wall -Werror -Itests/harness -c -o $@ $<
 
 .SECONDARY:
 .SECONDEXPANSION:
-target/tests/%: $$(call objects,$$*) $(harness)
-	$(CC) $(LDFLAGS) -rdynamic -o $@ $^ -lfabric -lpthread -ldl -lm
+target/tests/%: $$(call objects,$$*) $(call objects,harness)
+	@$(CC) $(LDFLAGS) -rdynamic -o $@ $^ -lfabric -lpthread -ldl -lm

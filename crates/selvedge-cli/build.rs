@@ -24,7 +24,7 @@ fn main() {
     }
     let target = variable("TARGET");
     let status = Command::new(variable("CARGO"))
-        .args(["build", "--release", "--locked", "--package", "selvedge-libfabric"])
+        .args(["build", "--release", "--package", "selvedge-libfabric"])
         .args(["--target", &target, "--target-dir"])
         .arg(out.join("target"))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")

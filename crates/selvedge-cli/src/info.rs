@@ -92,6 +92,7 @@ pub fn run(arguments: Arguments, library: &Path) -> Result<()> {
         let first = &group[0];
         let gap = if index == 0 { "" } else { "\n" };
         say!("{gap}{}  {}", style(&first.provider).bold(), first.endpoint);
+        say!("  {:9}{}", "from", first.library);
         let domains = group.iter().map(|offer| match &offer.address {
             Some(address) => format!("{} ({address})", offer.domain),
             None => offer.domain.clone(),

@@ -8,6 +8,7 @@ mod doctor;
 mod fabric;
 mod info;
 mod library;
+mod loader;
 mod run;
 mod worker;
 

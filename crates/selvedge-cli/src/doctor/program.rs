@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use goblin::elf::Elf;
 
 use super::{Finding, Status};
 use crate::library::NAME;
+use crate::loader::{self, Needed};
 use crate::run::{self, Settings};
 
 /// A symbol, with its version if it has one.
@@ -113,22 +113,10 @@ impl Image {
 
     fn add(&mut self, file: &Path, settings: &Settings) -> Result<()> {
         let mut objects = vec![Object::read(file)?];
-        let listing = Command::new("ldd")
-            .arg(file)
-            .envs(settings)
-            .env("LC_ALL", "C")
-            .output()
-            .context("cannot run ldd")?;
-        // A library's line is "NAME => PATH (ADDRESS)", "PATH (ADDRESS)" or "NAME => not found".
-        for line in String::from_utf8_lossy(&listing.stdout)
-            .lines()
-            .filter_map(|line| line.strip_prefix('\t'))
-        {
-            let place = line.rsplit(" => ").next().and_then(|place| place.rsplit_once(" (0x"));
-            if let Some(name) = line.strip_suffix(" => not found") {
-                self.missing.insert(name.into());
-            } else if let Some((path, _)) = place.filter(|(path, _)| path.contains('/')) {
-                objects.extend(Object::read(Path::new(path)));
+        for Needed { name, path } in loader::libraries(file, settings)? {
+            match path {
+                Some(path) => objects.extend(Object::read(&path)),
+                None => drop(self.missing.insert(name)),
             }
         }
         for object in objects {
@@ -162,7 +150,7 @@ pub fn check(program: &OsStr, library: &Path) -> Vec<Finding> {
 }
 
 fn examine(word: &OsStr, library: &Path) -> Result<Vec<Finding>> {
-    let program = run::find_program(word)
+    let program = loader::find_program(word)
         .or_else(|| Path::new(word).canonicalize().ok())
         .context("there is no such file")?;
     ensure!(program.is_file(), "it is not a file");

@@ -23,6 +23,7 @@ type GetInfo = unsafe extern "C" fn(
 
 /// The entry points of a loaded library. It is never unloaded.
 pub struct Library {
+    path: String,
     version: unsafe extern "C" fn() -> u32,
     getinfo: GetInfo,
     dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
@@ -31,7 +32,8 @@ pub struct Library {
     strerror: unsafe extern "C" fn(i32) -> *const c_char,
     getparams: unsafe extern "C" fn(*mut *mut fi_param, *mut i32) -> i32,
     freeparams: unsafe extern "C" fn(*mut fi_param),
-    /// Only Selvedge has this one.
+    /// Only Selvedge has these two.
+    has_provider: Option<unsafe extern "C" fn(*const c_char) -> i32>,
     reasons: Option<unsafe extern "C" fn() -> *const c_char>,
 }
 
@@ -41,6 +43,7 @@ impl Library {
         let load = || unsafe {
             let library = Box::leak(Box::new(libloading::Library::new(path)?));
             Ok::<_, libloading::Error>(Self {
+                path: path.display().to_string(),
                 version: *library.get(b"fi_version")?,
                 getinfo: *library.get(b"fi_getinfo")?,
                 dupinfo: *library.get(b"fi_dupinfo")?,
@@ -49,6 +52,7 @@ impl Library {
                 strerror: *library.get(b"fi_strerror")?,
                 getparams: *library.get(b"fi_getparams")?,
                 freeparams: *library.get(b"fi_freeparams")?,
+                has_provider: library.get(b"selvedge_has_provider").ok().map(|found| *found),
                 reasons: library.get(b"selvedge_getinfo_reasons").ok().map(|found| *found),
             })
         };

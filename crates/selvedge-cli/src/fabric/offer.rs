@@ -31,6 +31,8 @@ pub struct Query {
 #[derive(Serialize)]
 pub struct Offer {
     pub provider: String,
+    /// The file whose code serves it.
+    pub library: String,
     pub version: String,
     pub endpoint: &'static str,
     pub fabric: String,
@@ -69,7 +71,12 @@ impl Library {
         while !entry.is_null() {
             // SAFETY: a successful fi_getinfo fills in every entry.
             unsafe {
-                offers.push(describe(entry));
+                let name = (*(*entry).fabric_attr).prov_name;
+                let library = match self.has_provider.is_some_and(|has| has(name) == 0) {
+                    true => std::env::var("SELVEDGE_VENDOR_LIBRARY").unwrap_or_default(),
+                    false => self.path.clone(),
+                };
+                offers.push(describe(entry, library));
                 entry = (*entry).next;
             }
         }
@@ -120,7 +127,7 @@ impl Library {
 
 /// # Safety
 /// `info` must be an entry from `fi_getinfo`.
-unsafe fn describe(info: *const fi_info) -> Offer {
+unsafe fn describe(info: *const fi_info, library: String) -> Offer {
     // SAFETY: such an entry has all its attributes, and an address as long as it says.
     unsafe {
         let fi_info {
@@ -140,6 +147,7 @@ unsafe fn describe(info: *const fi_info) -> Offer {
             .then(|| std::slice::from_raw_parts(src_addr.cast::<u8>(), src_addrlen));
         Offer {
             provider: text((*fabric_attr).prov_name),
+            library,
             version: format!("{}.{}", version >> 16, version & 0xffff),
             endpoint: name_of(ENDPOINT_TYPES, (*ep_attr).r#type).unwrap_or("unknown"),
             fabric: text((*fabric_attr).name),

@@ -2,17 +2,19 @@
 //! status need no passing on.
 
 mod open_mpi;
+mod vendor;
 
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 
+use crate::loader::list;
 use crate::{library, say};
 
 /// Start a program on Selvedge
@@ -39,6 +41,7 @@ pub type Settings = BTreeMap<String, OsString>;
 
 pub fn run(Arguments { dry_run, mut command }: Arguments, library: &Path) -> Result<ExitCode> {
     let mut settings = settings(library)?;
+    vendor::choose(&command, &mut settings);
     open_mpi::forward(&mut command, &mut settings);
     if dry_run {
         for (name, value) in &settings {
@@ -81,20 +84,6 @@ pub fn settings(library: &Path) -> Result<Settings> {
     }
     open_mpi::choose_libfabric(&mut settings);
     Ok(settings)
-}
-
-fn list(variable: &str) -> Vec<OsString> {
-    let value = env::var_os(variable).filter(|value| !value.is_empty());
-    value.iter().flat_map(env::split_paths).map(PathBuf::into_os_string).collect()
-}
-
-/// The file that a shell would run for this word.
-pub fn find_program(word: &OsStr) -> Option<PathBuf> {
-    if word.as_encoded_bytes().contains(&b'/') {
-        return Path::new(word).canonicalize().ok();
-    }
-    let mut places = list("PATH").into_iter().map(|folder| Path::new(&folder).join(word));
-    places.find(|place| place.is_file())?.canonicalize().ok()
 }
 
 fn quoted(word: &OsStr) -> String {

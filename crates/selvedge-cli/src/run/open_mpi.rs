@@ -4,7 +4,8 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
-use super::{Settings, find_program};
+use super::Settings;
+use crate::loader::find_program;
 
 const FORWARDED: &str = "mca_base_env_list";
 
@@ -75,7 +76,9 @@ pub fn forward(command: &mut Vec<OsString>, settings: &mut Settings) {
     if !command.first().is_some_and(|program| is_launcher(program)) {
         return;
     }
-    let ours = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let ours = env::vars_os()
+        .filter_map(|(name, _)| name.into_string().ok())
+        .chain(settings.keys().cloned());
     let mut names: Vec<String> =
         ours.filter(|name| name.starts_with("SELVEDGE_") || name.starts_with("FI_")).collect();
     names.extend(["LD_PRELOAD".into(), "LD_LIBRARY_PATH".into()]);

@@ -1,0 +1,25 @@
+"""A Spack recipe that builds the checkout which holds it: `spack dev-build selvedge@0.1.0`."""
+
+from spack.package import depends_on, license, requires, version
+from spack_repo.builtin.build_systems.makefile import MakefilePackage
+
+
+class Selvedge(MakefilePackage):  # type: ignore[misc]
+    """A drop-in libfabric.so.1 in Rust, and a command that runs MPI jobs on it."""
+
+    has_code = False
+
+    license("MIT OR Apache-2.0")
+
+    version("0.1.0")
+
+    requires("platform=linux")
+
+    depends_on("c", type="build")
+    depends_on("rust@1.90:", type="build")
+
+    sanity_check_is_file = ["bin/selvedge", "lib/selvedge/libfabric.so.1"]
+
+    @property
+    def install_targets(self) -> list[str]:
+        return ["install", f"PREFIX={self.prefix}"]
