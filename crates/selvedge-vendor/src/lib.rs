@@ -1,6 +1,11 @@
 //! The vendor's own libfabric, named by `SELVEDGE_VENDOR_LIBRARY`, for Slingshot, EFA and Omni-Path.
 
+mod carrier;
+mod choice;
 mod imports;
 mod library;
+mod objects;
 
+pub use carrier::VendorCarrier;
+pub use choice::Choice;
 pub use library::{Entries, Library};

@@ -177,6 +177,6 @@ impl Entries {
 impl Drop for Entries {
     fn drop(&mut self) {
         // SAFETY: the list is ours, and goes back to the library that made it.
-        unsafe { (self.library.free_info)(self.first) }
+        crate::objects::enter(|| unsafe { (self.library.free_info)(self.first) })
     }
 }

@@ -1,0 +1,98 @@
+//! One link: an ordered stream made of packets that may complete in any order.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Instant;
+
+use selvedge_ffi::fi_addr_t;
+use selvedge_transport::{Fault, LinkId};
+
+use super::packets::PREFIX;
+
+/// A packet that has arrived, and the part of it that is still to be read.
+#[derive(Clone, Copy)]
+pub struct Arrived {
+    pub slot: u32,
+    pub start: usize,
+    pub end: usize,
+}
+
+#[derive(Default)]
+pub struct Link {
+    /// What the peer's packets start with: the link's number below, and random bits above, so that
+    /// a late packet cannot reach another link of the same number.
+    pub ticket: u64,
+    /// The peer's address and ticket, once its card is in.
+    pub peer: Option<(fi_addr_t, u64)>,
+    pub sent: u32,
+    /// Sends whose completions are awaited.
+    pub in_flight: u32,
+    /// Whether the last packet was injected, so that nothing will say when it has left.
+    pub is_unconfirmed: bool,
+    expected: u32,
+    early: HashMap<u32, Arrived>,
+    pub inbox: VecDeque<Arrived>,
+    /// When the peer's socket closed, or a packet last came after that.
+    pub hung_up: Option<Instant>,
+    pub fault: Option<Fault>,
+    pub is_reported: bool,
+}
+
+pub fn number(ticket: u64) -> LinkId {
+    ticket as LinkId
+}
+
+impl Link {
+    pub fn new(link: LinkId, salt: [u8; 4]) -> Self {
+        Self {
+            ticket: u64::from(u32::from_ne_bytes(salt)) << 32 | u64::from(link),
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub fn prefix(&self, peer_ticket: u64) -> [u8; PREFIX] {
+        let mut prefix = [0; PREFIX];
+        prefix[..8].copy_from_slice(&peer_ticket.to_le_bytes());
+        prefix[8..].copy_from_slice(&self.sent.to_le_bytes());
+        prefix
+    }
+
+    /// Files packet number `sequence`. A second one of that number gives the first back.
+    #[inline]
+    pub fn accept(&mut self, sequence: u32, packet: Arrived) -> Option<Arrived> {
+        self.hung_up = self.hung_up.map(|_| Instant::now());
+        if sequence != self.expected {
+            return self.early.insert(sequence, packet);
+        }
+        let mut next = Some(packet);
+        while let Some(packet) = next {
+            self.inbox.push_back(packet);
+            self.expected = self.expected.wrapping_add(1);
+            next = if self.early.is_empty() { None } else { self.early.remove(&self.expected) };
+        }
+        None
+    }
+
+    /// The slots that it still holds.
+    pub fn into_slots(self) -> impl Iterator<Item = u32> {
+        self.inbox.into_iter().chain(self.early.into_values()).map(|packet| packet.slot)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packets_are_read_in_the_order_sent() {
+        let mut link = Link { expected: u32::MAX, ..Link::default() };
+        for sequence in [1, 0, 3, u32::MAX] {
+            assert!(link.accept(sequence, Arrived { slot: sequence, start: 0, end: 0 }).is_none());
+        }
+        assert_eq!(
+            link.inbox.iter().map(|packet| packet.slot).collect::<Vec<_>>(),
+            [u32::MAX, 0, 1]
+        );
+        assert_eq!(link.into_slots().count(), 4);
+    }
+}

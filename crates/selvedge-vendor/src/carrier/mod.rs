@@ -1,0 +1,288 @@
+//! A vendor's RDM provider as a transport. Only its messages and its RMA are used: frames travel
+//! in packets through registered slots, and large payloads by reads and writes.
+
+mod link;
+mod packets;
+mod station;
+mod traffic;
+mod transfer;
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use link::Link;
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use selvedge_memory::{Buffer, Source, Target};
+use selvedge_process::Descriptor;
+use selvedge_protocol::frame::Header;
+use selvedge_transport::{Carrier, Direction, Event, Events, Fault, LinkId, Links, Offer, Traits};
+use traffic::Traffic;
+use transfer::Transfer;
+
+use crate::Choice;
+
+/// How long a cancelled transfer may take to end before the vendor's endpoint is closed to end it.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How often a sleeper looks for what the provider will not wake it for.
+const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+
+/// Carries one endpoint's links. The vendor's endpoint opens with the first of them.
+pub struct VendorCarrier {
+    choice: &'static Choice,
+    traffic: Option<Traffic>,
+    /// Links that went down with the vendor's endpoint, and have not been reported.
+    lost: Vec<LinkId>,
+    timer: Descriptor,
+}
+
+impl VendorCarrier {
+    pub fn new(choice: &'static Choice) -> io::Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let timer = Descriptor::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags))?;
+        Ok(Self { choice, traffic: None, lost: Vec::new(), timer })
+    }
+
+    /// Ends the transfers that `is_doomed` picks, and waits until the provider has let go of them.
+    fn abandon(&mut self, is_doomed: impl Fn(u32, LinkId) -> bool) {
+        let Some(traffic) = &mut self.traffic else { return };
+        let doomed =
+            traffic.transfers.iter().filter(|(token, transfer)| is_doomed(**token, transfer.link));
+        let (tokens, start): (Vec<u32>, _) =
+            (doomed.map(|(token, _)| *token).collect(), Instant::now());
+        loop {
+            traffic
+                .transfers
+                .retain(|token, transfer| transfer.is_posted || !tokens.contains(token));
+            traffic.copied.retain(|&(token, link, _)| !is_doomed(token, link));
+            if !tokens.iter().any(|token| traffic.transfers.contains_key(token)) {
+                return;
+            }
+            if start.elapsed() > PATIENCE {
+                log::warn!(
+                    "the vendor's provider did not end a transfer, so all its links are closed"
+                );
+                self.lost
+                    .extend(traffic.links.iter().flatten().map(|state| link::number(state.ticket)));
+                return self.traffic.take().into_iter().for_each(Traffic::close);
+            }
+            traffic.progress();
+            std::thread::yield_now();
+        }
+    }
+}
+
+impl Drop for VendorCarrier {
+    fn drop(&mut self) {
+        self.traffic.take().into_iter().for_each(Traffic::close);
+    }
+}
+
+/// A card is a link's ticket, the provider's name with its terminator, and the endpoint's name.
+impl Carrier for VendorCarrier {
+    fn traits(&self) -> Traits {
+        Traits {
+            name: "vendor",
+            eager_limit: 32 * 1024,
+            direct_from: 32 * 1024,
+            delivers_at_once: false,
+        }
+    }
+
+    fn propose(&mut self, link: LinkId, local: SocketAddr) -> io::Result<Vec<u8>> {
+        let traffic = match &mut self.traffic {
+            Some(traffic) => traffic,
+            closed => closed
+                .insert(Traffic::open(self.choice, local.ip()).inspect_err(|error| {
+                log::warn!(
+                    "cannot open the vendor's provider {:?}, so traffic will not use it: {error}",
+                    self.choice.provider
+                );
+            })?),
+        };
+        let state = Link::new(link, selvedge_process::random()?);
+        let card = [
+            &state.ticket.to_le_bytes(),
+            self.choice.provider.as_bytes_with_nul(),
+            &traffic.station.name,
+        ]
+        .concat();
+        traffic.links.resize_with(traffic.links.len().max(link as usize + 1), || None);
+        traffic.links[link as usize] = Some(state);
+        Ok(card)
+    }
+
+    fn answer(&mut self, link: LinkId, local: SocketAddr, card: &[u8]) -> io::Result<Vec<u8>> {
+        let own = self.propose(link, local)?;
+        self.confirm(link, card).map(|()| own)
+    }
+
+    fn confirm(&mut self, link: LinkId, card: &[u8]) -> io::Result<()> {
+        let parts = card.split_first_chunk().and_then(|(ticket, rest)| {
+            Some((ticket, rest.strip_prefix(self.choice.provider.as_bytes_with_nul())?))
+        });
+        let Some((ticket, name)) = parts else {
+            log::warn!(
+                "a peer does not use the vendor's provider {:?}, so traffic to it will not",
+                self.choice.provider
+            );
+            return Err(io::ErrorKind::InvalidData.into());
+        };
+        let traffic = self.traffic.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let address = traffic.station.address_of(name).inspect_err(|error| {
+            log::warn!("the vendor's provider cannot reach a peer: {error}")
+        })?;
+        traffic.link(link).ok_or(io::ErrorKind::NotConnected)?.peer =
+            Some((address, u64::from_le_bytes(*ticket)));
+        Ok(())
+    }
+
+    fn hang_up(&mut self, link: LinkId) {
+        if let Some(traffic) = &mut self.traffic {
+            traffic.link(link).into_iter().for_each(|state| state.hung_up = Some(Instant::now()));
+            traffic.attend(link);
+        }
+    }
+
+    fn wait_descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        let own = self.traffic.as_ref().and_then(|traffic| traffic.station.wait_descriptor);
+        // SAFETY: the vendor's queue keeps it open while the station lasts.
+        own.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
+            .into_iter()
+            .chain([self.timer.as_fd()])
+            .collect()
+    }
+
+    fn woken(&mut self) {
+        let _ = rustix::io::read(&self.timer, &mut [0; 8]);
+    }
+}
+
+impl Links for VendorCarrier {
+    fn start(&mut self, link: LinkId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
+        let traffic = self.traffic.as_mut()?;
+        let first = traffic.send(link, &header.encode(), payload, 0, false)?;
+        Some(send_rest(traffic, link, payload, first))
+    }
+
+    fn resume(&mut self, link: LinkId, payload: &[Source<'_>]) -> usize {
+        self.traffic.as_mut().map_or(0, |traffic| send_rest(traffic, link, payload, 0))
+    }
+
+    fn flush(&mut self) {}
+
+    fn poll(&mut self, events: &mut Events) {
+        if let Some(link) = self.lost.pop() {
+            events.push_back(Event::Down(link, Fault::TimedOut));
+        }
+        if let Some(traffic) = &mut self.traffic {
+            traffic.progress();
+            traffic.report(events);
+        }
+    }
+
+    fn header(&mut self, link: LinkId) -> Option<Header> {
+        Some(Header::decode(&self.traffic.as_mut()?.read_header(link)?))
+    }
+
+    fn read(&mut self, link: LinkId, target: Target<'_>) -> usize {
+        self.traffic.as_mut().map_or(0, |traffic| traffic.read(link, target))
+    }
+
+    fn finish(&mut self, _: LinkId, _: &mut Events) {}
+
+    fn offer(
+        &mut self,
+        link: LinkId,
+        token: u32,
+        buffer: &Buffer,
+        direction: Direction,
+    ) -> Option<Offer> {
+        let traffic = self.traffic.as_mut()?;
+        let (region, offer) = transfer::expose(&traffic.station, buffer, direction)?;
+        traffic.offers.insert(token, (link, region));
+        Some(offer)
+    }
+
+    fn withdraw(&mut self, _: LinkId, token: u32) {
+        self.traffic.as_mut().map(|traffic| traffic.offers.remove(&token));
+    }
+
+    fn copy(
+        &mut self,
+        link: LinkId,
+        token: u32,
+        local: &Buffer,
+        offer: &[u8],
+        direction: Direction,
+    ) -> bool {
+        let Some(traffic) = &mut self.traffic else { return false };
+        let Some((peer, _)) = traffic.link(link).and_then(|state| state.peer) else { return false };
+        let Some(transfer) =
+            Transfer::new(&traffic.station, (link, peer), token, local, offer, direction)
+        else {
+            return false;
+        };
+        traffic.transfers.insert(token, transfer);
+        traffic.post_transfers();
+        true
+    }
+
+    fn cancel(&mut self, _: LinkId, token: u32) {
+        self.abandon(|other, _| other == token);
+    }
+
+    fn close(&mut self, link: LinkId) {
+        self.abandon(|_, owner| owner == link);
+        self.lost.retain(|other| *other != link);
+        self.traffic.iter_mut().for_each(|traffic| traffic.forget(link));
+    }
+
+    fn is_drained(&mut self) -> bool {
+        let Some(traffic) = &mut self.traffic else { return true };
+        let mut is_drained = true;
+        for link in 0..traffic.links.len() as LinkId {
+            let Some(state) =
+                traffic.link(link).filter(|state| state.fault.is_none() && state.hung_up.is_none())
+            else {
+                continue;
+            };
+            is_drained &= state.in_flight == 0 && !state.is_unconfirmed;
+            // An empty packet behind the injected ones, whose completion speaks for them.
+            if state.is_unconfirmed {
+                traffic.send(link, &[], &[], 0, true);
+            }
+        }
+        is_drained
+    }
+
+    fn arm(&mut self) -> bool {
+        let Some(traffic) = &self.traffic else { return self.lost.is_empty() };
+        let will_wake = traffic.station.wait_descriptor.is_some();
+        if !will_wake || traffic.was_busy || !traffic.attention.is_empty() {
+            let once = Itimerspec { it_interval: Timespec::default(), it_value: NAP };
+            let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
+        }
+        let has_input = |link: &LinkId| matches!(traffic.links.get(*link as usize), Some(Some(state)) if !state.inbox.is_empty());
+        traffic.copied.is_empty()
+            && !traffic.attention.iter().any(has_input)
+            && (!will_wake || traffic.station.try_wait())
+    }
+}
+
+/// Sends `payload` from `done` on, for as long as the provider takes it, and says how far that got.
+#[inline]
+fn send_rest(
+    traffic: &mut Traffic,
+    link: LinkId,
+    payload: &[Source<'_>],
+    mut done: usize,
+) -> usize {
+    let len: usize = payload.iter().map(|piece| piece.len()).sum();
+    while done < len {
+        let Some(count) = traffic.send(link, &[], payload, done, false) else { break };
+        done += count;
+    }
+    done
+}

@@ -1,0 +1,309 @@
+//! Everything that exists once the vendor's endpoint is open: its links, packets and transfers.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use selvedge_ffi::FI_EAGAIN;
+use selvedge_memory::{Source, Target};
+use selvedge_transport::{Event, Fault, LinkId, Outcome};
+
+use super::link::{self, Arrived, Link};
+use super::packets::{Context, PACKET, PREFIX, Packets, Purpose};
+use super::station::{Ended, Region, Station};
+use super::transfer::Transfer;
+use crate::Choice;
+
+const POSTED_RECEIVES: usize = 64;
+/// The most sends of one link that are under way, so that a slow peer cannot take every slot.
+const SEND_WINDOW: u32 = 64;
+/// A peer's socket can close before its last packets arrive by the other network.
+const LAST_PACKETS: Duration = Duration::from_millis(200);
+
+pub struct Traffic {
+    pub station: Station,
+    pub links: Vec<Option<Link>>,
+    /// Links with input, a fault or a hang-up, which each poll looks at.
+    pub attention: Vec<LinkId>,
+    pub offers: HashMap<u32, (LinkId, Region)>,
+    pub transfers: HashMap<u32, Box<Transfer>>,
+    pub copied: Vec<(u32, LinkId, Outcome)>,
+    /// Whether the provider has turned something away since the last poll.
+    pub was_busy: bool,
+    posted: usize,
+    ended: Vec<Ended>,
+    /// Last, so that it is unmapped only after the endpoint has closed.
+    packets: Packets,
+}
+
+// SAFETY: `ended` is empty between calls, and the rest owns what it points to.
+unsafe impl Send for Traffic {}
+
+impl Traffic {
+    pub fn open(choice: &Choice, local: IpAddr) -> io::Result<Self> {
+        let station = Station::open(choice, local)?;
+        if station.max_size < PACKET {
+            return Err(io::Error::other(format!(
+                "its messages hold only {} bytes",
+                station.max_size
+            )));
+        }
+        let mut traffic = Self {
+            station,
+            links: Vec::new(),
+            attention: Vec::new(),
+            offers: HashMap::new(),
+            transfers: HashMap::new(),
+            copied: Vec::new(),
+            was_busy: false,
+            posted: 0,
+            ended: Vec::new(),
+            packets: Packets::new(),
+        };
+        traffic.replenish();
+        if traffic.posted == 0 {
+            traffic.close();
+            return Err(io::Error::other("it takes no receive"));
+        }
+        Ok(traffic)
+    }
+
+    /// Ends every operation. The memory that they used is released only after that.
+    pub fn close(mut self) {
+        let offered = self.offers.drain().map(|(_, (_, region))| region);
+        let regions = offered
+            .chain(self.transfers.values_mut().filter_map(|transfer| transfer.region.take()));
+        self.station.close(regions.collect());
+    }
+
+    #[inline]
+    pub fn link(&mut self, link: LinkId) -> Option<&mut Link> {
+        self.links.get_mut(link as usize)?.as_mut()
+    }
+
+    pub fn forget(&mut self, link: LinkId) {
+        self.attention.retain(|other| *other != link);
+        self.offers.retain(|_, (owner, _)| *owner != link);
+        let slots = self
+            .links
+            .get_mut(link as usize)
+            .and_then(Option::take)
+            .into_iter()
+            .flat_map(Link::into_slots);
+        slots.for_each(|slot| self.packets.give_back(slot));
+    }
+
+    #[inline]
+    pub fn attend(&mut self, link: LinkId) {
+        if !self.attention.contains(&link) {
+            self.attention.push(link);
+        }
+    }
+
+    fn fail(&mut self, link: LinkId, fault: Fault) {
+        if let Some(state) = self.link(link) {
+            state.fault.get_or_insert(fault);
+            self.attend(link);
+        }
+    }
+
+    /// Sends `head` and as much of `payload`, after `skip` bytes, as one packet holds, and says how
+    /// much that was. With `confirm`, its completion is awaited however short it is.
+    #[inline]
+    pub fn send(
+        &mut self,
+        link: LinkId,
+        head: &[u8],
+        payload: &[Source<'_>],
+        mut skip: usize,
+        confirm: bool,
+    ) -> Option<usize> {
+        let state = self.links.get_mut(link as usize)?.as_mut()?;
+        let (address, ticket) =
+            state.peer.filter(|_| state.fault.is_none() && state.in_flight < SEND_WINDOW)?;
+        let slot = self.packets.take(&self.station)?;
+        let target = self.packets.target(slot);
+        let start = target.gather(&[state.prefix(ticket)[..].into(), head.into()]);
+        let mut len = start;
+        for piece in payload {
+            len += target.skip(len).copy_from(piece.skip(skip));
+            skip = skip.saturating_sub(piece.len());
+        }
+        let (packet, descriptor) = self.packets.locate(slot);
+        let injects = !confirm && len <= self.station.inject_size;
+        // SAFETY: the slot is registered, and is not given back until its send has ended.
+        let code = unsafe {
+            match injects {
+                true => self.station.inject(packet, len, address),
+                false => self.station.send(
+                    packet,
+                    len,
+                    descriptor,
+                    address,
+                    self.packets.context(slot, Purpose::Send(slot, state.ticket)),
+                ),
+            }
+        };
+        if injects || code != 0 {
+            self.packets.give_back(slot);
+        }
+        match -code as i32 {
+            0 => {
+                (state.sent, state.is_unconfirmed) = (state.sent.wrapping_add(1), injects);
+                state.in_flight += u32::from(!injects);
+                return Some(len - start);
+            }
+            FI_EAGAIN => self.was_busy = true,
+            code => self.fail(link, Fault::System(code)),
+        }
+        None
+    }
+
+    /// Fills as much of `target` as has arrived.
+    #[inline]
+    pub fn read(&mut self, link: LinkId, target: Target<'_>) -> usize {
+        let Some(Some(state)) = self.links.get_mut(link as usize) else { return 0 };
+        let mut done = 0;
+        while let Some(packet) = state.inbox.front_mut() {
+            let count = target
+                .skip(done)
+                .copy_from(self.packets.source(packet.slot).take(packet.end).skip(packet.start));
+            (done, packet.start) = (done + count, packet.start + count);
+            if packet.start < packet.end {
+                break;
+            }
+            self.packets.give_back(packet.slot);
+            state.inbox.pop_front();
+        }
+        done
+    }
+
+    /// A whole header, which never spans two packets.
+    #[inline]
+    pub fn read_header<const LEN: usize>(&mut self, link: LinkId) -> Option<[u8; LEN]> {
+        let mut bytes = [0; LEN];
+        match self.read(link, bytes.as_mut_slice().into()) {
+            0 => None,
+            count if count == LEN => Some(bytes),
+            _ => {
+                self.fail(link, Fault::Garbled);
+                None
+            }
+        }
+    }
+
+    fn replenish(&mut self) {
+        while self.posted < POSTED_RECEIVES.min(self.station.receive_depth) {
+            let Some(slot) = self.packets.take(&self.station) else { return };
+            let ((start, descriptor), context) =
+                (self.packets.locate(slot), self.packets.context(slot, Purpose::Receive(slot)));
+            // SAFETY: the slot is registered, and is not given back until its receive has ended.
+            if unsafe { self.station.receive(start, PACKET, descriptor, context) } != 0 {
+                self.was_busy = true;
+                return self.packets.give_back(slot);
+            }
+            self.posted += 1;
+        }
+    }
+
+    /// Drives the provider and files what has ended.
+    #[inline]
+    pub fn progress(&mut self) {
+        self.was_busy = false;
+        // Here and not as each is used, to keep it off the way from a message to its reply.
+        self.replenish();
+        let mut ended = std::mem::take(&mut self.ended);
+        self.station.poll(&mut ended);
+        // An injection that fails has no context, and its peer's socket tells the rest.
+        for (context, result) in ended.drain(..).filter(|(context, _)| !context.is_null()) {
+            // SAFETY: it is a context of ours, which lasts until its operation has ended.
+            match unsafe { (*context.cast::<Context>()).purpose } {
+                Purpose::Receive(slot) => self.received(slot, result.unwrap_or(0)),
+                Purpose::Send(slot, ticket) => self.sent(slot, ticket, result.err()),
+                Purpose::Transfer(token) => self.transferred(token, result.is_ok()),
+            }
+        }
+        self.ended = ended;
+        if !self.transfers.is_empty() {
+            self.post_transfers();
+        }
+    }
+
+    fn received(&mut self, slot: u32, len: usize) {
+        self.posted -= 1;
+        let (mut ticket, mut sequence) = ([0; 8], [0; 4]);
+        Target::from(&mut ticket[..]).copy_from(self.packets.source(slot));
+        Target::from(&mut sequence[..]).copy_from(self.packets.source(slot).skip(8));
+        let ticket = u64::from_le_bytes(ticket);
+        let number = link::number(ticket);
+        let Some(state) = self
+            .link(number)
+            .filter(|state| state.ticket == ticket && (PREFIX..=PACKET).contains(&len))
+        else {
+            return self.packets.give_back(slot);
+        };
+        if let Some(twin) =
+            state.accept(u32::from_le_bytes(sequence), Arrived { slot, start: PREFIX, end: len })
+        {
+            self.packets.give_back(twin.slot);
+            self.fail(number, Fault::Garbled);
+        }
+        self.attend(number);
+    }
+
+    fn sent(&mut self, slot: u32, ticket: u64, error: Option<i32>) {
+        self.packets.give_back(slot);
+        let number = link::number(ticket);
+        let Some(state) = self.link(number).filter(|state| state.ticket == ticket) else { return };
+        state.in_flight -= 1;
+        if let Some(code) = error {
+            let fault = if state.hung_up.is_some() { Fault::Closed } else { Fault::System(code) };
+            self.fail(number, fault);
+        }
+    }
+
+    fn transferred(&mut self, token: u32, succeeded: bool) {
+        if !succeeded || self.transfers.get_mut(&token).is_some_and(|transfer| transfer.advance()) {
+            let outcome = if succeeded { Outcome::Done } else { Outcome::Declined };
+            self.copied.extend(
+                self.transfers.remove(&token).map(|transfer| (token, transfer.link, outcome)),
+            );
+        }
+    }
+
+    pub fn post_transfers(&mut self) {
+        self.transfers.retain(|token, transfer| {
+            let goes_on = transfer.is_posted || transfer.post(&self.station);
+            self.was_busy |= !transfer.is_posted;
+            self.copied.extend((!goes_on).then_some((*token, transfer.link, Outcome::Declined)));
+            goes_on
+        });
+    }
+
+    /// Says what the engine should act on. Input is announced at every poll until it has been read.
+    #[inline]
+    pub fn report(&mut self, events: &mut selvedge_transport::Events) {
+        if !self.copied.is_empty() {
+            events.extend(
+                self.copied.drain(..).map(|(token, _, outcome)| Event::Copied(token, outcome)),
+            );
+        }
+        self.attention.retain(|&link| {
+            let Some(Some(state)) = self.links.get_mut(link as usize) else { return false };
+            if state.hung_up.is_some_and(|since| Instant::now() - since > LAST_PACKETS) {
+                state.fault.get_or_insert(Fault::Closed);
+            }
+            match state.fault {
+                _ if state.is_reported => return false,
+                _ if !state.inbox.is_empty() => events.push_back(Event::Readable(link)),
+                Some(fault) => {
+                    state.is_reported = true;
+                    events.push_back(Event::Down(link, fault));
+                }
+                None => return state.hung_up.is_some(),
+            }
+            true
+        });
+    }
+}

@@ -1,0 +1,109 @@
+//! Zero-copy transfers: what one end exposes, and the reads or writes that the other makes of it.
+
+use selvedge_ffi::*;
+use selvedge_memory::Buffer;
+use selvedge_transport::{Direction, LinkId, Offer};
+
+use super::packets::{Context, Purpose};
+use super::station::{Region, Station};
+
+/// Registers a buffer for the peer. A scattered one is not offered, and goes as packets.
+pub fn expose(station: &Station, buffer: &Buffer, direction: Direction) -> Option<(Region, Offer)> {
+    if !buffer.is_contiguous() || !station.can_expose() {
+        return None;
+    }
+    let access = if direction == Direction::Pull { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
+    let region = station.pin(buffer.address()..buffer.address() + buffer.len(), access).ok()?;
+    let offer = Offer::new(
+        [region.base, buffer.len() as u64, region.key].map(u64::to_le_bytes).as_flattened(),
+    )?;
+    Some((region, offer))
+}
+
+/// One copy, made a piece at a time. It is boxed, because the vendor keeps pointers into it.
+pub struct Transfer {
+    context: Context,
+    pub link: LinkId,
+    peer: fi_addr_t,
+    is_write: bool,
+    local: iovec,
+    descriptor: *mut std::ffi::c_void,
+    remote: fi_rma_iov,
+    left: usize,
+    pub is_posted: bool,
+    pub region: Option<Region>,
+}
+
+// SAFETY: the pointers are to memory that the engine keeps for the copy.
+unsafe impl Send for Transfer {}
+
+impl Transfer {
+    /// `None` if the offer is malformed or too short, or the buffer cannot be used.
+    pub fn new(
+        station: &Station,
+        (link, peer): (LinkId, fi_addr_t),
+        token: u32,
+        local: &Buffer,
+        offer: &[u8],
+        direction: Direction,
+    ) -> Option<Box<Self>> {
+        let ([base, len, key], []) = offer.as_chunks::<8>() else { return None };
+        let [base, len, key] = [base, len, key].map(|word| u64::from_le_bytes(*word));
+        if !local.is_contiguous()
+            || local.is_empty()
+            || local.len() as u64 > len
+            || base.checked_add(len).is_none()
+        {
+            return None;
+        }
+        let is_write = direction == Direction::Push;
+        let pin = || {
+            station.pin(
+                local.address()..local.address() + local.len(),
+                if is_write { FI_WRITE } else { FI_READ },
+            )
+        };
+        let region = station.needs_local_registration().then(pin).transpose().ok()?;
+        Some(Box::new(Self {
+            context: Context::new(Purpose::Transfer(token)),
+            link,
+            peer,
+            is_write,
+            local: iovec { iov_base: local.address() as _, iov_len: 0 },
+            descriptor: region.as_ref().map_or(0, |region| region.descriptor) as _,
+            remote: fi_rma_iov { addr: base, len: 0, key },
+            left: local.len(),
+            is_posted: false,
+            region,
+        }))
+    }
+
+    /// Starts the next piece unless the provider is busy. False if it refuses.
+    pub fn post(&mut self, station: &Station) -> bool {
+        let len = self.left.min(station.max_size);
+        (self.local.iov_len, self.remote.len) = (len, len);
+        let message = fi_msg_rma {
+            msg_iov: &self.local,
+            desc: &mut self.descriptor,
+            iov_count: 1,
+            addr: self.peer,
+            rma_iov: &self.remote,
+            rma_iov_count: 1,
+            context: (&raw mut self.context).cast(),
+            data: 0,
+        };
+        // SAFETY: the carrier keeps this value, and the engine the buffer, until the piece has ended.
+        let code = unsafe { station.transfer(&message, self.is_write) };
+        self.is_posted = code == 0;
+        code == 0 || code == -(FI_EAGAIN as isize)
+    }
+
+    /// The posted piece has ended well. True if it was the last.
+    pub fn advance(&mut self) -> bool {
+        let len = self.local.iov_len;
+        self.local.iov_base = self.local.iov_base.wrapping_byte_add(len);
+        (self.remote.addr, self.left, self.is_posted) =
+            (self.remote.addr + len as u64, self.left - len, false);
+        self.left == 0
+    }
+}

@@ -1,0 +1,99 @@
+//! Which of the vendor's providers carries `selvedge` traffic between hosts.
+
+use std::ffi::{CStr, CString};
+use std::io;
+use std::net::IpAddr;
+
+use selvedge_ffi::*;
+use selvedge_process::{PerProcess, settings};
+
+use crate::objects::{check, enter};
+use crate::{Entries, Library};
+
+/// Providers for hardware that Selvedge has no driver for, best first.
+const HARDWARE: [&CStr; 5] = [c"cxi", c"efa", c"opx", c"psm2", c"psm3"];
+
+/// Every demand that the carrier can meet.
+const MODES: u64 = FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV | FI_RX_CQ_DATA;
+const REGISTRATION_MODES: i32 = FI_MR_LOCAL
+    | FI_MR_RAW
+    | FI_MR_VIRT_ADDR
+    | FI_MR_ALLOCATED
+    | FI_MR_PROV_KEY
+    | FI_MR_MMU_NOTIFY
+    | FI_MR_RMA_EVENT
+    | FI_MR_ENDPOINT;
+
+/// A provider that has answered the carrier's hints.
+#[derive(Debug)]
+pub struct Choice {
+    pub library: &'static Library,
+    pub provider: CString,
+}
+
+impl Choice {
+    /// The one that `SELVEDGE_VENDOR_PROVIDER` names, or else the first that has hardware here.
+    pub fn get() -> Option<&'static Self> {
+        static CHOSEN: PerProcess<Option<Choice>> = PerProcess::new();
+        let library = Library::get()?.ok()?;
+        let choose = || {
+            let Some(name) = settings::text("SELVEDGE_VENDOR_PROVIDER") else {
+                let mut choices =
+                    HARDWARE.into_iter().map(|name| Self { library, provider: name.into() });
+                return choices.find(|choice| choice.entries(None).is_ok());
+            };
+            let choice = Self { library, provider: CString::new(&*name).ok()? };
+            let refusal = choice.entries(None).err();
+            refusal.iter().for_each(|error| {
+                log::warn!("SELVEDGE_VENDOR_PROVIDER={name} offers no reliable messages and RMA in {}: {error}", library.path);
+            });
+            refusal.is_none().then_some(choice)
+        };
+        CHOSEN.get_or_init(choose).as_ref()
+    }
+
+    /// Its entries, of which the first is the one to open. One that speaks IP gets `local` if it can.
+    pub(crate) fn entries_near(&self, local: IpAddr) -> io::Result<Entries> {
+        let anywhere = self.entries(None)?;
+        // SAFETY: the list is valid while it is held.
+        let format = anywhere.iter().next().map(|entry| unsafe { (*entry).addr_format });
+        let speaks_ip =
+            matches!(format, Some(FI_SOCKADDR | FI_SOCKADDR_IN | FI_SOCKADDR_IN6 | FI_SOCKADDR_IP));
+        Ok(speaks_ip.then(|| self.entries(Some(local)).ok()).flatten().unwrap_or(anywhere))
+    }
+
+    fn entries(&self, source: Option<IpAddr>) -> io::Result<Entries> {
+        let node =
+            source.map(|source| CString::new(source.to_canonical().to_string())).transpose()?;
+        let mut tx = fi_tx_attr { msg_order: FI_ORDER_SAS, ..Zeroed::ZERO };
+        let mut rx = fi_rx_attr { msg_order: FI_ORDER_SAS, ..Zeroed::ZERO };
+        // Zeros follow the structures that a newer library may take to be longer.
+        let mut endpoint = [fi_ep_attr { r#type: FI_EP_RDM, ..Zeroed::ZERO }, Zeroed::ZERO];
+        let domain = fi_domain_attr {
+            threading: FI_THREAD_DOMAIN,
+            data_progress: FI_PROGRESS_MANUAL,
+            resource_mgmt: FI_RM_ENABLED,
+            mr_mode: REGISTRATION_MODES,
+            ..Zeroed::ZERO
+        };
+        let mut domain = [domain, Zeroed::ZERO];
+        let mut fabric =
+            fi_fabric_attr { prov_name: self.provider.as_ptr().cast_mut(), ..Zeroed::ZERO };
+        let hints = fi_info {
+            caps: FI_MSG | FI_RMA,
+            mode: MODES,
+            tx_attr: &mut tx,
+            rx_attr: &mut rx,
+            ep_attr: endpoint.as_mut_ptr(),
+            domain_attr: domain.as_mut_ptr(),
+            fabric_attr: &mut fabric,
+            ..Zeroed::ZERO
+        };
+        let flags = if node.is_some() { FI_SOURCE | FI_NUMERICHOST } else { 0 };
+        // SAFETY: the hints and all that they point to outlive the call.
+        let entries = enter(|| unsafe {
+            self.library.get_info(API_VERSION, node.as_deref(), None, flags, &hints)
+        });
+        entries.map_err(|code| check("fi_getinfo", -code.max(1)).unwrap_err())
+    }
+}
