@@ -15,6 +15,18 @@ pub struct Segment {
     pub len: usize,
 }
 
+impl Segment {
+    /// Set in the address of GPU memory. No host address has it, so the CPU faults on such an address
+    /// and the kernel refuses it. Only `selvedge-gpu` can reach the bytes.
+    pub const DEVICE: usize = 1 << 63;
+
+    /// Whether the piece is in GPU memory.
+    #[inline(always)]
+    pub fn is_device(&self) -> bool {
+        self.address & Self::DEVICE != 0
+    }
+}
+
 /// Up to [`MAX_SEGMENTS`] pieces of someone else's memory, treated as one run of bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Buffer {
@@ -76,6 +88,12 @@ impl Buffer {
     #[inline(always)]
     pub fn is_contiguous(&self) -> bool {
         self.segments[0].len == self.len
+    }
+
+    /// Whether any piece is in GPU memory, so that none of the views below may be used.
+    #[inline(always)]
+    pub fn has_device_memory(&self) -> bool {
+        self.segments.iter().fold(0, |all, piece| all | piece.address) & Segment::DEVICE != 0
     }
 
     /// At most `len` bytes, from `offset` on.

@@ -94,7 +94,7 @@ fn wait_for_zero(count: &AtomicU32) {
 }
 
 /// Runs `change` while no thread forks, so that a child's list of our descriptors is exact.
-pub(crate) fn between_forks<T>(change: impl FnOnce() -> T) -> T {
+pub fn between_forks<T>(change: impl FnOnce() -> T) -> T {
     let page = wiped();
     page.descriptor_changes.fetch_add(1, SeqCst);
     let start = Instant::now();

@@ -12,7 +12,7 @@ pub mod service;
 pub mod settings;
 
 pub use descriptor::Descriptor;
-pub use fork::{Generation, PerProcess};
+pub use fork::{Generation, PerProcess, between_forks};
 pub use lock::{Guard, Lock, Refused};
 
 /// Bytes from the kernel's generator, fit for keys and nonces.

@@ -1,0 +1,58 @@
+//! The program's contexts, in which our streams and imports live. We create none of our own.
+
+use std::ffi::c_int;
+use std::io;
+
+use super::driver::{Context, Driver, Entered, call};
+use crate::device::Allocation;
+
+/// A context, remembered well enough to tell if the program has since destroyed it.
+pub struct Home {
+    pub driver: &'static Driver,
+    context: Context,
+    id: Option<u64>,
+    /// The GPU whose primary context this is, if we hold a reference to it.
+    retained: Option<c_int>,
+}
+
+impl Home {
+    /// Memory from a pool or the virtual-memory API belongs to no context, and uses the primary one.
+    pub fn of(driver: &'static Driver, allocation: &Allocation) -> io::Result<Self> {
+        let (mut context, mut retained) = (allocation.context, None);
+        if context == 0 {
+            let device = retained.insert(0);
+            // SAFETY: each call writes one value.
+            unsafe {
+                call!(driver, cuDeviceGet(device, allocation.ordinal))?;
+                call!(driver, cuDevicePrimaryCtxRetain(&mut context, *device))?;
+            }
+        }
+        Ok(Self { driver, context, id: id_of(driver, context), retained })
+    }
+
+    /// Fails if the context has gone, and taken everything in it along. `cudaDeviceReset` leaves a new
+    /// one at the same address.
+    pub fn enter(&self) -> io::Result<Entered> {
+        if self.id.is_some() && id_of(self.driver, self.context) != self.id {
+            return Err(io::Error::other("the CUDA context has been destroyed"));
+        }
+        self.driver.enter(self.context)
+    }
+}
+
+fn id_of(driver: &Driver, context: Context) -> Option<u64> {
+    let mut id = 0;
+    // SAFETY: the call writes one value, and reports a context that has been destroyed.
+    (unsafe { driver.cuCtxGetId?(context, &mut id) } == 0).then_some(id)
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        if let (Some(device), Some(release)) =
+            (self.retained, self.driver.cuDevicePrimaryCtxRelease_v2)
+        {
+            // SAFETY: this undoes the call in `of`.
+            unsafe { release(device) };
+        }
+    }
+}

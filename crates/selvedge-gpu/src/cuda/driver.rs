@@ -1,0 +1,162 @@
+//! The CUDA driver API. Names are the versioned ones that cuda.h maps to.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::io;
+use std::marker::PhantomData;
+
+use selvedge_process::PerProcess;
+
+use super::library::library;
+
+/// CUDA 11.0, in which `cuIpcOpenMemHandle_v2` and the pointer attributes that we read all exist.
+const OLDEST: c_int = 11_000;
+
+pub const POINTER_CONTEXT: c_int = 1;
+pub const POINTER_MEMORY_TYPE: c_int = 2;
+pub const POINTER_SYNC_MEMOPS: c_int = 6;
+pub const POINTER_BUFFER_ID: c_int = 7;
+pub const POINTER_IS_MANAGED: c_int = 8;
+pub const POINTER_DEVICE_ORDINAL: c_int = 9;
+pub const POINTER_IS_LEGACY_IPC_CAPABLE: c_int = 10;
+pub const POINTER_RANGE_START: c_int = 11;
+pub const POINTER_RANGE_SIZE: c_int = 12;
+pub const MEMORY_TYPE_DEVICE: u32 = 2;
+pub const DEVICE_FLUSH_OPTIONS: c_int = 117;
+pub const DEVICE_WRITES_ORDERING: c_int = 118;
+pub const DEVICE_DMA_BUF_SUPPORTED: c_int = 124;
+pub const FLUSH_OPTION_HOST: c_int = 1;
+/// As an ordering and as the scope of a flush.
+pub const TO_OWNER: c_int = 100;
+pub const FLUSH_CURRENT_CONTEXT: c_int = 0;
+pub const HANDLE_TYPE_DMA_BUF: c_int = 1;
+pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const HOST_REGISTER_PORTABLE: c_uint = 1;
+pub const IPC_LAZY_PEER_ACCESS: c_uint = 1;
+pub const CAPTURE_MODE_RELAXED: c_int = 2;
+
+type Status = c_int;
+pub type Context = usize;
+pub type Stream = usize;
+
+#[repr(C)]
+pub struct IpcHandle(pub [u8; 64]);
+
+library! {
+    Driver = "libcuda.so.1";
+    required {
+        cuInit(c_uint) -> Status;
+        cuDriverGetVersion(*mut c_int) -> Status;
+        cuDeviceGetCount(*mut c_int) -> Status;
+        cuDeviceGet(*mut c_int, c_int) -> Status;
+        cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> Status;
+        cuDevicePrimaryCtxRetain(*mut Context, c_int) -> Status;
+        cuCtxPushCurrent_v2(Context) -> Status;
+        cuCtxPopCurrent_v2(*mut Context) -> Status;
+        cuPointerGetAttributes(c_uint, *const c_int, *const *mut c_void, usize) -> Status;
+        cuPointerSetAttribute(*const c_void, c_int, usize) -> Status;
+        cuMemGetAddressRange_v2(*mut usize, *mut usize, usize) -> Status;
+        cuStreamCreate(*mut Stream, c_uint) -> Status;
+        cuStreamDestroy_v2(Stream) -> Status;
+        cuStreamSynchronize(Stream) -> Status;
+        cuMemcpyHtoDAsync_v2(usize, *const u8, usize, Stream) -> Status;
+        cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Stream) -> Status;
+        cuMemcpyDtoDAsync_v2(usize, usize, usize, Stream) -> Status;
+        cuMemHostRegister_v2(*mut u8, usize, c_uint) -> Status;
+        cuMemHostUnregister(*mut u8) -> Status;
+        cuIpcGetMemHandle(*mut IpcHandle, usize) -> Status;
+        cuIpcCloseMemHandle(usize) -> Status;
+    }
+    optional {
+        cuGetErrorName(Status, *mut *const c_char) -> Status;
+        cuDevicePrimaryCtxRelease_v2(c_int) -> Status;
+        cuIpcOpenMemHandle_v2(*mut usize, IpcHandle, c_uint) -> Status;
+        cuCtxGetId(Context, *mut u64) -> Status;
+        cuThreadExchangeStreamCaptureMode(*mut c_int) -> Status;
+        cuMemGetHandleForAddressRange(*mut c_int, usize, usize, c_int, u64) -> Status;
+        cuFlushGPUDirectRDMAWrites(c_int, c_int) -> Status;
+    }
+}
+
+/// Calls a required driver function, and turns its status into a result.
+macro_rules! call {
+    ($driver:expr, $name:ident($($argument:expr),*)) => {
+        $driver.check(stringify!($name), ($driver.$name)($($argument),*))
+    };
+}
+
+pub(super) use call;
+
+impl Driver {
+    /// The initialised driver, or why there is none.
+    pub fn get() -> Result<&'static Self, String> {
+        static DRIVER: PerProcess<Result<Driver, String>> = PerProcess::new();
+        let start = || Self::start().map_err(|reason| format!("CUDA is not usable: {reason}"));
+        DRIVER.get_or_init(start).as_ref().map_err(String::clone)
+    }
+
+    fn start() -> Result<Self, String> {
+        let (driver, mut version, mut count) = (Self::load()?, 0, 0);
+        let words = |error: io::Error| error.to_string();
+        // SAFETY: the call writes one integer.
+        unsafe { call!(driver, cuDriverGetVersion(&mut version)) }.map_err(words)?;
+        if version < OLDEST {
+            let [have, need] = [version, OLDEST].map(|v| format!("{}.{}", v / 1000, v % 1000 / 10));
+            return Err(format!("the driver is for version {have}, and {need} or later is needed"));
+        }
+        // SAFETY: as above.
+        unsafe {
+            call!(driver, cuInit(0)).and_then(|()| call!(driver, cuDeviceGetCount(&mut count)))
+        }
+        .map_err(words)?;
+        if count > 0 { Ok(driver) } else { Err("this process can see no GPU".into()) }
+    }
+
+    pub fn check(&self, call: &str, status: Status) -> io::Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        let mut name = std::ptr::null();
+        // SAFETY: on success the call stores a pointer to a static string.
+        let name = unsafe {
+            let known = self.cuGetErrorName.is_some_and(|ask| ask(status, &mut name) == 0);
+            if known && !name.is_null() { CStr::from_ptr(name) } else { c"error" }
+        };
+        Err(io::Error::other(format!("{call} failed: {} ({status})", name.to_string_lossy())))
+    }
+
+    /// Makes `context` current until the result is dropped.
+    pub fn enter(&'static self, context: Context) -> io::Result<Entered> {
+        // SAFETY: the context came from the driver.
+        unsafe { call!(self, cuCtxPushCurrent_v2(context)) }?;
+        // While any thread records a graph, waiting for a stream is refused in the default mode.
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: the call swaps one integer.
+        let swapped = self.cuThreadExchangeStreamCaptureMode.map(|swap| unsafe { swap(&mut mode) });
+        Ok(Entered {
+            driver: self,
+            mode: (swapped == Some(0)).then_some(mode),
+            thread: PhantomData,
+        })
+    }
+}
+
+/// Puts the calling thread's own context back when it is dropped.
+pub struct Entered {
+    driver: &'static Driver,
+    mode: Option<c_int>,
+    thread: PhantomData<*const ()>,
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        // SAFETY: each call undoes one that this thread made in `enter`.
+        unsafe {
+            if let (Some(swap), Some(mode)) =
+                (self.driver.cuThreadExchangeStreamCaptureMode, &mut self.mode)
+            {
+                swap(mode);
+            }
+            (self.driver.cuCtxPopCurrent_v2)(&mut 0);
+        }
+    }
+}

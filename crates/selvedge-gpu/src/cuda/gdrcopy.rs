@@ -1,0 +1,184 @@
+//! gdrcopy, which maps GPU memory for the CPU. It is not thread-safe and has process-wide state, so
+//! one lock covers everything but the copies.
+
+use std::ffi::{c_int, c_ulong};
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use selvedge_memory::{Source, Target};
+use selvedge_process::PerProcess;
+
+use super::library::library;
+use crate::device::Window;
+use crate::runtime::locked;
+
+const GPU_PAGE: usize = 64 << 10;
+
+type Session = usize;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Pin(c_ulong);
+
+/// The start of both versions of `gdr_info`, and room for the rest.
+#[derive(Default)]
+#[repr(C)]
+pub struct Info {
+    address: u64,
+    mapped_size: u64,
+    _rest: [u64; 14],
+}
+
+library! {
+    Functions = "libgdrapi.so.2";
+    required {
+        gdr_open() -> Session;
+        gdr_close(Session) -> c_int;
+        gdr_pin_buffer(Session, c_ulong, usize, u64, u32, *mut Pin) -> c_int;
+        gdr_unpin_buffer(Session, Pin) -> c_int;
+        gdr_map(Session, Pin, *mut usize, usize) -> c_int;
+        gdr_unmap(Session, Pin, usize, usize) -> c_int;
+        gdr_copy_to_mapping(Pin, usize, *const u8, usize) -> c_int;
+        gdr_copy_from_mapping(Pin, *mut u8, usize, usize) -> c_int;
+        gdr_runtime_get_version(*mut c_int, *mut c_int);
+    }
+    optional {
+        gdr_driver_get_version(Session, *mut c_int, *mut c_int) -> c_int;
+        gdr_get_info_v2(Session, Pin, *mut Info) -> c_int;
+        gdr_get_info(Session, Pin, *mut Info) -> c_int;
+    }
+}
+
+fn alone() -> MutexGuard<'static, ()> {
+    static LOCK: PerProcess<Mutex<()>> = PerProcess::new();
+    locked(LOCK.get_or_init(Mutex::default))
+}
+
+fn check(call: &str, status: c_int) -> io::Result<()> {
+    let error = || io::Error::from_raw_os_error(status.saturating_abs());
+    if status == 0 { Ok(()) } else { Err(io::Error::other(format!("{call} failed: {}", error()))) }
+}
+
+/// An open session. Closing one unpins everything, so each pin holds a reference to it.
+pub struct Gdrcopy {
+    functions: Functions,
+    session: Session,
+}
+
+impl Gdrcopy {
+    /// `None` if it is not installed or does not work, with the reason in the log.
+    pub fn open() -> Option<Arc<Self>> {
+        let functions =
+            Functions::load().inspect_err(|e| log::info!("gdrcopy is not used: {e}")).ok()?;
+        let (mut library, mut module) = ((0, 0), (0, 0));
+        let guard = alone();
+        // SAFETY: the calls write two integers each.
+        let (session, asked) = unsafe {
+            (functions.gdr_runtime_get_version)(&mut library.0, &mut library.1);
+            let session = (functions.gdr_open)();
+            let ask = functions.gdr_driver_get_version.filter(|_| session != 0);
+            (session, ask.is_some_and(|ask| ask(session, &mut module.0, &mut module.1) == 0))
+        };
+        drop(guard);
+        let open = (session != 0).then(|| Self { functions, session });
+        if open.is_some() && (!asked || module.0 == library.0) {
+            return open.map(Arc::new);
+        }
+        let module = match std::fs::read_to_string("/sys/module/gdrdrv/version") {
+            _ if asked => format!("version {}.{}", module.0, module.1),
+            Ok(version) => format!("version {}", version.trim()),
+            Err(_) => "not loaded, or of unknown version".into(),
+        };
+        log::warn!(
+            "gdrcopy is not used, so short GPU copies are slower: its library is version {}.{}, \
+             and its kernel module gdrdrv is {module}",
+            library.0,
+            library.1
+        );
+        None
+    }
+
+    pub fn map(self: &Arc<Self>, range: Range<usize>) -> io::Result<Mapping> {
+        let (calls, session) = (&self.functions, self.session);
+        let pages = range.start - range.start % GPU_PAGE..range.end.next_multiple_of(GPU_PAGE);
+        let (mut pin, mut info) = (Pin(0), Info::default());
+        let describe =
+            calls.gdr_get_info_v2.or(calls.gdr_get_info).ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: the session is open, each call writes one value, and from the moment that there is
+        // a pin, `mapping` owns it.
+        unsafe {
+            let pinned = {
+                let _alone = alone();
+                (calls.gdr_pin_buffer)(session, pages.start as c_ulong, pages.len(), 0, 0, &mut pin)
+            };
+            check("gdr_pin_buffer", pinned)?;
+            let mut mapping =
+                Mapping { owner: self.clone(), pin, host: None, len: pages.len(), device: 0..0 };
+            let (_alone, mut host) = (alone(), 0);
+            check("gdr_map", (calls.gdr_map)(session, pin, &mut host, pages.len()))?;
+            mapping.host = Some(host);
+            check("gdr_get_info", describe(session, pin, &mut info))?;
+            let start = info.address as usize;
+            mapping.device = start..start + pages.len().min(info.mapped_size as usize);
+            Ok(mapping)
+        }
+    }
+}
+
+impl Drop for Gdrcopy {
+    fn drop(&mut self) {
+        let _alone = alone();
+        // SAFETY: this value owns the session, and no pin is left.
+        unsafe { (self.functions.gdr_close)(self.session) };
+    }
+}
+
+/// A pin and its one mapping.
+pub struct Mapping {
+    owner: Arc<Gdrcopy>,
+    pin: Pin,
+    host: Option<usize>,
+    len: usize,
+    /// The device addresses that `host` shows.
+    device: Range<usize>,
+}
+
+impl Mapping {
+    /// gdrcopy checks no bounds.
+    fn translate(&self, address: usize, len: usize) -> io::Result<usize> {
+        let inside = self.device.start <= address && len <= self.device.end.saturating_sub(address);
+        let host = self.host.filter(|_| inside).ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(host + (address - self.device.start))
+    }
+}
+
+impl Window for Mapping {
+    fn load(&self, from: usize, to: Target<'_>) -> io::Result<()> {
+        let (from, copy) =
+            (self.translate(from, to.len())?, self.owner.functions.gdr_copy_from_mapping);
+        // SAFETY: the bytes lie inside the mapping, which this borrows.
+        check("gdr_copy_from_mapping", unsafe { copy(self.pin, to.as_ptr(), from, to.len()) })
+    }
+
+    fn store(&self, to: usize, from: Source<'_>) -> io::Result<()> {
+        let (to, copy) =
+            (self.translate(to, from.len())?, self.owner.functions.gdr_copy_to_mapping);
+        // SAFETY: as in `load`.
+        check("gdr_copy_to_mapping", unsafe { copy(self.pin, to, from.as_ptr(), from.len()) })
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let (calls, session, _alone) = (&self.owner.functions, self.owner.session, alone());
+        // SAFETY: this value owns both. Unpinning frees the handle even if it fails, so no failure
+        // is ever tried again.
+        unsafe {
+            if let Some(host) = self.host {
+                (calls.gdr_unmap)(session, self.pin, host, self.len);
+            }
+            (calls.gdr_unpin_buffer)(session, self.pin);
+        }
+    }
+}

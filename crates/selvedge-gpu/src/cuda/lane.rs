@@ -1,0 +1,133 @@
+//! Staging: a stream of our own, and two pinned buffers. The GPU fills or empties one while the CPU
+//! works on the other.
+
+use std::io;
+use std::ptr;
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use selvedge_memory::{Source, Target};
+
+use super::context::Home;
+use super::driver::{self, Stream, call};
+
+const HALF: usize = 128 << 10;
+
+pub struct Lane {
+    stream: Stream,
+    /// Our own mapping, so that it outlives the context if the program destroys that.
+    memory: usize,
+    pinned: bool,
+    /// A wait has failed, so the GPU may still be using the memory.
+    unsettled: bool,
+    pub home: Home,
+}
+
+/// Every method that copies must be called with the lane's context current.
+impl Lane {
+    pub fn new(home: Home) -> io::Result<Self> {
+        let (driver, _entered) = (home.driver, home.enter()?);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a fresh mapping at an address of the kernel's choice aliases nothing.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), 2 * HALF, access, MapFlags::PRIVATE) }?;
+        let memory = start.expose_provenance();
+        let mut lane = Self { stream: 0, memory, pinned: false, unsettled: false, home };
+        // SAFETY: the mapping is the lane's, and a forked child never uses a lane.
+        unsafe {
+            mm::madvise(start, 2 * HALF, Advice::LinuxDontFork)?;
+            // Non-blocking, or it would wait for kernels that may be waiting for this message.
+            call!(driver, cuStreamCreate(&mut lane.stream, driver::STREAM_NON_BLOCKING))?;
+            let flags = driver::HOST_REGISTER_PORTABLE;
+            let pinned = call!(driver, cuMemHostRegister_v2(start.cast(), 2 * HALF, flags));
+            lane.pinned =
+                pinned.inspect_err(|error| log::info!("staging is slower: {error}")).is_ok();
+        }
+        Ok(lane)
+    }
+
+    /// The buffer for the piece that starts `offset` bytes into a copy.
+    fn half(&self, offset: usize) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.memory + offset % (2 * HALF))
+    }
+
+    pub fn is_sound(&self) -> bool {
+        !self.unsettled
+    }
+
+    fn wait(&mut self) -> io::Result<()> {
+        let driver = self.home.driver;
+        // SAFETY: the stream is alive.
+        let wait = || unsafe { call!(driver, cuStreamSynchronize(self.stream)) };
+        // The caller is about to hand the buffers back, so a failed wait is tried once more.
+        let result = wait().or_else(|error| wait().map(|()| log::debug!("{error}")));
+        self.unsettled = result.is_err();
+        result
+    }
+
+    pub fn load(&mut self, from: usize, to: Target<'_>) -> io::Result<()> {
+        let driver = self.home.driver;
+        let fetch = |lane: &Self, offset: usize| match to.skip(offset).take(HALF).len() {
+            0 => Ok(()),
+            // SAFETY: that half is idle, and the driver checks the device address.
+            len => unsafe {
+                call!(
+                    driver,
+                    cuMemcpyDtoHAsync_v2(lane.half(offset), from + offset, len, lane.stream)
+                )
+            },
+        };
+        fetch(self, 0)?;
+        for offset in (0..to.len()).step_by(HALF) {
+            self.wait()?;
+            fetch(self, offset + HALF)?;
+            // SAFETY: this half has been filled, and the GPU is now at the other.
+            to.skip(offset).copy_from(unsafe { Source::from_raw(self.half(offset), HALF) });
+        }
+        Ok(())
+    }
+
+    pub fn store(&mut self, to: usize, from: Source<'_>) -> io::Result<()> {
+        let driver = self.home.driver;
+        for offset in (0..from.len()).step_by(HALF) {
+            // SAFETY: the GPU is at the other half, if at either.
+            let len =
+                unsafe { Target::from_raw(self.half(offset), HALF) }.copy_from(from.skip(offset));
+            if offset > 0 {
+                self.wait()?;
+            }
+            // SAFETY: the half stays untouched until the next wait has returned.
+            unsafe {
+                call!(
+                    driver,
+                    cuMemcpyHtoDAsync_v2(to + offset, self.half(offset), len, self.stream)
+                )
+            }?;
+        }
+        self.wait()
+    }
+
+    pub fn copy(&mut self, to: usize, from: usize, len: usize) -> io::Result<()> {
+        // SAFETY: the driver checks both device addresses.
+        unsafe { call!(self.home.driver, cuMemcpyDtoDAsync_v2(to, from, len, self.stream)) }?;
+        self.wait()
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        let (driver, start) = (self.home.driver, self.half(0));
+        // SAFETY: the lane owns the stream, the pin and the mapping.
+        unsafe {
+            if let Ok(_entered) = self.home.enter() {
+                if self.stream != 0 {
+                    (driver.cuStreamSynchronize)(self.stream);
+                    (driver.cuStreamDestroy_v2)(self.stream);
+                }
+                if self.pinned {
+                    (driver.cuMemHostUnregister)(start);
+                }
+            }
+            let _ = mm::munmap(start.cast(), 2 * HALF);
+        }
+    }
+}

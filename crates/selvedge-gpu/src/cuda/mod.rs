@@ -1,0 +1,235 @@
+//! NVIDIA's GPUs, through the CUDA driver and gdrcopy.
+
+mod context;
+mod driver;
+mod gdrcopy;
+mod lane;
+mod library;
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::ops::Range;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use selvedge_memory::{Source, Target};
+use selvedge_process::{Descriptor, settings};
+
+use crate::device::{Allocation, Device, Handle, Import, Window};
+use crate::runtime::locked;
+use context::Home;
+use driver::{Driver, IpcHandle, call};
+use gdrcopy::Gdrcopy;
+use lane::Lane;
+
+/// Idle lanes that are kept. Beyond them there is only one for each thread that is copying.
+const SPARE_LANES: usize = 16;
+
+pub fn availability() -> Result<(), String> {
+    Driver::get().map(drop)
+}
+
+pub struct Cuda {
+    driver: &'static Driver,
+    /// Each with the GPU and the context that it serves.
+    lanes: Mutex<Vec<((i32, usize), Lane)>>,
+    gdrcopy: OnceLock<Option<Arc<Gdrcopy>>>,
+}
+
+impl Cuda {
+    pub fn new() -> io::Result<Self> {
+        let driver =
+            Driver::get().map_err(|reason| io::Error::new(io::ErrorKind::NotFound, reason))?;
+        Ok(Self { driver, lanes: Mutex::default(), gdrcopy: OnceLock::new() })
+    }
+
+    fn gdrcopy(&self) -> Option<&Arc<Gdrcopy>> {
+        let wanted = || settings::switch("FI_HMEM_CUDA_USE_GDRCOPY") != Some(false);
+        self.gdrcopy.get_or_init(|| wanted().then(Gdrcopy::open)?).as_ref()
+    }
+
+    fn in_lane(
+        &self,
+        allocation: &Allocation,
+        work: impl FnOnce(&mut Lane) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let key = (allocation.ordinal, allocation.context);
+        let spare = {
+            let mut lanes = locked(&self.lanes);
+            lanes.iter().rposition(|(serves, _)| *serves == key).map(|index| lanes.remove(index).1)
+        };
+        let (entered, mut lane) = match spare.and_then(|lane| Some((lane.home.enter().ok()?, lane)))
+        {
+            Some(ready) => ready,
+            None => {
+                let lane = Lane::new(Home::of(self.driver, allocation)?)?;
+                (lane.home.enter()?, lane)
+            }
+        };
+        let result = work(&mut lane);
+        drop(entered);
+        if lane.is_sound() {
+            let mut lanes = locked(&self.lanes);
+            lanes.push((key, lane));
+            let oldest = (lanes.len() > SPARE_LANES).then(|| lanes.remove(0));
+            drop((lanes, oldest));
+        }
+        result
+    }
+
+    fn in_context<T>(
+        &self,
+        allocation: &Allocation,
+        work: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<T> {
+        let home = Home::of(self.driver, allocation)?;
+        let _entered = home.enter()?;
+        work()
+    }
+
+    /// `None` if the driver is too old to know the attribute.
+    fn attribute(&self, allocation: &Allocation, which: c_int) -> Option<c_int> {
+        let (mut device, mut value) = (0, 0);
+        // SAFETY: each call writes one integer.
+        unsafe {
+            call!(self.driver, cuDeviceGet(&mut device, allocation.ordinal)).ok()?;
+            call!(self.driver, cuDeviceGetAttribute(&mut value, which, device)).ok()?;
+        }
+        Some(value)
+    }
+}
+
+impl Device for Cuda {
+    fn locate(&self, address: usize) -> io::Result<Option<Allocation>> {
+        let (mut kind, mut managed, mut shareable, mut ordinal) = (0_u32, 0_u32, 0_u32, 0_i32);
+        let (mut context, mut id, mut start, mut len) = (0_usize, 0_u64, 0_usize, 0_usize);
+        let asked: [(c_int, *mut c_void); 8] = [
+            (driver::POINTER_MEMORY_TYPE, (&raw mut kind).cast()),
+            (driver::POINTER_IS_MANAGED, (&raw mut managed).cast()),
+            (driver::POINTER_IS_LEGACY_IPC_CAPABLE, (&raw mut shareable).cast()),
+            (driver::POINTER_DEVICE_ORDINAL, (&raw mut ordinal).cast()),
+            (driver::POINTER_CONTEXT, (&raw mut context).cast()),
+            (driver::POINTER_BUFFER_ID, (&raw mut id).cast()),
+            (driver::POINTER_RANGE_START, (&raw mut start).cast()),
+            (driver::POINTER_RANGE_SIZE, (&raw mut len).cast()),
+        ];
+        let (names, places) = (asked.map(|(name, _)| name), asked.map(|(_, place)| place));
+        // SAFETY: each place is as large as its attribute. This form of the call needs no context, and
+        // succeeds with empty values for host memory.
+        unsafe {
+            call!(self.driver, cuPointerGetAttributes(8, names.as_ptr(), places.as_ptr(), address))
+        }?;
+        let (resident, shareable) = (managed == 0, shareable != 0);
+        let allocation =
+            Allocation { range: start..start + len, id, ordinal, context, resident, shareable };
+        Ok((kind == driver::MEMORY_TYPE_DEVICE || !resident).then_some(allocation))
+    }
+
+    fn adopt(&self, allocation: &Allocation) {
+        // Without this, the program's own `cudaMemcpy` may return before its bytes have landed. Memory
+        // from the virtual-memory API refuses it, and its owner must wait for its copies itself.
+        let (on, at) = (1_u32, allocation.range.start);
+        // SAFETY: the call reads one integer.
+        let set = || unsafe {
+            call!(
+                self.driver,
+                cuPointerSetAttribute((&raw const on).cast(), driver::POINTER_SYNC_MEMOPS, at)
+            )
+        };
+        if let Err(error) = self.in_context(allocation, set) {
+            log::debug!("{error}");
+        }
+    }
+
+    fn load(&self, within: &Allocation, from: usize, to: Target<'_>) -> io::Result<()> {
+        self.in_lane(within, |lane| lane.load(from, to))
+    }
+
+    fn store(&self, within: &Allocation, to: usize, from: Source<'_>) -> io::Result<()> {
+        self.in_lane(within, |lane| lane.store(to, from))
+    }
+
+    fn copy(&self, beside: &Allocation, to: usize, from: usize, len: usize) -> io::Result<()> {
+        self.in_lane(beside, |lane| lane.copy(to, from, len))
+    }
+
+    fn can_map(&self) -> bool {
+        self.gdrcopy().is_some()
+    }
+
+    fn map(&self, range: Range<usize>) -> io::Result<Box<dyn Window>> {
+        Ok(Box::new(self.gdrcopy().ok_or(io::ErrorKind::Unsupported)?.map(range)?))
+    }
+
+    fn export(&self, allocation: &Allocation) -> io::Result<Handle> {
+        let (mut handle, base) = (IpcHandle([0; _]), allocation.range.start);
+        // SAFETY: the call writes one handle.
+        self.in_context(allocation, || unsafe {
+            call!(self.driver, cuIpcGetMemHandle(&mut handle, base))
+        })?;
+        Ok(handle.0)
+    }
+
+    fn import(&self, beside: &Allocation, handle: &Handle) -> io::Result<Box<dyn Import>> {
+        let open = self.driver.cuIpcOpenMemHandle_v2.ok_or(io::ErrorKind::Unsupported)?;
+        let (home, mut start) = (Home::of(self.driver, beside)?, 0);
+        let _entered = home.enter()?;
+        // SAFETY: the calls write one value each, and the driver checks the handle.
+        unsafe {
+            let status = open(&mut start, IpcHandle(*handle), driver::IPC_LAZY_PEER_ACCESS);
+            self.driver.check("cuIpcOpenMemHandle", status)?;
+            let mut opened = Opened { home, start, len: 0 };
+            call!(self.driver, cuMemGetAddressRange_v2(&mut 0, &mut opened.len, start))?;
+            Ok(Box::new(opened))
+        }
+    }
+
+    fn dma_buf(&self, within: &Allocation, pages: Range<usize>) -> io::Result<Descriptor> {
+        let supported = |_: &_| self.attribute(within, driver::DEVICE_DMA_BUF_SUPPORTED) == Some(1);
+        let export = self.driver.cuMemGetHandleForAddressRange.filter(supported);
+        let (export, mut fd) = (export.ok_or(io::ErrorKind::Unsupported)?, -1);
+        let open = || {
+            // SAFETY: the call writes one integer.
+            let status = unsafe {
+                export(&mut fd, pages.start, pages.len(), driver::HANDLE_TYPE_DMA_BUF, 0)
+            };
+            self.driver.check("cuMemGetHandleForAddressRange", status)?;
+            // SAFETY: the descriptor is new, so nothing else owns it.
+            io::Result::Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+        };
+        self.in_context(within, || Descriptor::open(open))
+    }
+
+    fn flush(&self, allocation: &Allocation) -> io::Result<()> {
+        let attribute = |which| self.attribute(allocation, which).unwrap_or(0);
+        let needed = attribute(driver::DEVICE_WRITES_ORDERING) < driver::TO_OWNER
+            && attribute(driver::DEVICE_FLUSH_OPTIONS) & driver::FLUSH_OPTION_HOST != 0;
+        let Some(flush) = self.driver.cuFlushGPUDirectRDMAWrites.filter(|_| needed) else {
+            return Ok(());
+        };
+        // SAFETY: the call takes no pointer.
+        let flush = || unsafe { flush(driver::FLUSH_CURRENT_CONTEXT, driver::TO_OWNER) };
+        self.in_context(allocation, || self.driver.check("cuFlushGPUDirectRDMAWrites", flush()))
+    }
+}
+
+struct Opened {
+    home: Home,
+    start: usize,
+    len: usize,
+}
+
+impl Import for Opened {
+    fn range(&self) -> Range<usize> {
+        self.start..self.start + self.len
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.home.enter() {
+            // SAFETY: this value stands for one open, and opens are counted.
+            unsafe { (self.home.driver.cuIpcCloseMemHandle)(self.start) };
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! All that Selvedge needs from a kind of GPU.
+
+use std::io;
+use std::ops::Range;
+
+use selvedge_memory::{Source, Target};
+use selvedge_process::Descriptor;
+
+/// What another process opens an allocation with.
+pub type Handle = [u8; 64];
+
+/// One allocation, as the driver describes it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Allocation {
+    pub range: Range<usize>,
+    /// Never used again in this process, though the addresses may be.
+    pub id: u64,
+    /// Which GPU holds it.
+    pub ordinal: i32,
+    /// Whatever else the driver needs in order to work on it.
+    pub context: usize,
+    /// Whether its pages stay in place, so that they can be pinned.
+    pub resident: bool,
+    /// Whether it has a [`Handle`].
+    pub shareable: bool,
+}
+
+/// A GPU driver. Each copy has landed by the time its call returns, and no call changes the calling
+/// thread's state.
+pub trait Device: Send + Sync {
+    /// The allocation that holds `address`, or `None` for host memory.
+    fn locate(&self, address: usize) -> io::Result<Option<Allocation>>;
+
+    /// Readies an allocation to be read and written behind its owner's back.
+    fn adopt(&self, allocation: &Allocation);
+
+    /// Fills `to` from the device, through a bounded amount of host memory.
+    fn load(&self, within: &Allocation, from: usize, to: Target<'_>) -> io::Result<()>;
+
+    /// Copies `from` to the device, through a bounded amount of host memory.
+    fn store(&self, within: &Allocation, to: usize, from: Source<'_>) -> io::Result<()>;
+
+    /// Copies between two device addresses, one of which lies in `beside`.
+    fn copy(&self, beside: &Allocation, to: usize, from: usize, len: usize) -> io::Result<()>;
+
+    /// Whether [`Device::map`] can work at all.
+    fn can_map(&self) -> bool;
+
+    /// Pins `range` and lets the CPU reach it. Neither this nor the window calls the compute API.
+    fn map(&self, range: Range<usize>) -> io::Result<Box<dyn Window>>;
+
+    fn export(&self, allocation: &Allocation) -> io::Result<Handle>;
+
+    /// Opens another process's allocation, for copies to and from `beside`.
+    fn import(&self, beside: &Allocation, handle: &Handle) -> io::Result<Box<dyn Import>>;
+
+    /// A dma-buf for `pages`, which are whole host pages.
+    fn dma_buf(&self, within: &Allocation, pages: Range<usize>) -> io::Result<Descriptor>;
+
+    /// Makes what an adapter has written visible to the GPU.
+    fn flush(&self, allocation: &Allocation) -> io::Result<()>;
+}
+
+/// Device memory that the CPU can reach, named by its device addresses. Dropping it unpins.
+pub trait Window: Send + Sync {
+    fn load(&self, from: usize, to: Target<'_>) -> io::Result<()>;
+    fn store(&self, to: usize, from: Source<'_>) -> io::Result<()>;
+}
+
+/// Another process's allocation. Dropping it closes.
+pub trait Import: Send + Sync {
+    /// Where it lies in this process.
+    fn range(&self) -> Range<usize>;
+}

@@ -1,0 +1,183 @@
+//! The handles that domains and regions hold.
+
+use std::io;
+use std::mem::ManuallyDrop;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use selvedge_memory::{Segment, Source, Target};
+use selvedge_process::{Descriptor, Generation};
+
+use crate::address::{COPIERS, Marked, Policy};
+use crate::registration::Registration;
+use crate::runtime::{Runtime, locked};
+
+/// Whether this process can use GPU memory, and if not, why. It creates no context.
+pub fn availability() -> Result<(), String> {
+    crate::cuda::availability()
+}
+
+/// Keeps GPU support running. A forked child can neither use nor release its parent's.
+pub struct Gpu {
+    runtime: ManuallyDrop<Arc<Runtime>>,
+    generation: Generation,
+}
+
+impl Gpu {
+    /// Loads the driver, unless that has been done.
+    pub fn open() -> io::Result<Self> {
+        Runtime::get_or_start().map(Self::holding)
+    }
+
+    fn holding(runtime: Arc<Runtime>) -> Self {
+        Self { runtime: ManuallyDrop::new(runtime), generation: Generation::current() }
+    }
+
+    fn runtime(&self) -> io::Result<&Arc<Runtime>> {
+        let inherited = || io::Error::other("GPU memory belongs to the parent of this process");
+        self.generation.is_current().then_some(&*self.runtime).ok_or_else(inherited)
+    }
+
+    /// Whether data can move under [`Policy::no_api`].
+    pub fn works_without_api(&self) -> bool {
+        self.runtime().is_ok_and(|runtime| runtime.device.can_map())
+    }
+
+    /// Marks a piece that came with no descriptor, if it is in GPU memory.
+    pub fn classify(&self, piece: Segment, policy: Policy) -> io::Result<Segment> {
+        let runtime = self.runtime()?;
+        let on_device = match policy.no_api {
+            _ if piece.len == 0 => false,
+            true => runtime.claim_on(&range_of(piece)?).is_some(),
+            false => runtime.device.locate(piece.address)?.is_some(),
+        };
+        if on_device { mark(piece, policy, policy.no_api) } else { Ok(piece) }
+    }
+
+    /// Registers GPU memory for as long as the claim lives, or returns `None` for host memory.
+    /// `dma_buf` is a file for the same memory, with the address of its first byte.
+    pub fn claim(
+        &self,
+        piece: Segment,
+        dma_buf: Option<(BorrowedFd<'_>, usize)>,
+    ) -> io::Result<Option<Claim>> {
+        let (runtime, range) = (self.runtime()?, range_of(piece)?);
+        if range.is_empty() || runtime.device.locate(range.start)?.is_none() {
+            return Ok(None);
+        }
+        let (allocation, _) = runtime.locate(&range)?;
+        runtime.device.adopt(&allocation);
+        let place = Marked { address: range.start, policy: Policy::default(), claimed: false };
+        let registration = match dma_buf {
+            Some((_, base)) if base > range.start => return Err(io::ErrorKind::InvalidInput.into()),
+            Some((file, base)) => {
+                let file = Descriptor::open(|| file.try_clone_to_owned())?;
+                Arc::new(Registration::new(
+                    runtime.device.clone(),
+                    allocation,
+                    range,
+                    Some((file, base)),
+                ))
+            }
+            None => runtime.register(place, piece.len, crate::runtime::Use::Direct)?,
+        };
+        locked(&runtime.claims).push(registration.clone());
+        Ok(Some(Claim {
+            registration: ManuallyDrop::new(registration),
+            gpu: Self::holding(runtime.clone()),
+        }))
+    }
+
+    /// Makes `copier` do the copies of every buffer whose policy has the result's number.
+    pub fn add_override(&self, copier: Arc<dyn Copier>) -> io::Result<Override> {
+        let runtime = self.runtime()?;
+        let mut copiers = locked(&runtime.copiers);
+        let index = copiers.iter().position(Option::is_none).unwrap_or(copiers.len());
+        if index + 1 >= COPIERS {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        let len = copiers.len().max(index + 1);
+        copiers.resize(len, None);
+        copiers[index] = Some(copier);
+        Ok(Override { index, gpu: Self::holding(runtime.clone()) })
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        if self.generation.is_current() {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.runtime) }
+        }
+    }
+}
+
+fn range_of(piece: Segment) -> io::Result<Range<usize>> {
+    Ok(piece.address..piece.address.checked_add(piece.len).ok_or(io::ErrorKind::InvalidInput)?)
+}
+
+fn mark(piece: Segment, policy: Policy, claimed: bool) -> io::Result<Segment> {
+    let address = Marked { address: piece.address, policy, claimed }.encode(piece.len);
+    Ok(Segment { address: address.ok_or(io::ErrorKind::InvalidInput)?, len: piece.len })
+}
+
+/// A region's reference to its registration. The program promises that the memory stays allocated.
+pub struct Claim {
+    registration: ManuallyDrop<Arc<Registration>>,
+    gpu: Gpu,
+}
+
+impl Claim {
+    /// Marks `piece`, or returns `None` if it lies outside the claim.
+    pub fn mark(&self, piece: Segment, policy: Policy) -> Option<Segment> {
+        let inside = self.registration.holds(&range_of(piece).ok()?);
+        mark(piece, policy, true).ok().filter(|_| inside)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let Ok(runtime) = self.gpu.runtime() else { return };
+        // SAFETY: the field is not used again.
+        let ours = unsafe { ManuallyDrop::take(&mut self.registration) };
+        let mut claims = locked(&runtime.claims);
+        if let Some(index) = claims.iter().position(|claim| Arc::ptr_eq(claim, &ours)) {
+            claims.remove(index);
+        }
+        drop(claims);
+        // Mappings made on the claim's word alone cannot be checked once it has gone.
+        if !ours.allocation.shareable {
+            runtime.unmap(&ours.range);
+        }
+    }
+}
+
+/// The program's own way to copy between host and GPU memory.
+pub trait Copier: Send + Sync {
+    /// Fills `to` from the address `from` on GPU number `ordinal`.
+    fn load(&self, ordinal: i32, from: usize, to: Target<'_>) -> io::Result<()>;
+    /// Copies `from` to the address `to` on GPU number `ordinal`.
+    fn store(&self, ordinal: i32, to: usize, from: Source<'_>) -> io::Result<()>;
+}
+
+/// Keeps a [`Copier`] in use.
+pub struct Override {
+    index: usize,
+    gpu: Gpu,
+}
+
+impl Override {
+    /// The value for [`Policy::copier`].
+    pub fn number(&self) -> u16 {
+        self.index as u16 + 1
+    }
+}
+
+impl Drop for Override {
+    fn drop(&mut self) {
+        if let Ok(runtime) = self.gpu.runtime() {
+            locked(&runtime.copiers)[self.index] = None;
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! Buffers in GPU memory.
+//!
+//! A [`Gpu`] handle turns a device address into a *marked* one, which a `Buffer` can hold and the CPU
+//! cannot use. The engine moves marked bytes with [`load`] and [`store`]; shared memory may [`share`]
+//! them with another process, and an RDMA adapter may reach them through a [`Registration`].
+//!
+//! Everything that the driver hands out is owned by one value and released by its `Drop`. Whoever is
+//! using a pin holds a reference to its registration, so there is no release to call twice.
+
+mod address;
+mod cache;
+mod cuda;
+mod device;
+mod gpu;
+mod registration;
+mod runtime;
+pub mod share;
+mod statistics;
+mod transfer;
+
+/// What the cache is built from. Its loom model supplies others.
+mod sync {
+    pub use std::sync::{Arc, Mutex};
+}
+
+pub use address::Policy;
+pub use gpu::{Claim, Copier, Gpu, Override, availability};
+pub use registration::{Reach, Registration};
+pub use statistics::{Statistics, statistics};
+pub use transfer::{Reached, load, reach, store, update};

@@ -1,0 +1,173 @@
+//! Moving the bytes at a marked address, by the best path that works.
+
+use std::any::Any;
+use std::io;
+use std::sync::Arc;
+
+use selvedge_memory::{Buffer, Segment, Source, Target};
+
+use crate::address::Marked;
+use crate::registration::{Reach, Registration};
+use crate::runtime::{Runtime, Use, locked};
+use crate::statistics::{Path, count};
+
+/// Up to these sizes the CPU is quicker than starting the GPU's copy engine and waiting for it. It
+/// reads across the bus far more slowly than it writes.
+const MAPPED_LOAD: usize = 4 << 10;
+const MAPPED_STORE: usize = 32 << 10;
+
+/// The host's side of a copy.
+#[derive(Clone, Copy)]
+enum Host<'a> {
+    Into(Target<'a>),
+    From(Source<'a>),
+}
+
+impl Host<'_> {
+    fn len(self) -> usize {
+        match self {
+            Self::Into(target) => target.len(),
+            Self::From(source) => source.len(),
+        }
+    }
+
+    fn part(self, offset: usize, len: usize) -> Self {
+        match self {
+            Self::Into(target) => Self::Into(target.skip(offset).take(len)),
+            Self::From(source) => Self::From(source.skip(offset).take(len)),
+        }
+    }
+}
+
+/// Copies `buffer`'s bytes from `offset` on into `target`, wherever each piece lies. Returns how many.
+pub fn load(buffer: &Buffer, offset: usize, target: Target<'_>) -> io::Result<usize> {
+    copy(buffer, offset, Host::Into(target))
+}
+
+/// Copies `source` into `buffer` at `offset`, wherever each piece lies. Returns how many bytes.
+pub fn store(buffer: &Buffer, offset: usize, source: Source<'_>) -> io::Result<usize> {
+    copy(buffer, offset, Host::From(source))
+}
+
+/// Lets `change` work on a host copy of `buffer`, and writes back what it changed. Updates in one
+/// process do not overlap in time. The copy is aligned for any element.
+pub fn update<T>(buffer: &Buffer, change: impl FnOnce(&Buffer) -> T) -> io::Result<T> {
+    let runtime = Runtime::current()?;
+    let mut words = vec![0_u128; buffer.len().div_ceil(16)];
+    let bytes = &mut zerocopy::IntoBytes::as_mut_bytes(words.as_mut_slice())[..buffer.len()];
+    let _alone = locked(&runtime.updating);
+    load(buffer, 0, (&mut *bytes).into())?;
+    let before = bytes.to_vec();
+    // SAFETY: `bytes` outlives the call, and is not otherwise used during it.
+    let result = change(&unsafe { Buffer::new(bytes.as_mut_ptr(), bytes.len()) });
+    if *bytes != *before {
+        store(buffer, 0, (&*bytes).into())?;
+    }
+    Ok(result)
+}
+
+fn copy(buffer: &Buffer, offset: usize, host: Host<'_>) -> io::Result<usize> {
+    let (slice, mut done) = (buffer.slice(offset, host.len()), 0);
+    for piece in slice.segments() {
+        match host.part(done, piece.len) {
+            part if piece.is_device() => copy_piece(Marked::decode(piece.address), part)
+                .inspect_err(|error| log::warn!("cannot copy {} GPU bytes: {error}", piece.len))?,
+            Host::Into(target) => drop(slice.read(done, target)),
+            Host::From(source) => drop(slice.write(done, source)),
+        }
+        done += piece.len;
+    }
+    Ok(done)
+}
+
+fn copy_piece(place: Marked, host: Host<'_>) -> io::Result<()> {
+    let (runtime, len) = (Runtime::current()?, host.len());
+    let short = len <= if matches!(host, Host::Into(_)) { MAPPED_LOAD } else { MAPPED_STORE };
+    let copier = usize::from(place.policy.copier).checked_sub(1);
+    let copier = copier.and_then(|index| locked(&runtime.copiers).get(index)?.clone());
+    if copier.is_none() && (place.policy.no_api || short && runtime.device.can_map()) {
+        match copy_mapped(&runtime, place, host) {
+            Ok(()) => {
+                count(Path::Mapped, len);
+                return Ok(());
+            }
+            Err(error) if place.policy.no_api => return Err(error),
+            Err(_) => {}
+        }
+    }
+    let registration = runtime.register(place, len, Use::Direct)?;
+    let (allocation, at) = (&registration.allocation, place.address);
+    match (&copier, host) {
+        (Some(copier), Host::Into(target)) => copier.load(allocation.ordinal, at, target),
+        (Some(copier), Host::From(source)) => copier.store(allocation.ordinal, at, source),
+        (None, Host::Into(target)) => runtime.device.load(allocation, at, target),
+        (None, Host::From(source)) => runtime.device.store(allocation, at, source),
+    }?;
+    count(if copier.is_some() { Path::Overridden } else { Path::Staged }, len);
+    Ok(())
+}
+
+fn copy_mapped(runtime: &Runtime, place: Marked, host: Host<'_>) -> io::Result<()> {
+    let mut done = 0;
+    while done < host.len() {
+        let address = place.address + done;
+        let part = host.part(done, Runtime::to_end_of_grain(address));
+        let registration = runtime.register(Marked { address, ..place }, part.len(), Use::Copy)?;
+        let Some(window) = registration.window() else {
+            if place.policy.no_api {
+                // There is no other way, so the next copy must try again.
+                runtime.unmap(&registration.range);
+            }
+            return Err(io::Error::other("gdrcopy cannot map it"));
+        };
+        match part {
+            Host::Into(target) => window.load(address, target),
+            Host::From(source) => window.store(address, source),
+        }?;
+        done += part.len();
+    }
+    Ok(())
+}
+
+/// GPU memory that an adapter can reach for as long as this lives.
+pub struct Reached<T> {
+    /// What the adapter made of it.
+    pub attachment: Arc<T>,
+    /// The piece without its marks.
+    pub piece: Segment,
+    may_call_api: bool,
+    registration: Arc<Registration>,
+}
+
+impl<T> Reached<T> {
+    /// The adapter has finished. If it wrote, this makes the bytes visible to the GPU.
+    pub fn finish(&self, written: bool) -> io::Result<()> {
+        count(Path::Adapter, self.piece.len);
+        let Registration { device, allocation, .. } = &*self.registration;
+        if written && self.may_call_api { device.flush(allocation) } else { Ok(()) }
+    }
+}
+
+/// Lets an adapter reach a marked piece. `register` is called only if nothing has yet been made of
+/// that memory for `key`, which must never stand for another adapter or other rights.
+pub fn reach<T: Any + Send + Sync>(
+    piece: Segment,
+    key: u64,
+    register: impl Fn(Reach<'_>) -> io::Result<T>,
+) -> io::Result<Reached<T>> {
+    let place = Marked::decode(piece.address);
+    if place.policy.no_peer_to_peer {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    let registration = Runtime::current()?.register(place, piece.len, Use::Direct)?;
+    let may_call_api = !place.policy.no_api;
+    let attachment =
+        registration.allocation.resident.then(|| registration.attach(key, may_call_api, register));
+    let attachment = attachment.flatten().ok_or(io::ErrorKind::Unsupported)?;
+    Ok(Reached {
+        attachment,
+        piece: Segment { address: place.address, ..piece },
+        may_call_api,
+        registration,
+    })
+}
