@@ -47,7 +47,7 @@ test: test-rust test-c test-command test-mpi
 
 test-tools:
 	@scripts/need-packages gcc libc6-dev libfabric-dev libfabric-bin openmpi-bin libopenmpi-dev \
-		iproute2 nftables python3
+		libibverbs-dev iproute2 nftables python3
 
 test-rust: test-tools
 	$(CARGO) fetch --quiet

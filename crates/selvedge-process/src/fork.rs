@@ -17,15 +17,17 @@ const STEP: u64 = 1 << 48;
 const UNSET: u64 = 0;
 const STARTING: u64 = STEP / 2;
 
-/// How long a fork and a descriptor change wait for each other. The bound rules out deadlock with
+/// How long a fork and a [`between_forks`] wait for each other. The bound rules out deadlock with
 /// the program's own fork handlers; running past it can only leave one descriptor open in a child.
-const GATE_PATIENCE: Duration = Duration::from_millis(200);
+const GATE_PATIENCE: Duration = Duration::from_secs(1);
 
 #[repr(C)]
 struct Wiped {
     generation: AtomicU64,
     forks: AtomicU32,
     descriptor_changes: AtomicU32,
+    /// The thread that last began a fork. The program's own handlers run on it, and may call us.
+    forker: AtomicU64,
 }
 
 static WIPED: AtomicPtr<Wiped> = AtomicPtr::new(ptr::null_mut());
@@ -62,12 +64,19 @@ fn install_page() -> *mut Wiped {
     page.cast()
 }
 
+fn this_thread() -> u64 {
+    // SAFETY: the call has no precondition.
+    unsafe { libc::pthread_self() as u64 }
+}
+
 extern "C" fn before_fork() {
+    wiped().forker.store(this_thread(), SeqCst);
     wiped().forks.fetch_add(1, SeqCst);
     wait_for_zero(&wiped().descriptor_changes);
 }
 
 extern "C" fn in_parent() {
+    wiped().forker.store(0, SeqCst);
     wiped().forks.fetch_sub(1, SeqCst);
 }
 
@@ -93,12 +102,14 @@ fn wait_for_zero(count: &AtomicU32) {
     }
 }
 
-/// Runs `change` while no thread forks, so that a child's list of our descriptors is exact.
+/// Runs `change` while no thread forks, so that a child never sees it half done: its list of our
+/// descriptors is exact, and a library's locks are free. Calls must not be nested.
 pub fn between_forks<T>(change: impl FnOnce() -> T) -> T {
     let page = wiped();
     page.descriptor_changes.fetch_add(1, SeqCst);
     let start = Instant::now();
-    while page.forks.load(SeqCst) != 0 && start.elapsed() < GATE_PATIENCE {
+    let forking = || page.forks.load(SeqCst) != 0 && page.forker.load(SeqCst) != this_thread();
+    while forking() && start.elapsed() < GATE_PATIENCE {
         page.descriptor_changes.fetch_sub(1, SeqCst);
         wait_for_zero(&page.forks);
         page.descriptor_changes.fetch_add(1, SeqCst);

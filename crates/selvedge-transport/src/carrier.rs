@@ -32,6 +32,11 @@ pub trait Carrier: Links + Send {
     /// The peer's socket has closed. Later polls deliver what had arrived, then `Down`.
     fn hang_up(&mut self, link: LinkId);
 
+    /// Whether bytes that it has taken wait for a poll to send them. The service thread then visits.
+    fn holds_output(&self) -> bool {
+        false
+    }
+
     /// Descriptors that become readable as [`Links::arm`] promises. Asked for before each sleep that
     /// follows a new link, so a carrier may open its device late. They stay open until it is dropped.
     fn wait_descriptors(&self) -> Vec<BorrowedFd<'_>>;

@@ -3,7 +3,7 @@
 use selvedge_memory::{Buffer, Source, Target};
 
 use super::{Network, Slot};
-use crate::{Direction, Events, Fault, Header, LinkId, Links, Offer};
+use crate::{Direction, Events, Fault, Header, LinkId, Links, Offer, Transport};
 
 impl Links for Network {
     #[inline(always)]
@@ -22,8 +22,10 @@ impl Links for Network {
                 self.wrote(link);
                 taken
             }
-            (Some(Slot::Carried { carrier, .. }), _) => {
-                self.carriers[*carrier].resume(link, payload)
+            (Some(&mut Slot::Carried { carrier, .. }), _) => {
+                let taken = self.carriers[carrier].resume(link, payload);
+                self.carried(carrier);
+                taken
             }
             _ => 0,
         }
@@ -161,8 +163,20 @@ impl Network {
                 }
                 taken
             }
-            Slot::Carried { carrier, .. } => self.carriers[*carrier].start(link, &header, payload),
+            &mut Slot::Carried { carrier, .. } => {
+                let taken = self.carriers[carrier].start(link, &header, payload);
+                self.carried(carrier);
+                taken
+            }
             _ => None,
+        }
+    }
+
+    /// After a write to a carrier: makes sure that what it kept is sent if the program stops polling.
+    #[inline(always)]
+    fn carried(&mut self, carrier: usize) {
+        if !self.reminded && self.carriers[carrier].holds_output() {
+            self.remind();
         }
     }
 

@@ -282,6 +282,7 @@ impl Network {
             _ => None,
         };
         let stuck = self.patrolled.0.iter().filter_map(stream).any(|stream| stream.has_output());
+        let stuck = stuck || self.carriers.iter().any(|carrier| carrier.holds_output());
         let retry = stuck.then(|| Instant::now() + Duration::from_millis(5));
         let timers = [self.patrolled.1, self.listeners.paused_until, retry, self.next_deadline()];
         timers.into_iter().flatten().min()

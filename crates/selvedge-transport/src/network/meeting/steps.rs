@@ -193,7 +193,9 @@ impl Network {
                 meeting.carrier = Some(index);
                 match self.carriers[index].propose(link, meeting.local_address()?) {
                     Ok(card) => {
-                        return Ok(meeting.send(&self.terms(meeting, name, card)).map(|()| None)?);
+                        return Ok(meeting
+                            .send(&self.terms(meeting, name, card))
+                            .map(|()| None)?);
                     }
                     Err(error) => setback = Some(self.drop_carrier(link, meeting, error)),
                 }

@@ -1,0 +1,186 @@
+//! An endpoint's registered buffers and the queues that they are posted to. All links draw on them,
+//! so an idle link holds none.
+
+use std::io;
+use std::ptr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use selvedge_memory::pool::{Pool, SLAB};
+use selvedge_memory::{Source, Target};
+
+use crate::device::Device;
+use crate::ffi::Piece;
+use crate::objects::{Queues, Region};
+
+/// The most bytes in one send. Both ends must agree on it.
+pub const SLOT: usize = 8 << 10;
+/// Three quarters of the first slab wait for input, and the rest is for sending.
+const FIRST_RECEIVES: u32 = (SLAB / SLOT * 3 / 4) as u32;
+const MOST_RECEIVES: u32 = 2048;
+const MOST_SENDS: u32 = 6143;
+const MOST_SLABS: usize = 32;
+/// Receives are posted this many at a time.
+const BATCH: usize = 16;
+const GROWTH_PAUSE: Duration = Duration::from_millis(100);
+
+/// Marks the end of a chain of slots.
+pub const NO_SLOT: u32 = u32::MAX;
+
+/// A filled receive slot's place in its link's input.
+#[derive(Clone, Copy, Default)]
+pub struct Chunk {
+    pub len: u32,
+    pub next: u32,
+}
+
+/// Fields are dropped in order: the receive queue must go before the memory that is posted to it.
+pub struct Buffers {
+    pub queues: Arc<Queues>,
+    pool: Pool<Region>,
+    /// By slot.
+    pub chunks: Vec<Chunk>,
+    /// Slots that have been read, and are to be posted again.
+    spent: Vec<u32>,
+    /// Slots set aside for receiving, and the most that the queue takes.
+    receives: u32,
+    most_receives: u32,
+    /// Requests on send queues, and the most there may be. After an error every one of them
+    /// completes, signalled or not, and the completion queue must have room.
+    pub sends: u32,
+    pub most_sends: u32,
+    last_failure: Option<Instant>,
+    pub device: Arc<Device>,
+}
+
+impl Buffers {
+    pub fn new(device: Arc<Device>) -> io::Result<Self> {
+        let limits = &device.domain().context().limits;
+        let completions = (limits.max_cqe.max(0) as u32).min(MOST_RECEIVES + MOST_SENDS);
+        // Some drivers keep one entry of a receive queue for themselves.
+        let most_receives =
+            (limits.max_srq_wr.max(0) as u32).min(MOST_RECEIVES).min(completions / 2);
+        let most_receives = most_receives.saturating_sub(1);
+        let mut buffers = Self {
+            queues: Arc::new(Queues::new(device.domain().clone(), most_receives, completions)?),
+            pool: Pool::new(SLOT),
+            chunks: Vec::new(),
+            spent: Vec::new(),
+            receives: 0,
+            most_receives,
+            sends: 0,
+            // One entry is left for the request with which a closing link is flushed.
+            most_sends: completions.saturating_sub(most_receives + 1),
+            last_failure: None,
+            device,
+        };
+        buffers.add_slab()?;
+        buffers.add_receives(FIRST_RECEIVES);
+        if !buffers.spent.is_empty() {
+            return Err(io::Error::other("ibv_post_srq_recv failed"));
+        }
+        Ok(buffers)
+    }
+
+    fn add_slab(&mut self) -> io::Result<()> {
+        let domain = self.device.domain();
+        // The cache may be what has used up the locked-memory limit.
+        self.pool.grow(domain).or_else(|error| {
+            if self.device.cache.clear() { self.pool.grow(domain) } else { Err(error) }
+        })?;
+        self.chunks.resize(self.pool.capacity(), Chunk::default());
+        Ok(())
+    }
+
+    /// Failure is not an error: traffic goes on with the slots that there are.
+    #[cold]
+    fn grow(&mut self) -> bool {
+        if self.pool.slabs().len() >= MOST_SLABS
+            || self.last_failure.is_some_and(|at| at.elapsed() < GROWTH_PAUSE)
+        {
+            return false;
+        }
+        let Err(error) = self.add_slab() else { return true };
+        let first = self.last_failure.replace(Instant::now()).is_none();
+        let level = if first { log::Level::Warn } else { log::Level::Debug };
+        log::log!(level, "cannot add RDMA buffers: {error}");
+        false
+    }
+
+    fn add_receives(&mut self, count: u32) {
+        let count = count.min(self.most_receives - self.receives);
+        self.spent
+            .extend((0..count).map_while(|_| self.pool.take()).inspect(|_| self.receives += 1));
+        self.post_spent();
+    }
+
+    /// Notes that `burst` receives completed with no pause. If that was most of them and many links
+    /// share them, senders are probably being told to wait, and more are posted.
+    #[cold]
+    pub fn after_burst(&mut self, burst: u32, links: usize) {
+        let deserved = (links as u32 * 16).min(self.most_receives);
+        if burst >= self.receives * 3 / 4 && self.receives < deserved && self.grow() {
+            self.add_receives((SLAB / SLOT) as u32);
+        }
+    }
+
+    /// A slot to send from.
+    #[inline]
+    pub fn take(&mut self) -> Option<u32> {
+        self.pool.take().or_else(|| self.grow().then(|| self.pool.take())?)
+    }
+
+    /// Frees a slot that [`Buffers::take`] returned.
+    #[inline]
+    pub fn give_back(&mut self, slot: u32) {
+        self.pool.give_back(slot);
+    }
+
+    /// Returns a receive slot whose bytes are no longer needed.
+    #[inline(always)]
+    pub fn recycle(&mut self, slot: u32) {
+        self.spent.push(slot);
+        if self.spent.len() >= BATCH.min(self.receives as usize / 2) {
+            self.post_spent();
+        }
+    }
+
+    /// Slots that the driver refuses stay on the list, for the next call.
+    #[inline(never)]
+    pub fn post_spent(&mut self) {
+        while !self.spent.is_empty() {
+            let from = self.spent.len().saturating_sub(BATCH);
+            let batch =
+                self.spent[from..].iter().map(|&slot| (slot.into(), self.piece(slot, SLOT)));
+            // SAFETY: the slots are registered, and the pool outlives the queue.
+            match unsafe { self.queues.post_receives::<BATCH>(batch) } {
+                Ok(()) => self.spent.truncate(from),
+                Err(taken) => return drop(self.spent.drain(from..from + taken)),
+            }
+        }
+    }
+
+    /// The first `len` bytes of a slot, as the device names them.
+    #[inline(always)]
+    pub fn piece(&self, slot: u32, len: usize) -> Piece {
+        let (address, region) = self.pool.locate(slot);
+        Piece { addr: address as u64, length: len as u32, lkey: region.local_key() }
+    }
+
+    /// The bytes that arrived in a slot.
+    #[inline(always)]
+    pub fn received(&self, slot: u32) -> Source<'_> {
+        let len = (self.chunks[slot as usize].len as usize).min(SLOT);
+        // SAFETY: the slot lies in the pool, which this borrows.
+        unsafe { Source::from_raw(ptr::with_exposed_provenance(self.pool.locate(slot).0), len) }
+    }
+
+    /// All of a slot, for filling.
+    #[inline(always)]
+    pub fn room(&self, slot: u32) -> Target<'_> {
+        // SAFETY: the slot lies in the pool, which this borrows.
+        unsafe {
+            Target::from_raw(ptr::with_exposed_provenance_mut(self.pool.locate(slot).0), SLOT)
+        }
+    }
+}

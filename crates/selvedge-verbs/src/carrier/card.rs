@@ -1,0 +1,187 @@
+//! What each end tells the other about its queue pair, and the route that follows from two cards.
+
+use std::io;
+use std::net::IpAddr;
+
+use selvedge_process::settings;
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::ffi;
+use crate::objects::{Context, Route};
+use crate::port::{Gid, Network, Port};
+
+/// Queue pair numbers and packet sequence numbers have 24 bits.
+const NUMBER_MASK: u32 = (1 << 24) - 1;
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Card {
+    gid: [u8; 16],
+    number: U32,
+    first_packet: U32,
+    largest_message: U32,
+    lid: U16,
+    network: u8,
+    mtu: u8,
+    reads_issued: u8,
+    reads_served: u8,
+    needs_global_route: u8,
+}
+
+impl Card {
+    pub fn decode(bytes: &[u8]) -> io::Result<Self> {
+        let sane = |card: &Self| {
+            (ffi::MTU_256..=ffi::MTU_4096).contains(&card.mtu.into())
+                && card.number.get().max(card.first_packet.get()) <= NUMBER_MASK
+                && card.largest_message.get() >= super::buffers::SLOT as u32
+        };
+        let card = Self::read_from_bytes(bytes).ok().filter(sane);
+        card.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "a malformed verbs card"))
+    }
+}
+
+/// Of a port's addresses, the one that the handshake has shown to work, or else the best that speaks
+/// the peer's kind of packet.
+pub fn choose_gid(port: &Port, local: IpAddr, peer: Option<&Card>) -> io::Result<Gid> {
+    let usable =
+        || port.gids.iter().filter(|gid| peer.is_none_or(|p| p.network == gid.network as u8));
+    let proven = usable().find(|gid| gid.ip() == Some(local.to_canonical()));
+    proven.or_else(|| usable().next()).copied().ok_or_else(|| {
+        let Port { device, number, .. } = port;
+        io::Error::other(format!(
+            "{device} port {number} and the peer are on different kinds of network"
+        ))
+    })
+}
+
+/// Our end of a connection that is not yet made.
+pub struct Half {
+    pub card: Card,
+    gid: Gid,
+    port: u8,
+}
+
+impl Half {
+    /// The port is asked afresh, because its identifier and MTU can change under a running program.
+    pub fn new(context: &Context, port: u8, gid: Gid, number: u32) -> io::Result<Self> {
+        let attributes = context.port(port)?;
+        if attributes.state != ffi::PORT_ACTIVE {
+            let reason = format!("{} port {port} is down", context.name);
+            return Err(io::Error::new(io::ErrorKind::NetworkDown, reason));
+        }
+        let reads = |limit: i32| limit.clamp(0, 16) as u8;
+        let card = Card {
+            gid: gid.value.octets(),
+            number: number.into(),
+            // Random, so that a stray packet of an earlier connection is not taken for ours.
+            first_packet: (u32::from_ne_bytes(selvedge_process::random()?) & NUMBER_MASK).into(),
+            largest_message: attributes.max_msg_sz.into(),
+            lid: attributes.lid.into(),
+            network: gid.network as u8,
+            mtu: attributes.active_mtu.min(ffi::MTU_4096) as u8,
+            reads_issued: reads(context.limits.max_qp_init_rd_atom),
+            reads_served: reads(context.limits.max_qp_rd_atom),
+            needs_global_route: attributes.flags & ffi::QPF_GRH_REQUIRED,
+        };
+        Ok(Self { card, gid, port })
+    }
+
+    /// The longest request that both ports take.
+    pub fn largest_message(&self, peer: &Card) -> u32 {
+        self.card.largest_message.get().min(peer.largest_message.get()).min(1 << 30)
+    }
+
+    pub fn route(&self, peer: &Card) -> io::Result<Route> {
+        let ours = &self.card;
+        if peer.network != ours.network {
+            return Err(io::Error::other("the peer answered for another kind of RDMA network"));
+        }
+        let mut path =
+            ffi::Path { port_num: self.port, dlid: peer.lid.get(), ..Default::default() };
+        path.sl = settings::number::<u8>("SELVEDGE_VERBS_SERVICE_LEVEL").unwrap_or(0).min(15);
+        // Within one InfiniBand subnet the local identifier is enough, and saves 40 bytes a packet.
+        let local = self.gid.network == Network::InfiniBand
+            && ours.gid[..8] == peer.gid[..8]
+            && ours.needs_global_route | peer.needs_global_route == 0;
+        if !local {
+            path.is_global = 1;
+            path.grh = ffi::GlobalRoute {
+                dgid: zerocopy::transmute!(peer.gid),
+                flow_label: 0,
+                sgid_index: self.gid.index,
+                hop_limit: 64,
+                traffic_class: settings::number("FI_VERBS_TOS").unwrap_or(0),
+            };
+        }
+        Ok(Route {
+            path,
+            mtu: ours.mtu.min(peer.mtu).into(),
+            peer_number: peer.number.get(),
+            first_sent: ours.first_packet.get(),
+            first_received: peer.first_packet.get(),
+            reads_issued: ours.reads_issued.min(peer.reads_served),
+            reads_served: ours.reads_served.min(peer.reads_issued),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn half(value: &str, network: Network, mtu: u8) -> Half {
+        let gid = Gid { index: 3, value: value.parse().unwrap(), network };
+        let card = Card {
+            gid: gid.value.octets(),
+            number: 17.into(),
+            first_packet: 5.into(),
+            largest_message: (1 << 31).into(),
+            lid: 9.into(),
+            network: network as u8,
+            mtu,
+            reads_issued: 16,
+            reads_served: mtu,
+            needs_global_route: 0,
+        };
+        Half { card, gid, port: 2 }
+    }
+
+    #[test]
+    fn infiniband_goes_by_local_identifier_only_within_a_subnet() {
+        let ours = half("fe80::1", Network::InfiniBand, 5);
+        let mut peer = half("fe80::2", Network::InfiniBand, 4).card;
+        let route = ours.route(&peer).unwrap();
+        assert_eq!((route.path.is_global, route.path.dlid, route.path.port_num), (0, 9, 2));
+        assert_eq!((route.mtu, route.reads_issued, route.reads_served), (4, 4, 5));
+        peer.needs_global_route = 1;
+        assert_eq!(ours.route(&peer).unwrap().path.is_global, 1);
+        let far = half("fec0::2", Network::InfiniBand, 5).card;
+        assert_eq!(ours.route(&far).unwrap().path.is_global, 1);
+    }
+
+    #[test]
+    fn roce_always_has_a_global_route_and_never_meets_infiniband() {
+        let ours = half("::ffff:192.0.2.1", Network::RoceV2Ipv4, 3);
+        let peer = half("::ffff:192.0.2.2", Network::RoceV2Ipv4, 3).card;
+        let path = ours.route(&peer).unwrap().path;
+        assert_eq!((path.is_global, path.grh.sgid_index), (1, 3));
+        assert_eq!(path.grh.dgid.as_bytes(), peer.gid);
+        assert!(ours.route(&half("fe80::2", Network::InfiniBand, 5).card).is_err());
+    }
+
+    #[test]
+    fn malformed_cards_are_refused() {
+        let good = half("fe80::1", Network::InfiniBand, 5).card;
+        assert!(Card::decode(good.as_bytes()).is_ok());
+        assert!(Card::decode(&good.as_bytes()[1..]).is_err());
+        let (huge, tiny) = ((1 << 24).into(), 64.into());
+        for bad in [
+            Card { mtu: 0, ..good },
+            Card { number: huge, ..good },
+            Card { largest_message: tiny, ..good },
+        ] {
+            assert!(Card::decode(bad.as_bytes()).is_err());
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! One connection, and the table of an endpoint's.
+
+use std::collections::HashMap;
+
+use selvedge_transport::{Fault, LinkId};
+
+use super::card::Half;
+use super::direct::Pinned;
+use super::inbox::Inbox;
+use super::outbox::Outbox;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// The peer's card has not come.
+    Proposed,
+    Up,
+    /// It is reported once the input that came before the fault has been delivered.
+    Failing(Fault),
+    Down,
+}
+
+/// Fields are dropped in order: the queue pair must go before the registrations that it uses.
+pub struct Link {
+    pub state: State,
+    pub outbox: Outbox,
+    pub inbox: Inbox,
+    /// Whatever still arrives is dropped.
+    pub deaf: bool,
+    /// Whether it is on the endpoint's lists of links with input, and of links that wait for room.
+    pub listed_readable: bool,
+    pub listed_holding: bool,
+    pub offers: HashMap<u32, Pinned>,
+    /// Zero until it has been connected.
+    pub largest_message: u32,
+    pub half: Half,
+}
+
+#[derive(Default)]
+pub struct Table {
+    links: Vec<Option<Box<Link>>>,
+    /// A shared receive queue says only which queue pair a message came by.
+    by_number: HashMap<u32, LinkId>,
+    /// The last one looked up. No reliable queue pair has the number 0.
+    latest: (u32, LinkId),
+}
+
+impl Table {
+    #[inline(always)]
+    pub fn get(&mut self, id: LinkId) -> Option<&mut Link> {
+        self.links.get_mut(id as usize)?.as_deref_mut()
+    }
+
+    #[inline(always)]
+    pub fn with_number(&mut self, number: u32) -> Option<(LinkId, &mut Link)> {
+        if self.latest.0 != number {
+            self.latest = (number, *self.by_number.get(&number)?);
+        }
+        let id = self.latest.1;
+        Some((id, self.get(id)?))
+    }
+
+    pub fn insert(&mut self, id: LinkId, link: Link) {
+        if self.links.len() <= id as usize {
+            self.links.resize_with(id as usize + 1, || None);
+        }
+        self.by_number.insert(link.outbox.pair.number(), id);
+        self.links[id as usize] = Some(Box::new(link));
+    }
+
+    pub fn remove(&mut self, id: LinkId) -> Option<Box<Link>> {
+        let link = self.links.get_mut(id as usize)?.take()?;
+        self.by_number.remove(&link.outbox.pair.number());
+        self.latest = (0, 0);
+        Some(link)
+    }
+
+    pub fn ids(&self) -> Vec<LinkId> {
+        self.by_number.values().copied().collect()
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_number.len()
+    }
+}

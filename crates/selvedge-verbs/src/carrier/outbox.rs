@@ -1,0 +1,313 @@
+//! A link's send queue.
+//!
+//! The queue is short, so that an idle connection costs little. That does not limit the message rate:
+//! while it is full, frames are gathered in one slot, and they then leave as one request.
+
+use std::collections::VecDeque;
+use std::mem::MaybeUninit;
+
+use selvedge_memory::{Source, Target};
+use selvedge_transport::{Header, LinkId, Outcome};
+
+use super::buffers::{Buffers, NO_SLOT, SLOT};
+use super::direct::Transfer;
+use crate::ffi::{self, Piece, Remote};
+use crate::objects::QueuePair;
+
+/// Requests on one queue. Drivers add one, and round up to a power of two.
+pub const DEPTH: u32 = 15;
+/// The most that is sent inline: with its control words, four of mlx5's 64-byte blocks.
+pub const INLINE: usize = 220;
+/// Set in the id of every request on a send queue. A receive's id is its slot.
+pub const SENT: u64 = 1 << 63;
+const SIGNAL_EVERY: u32 = 8;
+/// Entries that transfers leave free, so that frames do not wait behind a long line of them.
+const KEPT_FOR_FRAMES: u32 = 3;
+/// Stands in `holds` for a request that is part of a transfer.
+const TRANSFER: u32 = NO_SLOT - 1;
+
+/// A transfer that has ended, and is still to be reported.
+pub struct Ended {
+    pub link: LinkId,
+    pub token: u32,
+    pub outcome: Outcome,
+}
+
+pub struct Outbox {
+    pub pair: QueuePair,
+    link: LinkId,
+    depth: u32,
+    inline: usize,
+    /// Counts of requests. A completion retires its request and all before it.
+    posted: u32,
+    signalled: u32,
+    retired: u32,
+    /// The slot that each request in flight holds, by its number.
+    holds: [u32; DEPTH as usize + 1],
+    /// The slot in which frames are being gathered, and its bytes so far.
+    gathering: Option<(u32, usize)>,
+    transfers: VecDeque<Transfer>,
+    /// The driver refused a request with this `errno`. Nothing is posted after that.
+    pub refusal: Option<i32>,
+}
+
+impl Outbox {
+    pub fn new(pair: QueuePair, link: LinkId, depth: u32) -> Self {
+        Self {
+            inline: pair.inline.min(INLINE),
+            pair,
+            link,
+            depth,
+            posted: 0,
+            signalled: 0,
+            retired: 0,
+            holds: [NO_SLOT; _],
+            gathering: None,
+            transfers: VecDeque::new(),
+            refusal: None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn in_flight(&self) -> u32 {
+        self.posted.wrapping_sub(self.retired)
+    }
+
+    #[inline(always)]
+    fn has_room(&self, buffers: &Buffers) -> bool {
+        self.in_flight() < self.depth && buffers.sends < buffers.most_sends
+    }
+
+    /// Whether anything waits for room on the queue.
+    #[inline(always)]
+    pub fn is_holding(&self) -> bool {
+        self.gathering.is_some() || self.transfers.iter().any(|t| !t.waiting.is_empty())
+    }
+
+    /// # Safety
+    /// As for [`QueuePair::post`].
+    #[inline(always)]
+    unsafe fn post(
+        &mut self,
+        buffers: &mut Buffers,
+        (opcode, mut flags): (u32, u32),
+        (piece, remote): (Piece, Remote),
+        holds: u32,
+    ) -> bool {
+        let number = self.posted.wrapping_add(1);
+        // Requests that are never signalled stay on the books while their link is idle. They may take
+        // up only half of the endpoint's allowance.
+        if number.wrapping_sub(self.signalled) >= SIGNAL_EVERY
+            || self.in_flight() + 1 >= self.depth
+            || buffers.sends >= buffers.most_sends / 2
+        {
+            flags |= ffi::SEND_SIGNALED;
+        }
+        let id = SENT | u64::from(number);
+        // SAFETY: the caller's promise.
+        if let Err(errno) = unsafe { self.pair.post(id, (opcode, flags), piece, remote) } {
+            // The stream has lost bytes, so nothing may follow them.
+            (self.refusal, self.depth) = (Some(errno), 0);
+            return false;
+        }
+        if flags & ffi::SEND_SIGNALED != 0 {
+            self.signalled = number;
+        }
+        self.holds[number as usize % self.holds.len()] = holds;
+        self.posted = number;
+        buffers.sends += 1;
+        true
+    }
+
+    /// Takes `header` and as much of `payload` as there is room for.
+    #[inline(always)]
+    pub fn start(
+        &mut self,
+        buffers: &mut Buffers,
+        header: &Header,
+        payload: &[Source<'_>],
+    ) -> Option<usize> {
+        let len = Header::LEN + header.len as usize;
+        if len > self.inline || self.gathering.is_some() || !self.has_room(buffers) {
+            return self.start_in_slot(buffers, header, payload);
+        }
+        let mut frame = MaybeUninit::<[u8; INLINE]>::uninit();
+        // SAFETY: `frame` is writable, and longer than a header.
+        let room = unsafe {
+            frame.as_mut_ptr().cast::<[u8; Header::LEN]>().write(header.encode());
+            Target::from_raw(frame.as_mut_ptr().cast(), len)
+        };
+        let taken = room.skip(Header::LEN).gather(payload);
+        let addr = room.as_ptr().expose_provenance() as u64;
+        let piece = Piece { addr, length: (Header::LEN + taken) as u32, lkey: 0 };
+        let kind = (ffi::WR_SEND, ffi::SEND_INLINE);
+        // SAFETY: the driver copies inline bytes before it returns.
+        unsafe { self.post(buffers, kind, (piece, Remote::default()), NO_SLOT) }.then_some(taken)
+    }
+
+    #[inline(never)]
+    fn start_in_slot(
+        &mut self,
+        buffers: &mut Buffers,
+        header: &Header,
+        payload: &[Source<'_>],
+    ) -> Option<usize> {
+        // A frame that fits in one slot is taken whole or not at all.
+        let needed = (Header::LEN + header.len as usize).min(SLOT);
+        let (slot, filled) = self.slot_with(buffers, needed)?;
+        buffers.room(slot).skip(filled).copy_from(header.encode().as_slice().into());
+        self.gathering = Some((slot, filled + Header::LEN));
+        Some(self.resume(buffers, payload))
+    }
+
+    /// Takes as much of `payload` as there is room for.
+    pub fn resume(&mut self, buffers: &mut Buffers, payload: &[Source<'_>]) -> usize {
+        let mut taken = 0;
+        for mut source in payload.iter().copied() {
+            while !source.is_empty() {
+                let Some((slot, filled)) = self.slot_with(buffers, 1) else { return taken };
+                let count = buffers.room(slot).skip(filled).copy_from(source);
+                self.gathering = Some((slot, filled + count));
+                (source, taken) = (source.skip(count), taken + count);
+            }
+        }
+        self.send_gathered(buffers);
+        taken
+    }
+
+    /// A slot with `needed` bytes free, and how full it is.
+    fn slot_with(&mut self, buffers: &mut Buffers, needed: usize) -> Option<(u32, usize)> {
+        if self.gathering.is_some_and(|(_, filled)| SLOT - filled < needed) {
+            self.send_gathered(buffers);
+        }
+        match self.gathering {
+            _ if self.refusal.is_some() => None,
+            Some((slot, filled)) => (SLOT - filled >= needed).then_some((slot, filled)),
+            None => Some((buffers.take()?, 0)),
+        }
+    }
+
+    fn send_gathered(&mut self, buffers: &mut Buffers) {
+        if let Some((slot, filled)) = self.gathering
+            && self.has_room(buffers)
+        {
+            // Signalled, or an idle link would keep the slot.
+            let kind = (ffi::WR_SEND, ffi::SEND_SIGNALED);
+            let piece = buffers.piece(slot, filled);
+            // SAFETY: the slot is registered, and is held until the request is retired.
+            if unsafe { self.post(buffers, kind, (piece, Remote::default()), slot) } {
+                self.gathering = None;
+            }
+        }
+    }
+
+    /// Posts what was waiting for room.
+    pub fn advance(&mut self, buffers: &mut Buffers) {
+        self.send_gathered(buffers);
+        for index in 0..self.transfers.len() {
+            while let Some((piece, remote)) = self.transfers[index].waiting.front() {
+                if !self.has_room(buffers) || self.in_flight() >= DEPTH - KEPT_FOR_FRAMES {
+                    return self.signal(buffers);
+                }
+                let request = (Piece { ..*piece }, *remote);
+                let kind = (self.transfers[index].opcode, ffi::SEND_SIGNALED);
+                // SAFETY: the transfer keeps its memory registered until its requests are retired.
+                if !unsafe { self.post(buffers, kind, request, TRANSFER) } {
+                    return;
+                }
+                self.transfers[index].waiting.pop_front();
+                self.transfers[index].in_flight += 1;
+            }
+        }
+    }
+
+    /// Makes sure that a completion will come for everything posted so far.
+    pub fn signal(&mut self, buffers: &mut Buffers) {
+        if self.signalled != self.posted && self.has_room(buffers) {
+            self.probe(buffers);
+        }
+    }
+
+    /// Posts a write of no bytes, which the peer's device answers without its program's help. The
+    /// caller has made sure of room on the completion queue.
+    pub fn probe(&mut self, buffers: &mut Buffers) {
+        if self.in_flight() < self.depth {
+            let kind = (ffi::WR_RDMA_WRITE, ffi::SEND_SIGNALED);
+            // SAFETY: it names no memory.
+            unsafe { self.post(buffers, kind, Default::default(), NO_SLOT) };
+        }
+    }
+
+    pub fn add_transfer(&mut self, buffers: &mut Buffers, transfer: Transfer) {
+        self.transfers.push_back(transfer);
+        self.advance(buffers);
+    }
+
+    /// Stops a transfer from posting more, and from being reported.
+    pub fn cancel(&mut self, token: u32) {
+        for transfer in self.transfers.iter_mut().filter(|t| t.token == Some(token)) {
+            transfer.token = None;
+            transfer.waiting.clear();
+        }
+        self.transfers.retain(|transfer| transfer.token.is_some() || transfer.in_flight > 0);
+    }
+
+    /// Whether the device may still touch the memory of a cancelled transfer.
+    pub fn is_cancelling(&self) -> bool {
+        self.transfers.iter().any(|transfer| transfer.token.is_none())
+    }
+
+    /// The request with this number has completed, and so have all before it. Transfers that it ends
+    /// are added to `copied`.
+    #[inline]
+    pub fn retire(&mut self, buffers: &mut Buffers, number: u32, copied: &mut Vec<Ended>) {
+        let count = number.wrapping_sub(self.retired);
+        if count > self.in_flight() {
+            return;
+        }
+        buffers.sends -= count;
+        for _ in 0..count {
+            self.retired = self.retired.wrapping_add(1);
+            match self.holds[self.retired as usize % self.holds.len()] {
+                NO_SLOT => {}
+                TRANSFER => self.retire_transfer(copied),
+                slot => buffers.give_back(slot),
+            }
+        }
+    }
+
+    fn retire_transfer(&mut self, copied: &mut Vec<Ended>) {
+        let Some(oldest) = self.transfers.front_mut() else { return };
+        oldest.in_flight -= 1;
+        if oldest.in_flight == 0 && oldest.waiting.is_empty() {
+            if let Some(token) = oldest.token {
+                let outcome =
+                    if oldest.pinned.finish() { Outcome::Done } else { Outcome::Declined };
+                copied.push(Ended { link: self.link, token, outcome });
+            }
+            self.transfers.pop_front();
+        }
+    }
+
+    /// Makes sure that no transfer is reported as done, because the connection has failed.
+    pub fn abandon_transfers(&mut self) {
+        for transfer in &mut self.transfers {
+            transfer.token = None;
+            transfer.waiting.clear();
+        }
+        self.transfers.retain(|transfer| transfer.in_flight > 0);
+    }
+
+    /// Destroys the queue pair, and only then frees what its requests were using.
+    pub fn destroy(self, buffers: &mut Buffers) {
+        let (in_flight, Self { pair, holds, retired, gathering, transfers, .. }) =
+            (self.in_flight(), self);
+        drop(pair);
+        drop(transfers);
+        buffers.sends -= in_flight;
+        let held = (1..=in_flight).map(|n| holds[retired.wrapping_add(n) as usize % holds.len()]);
+        for slot in held.filter(|&slot| slot < TRANSFER).chain(gathering.map(|(slot, _)| slot)) {
+            buffers.give_back(slot);
+        }
+    }
+}

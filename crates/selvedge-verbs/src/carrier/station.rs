@@ -1,0 +1,270 @@
+//! An endpoint's presence on a port: its links, and the completions that drive them.
+
+use std::mem::MaybeUninit;
+use std::time::{Duration, Instant};
+
+use selvedge_transport::{Event, Events, Fault, LinkId};
+
+use super::buffers::Buffers;
+use super::link::{Link, State, Table};
+use super::outbox::{Ended, SENT};
+use crate::ffi;
+use crate::port::Port;
+
+/// Completions taken in one poll.
+const BATCH: usize = 32;
+/// Idle polls between sweeps of the registration cache.
+const SWEEP_EVERY: u32 = 1 << 14;
+/// Shorter bursts cannot have emptied the receive queue.
+const LONG_BURST: u32 = 128;
+
+/// Fields are dropped in order: links before the buffers that they use.
+pub struct Station {
+    pub links: Table,
+    pub buffers: Buffers,
+    pub port: Port,
+    /// Links with unread input, with output that waits for room, and with a fault to report.
+    pub readable: Vec<LinkId>,
+    pub holding: Vec<LinkId>,
+    pub failing: Vec<LinkId>,
+    pub copied: Vec<Ended>,
+    burst: u32,
+    idle_polls: u32,
+    alarms_seen: u32,
+    /// A queue that all links share has failed, and the station must be replaced.
+    pub broken: bool,
+}
+
+impl Station {
+    pub fn new(port: Port, buffers: Buffers) -> Self {
+        Self {
+            links: Table::default(),
+            alarms_seen: buffers.device.events.alarms(),
+            buffers,
+            port,
+            readable: Vec::new(),
+            holding: Vec::new(),
+            failing: Vec::new(),
+            copied: Vec::new(),
+            burst: 0,
+            idle_polls: 0,
+            broken: false,
+        }
+    }
+
+    /// Runs `send` on a link that is up, and notes what it left behind.
+    #[inline(always)]
+    pub fn send<T>(
+        &mut self,
+        id: LinkId,
+        send: impl FnOnce(&mut Link, &mut Buffers) -> Option<T>,
+    ) -> Option<T> {
+        let link = self.links.get(id).filter(|link| link.state == State::Up)?;
+        let result = send(link, &mut self.buffers);
+        if let Some(errno) = link.outbox.refusal {
+            self.fail(id, Fault::System(errno));
+        } else if link.outbox.is_holding() && !link.listed_holding {
+            link.listed_holding = true;
+            self.holding.push(id);
+        }
+        result
+    }
+
+    #[cold]
+    pub fn fail(&mut self, id: LinkId, fault: Fault) {
+        if let Some(link) = self.links.get(id)
+            && matches!(link.state, State::Up | State::Proposed)
+        {
+            link.state = State::Failing(fault);
+            self.failing.push(id);
+        }
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self, events: &mut Events) {
+        // Input that came before a fault was known is on the queue by now.
+        let known_faults = self.failing.len();
+        let count = self.harvest();
+        if !self.copied.is_empty() {
+            events.extend(
+                self.copied.drain(..).map(|ended| Event::Copied(ended.token, ended.outcome)),
+            );
+        }
+        // A link stays listed until it has been read, because the first frame can overtake the end
+        // of the handshake.
+        self.readable.retain(|&id| {
+            let Some(link) = self.links.get(id) else { return false };
+            link.listed_readable = !link.inbox.is_empty();
+            if link.listed_readable {
+                events.push_back(Event::Readable(id));
+            }
+            link.listed_readable
+        });
+        if count < BATCH && known_faults > 0 {
+            self.report_faults(known_faults, events);
+        }
+        if count == 0 {
+            self.idle();
+        }
+    }
+
+    /// Takes one batch of completions, and returns how many there were.
+    #[inline(always)]
+    pub fn harvest(&mut self) -> usize {
+        let mut room = [const { MaybeUninit::uninit() }; BATCH];
+        let Some(completions) = self.buffers.queues.poll(&mut room) else {
+            self.break_down();
+            return 0;
+        };
+        for completion in completions {
+            if completion.status != ffi::WC_SUCCESS {
+                self.complain(completion);
+            }
+            if completion.wr_id & SENT == 0 {
+                self.received(completion);
+            } else if let Some((_, link)) = self.links.with_number(completion.qp_num) {
+                link.outbox.retire(&mut self.buffers, completion.wr_id as u32, &mut self.copied);
+            }
+        }
+        if !self.holding.is_empty() && !completions.is_empty() {
+            self.advance();
+        }
+        completions.len()
+    }
+
+    #[inline(always)]
+    fn received(&mut self, completion: &ffi::Completion) {
+        let slot = completion.wr_id as u32;
+        self.burst = self.burst.saturating_add(1);
+        match self.links.with_number(completion.qp_num) {
+            Some((id, link)) if completion.status == ffi::WC_SUCCESS && !link.deaf => {
+                link.inbox.push(&mut self.buffers, slot, completion.byte_len);
+                if !link.listed_readable {
+                    link.listed_readable = true;
+                    self.readable.push(id);
+                }
+            }
+            _ => self.buffers.recycle(slot),
+        }
+    }
+
+    #[cold]
+    fn complain(&mut self, completion: &ffi::Completion) {
+        let Some((id, link)) = self.links.with_number(completion.qp_num) else { return };
+        link.outbox.abandon_transfers();
+        if link.state == State::Up {
+            let context = self.buffers.device.domain().context();
+            let status = ffi::describe(context.verbs.ibv_wc_status_str, completion.status);
+            let (device, code) = (&context.name, completion.vendor_err);
+            log::warn!("an RDMA connection on {device} failed: {status} (vendor code {code:#x})");
+        }
+        let silent = completion.status == ffi::WC_RETRY_EXC_ERR;
+        self.fail(id, if silent { Fault::TimedOut } else { Fault::System(libc::EIO) });
+    }
+
+    /// Gives each link that waits for room its turn.
+    #[inline(never)]
+    pub fn advance(&mut self) {
+        let waiting = self.holding.len();
+        for index in 0..waiting {
+            let id = self.holding[index];
+            if let Some(link) = self.links.get(id) {
+                link.listed_holding = false;
+            }
+            self.send(id, |link, buffers| {
+                link.outbox.advance(buffers);
+                Some(())
+            });
+        }
+        self.holding.drain(..waiting);
+    }
+
+    #[cold]
+    fn report_faults(&mut self, count: usize, events: &mut Events) {
+        for id in self.failing.drain(..count).collect::<Vec<_>>() {
+            if let Some(link) = self.links.get(id)
+                && let State::Failing(fault) = link.state
+            {
+                (link.state, link.deaf) = (State::Down, true);
+                self.halt(id);
+                events.push_back(Event::Down(id, fault));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn idle(&mut self) {
+        self.idle_polls += 1;
+        let burst = std::mem::take(&mut self.burst);
+        if burst >= LONG_BURST {
+            self.buffers.after_burst(burst, self.links.len());
+        }
+        if self.idle_polls >= SWEEP_EVERY || self.buffers.device.events.alarms() != self.alarms_seen
+        {
+            self.tidy();
+        }
+    }
+
+    /// Does what can wait for an idle moment.
+    #[cold]
+    pub fn tidy(&mut self) {
+        self.idle_polls = 0;
+        self.buffers.post_spent();
+        self.buffers.device.cache.sweep();
+        let events = &self.buffers.device.events;
+        let alarms = events.alarms();
+        if std::mem::replace(&mut self.alarms_seen, alarms) == alarms {
+            return;
+        }
+        if events.fatal.is_raised() || self.buffers.queues.alarm.is_raised() {
+            return self.break_down();
+        }
+        for id in self.links.ids() {
+            if self.links.get(id).is_some_and(|link| link.outbox.pair.alarm.is_raised()) {
+                self.fail(id, Fault::System(libc::EIO));
+            }
+        }
+    }
+
+    #[cold]
+    fn break_down(&mut self) {
+        self.broken = true;
+        for id in self.links.ids() {
+            self.fail(id, Fault::System(libc::EIO));
+        }
+    }
+
+    /// Ends a link whose input makes no sense. Nothing more is read from it.
+    #[cold]
+    pub fn garbled(&mut self, id: LinkId) {
+        if let Some(link) = self.links.get(id) {
+            link.inbox.discard(&mut self.buffers);
+            link.deaf = true;
+        }
+        self.fail(id, Fault::Garbled);
+    }
+
+    /// Whether a poll would report nothing, unless the device has more.
+    pub fn is_quiet(&mut self) -> bool {
+        let unread = |id: &LinkId| self.links.get(*id).is_some_and(|link| !link.inbox.is_empty());
+        self.copied.is_empty() && self.failing.is_empty() && !self.readable.iter().any(unread)
+    }
+
+    /// Waits for the device, not for the peer's program, until `done` holds or `limit` has passed.
+    pub fn wait(&mut self, id: LinkId, limit: Duration, done: impl Fn(&Link) -> bool) -> bool {
+        let start = Instant::now();
+        loop {
+            let expired = self.broken || start.elapsed() > limit;
+            let count = self.harvest();
+            if self.links.get(id).is_none_or(|link| done(link)) {
+                return true;
+            }
+            if expired && count < BATCH {
+                return false;
+            }
+            if count == 0 {
+                std::thread::yield_now();
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! A device's asynchronous events, which the service thread reads. See ibv_get_async_event(3).
+
+use std::io;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use selvedge_process::Lock;
+use selvedge_process::service::{Client, Ticket};
+
+use super::{Context, set_nonblocking};
+use crate::ffi;
+
+/// Raised for good when an object breaks. Each queue's context pointer is the address of one.
+#[derive(Default)]
+pub struct Alarm(AtomicBool);
+
+impl Alarm {
+    pub fn is_raised(&self) -> bool {
+        self.0.load(Acquire)
+    }
+
+    pub(super) fn as_context(&self) -> *const std::ffi::c_void {
+        std::ptr::from_ref(self).cast()
+    }
+}
+
+/// Watches one context for as long as it lives.
+pub struct Events {
+    ticket: Lock<Option<Ticket>>,
+    context: Arc<Context>,
+    /// The whole device has failed.
+    pub fatal: Alarm,
+    alarms: AtomicU32,
+}
+
+impl Events {
+    pub fn watch(context: Arc<Context>) -> io::Result<Arc<Self>> {
+        set_nonblocking(context.event_fd())?;
+        let (fatal, alarms) = Default::default();
+        let events = Arc::new(Self { ticket: Lock::new(None), context, fatal, alarms });
+        let ticket = Ticket::new(Arc::downgrade(&events) as Weak<dyn Client>)?;
+        ticket.watch(events.context.event_fd())?;
+        if let Ok(mut slot) = events.ticket.lock() {
+            *slot = Some(ticket);
+        }
+        Ok(events)
+    }
+
+    /// Changes whenever an alarm is raised.
+    #[inline(always)]
+    pub fn alarms(&self) -> u32 {
+        self.alarms.load(Acquire)
+    }
+
+    /// # Safety
+    /// `event` has not been acknowledged. Until then the object that it names cannot be destroyed.
+    unsafe fn handle(&self, event: &ffi::Event) {
+        let object = std::ptr::with_exposed_provenance::<u8>(event.element);
+        let (device, name_of) = (&self.context.name, self.context.verbs.ibv_event_type_str);
+        let what = ffi::describe(name_of, event.event_type);
+        // SAFETY: the event's type says which kind of object it names.
+        let alarm = unsafe {
+            match event.event_type {
+                ffi::EVENT_CQ_ERR => (*object.cast::<ffi::Cq>()).cq_context,
+                ffi::EVENT_SRQ_ERR => (*object.cast::<ffi::Srq>()).srq_context,
+                ffi::EVENT_QP_FATAL | ffi::EVENT_QP_REQ_ERR | ffi::EVENT_QP_ACCESS_ERR => {
+                    (*object.cast::<ffi::Qp>()).qp_context
+                }
+                ffi::EVENT_DEVICE_FATAL => self.fatal.as_context(),
+                // A connection outlives a short outage, and fails by itself when its retries run out.
+                ffi::EVENT_PORT_ERR | ffi::EVENT_PORT_ACTIVE => {
+                    return log::warn!("{device} port {}: {what}", event.element as u8);
+                }
+                _ => return log::debug!("{device}: {what}"),
+            }
+        };
+        log::warn!("{device}: {what}");
+        // SAFETY: every object of this context is given an alarm that outlives it.
+        unsafe { &*alarm.cast::<Alarm>() }.0.store(true, Release);
+        self.alarms.fetch_add(1, Release);
+    }
+}
+
+impl Client for Events {
+    fn visit(&self, _stirred: bool) -> Option<Duration> {
+        let (verbs, mut event) = (self.context.verbs, ffi::Event::default());
+        // SAFETY: the context is open, and each event is acknowledged once, after its last use.
+        unsafe {
+            while (verbs.ibv_get_async_event)(self.context.raw.pointer, &mut event) == 0 {
+                self.handle(&event);
+                (verbs.ibv_ack_async_event)(&mut event);
+            }
+        }
+        None
+    }
+
+    fn exiting(&self) {}
+}
+
+impl Drop for Events {
+    fn drop(&mut self) {
+        if let Ok(ticket) = self.ticket.lock()
+            && let Some(ticket) = &*ticket
+        {
+            ticket.unwatch(self.context.event_fd());
+        }
+    }
+}

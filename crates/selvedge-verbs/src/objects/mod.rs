@@ -1,0 +1,70 @@
+//! Owners of libibverbs' objects. Each keeps its parents alive, and releases only in `Drop`.
+//!
+//! Two rules hold for `fork`. A child never releases what its parent made, because the two share the
+//! kernel's context. And no thread forks during a call that creates or destroys, because the library
+//! takes locks there that a child would inherit held.
+
+mod context;
+mod events;
+mod queue_pair;
+mod queues;
+mod region;
+
+use std::io;
+
+pub use context::{Context, Listing};
+pub use events::{Alarm, Events};
+pub use queue_pair::{QueuePair, Route};
+pub use queues::Queues;
+pub use region::{ProtectionDomain, Region};
+use selvedge_process::{Generation, between_forks};
+
+use crate::failure::{check, created};
+
+/// A pointer from libibverbs, with the function that destroys it.
+struct Owned<T> {
+    pointer: *mut T,
+    destroy: unsafe extern "C" fn(*mut T) -> std::ffi::c_int,
+    generation: Generation,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    /// Runs `create`, which is the function named `call`, and whose result `destroy` undoes.
+    fn new(
+        call: &str,
+        destroy: unsafe extern "C" fn(*mut T) -> std::ffi::c_int,
+        create: impl FnOnce() -> *mut T,
+    ) -> io::Result<Self> {
+        let generation = Generation::current();
+        Ok(Self { pointer: between_forks(|| created(call, create()))?, destroy, generation })
+    }
+
+    #[inline(always)]
+    fn get(&self) -> &T {
+        // SAFETY: the object lives until drop, and the fields that we declare never change.
+        unsafe { &*self.pointer }
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        if self.generation.is_current() {
+            // SAFETY: this value owns the object, and its children have gone.
+            let destroy =
+                || check("releasing a verbs object", unsafe { (self.destroy)(self.pointer) });
+            if let Err(error) = between_forks(destroy) {
+                log::warn!("{error}");
+            }
+        }
+    }
+}
+
+/// Lets a descriptor that the library owns be read without waiting.
+fn set_nonblocking(fd: std::os::fd::BorrowedFd<'_>) -> io::Result<()> {
+    Ok(rustix::io::ioctl_fionbio(fd, true)?)
+}

@@ -1,0 +1,160 @@
+//! One end of a reliable connection. The states and their attributes are in ibv_modify_qp(3).
+
+use std::io;
+use std::ptr;
+use std::sync::Arc;
+
+use super::{Alarm, Owned, Queues};
+use crate::failure::{check, while_pinning};
+use crate::ffi;
+
+/// 4.096 µs × 2¹⁸ is about a second. With seven retries, a port may be down for eight.
+const TIMEOUT: u8 = 18;
+const RETRIES: u8 = 7;
+/// A receiver that has no buffer is busy, not dead, so the sender tries for ever, every 0.64 ms.
+const FOR_EVER: u8 = 7;
+const NOT_READY_DELAY: u8 = 12;
+
+/// What two ends agree on before they connect.
+pub struct Route {
+    pub path: ffi::Path,
+    pub mtu: u32,
+    pub peer_number: u32,
+    pub first_sent: u32,
+    pub first_received: u32,
+    /// RDMA reads that may be in flight from this end, and towards it.
+    pub reads_issued: u8,
+    pub reads_served: u8,
+}
+
+pub struct QueuePair {
+    raw: Owned<ffi::Qp>,
+    post: unsafe extern "C" fn(
+        *mut ffi::Qp,
+        *mut ffi::SendRequest,
+        *mut *mut ffi::SendRequest,
+    ) -> i32,
+    /// Raised if the device puts it in the error state.
+    pub alarm: Box<Alarm>,
+    /// The most bytes that can be sent from unregistered memory.
+    pub inline: usize,
+    queues: Arc<Queues>,
+}
+
+impl QueuePair {
+    /// A queue pair with room for `depth` requests. No call tells how much inline data a device
+    /// takes, so this asks for `inline` bytes and then for less.
+    pub fn new(queues: Arc<Queues>, port: u8, depth: u32, inline: u32) -> io::Result<Self> {
+        let (verbs, alarm) = (queues.domain.context().verbs, Box::<Alarm>::default());
+        let mut setup = ffi::QpSetup {
+            qp_context: alarm.as_context(),
+            send_cq: queues.completions.pointer,
+            recv_cq: queues.completions.pointer,
+            srq: queues.receives.pointer,
+            cap: ffi::QpLimits::default(),
+            qp_type: ffi::QPT_RC,
+            sq_sig_all: 0,
+        };
+        let mut smaller = [96, 48, 0].into_iter().filter(|&less| less < inline);
+        let mut asked = inline;
+        let raw = loop {
+            setup.cap = ffi::QpLimits {
+                max_send_wr: depth,
+                max_send_sge: 1,
+                max_inline_data: asked,
+                ..ffi::QpLimits::default()
+            };
+            // SAFETY: the domain, the queues and the alarm all outlive the queue pair.
+            let create = || unsafe { (verbs.ibv_create_qp)(queues.domain.pointer(), &mut setup) };
+            match (Owned::new("ibv_create_qp", verbs.ibv_destroy_qp, create), smaller.next()) {
+                (Ok(raw), _) => break raw,
+                (Err(_), Some(less)) => asked = less,
+                (Err(error), None) => return Err(while_pinning(16 << 10, error)),
+            }
+        };
+        let (post, inline) = (queues.operations().post_send, setup.cap.max_inline_data as usize);
+        let pair = Self { raw, post, alarm, inline, queues };
+        let attributes = ffi::QpAttributes {
+            qp_state: ffi::QPS_INIT,
+            port_num: port,
+            qp_access_flags: ffi::ACCESS_REMOTE_READ | ffi::ACCESS_REMOTE_WRITE,
+            ..Default::default()
+        };
+        pair.modify(attributes, ffi::QP_PKEY_INDEX | ffi::QP_PORT | ffi::QP_ACCESS_FLAGS)?;
+        Ok(pair)
+    }
+
+    fn modify(&self, mut attributes: ffi::QpAttributes, fields: i32) -> io::Result<()> {
+        let modify = self.queues.domain.context().verbs.ibv_modify_qp;
+        // SAFETY: the queue pair is alive, and `attributes` is whole.
+        let status = unsafe { modify(self.raw.pointer, &mut attributes, fields | ffi::QP_STATE) };
+        check("ibv_modify_qp", status)
+    }
+
+    #[inline]
+    pub fn number(&self) -> u32 {
+        self.raw.get().qp_num
+    }
+
+    /// Makes it ready to receive, and then to send.
+    pub fn connect(&self, route: Route) -> io::Result<()> {
+        let receiving = ffi::QpAttributes {
+            qp_state: ffi::QPS_RTR,
+            ah_attr: route.path,
+            path_mtu: route.mtu,
+            dest_qp_num: route.peer_number,
+            rq_psn: route.first_received,
+            max_dest_rd_atomic: route.reads_served,
+            min_rnr_timer: NOT_READY_DELAY,
+            ..Default::default()
+        };
+        let path = ffi::QP_AV | ffi::QP_PATH_MTU | ffi::QP_DEST_QPN | ffi::QP_RQ_PSN;
+        self.modify(receiving, path | ffi::QP_MAX_DEST_RD_ATOMIC | ffi::QP_MIN_RNR_TIMER)?;
+        let sending = ffi::QpAttributes {
+            qp_state: ffi::QPS_RTS,
+            sq_psn: route.first_sent,
+            max_rd_atomic: route.reads_issued,
+            timeout: TIMEOUT,
+            retry_cnt: RETRIES,
+            rnr_retry: FOR_EVER,
+            ..Default::default()
+        };
+        let retries = ffi::QP_TIMEOUT | ffi::QP_RETRY_CNT | ffi::QP_RNR_RETRY;
+        self.modify(sending, retries | ffi::QP_SQ_PSN | ffi::QP_MAX_QP_RD_ATOMIC)
+    }
+
+    /// Stops it. Every request, posted before or after, then completes with an error.
+    pub fn halt(&self) -> io::Result<()> {
+        self.modify(ffi::QpAttributes { qp_state: ffi::QPS_ERR, ..Default::default() }, 0)
+    }
+
+    /// Posts one request, or returns the driver's error number.
+    ///
+    /// # Safety
+    /// An inline piece is readable now. Any other is registered, and stays so until the request
+    /// completes or this queue pair is dropped.
+    #[inline(always)]
+    pub unsafe fn post(
+        &self,
+        id: u64,
+        (opcode, send_flags): (u32, u32),
+        mut piece: ffi::Piece,
+        remote: ffi::Remote,
+    ) -> Result<(), i32> {
+        let mut request = ffi::SendRequest {
+            wr_id: id,
+            // To mlx5 a piece of length zero means 2 GiB.
+            num_sge: (piece.length > 0).into(),
+            sg_list: &mut piece,
+            opcode,
+            send_flags,
+            wr: remote,
+            ..Default::default()
+        };
+        // SAFETY: the caller's promise.
+        match unsafe { (self.post)(self.raw.pointer, &mut request, &mut ptr::null_mut()) } {
+            0 => Ok(()),
+            errno => Err(errno),
+        }
+    }
+}

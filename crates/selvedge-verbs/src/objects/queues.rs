@@ -1,0 +1,127 @@
+//! The completion queue and the shared receive queue that all of an endpoint's connections use.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::ptr;
+
+use super::{Alarm, Owned, ProtectionDomain, set_nonblocking};
+use crate::failure::{check, while_pinning};
+use crate::ffi;
+
+/// Fields are dropped in order, which here is children first.
+pub struct Queues {
+    pub(super) receives: Owned<ffi::Srq>,
+    pub(super) completions: Owned<ffi::Cq>,
+    channel: Owned<ffi::Channel>,
+    /// Raised if either queue breaks.
+    pub alarm: Box<Alarm>,
+    pub domain: ProtectionDomain,
+}
+
+impl Queues {
+    pub fn new(domain: ProtectionDomain, receives: u32, completions: u32) -> io::Result<Self> {
+        let (verbs, context) = (domain.context().verbs, domain.context().raw.pointer);
+        let alarm = Box::<Alarm>::default();
+        // SAFETY: the context is open.
+        let create = || unsafe { (verbs.ibv_create_comp_channel)(context) };
+        let channel =
+            Owned::new("ibv_create_comp_channel", verbs.ibv_destroy_comp_channel, create)?;
+
+        let (size, tag) = (completions as i32, alarm.as_context());
+        // SAFETY: the context, the channel and the alarm all outlive the queue.
+        let create = || unsafe { (verbs.ibv_create_cq)(context, size, tag, channel.pointer, 0) };
+        let completions = Owned::new("ibv_create_cq", verbs.ibv_destroy_cq, create)
+            .map_err(|error| while_pinning(completions as usize * 64, error))?;
+
+        let attr = ffi::SrqLimits { max_wr: receives, max_sge: 1, srq_limit: 0 };
+        let mut setup = ffi::SrqSetup { srq_context: tag, attr };
+        // SAFETY: the domain and the alarm outlive the queue.
+        let create = || unsafe { (verbs.ibv_create_srq)(domain.pointer(), &mut setup) };
+        let receives = Owned::new("ibv_create_srq", verbs.ibv_destroy_srq, create)
+            .map_err(|error| while_pinning(receives as usize * 64, error))?;
+
+        let queues = Self { receives, completions, channel, alarm, domain };
+        set_nonblocking(queues.wait_fd())?;
+        Ok(queues)
+    }
+
+    #[inline(always)]
+    pub(super) fn operations(&self) -> &ffi::Operations {
+        &self.domain.context().raw.get().ops
+    }
+
+    /// Takes as many completions as there are, and as fit. `None` if the queue has broken.
+    #[inline(always)]
+    pub fn poll<'a>(
+        &self,
+        room: &'a mut [MaybeUninit<ffi::Completion>],
+    ) -> Option<&'a [ffi::Completion]> {
+        let (queue, start) = (self.completions.pointer, room.as_mut_ptr().cast());
+        // SAFETY: the driver writes at most `room.len()` entries, and says how many.
+        unsafe {
+            let count = (self.operations().poll_cq)(queue, room.len() as i32, start);
+            Some(std::slice::from_raw_parts(start, usize::try_from(count).ok()?))
+        }
+    }
+
+    /// Posts buffers, each with its id. On failure, says how many were taken.
+    ///
+    /// # Safety
+    /// Each piece is registered, and stays so until it completes or this queue is dropped.
+    pub unsafe fn post_receives<const N: usize>(
+        &self,
+        buffers: impl Iterator<Item = (u64, ffi::Piece)>,
+    ) -> Result<(), usize> {
+        let mut chain = [const { MaybeUninit::<(ffi::ReceiveRequest, ffi::Piece)>::uninit() }; N];
+        let (start, mut count) =
+            (chain.as_mut_ptr().cast::<(ffi::ReceiveRequest, ffi::Piece)>(), 0);
+        // SAFETY: at most `N` entries are written, and each points only at itself and the next.
+        unsafe {
+            for (wr_id, piece) in buffers.take(N) {
+                let entry = start.add(count);
+                let sg_list = &raw mut (*entry).1;
+                entry.write((
+                    ffi::ReceiveRequest { wr_id, next: ptr::null_mut(), sg_list, num_sge: 1 },
+                    piece,
+                ));
+                if count > 0 {
+                    (*entry.sub(1)).0.next = &raw mut (*entry).0;
+                }
+                count += 1;
+            }
+            let (post, mut refused) = (self.operations().post_srq_recv, ptr::null_mut());
+            if count == 0 || post(self.receives.pointer, &raw mut (*start).0, &mut refused) == 0 {
+                return Ok(());
+            }
+            Err((0..count).position(|n| &raw mut (*start.add(n)).0 == refused).unwrap_or(0))
+        }
+    }
+
+    /// Readable once a completion follows [`Queues::arm`].
+    pub fn wait_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is open for as long as the channel.
+        unsafe { BorrowedFd::borrow_raw(self.channel.get().fd) }
+    }
+
+    /// Makes the descriptor unreadable again.
+    pub fn quiet(&self) {
+        let verbs = self.domain.context().verbs;
+        let (mut queue, mut tag) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive, and each event is acknowledged at once.
+        unsafe {
+            while (verbs.ibv_get_cq_event)(self.channel.pointer, &mut queue, &mut tag) == 0 {
+                (verbs.ibv_ack_cq_events)(queue, 1);
+            }
+        }
+    }
+
+    /// Asks to be woken by the next completion. Poll again after this: one that is already queued
+    /// wakes nobody.
+    pub fn arm(&self) -> io::Result<()> {
+        self.quiet();
+        // SAFETY: the queue is alive.
+        let status = unsafe { (self.operations().req_notify_cq)(self.completions.pointer, 0) };
+        check("ibv_req_notify_cq", status)
+    }
+}
