@@ -8,6 +8,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 pub mod vendor;
+pub mod verbs;
 
 use std::cell::LazyCell;
 use std::fmt;
@@ -89,6 +90,7 @@ pub fn survey(query: &Query) -> Survey {
             .map_err(|error| format!("cannot list interfaces: {error}"))?;
         Ok::<_, String>((place::ends(query)?, interfaces))
     });
+    let ports = LazyCell::new(|| selvedge_verbs::ports().map_err(|error| error.to_string()));
     for provider in PROVIDERS {
         if provider.is_alias
             && !asked.clone().any(|(name, _)| name.eq_ignore_ascii_case(provider.name))
@@ -105,6 +107,9 @@ pub fn survey(query: &Query) -> Survey {
             _ => offers(provider, query).and_then(|offers| {
                 let places = if provider.path == Path::Shm {
                     place::local(query)?
+                } else if provider.path == Path::Verbs {
+                    let (ports, (ends, interfaces)) = (ports.as_ref()?, network.as_ref()?);
+                    verbs::places(provider, &query.hints, ends, (ports, interfaces))?
                 } else {
                     let (ends, interfaces) = network.as_ref()?;
                     place::networked(provider, &query.hints, ends, interfaces)

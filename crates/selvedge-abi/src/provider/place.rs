@@ -12,12 +12,12 @@ use crate::print;
 
 #[derive(Clone, Debug)]
 pub struct Place {
-    format: u32,
-    source: Vec<u8>,
-    destination: Vec<u8>,
-    fabric: String,
-    domain: String,
-    nic: Nic,
+    pub(super) format: u32,
+    pub(super) source: Vec<u8>,
+    pub(super) destination: Vec<u8>,
+    pub(super) fabric: String,
+    pub(super) domain: String,
+    pub(super) nic: Nic,
 }
 
 impl Place {
@@ -39,12 +39,12 @@ fn wrong_format(hints: &Info) -> String {
     format!("addr_format asks for {asked}, which it lacks")
 }
 
-fn is_named(hints: &Info, fabric: &str, domain: &str) -> bool {
+pub(super) fn is_named(hints: &Info, fabric: &str, domain: &str) -> bool {
     hints.fabric_name.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(fabric))
         && hints.domain_name.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(domain))
 }
 
-fn asked_names(hints: &Info) -> String {
+pub(super) fn asked_names(hints: &Info) -> String {
     let fabric = hints.fabric_name.iter().map(|name| format!("fabric {name}"));
     let domain = hints.domain_name.iter().map(|name| format!("domain {name}"));
     fabric.chain(domain).collect::<Vec<_>>().join(" with ")

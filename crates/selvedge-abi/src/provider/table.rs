@@ -10,6 +10,8 @@ pub enum Path {
     Shm,
     Tcp,
     Udp,
+    /// RDMA, even on one host. Peers meet over TCP, which then carries no frames.
+    Verbs,
 }
 
 #[derive(Debug)]
@@ -35,6 +37,14 @@ const TCP: Provider = Provider {
     interface_variables: &["FI_TCP_IFACE"],
 };
 
+const VERBS: Provider = Provider {
+    name: "verbs;ofi_rxm",
+    path: Path::Verbs,
+    endpoints: &[(FI_EP_RDM, FI_PROTO_RXM)],
+    interface_variables: &["FI_VERBS_IFACE"],
+    ..TCP
+};
+
 /// Best first.
 pub static PROVIDERS: &[Provider] = &[
     Provider {
@@ -43,6 +53,8 @@ pub static PROVIDERS: &[Provider] = &[
         endpoints: &[(FI_EP_RDM, PROTOCOL_SELVEDGE)],
         ..TCP
     },
+    VERBS,
+    Provider { name: "verbs", endpoints: &[(FI_EP_MSG, FI_PROTO_RDMA_CM_IB_RC)], ..VERBS },
     TCP,
     Provider { name: "tcp;ofi_rxm", endpoints: &[(FI_EP_RDM, FI_PROTO_RXM)], ..TCP },
     Provider {
