@@ -28,7 +28,10 @@ static void fail(int line, const char *condition)
 	MPI_Abort(WORLD, 1);
 }
 
-static unsigned char byte_of(size_t at, unsigned seed) { return (at * 2654435761u + seed * 40503u) >> 13 ^ at ^ seed; }
+static unsigned char byte_of(size_t at, unsigned seed)
+{
+	return (at * 2654435761u + seed * 40503u) >> 13 ^ at ^ seed;
+}
 
 static unsigned char *filled(size_t size, unsigned seed)
 {
@@ -114,7 +117,8 @@ static void point_to_point(void)
 	static int gathered[BURST / 2];
 	MPI_Type_vector(BURST / 2, 1, 2, MPI_INT, &alternate);
 	MPI_Type_commit(&alternate);
-	MPI_Sendrecv(values, 1, alternate, to(next, sizeof gathered), 0, gathered, BURST / 2, MPI_INT, previous, 0, WORLD, MPI_STATUS_IGNORE);
+	MPI_Sendrecv(values, 1, alternate, to(next, sizeof gathered), 0, gathered, BURST / 2, MPI_INT,
+		     previous, 0, WORLD, MPI_STATUS_IGNORE);
 	for (int i = 0; i < BURST / 2; i++)
 		CHECK(gathered[i] == 2 * i * ranks + previous);
 	MPI_Type_free(&alternate);
@@ -135,7 +139,8 @@ static void probe_all(int size, int matched)
 	unsigned char *out = filled(size + rank, rank);
 	uint64_t seen = 1ull << rank;
 	for (int peer = 0; peer < ranks; peer++)
-		MPI_Isend(out, size + rank, MPI_BYTE, peer == rank ? MPI_PROC_NULL : to(peer, size + rank), rank, WORLD, &requests[peer]);
+		MPI_Isend(out, size + rank, MPI_BYTE, peer == rank ? MPI_PROC_NULL : to(peer, size + rank),
+			  rank, WORLD, &requests[peer]);
 	for (int others = ranks - 1; others; others--) {
 		MPI_Status probed, received;
 		MPI_Message message;
@@ -285,9 +290,10 @@ int main(int argc, char **argv)
 		void (*run)(void);
 	} sections[] = {
 		{ "point-to-point", point_to_point }, { "probes", probes },   { "collectives", collectives },
-		{ "one-sided", one_sided },	      { "threads", threads },
+		{ "one-sided", one_sided },           { "threads", threads },
 	};
-	int level = wanted("threads", argv + 1) ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, granted, length, done = 0;
+	int level = wanted("threads", argv + 1) ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, granted, length,
+	    done = 0;
 	MPI_Init_thread(&argc, &argv, level, &granted);
 	MPI_Comm_rank(WORLD, &rank);
 	MPI_Comm_size(WORLD, &ranks);
@@ -311,7 +317,8 @@ int main(int argc, char **argv)
 	MPI_Comm_size(host, &sharing);
 	MPI_Comm_free(&host);
 	find_library(library);
-	printf("check: rank=%d sharing=%d near=%llu far=%llu library=%s\n", rank, sharing, sent_near, sent_far, library);
+	printf("check: rank=%d sharing=%d near=%llu far=%llu library=%s\n", rank, sharing, sent_near,
+	       sent_far, library);
 	fflush(stdout);
 	return MPI_Finalize();
 }

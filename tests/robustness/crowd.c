@@ -1,0 +1,79 @@
+/* Hundreds of unprivileged processes on one host, each in contact with all the others. */
+#include "common.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+enum { RANKS = 512 };
+
+static struct {
+	pthread_barrier_t named;
+	atomic_int finished;
+	struct name names[RANKS];
+} * board;
+
+/* Sleeps for completions, and returns how many there were. */
+static int reap(struct node *node, int milliseconds)
+{
+	struct fi_cq_tagged_entry entries[64];
+	struct fi_cq_err_entry failure = { 0 };
+	ssize_t count = fi_cq_sread(node->cq, entries, COUNT(entries), NULL, milliseconds);
+	if (count == -FI_EAVAIL && fi_cq_readerr(node->cq, &failure, 0) == 1)
+		FAIL("an operation failed: %s", fi_strerror(failure.err));
+	return count == -FI_EAGAIN ? 0 : OK(count);
+}
+
+static void take_part(int rank)
+{
+	static int out[RANKS], in[RANKS];
+	struct node *node = node_open(OPTIONS(.wait = FI_WAIT_UNSPEC));
+	board->names[rank] = node_name(node);
+	pthread_barrier_wait(&board->named);
+	for (int peer = 0; peer < RANKS; peer++) {
+		CHECK_EQ(node_insert(node, board->names[peer]), peer);
+		OK(fi_trecv(node->ep, &in[peer], sizeof *in, NULL, peer, 0, 0, CTX(1)));
+	}
+	int completed = 0;
+	for (int step = 0; step < RANKS; step++) {
+		int peer = (rank + step) % RANKS, result;
+		out[peer] = rank * RANKS + peer;
+		while ((result = try_send(node, peer, &out[peer], sizeof *out, 0, CTX(2), 0)) == -FI_EAGAIN)
+			completed += reap(node, 100);
+		OK(result);
+	}
+	while (completed < 2 * RANKS)
+		completed += reap(node, -1);
+	for (int peer = 0; peer < RANKS; peer++)
+		CHECK_EQ(in[peer], peer * RANKS + rank);
+	for (board->finished++; board->finished < RANKS;)
+		CHECK_EQ(reap(node, 200), 0);
+	node_close(node);
+}
+
+TEST_ON(all_to_all_among_512, "selvedge,tcp")
+{
+	alarm(30 * patience);
+	enter_private_network();
+	/* An ordinary user is root in the tests' namespace, but has no privilege that bears on these limits.
+	 */
+	if (!system("grep -q '^ *0 *0 ' /proc/self/uid_map") && geteuid() == 0)
+		become_nobody();
+	set_limit(RLIMIT_NOFILE, 1024);
+	board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	pthread_barrierattr_t shared;
+	CHECK(board != MAP_FAILED && !pthread_barrierattr_init(&shared));
+	pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
+	pthread_barrier_init(&board->named, &shared, RANKS);
+	for (int rank = 0; rank < RANKS; rank++)
+		if (!OK(fork())) {
+			take_part(rank);
+			_exit(0);
+		}
+	for (int rank = 0, status; rank < RANKS; rank++) {
+		OK(wait(&status));
+		CHECK_EQ(status, 0);
+	}
+}
