@@ -11,7 +11,7 @@ export SELVEDGE_BUILD := $(abspath $(out))
 export PYTHONDONTWRITEBYTECODE := 1
 
 .PHONY: all library install deb lint format clean bench soak test test-tools test-rust test-c test-command \
-	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor
+	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -53,8 +53,26 @@ test-rust: test-tools
 	$(CARGO) fetch --quiet
 	scripts/isolated $(CARGO) test --workspace
 
-test-c: test-tools library target/tests/conformance
+test-c: test-tools library target/tests/conformance target/tests/robustness
 	$(on_ours) target/tests/conformance $(providers)
+	$(on_ours) target/tests/robustness $(providers)
+
+# valgrind cannot see a write from another process, and it replaces the allocator that one case counts in.
+test-valgrind: test-tools library target/tests/conformance
+	@scripts/need-packages valgrind
+	$(on_ours) SELVEDGE_SHM_DIRECT=never valgrind --quiet --fair-sched=yes --error-exitcode=1 \
+		--leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite \
+		target/tests/conformance --patience 60 -p selvedge -p tcp --exclude allocation/
+
+test-instructions: test-tools library target/tests/instructions
+	@scripts/need-packages valgrind
+	$(on_ours) tests/instructions/run $(if $(RECORD),--record)
+
+test-aarch64:
+	tests/aarch64/run
+
+soak: test-tools library target/tests/robustness
+	$(on_ours) SOAK_SECONDS=$${SOAK_SECONDS:-300} target/tests/robustness -p selvedge -p tcp soak/
 
 test-command: test-tools all
 	scripts/isolated tests/command/run
@@ -72,7 +90,7 @@ test-rdma test-gpu test-vendor: test-%: test-tools all
 	tests/$*/run
 
 bench: test-tools all
-	bench/yardstick/compare $(out) "$$(scripts/conda-prefix peers)"
+	bench/run
 
 # Each folder of C tests becomes one program, linked with the harness: target/tests/conformance and so on.
 objects = $(patsubst tests/%.c,target/tests/objects/%.o,$(wildcard tests/$(1)/*.c))

@@ -56,12 +56,16 @@ class Mpi:
         return words + (["--host", places] if hosts > 1 else [])
 
 
+def clean_environment() -> dict[str, str]:
+    """The caller's environment without its fabric settings."""
+    foreign = ("FI_", "SELVEDGE_", "OMPI_", "MPIR_", "UCX_", "LD_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+
+
 def launch(
     command: Sequence[str | Path], hosts: int = 1, settings: Mapping[str, str] | None = None, limit: float = 240
 ) -> subprocess.CompletedProcess[str]:
-    """Runs a command on one or two hosts that reach nothing else, without the caller's fabric settings."""
-    foreign = ("FI_", "SELVEDGE_", "OMPI_", "MPIR_", "UCX_", "LD_")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    """Runs a command on one or two hosts that reach nothing else."""
     wrapper: list[str | Path] = [SCRIPTS / "loopback-only"] if has_namespaces() else []
     if hosts > 1:
         agents = ["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "HYDRA_LAUNCHER_EXEC"]
@@ -69,7 +73,7 @@ def launch(
         wrapper = [SCRIPTS / "two-hosts", "sh", "-c", f'{exports} exec "$@"', "sh"]
     with subprocess.Popen(
         [*wrapper, *command],
-        env={**environment, **(settings or {})},
+        env={**clean_environment(), **(settings or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -12,9 +12,9 @@ mod loader;
 mod run;
 mod worker;
 
-use std::io::stdout;
+use std::io::{ErrorKind, Write, stdout};
 use std::path::PathBuf;
-use std::process::ExitCode;
+use std::process::{ExitCode, exit};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -58,10 +58,14 @@ fn perform(Arguments { library, action }: Arguments) -> Result<ExitCode> {
         Action::Bench(arguments) => bench::run(arguments, &library()?)?,
         Action::Worker => worker::serve(&library()?)?,
         Action::Completions { shell } => {
-            clap_complete::generate(shell, &mut Arguments::command(), "selvedge", &mut stdout());
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "selvedge", &mut script);
+            print(&script)?;
         }
         Action::Manual { folder: None } => {
-            clap_mangen::Man::new(Arguments::command()).render(&mut stdout())?;
+            let mut page = Vec::new();
+            clap_mangen::Man::new(Arguments::command()).render(&mut page)?;
+            print(&page)?;
         }
         Action::Manual { folder: Some(folder) } => {
             std::fs::create_dir_all(&folder)?;
@@ -71,16 +75,20 @@ fn perform(Arguments { library, action }: Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Prints a line, and ends quietly if the reader has gone, as after `| head`.
+/// Prints a line, and returns from the caller if that fails.
 #[macro_export]
 macro_rules! say {
-    ($($argument:tt)*) => {{
-        use std::io::Write;
-        match writeln!(std::io::stdout(), $($argument)*) {
-            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(141),
-            result => result?,
-        }
-    }};
+    ($($argument:tt)*) => {
+        $crate::print(format!("{}\n", format_args!($($argument)*)).as_bytes())?
+    };
+}
+
+/// Ends quietly if the reader has gone, as after `| head`.
+fn print(bytes: &[u8]) -> std::io::Result<()> {
+    match stdout().write_all(bytes) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => exit(128 + libc::SIGPIPE),
+        result => result,
+    }
 }
 
 fn main() -> ExitCode {

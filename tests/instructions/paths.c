@@ -1,0 +1,64 @@
+/* The hot paths, for callgrind to count. Each case calls batch() again and again; `run` reads the counts. */
+#include "harness.h"
+
+enum { BATCHES = 30, OPERATIONS = 100 };
+
+static struct pair p;
+static struct buffer out, in;
+static struct window window;
+static size_t size;
+
+/* Reads `count` completions from `node`, and drives the other one while there are none. */
+static void complete(struct node *node, struct node *other, int count)
+{
+	struct fi_cq_tagged_entry entries[16];
+	while (count) {
+		ssize_t read = fi_cq_read(node->cq, entries, COUNT(entries));
+		if (read == -FI_EAGAIN)
+			fi_cq_read(other->cq, entries, COUNT(entries));
+		else
+			count -= OK(read);
+	}
+}
+
+__attribute__((noipa)) void batch(void (*operation)(void))
+{
+	for (int i = 0; i < OPERATIONS; i++)
+		operation();
+}
+
+static void count(void (*operation)(void), size_t bytes)
+{
+	p = pair_open(OPTIONS(.caps = FI_TAGGED | FI_RMA | FI_ATOMIC));
+	size = bytes, out = buffer_new(p.a, size + 8, 1), in = buffer_new(p.b, size, 0);
+	window = buffer_expose(p.b, in, FI_REMOTE_READ | FI_REMOTE_WRITE);
+	pair_connect(p);
+	for (int i = 0; i < BATCHES; i++)
+		batch(operation);
+}
+
+static void message(void)
+{
+	CHECK(!fi_trecv(p.b->ep, in.data, size, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+	CHECK(!fi_tinject(p.a->ep, out.data, size, PEER, 1));
+	fi_cq_read(p.a->cq, NULL, 0);
+	complete(p.b, p.a, 1);
+}
+
+static void read_word(void)
+{
+	CHECK(!fi_read(p.a->ep, out.data, 8, NULL, PEER, window.address, window.key, NULL));
+	complete(p.a, p.b, 1);
+}
+
+static void fetch_add(void)
+{
+	CHECK(!fi_fetch_atomic(p.a->ep, out.data, 1, NULL, out.data + 8, NULL, PEER, window.address,
+			       window.key, FI_UINT64, FI_SUM, NULL));
+	complete(p.a, p.b, 1);
+}
+
+TEST(message_8) { count(message, 8); }
+TEST(message_4096) { count(message, 4096); }
+TEST(read_8) { count(read_word, 8); }
+TEST(fetch_add) { count(fetch_add, 8); }
