@@ -96,8 +96,35 @@ impl Buffer {
         self.segments.iter().fold(0, |all, piece| all | piece.address) & Segment::DEVICE != 0
     }
 
+    /// For reading: all the bytes, if they lie in one piece.
+    #[inline(always)]
+    pub fn as_source(&self) -> Option<Source<'_>> {
+        let start = std::ptr::with_exposed_provenance(self.address());
+        // SAFETY: the promise made when the buffer was built.
+        self.is_contiguous().then(|| unsafe { Source::from_raw(start, self.len) })
+    }
+
+    /// For writing: the first `len` bytes, if they lie in one piece.
+    #[inline(always)]
+    pub fn first_target(&self, len: usize) -> Option<Target<'_>> {
+        let start = std::ptr::with_exposed_provenance_mut(self.address());
+        // SAFETY: the promise made when the buffer was built.
+        (len <= self.segments[0].len).then(|| unsafe { Target::from_raw(start, len) })
+    }
+
     /// At most `len` bytes, from `offset` on.
-    pub fn slice(&self, mut offset: usize, len: usize) -> Self {
+    #[inline]
+    pub fn slice(&self, offset: usize, len: usize) -> Self {
+        if !self.is_contiguous() {
+            return self.slice_pieces(offset, len);
+        }
+        let mut slice = Self { len: len.min(self.len.saturating_sub(offset)), ..Self::default() };
+        slice.segments[0] =
+            Segment { address: self.address().wrapping_add(offset), len: slice.len };
+        slice
+    }
+
+    fn slice_pieces(&self, mut offset: usize, len: usize) -> Self {
         let mut slice = Self::default();
         let mut count = 0;
         for piece in self.segments() {

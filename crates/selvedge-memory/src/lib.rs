@@ -8,6 +8,7 @@ pub mod cache;
 pub mod pool;
 mod registrar;
 mod shared;
+mod update;
 mod view;
 
 pub use buffer::{Buffer, MAX_SEGMENTS, Segment};

@@ -8,7 +8,7 @@
 //! | `DATA` | from `CLEAR` | offset | | part of a message or write |
 //! | `REPLY` | the request | offset | | part of what was read or fetched |
 //! | `DONE` | the request | a [`Status`] | | |
-//! | `CREDIT` | | bytes | messages | |
+//! | `CREDIT` | the byte window | bytes | messages | |
 //! | `WRITE`, `READ`, `ATOMIC` | the request | | queue data | [`Access`], then operands or an offer |
 
 /// The start of every frame.
@@ -70,6 +70,8 @@ pub mod flag {
     pub const LAST: u8 = 32;
     /// An atomic that returns the old values.
     pub const FETCH: u8 = 64;
+    /// A `CREDIT` that asks for messages to be announced until the next one.
+    pub const THROTTLED: u8 = 128;
 }
 
 impl Header {

@@ -4,8 +4,11 @@
 
 #![forbid(unsafe_code)]
 
+pub mod atomic;
+pub mod credit;
 pub mod frame;
 pub mod handshake;
+pub mod matching;
 mod name;
 
 pub use name::{Fingerprint, Name};

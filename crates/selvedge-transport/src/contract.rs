@@ -2,9 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Weak;
 use std::time::Duration;
 
 use selvedge_memory::{Buffer, Source, Target};
+use selvedge_process::service::Client;
 use selvedge_protocol::Name;
 use selvedge_protocol::frame::Header;
 
@@ -200,11 +203,23 @@ pub trait Transport: Links {
     /// Who is at the other end of a link that is up.
     fn peer(&self, link: LinkId) -> Option<&Peer>;
 
+    /// Has the peer's service thread look in on it, for a peer that is not reading.
+    fn knock(&mut self, link: LinkId);
+
     /// Makes the next poll look at everything, however lately it did.
     fn stir(&mut self);
 
     /// Asks the service thread for a visit soon.
     fn remind(&mut self);
+
+    /// Has the service thread visit whenever [`Transport::wait_descriptor`] turns readable, or not.
+    fn set_watched(&self, watched: bool);
+
+    /// Readable, after [`Links::arm`], when there is something to poll for.
+    fn wait_descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Starts to answer peers. `may_sleep` must be true if [`Links::arm`] will be called.
+    fn enable(&mut self, client: Weak<dyn Client>, may_sleep: bool) -> io::Result<()>;
 
     /// The service thread is visiting. Returns how soon the transport needs it again.
     fn visited(&mut self) -> Option<Duration>;

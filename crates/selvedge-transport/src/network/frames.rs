@@ -130,7 +130,10 @@ impl Links for Network {
 
     fn close(&mut self, link: LinkId) {
         self.vacate(link);
-        self.free.push(link);
+        // A carrier can report a link whose handshake has meanwhile failed.
+        if !self.free.contains(&link) {
+            self.free.push(link);
+        }
     }
 
     fn is_drained(&mut self) -> bool {

@@ -12,11 +12,12 @@ mod wire;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_process::Descriptor;
-use selvedge_process::service::Ticket;
+use selvedge_process::service::{Client, Ticket};
 use selvedge_protocol::Name;
 
 use crate::shm::{self, Shm};
@@ -70,6 +71,8 @@ pub struct Network {
     /// Events found outside a poll.
     early: Vec<Event>,
     listeners: Listeners,
+    /// The last [`Transport::knock`], kept open so that it has time to connect.
+    knocker: Option<Descriptor>,
     epoll: Descriptor,
     /// Present once the endpoint is enabled.
     ticket: Option<Ticket>,
@@ -98,7 +101,7 @@ const LISTENER: u64 = 1 << 32;
 const CARRIER: u64 = 2 << 32;
 
 impl Network {
-    /// Takes the name and starts to listen. No peer is answered before [`Network::enable`].
+    /// Takes the name and starts to listen. No peer is answered before [`Transport::enable`].
     pub fn open(mut settings: Settings) -> io::Result<Self> {
         let listeners = Listeners::bind(&mut settings)?;
         Ok(Self {
@@ -117,6 +120,7 @@ impl Network {
             scratch: Vec::new(),
             early: Vec::new(),
             listeners,
+            knocker: None,
             epoll: Descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?,
             ticket: None,
             reminded: false,
@@ -131,7 +135,7 @@ impl Network {
         &self.settings.name
     }
 
-    /// Listens at another name. It is for use before [`Network::enable`].
+    /// Listens at another name. It is for use before [`Transport::enable`].
     pub fn rename(&mut self, name: Name) -> io::Result<()> {
         if name != self.settings.name {
             let before = std::mem::replace(&mut self.settings.name, name);
@@ -139,40 +143,6 @@ impl Network {
                 Listeners::bind(&mut self.settings).inspect_err(|_| self.settings.name = before)?;
         }
         Ok(())
-    }
-
-    /// How long a peer's host may be silent.
-    pub fn peer_timeout(&self) -> Duration {
-        self.settings.peer_timeout
-    }
-
-    /// Starts to answer peers. `may_sleep` must be true if [`crate::Links::arm`] will be called.
-    pub fn enable(&mut self, ticket: Ticket, may_sleep: bool) -> io::Result<()> {
-        self.may_sleep = may_sleep;
-        if let Some(shm) = &mut self.shm {
-            shm.may_sleep = may_sleep;
-        }
-        for (index, socket) in self.listeners.sockets.iter().enumerate() {
-            let token = EventData::new_u64(LISTENER | index as u64);
-            epoll::add(&self.epoll, socket, token, EventFlags::IN)?;
-            ticket.watch(socket)?;
-        }
-        self.ticket = Some(ticket);
-        Ok(())
-    }
-
-    /// Readable, after [`crate::Links::arm`], when there is something to poll for.
-    pub fn wait_descriptor(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
-    }
-
-    /// Has the service thread visit whenever the wait descriptor becomes readable, or stops that.
-    pub fn set_watched(&self, watched: bool) {
-        match &self.ticket {
-            Some(ticket) if watched => drop(ticket.watch(&self.epoll)),
-            Some(ticket) => ticket.unwatch(&self.epoll),
-            None => {}
-        }
     }
 
     fn new_slot(&mut self) -> LinkId {
@@ -249,6 +219,44 @@ impl Transport for Network {
 
     fn peer(&self, link: LinkId) -> Option<&Peer> {
         self.peers.get(link as usize)?.as_ref()
+    }
+
+    /// A call at its door is all that it takes. The peer finds that the caller has gone.
+    fn knock(&mut self, link: LinkId) {
+        self.knocker = match (&self.slots[link as usize], self.peer(link).map(|peer| &peer.name)) {
+            (Slot::Shm(_), Some(name)) => self.listeners.place.connect(name).ok(),
+            (_, Some(&Name::Ip(address))) => rendezvous::socket(listener::family(address))
+                .inspect(|socket| _ = rustix::net::connect(socket, &address))
+                .ok(),
+            _ => None,
+        };
+    }
+
+    fn enable(&mut self, client: Weak<dyn Client>, may_sleep: bool) -> io::Result<()> {
+        let ticket = Ticket::new(client)?;
+        self.may_sleep = may_sleep;
+        if let Some(shm) = &mut self.shm {
+            shm.may_sleep = may_sleep;
+        }
+        for (index, socket) in self.listeners.sockets.iter().enumerate() {
+            let token = EventData::new_u64(LISTENER | index as u64);
+            epoll::add(&self.epoll, socket, token, EventFlags::IN)?;
+            ticket.watch(socket)?;
+        }
+        self.ticket = Some(ticket);
+        Ok(())
+    }
+
+    fn wait_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
+    }
+
+    fn set_watched(&self, watched: bool) {
+        match &self.ticket {
+            Some(ticket) if watched => drop(ticket.watch(&self.epoll)),
+            Some(ticket) => ticket.unwatch(&self.epoll),
+            None => {}
+        }
     }
 
     fn stir(&mut self) {

@@ -1,0 +1,147 @@
+//! Bytes that the engine holds for a while, in memory that is used again and again.
+
+use std::ops::{Deref, DerefMut};
+
+use crate::{Error, Result};
+
+const INLINE: usize = 38;
+/// What one set of spares keeps for reuse.
+const MOST_KEPT: usize = 8 << 20;
+
+/// Its content is whatever the memory last held, until it is written.
+#[derive(Debug)]
+pub(crate) enum Bytes {
+    Inline(u8, [u8; INLINE]),
+    Heap(usize, Box<[u8]>),
+}
+
+impl Default for Bytes {
+    #[inline]
+    fn default() -> Self {
+        Self::Inline(0, [0; INLINE])
+    }
+}
+
+impl Bytes {
+    pub fn truncate(&mut self, most: usize) {
+        match self {
+            Self::Inline(len, _) => *len = most.min(usize::from(*len)) as u8,
+            Self::Heap(len, _) => *len = most.min(*len),
+        }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Inline(len, memory) => &memory[..usize::from(*len)],
+            Self::Heap(len, memory) => &memory[..*len],
+        }
+    }
+}
+
+impl DerefMut for Bytes {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Inline(len, memory) => &mut memory[..usize::from(*len)],
+            Self::Heap(len, memory) => &mut memory[..*len],
+        }
+    }
+}
+
+/// Memory for reuse, in sizes that are at most an eighth larger than what was asked for.
+#[derive(Default)]
+pub(crate) struct Spares {
+    classes: Vec<Vec<Box<[u8]>>>,
+    kept: usize,
+}
+
+/// The class for more than [`INLINE`] bytes, and its size.
+fn class_of(len: usize) -> (usize, usize) {
+    let shift = (len - 1).ilog2() as usize - 3;
+    let steps = ((len - 1) >> shift) + 1;
+    (8 * shift + steps - 25, steps << shift)
+}
+
+impl Spares {
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Result<Bytes> {
+        match len {
+            ..=INLINE => Ok(Bytes::Inline(len as u8, [0; INLINE])),
+            _ => self.take_memory(len).map(|memory| Bytes::Heap(len, memory)),
+        }
+    }
+
+    fn take_memory(&mut self, len: usize) -> Result<Box<[u8]>> {
+        let (class, size) = class_of(len);
+        if let Some(memory) = self.classes.get_mut(class).and_then(Vec::pop) {
+            self.kept -= size;
+            return Ok(memory);
+        }
+        let mut memory = Vec::new();
+        memory.try_reserve_exact(size).map_err(|_| Error::System(selvedge_ffi::FI_ENOMEM))?;
+        memory.resize(size, 0);
+        Ok(memory.into())
+    }
+
+    /// `pieces`, one after another. They are short, like any other allocation that must not fail.
+    pub fn join(&mut self, pieces: &[&[u8]]) -> Bytes {
+        let Ok(mut bytes) = self.take(pieces.iter().map(|piece| piece.len()).sum()) else {
+            let joined = pieces.concat();
+            return Bytes::Heap(joined.len(), joined.into());
+        };
+        pieces.iter().fold(0, |at, piece| {
+            bytes[at..][..piece.len()].copy_from_slice(piece);
+            at + piece.len()
+        });
+        bytes
+    }
+
+    #[inline]
+    pub fn give(&mut self, bytes: Bytes) {
+        if let Bytes::Heap(_, memory) = bytes {
+            self.keep(memory);
+        }
+    }
+
+    fn keep(&mut self, memory: Box<[u8]>) {
+        let (class, size) = class_of(memory.len());
+        if self.kept + size > MOST_KEPT {
+            // Sizes that the program no longer uses must not keep out the ones that it does.
+            let fullest = self.classes.iter_mut().enumerate().filter(|(other, _)| *other != class);
+            let bytes_in =
+                |spares: &Vec<Box<[u8]>>| spares.first().map_or(0, |m| m.len() * spares.len());
+            let Some((_, spares)) = fullest.max_by_key(|(_, spares)| bytes_in(spares)) else {
+                return;
+            };
+            self.kept -= bytes_in(spares);
+            *spares = Vec::new();
+        }
+        if self.kept + size <= MOST_KEPT && size == memory.len() {
+            if self.classes.len() <= class {
+                self.classes.resize_with(class + 1, Vec::new);
+            }
+            self.kept += size;
+            self.classes[class].push(memory);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_is_close_to_the_length_and_in_its_own_class() {
+        for len in INLINE + 1..70_000 {
+            let (class, size) = class_of(len);
+            assert!(len <= size && size <= len + len / 8 + 1);
+            assert_eq!(class_of(size), (class, size));
+            assert_eq!(class_of(size + 1).0, class + 1);
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Counters, and actions that wait for one to reach a threshold.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use selvedge_process::{Lock, PerProcess};
+
+use super::drivers::Drivers;
+use super::{Attachment, Progress};
+use crate::{Error, Result};
+
+type Action = Box<dyn FnOnce() + Send>;
+
+/// A counter moves while its endpoint is locked, and an action may want that endpoint. So actions wait
+/// here until a call is on its way out.
+#[derive(Default)]
+struct Due {
+    actions: Lock<VecDeque<Action>>,
+    /// Held while they run, which keeps them in order.
+    running: Lock<()>,
+}
+
+static DUE: PerProcess<Due> = PerProcess::new();
+static ANY_DUE: AtomicBool = AtomicBool::new(false);
+
+/// Call with no lock held.
+#[inline(always)]
+pub(crate) fn run_due_actions() {
+    #[cold]
+    fn run() {
+        let due = DUE.get_or_init(Due::default);
+        while ANY_DUE.load(SeqCst)
+            && let Some(_running) = due.running.try_lock()
+        {
+            ANY_DUE.store(false, SeqCst);
+            while let Some(action) = due.actions.lock().ok().and_then(|mut due| due.pop_front()) {
+                action();
+            }
+        }
+    }
+    if ANY_DUE.load(Relaxed) {
+        run();
+    }
+}
+
+/// Counts successes and failures.
+pub struct Counter {
+    value: AtomicU64,
+    errors: AtomicU64,
+    /// The lowest threshold that an action waits for.
+    next_threshold: AtomicU64,
+    /// The sum when [`Counter::try_wait`] or a read last saw it.
+    seen: AtomicU64,
+    drivers: Arc<Drivers>,
+    actions: Lock<BTreeMap<u64, Vec<Action>>>,
+}
+
+impl Counter {
+    /// A counter at zero. Only a `waitable` one lets its endpoints' threads sleep; others spin.
+    pub fn new(waitable: bool) -> Arc<Self> {
+        Arc::new(Self {
+            value: AtomicU64::new(0),
+            errors: AtomicU64::new(0),
+            next_threshold: AtomicU64::new(u64::MAX),
+            seen: AtomicU64::new(0),
+            drivers: Drivers::new(waitable),
+            actions: Lock::default(),
+        })
+    }
+
+    pub(crate) fn is_waitable(&self) -> bool {
+        self.drivers.waitable
+    }
+
+    /// Has reads and waits drive `driver`.
+    pub fn attach(&self, driver: Arc<dyn Progress>) -> Result<Attachment> {
+        self.drivers.attach(driver)
+    }
+
+    /// The successes and the failures, with no progress made.
+    pub fn peek(&self) -> (u64, u64) {
+        (self.value.load(SeqCst), self.errors.load(SeqCst))
+    }
+
+    fn sum(&self) -> u64 {
+        let (value, errors) = self.peek();
+        value.wrapping_add(errors)
+    }
+
+    fn progress(&self) {
+        self.drivers.progress(|| self.sum() != self.seen.load(Relaxed));
+        self.seen.store(self.sum(), Relaxed);
+    }
+
+    /// Makes progress, and returns the successes.
+    pub fn read(&self) -> u64 {
+        self.progress();
+        self.value.load(Acquire)
+    }
+
+    /// Makes progress, and returns the failures.
+    pub fn errors(&self) -> u64 {
+        self.progress();
+        self.errors.load(Acquire)
+    }
+
+    #[inline(never)]
+    pub(crate) fn count(&self) {
+        self.value.fetch_add(1, SeqCst);
+        self.moved();
+    }
+
+    pub(crate) fn count_error(&self) {
+        self.errors.fetch_add(1, SeqCst);
+        self.moved();
+    }
+
+    fn moved(&self) {
+        if self.sum() >= self.next_threshold.load(SeqCst) {
+            self.release_actions();
+        }
+        self.drivers.wake();
+    }
+
+    #[cold]
+    fn release_actions(&self) {
+        let Ok(mut actions) = self.actions.lock() else { return };
+        while let Some(first) = actions.first_entry().filter(|first| *first.key() <= self.sum()) {
+            if let Ok(mut due) = DUE.get_or_init(Due::default).actions.lock() {
+                due.extend(first.remove());
+                ANY_DUE.store(true, SeqCst);
+            } else {
+                break;
+            }
+        }
+        let next = actions.first_key_value().map_or(u64::MAX, |(threshold, _)| *threshold);
+        self.next_threshold.store(next, SeqCst);
+    }
+
+    fn change(&self, change: impl FnOnce()) {
+        change();
+        self.moved();
+        run_due_actions();
+    }
+
+    /// Adds to the successes.
+    pub fn add(&self, count: u64) {
+        self.change(|| _ = self.value.fetch_add(count, SeqCst));
+    }
+
+    /// Sets the successes.
+    pub fn set(&self, value: u64) {
+        self.change(|| self.value.store(value, SeqCst));
+    }
+
+    /// Adds to the failures.
+    pub fn add_errors(&self, count: u64) {
+        self.change(|| _ = self.errors.fetch_add(count, SeqCst));
+    }
+
+    /// Sets the failures.
+    pub fn set_errors(&self, value: u64) {
+        self.change(|| self.errors.store(value, SeqCst));
+    }
+
+    /// Runs `action`, with no lock held, once successes and failures add up to `threshold`. Actions run
+    /// in order of threshold, then of arrival.
+    pub fn when(&self, threshold: u64, action: Box<dyn FnOnce() + Send>) -> Result {
+        let mut actions = self.actions.lock()?;
+        actions.entry(threshold).or_default().push(action);
+        self.next_threshold.fetch_min(threshold, SeqCst);
+        drop(actions);
+        self.change(|| ());
+        Ok(())
+    }
+
+    /// Blocks until the successes reach `threshold`. It gives [`Error::Available`] if the failures
+    /// change meanwhile, or [`Error::TimedOut`].
+    pub fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result {
+        let (_, errors) = self.peek();
+        self.drivers.wait(timeout, || self.peek().0 >= threshold || self.peek().1 != errors)?;
+        if self.peek().0 >= threshold { Ok(()) } else { Err(Error::Available) }
+    }
+
+    /// The descriptor to block on after [`Counter::try_wait`]. The counter owns it.
+    pub fn wait_fd(&self) -> Result<RawFd> {
+        self.drivers.sleeper().map(|sleeper| sleeper.descriptor())
+    }
+
+    /// Prepares to block. [`Error::Again`] means that the counter has moved since it was last read.
+    pub fn try_wait(&self) -> Result {
+        let seen = self.seen.load(Relaxed);
+        self.progress();
+        if self.drivers.arm(|| self.sum() != seen)? { Ok(()) } else { Err(Error::Again) }
+    }
+}

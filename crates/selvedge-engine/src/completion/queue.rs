@@ -1,0 +1,178 @@
+//! Completion queues. They grow as needed, so they never overflow.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::time::Duration;
+
+use selvedge_process::Lock;
+
+use super::drivers::Drivers;
+use super::{Attachment, Completion, Failure, Progress};
+use crate::{Error, Result};
+
+/// Stands in the queue for the next failure. No real completion has every flag.
+const FAILED: u64 = u64::MAX;
+/// A queue that empties keeps room for this many.
+const KEPT: usize = 1 << 16;
+
+/// Successes and failures, in the order in which they happened.
+pub struct CompletionQueue {
+    /// A copy of the length, which saves taking the lock to find it empty.
+    len: AtomicUsize,
+    /// Reads in a row that were answered without progress.
+    skipped: AtomicU32,
+    signalled: AtomicBool,
+    drivers: Arc<Drivers>,
+    entries: Lock<Entries>,
+}
+
+#[derive(Default)]
+struct Entries {
+    completions: VecDeque<Completion>,
+    failures: VecDeque<Failure>,
+}
+
+impl CompletionQueue {
+    /// An empty queue. Only a `waitable` one lets its endpoints' threads sleep; others spin.
+    pub fn new(waitable: bool) -> Arc<Self> {
+        Arc::new(Self {
+            len: AtomicUsize::new(0),
+            skipped: AtomicU32::new(0),
+            signalled: AtomicBool::new(false),
+            drivers: Drivers::new(waitable),
+            entries: Lock::default(),
+        })
+    }
+
+    pub(crate) fn is_waitable(&self) -> bool {
+        self.drivers.waitable
+    }
+
+    /// Has reads and waits drive `driver`.
+    pub fn attach(&self, driver: Arc<dyn Progress>) -> Result<Attachment> {
+        self.drivers.attach(driver)
+    }
+
+    /// Adds a success.
+    #[inline(always)]
+    pub fn push(&self, completion: Completion) {
+        if let Ok(mut entries) = self.entries.lock() {
+            entries.completions.push_back(completion);
+            self.len.store(entries.completions.len(), Relaxed);
+            self.drivers.wake();
+        }
+    }
+
+    /// Adds a failure.
+    pub fn push_failure(&self, failure: Failure) {
+        if let Ok(mut entries) = self.entries.lock() {
+            entries.failures.push_back(failure);
+            entries.completions.push_back(Completion::new(0, FAILED));
+            self.len.store(entries.completions.len(), Relaxed);
+            self.drivers.wake();
+        }
+    }
+
+    /// How many entries wait, with no progress made.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len.load(Relaxed)
+    }
+
+    /// Whether none do.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Drives the queue's endpoints.
+    #[inline(always)]
+    pub fn progress(&self) {
+        self.drivers.progress(|| !self.is_empty());
+    }
+
+    /// Makes progress, then hands up to `most` successes to `take`, each with its position.
+    ///
+    /// With none, it gives [`Error::Again`], or [`Error::Available`] if a failure comes next.
+    #[inline(always)]
+    pub fn read(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> Result<usize> {
+        let skipped = self.skipped.load(Relaxed);
+        if self.len() > most && most > 0 && skipped < 8 {
+            self.skipped.store(skipped + 1, Relaxed);
+        } else {
+            self.skipped.store(0, Relaxed);
+            self.progress();
+            if self.is_empty() {
+                self.drivers.check_process()?;
+                return Err(Error::Again);
+            }
+        }
+        let completions = &mut self.entries.lock()?.completions;
+        let mut count = 0;
+        while let Some(next) =
+            completions.front().filter(|next| count < most && next.flags != FAILED)
+        {
+            take(count, next);
+            completions.pop_front();
+            count += 1;
+        }
+        self.len.store(completions.len(), Relaxed);
+        if completions.capacity() > KEPT && completions.is_empty() {
+            completions.shrink_to(KEPT);
+        }
+        match completions.front() {
+            _ if count > 0 => Ok(count),
+            Some(next) if next.flags == FAILED => Err(Error::Available),
+            Some(_) => Ok(0),
+            None => Err(Error::Again),
+        }
+    }
+
+    /// Takes the failure that comes next, if one does.
+    pub fn read_failure(&self) -> Result<Failure> {
+        let entries = &mut *self.entries.lock()?;
+        entries.completions.front().filter(|next| next.flags == FAILED).ok_or(Error::Again)?;
+        entries.completions.pop_front();
+        self.len.store(entries.completions.len(), Relaxed);
+        entries.failures.pop_front().ok_or(Error::Again)
+    }
+
+    /// The lock orders this against a push on another thread, which then sees that we wait.
+    fn holds(&self, count: usize) -> bool {
+        self.len() >= count
+            || self.entries.lock().map_or(true, |entries| {
+                entries.completions.len() >= count || !entries.failures.is_empty()
+            })
+    }
+
+    /// Blocks until there are `count` entries or a failure. It gives [`Error::TimedOut`], or
+    /// [`Error::Interrupted`] after [`CompletionQueue::signal`] or a signal handler.
+    pub fn wait(&self, count: usize, timeout: Option<Duration>) -> Result {
+        self.drivers.wait(timeout, || self.signalled.load(SeqCst) || self.holds(count))?;
+        if !self.holds(count) && self.signalled.swap(false, SeqCst) {
+            return Err(Error::Interrupted);
+        }
+        Ok(())
+    }
+
+    /// Ends one wait, now or the next that would block.
+    pub fn signal(&self) -> Result {
+        self.signalled.store(true, SeqCst);
+        self.drivers.sleeper().map(|sleeper| sleeper.signal())
+    }
+
+    /// The descriptor to block on after [`CompletionQueue::try_wait`]. The queue owns it.
+    pub fn wait_fd(&self) -> Result<RawFd> {
+        self.drivers.sleeper().map(|sleeper| sleeper.descriptor())
+    }
+
+    /// Prepares to block. [`Error::Again`] means that the caller must read the queue first.
+    pub fn try_wait(&self) -> Result {
+        self.progress();
+        let armed = self.drivers.arm(|| self.holds(1))?;
+        if self.signalled.swap(false, SeqCst) || !armed { Err(Error::Again) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,76 @@
+//! What an endpoint is opened with, and the variables that have a say in it.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use selvedge_process::settings;
+use selvedge_transport::{Carrier, Settings};
+
+use crate::{Name, Options};
+
+const PEER_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The ways in which an endpoint may reach its peers.
+#[derive(Default)]
+pub struct Transports {
+    /// Shared memory, for peers on this host.
+    pub shm: bool,
+    /// What to prefer to TCP, best first.
+    pub carriers: Vec<Box<dyn Carrier>>,
+    /// TCP.
+    pub tcp: bool,
+}
+
+impl Transports {
+    /// Whether `SELVEDGE_TRANSPORTS` lets the combined provider use the transport `name`.
+    pub fn is_allowed(name: &str) -> bool {
+        let parse = |list: &str| {
+            let names: Vec<_> = list.trim_start_matches('^').split(',').map(str::trim).collect();
+            let known = names.iter().all(|name| ["shm", "tcp", "verbs", "vendor"].contains(name));
+            known.then(|| names.contains(&name) != list.starts_with('^'))
+        };
+        let expected = "a list of shm, tcp, verbs and vendor, after ^ to leave them out";
+        settings::parsed("SELVEDGE_TRANSPORTS", expected, parse).unwrap_or(true)
+    }
+}
+
+/// How to open an endpoint.
+pub struct Config {
+    /// Where to listen. Port 0 takes any free port.
+    pub name: Name,
+    /// False for a connected endpoint, whose one link is adopted.
+    pub listen: bool,
+    /// The ports to choose from when the name has none.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// How peers are reached.
+    pub transports: Transports,
+    /// What a peer must prove that it has. If it is empty, `SELVEDGE_AUTH_KEY` is used.
+    pub auth_key: Vec<u8>,
+    /// The rest.
+    pub options: Options,
+}
+
+impl Config {
+    /// Listens at `name`, with the default options.
+    pub fn new(name: Name, transports: Transports) -> Self {
+        let options = Options::default();
+        Self { name, listen: true, ports: None, transports, auth_key: Vec::new(), options }
+    }
+
+    /// Also gives the transports' names.
+    pub(super) fn into_settings(self) -> (Settings, Vec<&'static str>) {
+        let Self { name, listen, ports, transports, auth_key: mut key, .. } = self;
+        let Transports { shm, carriers, tcp } = transports;
+        let carried = carriers.iter().map(|carrier| carrier.traits().name);
+        let names =
+            shm.then_some("shm").into_iter().chain(carried).chain(tcp.then_some("tcp")).collect();
+        if key.is_empty() {
+            key = std::env::var_os("SELVEDGE_AUTH_KEY").unwrap_or_default().into_encoded_bytes();
+        }
+        let seconds =
+            |text: &str| text.parse().ok().filter(|seconds| (1..=86_400).contains(seconds));
+        let peer_timeout = settings::parsed("SELVEDGE_PEER_TIMEOUT", "1 to 86400 seconds", seconds)
+            .map_or(PEER_TIMEOUT, Duration::from_secs);
+        (Settings { name, listen, ports, shm, tcp, carriers, key, peer_timeout }, names)
+    }
+}

@@ -1,0 +1,104 @@
+//! A worker under its lock, and everything that calls back into it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use selvedge_process::Lock;
+use selvedge_process::service::{Client, TICK};
+use selvedge_transport::Transport;
+
+use crate::completion::run_due_actions;
+use crate::receive::{Holder, Matched};
+use crate::region::Revoke;
+use crate::worker::Worker;
+use crate::{Error, Progress, Result, Sleeper};
+
+pub(super) struct Core<T> {
+    /// The service thread has news for whoever holds the lock.
+    stirred: AtomicBool,
+    /// Empty once the endpoint has closed, whoever still holds the core.
+    worker: Lock<Option<Worker<T>>>,
+}
+
+impl<T: Transport> Core<T> {
+    pub fn new(worker: Worker<T>) -> Self {
+        Self { stirred: AtomicBool::new(false), worker: Lock::new(Some(worker)) }
+    }
+
+    #[inline(always)]
+    pub fn with<R>(&self, work: impl FnOnce(&mut Worker<T>) -> R) -> Result<R> {
+        let result = work(self.worker.lock()?.as_mut().ok_or(Error::State)?);
+        run_due_actions();
+        Ok(result)
+    }
+
+    pub fn close(&self) {
+        if let Ok(mut worker) = self.worker.lock() {
+            worker.iter_mut().for_each(Worker::close);
+            *worker = None;
+        }
+        run_due_actions();
+    }
+}
+
+impl<T: Transport + Send> Progress for Core<T> {
+    fn progress(&self) -> bool {
+        let Ok(mut worker) = self.worker.lock() else { return false };
+        let Some(worker) = worker.as_mut() else { return false };
+        if self.stirred.load(Relaxed) {
+            self.stirred.store(false, Relaxed);
+            worker.transport.stir();
+        }
+        worker.progress()
+    }
+
+    fn arm(&self, sleeper: &Arc<Sleeper>) -> bool {
+        self.worker.lock().is_ok_and(|mut worker| worker.as_mut().is_none_or(|w| w.arm(sleeper)))
+    }
+
+    fn forget(&self, sleeper: &Arc<Sleeper>) {
+        if let Ok(mut worker) = self.worker.lock() {
+            worker.iter_mut().for_each(|worker| worker.forget(sleeper));
+        }
+    }
+}
+
+impl<T: Transport + Send> Client for Core<T> {
+    fn visit(&self, stirred: bool) -> Option<Duration> {
+        let Some(mut worker) = self.worker.try_lock() else {
+            self.stirred.fetch_or(stirred, Relaxed);
+            return Some(TICK / 4);
+        };
+        let again = worker.as_mut()?.visit();
+        drop(worker);
+        run_due_actions();
+        again
+    }
+
+    fn exiting(&self) {
+        if let Ok(mut worker) = self.worker.lock()
+            && let Some(worker) = worker.as_mut()
+        {
+            worker.linger();
+            worker.report();
+        }
+    }
+}
+
+impl<T: Transport + Send> Holder for Core<T> {
+    fn deliver(&self, token: u32, matched: Option<Matched>) -> Option<Matched> {
+        let Ok(mut worker) = self.worker.lock() else { return matched };
+        let Some(worker) = worker.as_mut() else { return matched };
+        let returned = worker.deliver(token, matched);
+        worker.note_unattended_work();
+        returned
+    }
+}
+
+impl<T: Transport + Send> Revoke for Core<T> {
+    fn revoke(&self, key: u64) {
+        let _ = self.with(|worker| worker.revoke(key));
+    }
+}

@@ -1,0 +1,126 @@
+//! Endpoints: the handle that programs hold, around a worker and its lock.
+
+mod config;
+mod core;
+mod sender;
+
+use std::sync::{Arc, Weak};
+
+pub use config::{Config, Transports};
+use selvedge_process::{Descriptor, Lock};
+use selvedge_transport::{Network, Transport};
+pub use sender::Sender;
+
+use self::core::Core;
+use crate::worker::Worker;
+use crate::{
+    AddressVector, Attachment, Domain, Error, Name, Options, Progress, Receiver, Result, Sinks,
+    Watcher,
+};
+
+/// One name on the network. Dropping it flushes what was injected, and ends everything else in flight
+/// without a completion; nothing touches the program's buffers after that.
+pub struct Endpoint<T: Transport + Send + 'static = Network> {
+    core: Arc<Core<T>>,
+    /// Each receive context's hold on its queue and counters.
+    attachments: Lock<Vec<(u16, Vec<Attachment>)>>,
+}
+
+impl Endpoint {
+    /// Takes a name. Peers that dial it wait until [`Endpoint::enable`].
+    pub fn open(domain: &Arc<Domain>, config: Config) -> Result<Self> {
+        let (options, listens) = (config.options, config.listen);
+        let (settings, transports) = config.into_settings();
+        let endpoint = Self::over(Network::open(settings)?, domain, options, &transports);
+        if !listens {
+            endpoint.core.with(Worker::await_connection)?;
+        }
+        Ok(endpoint)
+    }
+
+    /// Where peers reach it.
+    pub fn name(&self) -> Result<Name> {
+        self.core.with(|worker| worker.transport.name().clone())
+    }
+
+    /// Takes another name. It must not be enabled yet.
+    pub fn rename(&self, name: Name) -> Result {
+        self.core.with(|worker| match worker.is_enabled() {
+            true => Err(Error::State),
+            false => Ok(worker.transport.rename(name)?),
+        })?
+    }
+
+    /// Makes a connected TCP socket the one link of an enabled endpoint that does not listen. The
+    /// other end must do the same, with `dialled` the other way. Sends go to it whatever their address.
+    pub fn adopt(&self, socket: Descriptor, dialled: bool, watcher: Watcher) -> Result {
+        let peer = rustix::net::getpeername(&socket).map_err(std::io::Error::from)?;
+        let peer = peer.and_then(|peer| peer.try_into().ok()).ok_or(Error::NotConnected)?;
+        self.core.with(|worker| {
+            worker.is_enabled().then_some(()).ok_or(Error::State)?;
+            worker.disconnect();
+            let link = worker.transport.adopt(socket, dialled);
+            worker.connect(link, Name::Ip(peer), watcher);
+            Ok(())
+        })?
+    }
+}
+
+impl<T: Transport + Send + 'static> Endpoint<T> {
+    /// An endpoint over any transport. `transports` names the lines of its statistics.
+    pub fn over(
+        transport: T,
+        domain: &Arc<Domain>,
+        options: Options,
+        transports: &[&'static str],
+    ) -> Self {
+        let core = Arc::new_cyclic(|core| {
+            Core::new(Worker::new(transport, domain.clone(), options, core.clone(), transports))
+        });
+        Self { core, attachments: Lock::default() }
+    }
+
+    /// Starts to answer peers and to accept operations. `addresses` is what an [`crate::Address`] means.
+    pub fn enable(&self, addresses: Arc<AddressVector>) -> Result {
+        let client: Weak<Core<T>> = Arc::downgrade(&self.core);
+        self.core.with(|worker| worker.enable(addresses, client))?
+    }
+
+    /// Has `receiver` take the messages for context `index`, and report them to `sinks`.
+    pub fn add_receiver(&self, index: u16, receiver: &Arc<Receiver>, sinks: Sinks) -> Result {
+        let attachments = sinks.attach(&self.driver())?;
+        self.core.with(|worker| worker.add_receiver(index, receiver, sinks))??;
+        self.attachments.lock()?.push((index, attachments));
+        Ok(())
+    }
+
+    /// Undoes [`Endpoint::add_receiver`]. Nothing that comes by this endpoint touches the receiver's
+    /// buffers afterwards.
+    pub fn remove_receiver(&self, index: u16) -> Result {
+        self.core.with(|worker| worker.remove_receiver(index))?;
+        self.attachments.lock()?.retain(|(other, _)| *other != index);
+        Ok(())
+    }
+
+    /// Flushes what was injected, then ends an adopted link and cancels what is still on it.
+    pub fn disconnect(&self) -> Result {
+        self.core.with(|worker| {
+            worker.linger();
+            worker.disconnect();
+        })
+    }
+
+    /// What drives it, for attaching to a queue or counter that it does not report to.
+    pub fn driver(&self) -> Arc<dyn Progress> {
+        self.core.clone()
+    }
+}
+
+impl<T: Transport + Send + 'static> Drop for Endpoint<T> {
+    fn drop(&mut self) {
+        if let Ok(mut attachments) = self.attachments.lock() {
+            attachments.clear();
+        }
+        self.core.close();
+    }
+}

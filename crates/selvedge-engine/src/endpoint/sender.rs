@@ -1,0 +1,87 @@
+//! Transmit contexts.
+
+use std::sync::Arc;
+
+use selvedge_memory::Source;
+use selvedge_transport::{Network, Transport};
+
+use super::core::Core;
+use crate::worker::Payload;
+use crate::{
+    Address, Atomic, Attachment, Endpoint, Error, INJECT_SIZE, Result, Rma, Send, Sinks, flags,
+};
+
+/// Starts operations on an endpoint, and has them reported to its own sinks.
+///
+/// An operation that is accepted gets exactly one result. [`Error::Again`] means that the peer is too
+/// far behind, and that nothing was done.
+pub struct Sender<T: Transport + std::marker::Send + 'static = Network> {
+    core: Arc<Core<T>>,
+    key: u32,
+    attachments: Vec<Attachment>,
+}
+
+impl<T: Transport + std::marker::Send + 'static> Sender<T> {
+    /// Drop it after its endpoint, if that is closing too: see [`Sender::drop`].
+    pub fn new(endpoint: &Endpoint<T>, sinks: Sinks) -> Result<Self> {
+        let attachments = sinks.attach(&endpoint.driver())?;
+        let key = endpoint.core.with(|worker| worker.senders.insert(sinks))? as u32;
+        Ok(Self { core: endpoint.core.clone(), key, attachments })
+    }
+
+    /// Sends a copy of `bytes`, with no completion. It heeds `TAGGED` and `REMOTE_CQ_DATA`.
+    #[inline(always)]
+    pub fn inject(
+        &self,
+        bytes: Source<'_>,
+        to: Address,
+        tag: u64,
+        data: u64,
+        flags: u64,
+    ) -> Result {
+        if bytes.len() > INJECT_SIZE {
+            return Err(Error::TooLong);
+        }
+        let asked = flags & (flags::TAGGED | flags::REMOTE_CQ_DATA) | flags::SILENT;
+        self.core.with(
+            #[inline(always)]
+            |worker| worker.send(self.key, Payload::Passing(bytes), (to, tag, data), 0, asked),
+        )?
+    }
+
+    /// Sends a message.
+    #[inline(always)]
+    pub fn send(&self, send: &Send) -> Result {
+        let &Send { ref buffer, to, tag, data, context, flags } = send;
+        if flags & flags::INJECT != 0 && buffer.len() > INJECT_SIZE {
+            return Err(Error::TooLong);
+        }
+        self.core.with(
+            #[inline(always)]
+            |worker| worker.send(self.key, Payload::Lent(buffer), (to, tag, data), context, flags),
+        )?
+    }
+
+    /// Writes a peer's memory.
+    pub fn write(&self, rma: &Rma<'_>) -> Result {
+        self.core.with(|worker| worker.write(self.key, rma))?
+    }
+
+    /// Reads a peer's memory.
+    pub fn read(&self, rma: &Rma<'_>) -> Result {
+        self.core.with(|worker| worker.read(self.key, rma))?
+    }
+
+    /// Updates a peer's memory.
+    pub fn atomic(&self, atomic: &Atomic<'_>) -> Result {
+        self.core.with(|worker| worker.atomic(self.key, atomic))?
+    }
+}
+
+impl<T: Transport + std::marker::Send + 'static> Drop for Sender<T> {
+    /// Nothing touches its buffers afterwards. If one is still in use, that costs the link it is on.
+    fn drop(&mut self) {
+        self.attachments.clear();
+        let _ = self.core.with(|worker| worker.remove_sender(self.key));
+    }
+}

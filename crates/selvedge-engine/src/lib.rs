@@ -1,0 +1,39 @@
+//! One implementation of messages, RMA and atomics, over any transport.
+//!
+//! An [`Endpoint`] owns a *worker*, which holds its links and everything in flight on them. A
+//! [`Sender`] starts operations there. A [`Receiver`] holds posted receives and unexpected messages,
+//! and may serve several endpoints. Results go to [`Sinks`]: a [`CompletionQueue`] and [`Counter`]s,
+//! and reading one of those drives the endpoints that report to it.
+//!
+//! Every object may be used from any thread. Locks are taken in this order: a queue's or counter's
+//! drivers, a worker, a receiver, an address vector or a domain, a queue's entries.
+//!
+//! This crate is the inside of Selvedge and may change at any time. Programs use `selvedge`.
+
+#![forbid(unsafe_code)]
+
+mod address;
+mod bytes;
+mod completion;
+mod endpoint;
+mod error;
+mod operation;
+mod receive;
+mod region;
+mod worker;
+
+pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};
+pub use completion::{
+    Attachment, Completion, CompletionQueue, Counter, Failure, Progress, Sinks, Sleeper,
+};
+pub use endpoint::{Config, Endpoint, Sender, Transports};
+pub use error::{Error, Result};
+pub use operation::{Atomic, INJECT_SIZE, MAX_ATOMIC_BYTES, Receive, Rma, Send, flags};
+pub use receive::Receiver;
+pub use region::{Domain, Region};
+pub use selvedge_memory::{Buffer, Segment, Source};
+pub use selvedge_protocol::Name;
+pub use selvedge_protocol::atomic::{Datatype, Operation};
+pub use selvedge_protocol::frame::Span;
+pub use selvedge_transport::{Carrier, Fault};
+pub use worker::{Options, Watcher};

@@ -1,0 +1,64 @@
+//! A receive and its message, from the match until the completion.
+
+use std::sync::Arc;
+
+use selvedge_memory::Buffer;
+use selvedge_protocol::frame::flag;
+use selvedge_protocol::matching::Label;
+
+use crate::{ANY, Address, Completion, Sinks, flags};
+
+#[inline(always)]
+pub(super) fn kind_of(tagged: bool) -> u64 {
+    flags::RECV | if tagged { flags::TAGGED } else { flags::MSG }
+}
+
+/// What is known of a message apart from its bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Envelope {
+    pub label: Label,
+    pub len: usize,
+    pub data: u64,
+    /// The frame's flags.
+    pub flags: u8,
+}
+
+impl Envelope {
+    #[inline(always)]
+    pub fn is_tagged(&self) -> bool {
+        self.flags & flag::TAGGED != 0
+    }
+
+    #[inline(always)]
+    pub fn completion(&self, context: usize, source: Option<Address>) -> Completion {
+        let has_data = if self.flags & flag::DATA != 0 { flags::REMOTE_CQ_DATA } else { 0 };
+        Completion {
+            context,
+            flags: kind_of(self.is_tagged()) | has_data,
+            len: self.len,
+            buf: 0,
+            data: self.data,
+            tag: self.label.tag,
+            source: source.unwrap_or(ANY),
+        }
+    }
+}
+
+pub(crate) struct Matched {
+    /// For a multi-receive, this message's part.
+    pub buffer: Buffer,
+    pub envelope: Envelope,
+    pub context: usize,
+    pub flags: u64,
+    /// The multi-receive buffer that it is part of.
+    pub share: Option<u32>,
+    pub sinks: Option<Arc<Sinks>>,
+}
+
+impl Matched {
+    /// How many of the message's bytes there is room for.
+    #[inline(always)]
+    pub fn wanted(&self) -> usize {
+        self.envelope.len.min(self.buffer.len())
+    }
+}

@@ -1,0 +1,200 @@
+//! Receive contexts: posted receives on one side, unexpected messages on the other.
+//!
+//! A receiver holds short and whole messages itself. One that is still arriving, or whose bytes are
+//! with its sender, is *held* by the worker that it came to, and the receiver keeps only its place.
+
+mod matched;
+mod state;
+
+use std::sync::Arc;
+
+pub(crate) use matched::{Envelope, Matched};
+use selvedge_process::Lock;
+use selvedge_protocol::matching::{Label, Pattern};
+pub(crate) use state::{Body, Member, Message, State, Waiting};
+
+use crate::completion::run_due_actions;
+use crate::{Completion, Error, Failure, Receive, Result, Sinks, flags};
+
+/// An endpoint that holds messages for a receiver.
+pub(crate) trait Holder: Send + Sync {
+    /// Gives the held message `token` to a receive, or with none discards it. If the endpoint has
+    /// closed, the receive comes back.
+    fn deliver(&self, token: u32, matched: Option<Matched>) -> Option<Matched>;
+}
+
+/// A receive context. It may be added to several endpoints, and takes receives before it has any.
+pub struct Receiver {
+    pub(crate) state: Lock<State>,
+}
+
+impl Receiver {
+    /// `sinks` gets what belongs to no one endpoint: peeks and cancellations. If it has no queue,
+    /// those go to the first endpoint's.
+    pub fn new(sinks: Sinks) -> Arc<Self> {
+        Arc::new(Self { state: Lock::new(State::new(sinks)) })
+    }
+
+    /// A multi-receive buffer posted from now on is given back once it has less room than this.
+    pub fn set_min_multi_receive(&self, bytes: usize) -> Result {
+        self.state.lock()?.min_multi_receive = bytes;
+        Ok(())
+    }
+
+    /// See [`Receiver::set_min_multi_receive`].
+    pub fn min_multi_receive(&self) -> Result<usize> {
+        Ok(self.state.lock()?.min_multi_receive)
+    }
+
+    /// Posts a receive, or with `PEEK` or `CLAIM` looks for a message that has already come.
+    #[inline(always)]
+    pub fn post(&self, receive: &Receive) -> Result {
+        const SPECIAL: u64 = flags::MULTI_RECV | flags::PEEK | flags::CLAIM | flags::DISCARD;
+        let mut state = self.state.lock()?;
+        let pattern = state.pattern(receive)?;
+        let queues = state.queues(receive.flags & flags::TAGGED != 0);
+        if receive.flags & SPECIAL == 0 && queues.unexpected.is_empty() {
+            queues.posted.push(pattern, Waiting::new(receive, None));
+            return Ok(());
+        }
+        drop(state);
+        self.post_reporting(*receive, None)
+    }
+
+    /// As [`Receiver::post`], and with `sinks` the result goes there instead.
+    #[inline(never)]
+    pub fn post_reporting(&self, receive: Receive, sinks: Option<Arc<Sinks>>) -> Result {
+        let result = match receive.flags & (flags::PEEK | flags::CLAIM | flags::DISCARD) {
+            0 => self.seek_or_wait(&receive, sinks),
+            _ if receive.flags & flags::MULTI_RECV != 0 => Err(Error::Flags),
+            flags::DISCARD => Err(Error::Flags),
+            special if special & flags::PEEK != 0 => self.peek(&receive),
+            _ => self.collect_claimed(&receive, sinks),
+        };
+        run_due_actions();
+        result
+    }
+
+    fn seek_or_wait(&self, receive: &Receive, sinks: Option<Arc<Sinks>>) -> Result {
+        let mut state = self.state.lock()?;
+        let (pattern, tagged) = (state.pattern(receive)?, receive.flags & flags::TAGGED != 0);
+        let mut waiting = Waiting::new(receive, sinks);
+        if receive.flags & flags::MULTI_RECV != 0 {
+            waiting.share = Some(state.open_share());
+        }
+        // Held messages are handed over with the lock released. No other receive can have come between
+        // for this thread, and no order is promised between threads.
+        while let Some((label, message)) = state.take_unexpected(tagged, &pattern) {
+            let (matched, has_room) = state.carve(&mut waiting, message.envelope(label));
+            if let Some((holder, token, matched)) = state.consume(message, Some(matched)) {
+                drop(state);
+                self.hand_over(holder, token, matched);
+                if !has_room {
+                    return Ok(());
+                }
+                state = self.state.lock()?;
+            } else if !has_room {
+                return Ok(());
+            }
+        }
+        state.queues(tagged).posted.push(pattern, waiting);
+        Ok(())
+    }
+
+    fn hand_over(&self, holder: Option<Arc<dyn Holder>>, token: u32, matched: Option<Matched>) {
+        let returned = match holder {
+            Some(holder) => holder.deliver(token, matched),
+            None => matched,
+        };
+        if let (Some(matched), Ok(mut state)) = (returned, self.state.lock()) {
+            state.finish(None, matched, Err(Error::Cancelled));
+        }
+    }
+
+    fn peek(&self, receive: &Receive) -> Result {
+        let mut state = self.state.lock()?;
+        let (pattern, tagged) = (state.pattern(receive)?, receive.flags & flags::TAGGED != 0);
+        let claims = receive.flags & (flags::CLAIM | flags::DISCARD) == flags::CLAIM;
+        if claims && state.claimed.contains_key(&receive.context) {
+            return Err(Error::Flags);
+        }
+        let unexpected = &mut state.queues(tagged).unexpected;
+        let Some(slot) = unexpected.find(&pattern) else {
+            state.refuse(receive, &pattern);
+            return Ok(());
+        };
+        let found =
+            unexpected.get(slot).map(|(label, message)| (message.envelope(*label), message.member));
+        let taken = receive.flags & (flags::CLAIM | flags::DISCARD) != 0;
+        let taken = taken.then(|| unexpected.remove(slot)).flatten();
+        if let Some((envelope, member)) = found {
+            state.describe(receive, &envelope, member);
+        }
+        match taken {
+            Some(entry) if claims => drop(state.claimed.insert(receive.context, entry)),
+            Some((_, message)) => {
+                if let Some((holder, token, _)) = state.consume(message, None) {
+                    drop(state);
+                    self.hand_over(holder, token, None);
+                }
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// A claimed message is found by its context alone: callers do not repeat its source or tag.
+    fn collect_claimed(&self, receive: &Receive, sinks: Option<Arc<Sinks>>) -> Result {
+        let mut state = self.state.lock()?;
+        let (label, message): (Label, Message) =
+            state.claimed.remove(&receive.context).ok_or(Error::NoMessage)?;
+        let envelope = message.envelope(label);
+        let matched = if receive.flags & flags::DISCARD == 0 {
+            Some(state.carve(&mut Waiting::new(receive, sinks), envelope).0)
+        } else {
+            state.describe(receive, &envelope, message.member);
+            None
+        };
+        if let Some((holder, token, matched)) = state.consume(message, matched) {
+            drop(state);
+            self.hand_over(holder, token, matched);
+        }
+        Ok(())
+    }
+
+    /// Fails the oldest waiting receive that has this context, or gives [`Error::NoMessage`].
+    pub fn cancel(&self, context: usize) -> Result {
+        let found = self.state.lock()?.cancel(Some(context));
+        run_due_actions();
+        if found { Ok(()) } else { Err(Error::NoMessage) }
+    }
+
+    /// Fails every waiting receive.
+    pub fn cancel_all(&self) -> Result {
+        let mut state = self.state.lock()?;
+        while state.cancel(None) {}
+        drop(state);
+        run_due_actions();
+        Ok(())
+    }
+}
+
+impl State {
+    /// Reports a peek that found nothing. Peeks move no counter.
+    fn refuse(&self, receive: &Receive, pattern: &Pattern) {
+        let kind = matched::kind_of(receive.flags & flags::TAGGED != 0);
+        let completion = Completion { tag: pattern.tag, ..Completion::new(receive.context, kind) };
+        if let Some(queue) = &self.sinks(None).queue {
+            queue.push_failure(Failure::new(completion, Error::NoMessage));
+        }
+    }
+
+    /// Reports what a peek or a discard found, whether or not it asked: that is all that it is for.
+    fn describe(&self, receive: &Receive, envelope: &Envelope, member: u32) {
+        let source = self.member(member).and_then(|member| member.source_of(envelope.label.source));
+        let completion = envelope.completion(receive.context, source);
+        if let Some(queue) = &self.sinks(Some(member)).queue {
+            queue.push(completion);
+        }
+    }
+}

@@ -1,0 +1,342 @@
+//! What a receiver's lock guards.
+
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+use selvedge_memory::Buffer;
+use selvedge_protocol::credit::{BYTE_BUDGET, FREE_BYTES, MESSAGE_CEILING};
+use selvedge_protocol::matching::{Label, Pattern, Posted, Slot, Unexpected};
+use selvedge_protocol::{Fingerprint, Name};
+use slab::Slab;
+
+use super::matched::kind_of;
+use super::{Envelope, Holder, Matched};
+use crate::address::Memo;
+use crate::bytes::{Bytes, Spares};
+use crate::{
+    ANY, Address, AddressVector, Completion, Error, Failure, Receive, Result, Sinks, flags,
+};
+
+/// A posted receive.
+pub(crate) struct Waiting {
+    /// For a multi-receive, what is left of it.
+    pub buffer: Buffer,
+    pub context: usize,
+    pub flags: u64,
+    pub share: Option<u32>,
+    pub sinks: Option<Arc<Sinks>>,
+}
+
+impl Waiting {
+    #[inline(always)]
+    pub fn new(receive: &Receive, sinks: Option<Arc<Sinks>>) -> Self {
+        let &Receive { buffer, context, flags, .. } = receive;
+        Self { buffer, context, flags, share: None, sinks }
+    }
+}
+
+/// An unexpected message.
+pub(crate) struct Message {
+    pub data: u64,
+    pub member: u32,
+    pub flags: u8,
+    pub body: Body,
+}
+
+pub(crate) enum Body {
+    Whole(Bytes),
+    /// The member's worker has it, and holds `cost` bytes for it.
+    Held {
+        token: u32,
+        len: usize,
+        cost: usize,
+    },
+}
+
+impl Message {
+    pub fn envelope(&self, label: Label) -> Envelope {
+        let len = match &self.body {
+            Body::Whole(bytes) => bytes.len(),
+            Body::Held { len, .. } => *len,
+        };
+        Envelope { label, len, data: self.data, flags: self.flags }
+    }
+
+    fn cost(&self) -> usize {
+        match &self.body {
+            Body::Whole(bytes) if bytes.len() > FREE_BYTES => bytes.len(),
+            Body::Whole(_) => 0,
+            Body::Held { cost, .. } => *cost,
+        }
+    }
+}
+
+/// One endpoint's use of a receiver.
+#[derive(Clone)]
+pub(crate) struct Member {
+    pub sinks: Sinks,
+    pub holder: Weak<dyn Holder>,
+    /// Present if completions report their source.
+    pub sources: Option<Arc<AddressVector>>,
+}
+
+impl Member {
+    #[inline(always)]
+    pub fn source_of(&self, source: Fingerprint) -> Option<Address> {
+        self.sources.as_ref()?.source_of(source)
+    }
+}
+
+/// A multi-receive buffer. Whichever of its messages ends last says that it is free.
+struct Share {
+    min_room: usize,
+    unfinished: usize,
+    full: bool,
+    cancellation: Option<(Failure, Option<Arc<Sinks>>)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Queues {
+    pub posted: Posted<Waiting>,
+    pub unexpected: Unexpected<Message>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// Untagged, then tagged.
+    queues: [Queues; 2],
+    /// What directed receives name their source by.
+    pub addresses: Option<Arc<AddressVector>>,
+    fingerprints: Memo<Fingerprint>,
+    pub claimed: HashMap<usize, (Label, Message)>,
+    shares: Slab<Share>,
+    pub members: Slab<Member>,
+    own_sinks: Sinks,
+    pub spares: Spares,
+    unexpected_bytes: usize,
+    pub min_multi_receive: usize,
+}
+
+impl State {
+    pub fn new(own_sinks: Sinks) -> Self {
+        Self { own_sinks, min_multi_receive: 16 << 10, ..Self::default() }
+    }
+
+    #[inline(always)]
+    pub fn queues(&mut self, tagged: bool) -> &mut Queues {
+        &mut self.queues[usize::from(tagged)]
+    }
+
+    pub fn member(&self, member: u32) -> Option<&Member> {
+        self.members.get(member as usize)
+    }
+
+    /// Where to report something that came by `member`.
+    pub fn sinks(&self, member: Option<u32>) -> &Sinks {
+        let fallback = || self.members.iter().next().filter(|_| self.own_sinks.queue.is_none());
+        let member = member.and_then(|member| self.member(member));
+        member.or_else(|| Some(fallback()?.1)).map_or(&self.own_sinks, |member| &member.sinks)
+    }
+
+    #[inline(always)]
+    pub fn pattern(&mut self, receive: &Receive) -> Result<Pattern> {
+        // A claim's source is not looked at, and some callers leave rubbish there.
+        let claim = receive.flags & (flags::PEEK | flags::CLAIM) == flags::CLAIM;
+        let source = match &self.addresses {
+            _ if receive.from == ANY || claim => None,
+            Some(vector)
+                if let Some(known) = self.fingerprints.get(receive.from, vector.version()) =>
+            {
+                Some(known)
+            }
+            _ => Some(self.look_up(receive.from)?),
+        };
+        let tagged = receive.flags & flags::TAGGED != 0;
+        let (tag, ignore) = if tagged { (receive.tag, receive.ignore) } else { (0, 0) };
+        Ok(Pattern { source, tag, ignore })
+    }
+
+    #[cold]
+    fn look_up(&mut self, from: Address) -> Result<Fingerprint> {
+        let vector = self.addresses.as_ref().ok_or(Error::UnknownAddress)?;
+        let version = vector.version();
+        let fingerprint = vector.lookup(from).ok_or(Error::UnknownAddress)?.fingerprint();
+        self.fingerprints.set(from, version, fingerprint);
+        Ok(fingerprint)
+    }
+
+    pub fn open_share(&mut self) -> u32 {
+        let min_room = self.min_multi_receive.max(1);
+        self.shares.insert(Share { min_room, unfinished: 0, full: false, cancellation: None })
+            as u32
+    }
+
+    /// Gives a message its buffer, and says whether the receive has room for more.
+    #[inline]
+    pub fn carve(&mut self, waiting: &mut Waiting, envelope: Envelope) -> (Matched, bool) {
+        carve(&mut self.shares, waiting, envelope)
+    }
+
+    /// Matches a message with the receive in `slot`, which is taken out if that uses it up.
+    pub fn take_posted(&mut self, slot: Slot, envelope: Envelope) -> Option<Matched> {
+        let posted = &mut self.queues[usize::from(envelope.is_tagged())].posted;
+        let (matched, has_room) = carve(&mut self.shares, posted.get_mut(slot)?, envelope);
+        if !has_room {
+            posted.remove(slot);
+        }
+        Some(matched)
+    }
+
+    pub fn add_unexpected(&mut self, label: Label, message: Message) {
+        self.unexpected_bytes += message.cost();
+        let tagged = message.envelope(label).is_tagged();
+        self.queues(tagged).unexpected.push(label, message);
+    }
+
+    #[inline]
+    pub fn take_unexpected(&mut self, tagged: bool, pattern: &Pattern) -> Option<(Label, Message)> {
+        let unexpected = &mut self.queues(tagged).unexpected;
+        unexpected.find(pattern).and_then(|slot| unexpected.remove(slot))
+    }
+
+    /// Takes out, oldest first, the unexpected messages that `wanted` picks. Claimed ones stay.
+    pub fn extract(&mut self, wanted: impl Fn(&Message) -> bool) -> Vec<(Label, Message)> {
+        let mut extracted = Vec::new();
+        for Queues { unexpected, .. } in &mut self.queues {
+            let picked = unexpected.iter().filter(|(_, message)| wanted(message));
+            let slots: Vec<_> = picked.map(|(slot, _)| slot).collect();
+            extracted.extend(slots.into_iter().filter_map(|slot| unexpected.remove(slot)));
+        }
+        self.unexpected_bytes -= extracted.iter().map(|(_, message)| message.cost()).sum::<usize>();
+        extracted
+    }
+
+    /// Forgets a member, and the messages that it held. Whole ones can still be received.
+    pub fn part_with(&mut self, member: u32) {
+        self.extract(|message| {
+            message.member == member && matches!(message.body, Body::Held { .. })
+        });
+        for (_, message) in self.claimed.values_mut().filter(|(_, m)| m.member == member) {
+            message.member = u32::MAX;
+        }
+        self.members.try_remove(member as usize);
+    }
+
+    pub fn is_over_budget(&self) -> bool {
+        self.unexpected_bytes >= BYTE_BUDGET
+    }
+
+    pub fn is_over_ceiling(&self) -> bool {
+        let queued: usize = self.queues.iter().map(|queues| queues.unexpected.len()).sum();
+        queued + self.claimed.len() >= MESSAGE_CEILING
+    }
+
+    /// Gives an unexpected message to a receive, or drops it. A held one is left to the caller, to hand
+    /// over once this lock is released.
+    #[expect(clippy::type_complexity, reason = "the arguments of one call")]
+    #[inline]
+    pub fn consume(
+        &mut self,
+        message: Message,
+        matched: Option<Matched>,
+    ) -> Option<(Option<Arc<dyn Holder>>, u32, Option<Matched>)> {
+        self.unexpected_bytes -= message.cost();
+        match message.body {
+            Body::Whole(bytes) => {
+                self.fill(message.member, matched, bytes);
+                None
+            }
+            Body::Held { token, .. } => {
+                let holder = self.member(message.member).and_then(|member| member.holder.upgrade());
+                Some((holder, token, matched))
+            }
+        }
+    }
+
+    /// Completes a receive with a whole message.
+    #[inline]
+    pub fn fill(&mut self, member: u32, matched: Option<Matched>, bytes: Bytes) {
+        if let Some(matched) = matched {
+            matched.buffer.write(0, bytes[..].into());
+            self.finish(Some(member), matched, Ok(None));
+        }
+        self.spares.give(bytes);
+    }
+
+    /// Reports a receive. A success may name a sender, to be reported if it is a stranger.
+    pub fn finish(&mut self, member: Option<u32>, matched: Matched, result: Result<Option<Name>>) {
+        let (Matched { envelope, context, .. }, mut asked) = (&matched, matched.flags);
+        let via = member.and_then(|member| self.member(member));
+        let source = via.and_then(|member| member.source_of(envelope.label.source));
+        let mut completion = envelope.completion(*context, source);
+        (completion.len, completion.buf) = (matched.wanted(), matched.buffer.address());
+        let mut cancellation = None;
+        if let Some(key) = matched.share.map(|share| share as usize) {
+            let share = &mut self.shares[key];
+            share.unfinished -= 1;
+            if share.full && share.unfinished == 0 {
+                cancellation = self.shares.remove(key).cancellation;
+                if cancellation.is_none() {
+                    completion.flags |= flags::MULTI_RECV;
+                    asked |= flags::COMPLETION;
+                }
+            }
+        }
+        let sinks = matched.sinks.as_deref().unwrap_or_else(|| self.sinks(member));
+        match (result, envelope.len - completion.len) {
+            (Err(error), _) => {
+                sinks.fail(Failure::new(Completion { len: 0, ..completion }, error), asked);
+            }
+            (Ok(_), overflow @ 1..) => {
+                sinks.fail(
+                    Failure { overflow, ..Failure::new(completion, Error::Truncated) },
+                    asked,
+                );
+            }
+            (Ok(source_name @ Some(_)), _) if source.is_none() => {
+                let error = Error::System(selvedge_ffi::FI_EADDRNOTAVAIL);
+                sinks.fail(Failure { source_name, ..Failure::new(completion, error) }, asked);
+            }
+            (Ok(_), _) => sinks.succeed(completion, asked),
+        }
+        if let Some((failure, sinks)) = cancellation {
+            sinks.as_deref().unwrap_or_else(|| self.sinks(None)).fail(failure, 0);
+        }
+    }
+
+    /// Cancels the oldest receive that has `context`, or with none the oldest of all.
+    pub fn cancel(&mut self, context: Option<usize>) -> bool {
+        let found = [true, false].into_iter().find_map(|tagged| {
+            let posted = &mut self.queues(tagged).posted;
+            let (slot, _) = posted.iter().find(|(_, w)| context.is_none_or(|c| c == w.context))?;
+            Some((kind_of(tagged), posted.remove(slot)?))
+        });
+        let Some((kind, waiting)) = found else { return false };
+        let completion = Completion::new(waiting.context, kind | waiting.flags & flags::MULTI_RECV);
+        let failure = Failure::new(completion, Error::Cancelled);
+        if let Some(key) = waiting.share.map(|share| share as usize) {
+            if self.shares[key].unfinished > 0 {
+                self.shares[key].full = true;
+                self.shares[key].cancellation = Some((failure, waiting.sinks));
+                return true;
+            }
+            self.shares.remove(key);
+        }
+        waiting.sinks.as_deref().unwrap_or_else(|| self.sinks(None)).fail(failure, 0);
+        true
+    }
+}
+
+#[inline]
+fn carve(shares: &mut Slab<Share>, waiting: &mut Waiting, envelope: Envelope) -> (Matched, bool) {
+    let &mut Waiting { mut buffer, context, flags, share, .. } = waiting;
+    let mut has_room = false;
+    if let Some(share) = share.map(|key| &mut shares[key as usize]) {
+        waiting.buffer = buffer.slice(envelope.len, usize::MAX);
+        buffer = buffer.slice(0, envelope.len.max(1));
+        has_room = waiting.buffer.len() >= share.min_room;
+        share.unfinished += 1;
+        share.full = !has_room;
+    }
+    (Matched { buffer, envelope, context, flags, share, sinks: waiting.sinks.clone() }, has_room)
+}

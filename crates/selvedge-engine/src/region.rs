@@ -1,0 +1,118 @@
+//! Registered memory, and the domain whose endpoints serve it.
+
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, OnceLock, Weak};
+
+use foldhash::HashMap;
+use selvedge_memory::Buffer;
+use selvedge_process::Lock;
+use selvedge_protocol::frame::Span;
+
+use crate::{Counter, Error, Result, flags};
+
+/// An endpoint that may be using a region.
+pub(crate) trait Revoke: Send + Sync {
+    /// Returns once nothing that came by this endpoint can touch the region.
+    fn revoke(&self, key: u64);
+}
+
+/// Memory that peers may reach.
+pub(crate) struct Exposed {
+    buffer: Buffer,
+    base: u64,
+    access: u64,
+    pub counter: OnceLock<Arc<Counter>>,
+}
+
+impl Exposed {
+    /// The memory that `span` names, if all of it is here and allows `access`.
+    #[inline]
+    pub fn resolve(&self, span: &Span, access: u64) -> Option<Buffer> {
+        let offset = span.address.checked_sub(self.base)?;
+        let inside = offset.checked_add(span.len)? <= self.buffer.len() as u64;
+        (inside && self.access & access == access)
+            .then(|| self.buffer.slice(offset as usize, span.len as usize))
+    }
+}
+
+struct Listing {
+    exposed: Arc<Exposed>,
+    /// The endpoints that have looked it up.
+    users: Vec<Weak<dyn Revoke>>,
+}
+
+/// A set of regions, each known to peers by a key.
+#[derive(Default)]
+pub struct Domain {
+    regions: Lock<HashMap<u64, Listing>>,
+    /// Held to update an element that the processor cannot update at one stroke.
+    pub(crate) wide_atomics: Lock<()>,
+}
+
+impl Domain {
+    /// One with no regions.
+    pub fn new() -> Arc<Self> {
+        Arc::default()
+    }
+
+    /// Lets peers reach `buffer` as `REMOTE_READ` and `REMOTE_WRITE` in `access` allow. They call its
+    /// first byte `base`. With no `key`, it gets one that cannot be guessed.
+    pub fn register(
+        self: &Arc<Self>,
+        buffer: Buffer,
+        base: u64,
+        access: u64,
+        key: Option<u64>,
+    ) -> Result<Region> {
+        let mut regions = self.regions.lock()?;
+        if access & (flags::REMOTE_READ | flags::REMOTE_WRITE) == 0 {
+            return Ok(Region { domain: self.clone(), key: key.unwrap_or(0), exposed: None });
+        }
+        // The top bit stays clear, because all ones means "no key" and some callers use signed keys.
+        let random = || selvedge_process::random().map(|bytes| u64::from_ne_bytes(bytes) >> 1);
+        let key = key.map_or_else(random, Ok)?;
+        let Entry::Vacant(place) = regions.entry(key) else { return Err(Error::KeyInUse) };
+        let exposed = Arc::new(Exposed { buffer, base, access, counter: OnceLock::new() });
+        place.insert(Listing { exposed: exposed.clone(), users: Vec::new() });
+        Ok(Region { domain: self.clone(), key, exposed: Some(exposed) })
+    }
+
+    /// `user` may keep the answer until it is told to revoke the key.
+    pub(crate) fn lend(&self, key: u64, user: &Weak<dyn Revoke>) -> Option<Arc<Exposed>> {
+        let mut regions = self.regions.lock().ok()?;
+        let listing = regions.get_mut(&key)?;
+        listing.users.retain(|user| user.strong_count() > 0);
+        listing.users.push(user.clone());
+        Some(listing.exposed.clone())
+    }
+}
+
+/// A registration. Once it has been dropped no peer touches the memory, and whatever was in flight
+/// fails at its initiator.
+pub struct Region {
+    domain: Arc<Domain>,
+    key: u64,
+    exposed: Option<Arc<Exposed>>,
+}
+
+impl Region {
+    /// What a peer names it by.
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+
+    /// Counts each remote write or atomic that changes the region. It takes one counter.
+    pub fn bind_counter(&self, counter: Arc<Counter>) -> Result {
+        let bind = |exposed: &Arc<Exposed>| exposed.counter.set(counter).map_err(|_| Error::State);
+        self.exposed.as_ref().map_or(Ok(()), bind)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        let unlist = |_| self.domain.regions.lock().ok()?.remove(&self.key);
+        if let Some(listing) = self.exposed.take().and_then(unlist) {
+            listing.users.iter().filter_map(Weak::upgrade).for_each(|user| user.revoke(self.key));
+        }
+    }
+}

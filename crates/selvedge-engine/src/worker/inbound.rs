@@ -1,0 +1,175 @@
+//! Taking frames off a link, which may give them in any number of pieces.
+
+use selvedge_memory::{Buffer, Target};
+use selvedge_protocol::frame::{Access, Header, Span, flag, kind};
+use selvedge_transport::{Fault, LinkId, Offer, Transport};
+
+use super::Worker;
+use crate::bytes::Bytes;
+use crate::{Error, MAX_ATOMIC_BYTES, Result, flags};
+
+/// Room for the longest prefix, and for bytes that are being thrown away.
+pub(super) const SCRATCH: usize = 16 << 10;
+
+/// Where a link is in its stream of frames.
+pub(super) enum Cursor {
+    Between,
+    /// Collecting the part of a payload that says what to do with the rest.
+    Prefix {
+        header: Header,
+        bytes: Bytes,
+        have: usize,
+    },
+    /// `left` more bytes are for this arrival.
+    Arrival {
+        token: u32,
+        left: usize,
+    },
+    /// `left` more bytes are for this request, which they may end.
+    Reply {
+        token: u32,
+        left: usize,
+        last: bool,
+    },
+}
+
+/// How much of a frame's payload is prefix.
+fn prefix_len(header: &Header) -> Option<usize> {
+    let len = header.len as usize;
+    let spans = || Some(usize::from(Access::decode(header.tag)?.spans) * Span::LEN);
+    let (least, most) = match header.kind {
+        kind::ANNOUNCE => (8, Offer::MAX),
+        kind::WRITE if !header.has(flag::ANNOUNCED) => {
+            return spans().filter(|&spans| spans <= len);
+        }
+        kind::WRITE | kind::READ => (spans()?, Offer::MAX),
+        kind::ATOMIC => (spans()?, 2 * MAX_ATOMIC_BYTES),
+        _ => return None,
+    };
+    (least..=least + most).contains(&len).then_some(len)
+}
+
+/// Reads up to `most` bytes into `buffer` at `offset`.
+#[inline]
+pub(super) fn read_into(
+    transport: &mut impl Transport,
+    link: LinkId,
+    (buffer, offset): (&Buffer, usize),
+    most: usize,
+) -> usize {
+    let mut done = 0;
+    loop {
+        let target = buffer.target_at(offset + done).take(most - done);
+        if target.is_empty() {
+            return done;
+        }
+        let count = transport.read(link, target);
+        done += count;
+        if count < target.len() || done == most {
+            return done;
+        }
+    }
+}
+
+impl<T: Transport> Worker<T> {
+    /// Handles everything that a link gives. An error is the end of the link.
+    #[inline(always)]
+    pub(super) fn drain(&mut self, id: LinkId) -> Result<(), Fault> {
+        let Some(link) = self.links.get(id as usize).filter(|link| link.up) else { return Ok(()) };
+        let mut between = matches!(link.cursor, Cursor::Between) || self.resume(id)?;
+        while between && let Some(header) = self.transport.header(id) {
+            between = if header.kind == kind::MESSAGE {
+                self.hear_message(id, &header)?
+            } else {
+                self.hear(id, header)?
+            };
+        }
+        if self.links[id as usize].account.is_due() {
+            self.grant_credit(id);
+        }
+        Ok(())
+    }
+
+    /// Starts on any frame but a message, and says whether it is all done with.
+    #[inline(never)]
+    fn hear(&mut self, link: LinkId, header: Header) -> Result<bool, Fault> {
+        let left = header.len as usize;
+        match header.kind {
+            kind::DONE | kind::CLEAR | kind::CREDIT if left > 0 => return Err(Fault::Garbled),
+            kind::DONE => self.hear_done(link, &header)?,
+            kind::CLEAR => self.hear_clear(link, &header)?,
+            kind::CREDIT => self.links[link as usize].allowance.refill(&header),
+            kind::DATA => {
+                self.expect_data(link, &header)?;
+                return Ok(self.fill_arrival(link, header.id, left));
+            }
+            kind::REPLY => {
+                let request = self.awaited(link, header.id)?;
+                let (room, last) =
+                    (request.buffer.len() - request.received, header.has(flag::LAST));
+                let fits = if last { left == room } else { left <= room };
+                if request.kind & flags::READ == 0 || header.tag != request.received as u64 || !fits
+                {
+                    return Err(Fault::Garbled);
+                }
+                return Ok(self.fill_reply(link, header.id, left, last));
+            }
+            _ => {
+                let len = prefix_len(&header).ok_or(Fault::Garbled)?;
+                let bytes = self.spares.take(len).map_err(Self::shortage)?;
+                return self.fill_prefix(link, header, bytes, 0);
+            }
+        }
+        Ok(true)
+    }
+
+    pub(super) fn shortage(error: Error) -> Fault {
+        Fault::System(error.code())
+    }
+
+    /// Goes on with a frame, and says whether it is all done with.
+    #[inline(never)]
+    fn resume(&mut self, link: LinkId) -> Result<bool, Fault> {
+        match std::mem::replace(&mut self.links[link as usize].cursor, Cursor::Between) {
+            Cursor::Between => Ok(true),
+            Cursor::Prefix { header, bytes, have } => self.fill_prefix(link, header, bytes, have),
+            Cursor::Arrival { token, left } => Ok(self.fill_arrival(link, token, left)),
+            Cursor::Reply { token, left, last } => Ok(self.fill_reply(link, token, left, last)),
+        }
+    }
+
+    #[inline]
+    fn fill_prefix(
+        &mut self,
+        link: LinkId,
+        header: Header,
+        mut bytes: Bytes,
+        mut have: usize,
+    ) -> Result<bool, Fault> {
+        have += self.transport.read(link, Target::from(&mut bytes[have..]));
+        if have < bytes.len() {
+            self.links[link as usize].cursor = Cursor::Prefix { header, bytes, have };
+            return Ok(false);
+        }
+        let done = match header.kind {
+            kind::ANNOUNCE => self.hear_announcement(link, &header, &bytes).map(|()| true),
+            _ => self.serve(link, &header, &bytes),
+        };
+        self.spares.give(bytes);
+        done
+    }
+
+    #[inline]
+    fn fill_reply(&mut self, link: LinkId, token: u32, mut left: usize, last: bool) -> bool {
+        let request = &mut self.requests[token as usize];
+        let count = read_into(&mut self.transport, link, (&request.buffer, request.received), left);
+        request.received += count;
+        left -= count;
+        if left > 0 {
+            self.links[link as usize].cursor = Cursor::Reply { token, left, last };
+        } else if last {
+            self.complete(token, Ok(()));
+        }
+        left == 0
+    }
+}

@@ -1,0 +1,324 @@
+//! Matching messages as they come, and the credits that pace them.
+
+use std::sync::Arc;
+
+use selvedge_memory::Target;
+use selvedge_protocol::frame::{Header, Status, flag, word};
+use selvedge_protocol::matching::Label;
+use selvedge_transport::{Fault, LinkId, Transport};
+
+use super::arrival::{Arrival, Goal, Stage};
+use super::outbound::Then;
+use super::{Context, Worker};
+use crate::receive::{Body, Envelope, Member, Message};
+use crate::{CONTEXT_SHIFT, Error, Receiver, Result, Sinks};
+
+const CONTEXTS: usize = 1 << (64 - CONTEXT_SHIFT);
+/// A peer that leaves this many answers unread gets no more credit until it reads them.
+const MOST_PARCELS: usize = 8192;
+
+impl<T: Transport> Worker<T> {
+    #[inline(always)]
+    pub(super) fn context(&self, index: u16) -> Option<&Context> {
+        self.contexts.get(usize::from(index))?.as_ref()
+    }
+
+    /// Starts on a message that brings its bytes, and says whether it is all done with.
+    ///
+    /// The usual one goes straight from the link into a waiting receive, and leaves nothing behind.
+    #[inline(always)]
+    pub(super) fn hear_message(&mut self, id: LinkId, header: &Header) -> Result<bool, Fault> {
+        let link = &mut self.links[id as usize];
+        if !link.account.admit(header.len) {
+            return Err(Fault::Garbled);
+        }
+        link.counts.received += 1;
+        let (label, len) = (Label { source: link.source, tag: header.tag }, header.len as usize);
+        let envelope = Envelope { label, len, data: header.data, flags: header.flags };
+        'whole: {
+            let (matched, got) = if let Some(Some(context)) =
+                self.contexts.get(usize::from(header.context))
+                && !self.options.report_strangers
+                && let Ok(mut state) = context.receiver.state.lock()
+                && let posted = &mut state.queues(envelope.is_tagged()).posted
+                && let Some(slot) = posted.find(label)
+                && let Some(waiting) = posted.get_mut(slot)
+                && waiting.share.is_none() & waiting.sinks.is_none()
+                && let Some(target) = waiting.buffer.first_target(len)
+            {
+                let got = self.transport.read(id, target);
+                if got == len {
+                    let source = context.member.source_of(label.source);
+                    let mut completion = envelope.completion(waiting.context, source);
+                    completion.buf = waiting.buffer.address();
+                    context.member.sinks.succeed(completion, waiting.flags);
+                    posted.remove(slot);
+                    break 'whole;
+                }
+                (state.take_posted(slot, envelope).ok_or(Fault::Garbled)?, got)
+            } else {
+                return self.place_message(id, *header, envelope);
+            };
+            return Ok(self.go_on_with(id, *header, Goal::Receive(matched), got));
+        }
+        if header.has(flag::ACKNOWLEDGE) {
+            self.acknowledge(id, header.id);
+        }
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn acknowledge(&mut self, link: LinkId, id: u32) {
+        self.answer(link, id, Status::Done, Then::Nothing);
+    }
+
+    fn arrival_of(
+        &self,
+        link: LinkId,
+        header: &Header,
+        len: usize,
+        stage: Stage,
+        goal: Goal,
+    ) -> Arrival {
+        let answered = header.has(flag::ACKNOWLEDGE) || matches!(stage, Stage::Announced(_));
+        let name =
+            self.links[link as usize].name.as_ref().filter(|_| self.options.report_strangers);
+        Arrival {
+            answer: answered.then_some(header.id),
+            on_match: header.has(flag::ON_MATCH),
+            sender: name.cloned().map(Box::new),
+            ..Arrival::new(link, header, len, stage, goal)
+        }
+    }
+
+    /// Makes an arrival of a message of which `got` bytes are in place.
+    #[inline(never)]
+    fn go_on_with(&mut self, link: LinkId, header: Header, goal: Goal, got: usize) -> bool {
+        let len = header.len as usize;
+        let arrival = Arrival { got, ..self.arrival_of(link, &header, len, Stage::Attached, goal) };
+        let token = self.arrivals.insert(arrival) as u32;
+        self.fill_arrival(link, token, len - got)
+    }
+
+    /// Whether messages for `index` are kept. Those for a context that is not there yet are.
+    fn has_room_for(&mut self, index: u16) -> bool {
+        if self.context(index).is_none() && usize::from(index) < CONTEXTS && !self.is_closing() {
+            let _ = self.join(index, &Receiver::new(Sinks::default()), Sinks::default(), true);
+        }
+        self.context(index).is_some()
+    }
+
+    #[inline(never)]
+    fn place_message(
+        &mut self,
+        link: LinkId,
+        header: Header,
+        envelope: Envelope,
+    ) -> Result<bool, Fault> {
+        let mut got = 0;
+        let goal = if self.has_room_for(header.context)
+            && let Some(context) = &self.contexts[usize::from(header.context)]
+            && let Ok(mut state) = context.receiver.state.lock()
+        {
+            let slot = state.queues(envelope.is_tagged()).posted.find(envelope.label);
+            if let Some(matched) = slot.and_then(|slot| state.take_posted(slot, envelope)) {
+                Some(Goal::Receive(matched))
+            } else {
+                let len = envelope.len;
+                let mut bytes = state.spares.take(len).map_err(Self::shortage)?;
+                got = self.transport.read(link, Target::from(&mut bytes[..]));
+                let (body, goal) = if got == len
+                    && !header.has(flag::ON_MATCH)
+                    && !self.options.report_strangers
+                {
+                    (Body::Whole(bytes), None)
+                } else {
+                    let token = self.arrivals.vacant_key() as u32;
+                    (Body::Held { token, len, cost: len }, Some(Goal::Hold(bytes)))
+                };
+                let Envelope { label, data, flags, .. } = envelope;
+                state.add_unexpected(label, Message { data, member: context.key, flags, body });
+                if state.is_over_ceiling() {
+                    self.links[link as usize].account.withhold();
+                }
+                goal
+            }
+        } else {
+            Some(Goal::Discard(Status::Failed, Then::Nothing))
+        };
+        let Some(goal) = goal else {
+            if header.has(flag::ACKNOWLEDGE) {
+                self.acknowledge(link, header.id);
+            }
+            return Ok(true);
+        };
+        Ok(self.go_on_with(link, header, goal, got))
+    }
+
+    pub(super) fn hear_announcement(
+        &mut self,
+        id: LinkId,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<(), Fault> {
+        let link = &mut self.links[id as usize];
+        let len =
+            word(payload, 0).filter(|_| link.account.admit(0)).ok_or(Fault::Garbled)? as usize;
+        if len <= link.traits.eager_limit {
+            link.account.note_cramped();
+        }
+        link.counts.received += 1;
+        let label = Label { source: link.source, tag: header.tag };
+        let envelope = Envelope { label, len, data: header.data, flags: header.flags };
+        let goal = if self.has_room_for(header.context)
+            && let Some(context) = &self.contexts[usize::from(header.context)]
+            && let Ok(mut state) = context.receiver.state.lock()
+        {
+            let slot = state.queues(envelope.is_tagged()).posted.find(label);
+            slot.and_then(|slot| state.take_posted(slot, envelope))
+                .map(Goal::Receive)
+                .unwrap_or_else(|| {
+                    let body =
+                        Body::Held { token: self.arrivals.vacant_key() as u32, len, cost: 0 };
+                    let (data, flags) = (header.data, header.flags);
+                    state.add_unexpected(label, Message { data, member: context.key, flags, body });
+                    if state.is_over_ceiling() {
+                        self.links[id as usize].account.withhold();
+                    }
+                    Goal::Hold(Default::default())
+                })
+        } else {
+            Goal::Discard(Status::Failed, Then::Nothing)
+        };
+        let held = matches!(goal, Goal::Hold(_));
+        let stage = Stage::Announced(self.spares.join(&[&payload[8..]]));
+        let token = self.arrivals.insert(self.arrival_of(id, header, len, stage, goal)) as u32;
+        if !held {
+            self.fetch(token);
+        }
+        Ok(())
+    }
+
+    /// Whether any context is over its byte budget, and whether any is over its ceiling.
+    fn strain(&self) -> (bool, bool) {
+        let states = self.contexts.iter().flatten().filter_map(|c| c.receiver.state.lock().ok());
+        states.fold((false, false), |(budget, ceiling), state| {
+            (budget || state.is_over_budget(), ceiling || state.is_over_ceiling())
+        })
+    }
+
+    #[inline(never)]
+    pub(super) fn grant_credit(&mut self, link: LinkId) {
+        let strain = self.strain();
+        self.last_strain = (self.last_strain.0 || strain.0, self.last_strain.1 || strain.1);
+        if !self.grant_under(link, strain) && !self.links[link as usize].starved {
+            self.links[link as usize].starved = true;
+            self.starved.push(link);
+        }
+    }
+
+    /// Gives what credit can be given, and says whether that was all of it.
+    fn grant_under(&mut self, id: LinkId, (over_budget, over_ceiling): (bool, bool)) -> bool {
+        let link = &mut self.links[id as usize];
+        if link.parcels.len() > MOST_PARCELS {
+            return false;
+        }
+        if !over_ceiling {
+            link.account.relent();
+        }
+        if let Some(credit) = link.account.grant(over_budget, &mut self.window_pool) {
+            self.signal(id, credit, Then::Nothing);
+        }
+        !(over_budget || over_ceiling)
+    }
+
+    /// Receives may have made room since credit was kept back.
+    pub(super) fn relieve_starved(&mut self) {
+        if self.starved.is_empty() {
+            return;
+        }
+        let strain = self.strain();
+        if std::mem::replace(&mut self.last_strain, strain) == strain && strain != (false, false) {
+            return;
+        }
+        let mut starved = std::mem::take(&mut self.starved);
+        starved.retain(|&id| {
+            self.links[id as usize].starved = !self.grant_under(id, strain);
+            self.links[id as usize].starved
+        });
+        self.starved = starved;
+    }
+
+    /// Makes `receiver` the receive context `index`. It gets the messages that came for it early.
+    pub fn add_receiver(&mut self, index: u16, receiver: &Arc<Receiver>, sinks: Sinks) -> Result {
+        if usize::from(index) >= CONTEXTS || self.context(index).is_some_and(|c| !c.provisional) {
+            return Err(Error::State);
+        }
+        let mut early = Vec::new();
+        if let Some(context) = self.context(index) {
+            early = context.receiver.state.lock()?.extract(|_| true);
+        }
+        let key = self.join(index, receiver, sinks, false)?;
+        for (label, message) in early {
+            let (message, mut state) = (Message { member: key, ..message }, receiver.state.lock()?);
+            let envelope = message.envelope(label);
+            let slot = state.queues(envelope.is_tagged()).posted.find(label);
+            match (slot.and_then(|slot| state.take_posted(slot, envelope)), message.body) {
+                (None, body) => state.add_unexpected(label, Message { body, ..message }),
+                (matched, Body::Whole(bytes)) => state.fill(key, matched, bytes),
+                (matched, Body::Held { token, .. }) => {
+                    drop(state);
+                    self.deliver(token, matched);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn join(
+        &mut self,
+        index: u16,
+        receiver: &Arc<Receiver>,
+        sinks: Sinks,
+        provisional: bool,
+    ) -> Result<u32> {
+        let sources = self.addresses.clone().filter(|_| self.options.report_sources);
+        let member = Member { sinks, holder: self.as_holder.clone(), sources };
+        let mut state = receiver.state.lock()?;
+        let key = state.members.insert(member.clone()) as u32;
+        state.addresses = state.addresses.take().or_else(|| self.addresses.clone());
+        if self.contexts.len() <= usize::from(index) {
+            self.contexts.resize_with(usize::from(index) + 1, || None);
+        }
+        let receiver = receiver.clone();
+        self.contexts[usize::from(index)] = Some(Context { receiver, key, member, provisional });
+        Ok(key)
+    }
+
+    /// Tells the contexts which address vector their peers are in.
+    pub(super) fn introduce_addresses(&mut self) -> Result {
+        for context in self.contexts.iter_mut().flatten() {
+            context.member.sources = self.addresses.clone().filter(|_| self.options.report_sources);
+            let mut state = context.receiver.state.lock()?;
+            state.members[context.key as usize] = context.member.clone();
+            state.addresses = state.addresses.take().or_else(|| self.addresses.clone());
+        }
+        Ok(())
+    }
+
+    /// Parts from a receive context. Nothing touches its buffers afterwards. A receive that was under
+    /// way is reported as cancelled if the receiver has other endpoints or a queue of its own.
+    pub fn remove_receiver(&mut self, index: u16) {
+        let Some(Some(context)) = self.contexts.get(usize::from(index)) else { return };
+        if let Ok(mut state) = context.receiver.state.lock() {
+            state.part_with(context.key);
+        }
+        let ours = self.arrivals.iter().filter(|(_, arrival)| {
+            arrival.context == index && matches!(arrival.goal, Goal::Hold(_) | Goal::Receive(_))
+        });
+        for token in ours.map(|(token, _)| token as u32).collect::<Vec<_>>() {
+            self.divert(token, Status::Failed);
+        }
+        self.contexts[usize::from(index)] = None;
+    }
+}

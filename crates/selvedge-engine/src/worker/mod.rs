@@ -1,0 +1,196 @@
+//! Everything that one endpoint has in flight, behind one lock.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`link`] | A link's state, routes to links, and links coming up and going down |
+//! | [`request`] | Operations that we start, from acceptance to completion |
+//! | [`outbound`] | Getting frames onto a link, in order, when it has room |
+//! | [`inbound`] | Taking frames off a link, which may give them in any number of pieces |
+//! | [`arrival`] | Bytes on their way to their place: a receive, a region or a holding buffer |
+//! | [`message`] | Matching messages as they come, and credits |
+//! | [`serve`] | Peers' reads, writes and atomics |
+//! | [`attend`] | Sleeping, the service thread's visits, and closing |
+
+mod arrival;
+mod attend;
+mod inbound;
+mod link;
+mod message;
+mod outbound;
+mod request;
+mod serve;
+mod statistics;
+
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+pub use link::Watcher;
+use selvedge_protocol::Fingerprint;
+use selvedge_protocol::credit::WINDOW_POOL;
+use selvedge_transport::{Event, Events, Fault, LinkId, Transport};
+use slab::Slab;
+
+use crate::address::Memo;
+use crate::bytes::Spares;
+use crate::receive::{Holder, Member};
+use crate::region::{Exposed, Revoke};
+use crate::{AddressVector, Domain, Receiver, Sinks, flags};
+pub(crate) use request::Payload;
+
+/// How an endpoint behaves, whatever its transport.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// What peers may do to the domain's regions by this endpoint: `REMOTE_READ` and `REMOTE_WRITE`.
+    pub remote_access: u64,
+    /// Whether later operations must wait for a write that the peer has to come and fetch. It is what
+    /// the read-, write- and send-after-write orders cost.
+    pub ordered_writes: bool,
+    /// Whether completions say who sent a message.
+    pub report_sources: bool,
+    /// Whether a message from a peer that is not in the address vector completes as a failure.
+    pub report_strangers: bool,
+    /// Whether the service thread makes progress when the program does not.
+    pub auto_progress: bool,
+    /// Whether a waitable queue or counter may be added after the endpoint is enabled.
+    pub may_block: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            remote_access: flags::REMOTE_READ | flags::REMOTE_WRITE,
+            ordered_writes: true,
+            report_sources: false,
+            report_strangers: false,
+            auto_progress: false,
+            may_block: false,
+        }
+    }
+}
+
+/// A receive context, as this endpoint sees it.
+struct Context {
+    receiver: Arc<Receiver>,
+    /// Our key among the receiver's members, and a copy of the entry.
+    key: u32,
+    member: Member,
+    /// The receiver is ours, and keeps messages until the program adds a real one.
+    provisional: bool,
+}
+
+pub(crate) struct Worker<T> {
+    pub transport: T,
+    events: Events,
+    links: Vec<link::Link>,
+    routes: Memo<LinkId>,
+    /// Added to the address vector's version to stamp routes.
+    reroutings: u32,
+    addresses: Option<Arc<AddressVector>>,
+    /// The link that new operations for each name take.
+    by_name: HashMap<Fingerprint, LinkId>,
+    connection: link::Connection,
+    pub senders: Slab<Sinks>,
+    contexts: Vec<Option<Context>>,
+    requests: Slab<request::Request>,
+    arrivals: Slab<arrival::Arrival>,
+    /// Links with something to send that they have had no room for.
+    backlog: Vec<LinkId>,
+    /// Links that are owed credit which cannot be given yet.
+    starved: Vec<LinkId>,
+    /// Whether a context was over its budget, and over its ceiling, when they were last looked at.
+    last_strain: (bool, bool),
+    window_pool: usize,
+    regions: HashMap<u64, Arc<Exposed>>,
+    domain: Arc<Domain>,
+    spares: Spares,
+    scratch: Box<[u8]>,
+    attention: attend::Attention,
+    statistics: statistics::Statistics,
+    as_holder: Weak<dyn Holder>,
+    as_user: Weak<dyn Revoke>,
+    pub options: Options,
+}
+
+impl<T: Transport> Worker<T> {
+    /// `owner` is what receivers and regions call back. `transports` names the lines of statistics.
+    pub fn new<O: Holder + Revoke + 'static>(
+        transport: T,
+        domain: Arc<Domain>,
+        options: Options,
+        owner: Weak<O>,
+        transports: &[&'static str],
+    ) -> Self {
+        Self {
+            transport,
+            events: Events::new(),
+            links: Vec::new(),
+            routes: Memo::default(),
+            reroutings: 0,
+            addresses: None,
+            by_name: HashMap::default(),
+            connection: link::Connection::default(),
+            senders: Slab::new(),
+            contexts: Vec::new(),
+            requests: Slab::new(),
+            arrivals: Slab::new(),
+            backlog: Vec::new(),
+            starved: Vec::new(),
+            last_strain: (false, false),
+            window_pool: WINDOW_POOL,
+            regions: HashMap::default(),
+            domain,
+            spares: Spares::default(),
+            scratch: vec![0; inbound::SCRATCH].into(),
+            attention: attend::Attention::default(),
+            statistics: statistics::Statistics::new(transports),
+            as_holder: owner.clone(),
+            as_user: owner,
+            options,
+        }
+    }
+
+    /// Does what can be done without waiting, and says whether anything moved.
+    #[inline(always)]
+    fn advance(&mut self) -> bool {
+        self.transport.poll(&mut self.events);
+        let mut moved = !self.events.is_empty();
+        while let Some(event) = self.events.pop_front() {
+            match event {
+                Event::Readable(link) => match self.drain(link) {
+                    Ok(()) => self.transport.finish(link, &mut self.events),
+                    Err(fault) => self.abandon(link, fault),
+                },
+                _ => self.handle(event),
+            }
+        }
+        if !(self.backlog.is_empty() && self.starved.is_empty()) {
+            moved |= self.catch_up();
+        }
+        self.transport.flush();
+        moved
+    }
+
+    #[inline(never)]
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Up(link) => self.link_up(link),
+            Event::Down(link, fault) => self.link_down(link, fault),
+            Event::Copied(token, outcome) => self.copied(token, outcome),
+            Event::Readable(_) => {}
+        }
+    }
+
+    #[inline(never)]
+    fn catch_up(&mut self) -> bool {
+        self.relieve_starved();
+        self.pump_backlog()
+    }
+
+    #[cold]
+    fn abandon(&mut self, link: LinkId, fault: Fault) {
+        if let Some(name) = self.links.get(link as usize).and_then(|link| link.name.as_ref()) {
+            log::warn!("ending the link to {name}: {fault}");
+            self.link_down(link, fault);
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Which way the traffic went.
+
+use std::io::Write;
+
+use crate::Error;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Counts {
+    pub sent: u64,
+    pub received: u64,
+    /// The payload of the messages sent.
+    pub bytes: u64,
+    pub reads: u64,
+    pub writes: u64,
+    pub atomics: u64,
+}
+
+/// Totals for links that have closed, by transport.
+#[derive(Clone)]
+pub(super) struct Statistics {
+    totals: Vec<(&'static str, Counts)>,
+    silent_failures: u64,
+}
+
+impl Statistics {
+    pub fn new(transports: &[&'static str]) -> Self {
+        let totals = transports.iter().map(|&name| (name, Counts::default())).collect();
+        Self { totals, silent_failures: 0 }
+    }
+
+    pub fn add(&mut self, transport: &str, counts: &Counts) {
+        if let Some((_, total)) = self.totals.iter_mut().find(|(name, _)| *name == transport) {
+            total.sent += counts.sent;
+            total.received += counts.received;
+            total.bytes += counts.bytes;
+            total.reads += counts.reads;
+            total.writes += counts.writes;
+            total.atomics += counts.atomics;
+        }
+    }
+
+    /// Logs the first, and then ever fewer.
+    #[cold]
+    pub fn note_silent_failure(&mut self, error: Error) {
+        self.silent_failures += 1;
+        if self.silent_failures.is_power_of_two() {
+            log::warn!(
+                "an injected operation has failed ({} so far): {error}",
+                self.silent_failures
+            );
+        }
+    }
+
+    /// One write, so that the lines of several ranks do not mix.
+    pub fn print(&self) {
+        let line = |(name, counts): &(&str, Counts)| {
+            let Counts { sent, received, bytes, reads, writes, atomics } = counts;
+            format!(
+                "selvedge: {name} sent={sent} received={received} bytes={bytes} \
+                 reads={reads} writes={writes} atomics={atomics}\n"
+            )
+        };
+        let _ = std::io::stderr()
+            .write_all(self.totals.iter().map(line).collect::<String>().as_bytes());
+    }
+}

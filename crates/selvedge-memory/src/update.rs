@@ -1,0 +1,34 @@
+//! Changing one word so that no other thread or process can slip in between.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+use crate::Target;
+
+impl Target<'_> {
+    /// If this is an aligned word of up to 8 bytes, lets `change` rewrite it and returns true.
+    /// `change` may be called again with a newer value. A word that it leaves alone is not written.
+    #[inline]
+    pub fn update(self, mut change: impl FnMut(&mut [u8])) -> bool {
+        macro_rules! update {
+            ($atomic:ty, $word:ty) => {{
+                // SAFETY: the target is valid and aligned for this word.
+                let word = unsafe { <$atomic>::from_ptr(self.as_ptr().cast()) };
+                let _ = word.fetch_update(AcqRel, Acquire, |old| {
+                    let mut bytes = old.to_ne_bytes();
+                    change(&mut bytes);
+                    Some(<$word>::from_ne_bytes(bytes)).filter(|&new| new != old)
+                });
+            }};
+        }
+        match self.len() {
+            len if self.as_ptr().addr() & len.wrapping_sub(1) != 0 => return false,
+            1 => update!(AtomicU8, u8),
+            2 => update!(AtomicU16, u16),
+            4 => update!(AtomicU32, u32),
+            8 => update!(AtomicU64, u64),
+            _ => return false,
+        }
+        true
+    }
+}

@@ -1,0 +1,95 @@
+//! Messages that are waiting for a receive.
+
+use super::chains::Chains;
+use super::list::List;
+use super::{Class, Label, Pattern, SCAN, Slot};
+
+/// Each class of receive that searches deep gets an index of its own, up to this many.
+const MOST_INDEXES: usize = 8;
+
+/// Messages in one order of arrival across all senders.
+pub struct Unexpected<T> {
+    list: List<(Label, T)>,
+    /// The one most lately used comes first.
+    indexes: Vec<(Class, Chains)>,
+}
+
+impl<T> Default for Unexpected<T> {
+    fn default() -> Self {
+        Self { list: List::default(), indexes: Vec::new() }
+    }
+}
+
+impl<T> Unexpected<T> {
+    /// How many messages there are.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.list.len()
+    }
+
+    /// Whether there are none.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Adds a message behind all the others.
+    #[inline]
+    pub fn push(&mut self, label: Label, message: T) -> Slot {
+        self.list.push((label, message))
+    }
+
+    /// The oldest message that `pattern` accepts.
+    #[inline]
+    pub fn find(&mut self, pattern: &Pattern) -> Option<Slot> {
+        match self.list.oldest()? {
+            (slot, &(label, _)) if pattern.accepts(label) => Some(slot),
+            _ => self.search(pattern),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: &Pattern) -> Option<Slot> {
+        if self.list.len() <= SCAN {
+            return self.list.iter().find(|(_, (label, _))| pattern.accepts(*label)).map(|e| e.0);
+        }
+        match self.indexes.iter().position(|(class, _)| *class == pattern.class()) {
+            Some(at) => self.indexes[..=at].rotate_right(1),
+            None => {
+                self.indexes.truncate(MOST_INDEXES - 1);
+                self.indexes.insert(0, (pattern.class(), Chains::default()));
+            }
+        }
+        let (class, index) = &mut self.indexes[0];
+        for (slot, &(label, _)) in self.list.since(index.covers) {
+            index.push(class.key(label), slot);
+        }
+        index.covers = self.list.next_serial();
+        index.oldest(&pattern.key())
+    }
+
+    /// The message in `slot`.
+    #[inline]
+    pub fn get(&self, slot: Slot) -> Option<&(Label, T)> {
+        self.list.get(slot)
+    }
+
+    /// Takes out the message in `slot`.
+    #[inline]
+    pub fn remove(&mut self, slot: Slot) -> Option<(Label, T)> {
+        let serial = self.list.serial(slot);
+        let (label, message) = self.list.remove(slot)?;
+        for (class, index) in self.indexes.iter_mut().filter(|(_, index)| serial < index.covers) {
+            index.remove(class.key(label), slot);
+        }
+        if self.list.is_bloated() {
+            *self = Self::default();
+        }
+        Some((label, message))
+    }
+
+    /// Every message, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (Slot, &T)> {
+        self.list.iter().map(|(slot, (_, message))| (slot, message))
+    }
+}
