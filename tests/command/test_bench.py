@@ -36,7 +36,8 @@ class Bench(Case):
     def test_between_two_hosts(self) -> None:
         if not has_namespaces() and "CI" not in os.environ:
             self.skipTest("network namespaces cannot be made here")
-        script = f'$REMOTE_SHELL host2 "\'$0\' bench --listen" & "$0" bench --connect host2 --json {" ".join(QUICK)} && wait $!'
+        listen = "$REMOTE_SHELL host2 \"'$0' bench --listen\""
+        script = f'{listen} & "$0" bench --connect host2 --json {" ".join(QUICK)} && wait $!'
         done = launch(["sh", "-c", script, COMMAND], hosts=2, settings={"SELVEDGE_STATS": "1"}, limit=100)
         self.assertEqual(done.returncode, 0, done.stderr)
         self.assertEqual([row["provider"] for row in json.loads(done.stdout)["results"]], ["selvedge"] * 2)

@@ -1,4 +1,4 @@
-"""A Spack recipe that builds the checkout which holds it: `spack dev-build selvedge@0.1.0`."""
+from pathlib import Path
 
 from spack.package import depends_on, license, requires, version
 from spack_repo.builtin.build_systems.makefile import MakefilePackage
@@ -7,11 +7,12 @@ from spack_repo.builtin.build_systems.makefile import MakefilePackage
 class Selvedge(MakefilePackage):  # type: ignore[misc]
     """A drop-in libfabric.so.1 in Rust, and a command that runs MPI jobs on it."""
 
-    has_code = False
+    # The checkout that holds this recipe.
+    git = Path(__file__).resolve().parents[5].as_uri()
 
     license("MIT OR Apache-2.0")
 
-    version("0.1.0")
+    version("main", branch="main")
 
     requires("platform=linux")
 

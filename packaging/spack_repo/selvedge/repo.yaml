@@ -1,0 +1,3 @@
+repo:
+  namespace: selvedge
+  api: v2.0
