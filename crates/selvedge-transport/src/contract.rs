@@ -201,7 +201,7 @@ pub trait Transport: Links {
     fn dial(&mut self, name: &Name) -> io::Result<LinkId>;
 
     /// Who is at the other end of a link that is up.
-    fn peer(&self, link: LinkId) -> Option<&Peer>;
+    fn peer(&self, link: LinkId) -> Option<Peer>;
 
     /// Has the peer's service thread look in on it, for a peer that is not reading.
     fn knock(&mut self, link: LinkId);

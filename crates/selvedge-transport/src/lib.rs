@@ -8,6 +8,8 @@ mod carrier;
 mod contract;
 mod network;
 mod shm;
+#[cfg(feature = "simulation")]
+pub mod simulation;
 mod tcp;
 
 pub use carrier::Carrier;

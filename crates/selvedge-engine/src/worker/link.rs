@@ -145,7 +145,7 @@ impl<T: Transport> Worker<T> {
     }
 
     pub(super) fn link_up(&mut self, id: LinkId) {
-        let Some(peer) = self.transport.peer(id).cloned() else { return };
+        let Some(peer) = self.transport.peer(id) else { return };
         if self.links.get(id as usize).is_none_or(|link| link.name.is_none()) {
             self.open_link(id, peer.name);
         }

@@ -217,15 +217,15 @@ impl Transport for Network {
         self.begin_dial(name)
     }
 
-    fn peer(&self, link: LinkId) -> Option<&Peer> {
-        self.peers.get(link as usize)?.as_ref()
+    fn peer(&self, link: LinkId) -> Option<Peer> {
+        self.peers.get(link as usize)?.clone()
     }
 
     /// A call at its door is all that it takes. The peer finds that the caller has gone.
     fn knock(&mut self, link: LinkId) {
-        self.knocker = match (&self.slots[link as usize], self.peer(link).map(|peer| &peer.name)) {
+        self.knocker = match (&self.slots[link as usize], &self.peer(link).map(|peer| peer.name)) {
             (Slot::Shm(_), Some(name)) => self.listeners.place.connect(name).ok(),
-            (_, Some(&Name::Ip(address))) => rendezvous::socket(listener::family(address))
+            (_, &Some(Name::Ip(address))) => rendezvous::socket(listener::family(address))
                 .inspect(|socket| _ = rustix::net::connect(socket, &address))
                 .ok(),
             _ => None,

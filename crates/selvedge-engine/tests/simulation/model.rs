@@ -1,0 +1,490 @@
+//! Random operations, and what must be true of their results.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fastrand::Rng;
+use selvedge_engine::flags::*;
+use selvedge_engine::*;
+use selvedge_transport::simulation::World;
+
+use crate::memory::{Memory, pattern};
+use crate::node::{NODES, Node};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Faults {
+    None,
+    Crashes,
+}
+
+const TALLY_KEY: u64 = 1 << 40;
+
+#[derive(Clone, Copy)]
+struct Wanted {
+    from: u64,
+    tag: u64,
+    ignore: u64,
+    tagged: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Send,
+    Receive {
+        wanted: Wanted,
+        multi: bool,
+    },
+    Peek {
+        wanted: Wanted,
+        claims: bool,
+    },
+    /// Each has a region of its own, which is this memory.
+    Write(usize),
+    Read(usize),
+    Add(usize),
+}
+
+struct Work {
+    node: usize,
+    kind: Kind,
+    memory: usize,
+    open: bool,
+}
+
+struct Message {
+    from: usize,
+    to: usize,
+    tag: u64,
+    tagged: bool,
+    len: usize,
+    /// Order is promised only between messages sent with no fault in between.
+    era: usize,
+    /// The receive or claim that took it, and what that would accept.
+    taker: Option<(usize, Wanted)>,
+    received: bool,
+    /// Its sender has been told that it arrived.
+    vouched: bool,
+}
+
+impl Wanted {
+    fn accepts(&self, message: &Message) -> bool {
+        self.tagged == message.tagged
+            && (self.from == ANY || self.from == message.from as u64)
+            && (!self.tagged || (self.tag ^ message.tag) & !self.ignore == 0)
+    }
+}
+
+pub struct Run {
+    // These close before any memory is freed.
+    nodes: Vec<Option<Node>>,
+    regions: BTreeMap<usize, (usize, Region)>,
+    memory: Vec<Memory>,
+    world: World,
+    random: Rng,
+    faults: Faults,
+    /// Each node's number in the world, and the counter that its peers add to.
+    hosts: Vec<usize>,
+    tallies: Vec<usize>,
+    fetched: BTreeSet<(usize, u64)>,
+    work: Vec<Work>,
+    messages: BTreeMap<usize, Message>,
+    claims: BTreeMap<usize, usize>,
+    era: usize,
+    history: Vec<(usize, u64)>,
+}
+
+impl Run {
+    pub fn new(seed: u64, faults: Faults) -> Self {
+        let mut run = Self {
+            nodes: (0..NODES).map(|_| None).collect(),
+            regions: BTreeMap::new(),
+            memory: Vec::new(),
+            world: World::new(seed),
+            random: Rng::with_seed(!seed),
+            faults,
+            hosts: vec![0; NODES],
+            tallies: vec![0; NODES],
+            fetched: BTreeSet::new(),
+            work: Vec::new(),
+            messages: BTreeMap::new(),
+            claims: BTreeMap::new(),
+            era: 0,
+            history: Vec::new(),
+        };
+        for index in 0..NODES {
+            run.start(index, index);
+        }
+        run
+    }
+
+    fn start(&mut self, index: usize, host: usize) {
+        (self.nodes[index], self.hosts[index]) = (Some(Node::start(&self.world, index)), host);
+        self.tallies[index] = self.allocate(vec![0; 8]);
+        self.expose(index, self.tallies[index], TALLY_KEY + self.tallies[index] as u64);
+    }
+
+    fn node(&self, index: usize) -> &Node {
+        self.nodes[index].as_ref().unwrap()
+    }
+
+    fn allocate(&mut self, content: Vec<u8>) -> usize {
+        self.memory.push(Memory::new(content));
+        self.memory.len() - 1
+    }
+
+    fn buffer(&mut self, memory: usize) -> Buffer {
+        self.memory[memory].buffer((self.random.usize(..4) == 0).then(|| self.random.usize(..)))
+    }
+
+    fn expose(&mut self, node: usize, memory: usize, key: u64) {
+        let (buffer, access) = (self.memory[memory].buffer(None), REMOTE_READ | REMOTE_WRITE);
+        let region = self.node(node).domain.register(buffer, 100, access, Some(key)).unwrap();
+        self.regions.insert(memory, (node, region));
+    }
+
+    fn close_region(&mut self, memory: usize) {
+        self.regions.remove(&memory);
+        self.memory[memory].poison();
+    }
+
+    fn length(&mut self) -> usize {
+        let most = match self.random.usize(..400) {
+            0 => 3 << 20,
+            1..12 => 200_000,
+            12..150 => 5000,
+            _ => 50,
+        };
+        self.random.usize(..most)
+    }
+
+    fn flag(&mut self, flag: u64, one_in: usize) -> u64 {
+        if self.random.usize(..one_in) == 0 { flag } else { 0 }
+    }
+
+    fn record(&mut self, accepted: Result, node: usize, kind: Kind, memory: usize) -> bool {
+        assert!(matches!(accepted, Ok(()) | Err(Error::Again)), "{accepted:?}");
+        self.work.push(Work { node, kind, memory, open: accepted.is_ok() });
+        accepted.is_ok()
+    }
+
+    fn send(&mut self, from: usize, to: usize) {
+        let (id, len, tag) = (self.work.len(), self.length(), self.random.u64(..4));
+        let memory = self.allocate(pattern(id as u64, len));
+        let level =
+            [0, 0, TRANSMIT_COMPLETE, DELIVERY_COMPLETE, MATCH_COMPLETE][self.random.usize(..5)];
+        let copied = if len <= INJECT_SIZE { self.flag(INJECT, 3) } else { 0 };
+        let kind = TAGGED ^ self.flag(TAGGED, 4);
+        let flags = COMPLETION | REMOTE_CQ_DATA | level | copied | kind | self.flag(FENCE, 30);
+        let send = Send {
+            buffer: self.buffer(memory),
+            to: to as u64,
+            tag,
+            data: id as u64,
+            context: id,
+            flags,
+        };
+        if self.record(self.node(from).sender.send(&send), from, Kind::Send, memory) {
+            let (tagged, era, taker) = (kind != 0, self.era, None);
+            let message = Message {
+                from,
+                to,
+                tag,
+                tagged,
+                len,
+                era,
+                taker,
+                received: false,
+                vouched: level != 0,
+            };
+            self.messages.insert(id, message);
+        }
+        if copied != 0 {
+            self.memory[memory].poison();
+        }
+    }
+
+    fn wanted(&mut self) -> Wanted {
+        let from = if self.random.bool() { ANY } else { self.random.u64(..NODES as u64) };
+        let (tag, ignore) = (self.random.u64(..4), [0, 0, 1, 3][self.random.usize(..4)]);
+        Wanted { from, tag, ignore, tagged: self.random.usize(..4) > 0 }
+    }
+
+    fn post(&mut self, node: usize, wanted: Wanted, len: usize, flags: u64) {
+        let (context, memory) = (self.work.len(), self.allocate(vec![0; len]));
+        let (multi, claims) = (flags & MULTI_RECV != 0, flags & CLAIM != 0);
+        let kind = if flags & PEEK != 0 {
+            Kind::Peek { wanted, claims }
+        } else {
+            Kind::Receive { wanted, multi }
+        };
+        let buffer = if multi { self.memory[memory].buffer(None) } else { self.buffer(memory) };
+        let (Wanted { from, tag, ignore, .. }, tagged) =
+            (wanted, u64::from(wanted.tagged) * TAGGED);
+        let receive =
+            Receive { buffer, from, tag, ignore, context, flags: flags | COMPLETION | tagged };
+        self.record(self.node(node).receiver.post(&receive), node, kind, memory);
+    }
+
+    fn collect_claim(&mut self, context: usize) {
+        let len = self.messages[&self.claims[&context]].len;
+        let (memory, node) = (self.allocate(vec![0; len]), self.work[context].node);
+        let Kind::Peek { wanted, .. } = self.work[context].kind else { unreachable!() };
+        self.work[context] =
+            Work { node, kind: Kind::Receive { wanted, multi: false }, memory, open: true };
+        let flags = CLAIM | COMPLETION;
+        let receive = Receive { buffer: self.buffer(memory), context, flags, ..Receive::default() };
+        self.node(node).receiver.post(&receive).unwrap();
+        self.claims.remove(&context);
+    }
+
+    fn access(&mut self, node: usize, target: usize, writes: bool) {
+        let (context, len) = (self.work.len(), self.length() + 1);
+        let (full, empty) =
+            (self.allocate(pattern(context as u64, len)), self.allocate(vec![0; len]));
+        let (local, remote) = if writes { (full, empty) } else { (empty, full) };
+        let (key, cut) = (remote as u64, self.random.u64(..=len as u64));
+        self.expose(target, remote, key);
+        let span = |start, end| Span { address: 100 + start, len: end - start, key };
+        let spans = match self.random.bool() {
+            true => vec![span(0, len as u64)],
+            false => vec![span(0, cut), span(cut, len as u64)],
+        };
+        let flags = COMPLETION
+            | self.flag(FENCE, 10)
+            | if len <= INJECT_SIZE { self.flag(INJECT, 3) } else { 0 };
+        let rma = Rma {
+            buffer: self.buffer(local),
+            to: target as u64,
+            spans: &spans,
+            data: 0,
+            context,
+            flags,
+        };
+        let sender = &self.node(node).sender;
+        match writes {
+            true => self.record(sender.write(&rma), node, Kind::Write(remote), local),
+            false => self.record(sender.read(&rma), node, Kind::Read(remote), local),
+        };
+    }
+
+    fn add(&mut self, node: usize, target: usize) {
+        let (one, old) = (self.allocate(1_u64.to_ne_bytes().into()), self.allocate(vec![0; 8]));
+        let atomic = Atomic {
+            operation: Operation::Sum,
+            datatype: Datatype::U64,
+            operand: self.buffer(one),
+            compare: Buffer::default(),
+            result: Some(self.buffer(old)),
+            to: target as u64,
+            spans: &[Span { address: 100, len: 8, key: TALLY_KEY + self.tallies[target] as u64 }],
+            data: 0,
+            context: self.work.len(),
+            flags: COMPLETION,
+        };
+        self.record(
+            self.node(node).sender.atomic(&atomic),
+            node,
+            Kind::Add(self.tallies[target]),
+            old,
+        );
+    }
+
+    fn restart(&mut self, node: usize) {
+        self.world.kill(self.hosts[node]);
+        self.nodes[node] = None;
+        for work in self.work.iter_mut().filter(|work| work.node == node && work.open) {
+            work.open = false;
+            self.memory[work.memory].poison();
+        }
+        self.claims.retain(|context, _| self.work[*context].node != node);
+        self.messages
+            .values_mut()
+            .filter(|m| m.to == node || m.from == node)
+            .for_each(|m| m.vouched = false);
+        let regions = self.regions.iter().filter(|(_, (owner, _))| *owner == node);
+        regions
+            .map(|(memory, _)| *memory)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|m| self.close_region(m));
+        self.start(node, self.hosts.iter().max().unwrap() + 1);
+    }
+
+    fn act(&mut self) {
+        let (node, other) = (self.random.usize(..NODES), self.random.usize(..NODES));
+        let recent = self.work.len().saturating_sub(self.random.usize(1..30));
+        match self.random.usize(..1000) {
+            0..220 => self.send(node, other),
+            220..400 => {
+                let (wanted, len) =
+                    (self.wanted(), self.length().max(self.length()).max(self.length()));
+                self.post(node, wanted, len, 0);
+            }
+            400..410 => {
+                let wanted = self.wanted();
+                self.post(node, wanted, 12_000, MULTI_RECV);
+            }
+            410..450 => {
+                let (wanted, claim) = (self.wanted(), self.flag(CLAIM, 2));
+                self.post(node, wanted, 0, PEEK | claim);
+            }
+            450..470 if let Some(&context) = self.claims.keys().next() => {
+                self.collect_claim(context)
+            }
+            470..500 if let Some(work) = self.work.get(recent) => {
+                _ = self.node(work.node).receiver.cancel(recent)
+            }
+            500..570 => self.access(node, other, recent.is_multiple_of(2)),
+            570..600 => self.add(node, other),
+            600..640
+                if let Some(Kind::Write(region) | Kind::Read(region)) =
+                    self.work.get(recent).map(|w| w.kind) =>
+            {
+                self.close_region(region);
+            }
+            640..646 if self.faults == Faults::Crashes => {
+                self.era += 1;
+                if self.random.bool() {
+                    self.restart(node)
+                } else {
+                    self.world.disconnect(self.hosts[node])
+                }
+            }
+            _ => _ = self.poll(node),
+        }
+    }
+
+    fn poll(&mut self, node: usize) -> usize {
+        let results = self.node(node).poll();
+        results
+            .iter()
+            .for_each(|(completion, failure)| self.check(node, completion, failure.as_ref()));
+        results.len()
+    }
+
+    fn check(&mut self, node: usize, completion: &Completion, failure: Option<&Failure>) {
+        let (id, error) = (completion.context, failure.map(|failure| failure.error));
+        let Work { kind, memory, open, .. } = self.work[id];
+        assert!(open && self.work[id].node == node, "operation {id} has a result too many");
+        self.history.push((id, completion.data));
+        let excusable = match (error, kind) {
+            (None, _) | (Some(Error::NoMessage), Kind::Peek { .. }) => true,
+            (Some(Error::Cancelled | Error::Truncated), Kind::Receive { .. }) => true,
+            (Some(Error::Denied), Kind::Write(region) | Kind::Read(region) | Kind::Add(region)) => {
+                !self.regions.contains_key(&region) || self.faults == Faults::Crashes
+            }
+            (Some(error), _) => {
+                self.faults == Faults::Crashes && matches!(error, Error::Link(_) | Error::Remote)
+            }
+        };
+        assert!(excusable, "operation {id} failed: {error:?}");
+        let content = self.memory[memory].content();
+        match (kind, error) {
+            (Kind::Send, Some(_)) => self.messages.get_mut(&id).unwrap().vouched = false,
+            (
+                Kind::Receive { wanted, .. } | Kind::Peek { wanted, .. },
+                None | Some(Error::Truncated),
+            ) => {
+                let message = self.messages.get_mut(&(completion.data as usize)).unwrap();
+                assert!(message.to == node && wanted.accepts(message));
+                assert_eq!(completion.source, message.from as u64);
+                assert_eq!(completion.tag, if message.tagged { message.tag } else { 0 });
+                assert_eq!(
+                    completion.len + failure.map_or(0, |failure| failure.overflow),
+                    message.len
+                );
+                if !matches!(kind, Kind::Peek { claims: false, .. }) {
+                    assert!(
+                        message.taker.replace((id, wanted)).is_none_or(|(first, _)| first == id)
+                    );
+                }
+                if let Kind::Receive { .. } = kind {
+                    assert!(!std::mem::replace(&mut message.received, true), "received twice");
+                    let start = completion.buf.saturating_sub(self.memory[memory].address());
+                    assert!(
+                        content[start..][..completion.len]
+                            == pattern(completion.data, completion.len)
+                    );
+                } else if let Kind::Peek { claims: true, .. } = kind {
+                    self.claims.insert(id, completion.data as usize);
+                }
+            }
+            (Kind::Write(region), None) if self.regions.contains_key(&region) => {
+                assert!(self.memory[region].content() == pattern(id as u64, content.len()));
+            }
+            (Kind::Read(_), None) => assert!(content == pattern(id as u64, content.len())),
+            (Kind::Add(tally), None) => {
+                assert!(
+                    self.fetched.insert((tally, u64::from_ne_bytes(content.try_into().unwrap())))
+                );
+            }
+            _ => {}
+        }
+        if !matches!(kind, Kind::Receive { multi: true, .. }) || completion.flags & MULTI_RECV != 0
+        {
+            self.work[id].open = false;
+            self.memory[memory].poison();
+        }
+    }
+
+    fn settle(&mut self) {
+        let mut calm = 0;
+        for _ in 0..1_000_000 {
+            let results: usize = (0..NODES).map(|node| self.poll(node)).sum();
+            calm = if results == 0 && self.world.is_quiet() { calm + 1 } else { 0 };
+            if calm == 12 {
+                return;
+            }
+        }
+        panic!("the network never fell quiet");
+    }
+
+    /// Returns the results in the order in which they came.
+    pub fn play(mut self, steps: usize) -> Vec<(usize, u64)> {
+        (0..steps).for_each(|_| self.act());
+        self.settle();
+        self.claims
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.collect_claim(id));
+        let left: Vec<_> =
+            self.messages.values().filter(|m| !m.received).map(|m| (m.to, m.tagged)).collect();
+        for (node, tagged) in left {
+            let len = self.length();
+            self.post(node, Wanted { from: ANY, tag: 0, ignore: u64::MAX, tagged }, len, 0);
+        }
+        self.settle();
+        (0..NODES).for_each(|node| self.node(node).receiver.cancel_all().unwrap());
+        self.settle();
+        assert_eq!(self.work.iter().position(|work| work.open), None, "an operation has no result");
+        assert!(self.memory.iter().all(Memory::is_untouched), "a buffer was written too late");
+        self.check_messages();
+        if self.faults == Faults::None {
+            let total = |&tally: &usize| {
+                u64::from_ne_bytes(self.memory[tally].content().try_into().unwrap())
+            };
+            assert_eq!(self.tallies.iter().map(total).sum::<u64>(), self.fetched.len() as u64);
+        }
+        std::mem::take(&mut self.history)
+    }
+
+    fn check_messages(&self) {
+        for (id, message) in &self.messages {
+            assert!(
+                message.received || self.faults == Faults::Crashes && !message.vouched,
+                "{id} was lost"
+            );
+            let Some((taker, wanted)) = message.taker else { continue };
+            for (earlier, first) in self.messages.range(..id) {
+                let same_stream =
+                    (first.from, first.to, first.era) == (message.from, message.to, message.era);
+                if let Some((first_taker, _)) =
+                    first.taker.filter(|_| same_stream && wanted.accepts(first))
+                {
+                    assert!(first_taker <= taker, "{id} overtook {earlier}");
+                }
+            }
+        }
+    }
+}

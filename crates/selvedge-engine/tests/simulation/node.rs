@@ -1,0 +1,54 @@
+//! One endpoint with everything around it.
+
+use std::sync::Arc;
+
+use selvedge_engine::*;
+use selvedge_transport::simulation::{Simulated, World};
+
+pub const NODES: usize = 3;
+
+pub struct Node {
+    // Closes first.
+    _endpoint: Endpoint<Simulated>,
+    pub sender: Sender<Simulated>,
+    pub receiver: Arc<Receiver>,
+    pub queue: Arc<CompletionQueue>,
+    pub domain: Arc<Domain>,
+}
+
+fn name(index: usize) -> Name {
+    Name::Local(format!("node {index}").into())
+}
+
+impl Node {
+    pub fn start(world: &World, index: usize) -> Self {
+        let (domain, queue, addresses) =
+            (Domain::new(), CompletionQueue::new(false), AddressVector::new());
+        (0..NODES).for_each(|peer| assert_eq!(addresses.insert(&name(peer)), Ok(peer as u64)));
+        let options = Options { report_sources: true, ..Options::default() };
+        let endpoint = Endpoint::over(world.host(name(index)), &domain, options, &[]);
+        let sinks = Sinks { queue: Some(queue.clone()), ..Sinks::default() };
+        let (sender, receiver) =
+            (Sender::new(&endpoint, sinks.clone()).unwrap(), Receiver::new(Sinks::default()));
+        receiver.set_min_multi_receive(3000).unwrap();
+        endpoint.add_receiver(0, &receiver, sinks).unwrap();
+        endpoint.enable(addresses).unwrap();
+        Self { _endpoint: endpoint, sender, receiver, queue, domain }
+    }
+
+    /// One round of progress, and every result that is waiting.
+    pub fn poll(&self) -> Vec<(Completion, Option<Failure>)> {
+        let mut results = Vec::new();
+        loop {
+            let read =
+                self.queue.read(usize::MAX, |_, completion| results.push((*completion, None)));
+            if read == Err(Error::Available) {
+                let failure = self.queue.read_failure().unwrap();
+                results.push((failure.completion, Some(failure)));
+            }
+            if self.queue.is_empty() {
+                return results;
+            }
+        }
+    }
+}
