@@ -27,5 +27,12 @@ fn main() {
     // GNU ld refuses named versions beside the anonymous one that rustc passes.
     if std::env::var("TARGET").unwrap() != "x86_64-unknown-linux-gnu" {
         println!("cargo::rustc-cdylib-link-arg=-fuse-ld=lld");
+        // Rust's own toolchains carry an lld, which spares the user from installing one.
+        let rustc = std::process::Command::new(std::env::var("RUSTC").unwrap())
+            .arg("--print=sysroot")
+            .output();
+        let sysroot = String::from_utf8(rustc.unwrap().stdout).unwrap();
+        let host = std::env::var("HOST").unwrap();
+        println!("cargo::rustc-cdylib-link-arg=-B{}/lib/rustlib/{host}/bin/gcc-ld", sysroot.trim());
     }
 }
