@@ -52,6 +52,7 @@ test-tools:
 test-rust: test-tools
 	$(CARGO) fetch --quiet
 	scripts/isolated $(CARGO) test --workspace
+	for example in ping_pong rpc forked_workers; do scripts/isolated target/debug/examples/$$example || exit; done
 
 test-c: test-tools library target/tests/conformance target/tests/robustness
 	$(on_ours) target/tests/conformance $(providers)

@@ -50,12 +50,22 @@ impl AddressVector {
     /// Gives `name` the lowest free index. A name that is there already keeps its index, and must then
     /// be removed once more.
     pub fn insert(&self, name: &Name) -> Result<Address> {
+        self.add(name, |insertions| insertions.saturating_add(1))
+    }
+
+    /// As [`AddressVector::insert`], but one removal undoes any number of these.
+    pub fn enrol(&self, name: &Name) -> Result<Address> {
+        self.add(name, |insertions| insertions.max(1))
+    }
+
+    fn add(&self, name: &Name, count: fn(u32) -> u32) -> Result<Address> {
         let table = &mut *self.table.lock()?;
         let index = *table.indexes.entry(name.fingerprint()).or_insert_with(|| {
             table.free.pop().map_or(table.entries.len() as u32, |Reverse(index)| index)
         });
         match table.entries.get_mut(index as usize) {
-            Some(entry) => entry.get_or_insert_with(|| (name.clone(), 0)).1 += 1,
+            Some(Some((_, insertions))) => *insertions = count(*insertions),
+            Some(entry) => *entry = Some((name.clone(), 1)),
             None => table.entries.push(Some((name.clone(), 1))),
         }
         Ok(index.into())

@@ -98,7 +98,7 @@ impl CompletionQueue {
     ///
     /// With none, it gives [`Error::Again`], or [`Error::Available`] if a failure comes next.
     #[inline(always)]
-    pub fn read(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> Result<usize> {
+    pub fn read(&self, most: usize, take: impl FnMut(usize, &Completion)) -> Result<usize> {
         let skipped = self.skipped.load(Relaxed);
         if self.len() > most && most > 0 && skipped < 8 {
             self.skipped.store(skipped + 1, Relaxed);
@@ -110,6 +110,12 @@ impl CompletionQueue {
                 return Err(Error::Again);
             }
         }
+        self.take(most, take)
+    }
+
+    /// [`CompletionQueue::read`], with no progress made.
+    #[inline(always)]
+    pub fn take(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> Result<usize> {
         let completions = &mut self.entries.lock()?.completions;
         let mut count = 0;
         while let Some(next) =
@@ -156,6 +162,11 @@ impl CompletionQueue {
             return Err(Error::Interrupted);
         }
         Ok(())
+    }
+
+    /// Blocks until there is an entry or `done`, which may become true only as entries are taken.
+    pub fn wait_unless(&self, timeout: Option<Duration>, done: impl Fn() -> bool) -> Result {
+        self.drivers.wait(timeout, || self.holds(1) || done())
     }
 
     /// Ends one wait, now or the next that would block.

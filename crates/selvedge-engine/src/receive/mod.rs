@@ -52,8 +52,9 @@ impl Receiver {
         const SPECIAL: u64 = flags::MULTI_RECV | flags::PEEK | flags::CLAIM | flags::DISCARD;
         let mut state = self.state.lock()?;
         let pattern = state.pattern(receive)?;
+        let is_plain = receive.flags & SPECIAL == 0 && !state.is_shut;
         let queues = state.queues(receive.flags & flags::TAGGED != 0);
-        if receive.flags & SPECIAL == 0 && queues.unexpected.is_empty() {
+        if is_plain && queues.unexpected.is_empty() {
             queues.posted.push(pattern, Waiting::new(receive, None));
             return Ok(());
         }
@@ -96,6 +97,9 @@ impl Receiver {
             } else if !has_room {
                 return Ok(());
             }
+        }
+        if state.is_shut && waiting.share.is_none() {
+            return Err(Error::NotConnected);
         }
         state.queues(tagged).posted.push(pattern, waiting);
         Ok(())
@@ -167,6 +171,15 @@ impl Receiver {
         let found = self.state.lock()?.cancel(Some(context));
         run_due_actions();
         if found { Ok(()) } else { Err(Error::NoMessage) }
+    }
+
+    /// Fails every waiting receive, and refuses later ones that find no message. It may be called from
+    /// a [`crate::Watcher`].
+    pub fn shut(&self) -> Result {
+        let mut state = self.state.lock()?;
+        state.is_shut = true;
+        while state.cancel(None) {}
+        Ok(())
     }
 
     /// Fails every waiting receive.

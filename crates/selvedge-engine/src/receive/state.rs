@@ -115,6 +115,8 @@ pub(crate) struct State {
     pub spares: Spares,
     unexpected_bytes: usize,
     pub min_multi_receive: usize,
+    /// No more messages will come.
+    pub is_shut: bool,
 }
 
 impl State {
@@ -142,15 +144,12 @@ impl State {
     pub fn pattern(&mut self, receive: &Receive) -> Result<Pattern> {
         // A claim's source is not looked at, and some callers leave rubbish there.
         let claim = receive.flags & (flags::PEEK | flags::CLAIM) == flags::CLAIM;
-        let source = match &self.addresses {
-            _ if receive.from == ANY || claim => None,
-            Some(vector)
-                if let Some(known) = self.fingerprints.get(receive.from, vector.version()) =>
-            {
-                Some(known)
-            }
-            _ => Some(self.look_up(receive.from)?),
-        };
+        let mut source = None;
+        if receive.from != ANY && !claim {
+            let version = self.addresses.as_ref().map(|vector| vector.version());
+            let known = version.and_then(|version| self.fingerprints.get(receive.from, version));
+            source = Some(known.map_or_else(|| self.look_up(receive.from), Ok)?);
+        }
         let tagged = receive.flags & flags::TAGGED != 0;
         let (tag, ignore) = if tagged { (receive.tag, receive.ignore) } else { (0, 0) };
         Ok(Pattern { source, tag, ignore })

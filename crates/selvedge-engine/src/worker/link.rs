@@ -151,6 +151,11 @@ impl<T: Transport> Worker<T> {
         }
         let link = &mut self.links[id as usize];
         (link.up, link.traits, link.instance) = (true, peer.traits, peer.instance);
+        if let (Some(addresses), Some(name), true) =
+            (&self.addresses, &link.name, self.options.enrol_peers)
+        {
+            let _ = addresses.enrol(name);
+        }
         // A name keeps its link, and so its order, unless another endpoint has taken the name.
         let current = self.by_name.entry(link.source).or_insert(id);
         let rival = &self.links[*current as usize];

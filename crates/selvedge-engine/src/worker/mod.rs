@@ -49,6 +49,8 @@ pub struct Options {
     pub report_sources: bool,
     /// Whether a message from a peer that is not in the address vector completes as a failure.
     pub report_strangers: bool,
+    /// Whether every peer that links to the endpoint is put in the address vector.
+    pub enrol_peers: bool,
     /// Whether the service thread makes progress when the program does not.
     pub auto_progress: bool,
     /// Whether a waitable queue or counter may be added after the endpoint is enabled.
@@ -62,6 +64,7 @@ impl Default for Options {
             ordered_writes: true,
             report_sources: false,
             report_strangers: false,
+            enrol_peers: false,
             auto_progress: false,
             may_block: false,
         }

@@ -327,19 +327,18 @@ impl Run {
                 let (wanted, claim) = (self.wanted(), self.flag(CLAIM, 2));
                 self.post(node, wanted, 0, PEEK | claim);
             }
-            450..470 if let Some(&context) = self.claims.keys().next() => {
-                self.collect_claim(context)
+            450..470 => {
+                self.claims.keys().next().copied().into_iter().for_each(|id| self.collect_claim(id))
             }
-            470..500 if let Some(work) = self.work.get(recent) => {
-                _ = self.node(work.node).receiver.cancel(recent)
+            470..500 if recent < self.work.len() => {
+                _ = self.node(self.work[recent].node).receiver.cancel(recent)
             }
             500..570 => self.access(node, other, recent.is_multiple_of(2)),
             570..600 => self.add(node, other),
-            600..640
-                if let Some(Kind::Write(region) | Kind::Read(region)) =
-                    self.work.get(recent).map(|w| w.kind) =>
-            {
-                self.close_region(region);
+            600..640 if recent < self.work.len() => {
+                if let Kind::Write(region) | Kind::Read(region) = self.work[recent].kind {
+                    self.close_region(region);
+                }
             }
             640..646 if self.faults == Faults::Crashes => {
                 self.era += 1;

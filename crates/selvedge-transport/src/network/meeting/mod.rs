@@ -155,6 +155,7 @@ impl Network {
         self.settle(link, meeting, outcome, &mut events);
         self.early.extend(events);
         self.pace.stir();
+        self.remind();
     }
 
     /// Takes in a caller.

@@ -1,0 +1,96 @@
+//! Endpoints and their peers.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use selvedge_engine::{self as engine, AddressVector, Config, Domain, Name};
+
+use crate::error::During;
+use crate::tracker::Tracker;
+use crate::{Builder, Result};
+
+/// One address on the network. A clone is the same endpoint, and any thread may use it.
+///
+/// When the last clone is dropped, what was injected is flushed and everything else in flight ends.
+#[derive(Clone)]
+pub struct Endpoint(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    /// First, so that it closes before the tracker frees any buffer.
+    pub engine: engine::Endpoint,
+    pub tracker: Arc<Tracker>,
+    pub domain: Arc<Domain>,
+    addresses: Arc<AddressVector>,
+    address: SocketAddr,
+}
+
+/// Another endpoint, as one [`Endpoint`] knows it. It means nothing to any other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Peer(pub(crate) engine::Address);
+
+impl Endpoint {
+    /// Opens one with the default settings.
+    pub fn open() -> Result<Self> {
+        Self::builder().open()
+    }
+
+    /// The default settings, to be changed.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(crate) fn with_config(mut config: Config, may_sleep: bool) -> Result<Self> {
+        config.options.report_sources = true;
+        config.options.enrol_peers = true;
+        let open = || {
+            let (domain, addresses) = (Domain::new(), AddressVector::new());
+            let engine = engine::Endpoint::open(&domain, config)?;
+            let tracker = Arc::new(Tracker::new(&engine, may_sleep)?);
+            engine.enable(addresses.clone())?;
+            let Name::Ip(address) = engine.name()? else { return Err(engine::Error::State) };
+            Ok(Self(Arc::new(Inner { engine, tracker, domain, addresses, address })))
+        };
+        open().during("open an endpoint")
+    }
+
+    /// Where it listens. Give this to its peers.
+    pub fn address(&self) -> SocketAddr {
+        self.0.address
+    }
+
+    /// The peer that listens at `address`. It is first contacted when something is sent to it.
+    pub fn peer(&self, address: SocketAddr) -> Result<Peer> {
+        self.0.addresses.enrol(&Name::Ip(address)).map(Peer).during("add a peer")
+    }
+
+    /// Where `peer` listens.
+    pub fn address_of(&self, peer: Peer) -> Option<SocketAddr> {
+        match self.0.addresses.lookup(peer.0)? {
+            Name::Ip(address) => Some(address),
+            Name::Local(_) => None,
+        }
+    }
+
+    /// Frees the hundred bytes that are kept for a peer that has gone for good. Its number may then be
+    /// given to another.
+    pub fn forget(&self, peer: Peer) -> Result<()> {
+        self.0.addresses.remove(peer.0).during("forget a peer")
+    }
+
+    /// Moves whatever traffic can move without waiting, peers' reads and writes included.
+    pub fn progress(&self) {
+        self.0.tracker.progress();
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.tracker.stop();
+    }
+}
+
+impl std::fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Endpoint").field(&self.0.address).finish()
+    }
+}

@@ -1,0 +1,172 @@
+//! Memory that peers read and write without the program's taking part.
+
+use std::time::{Duration, Instant};
+
+use selvedge_engine::{self as engine, Attachment, Buffer, Counter, Region, Span, flags};
+
+use crate::error::During;
+use crate::{Endpoint, Memory, MemoryMut, Peer, Pending, Result};
+
+/// What peers may do to exposed memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Read it.
+    Read,
+    /// Write it.
+    Write,
+    /// Both, which atomics need.
+    ReadWrite,
+}
+
+/// What a peer needs in order to reach an [`Exposed`]. Whoever has it has the access, and it cannot be
+/// guessed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteMemory {
+    key: u64,
+    len: u64,
+}
+
+impl RemoteMemory {
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// A form to send in a message.
+    pub fn to_bytes(self) -> [u8; 16] {
+        (u128::from(self.len) << 64 | u128::from(self.key)).to_le_bytes()
+    }
+
+    /// Undoes [`RemoteMemory::to_bytes`].
+    pub fn from_bytes(bytes: [u8; 16]) -> Self {
+        let both = u128::from_le_bytes(bytes);
+        Self { key: both as u64, len: (both >> 64) as u64 }
+    }
+
+    pub(crate) fn span(self, offset: usize, len: usize) -> [Span; 1] {
+        [Span { address: offset as u64, len: len as u64, key: self.key }]
+    }
+}
+
+/// A buffer that peers can reach until this is dropped or [`Exposed::into_inner`] is called.
+///
+/// They may change it at any moment, so it lends no slice. A copy in or out that overlaps a peer's write
+/// may get a mixture of old and new bytes.
+pub struct Exposed<B> {
+    /// First, so that peers lose the memory before it is freed.
+    region: Region,
+    view: Buffer,
+    memory: B,
+    writes: std::sync::Arc<Counter>,
+    _driven: Attachment,
+}
+
+impl<B: MemoryMut> Exposed<B> {
+    /// What to give to peers.
+    pub fn remote(&self) -> RemoteMemory {
+        RemoteMemory { key: self.region.key(), len: self.view.len() as u64 }
+    }
+
+    fn part(&self, offset: usize, len: usize) -> engine::Result<Buffer> {
+        Some(self.view.slice(offset, len))
+            .filter(|part| part.len() == len)
+            .ok_or(engine::Error::Lengths)
+    }
+
+    /// Fills `bytes` from `offset` on.
+    pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.part(offset, bytes.len()).during("copy out of exposed memory")?.read(0, bytes.into());
+        Ok(())
+    }
+
+    /// Puts `bytes` at `offset`.
+    pub fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.part(offset, bytes.len()).during("copy into exposed memory")?.write(0, bytes.into());
+        Ok(())
+    }
+
+    /// Makes progress, and returns how many writes and atomics peers have finished here.
+    pub fn writes(&self) -> u64 {
+        self.writes.read()
+    }
+
+    /// Blocks until [`Exposed::writes`] reaches `count`, or for at most `timeout`.
+    pub fn wait_for_writes(&self, count: u64, timeout: Option<Duration>) -> Result<()> {
+        let start = Instant::now();
+        loop {
+            match self
+                .writes
+                .wait(count, timeout.map(|timeout| timeout.saturating_sub(start.elapsed())))
+            {
+                Err(engine::Error::Interrupted) => {}
+                waited => return waited.during("wait for writes"),
+            }
+        }
+    }
+
+    /// Shuts peers out, and gives the buffer back. Whatever they had in flight fails.
+    pub fn into_inner(self) -> B {
+        drop(self.region);
+        self.memory
+    }
+}
+
+/// Each of these ends once the peer has carried it out.
+impl Endpoint {
+    /// Lets peers that are given its [`Exposed::remote`] reach `buffer`.
+    pub fn expose<B: MemoryMut>(&self, mut buffer: B, access: Access) -> Result<Exposed<B>> {
+        let rights = match access {
+            Access::Read => flags::REMOTE_READ,
+            Access::Write => flags::REMOTE_WRITE,
+            Access::ReadWrite => flags::REMOTE_READ | flags::REMOTE_WRITE,
+        };
+        let (view, writes) = (buffer.lend(), Counter::new(true));
+        let _driven = writes.attach(self.0.engine.driver()).during("expose memory")?;
+        let region = self.0.domain.register(view, 0, rights, None).during("expose memory")?;
+        region.bind_counter(writes.clone()).during("expose memory")?;
+        Ok(Exposed { region, view, memory: buffer, writes, _driven })
+    }
+
+    /// Fills `buffer` from the peer's memory at `offset`.
+    pub fn read<B: MemoryMut>(
+        &self,
+        from: Peer,
+        memory: RemoteMemory,
+        offset: usize,
+        mut buffer: B,
+    ) -> Pending<'_, B> {
+        let started = self.access(from, memory, offset, buffer.lend(), engine::Sender::read);
+        Pending::new(self, "read a peer's memory", started, buffer)
+    }
+
+    /// Puts all of `buffer` in the peer's memory at `offset`.
+    pub fn write<B: Memory>(
+        &self,
+        to: Peer,
+        memory: RemoteMemory,
+        offset: usize,
+        mut buffer: B,
+    ) -> Pending<'_, B> {
+        let started = self.access(to, memory, offset, buffer.lend(), engine::Sender::write);
+        Pending::new(self, "write a peer's memory", started, buffer)
+    }
+
+    fn access(
+        &self,
+        Peer(to): Peer,
+        memory: RemoteMemory,
+        offset: usize,
+        buffer: Buffer,
+        start: fn(&engine::Sender, &engine::Rma<'_>) -> engine::Result,
+    ) -> engine::Result<usize> {
+        let (spans, flags) = (memory.span(offset, buffer.len()), flags::COMPLETION);
+        self.0.tracker.transmit(to, move |sender, context| {
+            start(sender, &engine::Rma { buffer, to, spans: &spans, data: 0, context, flags })
+        })
+    }
+}

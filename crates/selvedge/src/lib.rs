@@ -1,0 +1,57 @@
+//! Tagged messages, remote memory access and atomics between processes: over shared memory on a host,
+//! and over RDMA or TCP between hosts.
+//!
+//! ```
+//! use selvedge::{Endpoint, Filter};
+//!
+//! # fn main() -> selvedge::Result<()> {
+//! let here = Endpoint::builder().listen(([127, 0, 0, 1], 0)).open()?;
+//! let there = Endpoint::builder().listen(([127, 0, 0, 1], 0)).open()?;
+//!
+//! here.inject(here.peer(there.address())?, 7, b"hello")?;
+//! let message = there.receive(Filter::tag(7), vec![0; 64]).wait()?;
+//! assert_eq!(message.bytes(), b"hello");
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Ownership
+//!
+//! An operation takes its buffer by value and gives it back when it completes, so nothing can touch or
+//! free memory that the network is using. Dropping a [`Pending`] operation hands the buffer to the
+//! endpoint, which frees it when that is safe; forgetting one leaks the buffer. Memory that peers may
+//! write is an [`Exposed`], which copies in and out and never lends a slice.
+//!
+//! # Progress
+//!
+//! Every [`Pending`] can be polled, waited for, or awaited on any executor, and each of those moves all
+//! of its endpoint's traffic. An endpoint that only serves its memory needs
+//! [`Builder::background_progress`] or calls to [`Endpoint::progress`].
+//!
+//! # Forking
+//!
+//! A forked child opens endpoints of its own. Those that it inherits give [`ErrorKind::Inherited`], and
+//! dropping them does the parent no harm.
+
+#![deny(missing_docs)]
+
+mod atomic;
+mod builder;
+mod connection;
+mod endpoint;
+mod error;
+mod exposed;
+mod memory;
+mod message;
+mod pending;
+mod tracker;
+
+pub use atomic::{Element, Update};
+pub use builder::{Builder, Transport};
+pub use connection::{Connection, Listener};
+pub use endpoint::{Endpoint, Peer};
+pub use error::{Error, ErrorKind, Result};
+pub use exposed::{Access, Exposed, RemoteMemory};
+pub use memory::{Memory, MemoryMut};
+pub use message::{Filter, MAX_INJECT, Message};
+pub use pending::Pending;

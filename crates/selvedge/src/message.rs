@@ -1,0 +1,118 @@
+//! Tagged messages.
+
+use selvedge_engine::{self as engine, ANY, flags};
+
+use crate::error::During;
+use crate::{Endpoint, Memory, MemoryMut, Peer, Pending, Result};
+
+/// The longest message that [`Endpoint::inject`] takes.
+pub const MAX_INJECT: usize = engine::INJECT_SIZE;
+
+/// Which messages a receive accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Filter {
+    from: engine::Address,
+    tag: u64,
+    ignore: u64,
+}
+
+impl Filter {
+    /// Any tag from any peer.
+    pub const ANY: Self = Self { from: ANY, tag: 0, ignore: u64::MAX };
+
+    /// This tag from any peer.
+    pub const fn tag(tag: u64) -> Self {
+        Self { from: ANY, tag, ignore: 0 }
+    }
+
+    /// Only from `peer`.
+    pub const fn from(self, peer: Peer) -> Self {
+        Self { from: peer.0, ..self }
+    }
+
+    /// Lets the tag's `bits` have any value.
+    pub const fn ignoring(self, bits: u64) -> Self {
+        Self { ignore: self.ignore | bits, ..self }
+    }
+}
+
+/// A message that has been received.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Message<B> {
+    /// The buffer, which starts with the message.
+    pub buffer: B,
+    /// The message's length in bytes.
+    pub len: usize,
+    /// Its tag.
+    pub tag: u64,
+    /// Its sender, who need not have been named before.
+    pub from: Peer,
+}
+
+impl<B: AsRef<[u8]>> Message<B> {
+    /// The part of the buffer that the message filled.
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer.as_ref()[..self.len]
+    }
+}
+
+/// Messages from one endpoint to another are matched in the order in which they were sent.
+impl Endpoint {
+    /// Sends a copy of up to [`MAX_INJECT`] bytes. Nothing tells whether they arrive.
+    ///
+    /// It blocks only while the peer is thousands of messages behind.
+    #[inline(always)]
+    pub fn inject(&self, to: Peer, tag: u64, bytes: &[u8]) -> Result<()> {
+        let tracker = &self.0.tracker;
+        loop {
+            match tracker.unless_refusing(to.0, || {
+                tracker.sender.inject(bytes.into(), to.0, tag, 0, flags::TAGGED)
+            }) {
+                Err(engine::Error::Again) => self.progress(),
+                sent => return sent.during("send"),
+            }
+        }
+    }
+
+    /// Sends all of `buffer`, and gives it back once it is no longer needed.
+    #[inline]
+    pub fn send<B: Memory>(&self, to: Peer, tag: u64, buffer: B) -> Pending<'_, B> {
+        self.send_with(to, tag, buffer, 0)
+    }
+
+    /// As [`Endpoint::send`], but it ends only when the peer has the whole message.
+    pub fn deliver<B: Memory>(&self, to: Peer, tag: u64, buffer: B) -> Pending<'_, B> {
+        self.send_with(to, tag, buffer, flags::DELIVERY_COMPLETE)
+    }
+
+    #[inline(always)]
+    fn send_with<B: Memory>(
+        &self,
+        to: Peer,
+        tag: u64,
+        mut memory: B,
+        level: u64,
+    ) -> Pending<'_, B> {
+        let (buffer, flags) = (memory.lend(), flags::TAGGED | flags::COMPLETION | level);
+        let started = self.0.tracker.transmit(to.0, move |sender, context| {
+            sender.send(&engine::Send { buffer, to: to.0, tag, data: 0, context, flags })
+        });
+        Pending::new(self, "send", started, memory)
+    }
+
+    /// Receives into `buffer` the oldest message that `filter` accepts, now or when it comes.
+    #[inline]
+    pub fn receive<B: MemoryMut>(&self, filter: Filter, mut buffer: B) -> Pending<'_, Message<B>> {
+        let (Filter { from, tag, ignore }, tracker) = (filter, &self.0.tracker);
+        let started = tracker.begin(|context| {
+            let (buffer, flags) = (buffer.lend(), flags::TAGGED | flags::COMPLETION);
+            tracker.receiver.post(&engine::Receive { buffer, from, tag, ignore, context, flags })
+        });
+        let message = Message { buffer, len: 0, tag: 0, from: Peer(ANY) };
+        Pending::new(self, "receive", started, message).receiving(|message, done| {
+            (message.len, message.tag, message.from) = (done.len, done.tag, Peer(done.source));
+        })
+    }
+}

@@ -1,0 +1,234 @@
+//! An endpoint's operations in flight: starting them in order, and giving each its result.
+
+use std::any::Any;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::task::Waker;
+use std::time::Duration;
+
+use selvedge_engine::{
+    Address, Completion, CompletionQueue, Endpoint, Error, Receiver, Result, Sender, Sinks,
+};
+use selvedge_process::Lock;
+use slab::Slab;
+
+/// No result tells of a peer's having caught up, so refused operations are retried this often.
+const RETRY: Duration = Duration::from_micros(200);
+
+type Start = Box<dyn Fn(&Sender, usize) -> Result + Send>;
+
+enum Slot {
+    Running(Option<Waker>),
+    Ended(Result<Completion>),
+    /// Its handle was dropped, and this is what the operation is still using.
+    Orphaned(
+        #[expect(dead_code, reason = "it is kept only to be dropped later")] Box<dyn Any + Send>,
+    ),
+}
+
+pub(crate) struct Tracker {
+    pub sender: Sender,
+    pub receiver: Arc<Receiver>,
+    queue: Arc<CompletionQueue>,
+    /// An operation's context is its key here.
+    slots: Lock<Slab<Slot>>,
+    /// For each peer that is too far behind, the operations that wait their turn.
+    refused: Lock<BTreeMap<Address, VecDeque<(usize, Start)>>>,
+    any_refused: AtomicBool,
+    has_reactor: AtomicBool,
+    stopped: AtomicBool,
+}
+
+impl Tracker {
+    pub fn new(endpoint: &Endpoint, may_sleep: bool) -> Result<Self> {
+        let (queue, receiver) = (CompletionQueue::new(may_sleep), Receiver::new(Sinks::default()));
+        let sinks = Sinks { queue: Some(queue.clone()), ..Sinks::default() };
+        endpoint.add_receiver(0, &receiver, sinks.clone())?;
+        Ok(Self {
+            sender: Sender::new(endpoint, sinks)?,
+            receiver,
+            queue,
+            slots: Lock::default(),
+            refused: Lock::default(),
+            any_refused: AtomicBool::new(false),
+            has_reactor: AtomicBool::new(false),
+            stopped: AtomicBool::new(false),
+        })
+    }
+
+    /// Runs `start` with a new operation's key.
+    #[inline(always)]
+    pub fn begin(&self, start: impl FnOnce(usize) -> Result) -> Result<usize> {
+        let key = self.slots.lock()?.insert(Slot::Running(None));
+        start(key)
+            .map(|()| key)
+            .inspect_err(|_| _ = self.slots.lock().map(|mut all| all.remove(key)))
+    }
+
+    /// Starts an operation towards `peer` now, or else behind the others that it has refused.
+    #[inline(always)]
+    pub fn transmit(
+        &self,
+        peer: Address,
+        start: impl Fn(&Sender, usize) -> Result + Send + 'static,
+    ) -> Result<usize> {
+        self.begin(|key| match self.unless_refusing(peer, || start(&self.sender, key)) {
+            Err(Error::Again) => self.defer(peer, key, Box::new(start)),
+            started => started,
+        })
+    }
+
+    /// Gives [`Error::Again`] if `start` would overtake an operation that `peer` has refused.
+    #[inline(always)]
+    pub fn unless_refusing(&self, peer: Address, start: impl FnOnce() -> Result) -> Result {
+        if self.any_refused.load(Relaxed) && self.refused.lock()?.contains_key(&peer) {
+            return Err(Error::Again);
+        }
+        start()
+    }
+
+    #[cold]
+    fn defer(&self, peer: Address, key: usize, start: Start) -> Result {
+        let mut refused = self.refused.lock()?;
+        refused.entry(peer).or_default().push_back((key, start));
+        // Whoever sleeps without a timeout must start to retry.
+        if !self.any_refused.swap(true, SeqCst) {
+            let _ = self.queue.signal();
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn retry(&self) {
+        let Some(mut refused) = self.refused.try_lock() else { return };
+        refused.retain(|_, waiting| {
+            while let Some((key, start)) = waiting.front() {
+                match start(&self.sender, *key) {
+                    Ok(()) => {}
+                    Err(Error::Again) => break,
+                    Err(error) => {
+                        let completion = Completion::new(*key, 0);
+                        self.queue.push_failure(selvedge_engine::Failure::new(completion, error));
+                    }
+                }
+                waiting.pop_front();
+            }
+            !waiting.is_empty()
+        });
+        self.any_refused.store(!refused.is_empty(), SeqCst);
+    }
+
+    #[inline(always)]
+    pub fn progress(&self) {
+        self.queue.progress();
+        if self.any_refused.load(Relaxed) {
+            self.retry();
+        }
+        if !self.queue.is_empty() {
+            self.distribute();
+        }
+    }
+
+    /// Results leave the queue with the slots locked, so a waiter finds each in one or the other.
+    fn distribute(&self) {
+        let mut displaced = Vec::new();
+        if let Ok(mut slots) = self.slots.lock() {
+            let mut end = |key: usize, result| match slots.get_mut(key) {
+                Some(slot @ Slot::Running(None)) => *slot = Slot::Ended(result),
+                Some(slot @ Slot::Running(_)) => {
+                    displaced.push(std::mem::replace(slot, Slot::Ended(result)))
+                }
+                _ => displaced.extend(slots.try_remove(key)),
+            };
+            while !self.queue.is_empty() {
+                if self.queue.take(usize::MAX, |_, done| end(done.context, Ok(*done))).is_err() {
+                    let Ok(failure) = self.queue.read_failure() else { break };
+                    end(failure.completion.context, Err(failure.error));
+                }
+            }
+        }
+        for slot in displaced {
+            if let Slot::Running(Some(waker)) = slot {
+                waker.wake();
+            }
+        }
+    }
+
+    /// Takes an operation's result, which frees its key. With none yet, `waker` is woken when it has one.
+    #[inline(always)]
+    pub fn take(&self, key: usize, waker: Option<&Waker>) -> Option<Result<Completion>> {
+        let mut slots = match self.slots.lock() {
+            Ok(slots) => slots,
+            Err(refused) => return Some(Err(refused.into())),
+        };
+        match (&mut slots[key], waker) {
+            (&mut Slot::Ended(result), _) => {
+                slots.remove(key);
+                return Some(result);
+            }
+            (slot, Some(waker)) => {
+                // The waker that it replaces may hold the last of something that needs this lock.
+                let replaced = std::mem::replace(slot, Slot::Running(Some(waker.clone())));
+                drop(slots);
+                drop(replaced);
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// Keeps `holding` for as long as the operation may use it.
+    pub fn orphan(&self, key: usize, holding: Box<dyn Any + Send>) {
+        let Ok(mut slots) = self.slots.lock() else { return std::mem::forget(holding) };
+        let replaced = match slots[key] {
+            Slot::Ended(_) => slots.remove(key),
+            _ => std::mem::replace(&mut slots[key], Slot::Orphaned(holding)),
+        };
+        drop(slots);
+        drop(replaced);
+    }
+
+    /// Blocks until there may be news for the operation `key`, or for any.
+    pub fn pause(&self, key: Option<usize>, timeout: Option<Duration>) -> Result {
+        let retrying = self.any_refused.load(SeqCst);
+        let timeout = timeout.into_iter().chain(retrying.then_some(RETRY)).min();
+        let has_ended =
+            |key| self.slots.lock().map_or(true, |slots| matches!(slots[key], Slot::Ended(_)));
+        let done = || {
+            key.is_some_and(has_ended)
+                || self.stopped.load(SeqCst)
+                || self.any_refused.load(SeqCst) != retrying
+        };
+        match self.queue.wait_unless(timeout, done) {
+            Err(Error::TimedOut | Error::Interrupted) => Ok(()),
+            waited => waited,
+        }
+    }
+
+    /// Futures need someone to sleep on the network for them, whatever executor they run on.
+    pub fn ensure_reactor(self: &Arc<Self>) -> Result {
+        if !self.has_reactor.load(Relaxed) && !self.has_reactor.swap(true, SeqCst) {
+            let tracker = self.clone();
+            selvedge_process::service::spawn("selvedge-wake", move || {
+                while !tracker.stopped.load(SeqCst) {
+                    if tracker.pause(None, None).is_err() {
+                        std::thread::sleep(RETRY);
+                    }
+                    tracker.progress();
+                }
+            })
+            .inspect_err(|_| self.has_reactor.store(false, SeqCst))?;
+        }
+        Ok(())
+    }
+
+    /// Ends the reactor. The endpoint closes next.
+    pub fn stop(&self) {
+        self.stopped.store(true, SeqCst);
+        if self.has_reactor.load(SeqCst) {
+            let _ = self.queue.signal();
+        }
+    }
+}
