@@ -20,7 +20,7 @@ use crate::info::{Info, list};
 use crate::provider::vendor;
 use crate::runtime::logging::{self, Origin};
 use crate::runtime::{errors, parameters};
-use crate::{Query, Survey, print, survey};
+use crate::{Query, Survey, fabric, print, survey};
 
 fn layout(abi: u32) -> Layout {
     match abi {
@@ -129,7 +129,10 @@ pub unsafe extern "C" fn fi_fabric<const ABI: u32>(
         let mut attr = prefix(attr, layout(ABI).fabric);
         attr.api_version = if ABI == 0 { version(1, 0) } else { attr.api_version };
         let provider = text(attr.prov_name).ok_or(INVALID)?;
-        require(!vendor::is_ours(&provider), FI_ENOSYS)?;
+        if vendor::is_ours(&provider) {
+            // Every layout but the first has the field, and a program that leaves it blank is as old.
+            return fabric::open(&provider, attr.api_version.max(version(1, 0)), result, context);
+        }
         let library = Library::get().and_then(|loaded| loaded.ok()).ok_or(Code(FI_ENODEV))?;
         let code = library.open_fabric(&mut attr, result, context);
         require(code == 0, -code)

@@ -11,11 +11,23 @@
 #[macro_use]
 mod boundary;
 
+mod address;
+mod collective;
+mod connection;
+mod data;
+mod datagram;
+mod domain;
+mod endpoint;
 pub mod entry;
+mod fabric;
 mod info;
 mod print;
 mod provider;
+mod queue;
+mod region;
 mod runtime;
+mod socket;
+mod work;
 
 pub use info::{Info, Nic};
 pub use provider::{Declined, Query, Survey, survey};

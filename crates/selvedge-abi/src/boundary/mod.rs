@@ -1,6 +1,8 @@
 //! The habits of every C entry point: error codes, stopped panics, checked pointers, C strings.
 
 #[macro_use]
+pub mod object;
+#[macro_use]
 pub mod variadic;
 
 pub mod heap;
@@ -141,5 +143,45 @@ pub unsafe fn put_text(text: &str, buffer: *mut c_char, room: usize) {
             buffer.copy_from(text.as_ptr().cast(), len);
             buffer.add(len).write(0);
         }
+    }
+}
+
+/// Writes as much of a structure as an older caller has.
+///
+/// # Safety
+/// `place` is valid for `len` bytes.
+pub unsafe fn put_prefix<T: Copy>(place: *mut T, value: T, len: usize) {
+    // SAFETY: the caller's promise, and no more than `value` holds.
+    unsafe { place.cast::<u8>().copy_from((&raw const value).cast(), len.min(size_of::<T>())) };
+}
+
+/// Copies as much of `bytes` as `*room` allows, sets it to their length, and says if all fitted.
+///
+/// # Safety
+/// `room` is null or valid, and `buffer` is null or valid for that many bytes.
+pub unsafe fn put_bytes(
+    bytes: &[u8],
+    buffer: *mut std::ffi::c_void,
+    room: *mut usize,
+) -> Result<bool> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let len = bytes.len().min(if buffer.is_null() { 0 } else { *given(room)? });
+        buffer.cast::<u8>().copy_from(bytes.as_ptr(), len);
+        put(room, bytes.len())?;
+        Ok(len == bytes.len())
+    }
+}
+
+impl From<rustix::io::Errno> for Code {
+    fn from(error: rustix::io::Errno) -> Self {
+        Self(error.raw_os_error())
+    }
+}
+
+impl From<selvedge_engine::Error> for Code {
+    #[inline]
+    fn from(error: selvedge_engine::Error) -> Self {
+        Self(error.code())
     }
 }

@@ -5,6 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use selvedge_discovery::sockaddr;
 use selvedge_ffi::*;
 
+use super::Info;
+use crate::boundary::{INVALID, Result};
+
 pub fn format_of(address: SocketAddr) -> u32 {
     if address.is_ipv4() { FI_SOCKADDR_IN } else { FI_SOCKADDR_IN6 }
 }
@@ -55,6 +58,16 @@ pub fn encode_socket(format: u32, address: SocketAddr) -> Vec<u8> {
         FI_ADDR_STR => terminated(&socket_to_text(address)),
         _ => sockaddr::encode(address),
     }
+}
+
+/// The entry's local IP address. Without one, any address of the family that it implies.
+pub fn source_or_any(info: &Info) -> Result<SocketAddr> {
+    if !info.source.is_empty() {
+        return decode_socket(info.addr_format, &info.source).ok_or(INVALID);
+    }
+    let destination = decode_socket(info.addr_format, &info.destination);
+    let is_v6 = destination.map_or(info.addr_format == FI_SOCKADDR_IN6, |peer| peer.is_ipv6());
+    Ok(if is_v6 { ([0_u16; 8], 0).into() } else { ([0_u8; 4], 0).into() })
 }
 
 /// Any address as text, in hexadecimal if its format is another library's.

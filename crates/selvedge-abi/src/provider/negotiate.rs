@@ -57,6 +57,19 @@ pub fn negotiate(mut offer: Info, hints: &Info, api_version: u32) -> Result<Info
     capabilities(&mut offer, hints)?;
     transmit(&mut offer.tx, &hints.tx)?;
     receive(&mut offer.rx, &hints.rx)?;
+    // These cost speed, so a program that says what it wants gets only those. libfabric's tcp always
+    // gives them, though, and programs written on it may not know that they rely on them.
+    if hints.caps != 0
+        && !offer
+            .provider
+            .as_deref()
+            .and_then(super::Provider::named)
+            .is_some_and(|own| own.path == super::Path::Tcp)
+    {
+        let unasked = WRITE_ORDERS & !(hints.tx.msg_order | hints.rx.msg_order);
+        offer.tx.msg_order &= !unasked;
+        offer.rx.msg_order &= !unasked;
+    }
     endpoint(&mut offer, hints)?;
     domain(&mut offer, hints)?;
     offer.domain.mr_mode = registration_mode(hints.domain.mr_mode, offer.caps, api_version)?;

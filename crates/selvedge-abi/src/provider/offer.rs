@@ -8,7 +8,8 @@ use crate::Info;
 pub const INJECT_SIZE: usize = 4096;
 pub const ATOMIC_SIZE: usize = 4096;
 pub const IOV_LIMIT: usize = 4;
-pub const MAX_CONTEXTS: usize = 256;
+/// The engine has one more, which collectives use.
+pub const MAX_CONTEXTS: usize = 255;
 pub const CM_DATA_SIZE: usize = 256;
 pub const MAX_AUTH_KEY: usize = 256;
 /// What fits in one IPv4 packet, fragments allowed.
@@ -89,6 +90,10 @@ const ORDERS: u64 = FI_ORDER_SAS
     | FI_ORDER_ATOMIC_RAW
     | FI_ORDER_ATOMIC_WAR
     | FI_ORDER_ATOMIC_WAW;
+
+/// The orders that keep large writes from overlapping what follows them.
+pub const WRITE_ORDERS: u64 =
+    FI_ORDER_RAW | FI_ORDER_WAW | FI_ORDER_SAW | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAW;
 
 /// Selvedge's own version, as `prov_version`.
 pub fn provider_version() -> u32 {

@@ -85,3 +85,13 @@ pub static PROVIDERS: &[Provider] = &[
         ..TCP
     },
 ];
+
+impl Provider {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        PROVIDERS.iter().find(|provider| provider.name.eq_ignore_ascii_case(name))
+    }
+
+    pub fn has(&self, endpoint_type: u32) -> bool {
+        self.endpoints.iter().any(|(kind, _)| *kind == endpoint_type)
+    }
+}

@@ -90,7 +90,6 @@ pub fn places(
 }
 
 /// The RDMA carrier for an endpoint of `provider` in the domain with this name, if it has one.
-#[allow(dead_code)]
 pub fn carrier(provider: &Provider, domain: &str) -> io::Result<Option<Box<dyn Carrier>>> {
     match provider.path {
         Path::Best if selvedge_verbs::has_devices() => Ok(Some(Box::new(VerbsCarrier::new(None)))),

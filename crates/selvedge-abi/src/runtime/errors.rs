@@ -29,3 +29,18 @@ pub fn describe(code: i32) -> *const c_char {
     };
     text.as_ptr()
 }
+
+/// The same text, also copied to the program's buffer if it gave one.
+///
+/// # Safety
+/// `buffer` is null or valid for `room` bytes.
+pub unsafe fn describe_into(code: i32, buffer: *mut c_char, room: usize) -> *const c_char {
+    if buffer.is_null() || room == 0 {
+        return describe(code);
+    }
+    // SAFETY: the caller's promise, and `describe` gives a terminated string.
+    unsafe {
+        crate::boundary::put_text(&CStr::from_ptr(describe(code)).to_string_lossy(), buffer, room)
+    };
+    buffer
+}

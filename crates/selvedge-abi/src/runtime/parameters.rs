@@ -36,6 +36,7 @@ const BUILT_IN: &[(&str, u32, &str)] = &[
     ("SELVEDGE_SHM_DIRECT", FI_PARAM_STRING, "Copy large messages between processes directly: auto, always or never"),
     ("SELVEDGE_AUTH_KEY", FI_PARAM_STRING, "A secret that every peer of a job must share"),
     ("SELVEDGE_VENDOR_LIBRARY", FI_PARAM_STRING, "Another libfabric.so.1, for the networks that only it can drive"),
+    ("SELVEDGE_VENDOR_PROVIDER", FI_PARAM_STRING, "The provider of that library that carries selvedge traffic between hosts"),
     ("SELVEDGE_STATS", FI_PARAM_BOOL, "Print each transport's traffic as an endpoint closes"),
 ];
 

@@ -1,0 +1,158 @@
+//! Address vectors. `FI_AV_MAP` and `FI_AV_TABLE` alike give indexes that count from zero.
+
+mod calls;
+mod format;
+mod journal;
+pub mod set;
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub use format::Format;
+use journal::Journal;
+use selvedge_engine::Name;
+use selvedge_ffi::*;
+use selvedge_process::Lock;
+
+use crate::boundary::object::{Held, Kind, Object};
+use crate::boundary::{Code, INVALID, Result, only, require, status, text};
+use crate::domain::Domain;
+
+/// Leaves 32 bits for the index.
+const MAX_CONTEXT_BITS: i32 = 32;
+/// What the journal's records start with. A name or an index follows.
+const INSERTED: u8 = b'+';
+const REMOVED: u8 = b'-';
+
+/// An address for a set or a group, which no index can equal.
+pub fn group_address() -> fi_addr_t {
+    static NEXT: AtomicU64 = AtomicU64::new(1 << 62 | 1 << 48);
+    NEXT.fetch_add(1, Relaxed)
+}
+
+pub struct AddressVector {
+    pub engine: Arc<selvedge_engine::AddressVector>,
+    pub context_bits: u32,
+    /// The members of each open set, by the set's address.
+    pub sets: Lock<HashMap<fi_addr_t, set::Members>>,
+    flags: u64,
+    journal: Option<Lock<Journal>>,
+    /// What `map_addr` points to. Programs read the addresses of a shared vector from there.
+    _indexes: Box<[fi_addr_t]>,
+    pub domain: Held<Domain>,
+}
+
+identity!(AddressVector, fid_av);
+
+impl Kind for AddressVector {
+    /// Inserts are synchronous, so there is never an event for the queue.
+    unsafe fn bind(_: &Object<Self>, other: *mut fid, flags: u64) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { Object::<crate::queue::events::EventQueue>::checked(other) }.and(only(flags, 0))
+    }
+}
+
+impl AddressVector {
+    pub fn insert(&self, name: &Name) -> Result<fi_addr_t> {
+        if self.journal.is_none() {
+            return Ok(self.engine.insert(name)?);
+        }
+        self.replay(Some(&[&[INSERTED], &*self.domain.names().encode(name)].concat()))?;
+        self.engine.find(name).ok_or(INVALID)
+    }
+
+    pub fn remove(&self, address: fi_addr_t) -> Result {
+        if self.journal.is_none() {
+            return Ok(self.engine.remove(address)?);
+        }
+        self.name_at(address)?;
+        self.replay(Some(&[&[REMOVED][..], &address.to_ne_bytes()].concat())).map(drop)
+    }
+
+    pub fn name_at(&self, address: fi_addr_t) -> Result<Name> {
+        self.catch_up();
+        let index = address & (u64::MAX >> self.context_bits);
+        self.engine.lookup(index).filter(|_| index >> 32 == 0).ok_or(INVALID)
+    }
+
+    /// Every address in use, in order.
+    pub fn addresses(&self) -> Vec<fi_addr_t> {
+        self.catch_up();
+        let in_use = (0..=u32::MAX.into()).filter(|address| self.engine.lookup(*address).is_some());
+        in_use.take(self.engine.len()).collect()
+    }
+
+    /// Takes in what other processes have changed, and says whether there was anything.
+    pub fn catch_up(&self) -> bool {
+        self.replay(None) == Ok(true)
+    }
+
+    fn replay(&self, own: Option<&[u8]>) -> Result<bool> {
+        let Some(journal) = &self.journal else { return Ok(false) };
+        let mut journal = journal.lock()?;
+        let records = journal.exchange(own)?;
+        for record in &records {
+            // A removal that lost a race fails in every process alike.
+            let _ = match record.split_first() {
+                Some((&INSERTED, name)) => {
+                    self.domain.names().decode(name).map(|name| self.engine.insert(&name).map(drop))
+                }
+                Some((&REMOVED, index)) => {
+                    index.try_into().ok().map(|index| self.engine.remove(u64::from_ne_bytes(index)))
+                }
+                _ => None,
+            };
+        }
+        Ok(!records.is_empty())
+    }
+}
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_av_attr,
+    result: *mut *mut fid_av,
+    context: *mut c_void,
+) -> i32 {
+    // SAFETY: the contract of fi_av(3).
+    status(|| unsafe {
+        require(!attr.is_null(), FI_EINVAL)?;
+        let (domain, fi_av_attr { r#type, rx_ctx_bits, count, name, flags, map_addr, .. }) =
+            (Object::<Domain>::checked(domain)?.hold(), *attr);
+        require(flags & FI_EVENT == 0, FI_ENOSYS)?;
+        only(flags, FI_READ | FI_SYMMETRIC | FI_AV_USER_ID)?;
+        require(r#type <= FI_AV_TABLE && (0..=MAX_CONTEXT_BITS).contains(&rx_ctx_bits), FI_EINVAL)?;
+        let journal = match text(name) {
+            Some(name) => Some(Lock::new(Journal::open(&name, flags & FI_READ == 0)?)),
+            None if flags & FI_READ != 0 => return Err(Code(FI_EINVAL)),
+            None => None,
+        };
+        let mapped =
+            if journal.is_some() && map_addr.is_null() { count.clamp(1024, 1 << 20) } else { 0 };
+        let mut indexes: Box<[fi_addr_t]> = (0..mapped as u64).collect();
+        if mapped > 0 {
+            (*attr).map_addr = indexes.as_mut_ptr().cast();
+        }
+        if r#type == FI_AV_UNSPEC {
+            (*attr).r#type = FI_AV_TABLE;
+        }
+        let (engine, context_bits) = (selvedge_engine::AddressVector::new(), rx_ctx_bits as u32);
+        let vector = AddressVector {
+            engine,
+            context_bits,
+            sets: Lock::default(),
+            flags,
+            journal,
+            _indexes: indexes,
+            domain,
+        };
+        vector.replay(None)?;
+        Object::publish(vector, FI_CLASS_AV, context, result, |fid| fid_av {
+            fid,
+            ops: &calls::OPS,
+        })
+        .map(drop)
+    })
+}

@@ -1,0 +1,443 @@
+//! Collectives: fi_collective(3). `count` is what each member gives to or gets from each other one.
+
+mod group;
+mod plan;
+mod run;
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+pub use group::join;
+use plan::{Area, Plan};
+pub use run::Collectives;
+use run::{Report, Task};
+use selvedge_engine::{Buffer, Datatype, Operation};
+use selvedge_ffi::*;
+
+use crate::boundary::object::Object;
+use crate::boundary::{Code, INVALID, Result, array, given, only, posted, require, status};
+use crate::data::{Context, Descriptor, atomic};
+use crate::domain::Domain;
+use crate::endpoint::Endpoint;
+
+pub static OPS: fi_ops_collective = fi_ops_collective {
+    size: size_of::<fi_ops_collective>(),
+    barrier,
+    broadcast,
+    alltoall,
+    allreduce,
+    allgather,
+    reduce_scatter,
+    reduce,
+    scatter,
+    gather,
+    msg,
+    barrier2,
+};
+
+/// An element's size, and how two are combined if the collective combines them.
+fn elements(
+    collective: u32,
+    datatype: u32,
+    op: u32,
+) -> Result<(usize, Option<(Operation, Datatype)>)> {
+    match collective {
+        FI_BARRIER => Ok((0, None)),
+        FI_REDUCE | FI_ALLREDUCE | FI_REDUCE_SCATTER => {
+            require(op <= FI_BXOR, FI_EOPNOTSUPP)?;
+            atomic::supported(0, datatype, op)
+                .map(|reduction| (reduction.1.size(), Some(reduction)))
+        }
+        _ if collective <= FI_GATHER => {
+            Ok((Datatype::from_number(datatype).ok_or(Code(FI_EOPNOTSUPP))?.size(), None))
+        }
+        _ => Err(Code(FI_EOPNOTSUPP)),
+    }
+}
+
+pub unsafe extern "C" fn query(
+    domain: *mut fid_domain,
+    collective: u32,
+    attr: *mut fi_collective_attr,
+    flags: u64,
+) -> i32 {
+    // SAFETY: the contract of fi_collective(3).
+    status(|| unsafe {
+        require(Object::<Domain>::own(domain).fabric.provider.has(FI_EP_RDM), FI_ENOSYS)?;
+        let attr = attr.as_mut().ok_or(INVALID)?;
+        only(flags | attr.mode, 0)?;
+        let (size, _) = elements(collective, attr.datatype, attr.op)?;
+        attr.datatype_attr =
+            fi_atomic_attr { count: (isize::MAX as usize).checked_div(size).unwrap_or(0), size };
+        attr.max_members = u32::MAX as usize;
+        Ok(())
+    })
+}
+
+/// The arguments that the calls share.
+struct Call {
+    collective: u32,
+    input: *const c_void,
+    output: *mut c_void,
+    count: usize,
+    group: fi_addr_t,
+    root: Option<fi_addr_t>,
+    datatype: u32,
+    op: u32,
+    flags: u64,
+    context: Context,
+}
+
+const BARRIER: Call = Call {
+    collective: FI_BARRIER,
+    input: std::ptr::null(),
+    output: null_mut(),
+    count: 0,
+    group: 0,
+    root: None,
+    datatype: FI_VOID,
+    op: FI_NOOP,
+    flags: 0,
+    context: null_mut(),
+};
+
+impl Call {
+    /// # Safety
+    /// The buffers are as long as the collective needs at this member, and outlast it.
+    unsafe fn start(self, head: *mut fid_ep) -> isize {
+        posted(|| {
+            // SAFETY: the caller passes an open endpoint.
+            let endpoint = unsafe { Object::<Endpoint>::own(head) };
+            let flags =
+                endpoint.transmit_flags(self.flags)? | endpoint.transmit.flags() & FI_COMPLETION;
+            require(flags & (FI_INJECT | FI_TRIGGER | FI_REMOTE_CQ_DATA) == 0, FI_EBADFLAGS)?;
+            let (collectives, group) = group::find(endpoint, self.group)?;
+            let (size, reduction) = elements(self.collective, self.datatype, self.op)?;
+            let block = self.count.checked_mul(size).ok_or(Code(FI_EMSGSIZE))?;
+            let root = self
+                .root
+                .map_or(Some(0), |root| group.members.iter().position(|member| *member == root))
+                .ok_or(INVALID)?;
+            let plan =
+                Plan::new(self.collective, group.rank, group.members.len(), root).ok_or(INVALID)?;
+            let buffer = |start: *const c_void, area| -> Result<Buffer> {
+                let len = plan.extent(area).checked_mul(block).ok_or(Code(FI_EMSGSIZE))?;
+                // SAFETY: the caller's promise.
+                unsafe { endpoint.buffer(start, len, null_mut()) }
+            };
+            let (input, output) =
+                (buffer(self.input, Area::Input)?, buffer(self.output, Area::Output)?);
+            let report = Report::Completion {
+                sinks: endpoint.sinks(false)?,
+                context: self.context as usize,
+                flags,
+            };
+            collectives.start(Task { group, plan, input, output, block, reduction, report })
+        })
+    }
+}
+
+unsafe extern "C" fn barrier(head: *mut fid_ep, group: fi_addr_t, context: Context) -> isize {
+    // SAFETY: the contract of fi_collective(3).
+    unsafe { Call { group, context, ..BARRIER }.start(head) }
+}
+
+unsafe extern "C" fn barrier2(
+    head: *mut fid_ep,
+    group: fi_addr_t,
+    flags: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the contract of fi_collective(3).
+    unsafe { Call { group, flags, context, ..BARRIER }.start(head) }
+}
+
+unsafe extern "C" fn broadcast(
+    head: *mut fid_ep,
+    output: *mut c_void,
+    count: usize,
+    _: Descriptor,
+    group: fi_addr_t,
+    root: fi_addr_t,
+    datatype: u32,
+    flags: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the contract of fi_collective(3).
+    unsafe {
+        Call {
+            collective: FI_BROADCAST,
+            output,
+            count,
+            group,
+            root: Some(root),
+            datatype,
+            flags,
+            context,
+            ..BARRIER
+        }
+        .start(head)
+    }
+}
+
+unsafe extern "C" fn alltoall(
+    head: *mut fid_ep,
+    input: *const c_void,
+    count: usize,
+    _: Descriptor,
+    output: *mut c_void,
+    _: Descriptor,
+    group: fi_addr_t,
+    datatype: u32,
+    flags: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the contract of fi_collective(3).
+    unsafe {
+        Call {
+            collective: FI_ALLTOALL,
+            input,
+            output,
+            count,
+            group,
+            root: None,
+            datatype,
+            op: FI_NOOP,
+            flags,
+            context,
+        }
+        .start(head)
+    }
+}
+
+unsafe extern "C" fn allreduce(
+    head: *mut fid_ep,
+    input: *const c_void,
+    count: usize,
+    _: Descriptor,
+    output: *mut c_void,
+    _: Descriptor,
+    group: fi_addr_t,
+    datatype: u32,
+    op: u32,
+    flags: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the contract of fi_collective(3).
+    unsafe {
+        Call {
+            collective: FI_ALLREDUCE,
+            input,
+            output,
+            count,
+            group,
+            root: None,
+            datatype,
+            op,
+            flags,
+            context,
+        }
+        .start(head)
+    }
+}
+
+unsafe extern "C" fn allgather(
+    head: *mut fid_ep,
+    input: *const c_void,
+    count: usize,
+    _: Descriptor,
+    output: *mut c_void,
+    _: Descriptor,
+    group: fi_addr_t,
+    datatype: u32,
+    flags: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the contract of fi_collective(3).
+    unsafe {
+        Call {
+            collective: FI_ALLGATHER,
+            input,
+            output,
+            count,
+            group,
+            root: None,
+            datatype,
+            op: FI_NOOP,
+            flags,
+            context,
+        }
+        .start(head)
+    }
+}
+
+unsafe extern "C" fn reduce_scatter(
+    head: *mut fid_ep,
+    input: *const c_void,
+    count: usize,
+    _: Descriptor,
+    output: *mut c_void,
+    _: Descriptor,
+    group: fi_addr_t,
+    datatype: u32,
+    op: u32,
+    flags: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the contract of fi_collective(3).
+    unsafe {
+        Call {
+            collective: FI_REDUCE_SCATTER,
+            input,
+            output,
+            count,
+            group,
+            root: None,
+            datatype,
+            op,
+            flags,
+            context,
+        }
+        .start(head)
+    }
+}
+
+unsafe extern "C" fn reduce(
+    head: *mut fid_ep,
+    input: *const c_void,
+    count: usize,
+    _: Descriptor,
+    output: *mut c_void,
+    _: Descriptor,
+    group: fi_addr_t,
+    root: fi_addr_t,
+    datatype: u32,
+    op: u32,
+    flags: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the contract of fi_collective(3).
+    unsafe {
+        Call {
+            collective: FI_REDUCE,
+            input,
+            output,
+            count,
+            group,
+            root: Some(root),
+            datatype,
+            op,
+            flags,
+            context,
+        }
+        .start(head)
+    }
+}
+
+unsafe extern "C" fn scatter(
+    head: *mut fid_ep,
+    input: *const c_void,
+    count: usize,
+    _: Descriptor,
+    output: *mut c_void,
+    _: Descriptor,
+    group: fi_addr_t,
+    root: fi_addr_t,
+    datatype: u32,
+    flags: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the contract of fi_collective(3).
+    unsafe {
+        Call {
+            collective: FI_SCATTER,
+            input,
+            output,
+            count,
+            group,
+            root: Some(root),
+            datatype,
+            op: FI_NOOP,
+            flags,
+            context,
+        }
+        .start(head)
+    }
+}
+
+unsafe extern "C" fn gather(
+    head: *mut fid_ep,
+    input: *const c_void,
+    count: usize,
+    _: Descriptor,
+    output: *mut c_void,
+    _: Descriptor,
+    group: fi_addr_t,
+    root: fi_addr_t,
+    datatype: u32,
+    flags: u64,
+    context: Context,
+) -> isize {
+    // SAFETY: the contract of fi_collective(3).
+    unsafe {
+        Call {
+            collective: FI_GATHER,
+            input,
+            output,
+            count,
+            group,
+            root: Some(root),
+            datatype,
+            op: FI_NOOP,
+            flags,
+            context,
+        }
+        .start(head)
+    }
+}
+
+unsafe extern "C" fn msg(
+    head: *mut fid_ep,
+    message: *const fi_msg_collective,
+    results: *const fi_ioc,
+    _: *mut Descriptor,
+    result_count: usize,
+    flags: u64,
+) -> isize {
+    // SAFETY: the contract of fi_collective(3).
+    posted(|| unsafe {
+        let &fi_msg_collective {
+            msg_iov,
+            iov_count,
+            coll_addr: group,
+            root_addr,
+            coll: collective,
+            datatype,
+            op,
+            context,
+            ..
+        } = given(message)?;
+        require(iov_count <= 1 && result_count <= 1, FI_EINVAL)?;
+        let (input, result) =
+            (array(msg_iov, iov_count)?.first(), array(results, result_count)?.first());
+        let count = input.or(result).map_or(0, |piece| piece.count);
+        let start = |piece: Option<&fi_ioc>| piece.map_or(null_mut(), |piece| piece.addr);
+        let output = start(if collective == FI_BROADCAST { input } else { result });
+        let root = matches!(collective, FI_BROADCAST | FI_REDUCE | FI_SCATTER | FI_GATHER)
+            .then_some(root_addr);
+        let code = Call {
+            collective,
+            input: start(input),
+            output,
+            count,
+            group,
+            root,
+            datatype,
+            op,
+            flags,
+            context,
+        }
+        .start(head);
+        require(code == 0, -code as i32)
+    })
+}

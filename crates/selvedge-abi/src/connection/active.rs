@@ -1,0 +1,258 @@
+//! One end of a connection, from dialling or accepting until the engine has the socket.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{self, sockopt};
+use selvedge_engine::{Error, Fault};
+use selvedge_ffi::*;
+use selvedge_process::service::{self, Client};
+use selvedge_process::{Descriptor, Lock};
+
+use super::Ticket;
+use super::greeting::{self, Incoming};
+use super::passive::Passive;
+use crate::boundary::object::Object;
+use crate::boundary::{Code, Result, require};
+use crate::endpoint::Endpoint;
+use crate::info::{Info, address};
+use crate::queue::events::{Events, Subject};
+use crate::socket;
+
+enum Stage {
+    /// With a socket once it has been asked for its name.
+    Idle(Option<Descriptor>),
+    Requested(Ticket),
+    Dialling(Dial),
+    Adopted,
+    Over,
+}
+
+struct Dial {
+    socket: Descriptor,
+    /// The program's data, until the socket has connected.
+    unsent: Option<Vec<u8>>,
+    answer: Incoming,
+    ticket: service::Ticket,
+    /// The endpoint is not held: it ends the dial as it closes.
+    endpoint: usize,
+}
+
+struct State {
+    stage: Stage,
+    local: SocketAddr,
+    peer: Option<SocketAddr>,
+}
+
+/// Tells the program of at most one `FI_CONNECTED`, and then of at most one end.
+#[derive(Default)]
+struct Reporter {
+    to: Option<(Arc<Events>, Subject)>,
+    is_up: bool,
+}
+
+impl Reporter {
+    fn up(&mut self, data: &[u8]) {
+        self.is_up = true;
+        self.to
+            .iter()
+            .for_each(|(events, subject)| events.connection(FI_CONNECTED, *subject, data));
+    }
+
+    fn down(&mut self, code: i32, data: &[u8]) {
+        match self.to.take() {
+            Some((events, subject)) if self.is_up => events.connection(FI_SHUTDOWN, subject, &[]),
+            Some((events, subject)) => events.failed(subject, code, data),
+            None => {}
+        }
+    }
+}
+
+pub struct Connection {
+    state: Lock<State>,
+    /// Apart from the state, because the engine reports with its own lock held.
+    reporter: Arc<Lock<Reporter>>,
+}
+
+impl Connection {
+    /// # Safety
+    /// The entry's handle is null, a request's, or an open passive endpoint.
+    pub unsafe fn new(info: &Info) -> Result<Arc<Self>> {
+        let mut state =
+            State { stage: Stage::Idle(None), local: address::source_or_any(info)?, peer: None };
+        // SAFETY: the caller's promise, and a request's handle is never freed.
+        if let Ok(passive) = unsafe { Object::<Passive>::checked(info.handle) } {
+            let socket = passive.surrender()?;
+            (state.local, state.stage) =
+                (socket::local_address(&socket)?, Stage::Idle(Some(socket)));
+        } else if !info.handle.is_null() {
+            let ticket = Ticket(info.handle as usize);
+            let (local, peer) = ticket.claim()?;
+            state = State { stage: Stage::Requested(ticket), local, peer: Some(peer) };
+        }
+        Ok(Arc::new(Self { state: Lock::new(state), reporter: Arc::default() }))
+    }
+
+    pub fn local(&self) -> Result<SocketAddr> {
+        let state = &mut *self.state.lock()?;
+        if let Stage::Idle(unbound @ None) = &mut state.stage {
+            state.local =
+                socket::local_address(unbound.insert(socket::bound_stream(state.local)?))?;
+        }
+        Ok(state.local)
+    }
+
+    pub fn peer(&self) -> Result<SocketAddr> {
+        self.state.lock()?.peer.ok_or(Code(FI_ENOTCONN))
+    }
+
+    pub fn rebind(&self, address: SocketAddr) -> Result {
+        let mut state = self.state.lock()?;
+        require(matches!(state.stage, Stage::Idle(_)), FI_EOPBADSTATE)?;
+        (state.stage, state.local) = (Stage::Idle(None), address);
+        drop(state);
+        self.local().map(drop)
+    }
+
+    fn report(&self, report: impl FnOnce(&mut Reporter)) {
+        let _ = self.reporter.lock().map(|mut reporter| report(&mut reporter));
+    }
+
+    pub fn dial(
+        self: &Arc<Self>,
+        endpoint: &Object<Endpoint>,
+        peer: SocketAddr,
+        data: &[u8],
+    ) -> Result {
+        let events = endpoint.events()?;
+        let state = &mut *self.state.lock()?;
+        let Stage::Idle(bound) = &mut state.stage else { return Err(Code(FI_EOPBADSTATE)) };
+        // A source that nobody chose must not stand in the way of the route to this peer.
+        let is_chosen = state.local.port() != 0 || !endpoint.info.destination.is_empty();
+        let socket = match bound.take() {
+            Some(socket) => socket,
+            None if is_chosen
+                || !peer.ip().is_loopback() && state.local.is_ipv4() == peer.is_ipv4() =>
+            {
+                socket::bound_stream(state.local)?
+            }
+            None => socket::open(peer, net::SocketType::STREAM)?,
+        };
+        let ticket = service::Ticket::new(Arc::downgrade(self) as _)?;
+        self.report(|reporter| reporter.to = Some((events, Subject::of(endpoint))));
+        (state.stage, state.peer) = (Stage::Over, Some(peer));
+        match net::connect(&socket, &peer) {
+            Ok(()) | Err(Errno::INPROGRESS) => {
+                state.local = socket::local_address(&socket)?;
+                ticket.watch(&socket)?;
+                let (unsent, endpoint) = (Some(data.to_vec()), endpoint.fid() as usize);
+                state.stage = Stage::Dialling(Dial {
+                    socket,
+                    unsent,
+                    answer: Incoming::default(),
+                    ticket,
+                    endpoint,
+                });
+            }
+            Err(error) => self.report(|reporter| reporter.down(error.raw_os_error(), &[])),
+        }
+        Ok(())
+    }
+
+    pub fn accept(&self, endpoint: &Object<Endpoint>, data: &[u8]) -> Result {
+        let events = endpoint.events()?;
+        let mut state = self.state.lock()?;
+        let Stage::Requested(ticket) = state.stage else { return Err(Code(FI_EOPBADSTATE)) };
+        state.stage = Stage::Over;
+        let request = ticket.consume()?;
+        greeting::send(&request.socket, greeting::ACCEPT, data)?;
+        self.report(|reporter| reporter.to = Some((events, Subject::of(endpoint))));
+        self.hand_over(endpoint, request.socket, false, Vec::new())?;
+        state.stage = Stage::Adopted;
+        Ok(())
+    }
+
+    /// `data` goes with `FI_CONNECTED`, once the engine's handshake is over.
+    fn hand_over(
+        &self,
+        endpoint: &Object<Endpoint>,
+        socket: Descriptor,
+        dialled: bool,
+        data: Vec<u8>,
+    ) -> Result {
+        let reporter = self.reporter.clone();
+        let watcher = move |news: std::result::Result<(), Fault>| match (reporter.lock(), news) {
+            (Ok(mut reporter), Ok(())) => reporter.up(&data),
+            (Ok(mut reporter), Err(fault)) => reporter.down(Error::Link(fault).code(), &[]),
+            (Err(_), _) => {}
+        };
+        Ok(endpoint.engine()?.adopt(socket, dialled, Box::new(watcher))?)
+    }
+
+    pub fn shut_down(&self, endpoint: &Object<Endpoint>) -> Result {
+        let mut state = self.state.lock()?;
+        require(!matches!(state.stage, Stage::Idle(_) | Stage::Requested(_)), FI_ENOTCONN)?;
+        let was_adopted =
+            matches!(std::mem::replace(&mut state.stage, Stage::Over), Stage::Adopted);
+        drop(state);
+        if was_adopted {
+            endpoint.engine()?.disconnect()?;
+        }
+        self.report(|reporter| reporter.down(FI_ECONNABORTED, &[]));
+        Ok(())
+    }
+
+    /// The endpoint is closing. A request that it never accepted is refused.
+    pub fn stop(&self) {
+        self.report(|reporter| reporter.to = None);
+        if let Ok(Stage::Requested(ticket)) =
+            self.state.lock().map(|mut state| std::mem::replace(&mut state.stage, Stage::Over))
+        {
+            let _ = ticket.consume();
+        }
+    }
+}
+
+impl Dial {
+    /// The peer's answer, or `FI_EAGAIN` until it has come.
+    fn advance(&mut self) -> Result<(u8, Vec<u8>)> {
+        if let Some(data) = &self.unsent {
+            sockopt::socket_error(&self.socket)??;
+            // A socket that is still connecting has no room.
+            greeting::send(&self.socket, greeting::REQUEST, data)?;
+            self.unsent = None;
+        }
+        self.answer.receive(&self.socket)
+    }
+}
+
+impl Client for Connection {
+    fn visit(&self, _: bool) -> Option<Duration> {
+        let mut state = self.state.lock().ok()?;
+        let Stage::Dialling(dial) = &mut state.stage else { return None };
+        let answer = Some(dial.advance()).filter(|answer| *answer != Err(Code(FI_EAGAIN)))?;
+        let Stage::Dialling(dial) = std::mem::replace(&mut state.stage, Stage::Over) else {
+            return None;
+        };
+        dial.ticket.unwatch(&dial.socket);
+        let (code, data) = match answer {
+            Ok((greeting::ACCEPT, data)) => {
+                // SAFETY: a closing endpoint takes this lock to end the dial, so it is still open.
+                let endpoint = unsafe { Object::<Endpoint>::own(dial.endpoint as *const fid) };
+                let Err(Code(code)) = self.hand_over(endpoint, dial.socket, true, data) else {
+                    state.stage = Stage::Adopted;
+                    return None;
+                };
+                (code, Vec::new())
+            }
+            Ok((_, data)) => (FI_ECONNREFUSED, data),
+            Err(Code(code)) => (code, Vec::new()),
+        };
+        self.report(|reporter| reporter.down(code, &data));
+        None
+    }
+
+    fn exiting(&self) {}
+}

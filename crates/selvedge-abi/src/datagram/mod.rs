@@ -1,0 +1,226 @@
+//! Datagram endpoints. A message is one UDP datagram with nothing added, so any socket can be a peer.
+
+pub mod multicast;
+mod wire;
+
+use std::collections::{HashMap, VecDeque};
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::net::{self, SocketType};
+use selvedge_engine::{
+    AddressVector, Attachment, Completion, Error, Failure, Name, Progress, Receive, Send, Sinks,
+    Sleeper,
+};
+use selvedge_ffi::*;
+use selvedge_process::service::{Client, Ticket};
+use selvedge_process::{Descriptor, Lock};
+
+use crate::boundary::Result;
+use crate::data::Operation;
+use crate::provider::offer::{DATAGRAM_SIZE, INJECT_SIZE};
+use crate::socket;
+
+struct Enabled {
+    vector: Arc<AddressVector>,
+    transmit: Sinks,
+    receive: Sinks,
+    caps: u64,
+    /// With automatic progress.
+    ticket: Option<Ticket>,
+}
+
+struct State {
+    socket: Descriptor,
+    /// Each group's address, and the socket that hears it if that is not the endpoint's own.
+    groups: HashMap<fi_addr_t, (SocketAddr, Option<Descriptor>)>,
+    posted: VecDeque<Receive>,
+    /// Those that watch our sockets. They do so only while there is a buffer for what comes.
+    sleepers: Vec<Arc<Sleeper>>,
+    enabled: Option<Enabled>,
+}
+
+pub struct Datagrams {
+    pub address: SocketAddr,
+    /// Empty once the endpoint has closed.
+    state: Lock<Option<State>>,
+    attachments: Lock<Vec<Attachment>>,
+}
+
+impl Datagrams {
+    pub fn open(address: SocketAddr) -> Result<Arc<Self>> {
+        let socket = socket::open(address, SocketType::DGRAM)?;
+        net::bind(&socket, &address)?;
+        let address = socket::local_address(&socket)?;
+        let state = State {
+            socket,
+            groups: HashMap::new(),
+            posted: VecDeque::new(),
+            sleepers: Vec::new(),
+            enabled: None,
+        };
+        Ok(Arc::new(Self { address, state: Lock::new(Some(state)), attachments: Lock::default() }))
+    }
+
+    fn with<T>(
+        &self,
+        work: impl FnOnce(&mut State) -> selvedge_engine::Result<T>,
+    ) -> selvedge_engine::Result<T> {
+        work(self.state.lock()?.as_mut().ok_or(Error::State)?)
+    }
+
+    pub fn enable(
+        self: &Arc<Self>,
+        vector: Arc<AddressVector>,
+        transmit: Sinks,
+        receive: Sinks,
+        caps: u64,
+        is_automatic: bool,
+    ) -> Result {
+        *self.attachments.lock()? = receive.attach(&(self.clone() as _))?;
+        let ticket = is_automatic.then(|| Ticket::new(Arc::downgrade(self) as _)).transpose()?;
+        Ok(self.with(|state| {
+            ticket.iter().try_for_each(|ticket| ticket.watch(&state.socket))?;
+            state.enabled = Some(Enabled { vector, transmit, receive, caps, ticket });
+            Ok(())
+        })?)
+    }
+
+    pub fn stop(&self) {
+        let _ = self.attachments.lock().map(|mut attachments| attachments.clear());
+        let _ = self.state.lock().map(|mut state| state.take());
+    }
+
+    pub fn start(&self, operation: &Operation) -> selvedge_engine::Result {
+        const LACKING: u64 = FI_TAGGED | FI_REMOTE_CQ_DATA;
+        self.with(|state| match operation {
+            _ if state.enabled.is_none() => Err(Error::State),
+            Operation::Send(send) if send.flags & LACKING == 0 => state.send(send),
+            Operation::Receive(receive) if receive.flags & LACKING == 0 => state.post(receive),
+            _ => Err(Error::System(FI_ENOSYS)),
+        })
+    }
+
+    pub fn cancel(&self, context: usize) {
+        let _ = self.with(|state| {
+            let index = state.posted.iter().position(|receive| receive.context == context);
+            if let Some((_, enabled)) =
+                index.and_then(|index| state.posted.remove(index)).zip(state.enabled.as_ref())
+            {
+                enabled.receive.fail(
+                    Failure::new(Completion::new(context, FI_RECV | FI_MSG), Error::Cancelled),
+                    0,
+                );
+            }
+            Ok(())
+        });
+    }
+}
+
+impl State {
+    fn sockets(&self) -> impl Iterator<Item = &Descriptor> {
+        self.groups.values().filter_map(|(_, socket)| socket.as_ref()).chain([&self.socket])
+    }
+
+    fn send(&self, send: &Send) -> selvedge_engine::Result {
+        let enabled = self.enabled.as_ref().ok_or(Error::State)?;
+        if send.buffer.len() > if send.flags & FI_INJECT != 0 { INJECT_SIZE } else { DATAGRAM_SIZE }
+        {
+            return Err(Error::TooLong);
+        }
+        let to = match (
+            self.groups.get(&send.to),
+            (send.to >> 32 == 0).then(|| enabled.vector.lookup(send.to)).flatten(),
+        ) {
+            (Some(&(address, _)), _) | (_, Some(Name::Ip(address))) => address,
+            _ => return Err(Error::UnknownAddress),
+        };
+        wire::send(&self.socket, &send.buffer, to)?;
+        enabled.transmit.succeed(Completion::new(send.context, FI_SEND | FI_MSG), send.flags);
+        Ok(())
+    }
+
+    fn post(&mut self, receive: &Receive) -> selvedge_engine::Result {
+        if receive.flags & (FI_MULTI_RECV | FI_PEEK | FI_CLAIM | FI_DISCARD) != 0 {
+            return Err(Error::Flags);
+        }
+        self.posted.push_back(*receive);
+        if self.posted.len() == 1 {
+            self.sleepers
+                .iter()
+                .filter(|sleeper| sleeper.is_waiting())
+                .for_each(|sleeper| self.watch(sleeper));
+            self.enabled.iter().flat_map(|enabled| &enabled.ticket).for_each(Ticket::request);
+        }
+        Ok(())
+    }
+
+    fn watch(&self, sleeper: &Sleeper) {
+        for socket in self.sockets() {
+            if self.posted.is_empty() {
+                sleeper.unwatch(socket.as_fd())
+            } else {
+                _ = sleeper.watch(socket.as_fd())
+            }
+        }
+    }
+
+    /// Fills the oldest receive, if a datagram is there for it.
+    fn receive(&mut self) -> Option<()> {
+        let (receive, enabled) = (self.posted.front()?, self.enabled.as_ref()?);
+        let (len, from) =
+            self.sockets().find_map(|socket| wire::receive(socket, &receive.buffer))?;
+        let from = Name::Ip(from);
+        let source =
+            (enabled.caps & FI_SOURCE != 0).then(|| enabled.vector.source_of(from.fingerprint()));
+        let completion = Completion {
+            len: len.min(receive.buffer.len()),
+            buf: receive.buffer.address(),
+            source: source.flatten().unwrap_or(FI_ADDR_NOTAVAIL),
+            ..Completion::new(receive.context, FI_RECV | FI_MSG)
+        };
+        if len > completion.len {
+            enabled.receive.fail(
+                Failure {
+                    overflow: len - completion.len,
+                    ..Failure::new(completion, Error::Truncated)
+                },
+                receive.flags,
+            );
+        } else if source == Some(None) && enabled.caps & FI_SOURCE_ERR != 0 {
+            let failure = Failure::new(completion, Error::System(FI_EADDRNOTAVAIL));
+            enabled.receive.fail(Failure { source_name: Some(from), ..failure }, receive.flags);
+        } else {
+            enabled.receive.succeed(completion, receive.flags);
+        }
+        self.posted.pop_front().map(drop)
+    }
+}
+
+impl Progress for Datagrams {
+    fn progress(&self) -> bool {
+        self.with(|state| Ok(std::iter::from_fn(|| state.receive()).count() > 0)) == Ok(true)
+    }
+
+    fn arm(&self, sleeper: &Arc<Sleeper>) -> bool {
+        let _ = self.with(|state| {
+            if !state.sleepers.iter().any(|known| Arc::ptr_eq(known, sleeper)) {
+                state.sleepers.push(sleeper.clone());
+            }
+            state.watch(sleeper);
+            Ok(())
+        });
+        true
+    }
+}
+
+impl Client for Datagrams {
+    fn visit(&self, _: bool) -> Option<Duration> {
+        self.progress();
+        None
+    }
+
+    fn exiting(&self) {}
+}

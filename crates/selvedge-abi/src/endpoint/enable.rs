@@ -1,0 +1,190 @@
+//! `fi_enable`, and the name that an endpoint takes on the way there.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use selvedge_engine::{Name, Receiver, Sender, Sinks};
+use selvedge_ffi::*;
+
+use super::{Endpoint, Role, Setup, settings};
+use crate::boundary::object::Object;
+use crate::boundary::{Code, INVALID, Result, require};
+use crate::datagram::Datagrams;
+
+fn is_bound(sinks: &Sinks) -> bool {
+    sinks.queue.is_some()
+        || sinks.messages.is_some()
+        || sinks.writes.is_some()
+        || sinks.reads.is_some()
+}
+
+fn ip(name: &Name) -> Result<SocketAddr> {
+    if let Name::Ip(address) = name { Ok(*address) } else { Err(INVALID) }
+}
+
+impl Object<Endpoint> {
+    /// Opens the engine's endpoint. It is put off until now because options may still change it.
+    fn opened(&self, setup: &Setup) -> Result<&selvedge_engine::Endpoint> {
+        if let Some(engine) = self.engine.get() {
+            return Ok(engine);
+        }
+        let config = settings::config(self, setup.name.clone(), setup.may_use_shm)?;
+        let engine = selvedge_engine::Endpoint::open(&self.domain.engine, config)?;
+        Ok(self.engine.get_or_init(|| engine))
+    }
+
+    fn opened_datagrams(&self, setup: &Setup) -> Result<&Arc<Datagrams>> {
+        if let Some(datagrams) = self.datagrams.get() {
+            return Ok(datagrams);
+        }
+        let datagrams = Datagrams::open(ip(&setup.name)?)?;
+        Ok(self.datagrams.get_or_init(|| datagrams))
+    }
+
+    pub fn name(&self) -> Result<Name> {
+        let root = self.root();
+        let setup = root.setup.lock()?;
+        match &root.role {
+            Role::Connected(connection) => connection.local().map(Name::Ip),
+            Role::Datagram => Ok(Name::Ip(root.opened_datagrams(&setup)?.address)),
+            Role::Reliable | Role::Scalable => Ok(advertised(root.opened(&setup)?.name()?)),
+            _ => Err(Code(FI_ENOSYS)),
+        }
+    }
+
+    pub fn rename(&self, name: Name) -> Result {
+        let mut setup = self.root().setup.lock()?;
+        require(!setup.is_enabled && self.datagrams.get().is_none(), FI_EOPBADSTATE)?;
+        let before = std::mem::replace(&mut setup.name, name.clone());
+        let taken = match (&self.root().role, self.root().engine.get()) {
+            (Role::Connected(connection), _) => connection.rebind(ip(&name)?),
+            (Role::Datagram, _) => self.root().opened_datagrams(&setup).map(drop),
+            (_, Some(engine)) => engine.rename(name).map_err(Code::from),
+            (Role::Reliable | Role::Scalable, None) => self.root().opened(&setup).map(drop),
+            _ => Err(Code(FI_ENOSYS)),
+        };
+        taken.inspect_err(|_| setup.name = before)
+    }
+
+    pub fn enable(&self) -> Result {
+        if self.setup.lock()?.is_enabled {
+            return Ok(());
+        }
+        let (transmit, receive) = (self.sinks(false)?, self.sinks(true)?);
+        match &self.role {
+            Role::Alias(base) => return base.enable(),
+            Role::SharedReceive | Role::SharedTransmit => {}
+            Role::Scalable => self.start_engine(|_| Ok(()))?,
+            Role::Transmit(parent) | Role::Receive(parent, _) => {
+                let index =
+                    if let Role::Receive(_, index) = self.role { Some(index) } else { None };
+                require(is_bound(if index.is_some() { &receive } else { &transmit }), FI_ENOCQ)?;
+                let min_multi_receive =
+                    self.setup.lock()?.min_multi_receive.or(parent.setup.lock()?.min_multi_receive);
+                // Programs enable the contexts first, and some never enable their parent.
+                parent.enable()?;
+                self.route.set_context_bits(parent.route.context_bits());
+                match index {
+                    Some(index) => self.add_receiver(
+                        parent.engine()?,
+                        index,
+                        None,
+                        receive,
+                        min_multi_receive,
+                    )?,
+                    None => _ = self.sender.set(Sender::new(parent.engine()?, transmit)?),
+                }
+            }
+            Role::Datagram => {
+                let vector = self.vector()?;
+                require(is_bound(&transmit) || is_bound(&receive), FI_ENOCQ)?;
+                let is_automatic = self.domain.info.domain.data_progress == FI_PROGRESS_AUTO;
+                self.opened_datagrams(&*self.setup.lock()?)?.enable(
+                    vector.engine.clone(),
+                    transmit,
+                    receive,
+                    self.info.caps,
+                    is_automatic,
+                )?;
+            }
+            Role::Reliable | Role::Connected(_) => self.enable_both(transmit, receive)?,
+        }
+        self.setup.lock()?.is_enabled = true;
+        Ok(())
+    }
+
+    fn enable_both(&self, transmit: Sinks, mut receive: Sinks) -> Result {
+        let (shared, min_multi_receive) = {
+            let setup = self.setup.lock()?;
+            (setup.bindings.shared_receive.clone(), setup.min_multi_receive)
+        };
+        if let Some(shared) = &shared {
+            let own = shared.sinks(true)?;
+            (receive.queue, receive.messages) =
+                (receive.queue.or(own.queue), receive.messages.or(own.messages));
+            shared
+                .receive
+                .set(shared.receive.asked(), shared.receive.forced() & self.receive.forced());
+        }
+        require(is_bound(&transmit) || is_bound(&receive), FI_ENOCQ)?;
+        if let Role::Connected(_) = self.role {
+            self.events()?;
+        }
+        self.start_engine(|engine| {
+            if is_bound(&receive) {
+                let receiver = shared.as_ref().and_then(|shared| shared.receiver.get().cloned());
+                self.add_receiver(engine, 0, receiver, receive, min_multi_receive)?;
+            }
+            if is_bound(&transmit) {
+                let _ = self.sender.set(Sender::new(engine, transmit)?);
+            }
+            Ok(())
+        })?;
+        shared.inspect(|shared| shared.route.set_context_bits(self.route.context_bits()));
+        Ok(())
+    }
+
+    /// Opens the engine's endpoint, lets `prepare` add to it, and has it answer peers.
+    fn start_engine(&self, prepare: impl FnOnce(&selvedge_engine::Endpoint) -> Result) -> Result {
+        let vector = match self.role {
+            Role::Connected(_) => selvedge_engine::AddressVector::new(),
+            _ => self
+                .vector()
+                .inspect(|vector| self.route.set_context_bits(vector.context_bits))?
+                .engine
+                .clone(),
+        };
+        let engine = self.opened(&*self.setup.lock()?)?;
+        prepare(engine)?;
+        Ok(engine.enable(vector)?)
+    }
+
+    fn add_receiver(
+        &self,
+        engine: &selvedge_engine::Endpoint,
+        index: u16,
+        shared: Option<Arc<Receiver>>,
+        sinks: Sinks,
+        min_multi_receive: Option<usize>,
+    ) -> Result {
+        let receiver = shared.unwrap_or_else(|| Receiver::new(sinks.clone()));
+        min_multi_receive.map(|bytes| receiver.set_min_multi_receive(bytes)).transpose()?;
+        engine.add_receiver(index, &receiver, sinks)?;
+        let _ = self.receiver.set(receiver);
+        Ok(())
+    }
+}
+
+/// An endpoint that listens on every interface tells its peers of the best one.
+fn advertised(name: Name) -> Name {
+    let Name::Ip(any) = name else { return name };
+    let interfaces = if any.ip().is_unspecified() {
+        selvedge_discovery::interfaces().unwrap_or_default()
+    } else {
+        Vec::new()
+    };
+    let mut addresses = interfaces.into_iter().map(|interface| interface.address);
+    let mut best = addresses.find(|address| address.is_ipv4() == any.is_ipv4()).unwrap_or(any);
+    best.set_port(any.port());
+    Name::Ip(best)
+}

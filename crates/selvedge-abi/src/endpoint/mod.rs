@@ -1,0 +1,238 @@
+//! Active endpoints and their contexts. C sees them all as `fid_ep`, so they are one type with a
+//! [`Role`]. Enabling one fills in the engine's sender and receiver, which is all that the data
+//! path looks at.
+
+mod bindings;
+mod calls;
+mod defaults;
+mod enable;
+pub mod open;
+mod options;
+mod settings;
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::sync::{Arc, OnceLock};
+
+pub use bindings::Bindings;
+pub use calls::NO_OPERATIONS;
+use defaults::{Defaults, Route};
+use selvedge_engine::{Counter, Name, Receiver, Sender, Sinks};
+use selvedge_ffi::*;
+use selvedge_process::Lock;
+
+use crate::address::AddressVector;
+use crate::boundary::object::{Held, Kind, Object};
+use crate::boundary::{Code, Result};
+use crate::collective::Collectives;
+use crate::connection::active::Connection;
+use crate::data::Operation;
+use crate::datagram::Datagrams;
+use crate::domain::Domain;
+use crate::queue::events::Events;
+use crate::{Info, work};
+
+pub enum Role {
+    Reliable,
+    Connected(Arc<Connection>),
+    Datagram,
+    Scalable,
+    /// Contexts of a scalable endpoint. A receive context has an index.
+    Transmit(Held<Endpoint>),
+    Receive(Held<Endpoint>, u16),
+    /// Endpoints have no transmit queue to share, so this is only a name for a binding.
+    SharedTransmit,
+    SharedReceive,
+    /// The same endpoint with other default flags.
+    Alias(Held<Endpoint>),
+}
+
+/// A way for deferred work to report to a counter of its own choice.
+pub struct Outlet {
+    sender: Sender,
+    pub sinks: Arc<Sinks>,
+}
+
+/// What can be changed until the endpoint is enabled.
+struct Setup {
+    bindings: Bindings,
+    is_enabled: bool,
+    name: Name,
+    may_use_shm: bool,
+    min_multi_receive: Option<usize>,
+    /// Of a scalable endpoint: the receive contexts that are open.
+    contexts: Vec<u16>,
+    /// By direction and counter.
+    outlets: HashMap<(bool, usize), Arc<Outlet>>,
+}
+
+/// Fields drop in order: the engine's endpoint before its senders, and bound objects last.
+pub struct Endpoint {
+    engine: OnceLock<selvedge_engine::Endpoint>,
+    pub sender: OnceLock<Sender>,
+    pub receiver: OnceLock<Arc<Receiver>>,
+    pub transmit: Defaults,
+    pub receive: Defaults,
+    pub route: Route,
+    pub datagrams: OnceLock<Arc<Datagrams>>,
+    pub collectives: OnceLock<Arc<Collectives>>,
+    setup: Lock<Setup>,
+    pub role: Role,
+    pub info: Info,
+    pub domain: Held<Domain>,
+}
+
+identity!(Endpoint, fid_ep);
+
+impl Kind for Endpoint {
+    fn closing(this: &Object<Self>) {
+        let _ = this.domain.schedule.withdraw(|job| job.is_on(this));
+        this.collectives.get().inspect(|collectives| collectives.stop());
+        this.datagrams.get().inspect(|datagrams| datagrams.stop());
+        match &this.role {
+            Role::Connected(connection) => connection.stop(),
+            Role::Receive(parent, index) => {
+                let _ = parent
+                    .setup
+                    .lock()
+                    .map(|mut setup| setup.contexts.retain(|open| open != index));
+                let _ = this
+                    .receiver
+                    .get()
+                    .and(parent.engine.get())
+                    .map(|engine| engine.remove_receiver(*index));
+            }
+            _ => {}
+        }
+        let _ = this.events().map(|events| events.forget(this.fid() as usize));
+    }
+
+    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { bindings::bind(this, other, flags) }
+    }
+
+    unsafe fn control(this: &Object<Self>, command: i32, argument: *mut c_void) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { options::control(this, command, argument) }
+    }
+}
+
+impl Object<Endpoint> {
+    /// The endpoint that an alias stands for, or else this one.
+    pub fn base(&self) -> &Self {
+        if let Role::Alias(base) = &self.role { base } else { self }
+    }
+
+    /// The endpoint that has the name, the address vector and the engine's endpoint.
+    pub fn root(&self) -> &Self {
+        match &self.role {
+            Role::Alias(other) | Role::Transmit(other) | Role::Receive(other, _) => other.root(),
+            _ => self,
+        }
+    }
+
+    pub fn vector(&self) -> Result<Held<AddressVector>> {
+        self.root().setup.lock()?.bindings.vector.clone().ok_or(Code(FI_ENOAV))
+    }
+
+    /// Its event queue, or else its domain's.
+    pub fn events(&self) -> Result<Arc<Events>> {
+        let own =
+            self.root().setup.lock()?.bindings.events.as_ref().map(|queue| queue.events.clone());
+        let domain = self.domain.events.lock()?.as_ref().map(|(queue, _)| queue.events.clone());
+        own.or(domain).ok_or(Code(FI_ENOEQ))
+    }
+
+    /// The engine's endpoint, once it is open.
+    pub fn engine(&self) -> Result<&selvedge_engine::Endpoint> {
+        self.root().engine.get().ok_or(Code(FI_EOPBADSTATE))
+    }
+
+    /// Where operations of one direction report.
+    pub fn sinks(&self, is_receive: bool) -> Result<Sinks> {
+        let (own, root) = (self.base().setup.lock()?.bindings.sinks(is_receive), self.root());
+        if std::ptr::eq(self.base(), root) {
+            return Ok(own);
+        }
+        let inherited = root.setup.lock()?.bindings.sinks(is_receive);
+        Ok(Sinks {
+            queue: own.queue.or(inherited.queue),
+            messages: own.messages.or(inherited.messages),
+            writes: own.writes.or(inherited.writes),
+            reads: own.reads.or(inherited.reads),
+        })
+    }
+
+    /// As [`Self::sinks`], for an operation that the engine could take now.
+    pub fn sinks_for(&self, operation: &Operation) -> Result<Sinks> {
+        let is_receive = matches!(operation, Operation::Receive(_));
+        let is_ready =
+            if is_receive { self.receiver.get().is_some() } else { self.sender.get().is_some() };
+        if is_ready { self.sinks(is_receive) } else { Err(self.unready()) }
+    }
+
+    /// Reports to the endpoint's queue, and to `counter` in place of its counters.
+    pub fn outlet(
+        &self,
+        operation: &Operation,
+        counter: Option<Arc<Counter>>,
+    ) -> Result<Arc<Outlet>> {
+        let key = (
+            matches!(operation, Operation::Receive(_)),
+            counter.as_ref().map_or(0, |counter| Arc::as_ptr(counter) as usize),
+        );
+        let sinks = Sinks {
+            queue: self.sinks_for(operation)?.queue,
+            messages: counter.clone(),
+            writes: counter.clone(),
+            reads: counter,
+        };
+        if let Some(outlet) = self.setup.lock()?.outlets.get(&key) {
+            return Ok(outlet.clone());
+        }
+        // For receives too, because making a sender has the counter drive the endpoint.
+        let outlet = Arc::new(Outlet {
+            sender: Sender::new(self.engine()?, sinks.clone())?,
+            sinks: Arc::new(sinks),
+        });
+        Ok(self.setup.lock()?.outlets.entry(key).or_insert(outlet).clone())
+    }
+
+    /// Takes what the data path cannot pass straight on.
+    #[cold]
+    #[inline(never)]
+    pub fn divert(&self, mut operation: Operation) -> Result {
+        if *operation.marks().0 & FI_TRIGGER != 0 {
+            // SAFETY: with that flag, the program passes a trigger as the context.
+            return unsafe { work::trigger(self.base(), operation) };
+        }
+        self.base().start(&operation, None)
+    }
+
+    pub fn start(&self, operation: &Operation, outlet: Option<&Outlet>) -> Result {
+        let result = match (operation, self.datagrams.get()) {
+            (_, Some(datagrams)) => datagrams.start(operation),
+            (Operation::Receive(receive), _) => {
+                let receiver = self.receiver.get().ok_or_else(|| self.unready())?;
+                receiver.post_reporting(*receive, outlet.map(|outlet| outlet.sinks.clone()))
+            }
+            _ => operation.transmit(
+                outlet
+                    .map(|outlet| &outlet.sender)
+                    .or(self.sender.get())
+                    .ok_or_else(|| self.unready())?,
+            ),
+        };
+        result.map_err(|error| self.refusal(error))
+    }
+
+    /// Why it has no sender, or no receiver.
+    fn unready(&self) -> Code {
+        Code(match self.role {
+            _ if !self.setup.lock().is_ok_and(|setup| setup.is_enabled) => FI_EOPBADSTATE,
+            Role::Reliable | Role::Connected(_) => FI_ENOCQ,
+            _ => FI_ENOSYS,
+        })
+    }
+}

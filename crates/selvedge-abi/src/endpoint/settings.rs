@@ -1,0 +1,88 @@
+//! From a provider and an `fi_info` to the engine's configuration.
+
+use selvedge_engine::{Config, Name, Options, Transports};
+use selvedge_ffi::*;
+use selvedge_vendor::{Choice, VendorCarrier};
+
+use super::{Endpoint, Role};
+use crate::address::Format;
+use crate::boundary::{INVALID, Result};
+use crate::domain::Domain;
+use crate::info::{Info, address};
+use crate::provider::offer::WRITE_ORDERS;
+use crate::provider::{Path, place, verbs};
+use crate::socket;
+
+/// The name that an endpoint takes unless the program sets another.
+pub fn first_name(domain: &Domain, info: &Info) -> Result<Name> {
+    if let Format::Ip(_) = domain.names() {
+        // An entry that the program has emptied still belongs to the domain's interface.
+        let mut address =
+            address::source_or_any(if info.source.is_empty() { &domain.info } else { info })?;
+        if info.source.is_empty() {
+            address.set_port(0);
+        }
+        return Ok(Name::Ip(address));
+    }
+    let mut name = address::string_in(&info.source);
+    if name.is_empty() {
+        name = place::local_name(None, None);
+    }
+    // fi_shm(7): we make these unique. MPICH needs all to have one length, and a pid proves nothing.
+    if name.strip_prefix("fi_shm://").is_some_and(|rest| !rest.contains(':')) {
+        name = format!("{name}:{:016x}", u64::from_ne_bytes(selvedge_process::random()?));
+    }
+    Format::Local.decode(name.as_bytes()).ok_or(INVALID)
+}
+
+fn transports(endpoint: &Endpoint, may_use_shm: bool) -> Result<Transports> {
+    let provider = endpoint.domain.fabric.provider;
+    let device = endpoint.domain.info.domain_name.as_deref().unwrap_or_default();
+    let has = |path, name| {
+        provider.path == path || provider.path == Path::Best && Transports::is_allowed(name)
+    };
+    let mut carriers: Vec<Box<dyn selvedge_engine::Carrier>> = Vec::new();
+    if let Some(choice) = (provider.path == Path::Best && Transports::is_allowed("vendor"))
+        .then(Choice::get)
+        .flatten()
+    {
+        carriers.push(Box::new(VendorCarrier::new(choice)?));
+    }
+    if has(Path::Verbs, "verbs") {
+        carriers.extend(verbs::carrier(provider, device).map_err(selvedge_engine::Error::from)?);
+    }
+    Ok(Transports {
+        shm: may_use_shm && has(Path::Shm, "shm"),
+        carriers,
+        tcp: has(Path::Tcp, "tcp"),
+    })
+}
+
+pub fn config(endpoint: &Endpoint, name: Name, may_use_shm: bool) -> Result<Config> {
+    let (info, domain) = (&endpoint.info, &endpoint.domain.info);
+    let caps = if info.caps == 0 { domain.caps } else { info.caps };
+    // fi_getinfo(3): a capability with no modifier has them all.
+    let has_modifier = caps & (FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE) != 0;
+    let remote = if caps & (FI_RMA | FI_ATOMIC) != 0 && !has_modifier { u64::MAX } else { caps };
+    let options = Options {
+        remote_access: remote & (FI_REMOTE_READ | FI_REMOTE_WRITE),
+        ordered_writes: (info.tx.msg_order | info.rx.msg_order) & WRITE_ORDERS != 0,
+        report_sources: caps & FI_SOURCE != 0,
+        report_strangers: caps & FI_SOURCE != 0 && caps & FI_SOURCE_ERR != 0,
+        auto_progress: domain.domain.data_progress == FI_PROGRESS_AUTO,
+        may_block: matches!(endpoint.role, Role::Scalable),
+    };
+    Ok(Config {
+        name,
+        listen: !matches!(endpoint.role, Role::Connected(_)),
+        ports: socket::port_range(),
+        transports: transports(endpoint, may_use_shm)?,
+        auth_key: if info.endpoint_key.is_empty() {
+            &domain.domain_key
+        } else {
+            &info.endpoint_key
+        }
+        .clone(),
+        options,
+    })
+}

@@ -1,0 +1,58 @@
+//! The IP sockets that the C layer keeps itself: listeners, connections being made, and datagrams.
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use selvedge_ffi::FI_EADDRINUSE;
+use selvedge_process::{Descriptor, settings};
+
+use crate::boundary::{Code, INVALID, Result};
+
+pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+pub fn open(like: SocketAddr, kind: SocketType) -> Result<Descriptor> {
+    let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    Ok(Descriptor::open(|| net::socket_with(family, kind, FLAGS, None))?)
+}
+
+/// The ports that a firewall leaves open, if the job says so.
+pub fn port_range() -> Option<RangeInclusive<u16>> {
+    let port = |name| {
+        settings::parsed(name, "a port", |text| text.parse::<u16>().ok()).filter(|port| *port > 0)
+    };
+    let (low, high) = (port("FI_TCP_PORT_LOW_RANGE"), port("FI_TCP_PORT_HIGH_RANGE"));
+    let range = low.or(high).map(|_| low.unwrap_or(1024)..=high.unwrap_or(u16::MAX))?;
+    if range.is_empty() {
+        log::warn!(
+            "ignoring FI_TCP_PORT_LOW_RANGE and FI_TCP_PORT_HIGH_RANGE: {range:?} holds no port"
+        );
+        return None;
+    }
+    Some(range)
+}
+
+/// A TCP socket at `address`. Port 0 means any in the job's range.
+pub fn bound_stream(mut address: SocketAddr) -> Result<Descriptor> {
+    let socket = open(address, SocketType::STREAM)?;
+    // With reuse, two sockets that do not listen yet could choose the same port.
+    sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
+    let range = port_range().filter(|_| address.port() == 0);
+    for port in range.unwrap_or(address.port()..=address.port()) {
+        address.set_port(port);
+        match net::bind(&socket, &address) {
+            Err(Errno::ADDRINUSE) => {}
+            result => return result.map(|()| socket).map_err(Code::from),
+        }
+    }
+    Err(Code(FI_EADDRINUSE))
+}
+
+pub fn local_address(socket: &Descriptor) -> Result<SocketAddr> {
+    net::getsockname(socket)?.try_into().map_err(|_| INVALID)
+}
+
+pub fn peer_address(socket: &Descriptor) -> Result<SocketAddr> {
+    net::getpeername(socket)?.and_then(|address| address.try_into().ok()).ok_or(INVALID)
+}
