@@ -63,7 +63,7 @@ def clean_environment() -> dict[str, str]:
 
 
 def launch(
-    command: Sequence[str | Path], hosts: int = 1, settings: Mapping[str, str] | None = None, limit: float = 240
+    command: Sequence[str | Path], hosts: int = 1, settings: Mapping[str, str] | None = None, limit: float = 120
 ) -> subprocess.CompletedProcess[str]:
     """Runs a command on one or two hosts that reach nothing else."""
     wrapper: list[str | Path] = [SCRIPTS / "loopback-only"] if has_namespaces() else []
