@@ -69,6 +69,7 @@ pub fn config(endpoint: &Endpoint, name: Name, may_use_shm: bool) -> Result<Conf
         ordered_writes: (info.tx.msg_order | info.rx.msg_order) & WRITE_ORDERS != 0,
         report_sources: caps & FI_SOURCE != 0,
         report_strangers: caps & FI_SOURCE != 0 && caps & FI_SOURCE_ERR != 0,
+        enrol_peers: false,
         auto_progress: domain.domain.data_progress == FI_PROGRESS_AUTO,
         may_block: matches!(endpoint.role, Role::Scalable),
     };
