@@ -1,0 +1,175 @@
+/* fi_collective(3) and fi_av_set(3), among five endpoints that number each other differently. */
+#include "support.h"
+
+#include <rdma/fi_collective.h>
+
+enum { SIZE = 5, ROOT = 3 };
+
+static struct member {
+	struct node *node;
+	struct fid_eq *events;
+	struct fid_av_set *set;
+	struct fid_mc *group;
+	fi_addr_t address, ranks[SIZE];
+	uint64_t *in, *out;
+} members[SIZE];
+static size_t count;
+
+#define RANK(m) ((m)-members)
+#define NO_ADDRESSES                                                                                         \
+	(&(struct fi_av_set_attr){ .start_addr = FI_ADDR_NOTAVAIL, .end_addr = FI_ADDR_NOTAVAIL })
+
+static uint64_t value(size_t rank, size_t index) { return rank * 1000003 + index; }
+
+static void await_join(struct member *m, struct fid_mc *group)
+{
+	struct fi_eq_entry entry;
+	uint32_t kind;
+	OK(fi_eq_sread(m->events, &kind, &entry, sizeof entry, MILLISECONDS, 0));
+	CHECK(kind == FI_JOIN_COMPLETE && entry.fid == &group->fid && entry.context == m);
+}
+
+static void form_group(size_t elements)
+{
+	count = elements;
+	EACH(m, members) {
+		m->node = node_open(OPTIONS(.caps = FI_MSG | FI_TAGGED | FI_COLLECTIVE, .disabled = true));
+		OK(fi_ep_bind(m->node->ep, &(m->events = open_events(m->node->fabric))->fid, 0));
+		OK(fi_enable(m->node->ep));
+		m->in = calloc(SIZE * count, 8), m->out = calloc(SIZE * count, 8);
+		for (size_t i = 0; i < SIZE * count; i++)
+			m->in[i] = value(RANK(m), i);
+	}
+	EACH(m, members) {
+		for (int i = 0; i < SIZE; i++)
+			m->ranks[(i + RANK(m)) % SIZE] =
+				node_insert(m->node, node_name(members[(i + RANK(m)) % SIZE].node));
+		OK(fi_av_set(m->node->av, NO_ADDRESSES, &m->set, NULL));
+		EACH(address, m->ranks)
+			OK(fi_av_set_insert(m->set, *address));
+		OK(fi_av_set_addr(m->set, &m->address));
+		OK(fi_join_collective(m->node->ep, m->address, m->set, 0, &m->group, m));
+	}
+	EACH(m, members) {
+		await_join(m, m->group);
+		m->address = fi_mc_addr(m->group);
+	}
+}
+
+static void disband(void)
+{
+	EACH(m, members) {
+		CLOSED(m->group);
+		CLOSED(m->set);
+		node_close_endpoint(m->node);
+		CLOSED(m->events);
+		free(m->in), free(m->out);
+	}
+}
+
+/* Every member makes the call. Then, on those that `has_result`, the first `blocks` must be `expected`. */
+#define COLLECTIVE(call, has_result, blocks, expected)                                                       \
+	do {                                                                                                 \
+		note(#call);                                                                                 \
+		EACH(m, members) {                                                                           \
+			memset(m->out, 0, SIZE *count * 8);                                                  \
+			POST(call);                                                                          \
+		}                                                                                            \
+		EACH(m, members) {                                                                           \
+			CHECK(await(m->node, m).flags &FI_COLLECTIVE);                                       \
+			for (size_t i = 0; (has_result) && i < (blocks)*count; i++)                          \
+				CHECK_EQ(m->out[i], expected);                                               \
+		}                                                                                            \
+	} while (0)
+#define DATA m->node->ep, m->in, count, NULL, m->out, NULL, m->address
+#define SUM(index) (value(0 + 1 + 2 + 3 + 4, 0) + SIZE * (index))
+
+static void every_collective(size_t elements)
+{
+	form_group(elements);
+	COLLECTIVE(fi_broadcast(m->node->ep, RANK(m) == ROOT ? m->in : m->out, count, NULL, m->address,
+				m->ranks[ROOT], FI_UINT64, 0, m),
+		   RANK(m) != ROOT, 1, value(ROOT, i));
+	COLLECTIVE(fi_reduce(DATA, m->ranks[ROOT], FI_UINT64, FI_MAX, 0, m), RANK(m) == ROOT, 1,
+		   value(SIZE - 1, i));
+	COLLECTIVE(fi_allreduce(DATA, FI_UINT64, FI_SUM, 0, m), true, 1, SUM(i));
+	COLLECTIVE(fi_reduce_scatter(DATA, FI_UINT64, FI_SUM, 0, m), true, 1, SUM(RANK(m) * count + i));
+	COLLECTIVE(fi_scatter(DATA, m->ranks[ROOT], FI_UINT64, 0, m), true, 1,
+		   value(ROOT, RANK(m) * count + i));
+	COLLECTIVE(fi_gather(DATA, m->ranks[ROOT], FI_UINT64, 0, m), RANK(m) == ROOT, SIZE,
+		   value(i / count, i % count));
+	COLLECTIVE(fi_allgather(DATA, FI_UINT64, 0, m), true, SIZE, value(i / count, i % count));
+	COLLECTIVE(fi_alltoall(DATA, FI_UINT64, 0, m), true, SIZE,
+		   value(i / count, RANK(m) * count + i % count));
+	disband();
+}
+
+TEST(small) { every_collective(3); }
+TEST(large) { every_collective(40000); }
+
+TEST(a_barrier_waits_for_the_last_and_takes_no_receive)
+{
+	char in[8];
+	form_group(1);
+	POST(fi_trecv(members[1].node->ep, in, 8, NULL, FI_ADDR_UNSPEC, 0, ~0ULL, CTX(9)));
+	for (int round = 1; round <= 2; round++)
+		for (int i = 1; i < SIZE; i++)
+			POST(fi_barrier(members[i].node->ep, members[i].address, CTX(round)));
+	EACH(m, members)
+		CHECK_QUIET(m->node);
+	for (int round = 1; round <= 2; round++) {
+		POST(fi_barrier(members[0].node->ep, members[0].address, CTX(round)));
+		EACH(m, members)
+			CHECK(await(m->node, ANY_CONTEXT).context == CTX(round));
+	}
+	disband();
+}
+
+TEST(a_subgroup_runs_beside_its_parent)
+{
+	struct fid_mc *odd[SIZE];
+	form_group(1);
+	for (struct member *m = members + 1; m < members + SIZE; m += 2) {
+		struct fid_av_set *even, *set;
+		OK(fi_av_set(m->node->av, NO_ADDRESSES, &even, NULL));
+		OK(fi_av_set(m->node->av, NO_ADDRESSES, &set, NULL));
+		for (int rank = 0; rank < SIZE; rank += 2)
+			OK(fi_av_set_insert(even, m->ranks[rank]));
+		OK(fi_av_set_union(set, m->set));
+		OK(fi_av_set_diff(set, even));
+		OK(fi_av_set_intersect(set, m->set));
+		FAILS(fi_av_set_remove(set, m->ranks[0]), FI_EINVAL);
+		OK(fi_join_collective(m->node->ep, m->address, set, 0, &odd[RANK(m)], m));
+		CLOSED(even);
+		CLOSED(set);
+	}
+	for (struct member *m = members + 1; m < members + SIZE; m += 2) {
+		await_join(m, odd[RANK(m)]);
+		POST(fi_allreduce(m->node->ep, m->in, 1, NULL, m->in + 1, NULL, fi_mc_addr(odd[RANK(m)]),
+				  FI_UINT64, FI_SUM, 0, CTX(1)));
+	}
+	COLLECTIVE(fi_allreduce(DATA, FI_UINT64, FI_SUM, 0, m), true, 1, SUM(i));
+	for (struct member *m = members + 1; m < members + SIZE; m += 2) {
+		await(m->node, CTX(1));
+		CHECK_EQ(m->in[1], value(1 + 3, 0));
+		CLOSED(odd[RANK(m)]);
+	}
+	disband();
+}
+
+TEST(what_is_not_supported_is_refused)
+{
+	struct member *m = members;
+	struct fi_collective_attr attr = { .op = FI_SUM, .datatype = FI_DOUBLE };
+	form_group(1);
+	OK(fi_query_collective(m->node->domain, FI_ALLREDUCE, &attr, 0));
+	CHECK(attr.datatype_attr.size == sizeof(double) && attr.max_members >= SIZE);
+	attr.op = FI_BXOR;
+	FAILS(fi_query_collective(m->node->domain, FI_ALLREDUCE, &attr, 0), FI_EOPNOTSUPP);
+	FAILS(fi_allreduce(DATA, FI_DOUBLE, FI_BXOR, 0, NULL), FI_EOPNOTSUPP);
+	FAILS(fi_reduce(DATA, 99, FI_UINT64, FI_SUM, 0, NULL), FI_EINVAL);
+	FAILS(fi_allgather(m->node->ep, m->in, 1, NULL, NULL, NULL, m->address, FI_UINT64, 0, NULL),
+	      FI_EINVAL);
+	FAILS(fi_barrier(m->node->ep, 12345, NULL), FI_EINVAL);
+	disband();
+}
