@@ -71,7 +71,8 @@ impl<T: Transport + Send> Client for Core<T> {
             self.stirred.fetch_or(stirred, Relaxed);
             return Some(TICK / 4);
         };
-        let again = worker.as_mut()?.visit();
+        // A hang-up is reported once, and shows only after the input before it has been read.
+        let again = worker.as_mut()?.visit().or(stirred.then_some(TICK));
         drop(worker);
         run_due_actions();
         again

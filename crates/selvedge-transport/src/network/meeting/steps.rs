@@ -358,8 +358,9 @@ impl Network {
     fn establish(&mut self, link: LinkId, meeting: &mut Meeting, agreed: Agreed) -> io::Result<()> {
         if let Some(ticket) = &self.ticket {
             ticket.unwatch(&meeting.wire()?.socket);
-            // A TCP link's end is found behind its input. The others' sockets are seldom looked at.
-            if !matches!(agreed, Agreed::Tcp) {
+            // A TCP link's end is found behind its input. The others' sockets are seldom looked at,
+            // and the owner of a connected endpoint may be waiting for nothing but its end.
+            if !matches!(agreed, Agreed::Tcp) || !self.settings.listen {
                 ticket.watch_for_hang_up(&meeting.wire()?.socket)?;
             }
         }
