@@ -12,6 +12,11 @@ mod shm;
 pub mod simulation;
 mod tcp;
 
+/// What the ring and the doorbell are built from. Their loom model supplies others.
+mod sync {
+    pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+}
+
 pub use carrier::Carrier;
 pub use contract::{
     Direction, Event, Events, Fault, LinkId, Links, Offer, Outcome, Peer, Traits, Transport,

@@ -1,8 +1,6 @@
 //! Finding work cheaply: busy links are polled directly, and everything else at a slower pace.
 
 use std::mem::MaybeUninit;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
@@ -102,7 +100,7 @@ impl Network {
         events.extend(self.early.drain(..));
         let woken = std::mem::take(&mut self.pace.armed);
         if let Some(shm) = self.shm.as_ref().filter(|_| woken) {
-            shm.doorbell().set_sleeping(false);
+            shm.doorbell().wake_up();
         }
         // Sockets that are only waiting for a peer to come or go are watched by the service thread.
         let stirred = std::mem::take(&mut self.pace.stirred) || woken || !self.meetings.is_empty();
@@ -325,8 +323,7 @@ impl Network {
                     ring.ask_to_be_woken();
                 }
             }
-            shm.doorbell().set_sleeping(true);
-            fence(SeqCst);
+            shm.doorbell().fall_asleep();
             for slot in &mut self.slots {
                 if let Slot::Shm(ring) = slot {
                     quiet &= ring.can_sleep();

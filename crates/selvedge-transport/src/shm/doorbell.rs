@@ -1,9 +1,9 @@
 //! How peers get the attention of an endpoint that is not polling their rings, or is asleep.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::LinkId;
+use crate::sync::{AtomicU32, AtomicU64, fence};
 
 /// A two-level bitmap of links with something to read. All zeroes is its quiet state.
 #[repr(C)]
@@ -17,14 +17,11 @@ impl Doorbell {
     /// Links whose numbers differ by this much share a bit.
     const BITS: usize = 64 * 64;
 
-    pub(super) fn ring(&self, link: LinkId) {
+    /// True for the one caller that must also wake the owner.
+    pub(super) fn ring(&self, link: LinkId) -> bool {
         let bit = link as usize % Self::BITS;
         self.words.0[bit / 64].fetch_or(1 << (bit % 64), SeqCst);
         self.summary.fetch_or(1 << (bit / 64), SeqCst);
-    }
-
-    /// After ringing: true for the one caller that must wake the owner.
-    pub(super) fn claim_waking(&self) -> bool {
         self.sleeping.load(SeqCst) != 0 && self.sleeping.swap(0, SeqCst) != 0
     }
 
@@ -42,9 +39,14 @@ impl Doorbell {
         }
     }
 
-    /// The owner sets this, runs a fence, and looks for work once more before it sleeps.
-    pub fn set_sleeping(&self, sleeping: bool) {
-        self.sleeping.store(sleeping.into(), Relaxed);
+    /// The owner parks its rings before this, and looks at each once more after it.
+    pub fn fall_asleep(&self) {
+        self.sleeping.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub fn wake_up(&self) {
+        self.sleeping.store(0, Relaxed);
     }
 }
 

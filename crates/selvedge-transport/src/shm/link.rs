@@ -2,8 +2,8 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{compiler_fence, fence};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, SendFlags};
@@ -193,25 +193,16 @@ impl Link {
         done
     }
 
-    /// Without the fence this can miss a reader that has just parked the ring, so a reader keeps
-    /// polling for a while after it parks, and sweeps its parked rings besides.
     #[inline(always)]
     fn notify(&mut self) {
-        if self.peer_may_sleep {
-            fence(SeqCst);
-        } else {
-            compiler_fence(SeqCst);
-        }
-        if self.writer.ring().signals.0.parked.load(Relaxed) != 0 {
+        if self.writer.finds_parked(self.peer_may_sleep) {
             self.ring_bell();
         }
     }
 
     #[cold]
     fn ring_bell(&self) {
-        let doorbell = self.peer_pool.doorbell();
-        doorbell.ring(self.bell);
-        if doorbell.claim_waking() {
+        if self.peer_pool.doorbell().ring(self.bell) {
             let _ =
                 rustix::net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
@@ -323,13 +314,8 @@ impl Link {
     pub fn finish(&mut self) {
         self.drained_at = self.reader.count();
         self.reader.release();
-        if self.peer_may_sleep {
-            fence(SeqCst);
-            let wants_room = &self.reader.ring().signals.0.wants_room;
-            if wants_room.load(Relaxed) != 0 {
-                wants_room.store(0, Relaxed);
-                self.ring_bell();
-            }
+        if self.peer_may_sleep && self.reader.finds_writer_waiting() {
+            self.ring_bell();
         }
     }
 }
@@ -337,10 +323,7 @@ impl Link {
 /// Parking and sleeping.
 impl Link {
     pub fn set_parked(&mut self, parked: bool) {
-        let signal = &self.reader.ring().signals.0.parked;
-        if signal.load(Relaxed) != u32::from(parked) {
-            signal.store(parked.into(), Relaxed);
-        }
+        self.reader.set_parked(parked);
         self.idle_sweeps = 0;
     }
 
@@ -353,7 +336,7 @@ impl Link {
         }
         self.idle_sweeps += 1;
         if self.idle_sweeps == 6 {
-            self.reader.ring().signals.0.parked.store(1, SeqCst);
+            self.reader.set_parked(true);
         }
         self.idle_sweeps >= 8
     }
@@ -369,7 +352,7 @@ impl Link {
     pub fn ask_to_be_woken(&mut self) {
         self.set_parked(true);
         if self.blocked {
-            self.writer.ring().signals.0.wants_room.store(1, Relaxed);
+            self.writer.ask_for_room();
         }
     }
 

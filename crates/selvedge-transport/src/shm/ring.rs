@@ -5,10 +5,11 @@
 
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
 
 use super::direct::Board;
+use crate::sync::{AtomicU32, fence};
 
 pub(super) const CELLS: u32 = 120;
 /// The bytes of a cell that are not its stamp.
@@ -28,18 +29,18 @@ struct Cell {
 
 /// Words that seldom change, and that the writer reads with every frame.
 #[repr(C)]
-pub(super) struct Signals {
+struct Signals {
     /// The reader is not polling this ring: ring its doorbell.
-    pub parked: AtomicU32,
+    parked: AtomicU32,
     /// The writer is asleep until the reader makes room.
-    pub wants_room: AtomicU32,
+    wants_room: AtomicU32,
 }
 
 /// One direction of a link. All zeroes is its empty state.
 #[repr(C)]
 pub(super) struct Ring {
     consumed: Apart<AtomicU32>,
-    pub signals: Apart<Signals>,
+    signals: Apart<Signals>,
     /// Direct copies that this ring's writer drives.
     pub board: Board,
     cells: [Cell; CELLS as usize],
@@ -123,6 +124,25 @@ impl Writer {
         self.at.advance();
     }
 
+    /// After publishing: whether the reader needs its doorbell rung.
+    ///
+    /// With no fence this can miss a reader that has just parked the ring. So one that never sleeps
+    /// keeps polling for a while after it parks, and sweeps its parked rings besides.
+    #[inline(always)]
+    pub fn finds_parked(&self, reader_may_sleep: bool) -> bool {
+        if reader_may_sleep {
+            fence(SeqCst);
+        } else {
+            compiler_fence(SeqCst);
+        }
+        self.ring().signals.0.parked.load(Relaxed) != 0
+    }
+
+    /// Before sleeping with bytes that did not fit.
+    pub fn ask_for_room(&self) {
+        self.ring().signals.0.wants_room.store(1, Relaxed);
+    }
+
     /// Reads the reader's count, and says whether it has moved.
     #[inline(always)]
     pub fn look(&mut self) -> bool {
@@ -175,5 +195,21 @@ impl Reader {
     #[inline(always)]
     pub fn release(&self) {
         self.ring().consumed.0.store(self.0.count, Release);
+    }
+
+    /// After releasing, for a writer that may sleep: whether it needs its doorbell rung.
+    #[inline(always)]
+    pub fn finds_writer_waiting(&self) -> bool {
+        fence(SeqCst);
+        let wants_room = &self.ring().signals.0.wants_room;
+        wants_room.load(Relaxed) != 0 && wants_room.swap(0, Relaxed) != 0
+    }
+
+    /// Tells the writer whether to ring the doorbell.
+    pub fn set_parked(&self, parked: bool) {
+        let signal = &self.ring().signals.0.parked;
+        if signal.load(Relaxed) != u32::from(parked) {
+            signal.store(parked.into(), Relaxed);
+        }
     }
 }
