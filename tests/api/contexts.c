@@ -133,3 +133,13 @@ TEST_ON(a_name_can_be_chosen_and_the_port_range_is_kept, "selvedge,tcp")
 	CHECK(ntohs(wanted.sin_port) >= 23450 && ntohs(wanted.sin_port) <= 23499);
 	FAILS(fi_setname(&node->ep->fid, &wanted, sizeof wanted), FI_EOPBADSTATE);
 }
+
+TEST(a_null_receive_buffer_holds_an_empty_message_and_no_more)
+{
+	struct pair p = pair_open(OPTIONS());
+	for (size_t size = 0; size < 2; size++) {
+		POST(fi_recv(p.b->ep, NULL, 1024, NULL, FI_ADDR_UNSPEC, CTX(1)));
+		POST(fi_inject(p.a->ep, "x", size, PEER));
+		await_error(p.b, CTX(1), size ? FI_ETRUNC : 0);
+	}
+}

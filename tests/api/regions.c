@@ -66,3 +66,18 @@ TEST(a_fenced_write_waits_for_an_earlier_read)
 	await(p.a, CTX(2));
 	CHECK_PATTERN(in.data, 4 * MIB, 5);
 }
+
+TEST(a_counter_bound_only_to_a_region_makes_progress)
+{
+	struct pair p = pair_open(OPTIONS(.caps = RELIABLE_CAPS | FI_RMA_EVENT));
+	struct fid_cntr *counter = open_counter(p.b->domain, FI_WAIT_NONE, NULL);
+	struct window window = buffer_expose(p.b, buffer_new(p.b, 8, 0), FI_REMOTE_WRITE);
+	OK(fi_mr_bind(window.mr, &counter->fid, FI_REMOTE_WRITE));
+	pair_connect(p);
+	p.b->paused = true;
+	POST(fi_inject_write(p.a->ep, "counted", 8, PEER, window.address, window.key));
+	UNTIL(fi_cntr_read(counter) == 1);
+	FAILS(fi_close(&counter->fid), FI_EBUSY);
+	window_close(p.b, window);
+	CLOSED(counter);
+}

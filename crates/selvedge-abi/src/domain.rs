@@ -11,6 +11,7 @@ use crate::boundary::{Code, Result, only, require, status};
 use crate::fabric::Fabric;
 use crate::provider::Path;
 use crate::queue::events::EventQueue;
+use crate::queue::everyone::Everyone;
 use crate::queue::{completions, counter, poll};
 use crate::work::{Schedule, deferred};
 use crate::{Info, address, collective, data, endpoint, region};
@@ -19,6 +20,7 @@ pub struct Domain {
     pub engine: Arc<selvedge_engine::Domain>,
     pub info: Info,
     pub schedule: Arc<Schedule>,
+    pub endpoints: Arc<Everyone>,
     /// The event queue of endpoints that have none, and whether registrations report to it.
     pub events: Lock<Option<(Held<EventQueue>, bool)>>,
     pub fabric: Held<Fabric>,
@@ -101,6 +103,7 @@ pub unsafe extern "C" fn open_with_flags(
             engine: selvedge_engine::Domain::new(),
             info,
             schedule: Schedule::new(),
+            endpoints: Arc::default(),
             events: Lock::new(None),
             fabric,
         };

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::offset_of;
 
-use selvedge_engine::{Buffer, Segment};
+use selvedge_engine::{Attachment, Buffer, Segment};
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 
@@ -27,7 +27,7 @@ pub struct Region {
     engine: selvedge_engine::Region,
     /// What a peer calls the first byte.
     base: u64,
-    counter: Lock<Option<Held<Counter>>>,
+    counter: Lock<Option<(Attachment, Held<Counter>)>>,
     domain: Held<Domain>,
 }
 
@@ -51,7 +51,7 @@ impl Kind for Region {
             require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS)?;
             require(bound.is_none(), FI_EINVAL)?;
             this.engine.bind_counter(counter.engine.clone())?;
-            *bound = Some(counter.hold());
+            *bound = Some((counter.engine.attach(this.domain.endpoints.clone())?, counter.hold()));
             Ok(())
         }
     }

@@ -61,6 +61,8 @@ unsafe extern "C" fn recv(
     // SAFETY: the contract of fi_msg(3).
     posted(|| unsafe {
         let ep = endpoint(head);
+        // libfabric takes a null buffer of any length, and it serves for an empty message.
+        let len = if start.is_null() { 0 } else { len };
         let (buffer, from) = (ep.buffer(start, len, descriptor)?, ep.route.from(from, FI_MSG));
         let (context, flags) = (context as usize, ep.receive.flags());
         ep.post(Operation::Receive(Receive { buffer, from, tag: 0, ignore: 0, context, flags }))

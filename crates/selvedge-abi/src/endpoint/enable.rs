@@ -156,7 +156,8 @@ impl Object<Endpoint> {
         };
         let engine = self.opened(&*self.setup.lock()?)?;
         prepare(engine)?;
-        Ok(engine.enable(vector)?)
+        engine.enable(vector)?;
+        self.domain.endpoints.add(engine.driver())
     }
 
     fn add_receiver(

@@ -87,6 +87,7 @@ identity!(Endpoint, fid_ep);
 impl Kind for Endpoint {
     fn closing(this: &Object<Self>) {
         let _ = this.domain.schedule.withdraw(|job| job.is_on(this));
+        let _ = this.engine.get().map(|engine| this.domain.endpoints.remove(&engine.driver()));
         this.collectives.get().inspect(|collectives| collectives.stop());
         this.datagrams.get().inspect(|datagrams| datagrams.stop());
         match &this.role {
