@@ -78,13 +78,15 @@ impl Object<Endpoint> {
             Role::Transmit(parent) | Role::Receive(parent, _) => {
                 let index =
                     if let Role::Receive(_, index) = self.role { Some(index) } else { None };
-                require(is_bound(if index.is_some() { &receive } else { &transmit }), FI_ENOCQ)?;
+                // Open MPI enables a receive context with no queue, as a target for RMA alone.
+                require(index.is_some() || is_bound(&transmit), FI_ENOCQ)?;
                 let min_multi_receive =
                     self.setup.lock()?.min_multi_receive.or(parent.setup.lock()?.min_multi_receive);
                 // Programs enable the contexts first, and some never enable their parent.
                 parent.enable()?;
                 self.route.set_context_bits(parent.route.context_bits());
                 match index {
+                    Some(_) if !is_bound(&receive) => {}
                     Some(index) => self.add_receiver(
                         parent.engine()?,
                         index,
