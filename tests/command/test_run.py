@@ -48,7 +48,8 @@ class Run(Case):
         (self.folder / ".openmpi").mkdir()
         (self.folder / ".openmpi/mca-params.conf").write_text("btl = self,tcp\n# osc = sm\n")
         plan = self.plan(**own)
-        self.assertEqual(sorted(plan), ["LD_LIBRARY_PATH", "LD_PRELOAD", "OMPI_MCA_mtl", "OMPI_MCA_osc"])
+        self.assertLessEqual({"OMPI_MCA_mtl", "OMPI_MCA_osc"}, set(plan))
+        self.assertFalse({"OMPI_MCA_pml", "OMPI_MCA_btl", "MPIR_CVAR_CH4_NETMOD"} & set(plan))
         self.assertEqual(plan["LD_PRELOAD"], f"libm.so.6:{LIBRARY}")
         self.assertEqual(plan["LD_LIBRARY_PATH"], f"{BUILD}:/x")
 

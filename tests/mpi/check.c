@@ -204,9 +204,35 @@ static void collectives(void)
 	}
 }
 
+/* Rank 0 holds a ticket counter, a sum, and a place that only one rank can win. Frees the window. */
+static void atomics(MPI_Win window, int64_t cells[3])
+{
+	enum { ADDITIONS = 10 };
+	int64_t one = 1, none = 0, me = rank + 1, old, totals[2] = { 0 }, tickets = ranks * ADDITIONS;
+	memset(cells, 0, 3 * sizeof *cells);
+	barrier();
+	MPI_Win_lock_all(0, window);
+	for (int i = 0; i < ADDITIONS; i++) {
+		MPI_Fetch_and_op(&one, &old, MPI_INT64_T, 0, 0, MPI_SUM, window);
+		MPI_Accumulate(&me, 1, MPI_INT64_T, 0, 1, 1, MPI_INT64_T, MPI_SUM, window);
+		MPI_Win_flush(0, window);
+		totals[0] += old;
+	}
+	/* Open MPI 4.1.4 crashes, on its own transports too, when a rank does this to itself. */
+	if (rank != 0)
+		MPI_Compare_and_swap(&me, &none, &old, MPI_INT64_T, 0, 2, window);
+	MPI_Win_unlock_all(window);
+	totals[1] = rank != 0 && old == 0;
+	MPI_Allreduce(MPI_IN_PLACE, totals, 2, MPI_INT64_T, MPI_SUM, WORLD);
+	CHECK(totals[0] == tickets * (tickets - 1) / 2 && totals[1] == 1);
+	MPI_Win_fence(0, window);
+	CHECK(rank != 0 || (cells[0] == tickets && cells[1] == ADDITIONS * ranks * (ranks + 1) / 2));
+	MPI_Win_free(&window);
+}
+
 static void one_sided(void)
 {
-	enum { SIZE = MIB + 8, ADDITIONS = 10 };
+	enum { SIZE = MIB + 8 };
 	unsigned char *exposed = filled(SIZE, rank), *out = filled(SIZE, rank + 100), *in = filled(SIZE, 999);
 	MPI_Win window;
 	MPI_Win_create(exposed, SIZE, 1, MPI_INFO_NULL, WORLD, &window);
@@ -221,24 +247,11 @@ static void one_sided(void)
 	CHECK(holds(exposed, SIZE, previous + 100));
 	MPI_Win_free(&window);
 
-	/* A ticket counter, a sum, and a place that only one rank can win. */
-	int64_t *cells = memset(exposed, 0, 3 * sizeof *cells), one = 1, none = 0, me = rank + 1, old;
-	int64_t totals[2] = { 0 }, tickets = ranks * ADDITIONS;
+	int64_t *cells = (int64_t *)exposed;
 	MPI_Win_create(cells, 3 * sizeof *cells, sizeof *cells, MPI_INFO_NULL, WORLD, &window);
-	MPI_Win_lock_all(0, window);
-	for (int i = 0; i < ADDITIONS; i++) {
-		MPI_Fetch_and_op(&one, &old, MPI_INT64_T, 0, 0, MPI_SUM, window);
-		MPI_Accumulate(&me, 1, MPI_INT64_T, 0, 1, 1, MPI_INT64_T, MPI_SUM, window);
-		MPI_Win_flush(0, window);
-		totals[0] += old;
-	}
-	MPI_Compare_and_swap(&me, &none, &old, MPI_INT64_T, 0, 2, window);
-	MPI_Win_unlock_all(window);
-	totals[1] = old == 0;
-	MPI_Allreduce(MPI_IN_PLACE, totals, 2, MPI_INT64_T, MPI_SUM, WORLD);
-	CHECK(totals[0] == tickets * (tickets - 1) / 2 && totals[1] == 1);
-	MPI_Win_free(&window);
-	CHECK(rank != 0 || (cells[0] == tickets && cells[1] == ADDITIONS * ranks * (ranks + 1) / 2));
+	atomics(window, cells);
+	MPI_Win_allocate(3 * sizeof *cells, sizeof *cells, MPI_INFO_NULL, WORLD, &cells, &window);
+	atomics(window, cells);
 	free(exposed);
 	free(out);
 	free(in);

@@ -41,6 +41,9 @@ pub fn choose_libfabric(settings: &mut Settings) {
     // One-sided calls go through a btl.
     suggest("btl", "^uct,openib,usnic");
     suggest("osc", "^ucx");
+    // Below that of the shared-memory component. Version 4.1 otherwise uses the btl for a window that it
+    // allocated on one host, and crashes in compare-and-swap for want of a registration.
+    suggest("osc_rdma_priority", "90");
 
     // Open MPI refuses tcp and shm unless they are on its list.
     let filters = [
