@@ -118,7 +118,23 @@ impl Meeting {
 }
 
 impl Network {
+    /// Makes a call from `name` that has all but come up stand for a dial of ours.
+    fn claim_call_from(&mut self, name: &Name) -> Option<LinkId> {
+        let (link, _) = self.all_meetings().find(|(_, call)| {
+            let from = call.hello.as_ref().map(|hello| hello.name.fingerprint());
+            !call.claimed
+                && matches!(call.step, Step::AwaitingGo)
+                && from == Some(name.fingerprint())
+        })?;
+        let Slot::Meeting(call) = &mut self.slots[link as usize] else { return None };
+        (call.claimed, call.target) = (true, Some(name.clone()));
+        Some(link)
+    }
+
     pub(super) fn begin_dial(&mut self, name: &Name) -> io::Result<LinkId> {
+        if let Some(link) = self.claim_call_from(name) {
+            return Ok(link);
+        }
         let link = self.new_slot();
         let mut meeting = Meeting::new(Role::Dialler, Some(name.clone()));
         let outcome = self.connect(link, &mut meeting);
@@ -271,7 +287,7 @@ impl Network {
                 Ok(age.clamp(Duration::from_millis(2), ABSENT_PATIENCE / 5))
             }
             Setback::Absent(fault) => Err((fault, fault.to_string())),
-            Setback::Duplicate if can_dial && !meeting.insist => {
+            Setback::Duplicate if can_dial => {
                 (meeting.insist, meeting.began) = (true, Instant::now());
                 Ok(Duration::from_secs(2))
             }

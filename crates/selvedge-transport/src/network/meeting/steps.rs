@@ -247,19 +247,26 @@ impl Network {
         }
     }
 
-    /// Settles which of two links between the same endpoints is kept.
-    fn break_tie(&mut self, link: &mut LinkId, meeting: &mut Meeting) -> Result<(), Setback> {
-        let Some(hello) = &meeting.hello else { return Ok(()) };
+    /// Settles which of two links between the same endpoints is kept. A caller that insists knows that
+    /// we may have a link to it already, but still gives way to a dial of ours that is under way.
+    fn break_tie(
+        &mut self,
+        link: &mut LinkId,
+        meeting: &mut Meeting,
+        insists: bool,
+    ) -> Result<(), Setback> {
+        let is_other = |hello: &&Hello| hello.instance != self.instance;
+        let Some(hello) = meeting.hello.as_ref().filter(is_other) else { return Ok(()) };
         let fingerprint = hello.name.fingerprint();
         let ours = self.all_meetings().find_map(|(other, dial)| {
             let same = dial.target.as_ref()?.fingerprint() == fingerprint
                 || dial.hello.as_ref()?.instance == hello.instance;
-            // One that insists may have been accepted already, and one that rests may be far from it.
-            let resting = matches!(dial.step, Step::Resting);
-            (same && (resting || !dial.insist)).then_some((other, resting))
+            // A dial that has not got through may never do so, and gives way.
+            let idle = matches!(dial.step, Step::Resting | Step::Connecting);
+            same.then_some((other, idle))
         });
         let we_win = self.instance > hello.instance && matches!(ours, Some((_, false)));
-        if we_win || self.is_linked_to(hello.instance) {
+        if we_win || !insists && self.is_linked_to(hello.instance) {
             return Err(meeting.refuse(Refusal::Duplicate));
         }
         if let Some((other, _)) = ours
@@ -286,9 +293,7 @@ impl Network {
         if !meeting.transcript.verify(&self.settings.key, Role::Dialler, &terms.proof) {
             return Err(meeting.refuse(Refusal::Key));
         }
-        if !terms.insist {
-            self.break_tie(link, meeting)?;
-        }
+        self.break_tie(link, meeting, terms.insist)?;
         if let Some(shm) = self.shm.as_ref().filter(|_| meeting.local_peer.is_some()) {
             let (Some(card), [pool]) = (shm::Card::decode(&terms.card), files) else {
                 return Err(garbled("it sent no shared memory"));
