@@ -30,8 +30,9 @@ impl Station {
         self.port.check_addresses(context);
         let gid = choose_gid(&self.port, local, peer)?;
         let depth = DEPTH.min(context.limits.max_qp_wr.max(1) as u32);
-        let pair =
-            QueuePair::new(self.buffers.queues.clone(), self.port.number, depth, INLINE as u32)?;
+        // Inline data spares an adapter a read across the bus. Software gains nothing for the room it takes.
+        let inline = if self.port.pci.is_some() { INLINE as u32 } else { 64 };
+        let pair = QueuePair::new(self.buffers.queues.clone(), self.port.number, depth, inline)?;
         let half = Half::new(context, self.port.number, gid, pair.number())?;
         let card = half.card.as_bytes().to_vec();
         let mut link = Link {

@@ -50,6 +50,7 @@ functions! {
         ibv_event_type_str(u32) -> *const c_char;
         ibv_wc_status_str(u32) -> *const c_char;
         ibv_fork_init() -> c_int;
+        ibv_dontfork_range(usize, usize) -> c_int;
         ibv_dofork_range(usize, usize) -> c_int;
         ibv_alloc_pd(*mut Context) -> *mut Domain;
         ibv_dealloc_pd(*mut Domain) -> c_int;

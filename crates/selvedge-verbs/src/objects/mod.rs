@@ -6,6 +6,7 @@
 
 mod context;
 mod events;
+mod protection;
 mod queue_pair;
 mod queues;
 mod region;

@@ -1,4 +1,4 @@
-//! Memory registration, made safe for `fork` and for huge pages whatever the program has told verbs.
+//! Protection domains and memory registration.
 
 use std::io;
 use std::ops::Range;
@@ -7,49 +7,10 @@ use std::sync::Arc;
 
 use selvedge_memory::{Access, Registrar};
 
+use super::protection::{self, ForkSafety};
 use super::{Context, Owned};
 use crate::failure::while_pinning;
 use crate::ffi::{self, Verbs};
-
-/// What keeps a `fork` from taking pinned pages away from the device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum ForkSafety {
-    /// The kernel gives a child copies of them (Linux 5.12 and later).
-    Kernel,
-    /// The program has asked verbs to leave them out of a child.
-    Program,
-    /// We have, for our own pools and queues. The program's memory is then never registered,
-    /// because a child would crash on the parts of its heap that were left out.
-    OursOnly,
-}
-
-impl ForkSafety {
-    /// Must come before the first object that pins memory.
-    fn establish(verbs: &Verbs) -> Self {
-        // Once we have turned protection on, verbs can no longer tell us who asked for it.
-        static OURS: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
-        let order = std::sync::atomic::Ordering::SeqCst;
-        let asked = ["IBV_FORK_SAFE", "RDMAV_FORK_SAFE"].map(std::env::var_os) != [None, None];
-        // SAFETY: the call takes no argument.
-        match verbs.ibv_is_fork_initialized.map_or(ffi::FORK_DISABLED, |call| unsafe { call() }) {
-            ffi::FORK_UNNEEDED => Self::Kernel,
-            _ if asked => Self::Program,
-            ffi::FORK_ENABLED if !OURS.load(order) => Self::Program,
-            _ => {
-                if !OURS.swap(true, order) {
-                    // SAFETY: the call takes no argument.
-                    let late = unsafe { (verbs.ibv_fork_init)() } != 0;
-                    log::warn!(
-                        "this kernel does not copy pinned pages at fork, so long messages are \
-                         copied: set IBV_FORK_SAFE=1 for zero-copy RDMA{}",
-                        if late { ", and before this program forks" } else { "" }
-                    );
-                }
-                Self::OursOnly
-            }
-        }
-    }
-}
 
 struct Inner {
     raw: Owned<ffi::Domain>,
@@ -92,6 +53,7 @@ impl ProtectionDomain {
         let verbs = self.context().verbs;
         // SAFETY: the domain is alive, and the kernel checks the range.
         let register = || unsafe {
+            let range = protection::acceptable(verbs, range);
             let region =
                 (verbs.ibv_reg_mr)(self.pointer(), range.start, range.len(), flags(access));
             if !region.is_null() && inherited {
@@ -132,14 +94,6 @@ impl ProtectionDomain {
     }
 }
 
-impl ForkSafety {
-    fn of_process(verbs: &Verbs) -> Self {
-        static CHOICE: selvedge_process::PerProcess<ForkSafety> =
-            selvedge_process::PerProcess::new();
-        *CHOICE.get_or_init(|| Self::establish(verbs))
-    }
-}
-
 fn flags(access: Access) -> u32 {
     match access {
         Access::Read => ffi::ACCESS_REMOTE_READ,
@@ -153,29 +107,8 @@ impl Registrar for ProtectionDomain {
 
     fn register(&self, range: Range<usize>, access: Access) -> io::Result<Region> {
         let inherited = self.0.fork_safety == ForkSafety::Kernel && access != Access::Local;
-        let mut result = self.pin(&range, access, inherited);
-        // With fork protection on, verbs calls `madvise`, which refuses a part of a huge page.
-        if result.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::OutOfMemory)
-            && let Some(whole) = whole_huge_pages(&range)
-        {
-            result = self.pin(&whole, access, inherited);
-        }
-        result.map_err(|error| while_pinning(range.len(), error))
+        self.pin(&range, access, inherited).map_err(|error| while_pinning(range.len(), error))
     }
-}
-
-/// `range` widened to the pages of the mapping that it starts in, if that makes a difference.
-fn whole_huge_pages(range: &Range<usize>) -> Option<Range<usize>> {
-    let details = std::fs::read_to_string("/proc/self/smaps").ok()?;
-    let holds_start = |line: &&str| {
-        let mut bounds = line.split(['-', ' ']).map(|bound| usize::from_str_radix(bound, 16));
-        matches!((bounds.next(), bounds.next()), (Some(Ok(a)), Some(Ok(b))) if (a..b).contains(&range.start))
-    };
-    let mut lines = details.lines().skip_while(|line| !holds_start(line));
-    let size = lines.find_map(|line| line.strip_prefix("KernelPageSize:"))?;
-    let page = size.split_whitespace().next()?.parse::<usize>().ok()? * 1024;
-    let end = range.end.checked_next_multiple_of(page)?;
-    Some(range.start - range.start % page..end).filter(|whole| whole != range)
 }
 
 /// Registered memory.
