@@ -9,6 +9,7 @@ use selvedge_process::Lock;
 use crate::boundary::object::{Held, Kind, Object};
 use crate::boundary::{Code, Result, only, require, status};
 use crate::fabric::Fabric;
+use crate::hmem::DomainMemory;
 use crate::provider::Path;
 use crate::queue::events::EventQueue;
 use crate::queue::everyone::Everyone;
@@ -23,6 +24,7 @@ pub struct Domain {
     pub endpoints: Arc<Everyone>,
     /// The event queue of endpoints that have none, and whether registrations report to it.
     pub events: Lock<Option<(Held<EventQueue>, bool)>>,
+    pub gpu: Option<Arc<DomainMemory>>,
     pub fabric: Held<Fabric>,
 }
 
@@ -36,6 +38,12 @@ impl Kind for Domain {
         // SAFETY: the caller's promise.
         *events = Some((unsafe { Object::<EventQueue>::checked(other)? }.hold(), flags != 0));
         Ok(())
+    }
+
+    unsafe fn set_operations(this: &Object<Self>, name: &str, operations: *mut c_void) -> Result {
+        let gpu = this.gpu.as_ref().filter(|_| name == "hmem_override_ops");
+        // SAFETY: the caller's promise.
+        unsafe { gpu.ok_or(Code(FI_ENOSYS))?.set_override(operations) }
     }
 
     unsafe fn control(this: &Object<Self>, command: i32, argument: *mut c_void) -> Result {
@@ -101,6 +109,7 @@ pub unsafe extern "C" fn open_with_flags(
         let info = fabric.read_info(info)?;
         let domain = Domain {
             engine: selvedge_engine::Domain::new(),
+            gpu: DomainMemory::open(info.caps)?,
             info,
             schedule: Schedule::new(),
             endpoints: Arc::default(),

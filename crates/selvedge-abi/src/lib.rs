@@ -20,6 +20,7 @@ mod domain;
 mod endpoint;
 pub mod entry;
 mod fabric;
+mod hmem;
 mod info;
 mod print;
 mod provider;

@@ -5,6 +5,7 @@ use std::mem::offset_of;
 
 use selvedge_engine::{Attachment, Buffer, Segment};
 use selvedge_ffi::*;
+use selvedge_gpu::{Claim, Policy};
 use selvedge_process::Lock;
 
 use crate::boundary::object::{Held, Kind, Object};
@@ -27,11 +28,30 @@ pub struct Region {
     engine: selvedge_engine::Region,
     /// What a peer calls the first byte.
     base: u64,
+    /// Its pieces, with those in GPU memory marked, and the claims on those.
+    buffer: Buffer,
+    claims: Vec<Claim>,
     counter: Lock<Option<(Attachment, Held<Counter>)>>,
     domain: Held<Domain>,
 }
 
 identity!(Region, fid_mr);
+
+impl Region {
+    /// `piece`, marked if it is in GPU memory, or `None` if it is not in this region.
+    pub fn describe(&self, piece: Segment, policy: Policy) -> Option<Segment> {
+        let holds = |own: &Segment| {
+            let room = piece
+                .address
+                .checked_sub(own.address)
+                .and_then(|offset| own.len.checked_sub(offset));
+            // A region from address 0 stands for all memory, of whichever kind.
+            own.address != 0 && room.is_some_and(|room| piece.len <= room)
+        };
+        let marked = self.claims.iter().find_map(|claim| claim.mark(piece, policy));
+        marked.or_else(|| self.buffer.segments().iter().any(holds).then_some(piece))
+    }
+}
 
 impl Kind for Region {
     fn closing(this: &Object<Self>) {
@@ -100,21 +120,39 @@ unsafe fn register(
     // SAFETY: the contract of fi_mr(3), by which the memory is valid wherever a peer may reach it.
     unsafe {
         let domain = Object::<Domain>::checked(domain)?;
-        only(flags, FI_RMA_EVENT | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY)?;
+        let dma_buf = if domain.gpu.is_some() { FI_MR_DMABUF } else { 0 };
+        only(flags, FI_RMA_EVENT | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY | dma_buf)?;
         require(attr.access & !(ACCESS | HARMLESS) == 0 && attr.iov_count <= IOV_LIMIT, FI_EINVAL)?;
-        require(attr.iface == FI_HMEM_SYSTEM, FI_ENOSYS)?;
+        require(
+            attr.iface == FI_HMEM_SYSTEM || attr.iface == FI_HMEM_CUDA && domain.gpu.is_some(),
+            FI_ENOSYS,
+        )?;
         // Peers prove a key when they connect, so a region cannot demand another.
         require(
             attr.auth_key_size == 0
                 || array(attr.auth_key, attr.auth_key_size)? == domain.info.domain_key,
             FI_ENOSYS,
         )?;
-        let pieces = array(attr.mr_iov.cast::<Segment>(), attr.iov_count)?;
+        let dma_buf = (flags & dma_buf != 0)
+            .then(|| given(attr.mr_iov.cast::<fi_mr_dmabuf>()))
+            .transpose()?;
+        let pieces = match dma_buf {
+            Some(file) => {
+                // Short transfers are copied, so the memory must have an address.
+                require(!file.base_addr.is_null() && attr.iov_count == 1, FI_EINVAL)?;
+                let address = file.base_addr.expose_provenance().checked_add(file.offset as usize);
+                &[Segment { address: address.ok_or(INVALID)?, len: file.len }]
+            }
+            None => array(attr.mr_iov.cast::<Segment>(), attr.iov_count)?,
+        };
         require(
             pieces.iter().all(|piece| piece.address.checked_add(piece.len).is_some()),
             FI_EINVAL,
         )?;
-        let buffer = Buffer::from_segments(pieces.iter().copied()).ok_or(INVALID)?;
+        let mut marked = pieces.to_vec();
+        let claims =
+            domain.gpu.as_ref().map_or(Ok(Vec::new()), |gpu| gpu.claim(&mut marked, dma_buf))?;
+        let buffer = Buffer::from_segments(marked).ok_or(INVALID)?;
         let has = |mode| {
             domain.info.domain.mr_mode == FI_MR_BASIC || domain.info.domain.mr_mode & mode != 0
         };
@@ -123,7 +161,14 @@ unsafe fn register(
         let requested = (!has(FI_MR_PROV_KEY)).then_some(attr.requested_key);
         let engine = domain.engine.register(buffer, base, attr.access, requested)?;
         let key = engine.key();
-        let region = Region { engine, base, counter: Lock::new(None), domain: domain.hold() };
+        let region = Region {
+            engine,
+            base,
+            buffer,
+            claims,
+            counter: Lock::new(None),
+            domain: domain.hold(),
+        };
         let region = Object::publish(region, FI_CLASS_MR, attr.context, result, |fid| fid_mr {
             fid,
             key,

@@ -20,6 +20,7 @@ mod error;
 mod operation;
 mod receive;
 mod region;
+mod staging;
 mod worker;
 
 pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};

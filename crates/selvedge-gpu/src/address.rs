@@ -3,7 +3,7 @@
 
 use selvedge_memory::Segment;
 
-const ADDRESS_BITS: u32 = 48;
+const ADDRESS_BITS: u32 = Segment::DEVICE_ADDRESS_BITS;
 const CLAIMED: usize = 1 << 62;
 const NO_API: usize = 1 << 61;
 const NO_PEER_TO_PEER: usize = 1 << 60;

@@ -50,7 +50,12 @@ impl Gpu {
         let on_device = match policy.no_api {
             _ if piece.len == 0 => false,
             true => runtime.claim_on(&range_of(piece)?).is_some(),
-            false => runtime.device.locate(piece.address)?.is_some(),
+            false => match runtime.device.locate(piece.address)? {
+                Some(first) if range_of(piece)?.end > first.range.end => {
+                    runtime.locate(&range_of(piece)?).map(|_| true)?
+                }
+                found => found.is_some(),
+            },
         };
         if on_device { mark(piece, policy, policy.no_api) } else { Ok(piece) }
     }

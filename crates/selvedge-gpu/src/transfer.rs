@@ -82,29 +82,32 @@ fn copy(buffer: &Buffer, offset: usize, host: Host<'_>) -> io::Result<usize> {
 
 fn copy_piece(place: Marked, host: Host<'_>) -> io::Result<()> {
     let (runtime, len) = (Runtime::current()?, host.len());
-    let short = len <= if matches!(host, Host::Into(_)) { MAPPED_LOAD } else { MAPPED_STORE };
     let copier = usize::from(place.policy.copier).checked_sub(1);
-    let copier = copier.and_then(|index| locked(&runtime.copiers).get(index)?.clone());
-    if copier.is_none() && (place.policy.no_api || short && runtime.device.can_map()) {
-        match copy_mapped(&runtime, place, host) {
-            Ok(()) => {
-                count(Path::Mapped, len);
-                return Ok(());
-            }
-            Err(error) if place.policy.no_api => return Err(error),
-            Err(_) => {}
-        }
+    if let Some(copier) = copier.and_then(|index| locked(&runtime.copiers).get(index)?.clone()) {
+        let ordinal = runtime.register(place, len, Use::Direct)?.allocation.ordinal;
+        let copied = match host {
+            Host::Into(target) => copier.load(ordinal, place.address, target),
+            Host::From(source) => copier.store(ordinal, place.address, source),
+        };
+        return copied.map(|()| count(Path::Overridden, len));
     }
-    let registration = runtime.register(place, len, Use::Direct)?;
-    let (allocation, at) = (&registration.allocation, place.address);
-    match (&copier, host) {
-        (Some(copier), Host::Into(target)) => copier.load(allocation.ordinal, at, target),
-        (Some(copier), Host::From(source)) => copier.store(allocation.ordinal, at, source),
-        (None, Host::Into(target)) => runtime.device.load(allocation, at, target),
-        (None, Host::From(source)) => runtime.device.store(allocation, at, source),
-    }?;
-    count(if copier.is_some() { Path::Overridden } else { Path::Staged }, len);
-    Ok(())
+    let mapped = || copy_mapped(&runtime, place, host).map(|()| count(Path::Mapped, len));
+    let staged = || copy_staged(&runtime, place, host).map(|()| count(Path::Staged, len));
+    let short = len <= if matches!(host, Host::Into(_)) { MAPPED_LOAD } else { MAPPED_STORE };
+    match short {
+        _ if place.policy.no_api => mapped(),
+        _ if !runtime.device.can_map() => staged(),
+        true => mapped().or_else(|_| staged()),
+        false => staged().or_else(|error| mapped().map_err(|_| error)),
+    }
+}
+
+fn copy_staged(runtime: &Runtime, place: Marked, host: Host<'_>) -> io::Result<()> {
+    let registration = runtime.register(place, host.len(), Use::Direct)?;
+    match host {
+        Host::Into(target) => runtime.device.load(&registration.allocation, place.address, target),
+        Host::From(source) => runtime.device.store(&registration.allocation, place.address, source),
+    }
 }
 
 fn copy_mapped(runtime: &Runtime, place: Marked, host: Host<'_>) -> io::Result<()> {

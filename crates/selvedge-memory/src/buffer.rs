@@ -20,6 +20,9 @@ impl Segment {
     /// and the kernel refuses it. Only `selvedge-gpu` can reach the bytes.
     pub const DEVICE: usize = 1 << 63;
 
+    /// The bits of a device address that are the program's own. `selvedge-gpu` uses the rest.
+    pub const DEVICE_ADDRESS_BITS: u32 = 48;
+
     /// Whether the piece is in GPU memory.
     #[inline(always)]
     pub fn is_device(&self) -> bool {
@@ -84,6 +87,14 @@ impl Buffer {
         self.segments[0].address
     }
 
+    /// The first piece's address as the program knows it, in whichever kind of memory.
+    #[inline]
+    pub fn unmarked_address(&self) -> usize {
+        let marks =
+            if self.segments[0].is_device() { !0 << Segment::DEVICE_ADDRESS_BITS } else { 0 };
+        self.address() & !marks
+    }
+
     /// Whether all the bytes lie in one piece.
     #[inline(always)]
     pub fn is_contiguous(&self) -> bool {
@@ -96,20 +107,22 @@ impl Buffer {
         self.segments.iter().fold(0, |all, piece| all | piece.address) & Segment::DEVICE != 0
     }
 
-    /// For reading: all the bytes, if they lie in one piece.
+    /// For reading: all the bytes, if they lie in one piece of host memory.
     #[inline(always)]
     pub fn as_source(&self) -> Option<Source<'_>> {
         let start = std::ptr::with_exposed_provenance(self.address());
         // SAFETY: the promise made when the buffer was built.
-        self.is_contiguous().then(|| unsafe { Source::from_raw(start, self.len) })
+        (self.is_contiguous() & !self.segments[0].is_device())
+            .then(|| unsafe { Source::from_raw(start, self.len) })
     }
 
-    /// For writing: the first `len` bytes, if they lie in one piece.
+    /// For writing: the first `len` bytes, if they lie in one piece of host memory.
     #[inline(always)]
     pub fn first_target(&self, len: usize) -> Option<Target<'_>> {
         let start = std::ptr::with_exposed_provenance_mut(self.address());
         // SAFETY: the promise made when the buffer was built.
-        (len <= self.segments[0].len).then(|| unsafe { Target::from_raw(start, len) })
+        ((len <= self.segments[0].len) & !self.segments[0].is_device())
+            .then(|| unsafe { Target::from_raw(start, len) })
     }
 
     /// At most `len` bytes, from `offset` on.

@@ -10,7 +10,7 @@ use selvedge_ffi::*;
 use selvedge_process::Generation;
 
 use super::unsupported::unsupported;
-use super::{Code, Result, given, put, require, status};
+use super::{Code, INVALID, Result, given, put, require, status, text};
 
 /// What an object is and does, apart from its C head.
 pub trait Kind: Identity + Send + Sync + Sized + 'static {
@@ -26,6 +26,16 @@ pub trait Kind: Identity + Send + Sync + Sized + 'static {
     /// # Safety
     /// `argument` is null or what `command` takes.
     unsafe fn control(_this: &Object<Self>, _command: i32, _argument: *mut c_void) -> Result {
+        Err(Code(FI_ENOSYS))
+    }
+
+    /// # Safety
+    /// `operations` is null or the table that `name` stands for.
+    unsafe fn set_operations(
+        _this: &Object<Self>,
+        _name: &str,
+        _operations: *mut c_void,
+    ) -> Result {
         Err(Code(FI_ENOSYS))
     }
 }
@@ -143,7 +153,7 @@ pub const fn table<K: Kind>() -> fi_ops {
         control: control::<K>,
         ops_open: unsupported(),
         tostr: unsupported(),
-        ops_set: unsupported(),
+        ops_set: set_operations::<K>,
     }
 }
 
@@ -172,4 +182,17 @@ unsafe extern "C" fn bind<K: Kind>(head: *mut fid, other: *mut fid, flags: u64) 
 unsafe extern "C" fn control<K: Kind>(head: *mut fid, command: i32, argument: *mut c_void) -> i32 {
     // SAFETY: the contract of the call.
     status(|| unsafe { K::control(Object::checked(head)?, command, argument) })
+}
+
+unsafe extern "C" fn set_operations<K: Kind>(
+    head: *mut fid,
+    name: *const std::ffi::c_char,
+    _flags: u64,
+    operations: *mut c_void,
+    _context: *mut c_void,
+) -> i32 {
+    // SAFETY: the contract of the call.
+    status(|| unsafe {
+        K::set_operations(Object::checked(head)?, &text(name).ok_or(INVALID)?, operations)
+    })
 }

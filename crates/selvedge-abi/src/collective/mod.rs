@@ -123,7 +123,8 @@ impl Call {
             let buffer = |start: *const c_void, area| -> Result<Buffer> {
                 let len = plan.extent(area).checked_mul(block).ok_or(Code(FI_EMSGSIZE))?;
                 // SAFETY: the caller's promise.
-                unsafe { endpoint.buffer(start, len, null_mut()) }
+                let buffer = unsafe { endpoint.buffer(start, len, null_mut()) }?;
+                require(!buffer.has_device_memory(), FI_EOPNOTSUPP).map(|()| buffer)
             };
             let (input, output) =
                 (buffer(self.input, Area::Input)?, buffer(self.output, Area::Output)?);

@@ -146,11 +146,15 @@ impl Endpoint {
         &self,
         start: *const c_void,
         len: usize,
-        _descriptor: Descriptor,
+        descriptor: Descriptor,
     ) -> Result<Buffer> {
         require(!start.is_null() || len == 0, FI_EINVAL)?;
         // SAFETY: the caller's promise.
-        Ok(unsafe { Buffer::new(start.cast(), len) })
+        unsafe {
+            let Some(gpu) = &self.gpu else { return Ok(Buffer::new(start.cast(), len)) };
+            let address = gpu.address_of(start.expose_provenance(), len, descriptor)?;
+            Ok(Buffer::new(std::ptr::with_exposed_provenance(address), len))
+        }
     }
 
     /// The pieces' lengths are in elements of `size` bytes.
@@ -174,9 +178,20 @@ impl Endpoint {
                 return self.buffer(only.address as _, only.len.saturating_mul(size), descriptor);
             }
             require(pieces.iter().all(|piece| piece.address != 0 || piece.len == 0), FI_EINVAL)?;
-            let in_bytes = pieces
-                .iter()
-                .map(|piece| Segment { len: piece.len.saturating_mul(size), ..*piece });
+            let mut in_bytes = [Segment::default(); IOV_LIMIT];
+            for (index, (piece, &Segment { address, len })) in
+                in_bytes.iter_mut().zip(pieces).enumerate()
+            {
+                *piece = Segment { address, len: len.saturating_mul(size) };
+                if let Some(gpu) = &self.gpu {
+                    let descriptor = if descriptors.is_null() {
+                        std::ptr::null_mut()
+                    } else {
+                        *descriptors.add(index)
+                    };
+                    piece.address = gpu.address_of(address, piece.len, descriptor)?;
+                }
+            }
             Buffer::from_segments(in_bytes).ok_or(INVALID)
         }
     }
@@ -222,12 +237,12 @@ impl Object<Endpoint> {
         let to = self.route.to(to);
         // SAFETY: the caller's promise, and the bytes are copied before the call returns.
         unsafe {
-            match self.sender.get() {
+            match self.sender.get().filter(|_| self.gpu.is_none()) {
                 Some(sender) => sender
                     .inject(Source::from_raw(start.cast(), len), to, tag, data, flags)
                     .map_err(|error| self.refusal(error)),
                 None => self.divert(Operation::Send(Send {
-                    buffer: Buffer::new(start.cast(), len),
+                    buffer: self.buffer(start, len, std::ptr::null_mut())?,
                     to,
                     tag,
                     data,

@@ -29,6 +29,7 @@ use crate::connection::active::Connection;
 use crate::data::Operation;
 use crate::datagram::Datagrams;
 use crate::domain::Domain;
+use crate::hmem::EndpointMemory;
 use crate::queue::events::Events;
 use crate::{Info, work};
 
@@ -74,6 +75,8 @@ pub struct Endpoint {
     pub transmit: Defaults,
     pub receive: Defaults,
     pub route: Route,
+    /// Present in a domain that has `FI_HMEM`.
+    pub gpu: Option<Arc<EndpointMemory>>,
     pub datagrams: OnceLock<Arc<Datagrams>>,
     pub collectives: OnceLock<Arc<Collectives>>,
     setup: Lock<Setup>,

@@ -28,7 +28,15 @@ impl Endpoint {
             contexts: Vec::new(),
             outlets: Default::default(),
         };
+        let gpu = match &role {
+            Role::Alias(other) | Role::Transmit(other) | Role::Receive(other, _) => {
+                other.gpu.clone()
+            }
+            Role::Datagram => None,
+            _ => domain.gpu.as_ref().map(crate::hmem::EndpointMemory::new),
+        };
         Ok(Self {
+            gpu,
             engine: OnceLock::new(),
             sender: OnceLock::new(),
             receiver: OnceLock::new(),

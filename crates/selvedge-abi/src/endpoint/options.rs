@@ -91,6 +91,9 @@ pub unsafe extern "C" fn get(
                 .to_vec()
             }
             FI_OPT_SHARED_MEMORY_PERMITTED => vec![this.root().setup.lock()?.may_use_shm.into()],
+            FI_OPT_FI_HMEM_P2P if let Some(gpu) = &this.gpu => {
+                gpu.peer_to_peer().to_ne_bytes().to_vec()
+            }
             _ => limit(this, option)?.to_ne_bytes().to_vec(),
         };
         require(put_bytes(&bytes, value, room)?, FI_ETOOSMALL)
@@ -119,8 +122,14 @@ pub unsafe extern "C" fn set(
                     .map_or(Ok(()), |receiver| Ok(receiver.set_min_multi_receive(size()?)?))
             }
             FI_OPT_SHARED_MEMORY_PERMITTED => permit_shared_memory(this.root(), switch()?),
-            // Without `FI_HMEM` we never call CUDA.
-            FI_OPT_CUDA_API_PERMITTED => switch().map(drop),
+            FI_OPT_CUDA_API_PERMITTED => match &this.gpu {
+                Some(gpu) => gpu.permit_api(switch()?),
+                // Without `FI_HMEM` we never call CUDA.
+                None => switch().map(drop),
+            },
+            FI_OPT_FI_HMEM_P2P if let Some(gpu) = &this.gpu => {
+                gpu.set_peer_to_peer(value.try_into().map(i32::from_ne_bytes).map_err(|_| INVALID)?)
+            }
             FI_OPT_CM_DATA_SIZE => Err(Code(FI_ENOPROTOOPT)),
             FI_OPT_TX_SIZE | FI_OPT_RX_SIZE => require(size()? <= MAX_QUEUE, FI_EINVAL),
             // A lower limit would save nothing here, so one that we can meet is simply granted.

@@ -171,11 +171,8 @@ fn offers(provider: &Provider, query: &Query) -> Result<Vec<Info>, String> {
     for &(kind, protocol) in
         provider.endpoints.iter().filter(|(kind, _)| asked == FI_EP_UNSPEC || asked == *kind)
     {
-        match negotiate::negotiate(
-            offer::offer(provider, kind, protocol),
-            &query.hints,
-            query.api_version,
-        ) {
+        let offer = offer::with_gpu_memory(offer::offer(provider, kind, protocol), &query.hints);
+        match offer.and_then(|offer| negotiate::negotiate(offer, &query.hints, query.api_version)) {
             Ok(offer) => offers.push(offer),
             Err(reason) => _ = refusal.get_or_insert(reason),
         }

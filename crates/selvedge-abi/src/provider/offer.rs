@@ -181,3 +181,17 @@ pub fn offer(provider: &Provider, kind: u32, protocol: u32) -> Info {
         ..Info::default()
     }
 }
+
+/// Adds `FI_HMEM` to a reliable offer if the hints ask for it, which is what loads the GPU's driver.
+pub fn with_gpu_memory(mut offer: Info, hints: &Info) -> Result<Info, String> {
+    let asked = (hints.caps | hints.tx.caps | hints.rx.caps) & FI_HMEM != 0;
+    if asked && offer.endpoint.r#type != FI_EP_DGRAM {
+        selvedge_gpu::availability()
+            .map_err(|reason| format!("FI_HMEM is asked for, and {reason}"))?;
+        // Collectives reduce on the CPU.
+        for caps in [&mut offer.caps, &mut offer.tx.caps, &mut offer.rx.caps] {
+            *caps = *caps & !FI_COLLECTIVE | FI_HMEM;
+        }
+    }
+    Ok(offer)
+}

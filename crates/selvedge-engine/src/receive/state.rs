@@ -256,8 +256,8 @@ impl State {
     #[inline]
     pub fn fill(&mut self, member: u32, matched: Option<Matched>, bytes: Bytes) {
         if let Some(matched) = matched {
-            matched.buffer.write(0, bytes[..].into());
-            self.finish(Some(member), matched, Ok(None));
+            let written = crate::staging::write(&matched.buffer, 0, bytes[..].into());
+            self.finish(Some(member), matched, written.map(|_| None));
         }
         self.spares.give(bytes);
     }
@@ -268,7 +268,7 @@ impl State {
         let via = member.and_then(|member| self.member(member));
         let source = via.and_then(|member| member.source_of(envelope.label.source));
         let mut completion = envelope.completion(*context, source);
-        (completion.len, completion.buf) = (matched.wanted(), matched.buffer.address());
+        (completion.len, completion.buf) = (matched.wanted(), matched.buffer.unmarked_address());
         let mut cancellation = None;
         if let Some(key) = matched.share.map(|share| share as usize) {
             let share = &mut self.shares[key];

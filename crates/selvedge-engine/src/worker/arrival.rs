@@ -14,6 +14,7 @@ use super::outbound::Then;
 use super::serve::Grant;
 use crate::bytes::Bytes;
 use crate::receive::{Body, Matched};
+use crate::staging::{self, Taken};
 use crate::{Error, Result};
 
 /// The link of an arrival that needs nothing more from it.
@@ -81,30 +82,36 @@ impl<T: Transport> Worker<T> {
 
     /// Reads the `left` bytes that the frame still has, and says whether they had all come.
     pub(super) fn fill_arrival(&mut self, link: LinkId, token: u32, mut left: usize) -> bool {
-        let arrival = &mut self.arrivals[token as usize];
         while left > 0 {
+            let arrival = &mut self.arrivals[token as usize];
             let place = match &arrival.goal {
                 Goal::Receive(matched) => Some((&matched.buffer, arrival.got)),
                 Goal::Write(grant) => grant.place(arrival.got),
                 _ => None,
             };
-            let (wanted, count) = if let Some(place) = place.filter(|(b, at)| *at < b.len()) {
+            let (wanted, Taken { count, placed }) = if let Some(place) =
+                place.filter(|(b, at)| *at < b.len())
+            {
                 let wanted = left.min(place.0.len() - place.1);
-                (wanted, read_into(&mut self.transport, link, place, wanted))
+                (wanted, read_into((&mut self.transport, &mut self.scratch), link, place, wanted))
             } else {
                 let target = match &mut arrival.goal {
                     Goal::Hold(bytes) => Target::from(&mut bytes[arrival.got..]),
                     _ => Target::from(&mut self.scratch[..]).take(left),
                 };
-                (target.len(), self.transport.read(link, target))
+                (target.len(), Taken { count: self.transport.read(link, target), placed: true })
             };
             arrival.got += count;
             left -= count;
+            if !placed {
+                self.divert_with(token, Status::Failed, staging::FAILED);
+            }
             if count < wanted {
                 self.links[link as usize].cursor = Cursor::Arrival { token, left };
                 return false;
             }
         }
+        let arrival = &self.arrivals[token as usize];
         if arrival.got == arrival.len {
             self.arrive(token);
         }
@@ -216,11 +223,15 @@ impl<T: Transport> Worker<T> {
         };
         let goal = matched.map_or(Goal::Discard(Status::Done, Then::Nothing), Goal::Receive);
         let Goal::Hold(bytes) = std::mem::replace(&mut arrival.goal, goal) else { return None };
-        if let Goal::Receive(matched) = &arrival.goal {
-            matched.buffer.write(0, bytes[..arrival.got].into());
-        }
+        let written = match &arrival.goal {
+            Goal::Receive(matched) => {
+                staging::write(&matched.buffer, 0, bytes[..arrival.got].into())
+            }
+            _ => Ok(0),
+        };
         let context = arrival.context;
         match arrival.stage {
+            _ if written.is_err() => self.divert_with(token, Status::Failed, staging::FAILED),
             Stage::Announced(_) => self.fetch(token),
             Stage::Whole => self.arrive(token),
             Stage::Lost(error) => self.fail_arrival(token, error),
@@ -281,6 +292,11 @@ impl<T: Transport> Worker<T> {
     /// Takes an arrival's memory away from it at once. What is still to come is thrown away, and the
     /// peer hears `status`.
     pub(super) fn divert(&mut self, token: u32, status: Status) {
+        self.divert_with(token, status, Error::Cancelled);
+    }
+
+    /// The same, with the error for its receive.
+    pub(super) fn divert_with(&mut self, token: u32, status: Status, error: Error) {
         let arrival = &mut self.arrivals[token as usize];
         let then = match arrival.goal {
             Goal::Write(_) | Goal::Read(_) => Then::Answered,
@@ -298,7 +314,7 @@ impl<T: Transport> Worker<T> {
             Stage::Announced(_) | Stage::Whole | Stage::Lost(_) => self.arrive(token),
         }
         if let Goal::Receive(matched) = goal {
-            self.finish_receive(context, matched, Err(Error::Cancelled));
+            self.finish_receive(context, matched, Err(error));
         }
     }
 }

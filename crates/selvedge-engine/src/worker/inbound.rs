@@ -6,6 +6,7 @@ use selvedge_transport::{Fault, LinkId, Offer, Transport};
 
 use super::Worker;
 use crate::bytes::Bytes;
+use crate::staging::{self, Taken};
 use crate::{Error, MAX_ATOMIC_BYTES, Result, flags};
 
 /// Room for the longest prefix, and for bytes that are being thrown away.
@@ -52,21 +53,24 @@ fn prefix_len(header: &Header) -> Option<usize> {
 /// Reads up to `most` bytes into `buffer` at `offset`.
 #[inline]
 pub(super) fn read_into(
-    transport: &mut impl Transport,
+    (transport, scratch): (&mut impl Transport, &mut Box<[u8]>),
     link: LinkId,
     (buffer, offset): (&Buffer, usize),
     most: usize,
-) -> usize {
+) -> Taken {
+    if buffer.has_device_memory() {
+        return staging::receive((transport, scratch), link, (buffer, offset), most);
+    }
     let mut done = 0;
     loop {
         let target = buffer.target_at(offset + done).take(most - done);
         if target.is_empty() {
-            return done;
+            return Taken { count: done, placed: true };
         }
         let count = transport.read(link, target);
         done += count;
         if count < target.len() || done == most {
-            return done;
+            return Taken { count: done, placed: true };
         }
     }
 }
@@ -162,13 +166,17 @@ impl<T: Transport> Worker<T> {
     #[inline]
     fn fill_reply(&mut self, link: LinkId, token: u32, mut left: usize, last: bool) -> bool {
         let request = &mut self.requests[token as usize];
-        let count = read_into(&mut self.transport, link, (&request.buffer, request.received), left);
+        let from = (&mut self.transport, &mut self.scratch);
+        let Taken { count, placed } =
+            read_into(from, link, (&request.buffer, request.received), left);
+        request.spoiled |= !placed;
         request.received += count;
         left -= count;
         if left > 0 {
             self.links[link as usize].cursor = Cursor::Reply { token, left, last };
         } else if last {
-            self.complete(token, Ok(()));
+            let result = if request.spoiled { Err(staging::FAILED) } else { Ok(()) };
+            self.complete(token, result);
         }
         left == 0
     }

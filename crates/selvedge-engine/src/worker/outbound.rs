@@ -6,12 +6,13 @@
 use selvedge_memory::{Buffer, MAX_SEGMENTS, Source};
 use selvedge_protocol::credit::Manner;
 use selvedge_protocol::frame::{Header, Status, flag, kind};
-use selvedge_transport::{Direction, LinkId, Transport};
+use selvedge_transport::{Direction, Event, Fault, LinkId, Transport};
 
 use super::Worker;
 use super::request::{Request, Stage};
 use crate::bytes::Bytes;
 use crate::flags;
+use crate::staging::{self, Staged};
 
 /// A long transfer is cut into frames of this size, so that others can go in between.
 const CHUNK: usize = 2 << 20;
@@ -45,26 +46,30 @@ pub(super) struct Parcel {
     /// Bytes of this frame's payload that the link has, once it has the header.
     pub taken: Option<usize>,
     pub then: Then,
+    /// This frame's part of a body in GPU memory.
+    pub staged: Option<Box<Staged>>,
 }
 
 impl Parcel {
     #[inline]
     pub fn new(header: Header, lead: Bytes, body: Buffer, then: Then) -> Self {
         let header = Header { len: (lead.len() + body.len()) as u32, ..header };
-        Self { header, lead, body, taken: None, then }
+        Self { header, lead, body, taken: None, then, staged: None }
     }
 
     #[inline]
     pub fn chunked(header: Header, lead: Bytes, body: Buffer, then: Then) -> Self {
-        let mut parcel = Self { header, lead, body, taken: None, then };
+        let mut parcel = Self { header, lead, body, taken: None, then, staged: None };
         parcel.cut_chunk();
         parcel
     }
 
     #[inline]
     fn cut_chunk(&mut self) {
-        self.header.len = (self.lead.len() + self.body.len().min(CHUNK)) as u32;
-        if matches!(self.then, Then::Read { last: true, .. }) && self.body.len() <= CHUNK {
+        let staged = self.body.len() > staging::FRAME && self.body.has_device_memory();
+        let chunk = if staged { staging::FRAME } else { CHUNK };
+        self.header.len = (self.lead.len() + self.body.len().min(chunk)) as u32;
+        if matches!(self.then, Then::Read { last: true, .. }) && self.body.len() <= chunk {
             self.header.flags |= flag::LAST;
         }
     }
@@ -81,7 +86,7 @@ impl Parcel {
         if sent == self.body.len() {
             return false;
         }
-        self.body = self.body.slice(sent, usize::MAX);
+        (self.body, self.staged) = (self.body.slice(sent, usize::MAX), None);
         (self.header.tag, self.taken) = (self.header.tag + sent as u64, None);
         self.cut_chunk();
         true
@@ -98,6 +103,12 @@ impl Parcel {
             _ if left == 0 => &sources[..1],
             Some(body) => {
                 sources[1] = body.skip(offset).take(left);
+                &sources[usize::from(lead.is_empty())..2]
+            }
+            None if self.body.has_device_memory() => {
+                let stage = || Staged::of(&self.body, len - self.lead.len());
+                let Ok(bytes) = &self.staged.get_or_insert_with(stage).0 else { return false };
+                sources[1] = Source::from(&bytes[offset..]);
                 &sources[usize::from(lead.is_empty())..2]
             }
             None => {
@@ -203,6 +214,11 @@ impl<T: Transport> Worker<T> {
             let before = parcel.taken;
             if !parcel.offer_to(&mut self.transport, id) {
                 moved |= parcel.taken != before;
+                // The protocol cannot take back bytes that were promised, so the link must go.
+                if let Some(Staged(Err(error))) = parcel.staged.as_deref() {
+                    self.events.push_back(Event::Down(id, Fault::System(error.code())));
+                    moved = true;
+                }
                 break;
             }
             moved = true;
@@ -279,7 +295,9 @@ impl<T: Transport> Worker<T> {
             return None;
         } else {
             link.unanswered += 1;
-            request.header.kind != kind::ATOMIC && len >= link.traits.direct_from.min(LONGEST_WRITE)
+            request.header.kind != kind::ATOMIC
+                && (len >= link.traits.direct_from.min(LONGEST_WRITE)
+                    || request.is_long_on_device())
         };
         (link.launching, request.stage, request.header.id) = (true, Stage::Sending, token);
         if by_offer {
@@ -295,7 +313,8 @@ impl<T: Transport> Worker<T> {
         let link = &mut self.links[request.link as usize];
         let (len, is_read) = (request.buffer.len(), request.header.kind == kind::READ);
         let direction = if is_read { Direction::Push } else { Direction::Pull };
-        let offer = (len >= link.traits.direct_from)
+        let on_device = request.is_long_on_device();
+        let offer = (len >= link.traits.direct_from || on_device)
             .then(|| self.transport.offer(request.link, token, &request.buffer, direction))
             .flatten();
         request.offered = offer.is_some();
@@ -305,7 +324,10 @@ impl<T: Transport> Worker<T> {
             request.header.kind = kind::ANNOUNCE;
             self.spares.join(&[&((len + request.lead.len()) as u64).to_le_bytes(), offer])
         } else {
-            if !is_read && (request.offered || len >= LONGEST_WRITE) {
+            if !is_read
+                && (request.offered
+                    || len >= if on_device { staging::FRAME } else { LONGEST_WRITE })
+            {
                 request.header.flags |= flag::ANNOUNCED;
                 link.barrier = self.options.ordered_writes.then_some(token);
             } else if !is_read {

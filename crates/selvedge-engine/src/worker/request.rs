@@ -46,6 +46,8 @@ pub(super) struct Request {
     pub offered: bool,
     /// It holds a copy of data that the program believes to be sent.
     pub injected: bool,
+    /// Part of its reply could not be stored in GPU memory.
+    pub spoiled: bool,
     pub header: Header,
     /// What goes before `buffer` in the frame: spans, and whatever was copied.
     pub lead: Bytes,
@@ -60,6 +62,11 @@ pub(super) struct Request {
 }
 
 impl Request {
+    #[inline]
+    pub fn is_long_on_device(&self) -> bool {
+        self.buffer.len() >= crate::staging::DIRECT_FROM && self.buffer.has_device_memory()
+    }
+
     pub fn is_message(&self) -> bool {
         self.kind & flags::SEND != 0
     }
@@ -184,7 +191,8 @@ impl<T: Transport> Worker<T> {
         let link = &mut self.links[id as usize];
         link.allowance.spend(header.len as usize);
         link.launching = true;
-        link.parcels.push_back(Parcel { header, lead, body, taken, then: Then::Launched(token) });
+        let then = Then::Launched(token);
+        link.parcels.push_back(Parcel { header, lead, body, taken, then, staged: None });
         self.note_backlog(id);
     }
 
@@ -207,6 +215,7 @@ impl<T: Transport> Worker<T> {
             stage: Stage::Queued,
             offered: false,
             injected: false,
+            spoiled: false,
             header,
             lead: Bytes::default(),
             buffer: Buffer::default(),
@@ -227,7 +236,7 @@ impl<T: Transport> Worker<T> {
             room = room.skip(room.copy_from(span.encode()[..].into()));
         }
         for buffer in buffers {
-            room = room.skip(buffer.read(0, room));
+            room = room.skip(crate::staging::read(buffer, 0, room)?);
         }
         Ok(bytes)
     }

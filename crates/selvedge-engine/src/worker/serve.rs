@@ -10,6 +10,7 @@ use super::arrival::{Arrival, Goal, Stage};
 use super::inbound::read_into;
 use super::outbound::{MOST_UNANSWERED, Parcel, Then};
 use crate::bytes::Bytes;
+use crate::staging::{self, Taken};
 use crate::{ANY, Completion, MAX_ATOMIC_BYTES, Result, flags};
 
 /// Memory that a request has been allowed to touch, each piece with its region's key.
@@ -137,15 +138,16 @@ impl<T: Transport> Worker<T> {
 
     #[inline]
     fn take_write(&mut self, link: LinkId, header: &Header, grant: Grant) -> bool {
-        let (len, got) =
-            (grant.len, read_into(&mut self.transport, link, (&grant.first.0, 0), grant.len));
-        if got == len {
+        let (len, from) = (grant.len, (&mut self.transport, &mut self.scratch));
+        let Taken { count: got, placed } = read_into(from, link, (&grant.first.0, 0), len);
+        if got == len && placed {
             self.report_access(link, &grant);
             self.answer(link, header.id, Status::Done, Then::Answered);
             return true;
         }
-        let arrival =
-            Arrival { got, ..Arrival::new(link, header, len, Stage::Attached, Goal::Write(grant)) };
+        let goal =
+            if placed { Goal::Write(grant) } else { Goal::Discard(Status::Failed, Then::Answered) };
+        let arrival = Arrival { got, ..Arrival::new(link, header, len, Stage::Attached, goal) };
         let token = self.arrivals.insert(arrival) as u32;
         self.fill_arrival(link, token, len - got)
     }
@@ -220,7 +222,7 @@ impl<T: Transport> Worker<T> {
         }
         let mut old = self.spares.take(grant.len).map_err(Self::shortage)?;
         let mut at = 0;
-        for (buffer, _) in grant.pieces() {
+        let mut apply = |buffer: &Buffer| {
             for offset in (0..buffer.len()).step_by(size) {
                 let element = |array: usize| {
                     arrays.get(array * grant.len + at..).and_then(|rest| rest.get(..size))
@@ -243,6 +245,9 @@ impl<T: Transport> Worker<T> {
                 }
                 at += size;
             }
+        };
+        if !grant.pieces().all(|(buffer, _)| staging::update(buffer, &mut apply).is_ok()) {
+            return Ok(Err(Status::Failed));
         }
         self.report_access(link, &grant);
         if fetches {
@@ -307,7 +312,7 @@ impl<T: Transport> Worker<T> {
             parcels.front_mut().filter(|first| is_part(first) && first.taken.is_some())
         {
             begun.lead = self.spares.take(begun.header.len as usize)?;
-            std::mem::take(&mut begun.body).read(0, (&mut begun.lead[..]).into());
+            staging::read(&std::mem::take(&mut begun.body), 0, (&mut begun.lead[..]).into())?;
             if begun.header.has(flag::LAST) {
                 begun.then = Then::Answered;
                 return Ok(());

@@ -38,6 +38,11 @@ impl Home {
         }
         self.driver.enter(self.context)
     }
+
+    /// A failure here is a leak and cannot be reported, so it is tried twice.
+    pub fn enter_to_release(&self) -> Option<Entered> {
+        self.enter().or_else(|_| self.enter()).ok()
+    }
 }
 
 fn id_of(driver: &Driver, context: Context) -> Option<u64> {

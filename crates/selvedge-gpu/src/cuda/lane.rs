@@ -57,9 +57,7 @@ impl Lane {
     fn wait(&mut self) -> io::Result<()> {
         let driver = self.home.driver;
         // SAFETY: the stream is alive.
-        let wait = || unsafe { call!(driver, cuStreamSynchronize(self.stream)) };
-        // The caller is about to hand the buffers back, so a failed wait is tried once more.
-        let result = wait().or_else(|error| wait().map(|()| log::debug!("{error}")));
+        let result = unsafe { call!(driver, cuStreamSynchronize(self.stream)) };
         self.unsettled = result.is_err();
         result
     }
@@ -118,7 +116,7 @@ impl Drop for Lane {
         let (driver, start) = (self.home.driver, self.half(0));
         // SAFETY: the lane owns the stream, the pin and the mapping.
         unsafe {
-            if let Ok(_entered) = self.home.enter() {
+            if let Some(_entered) = self.home.enter_to_release() {
                 if self.stream != 0 {
                     (driver.cuStreamSynchronize)(self.stream);
                     (driver.cuStreamDestroy_v2)(self.stream);

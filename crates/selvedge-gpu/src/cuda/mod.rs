@@ -227,7 +227,7 @@ impl Import for Opened {
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.home.enter() {
+        if let Some(_entered) = self.home.enter_to_release() {
             // SAFETY: this value stands for one open, and opens are counted.
             unsafe { (self.home.driver.cuIpcCloseMemHandle)(self.start) };
         }

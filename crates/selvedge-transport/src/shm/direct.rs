@@ -8,6 +8,7 @@ use std::io;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use selvedge_gpu::share::{self, Visitor};
 use selvedge_memory::{Buffer, Segment};
 use selvedge_process::{PerProcess, settings};
 use selvedge_protocol::frame::word;
@@ -130,6 +131,9 @@ pub(super) struct Direct {
     jobs: VecDeque<Job>,
     running: Option<Running>,
     posted: u32,
+    /// Copies between GPUs are done at once, and reported by the next poll.
+    gpu: Visitor,
+    gpu_results: Vec<u32>,
 }
 
 fn piece_len(len: usize) -> usize {
@@ -149,7 +153,8 @@ fn unclaimed(cursor: u64) -> std::ops::Range<u32> {
 impl Direct {
     pub fn new(pid: i32, cookie: Cookie) -> Self {
         let (process, jobs) = (Process::new(pid, cookie), VecDeque::new());
-        Self { process, denied: false, offers: 0, jobs, running: None, posted: 0 }
+        let (gpu, gpu_results) = Default::default();
+        Self { process, denied: false, offers: 0, jobs, running: None, posted: 0, gpu, gpu_results }
     }
 
     #[inline(always)]
@@ -159,7 +164,7 @@ impl Direct {
 
     #[inline(always)]
     pub fn is_driving(&self) -> bool {
-        !self.jobs.is_empty()
+        !(self.jobs.is_empty() && self.gpu_results.is_empty())
     }
 
     pub fn offer(
@@ -170,13 +175,17 @@ impl Direct {
         direction: Direction,
     ) -> Option<Offer> {
         let &[memory] = buffer.segments() else { return None };
+        let offer = if memory.is_device() {
+            Offer::new(&share::describe(memory)?)
+        } else {
+            Offer::new([token.into(), memory.address as u64].map(u64::to_le_bytes).as_flattened())
+        };
         if shared.offers.len() <= token as usize {
             shared.offers.resize(token as usize + 1, None);
         }
         shared.offers[token as usize] = Some(Offered { link, memory, direction });
         self.offers += 1;
-        let words = [token.into(), memory.address as u64].map(u64::to_le_bytes);
-        Offer::new(words.as_flattened())
+        offer
     }
 
     pub fn withdraw(&mut self, shared: &mut Shared, token: u32) {
@@ -187,12 +196,16 @@ impl Direct {
 
     pub fn copy(
         &mut self,
-        shared: &Shared,
+        (shared, boards): (&Shared, Boards<'_>),
         token: u32,
         local: &Buffer,
         offer: &[u8],
         direction: Direction,
     ) -> bool {
+        if local.has_device_memory() || offer.len() == share::DESCRIPTION {
+            return shared.policy != Some(false)
+                && self.copy_on_gpu(boards, token, local, offer, direction);
+        }
         let (&[local], Some(offer), Some(remote)) =
             (local.segments(), word(offer, 0), word(offer, 8))
         else {
@@ -203,6 +216,25 @@ impl Direct {
         }
         self.jobs.push_back(Job { token, local, remote, offer: offer as u32, direction });
         true
+    }
+
+    /// Works only if both buffers are on GPUs. Otherwise the bytes go as frames.
+    #[cold]
+    fn copy_on_gpu(
+        &mut self,
+        boards: Boards<'_>,
+        token: u32,
+        local: &Buffer,
+        offer: &[u8],
+        direction: Direction,
+    ) -> bool {
+        let &[local] = local.segments() else { return false };
+        boards.ours.presence.0.copying.store(1, SeqCst);
+        let copied = boards.theirs.presence.0.closed.load(SeqCst) == 0
+            && self.gpu.copy(local, offer, direction == Direction::Pull).is_ok();
+        boards.ours.presence.0.copying.store(0, Release);
+        self.gpu_results.extend(copied.then_some(token));
+        copied
     }
 
     /// Copies piece `index` of a job, unless the peer has closed.
@@ -237,6 +269,11 @@ impl Direct {
 
     /// Works on the oldest job, and reports it once every piece is in place.
     pub fn drive(&mut self, boards: Boards<'_>, events: &mut Events) {
+        if !self.gpu_results.is_empty() {
+            events.extend(
+                self.gpu_results.drain(..).map(|token| Event::Copied(token, Outcome::Done)),
+            );
+        }
         let Some(&Job { token, local, remote, offer, direction }) = self.jobs.front() else {
             return;
         };
@@ -313,6 +350,7 @@ impl Direct {
 
     /// Drops a job. `pause` waits a little, and says whether the peer still lives.
     pub fn cancel(&mut self, boards: Boards<'_>, token: u32, pause: impl Fn() -> bool) {
+        self.gpu_results.retain(|&done| done != token);
         let Some(position) = self.jobs.iter().position(|job| job.token == token) else { return };
         if position == 0 && self.running.take().is_some() {
             let posting = &boards.ours.posting.0;

@@ -417,7 +417,8 @@ impl Link {
         offer: &[u8],
         direction: Direction,
     ) -> bool {
-        self.direct.copy(&shm.direct, token, local, offer, direction)
+        let (direct, boards, _) = self.split();
+        direct.copy((&shm.direct, boards), token, local, offer, direction)
     }
 
     pub fn cancel(&mut self, token: u32) {

@@ -199,7 +199,8 @@ impl Links for VendorCarrier {
         buffer: &Buffer,
         direction: Direction,
     ) -> Option<Offer> {
-        let traffic = self.traffic.as_mut()?;
+        // GPU memory is staged, and goes as frames.
+        let traffic = self.traffic.as_mut().filter(|_| !buffer.has_device_memory())?;
         let (region, offer) = transfer::expose(&traffic.station, buffer, direction)?;
         traffic.offers.insert(token, (link, region));
         Some(offer)
@@ -217,7 +218,9 @@ impl Links for VendorCarrier {
         offer: &[u8],
         direction: Direction,
     ) -> bool {
-        let Some(traffic) = &mut self.traffic else { return false };
+        let Some(traffic) = self.traffic.as_mut().filter(|_| !local.has_device_memory()) else {
+            return false;
+        };
         let Some((peer, _)) = traffic.link(link).and_then(|state| state.peer) else { return false };
         let Some(transfer) =
             Transfer::new(&traffic.station, (link, peer), token, local, offer, direction)

@@ -1,0 +1,206 @@
+//! `FI_HMEM`: telling GPU buffers from the host's, and the options that say how they may be reached.
+
+use std::ffi::c_void;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU16};
+
+use selvedge_ffi::*;
+use selvedge_gpu::{Claim, Copier, Gpu, Override, Policy};
+use selvedge_memory::{Segment, Source, Target};
+use selvedge_process::{Lock, settings};
+
+use crate::boundary::object::Object;
+use crate::boundary::{Code, INVALID, Result, given, require};
+use crate::region::Region;
+
+fn refusal(error: io::Error) -> Code {
+    log::warn!("cannot use a GPU buffer: {error}");
+    Code(if error.kind() == io::ErrorKind::InvalidInput { FI_EINVAL } else { FI_EIO })
+}
+
+/// The options of an endpoint. A domain has them too, for its regions.
+#[derive(Default)]
+struct Choices {
+    no_api: AtomicBool,
+    /// One of `FI_HMEM_P2P_*`. Zero is `ENABLED`.
+    peer_to_peer: AtomicI32,
+}
+
+/// A domain's use of GPU memory.
+pub struct DomainMemory {
+    /// Whatever any endpoint has forbidden, since each of them serves every region.
+    strictest: Choices,
+    disabled_peer_to_peer: bool,
+    copier: AtomicU16,
+    /// Operations in flight may still use one that has been replaced.
+    overrides: Lock<Vec<Override>>,
+    gpu: Gpu,
+}
+
+impl DomainMemory {
+    /// `None` unless the capabilities have `FI_HMEM`.
+    pub fn open(caps: u64) -> Result<Option<Arc<Self>>> {
+        let open = || {
+            Ok(Arc::new(Self {
+                strictest: Choices::default(),
+                disabled_peer_to_peer: settings::switch("FI_HMEM_DISABLE_P2P") == Some(true),
+                copier: AtomicU16::new(0),
+                overrides: Lock::default(),
+                gpu: Gpu::open().map_err(refusal)?,
+            }))
+        };
+        (caps & FI_HMEM != 0).then(open).transpose()
+    }
+
+    fn policy(&self, choices: &Choices) -> Policy {
+        let disabled = choices.peer_to_peer.load(Relaxed) == FI_HMEM_P2P_DISABLED;
+        Policy {
+            no_api: choices.no_api.load(Relaxed),
+            no_peer_to_peer: disabled || self.disabled_peer_to_peer,
+            copier: self.copier.load(Relaxed),
+        }
+    }
+
+    /// Marks those of a region's pieces that are in GPU memory, and returns the claims on them. The
+    /// driver is asked whatever `iface` says, because NVSHMEM's API version has no such field.
+    pub fn claim(
+        &self,
+        pieces: &mut [Segment],
+        dma_buf: Option<&fi_mr_dmabuf>,
+    ) -> Result<Vec<Claim>> {
+        require(dma_buf.is_none_or(|file| file.fd >= 0), FI_EINVAL)?;
+        // SAFETY: the program keeps the file open during the call, and a closed one only fails.
+        let file =
+            dma_buf.map(|file| (unsafe { BorrowedFd::borrow_raw(file.fd) }, file.base_addr.addr()));
+        let mut claims = Vec::new();
+        for piece in pieces {
+            if let Some(claim) = self.gpu.claim(*piece, file).map_err(refusal)? {
+                *piece = claim.mark(*piece, self.policy(&self.strictest)).ok_or(INVALID)?;
+                claims.push(claim);
+            }
+        }
+        Ok(claims)
+    }
+
+    /// # Safety
+    /// `operations` is null or an `fi_hmem_override_ops`, whose functions outlive the domain.
+    pub unsafe fn set_override(&self, operations: *const c_void) -> Result {
+        // SAFETY: the caller's promise, and the size comes first in every version.
+        let operations = unsafe {
+            require(
+                *given(operations.cast::<usize>())? >= size_of::<OverrideOperations>(),
+                FI_EINVAL,
+            )?;
+            given(operations.cast::<OverrideOperations>())?
+        };
+        let (load, store) = operations.load.zip(operations.store).ok_or(INVALID)?;
+        let added =
+            self.gpu.add_override(Arc::new(ProgramCopier { load, store })).map_err(refusal)?;
+        self.copier.store(added.number(), Relaxed);
+        self.overrides.lock()?.push(added);
+        Ok(())
+    }
+}
+
+/// The use that an endpoint, with its contexts and aliases, makes of GPU memory.
+pub struct EndpointMemory {
+    choices: Choices,
+    domain: Arc<DomainMemory>,
+}
+
+impl EndpointMemory {
+    pub fn new(domain: &Arc<DomainMemory>) -> Arc<Self> {
+        Arc::new(Self { choices: Choices::default(), domain: domain.clone() })
+    }
+
+    /// The address under which the engine is to know a piece of an operation's buffer.
+    ///
+    /// # Safety
+    /// `descriptor` is null or an open object.
+    #[inline(never)]
+    pub unsafe fn address_of(
+        &self,
+        address: usize,
+        len: usize,
+        descriptor: *mut c_void,
+    ) -> Result<usize> {
+        let (piece, policy) = (Segment { address, len }, self.domain.policy(&self.choices));
+        // SAFETY: the caller's promise.
+        let region =
+            (len > 0).then(|| unsafe { Object::<Region>::checked(descriptor) }.ok()).flatten();
+        match region.and_then(|region| region.describe(piece, policy)) {
+            Some(piece) => Ok(piece.address),
+            None => Ok(self.domain.gpu.classify(piece, policy).map_err(refusal)?.address),
+        }
+    }
+
+    pub fn peer_to_peer(&self) -> i32 {
+        match self.domain.disabled_peer_to_peer {
+            true => FI_HMEM_P2P_DISABLED,
+            false => self.choices.peer_to_peer.load(Relaxed),
+        }
+    }
+
+    pub fn set_peer_to_peer(&self, mode: i32) -> Result {
+        match mode {
+            // Short transfers always pass through host memory.
+            FI_HMEM_P2P_REQUIRED => return Err(Code(FI_EOPNOTSUPP)),
+            FI_HMEM_P2P_DISABLED => self.domain.strictest.peer_to_peer.store(mode, Relaxed),
+            FI_HMEM_P2P_ENABLED | FI_HMEM_P2P_PREFERRED => {}
+            _ => return Err(INVALID),
+        }
+        self.choices.peer_to_peer.store(mode, Relaxed);
+        Ok(())
+    }
+
+    pub fn permit_api(&self, is_permitted: bool) -> Result {
+        require(is_permitted || self.domain.gpu.works_without_api(), FI_EOPNOTSUPP)?;
+        self.choices.no_api.store(!is_permitted, Relaxed);
+        self.domain.strictest.no_api.fetch_or(!is_permitted, Relaxed);
+        Ok(())
+    }
+}
+
+type Load = unsafe extern "C" fn(*mut u8, usize, u32, u64, *const Segment, usize, u64) -> isize;
+type Store = unsafe extern "C" fn(u32, u64, *const Segment, usize, u64, *const u8, usize) -> isize;
+
+/// `struct fi_hmem_override_ops`.
+#[repr(C)]
+struct OverrideOperations {
+    size: usize,
+    load: Option<Load>,
+    store: Option<Store>,
+}
+
+struct ProgramCopier {
+    load: Load,
+    store: Store,
+}
+
+fn copied_all(result: isize, len: usize) -> io::Result<()> {
+    let short = || io::Error::other(format!("the program's copy function returned {result}"));
+    (result == len as isize).then_some(()).ok_or_else(short)
+}
+
+impl Copier for ProgramCopier {
+    fn load(&self, ordinal: i32, address: usize, to: Target<'_>) -> io::Result<()> {
+        let (len, piece) = (to.len(), Segment { address, len: to.len() });
+        // SAFETY: the contract of fi_domain(3).
+        copied_all(
+            unsafe { (self.load)(to.as_ptr(), len, FI_HMEM_CUDA, ordinal as u64, &piece, 1, 0) },
+            len,
+        )
+    }
+
+    fn store(&self, ordinal: i32, address: usize, from: Source<'_>) -> io::Result<()> {
+        let (len, piece) = (from.len(), Segment { address, len: from.len() });
+        // SAFETY: the contract of fi_domain(3).
+        copied_all(
+            unsafe { (self.store)(FI_HMEM_CUDA, ordinal as u64, &piece, 1, 0, from.as_ptr(), len) },
+            len,
+        )
+    }
+}
