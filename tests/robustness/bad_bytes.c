@@ -140,14 +140,17 @@ static int spoil_sockets(void)
 	return spoiled;
 }
 
+/* A ring is cache lines that end in a stamp. Sparing the stamps makes the reader take the rest for frames. */
 static int spoil_rings(void)
 {
+	enum { LINE = 64, STAMP = 4 };
 	int spoiled = 0;
 	FILE *maps = fopen("/proc/self/maps", "r");
 	unsigned char *start, *end;
 	for (char line[5000]; fgets(line, sizeof line, maps);)
 		if (strstr(line, "selvedge-rings") && sscanf(line, "%p-%p", &start, &end) == 2)
-			noise(start, end - start), spoiled++;
+			for (; start < end; start += LINE, spoiled++)
+				noise(start, noise_seed % 3 ? LINE - STAMP : LINE);
 	fclose(maps);
 	return spoiled;
 }
@@ -161,10 +164,12 @@ static void go_mad(struct process parent)
 	POST(try_send(node, PEER, out, 8, SINK, CTX(1), FI_DELIVERY_COMPLETE));
 	await(node, CTX(1));
 	POST(try_send(node, PEER, out, MIB, NEVER_RECEIVED, CTX(2), 0));
-	CHECK(on_provider(OVER_SHM) ? spoil_rings() : spoil_sockets());
-	/* A real frame makes the other side look. */
-	fi_tinject(node->ep, NULL, 0, PEER, NEVER_RECEIVED);
+	meet(parent);
 	node->paused = true;
+	meet(parent);
+	for (int i = 0; i < 8; i++)
+		fi_tinject(node->ep, out, 30 * i, PEER, NEVER_RECEIVED);
+	CHECK(on_provider(OVER_SHM) ? spoil_rings() : spoil_sockets());
 	meet(parent);
 	pause();
 }
@@ -186,6 +191,10 @@ TEST(on_an_open_link)
 		bool accepted =
 			!RETRY(try_send(node, mad, out, MIB, NEVER_RECEIVED, CTX(2), FI_MATCH_COMPLETE));
 		meet(child);
+		node->paused = true;
+		meet(child);
+		meet(child);
+		node->paused = false;
 		CHECK_EQ(server_read(node, bystander, MIB), 0);
 		process_kill(child);
 		if (accepted)

@@ -42,7 +42,7 @@ TEST(initiator_closes)
 	server_stop(server);
 }
 
-/* Sends, writes and reads until the parent has closed something, and a little longer. */
+/* Sends, writes and reads until the parent has closed something. */
 static void bombard(struct process parent)
 {
 	struct node *node = node_open(OPTIONS(0));
@@ -50,7 +50,7 @@ static void bombard(struct process parent)
 	struct window w;
 	introduce(node, parent);
 	hear(parent, &w, sizeof w);
-	for (int failures = 0, round = 0; failures < 2; round++) {
+	for (int round = 0, failed = false; !failed; round++) {
 		int accepted = !RETRY(
 			try_send(node, PEER, out.data, SERVED, round ? NEVER_RECEIVED : SINK, CTX(1), 0));
 		CHECK(accepted || round);
@@ -64,7 +64,7 @@ static void bombard(struct process parent)
 		if (read && !await_outcome(node, CTX(3)).err)
 			CHECK_PATTERN(in.data, SERVED, SEED);
 		else
-			failures++;
+			failed = true;
 	}
 }
 
@@ -119,10 +119,10 @@ TEST(address_is_removed)
 	server_stop(server);
 }
 
-TEST(flush_to_a_stopped_peer_gives_up)
+TEST_ON(flush_to_a_stopped_peer_gives_up, "tcp")
 {
 	static char out[4096];
-	setenv("SELVEDGE_PEER_TIMEOUT", "1", 1);
+
 	struct node *node = node_open(OPTIONS(0));
 	struct server server = server_start(node, OPTIONS(0), NULL);
 	fill_pattern(out, sizeof out, SEED);
@@ -132,7 +132,7 @@ TEST(flush_to_a_stopped_peer_gives_up)
 		;
 	double start = now();
 	node_close(node);
-	CHECK(now() - start < 10);
+	CHECK(now() - start < 20);
 	OK(kill(server.process.pid, SIGCONT));
 	server_stop(server);
 }

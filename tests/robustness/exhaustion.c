@@ -67,6 +67,7 @@ TEST(descriptors_when_accepting)
 	struct fi_cq_tagged_entry entry;
 	introduce(node, child);
 	POST(fi_trecv(node->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, SINK, 0, CTX(1)));
+	FAILS(fi_cq_sread(node->cq, &entry, 1, NULL, 10), FI_EAGAIN);
 	size_t old = forbid_descriptors();
 	meet(child);
 	double cpu = cpu_seconds();
@@ -104,13 +105,14 @@ TEST_ON(shared_memory, "shm")
 	server_stop(server);
 }
 
-static size_t address_space(void)
+/* Leaves room for 2 MiB more of private memory, and returns the old limit. */
+static size_t limit_memory(void)
 {
 	size_t pages;
 	FILE *file = fopen("/proc/self/statm", "r");
-	CHECK(file && fscanf(file, "%zu", &pages) == 1);
+	CHECK(file && fscanf(file, "%*u %*u %*u %*u %*u %zu", &pages) == 1);
 	fclose(file);
-	return pages * getpagesize();
+	return set_limit(RLIMIT_DATA, pages * getpagesize() + 2 * MIB);
 }
 
 enum { MESSAGES = 200000, SIZE = 200 };
@@ -138,12 +140,12 @@ TEST(memory_when_receiving)
 	introduce(node, child);
 	POST(fi_trecv(node->ep, NULL, 0, NULL, PEER, MESSAGES, 0, CTX(1)));
 	await(node, CTX(1));
-	size_t space = set_limit(RLIMIT_AS, address_space() + 2 * MIB);
+	size_t old = limit_memory();
 	meet(child);
 	const char *log = "";
 	UNTIL(*(log = logged()));
 	progress_for(0.1);
-	set_limit(RLIMIT_AS, space);
+	set_limit(RLIMIT_DATA, old);
 	note("%s", log);
 	CHECK(strstr(log, "memory") && lines_in(logged()) < 10);
 	for (int i = 0; i < MESSAGES; i++) {
@@ -160,11 +162,11 @@ TEST(memory_when_posting)
 	capture_log();
 	struct pair p = pair_open(OPTIONS(0));
 	pair_connect(p);
-	size_t old = set_limit(RLIMIT_AS, address_space() + 2 * MIB), posted = 0;
+	size_t old = limit_memory(), posted = 0;
 	ssize_t result;
 	while (!(result = fi_trecv(p.b->ep, NULL, 0, NULL, PEER, posted, 0, CTX(1))))
 		posted++;
-	set_limit(RLIMIT_AS, old);
+	set_limit(RLIMIT_DATA, old);
 	CHECK(result == -FI_ENOMEM || result == -FI_EAGAIN);
 	POST(fi_tinject(p.a->ep, NULL, 0, PEER, posted - 1));
 	await(p.b, CTX(1));

@@ -22,13 +22,18 @@ unsafe impl Send for SharedMapping {}
 // SAFETY: as above.
 unsafe impl Sync for SharedMapping {}
 
+fn shortage(len: usize, errno: Errno) -> io::Error {
+    let text = format!("cannot reserve {len} bytes of shared memory: {errno}");
+    io::Error::new(io::ErrorKind::OutOfMemory, text)
+}
+
 impl SharedMapping {
     /// Makes `len` zeroed bytes, and the file through which a peer maps them. Only the first
     /// `reserved` may be touched before a [`SharedMapping::reserve`].
     pub fn create(name: &str, len: usize, reserved: usize) -> io::Result<(Self, Descriptor)> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = Descriptor::open(|| fs::memfd_create(name, flags))?;
-        fs::ftruncate(&file, len as u64)?;
+        fs::ftruncate(&file, len as u64).map_err(|errno| shortage(len, errno))?;
         Self::reserve(&file, 0, reserved)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Self::map(&file, len)?, file))
@@ -39,10 +44,7 @@ impl SharedMapping {
         let reserve = || fs::fallocate(&file, FallocateFlags::empty(), offset as u64, len as u64);
         match rustix::io::retry_on_intr(reserve) {
             Ok(()) | Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
-            Err(errno) => Err(io::Error::new(
-                io::ErrorKind::OutOfMemory,
-                format!("cannot reserve {len} bytes of shared memory: {errno}"),
-            )),
+            Err(errno) => Err(shortage(len, errno)),
         }
     }
 

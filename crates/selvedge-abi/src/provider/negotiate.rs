@@ -208,8 +208,9 @@ fn registration_mode(asked: i32, caps: u64, api_version: u32) -> Result<i32, Str
         FI_MR_BASIC | FI_MR_SCALABLE => Ok(asked),
         0 if api_version < version(1, 5) => Ok(FI_MR_SCALABLE),
         _ if api_version < version(1, 5) => Err("mr_mode has bits that came with API 1.5".into()),
-        // NVSHMEM skips every entry that would let it choose its own keys.
+        // Our keys cannot be guessed, while programs that choose their own mostly count. And NVSHMEM
+        // skips every entry that would let it choose.
         _ if caps & FI_HMEM != 0 => Ok(asked & (FI_MR_PROV_KEY | FI_MR_HMEM)),
-        _ => Ok(0),
+        _ => Ok(asked & FI_MR_PROV_KEY),
     }
 }

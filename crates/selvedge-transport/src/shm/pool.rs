@@ -52,7 +52,8 @@ pub(super) struct Pool {
 
 impl Pool {
     pub fn new() -> io::Result<Self> {
-        let (mapping, file) = SharedMapping::create("selvedge-pool", LEN, size_of::<Doorbell>())?;
+        let (mapping, file) = SharedMapping::create("selvedge-pool", LEN, size_of::<Doorbell>())
+            .inspect_err(|error| log::warn!("cannot open an endpoint: {error}"))?;
         let free = Vec::with_capacity(BLOCKS);
         Ok(Self { mapping: Mapping(mapping), file, free, grown: 1, warned: false })
     }
