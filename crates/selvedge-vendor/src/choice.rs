@@ -10,8 +10,9 @@ use selvedge_process::{PerProcess, settings};
 use crate::objects::{check, enter};
 use crate::{Entries, Library};
 
-/// Providers for hardware that Selvedge has no driver for, best first.
-const HARDWARE: [&CStr; 5] = [c"cxi", c"efa", c"opx", c"psm2", c"psm3"];
+/// Providers for hardware that Selvedge has no driver for, best first. `psm3` is not among them:
+/// it offers itself on verbs devices and plain Ethernet.
+const HARDWARE: [&CStr; 4] = [c"cxi", c"efa", c"opx", c"psm2"];
 
 /// Every demand that the carrier can meet.
 const MODES: u64 = FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV | FI_RX_CQ_DATA;
