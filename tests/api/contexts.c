@@ -143,3 +143,20 @@ TEST(a_null_receive_buffer_holds_an_empty_message_and_no_more)
 		await_error(p.b, CTX(1), size ? FI_ETRUNC : 0);
 	}
 }
+
+/* Mercury ignores any other error on an operation that it has cancelled, and waits for ever. */
+TEST(a_cancelled_send_to_a_closed_peer_fails_as_cancelled)
+{
+	for (int has_failed = 0; has_failed < 2; has_failed++) {
+		struct pair p = pair_open(OPTIONS());
+		node_close(p.b);
+		OK(fi_send(p.a->ep, "lost", 4, NULL, PEER, CTX(1)));
+		if (has_failed) {
+			p.a->paused = true;
+			UNTIL(fi_cq_read(p.a->cq, NULL, 0) == -FI_EAVAIL);
+			p.a->paused = false;
+		}
+		OK(fi_cancel(&p.a->ep->fid, CTX(1)));
+		await_error(p.a, CTX(1), FI_ECANCELED);
+	}
+}

@@ -50,7 +50,7 @@ pub static CM: fi_ops_cm = fi_ops_cm {
     join,
 };
 
-/// A receive or a trigger that is still waiting fails. Anything else is left to finish.
+/// A receive or a trigger that is still waiting fails. Anything else is left to finish if it can.
 unsafe extern "C" fn cancel(head: *mut fid, context: *mut c_void) -> isize {
     posted(|| {
         // SAFETY: the contract of fi_endpoint(3).
@@ -61,6 +61,7 @@ unsafe extern "C" fn cancel(head: *mut fid, context: *mut c_void) -> isize {
             None | Some(Err(Error::NoMessage)) => {}
             Some(result) => return Ok(result?),
         }
+        this.sender.get().map(|sender| sender.cancel(context)).transpose()?;
         let jobs = this.domain.schedule.withdraw(|job| job.is_on(this) && job.handle == context)?;
         jobs.into_iter().for_each(|job| job.fail(Error::Cancelled));
         Ok(())

@@ -76,6 +76,16 @@ impl CompletionQueue {
         }
     }
 
+    /// Turns the unread failure of what we started with this context into a cancellation.
+    pub(crate) fn blame_cancellation(&self, context: usize) {
+        let Ok(mut entries) = self.entries.lock() else { return };
+        let is_ours =
+            |done: &Completion| done.context == context && done.flags & crate::flags::RECV == 0;
+        for failure in entries.failures.iter_mut().filter(|failure| is_ours(&failure.completion)) {
+            failure.error = Error::Cancelled;
+        }
+    }
+
     /// How many entries wait, with no progress made.
     #[inline(always)]
     pub fn len(&self) -> usize {

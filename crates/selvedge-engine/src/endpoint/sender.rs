@@ -62,6 +62,12 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
         )?
     }
 
+    /// Lets the operation with this context finish if it can. If it fails, or has failed and that is
+    /// still unread, the failure is [`Error::Cancelled`]: Mercury waits for nothing else.
+    pub fn cancel(&self, context: usize) -> Result {
+        self.core.with(|worker| worker.cancel(self.key, context))
+    }
+
     /// Writes a peer's memory.
     pub fn write(&self, rma: &Rma<'_>) -> Result {
         self.core.with(|worker| worker.write(self.key, rma))?

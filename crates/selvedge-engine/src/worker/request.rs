@@ -18,6 +18,9 @@ use crate::{
 const MOST_QUEUED: usize = 4096;
 const LEVELS: u64 = flags::TRANSMIT_COMPLETE | flags::DELIVERY_COMPLETE | flags::MATCH_COMPLETE;
 
+/// Among the flags that a request came with: see [`crate::Sender::cancel`].
+const CANCELLED: u64 = 1 << 62;
+
 /// A message's bytes.
 #[derive(Clone, Copy)]
 pub(crate) enum Payload<'a> {
@@ -194,6 +197,18 @@ impl<T: Transport> Worker<T> {
         let then = Then::Launched(token);
         link.parcels.push_back(Parcel { header, lead, body, taken, then, staged: None });
         self.note_backlog(id);
+    }
+
+    pub fn cancel(&mut self, sender: u32, context: usize) {
+        let mut requests = self.requests.iter_mut().map(|(_, request)| request);
+        match requests.find(|request| (request.sender, request.context) == (sender, context)) {
+            Some(request) => request.asked |= CANCELLED,
+            None => {
+                let queue =
+                    self.senders.get(sender as usize).and_then(|sinks| sinks.queue.as_ref());
+                queue.inspect(|queue| queue.blame_cancellation(context));
+            }
+        }
     }
 
     /// A caller that only retries must get through in the end.
@@ -380,7 +395,11 @@ impl<T: Transport> Worker<T> {
             let completion = Completion::new(request.context, request.kind);
             match result {
                 Ok(()) => sinks.succeed(completion, request.asked),
-                Err(error) => sinks.fail(Failure::new(completion, error), request.asked),
+                Err(error) => {
+                    let error =
+                        if request.asked & CANCELLED != 0 { Error::Cancelled } else { error };
+                    sinks.fail(Failure::new(completion, error), request.asked);
+                }
             }
         }
         if let Some(error) = result.err().filter(|_| link.up && request.asked & flags::SILENT != 0)
