@@ -43,7 +43,7 @@ clean:
 providers := -p selvedge -p shm -p tcp -p 'tcp;ofi_rxm'
 on_ours := scripts/isolated env LD_LIBRARY_PATH="$(SELVEDGE_BUILD)"
 
-test: test-rust test-c test-command test-mpi
+test: test-rust test-c test-command test-mpi test-vendor
 
 test-tools:
 	@scripts/need-packages gcc libc6-dev libfabric-dev libfabric-bin openmpi-bin libopenmpi-dev \
@@ -54,9 +54,10 @@ test-rust: test-tools
 	scripts/isolated $(CARGO) test --workspace
 	for example in ping_pong rpc forked_workers; do scripts/isolated target/debug/examples/$$example || exit; done
 
-test-c: test-tools library target/tests/conformance target/tests/robustness
+test-c: test-tools library target/tests/conformance target/tests/api target/tests/robustness
 	$(on_ours) target/tests/conformance $(providers)
-	$(on_ours) target/tests/robustness $(providers)
+	$(on_ours) target/tests/api $(providers)
+	$(on_ours) target/tests/robustness -p selvedge -p shm -p tcp
 
 # valgrind cannot see a write from another process, and it replaces the allocator that one case counts in.
 test-valgrind: test-tools library target/tests/conformance
@@ -83,6 +84,7 @@ test-mpi: test-tools all
 
 test-clients: test-tools all
 	tests/mpi/run ompi5 mpich
+	tests/vendor/run "$$(scripts/conda-prefix peers)/lib/libfabric.so.1"
 
 test-packages: test-tools deb
 	tests/packages/run

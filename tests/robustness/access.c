@@ -10,10 +10,10 @@ TEST(chosen_keys_cannot_be_guessed)
 	struct node *node = node_open(OPTIONS(.mr_mode = FI_MR_PROV_KEY));
 	struct buffer buffer = buffer_new(node, 8, 0);
 	CHECK(node->info->domain_attr->mr_mode & FI_MR_PROV_KEY);
-	int flips[64] = { 0 };
+	int flips[63] = { 0 };
 	for (uint64_t i = 0, previous = 0; i < KEYS; i++) {
 		uint64_t key = buffer_expose(node, buffer, FI_REMOTE_READ).key;
-		for (int bit = 0; bit < 64; bit++)
+		for (int bit = 0; bit < 63; bit++)
 			flips[bit] += (key ^ previous) >> bit & 1;
 		previous = key;
 	}

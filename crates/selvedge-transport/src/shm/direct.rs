@@ -24,6 +24,8 @@ const LARGEST_PIECE: usize = 256 << 10;
 const MOST_PIECES: usize = 1 << 15;
 /// Set in `helped` when a piece could not be copied.
 const SPOILED: u32 = 1 << 31;
+/// No likelier than any other number, so that stray bytes in a ring cannot make its reader wait.
+const COPYING: u32 = 0xc09e_71b5;
 
 #[repr(C)]
 struct Posting {
@@ -229,7 +231,7 @@ impl Direct {
         direction: Direction,
     ) -> bool {
         let &[local] = local.segments() else { return false };
-        boards.ours.presence.0.copying.store(1, SeqCst);
+        boards.ours.presence.0.copying.store(COPYING, SeqCst);
         let copied = boards.theirs.presence.0.closed.load(SeqCst) == 0
             && self.gpu.copy(local, offer, direction == Direction::Pull).is_ok();
         boards.ours.presence.0.copying.store(0, Release);
@@ -248,7 +250,7 @@ impl Direct {
         let offset = (piece_len(local.len) * index as usize).min(local.len);
         let len = piece_len(local.len).min(local.len - offset);
         let piece = Segment { address: local.address + offset, len };
-        boards.ours.presence.0.copying.store(1, SeqCst);
+        boards.ours.presence.0.copying.store(COPYING, SeqCst);
         let mut copied = false;
         if boards.theirs.presence.0.closed.load(SeqCst) == 0 {
             let remote = remote.wrapping_add(offset as u64);
@@ -372,7 +374,7 @@ impl Direct {
     ) {
         boards.ours.presence.0.closed.store(1, SeqCst);
         if self.is_busy() {
-            while boards.theirs.presence.0.copying.load(SeqCst) != 0 && pause() {}
+            while boards.theirs.presence.0.copying.load(SeqCst) == COPYING && pause() {}
             for offer in &mut shared.offers {
                 offer.take_if(|offer| offer.link == link);
             }
