@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use selvedge_ffi::*;
 use selvedge_process::Lock;
@@ -22,6 +23,8 @@ pub struct Domain {
     pub info: Info,
     pub schedule: Arc<Schedule>,
     pub endpoints: Arc<Everyone>,
+    /// Whether a counter that can be slept on has been opened. It may never be bound to an endpoint.
+    pub has_sleepers: AtomicBool,
     /// The event queue of endpoints that have none, and whether registrations report to it.
     pub events: Lock<Option<(Held<EventQueue>, bool)>>,
     pub gpu: Option<Arc<DomainMemory>>,
@@ -112,7 +115,7 @@ pub unsafe extern "C" fn open_with_flags(
             gpu: DomainMemory::open(info.caps)?,
             info,
             schedule: Schedule::new(),
-            endpoints: Arc::default(),
+            endpoints: Arc::default(), has_sleepers: false.into(),
             events: Lock::new(None),
             fabric,
         };

@@ -1,5 +1,7 @@
 //! From a provider and an `fi_info` to the engine's configuration.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use selvedge_engine::{Config, Name, Options, Transports};
 use selvedge_ffi::*;
 use selvedge_vendor::{Choice, VendorCarrier};
@@ -71,7 +73,7 @@ pub fn config(endpoint: &Endpoint, name: Name, may_use_shm: bool) -> Result<Conf
         report_strangers: caps & FI_SOURCE != 0 && caps & FI_SOURCE_ERR != 0,
         enrol_peers: false,
         auto_progress: domain.domain.data_progress == FI_PROGRESS_AUTO,
-        may_block: matches!(endpoint.role, Role::Scalable),
+        may_block: matches!(endpoint.role, Role::Scalable) || caps & (FI_RMA_EVENT | FI_TRIGGER) != 0 && endpoint.domain.has_sleepers.load(Relaxed),
     };
     Ok(Config {
         name,

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use selvedge_ffi::*;
 
@@ -54,6 +55,7 @@ pub unsafe extern "C" fn open(
         let (domain, attr) = (Object::<Domain>::checked(domain)?.hold(), given(attr)?);
         only(attr.flags, 0)?;
         require(attr.events == FI_CNTR_EVENTS_COMP, FI_ENOSYS)?;
+        domain.has_sleepers.fetch_or(attr.wait_obj != FI_WAIT_NONE, Relaxed);
         let engine = selvedge_engine::Counter::new(attr.wait_obj != FI_WAIT_NONE);
         let waiting = Waiting::new(attr.wait_obj, attr.wait_set, engine.clone())?;
         Object::publish(
