@@ -115,7 +115,8 @@ pub unsafe extern "C" fn open_with_flags(
             gpu: DomainMemory::open(info.caps)?,
             info,
             schedule: Schedule::new(),
-            endpoints: Arc::default(), has_sleepers: false.into(),
+            endpoints: Arc::default(),
+            has_sleepers: false.into(),
             events: Lock::new(None),
             fabric,
         };

@@ -73,7 +73,9 @@ pub fn config(endpoint: &Endpoint, name: Name, may_use_shm: bool) -> Result<Conf
         report_strangers: caps & FI_SOURCE != 0 && caps & FI_SOURCE_ERR != 0,
         enrol_peers: false,
         auto_progress: domain.domain.data_progress == FI_PROGRESS_AUTO,
-        may_block: matches!(endpoint.role, Role::Scalable) || caps & (FI_RMA_EVENT | FI_TRIGGER) != 0 && endpoint.domain.has_sleepers.load(Relaxed),
+        may_block: matches!(endpoint.role, Role::Scalable)
+            || caps & (FI_RMA_EVENT | FI_TRIGGER) != 0
+                && endpoint.domain.has_sleepers.load(Relaxed),
     };
     Ok(Config {
         name,
