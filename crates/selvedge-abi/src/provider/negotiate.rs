@@ -201,7 +201,7 @@ fn domain(info: &mut Info, hints: &Info) -> Verdict {
     Ok(())
 }
 
-/// We need no mode, so the bits that a program can live with are cleared, with two exceptions.
+/// We need no mode, so the bits that a program can live with are cleared, with these exceptions.
 fn registration_mode(asked: i32, caps: u64, api_version: u32) -> Result<i32, String> {
     match asked {
         // fi_mr(3): the two old modes are demands.
@@ -211,6 +211,9 @@ fn registration_mode(asked: i32, caps: u64, api_version: u32) -> Result<i32, Str
         // Our keys cannot be guessed, while programs that choose their own mostly count. And NVSHMEM
         // skips every entry that would let it choose.
         _ if caps & FI_HMEM != 0 => Ok(asked & (FI_MR_PROV_KEY | FI_MR_HMEM)),
+        // Programs that count remote access tend to agree on keys without exchanging them, and some
+        // do so whatever they offer here, because libfabric's tcp and shm never take the offer up.
+        _ if caps & FI_RMA_EVENT != 0 => Ok(0),
         _ => Ok(asked & FI_MR_PROV_KEY),
     }
 }

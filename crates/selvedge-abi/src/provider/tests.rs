@@ -76,3 +76,13 @@ fn a_node_is_the_destination_unless_it_is_called_the_source() {
     assert_eq!(first(Some("127.0.0.2"), FI_SOURCE), (spelt("127.0.0.2:4711"), None));
     assert_eq!(first(None, FI_SOURCE), (spelt("0.0.0.0:4711"), None));
 }
+
+#[test]
+fn we_choose_keys_when_allowed_unless_remote_access_is_counted() {
+    let mode = |caps| {
+        let hints =
+            |query: &mut Query| (query.hints.caps, query.hints.domain.mr_mode) = (caps, !0 << 2);
+        ask(hints).entries[0].domain.mr_mode
+    };
+    assert_eq!((mode(FI_RMA), mode(FI_RMA | FI_RMA_EVENT)), (FI_MR_PROV_KEY, 0));
+}
