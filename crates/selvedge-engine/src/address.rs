@@ -99,6 +99,7 @@ impl AddressVector {
     pub fn set_alias(&self, address: Address, alias: Address) -> Result {
         self.lookup(address).ok_or(Error::UnknownAddress)?;
         self.table.lock()?.aliases.insert(address as u32, alias);
+        self.version.fetch_add(1, Relaxed);
         Ok(())
     }
 

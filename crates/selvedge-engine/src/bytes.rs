@@ -8,6 +8,17 @@ const INLINE: usize = 38;
 /// What one set of spares keeps for reuse.
 const MOST_KEPT: usize = 8 << 20;
 
+pub(crate) const NO_MEMORY: Error = Error::System(selvedge_ffi::FI_ENOMEM);
+
+/// Whether there is memory for one more entry. A slab has no way to fail, so we try its next size first.
+#[inline]
+pub(crate) fn can_grow<T>(slab: &slab::Slab<T>) -> bool {
+    slab.len() < slab.capacity() || slab.len() < 64 || {
+        let mut trial = Vec::<(T, usize)>::new();
+        std::hint::black_box(&mut trial).try_reserve_exact(2 * slab.capacity()).is_ok()
+    }
+}
+
 /// Its content is whatever the memory last held, until it is written.
 #[derive(Debug)]
 pub(crate) enum Bytes {
@@ -83,7 +94,7 @@ impl Spares {
             return Ok(memory);
         }
         let mut memory = Vec::new();
-        memory.try_reserve_exact(size).map_err(|_| Error::System(selvedge_ffi::FI_ENOMEM))?;
+        memory.try_reserve_exact(size).map_err(|_| NO_MEMORY)?;
         memory.resize(size, 0);
         Ok(memory.into())
     }

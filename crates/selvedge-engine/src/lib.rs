@@ -25,16 +25,16 @@ mod worker;
 
 pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};
 pub use completion::{
-    Attachment, Completion, CompletionQueue, Counter, Failure, Progress, Sinks, Sleeper,
+    Attachment, Completion, CompletionQueue, Counter, Failure, Outlet, Progress, Sinks, Sleeper,
 };
 pub use endpoint::{Config, Endpoint, Sender, Transports};
 pub use error::{Error, Result};
 pub use operation::{Atomic, INJECT_SIZE, MAX_ATOMIC_BYTES, Receive, Rma, Send, flags};
 pub use receive::Receiver;
 pub use region::{Domain, Region};
-pub use selvedge_memory::{Buffer, Segment, Source};
+pub use selvedge_memory::{Buffer, Run, Segment, Source, Target};
 pub use selvedge_protocol::Name;
 pub use selvedge_protocol::atomic::{Datatype, Operation};
 pub use selvedge_protocol::frame::Span;
 pub use selvedge_transport::{Carrier, Fault};
-pub use worker::{Options, Watcher};
+pub use worker::{Options, Watcher, Word};

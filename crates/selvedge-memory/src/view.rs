@@ -83,7 +83,13 @@ impl<'a> From<&'a mut [u8]> for Target<'a> {
     }
 }
 
-impl Target<'_> {
+impl<'a> Target<'a> {
+    /// The same bytes, for reading.
+    #[inline(always)]
+    pub fn as_source(self) -> Source<'a> {
+        Source { start: self.start, len: self.len, borrow: PhantomData }
+    }
+
     /// Copies as many bytes as both sides have, and returns how many.
     #[inline(always)]
     pub fn copy_from(self, source: Source<'_>) -> usize {
@@ -103,6 +109,15 @@ impl Target<'_> {
             }
         }
         count
+    }
+
+    /// Writes `words` at the start, if they fit.
+    #[inline(always)]
+    pub fn put_words<const N: usize>(self, words: [u64; N]) {
+        if self.len >= 8 * N {
+            // SAFETY: the target has room for all of them.
+            unsafe { self.start.cast::<[u64; N]>().write_unaligned(words) };
+        }
     }
 
     /// Copies from each of `sources` in turn until this is full, and returns how many bytes.

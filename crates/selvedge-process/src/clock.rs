@@ -15,3 +15,14 @@ pub fn rough_nanos() -> u64 {
         now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
     }
 }
+
+/// [`rough_nanos`], once every earlier load has finished.
+#[inline(always)]
+pub fn settled_nanos() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a fence has no effect but to wait.
+    unsafe {
+        std::arch::x86_64::_mm_lfence();
+    }
+    rough_nanos()
+}

@@ -120,6 +120,19 @@ impl Account {
         self.messages <= MESSAGE_WINDOW && self.bytes <= self.window
     }
 
+    /// Whether [`Account::admit`] would say yes.
+    #[inline(always)]
+    pub fn would_admit(&self, len: u32) -> bool {
+        self.messages < MESSAGE_WINDOW
+            && (len as usize <= FREE_BYTES || self.bytes.saturating_add(len) <= self.window)
+    }
+
+    /// Counts short messages that have gone straight into receives, and so cost no memory.
+    #[inline(always)]
+    pub fn admit_matched(&mut self, count: u32) {
+        self.messages = MESSAGE_WINDOW.min(self.messages + count);
+    }
+
     /// Notes an announcement that was within the link's eager limit.
     pub fn note_cramped(&mut self) {
         self.cramped = true;

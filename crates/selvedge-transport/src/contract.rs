@@ -195,8 +195,34 @@ pub trait Links {
     fn arm(&mut self) -> bool;
 }
 
-/// [`Links`], and the means to make them.
+/// What a [`Transport::glance`] saw.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Glance {
+    /// A poll would find nothing.
+    Quiet,
+    /// This link has something to [`Transport::skim`], and the rest can wait.
+    Ready(LinkId),
+    /// It takes a poll to tell.
+    Unsure,
+}
+
+/// [`Links`], the means to make them, and short cuts for frames that come and go in one piece.
 pub trait Transport: Links {
+    /// A look that makes no system call and queues no event.
+    fn glance(&mut self) -> Glance;
+
+    /// Shows `take` the next frame, if all of it has arrived in one piece, and so on for as long as it
+    /// returns true, and returns how many that was. It is called between frames, with or without [`Event::Readable`].
+    fn skim(&mut self, link: LinkId, take: impl FnMut(&Header, Source<'_>) -> bool) -> u32;
+
+    /// Spins for some microseconds until a full link has room, which costs less than queueing if the peer
+    /// is reading.
+    fn await_room(&mut self, link: LinkId) -> bool;
+
+    /// As [`Links::start`] for a payload of at most 32 bytes, but it takes all or nothing, and only if
+    /// that is quick.
+    fn start_short(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool;
+
     /// Starts to make a link. [`Event::Up`] or [`Event::Down`] follows.
     fn dial(&mut self, name: &Name) -> io::Result<LinkId>;
 

@@ -19,7 +19,7 @@ mod sync {
 
 pub use carrier::Carrier;
 pub use contract::{
-    Direction, Event, Events, Fault, LinkId, Links, Offer, Outcome, Peer, Traits, Transport,
+    Direction, Event, Events, Fault, Glance, LinkId, Links, Offer, Outcome, Peer, Traits, Transport,
 };
 pub use network::{Network, Settings};
 pub use selvedge_protocol::frame::Header;

@@ -12,7 +12,8 @@ use selvedge_process::service::Client;
 use selvedge_protocol::Name;
 
 use crate::{
-    Direction, Event, Events, Fault, Header, LinkId, Links, Offer, Outcome, Peer, Traits, Transport,
+    Direction, Event, Events, Fault, Glance, Header, LinkId, Links, Offer, Outcome, Peer, Traits,
+    Transport,
 };
 
 /// A host, and one of its links.
@@ -105,10 +106,12 @@ impl State {
         end: End,
         header: Option<&Header>,
         payload: &[Source<'_>],
+        whole: bool,
     ) -> Option<usize> {
         let other = self.link(end).filter(|link| link.up)?.other?;
         let room = self.capacity.checked_sub(self.link(other)?.input.len() + Header::LEN)?;
-        let len = self.some(payload.iter().map(|source| source.len()).sum()).min(room);
+        let all = payload.iter().map(|source| source.len()).sum();
+        let len = if whole { all } else { self.some(all).min(room) };
         let mut bytes = vec![0; len];
         Target::from(&mut bytes[..]).gather(payload);
         let input = &mut self.link(other)?.input;
@@ -201,11 +204,11 @@ impl World {
 impl Links for Simulated {
     fn start(&mut self, link: LinkId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
         assert_eq!(payload.iter().map(|source| source.len()).sum::<usize>(), header.len as usize);
-        self.world.state().write((self.host, link), Some(header), payload)
+        self.world.state().write((self.host, link), Some(header), payload, false)
     }
 
     fn resume(&mut self, link: LinkId, payload: &[Source<'_>]) -> usize {
-        self.world.state().write((self.host, link), None, payload).unwrap_or(0)
+        self.world.state().write((self.host, link), None, payload, false).unwrap_or(0)
     }
 
     fn flush(&mut self) {}
@@ -312,6 +315,39 @@ impl Links for Simulated {
 }
 
 impl Transport for Simulated {
+    fn glance(&mut self) -> Glance {
+        let mut state = self.world.state();
+        let link = state.random.u32(..8);
+        let is_ready =
+            state.link((self.host, link)).is_some_and(|link| link.up && link.arrived > 0);
+        if is_ready { Glance::Ready(link) } else { Glance::Unsure }
+    }
+
+    fn skim(&mut self, link: LinkId, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
+        let (mut state, mut count) = (self.world.state(), 0);
+        let Some(link) = state.link((self.host, link)) else { return 0 };
+        while let Some((header, rest)) =
+            link.input.make_contiguous()[..link.arrived].split_first_chunk()
+            && let header = Header::decode(header)
+            && rest.get(..header.len as usize).is_some_and(|payload| take(&header, payload.into()))
+        {
+            link.input.drain(..Header::LEN + header.len as usize);
+            link.arrived -= Header::LEN + header.len as usize;
+            count += 1;
+        }
+        count
+    }
+
+    fn await_room(&mut self, _: LinkId) -> bool {
+        self.world.state().random.bool()
+    }
+
+    fn start_short(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool {
+        let mut state = self.world.state();
+        state.random.bool()
+            && state.write((self.host, link), Some(header), &[payload], true).is_some()
+    }
+
     fn dial(&mut self, name: &Name) -> io::Result<LinkId> {
         let mut state = self.world.state();
         let end = (self.host, state.add_link(self.host));

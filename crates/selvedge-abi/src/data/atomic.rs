@@ -8,7 +8,7 @@ use selvedge_ffi::*;
 
 use super::{Context, Descriptor, INJECTED, Operation, Spans, endpoint};
 use crate::boundary::object::Object;
-use crate::boundary::{Code, Result, array, given, only, posted, put, require, status};
+use crate::boundary::{Code, Result, array, given, only, posted, put, require, shielded, status};
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
 use crate::provider::offer::{ATOMIC_SIZE, IOV_LIMIT};
@@ -243,6 +243,15 @@ unsafe extern "C" fn readwrite(
     op: u32,
     context: Context,
 ) -> isize {
+    let target = (to, address, key, datatype, op);
+    // SAFETY: the contract of fi_atomic(3).
+    if count == 1
+        && shielded(false, || unsafe {
+            endpoint(head).try_fetch((operand, result), target, context)
+        })
+    {
+        return 0;
+    }
     let operand = Piece::new(operand, count, descriptor);
     let result = Piece::new(result, count, result_descriptor);
     let form = Form::Fetch { result: result.lend() };

@@ -1,6 +1,7 @@
 //! Messages: fi_msg(3).
 
 use std::ffi::c_void;
+use std::ptr::null_mut;
 
 use selvedge_engine::{Receive, Send};
 use selvedge_ffi::*;
@@ -50,23 +51,22 @@ pub unsafe fn to_receive(ep: &Endpoint, message: &fi_msg, flags: u64) -> Result<
     }))
 }
 
-unsafe extern "C" fn recv(
-    head: *mut fid_ep,
-    start: *mut c_void,
-    len: usize,
-    descriptor: Descriptor,
-    from: fi_addr_t,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_msg(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
+entry! {
+    fn recv(
+        head, start: *mut c_void, len: usize, descriptor: Descriptor,
+        from: fi_addr_t, context: Context
+    )
+    |ep| {
+        let flags = ep.receive.flags() | FI_MSG;
+        ep.try_receive((start, len), (from, 0, 0), context, flags)
+    },
+    {
         // libfabric takes a null buffer of any length, and it serves for an empty message.
         let len = if start.is_null() { 0 } else { len };
         let (buffer, from) = (ep.buffer(start, len, descriptor)?, ep.route.from(from, FI_MSG));
         let (context, flags) = (context as usize, ep.receive.flags());
         ep.post(Operation::Receive(Receive { buffer, from, tag: 0, ignore: 0, context, flags }))
-    })
+    }
 }
 
 unsafe extern "C" fn recvv(
@@ -92,21 +92,17 @@ unsafe extern "C" fn recvmsg(head: *mut fid_ep, message: *const fi_msg, flags: u
     posted(|| unsafe { endpoint(head).post(to_receive(endpoint(head), given(message)?, flags)?) })
 }
 
-unsafe extern "C" fn send(
-    head: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    descriptor: Descriptor,
-    to: fi_addr_t,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_msg(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
+entry! {
+    fn send(
+        head, start: *const c_void, len: usize, descriptor: Descriptor,
+        to: fi_addr_t, context: Context
+    )
+    |ep| ep.try_send((start, len), (to, 0, 0), context, ep.transmit.flags() | FI_MSG),
+    {
         let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
         let (context, flags) = (context as usize, ep.transmit.flags());
         ep.post(Operation::Send(Send { buffer, to, tag: 0, data: 0, context, flags }))
-    })
+    }
 }
 
 unsafe extern "C" fn sendv(
@@ -131,41 +127,30 @@ unsafe extern "C" fn sendmsg(head: *mut fid_ep, message: *const fi_msg, flags: u
     posted(|| unsafe { endpoint(head).post(to_send(endpoint(head), given(message)?, flags)?) })
 }
 
-unsafe extern "C" fn senddata(
-    head: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    descriptor: Descriptor,
-    data: u64,
-    to: fi_addr_t,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_msg(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
+entry! {
+    fn senddata(
+        head, start: *const c_void, len: usize, descriptor: Descriptor,
+        data: u64, to: fi_addr_t, context: Context
+    )
+    |ep| {
+        let flags = ep.transmit.flags() | FI_MSG | FI_REMOTE_CQ_DATA;
+        ep.try_send((start, len), (to, 0, data), context, flags)
+    },
+    {
         let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
         let (context, flags) = (context as usize, ep.transmit.flags() | FI_REMOTE_CQ_DATA);
         ep.post(Operation::Send(Send { buffer, to, tag: 0, data, context, flags }))
-    })
+    }
 }
 
-unsafe extern "C" fn inject(
-    head: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    to: fi_addr_t,
-) -> isize {
-    // SAFETY: the contract of fi_msg(3).
-    posted(|| unsafe { endpoint(head).inject(start, len, to, 0, 0, 0) })
+entry! {
+    fn inject(head, start: *const c_void, len: usize, to: fi_addr_t)
+    |ep| ep.try_send((start, len), (to, 0, 0), null_mut(), FI_MSG),
+    ep.inject(start, len, to, 0, 0, 0)
 }
 
-unsafe extern "C" fn injectdata(
-    head: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    data: u64,
-    to: fi_addr_t,
-) -> isize {
-    // SAFETY: the contract of fi_msg(3).
-    posted(|| unsafe { endpoint(head).inject(start, len, to, 0, data, FI_REMOTE_CQ_DATA) })
+entry! {
+    fn injectdata(head, start: *const c_void, len: usize, data: u64, to: fi_addr_t)
+    |ep| ep.try_send((start, len), (to, 0, data), null_mut(), FI_MSG | FI_REMOTE_CQ_DATA),
+    ep.inject(start, len, to, 0, data, FI_REMOTE_CQ_DATA)
 }

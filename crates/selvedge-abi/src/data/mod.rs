@@ -1,6 +1,9 @@
 //! The data path. A call checks its arguments, fills in one of the engine's requests and passes it
 //! on, inline. Whatever is unusual leaves by `divert`.
 
+#[macro_use]
+mod express;
+
 pub mod atomic;
 pub mod message;
 pub mod rma;

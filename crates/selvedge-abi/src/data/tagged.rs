@@ -1,6 +1,7 @@
 //! Tagged messages: fi_tagged(3).
 
 use std::ffi::c_void;
+use std::ptr::null_mut;
 
 use selvedge_engine::{Receive, Send};
 use selvedge_ffi::*;
@@ -52,23 +53,20 @@ pub unsafe fn to_receive(ep: &Endpoint, message: &fi_msg_tagged, flags: u64) -> 
     }))
 }
 
-unsafe extern "C" fn recv(
-    head: *mut fid_ep,
-    start: *mut c_void,
-    len: usize,
-    descriptor: Descriptor,
-    from: fi_addr_t,
-    tag: u64,
-    ignore: u64,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_tagged(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
+entry! {
+    fn recv(
+        head, start: *mut c_void, len: usize, descriptor: Descriptor,
+        from: fi_addr_t, tag: u64, ignore: u64, context: Context
+    )
+    |ep| {
+        let flags = ep.receive.flags() & !FI_MULTI_RECV | FI_TAGGED;
+        ep.try_receive((start, len), (from, tag, ignore), context, flags)
+    },
+    {
         let (buffer, from) = (ep.buffer(start, len, descriptor)?, ep.route.from(from, FI_TAGGED));
         let (context, flags) = (context as usize, ep.receive.flags() & !FI_MULTI_RECV | FI_TAGGED);
         ep.post(Operation::Receive(Receive { buffer, from, tag, ignore, context, flags }))
-    })
+    }
 }
 
 unsafe extern "C" fn recvv(
@@ -100,22 +98,17 @@ unsafe extern "C" fn recvmsg(
     posted(|| unsafe { endpoint(head).post(to_receive(endpoint(head), given(message)?, flags)?) })
 }
 
-unsafe extern "C" fn send(
-    head: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    descriptor: Descriptor,
-    to: fi_addr_t,
-    tag: u64,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_tagged(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
+entry! {
+    fn send(
+        head, start: *const c_void, len: usize, descriptor: Descriptor,
+        to: fi_addr_t, tag: u64, context: Context
+    )
+    |ep| ep.try_send((start, len), (to, tag, 0), context, ep.transmit.flags() | FI_TAGGED),
+    {
         let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
         let (context, flags) = (context as usize, ep.transmit.flags() | FI_TAGGED);
         ep.post(Operation::Send(Send { buffer, to, tag, data: 0, context, flags }))
-    })
+    }
 }
 
 unsafe extern "C" fn sendv(
@@ -145,47 +138,31 @@ unsafe extern "C" fn sendmsg(
     posted(|| unsafe { endpoint(head).post(to_send(endpoint(head), given(message)?, flags)?) })
 }
 
-unsafe extern "C" fn senddata(
-    head: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    descriptor: Descriptor,
-    data: u64,
-    to: fi_addr_t,
-    tag: u64,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_tagged(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
+entry! {
+    fn senddata(
+        head, start: *const c_void, len: usize, descriptor: Descriptor,
+        data: u64, to: fi_addr_t, tag: u64, context: Context
+    )
+    |ep| {
+        let flags = ep.transmit.flags() | FI_TAGGED | FI_REMOTE_CQ_DATA;
+        ep.try_send((start, len), (to, tag, data), context, flags)
+    },
+    {
         let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
         let (context, flags) =
             (context as usize, ep.transmit.flags() | FI_TAGGED | FI_REMOTE_CQ_DATA);
         ep.post(Operation::Send(Send { buffer, to, tag, data, context, flags }))
-    })
+    }
 }
 
-unsafe extern "C" fn inject(
-    head: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    to: fi_addr_t,
-    tag: u64,
-) -> isize {
-    // SAFETY: the contract of fi_tagged(3).
-    posted(|| unsafe { endpoint(head).inject(start, len, to, tag, 0, FI_TAGGED) })
+entry! {
+    fn inject(head, start: *const c_void, len: usize, to: fi_addr_t, tag: u64)
+    |ep| ep.try_send((start, len), (to, tag, 0), null_mut(), FI_TAGGED),
+    ep.inject(start, len, to, tag, 0, FI_TAGGED)
 }
 
-unsafe extern "C" fn injectdata(
-    head: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    data: u64,
-    to: fi_addr_t,
-    tag: u64,
-) -> isize {
-    // SAFETY: the contract of fi_tagged(3).
-    posted(|| unsafe {
-        endpoint(head).inject(start, len, to, tag, data, FI_REMOTE_CQ_DATA | FI_TAGGED)
-    })
+entry! {
+    fn injectdata(head, start: *const c_void, len: usize, data: u64, to: fi_addr_t, tag: u64)
+    |ep| ep.try_send((start, len), (to, tag, data), null_mut(), FI_TAGGED | FI_REMOTE_CQ_DATA),
+    ep.inject(start, len, to, tag, data, FI_REMOTE_CQ_DATA | FI_TAGGED)
 }

@@ -61,15 +61,22 @@ impl CompletionQueue {
     ) -> Result<usize> {
         const { assert!(size_of::<Entry>() <= offset_of!(Completion, source)) };
         require(!entries.is_null() || count == 0, FI_EINVAL)?;
+        if sources.is_null() {
+            let len = count.min(1 << 24) * size_of::<Entry>();
+            // SAFETY: the caller's promise.
+            let room = unsafe { selvedge_engine::Target::from_raw(entries.cast(), len) };
+            return match self.engine.read_into(room, size_of::<Entry>()) {
+                Err(Error::Again) => Err(Code(FI_EAGAIN)),
+                read => Ok(read?),
+            };
+        }
         // SAFETY: the caller's promise, and an entry is a prefix of a completion.
         Ok(self.engine.read(count, |index, completion| unsafe {
             entries
                 .cast::<Entry>()
                 .add(index)
                 .write_unaligned((&raw const *completion).cast::<Entry>().read());
-            if !sources.is_null() {
-                sources.add(index).write(completion.source);
-            }
+            sources.add(index).write(completion.source);
         })?)
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use selvedge_process::{Generation, Lock};
 
 use super::idle::Idle;
-use super::{Sleeper, run_due_actions};
+use super::{Outlet, Sleeper, run_due_actions};
 use crate::{Error, Result};
 
 /// A wait polls for this long before it sleeps, since waking costs about as much.
@@ -16,6 +16,11 @@ const SPIN: Duration = Duration::from_micros(15);
 pub trait Progress: Send + Sync {
     /// Does what can be done without waiting, and says whether there was anything.
     fn progress(&self) -> bool;
+
+    /// The same, for a reader that can take completions without their being queued.
+    fn progress_into(&self, _outlet: &mut Outlet<'_>) -> bool {
+        self.progress()
+    }
 
     /// Has `sleeper` watch whatever signals work here. False means that there is work already.
     fn arm(&self, sleeper: &Arc<Sleeper>) -> bool;
@@ -72,10 +77,15 @@ impl Drivers {
     /// what it came for.
     #[inline(always)]
     pub fn progress(&self, satisfied: impl FnOnce() -> bool) {
+        self.progress_into(&mut Outlet::none(), satisfied);
+    }
+
+    #[inline(always)]
+    pub fn progress_into(&self, outlet: &mut Outlet<'_>, satisfied: impl FnOnce() -> bool) {
         if let Some(mut list) = self.list.try_lock() {
             let mut busy = false;
             for driver in &list.drivers {
-                busy |= driver.progress();
+                busy |= driver.progress_into(outlet);
             }
             if list.idle.should_yield(busy || satisfied()) {
                 drop(list);
@@ -96,6 +106,7 @@ impl Drivers {
         }
     }
 
+    #[inline(always)]
     pub fn check_process(&self) -> Result {
         if self.generation.is_current() { Ok(()) } else { Err(Error::Inherited) }
     }

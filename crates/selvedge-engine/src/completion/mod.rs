@@ -3,6 +3,7 @@
 mod counter;
 mod drivers;
 mod idle;
+mod outlet;
 mod queue;
 mod sleeper;
 
@@ -11,6 +12,7 @@ use std::sync::Arc;
 pub use counter::Counter;
 pub(crate) use counter::run_due_actions;
 pub use drivers::{Attachment, Progress};
+pub use outlet::Outlet;
 pub use queue::CompletionQueue;
 use selvedge_protocol::Name;
 pub use sleeper::Sleeper;

@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::Duration;
 
+use selvedge_memory::Target;
 use selvedge_process::Lock;
 
 use super::drivers::Drivers;
-use super::{Attachment, Completion, Failure, Progress};
+use super::{Attachment, Completion, Failure, Outlet, Progress};
 use crate::{Error, Result};
 
 /// Stands in the queue for the next failure. No real completion has every flag.
@@ -31,8 +32,36 @@ pub struct CompletionQueue {
 
 #[derive(Default)]
 struct Entries {
-    completions: VecDeque<Completion>,
+    completions: Vec<Completion>,
+    /// How many of them have been read.
+    head: usize,
     failures: VecDeque<Failure>,
+}
+
+impl Entries {
+    #[inline(always)]
+    fn unread(&self) -> &[Completion] {
+        self.completions.get(self.head..).unwrap_or_default()
+    }
+
+    /// Passes `count` entries, and returns how many are left.
+    #[inline(always)]
+    fn pass(&mut self, count: usize) -> usize {
+        self.head += count;
+        if self.head == self.completions.len() && self.head < KEPT {
+            self.completions.clear();
+            self.head = 0;
+        } else if self.head >= 1024.max(self.completions.len() / 2) {
+            self.compact();
+        }
+        self.unread().len()
+    }
+
+    #[cold]
+    fn compact(&mut self) {
+        self.completions.drain(..std::mem::take(&mut self.head));
+        self.completions.shrink_to(KEPT.max(4 * self.completions.len()));
+    }
 }
 
 impl CompletionQueue {
@@ -60,8 +89,8 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn push(&self, completion: Completion) {
         if let Ok(mut entries) = self.entries.lock() {
-            entries.completions.push_back(completion);
-            self.len.store(entries.completions.len(), Relaxed);
+            entries.completions.push(completion);
+            self.len.store(entries.completions.len() - entries.head, Relaxed);
             self.drivers.wake();
         }
     }
@@ -70,8 +99,8 @@ impl CompletionQueue {
     pub fn push_failure(&self, failure: Failure) {
         if let Ok(mut entries) = self.entries.lock() {
             entries.failures.push_back(failure);
-            entries.completions.push_back(Completion::new(0, FAILED));
-            self.len.store(entries.completions.len(), Relaxed);
+            entries.completions.push(Completion::new(0, FAILED));
+            self.len.store(entries.completions.len() - entries.head, Relaxed);
             self.drivers.wake();
         }
     }
@@ -109,37 +138,51 @@ impl CompletionQueue {
     /// With none, it gives [`Error::Again`], or [`Error::Available`] if a failure comes next.
     #[inline(always)]
     pub fn read(&self, most: usize, take: impl FnMut(usize, &Completion)) -> Result<usize> {
-        let skipped = self.skipped.load(Relaxed);
-        if self.len() > most && most > 0 && skipped < 8 {
-            self.skipped.store(skipped + 1, Relaxed);
-        } else {
-            self.skipped.store(0, Relaxed);
+        if !self.can_skip_progress(most) {
             self.progress();
-            if self.is_empty() {
-                self.drivers.check_process()?;
-                return Err(Error::Again);
-            }
         }
         self.take(most, take)
+    }
+
+    /// [`CompletionQueue::read`], into an array of entries as [`Outlet`] describes them.
+    #[inline(always)]
+    pub fn read_into(&self, room: Target<'_>, entry_size: usize) -> Result<usize> {
+        let (mut outlet, most) = (Outlet::new(self, room, entry_size), room.len() / entry_size);
+        if !self.can_skip_progress(most) {
+            self.drivers.progress_into(&mut outlet, || !self.is_empty());
+            if outlet.room() < room.len() {
+                return Ok((room.len() - outlet.room()) / entry_size);
+            }
+        }
+        self.take(most, |_, completion| outlet.put(*completion))
+    }
+
+    /// A reader that is behind gains nothing from progress, but must not put it off for ever.
+    #[inline(always)]
+    fn can_skip_progress(&self, most: usize) -> bool {
+        if self.len() <= most || most == 0 {
+            return false;
+        }
+        let skipped = self.skipped.load(Relaxed) + 1;
+        self.skipped.store(skipped % 8, Relaxed);
+        skipped < 8
     }
 
     /// [`CompletionQueue::read`], with no progress made.
     #[inline(always)]
     pub fn take(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> Result<usize> {
-        let completions = &mut self.entries.lock()?.completions;
+        if self.is_empty() {
+            self.drivers.check_process()?;
+            return Err(Error::Again);
+        }
+        let entries = &mut *self.entries.lock()?;
         let mut count = 0;
-        while let Some(next) =
-            completions.front().filter(|next| count < most && next.flags != FAILED)
-        {
+        for next in entries.unread().iter().take(most).take_while(|next| next.flags != FAILED) {
             take(count, next);
-            completions.pop_front();
             count += 1;
         }
-        self.len.store(completions.len(), Relaxed);
-        if completions.capacity() > KEPT && completions.is_empty() {
-            completions.shrink_to(KEPT);
-        }
-        match completions.front() {
+        self.len.store(entries.pass(count), Relaxed);
+        match entries.unread().first() {
             _ if count > 0 => Ok(count),
             Some(next) if next.flags == FAILED => Err(Error::Available),
             Some(_) => Ok(0),
@@ -150,9 +193,8 @@ impl CompletionQueue {
     /// Takes the failure that comes next, if one does.
     pub fn read_failure(&self) -> Result<Failure> {
         let entries = &mut *self.entries.lock()?;
-        entries.completions.front().filter(|next| next.flags == FAILED).ok_or(Error::Again)?;
-        entries.completions.pop_front();
-        self.len.store(entries.completions.len(), Relaxed);
+        entries.unread().first().filter(|next| next.flags == FAILED).ok_or(Error::Again)?;
+        self.len.store(entries.pass(1), Relaxed);
         entries.failures.pop_front().ok_or(Error::Again)
     }
 
@@ -160,7 +202,7 @@ impl CompletionQueue {
     fn holds(&self, count: usize) -> bool {
         self.len() >= count
             || self.entries.lock().map_or(true, |entries| {
-                entries.completions.len() >= count || !entries.failures.is_empty()
+                entries.unread().len() >= count || !entries.failures.is_empty()
             })
     }
 

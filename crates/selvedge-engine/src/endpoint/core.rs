@@ -13,7 +13,7 @@ use crate::completion::run_due_actions;
 use crate::receive::{Holder, Matched};
 use crate::region::Revoke;
 use crate::worker::Worker;
-use crate::{Error, Progress, Result, Sleeper};
+use crate::{Error, Outlet, Progress, Result, Sleeper};
 
 pub(super) struct Core<T> {
     /// The service thread has news for whoever holds the lock.
@@ -34,6 +34,17 @@ impl<T: Transport> Core<T> {
         Ok(result)
     }
 
+    /// Runs a short cut, if this thread can have the worker at no cost.
+    #[inline(always)]
+    pub fn briefly(&self, work: impl FnOnce(&mut Worker<T>) -> bool) -> bool {
+        let Some(mut guard) = self.worker.enter_if_favoured() else { return false };
+        let Some(worker) = &mut *guard else { return false };
+        let done = work(worker);
+        drop(guard);
+        run_due_actions();
+        done
+    }
+
     pub fn close(&self) {
         if let Ok(mut worker) = self.worker.lock() {
             worker.iter_mut().for_each(Worker::close);
@@ -45,13 +56,17 @@ impl<T: Transport> Core<T> {
 
 impl<T: Transport + Send> Progress for Core<T> {
     fn progress(&self) -> bool {
+        self.progress_into(&mut Outlet::none())
+    }
+
+    fn progress_into(&self, outlet: &mut Outlet<'_>) -> bool {
         let Ok(mut worker) = self.worker.lock() else { return false };
         let Some(worker) = worker.as_mut() else { return false };
         if self.stirred.load(Relaxed) {
             self.stirred.store(false, Relaxed);
             worker.transport.stir();
         }
-        worker.progress()
+        worker.progress(outlet)
     }
 
     fn arm(&self, sleeper: &Arc<Sleeper>) -> bool {

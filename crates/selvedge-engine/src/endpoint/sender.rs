@@ -8,7 +8,8 @@ use selvedge_transport::{Network, Transport};
 use super::core::Core;
 use crate::worker::Payload;
 use crate::{
-    Address, Atomic, Attachment, Endpoint, Error, INJECT_SIZE, Result, Rma, Send, Sinks, flags,
+    Address, Atomic, Attachment, Endpoint, Error, INJECT_SIZE, Result, Rma, Send, Sinks, Word,
+    flags,
 };
 
 /// Starts operations on an endpoint, and has them reported to its own sinks.
@@ -27,6 +28,31 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
         let attachments = sinks.attach(&endpoint.driver())?;
         let key = endpoint.core.with(|worker| worker.senders.insert(sinks))? as u32;
         Ok(Self { core: endpoint.core.clone(), key, attachments })
+    }
+
+    /// Sends and completes a short message if that can be done at once, and otherwise returns false. The
+    /// arguments are those of a [`Send`].
+    #[inline(always)]
+    pub fn try_send(
+        &self,
+        bytes: Source<'_>,
+        label: (Address, u64, u64),
+        context: usize,
+        flags: u64,
+    ) -> bool {
+        self.core.briefly(
+            #[inline(always)]
+            |worker| worker.send_short(self.key, bytes, label, context, flags),
+        )
+    }
+
+    /// Starts a one-word request if that can be done at once, and otherwise returns false.
+    #[inline(always)]
+    pub fn try_word(&self, word: &Word<'_>) -> bool {
+        self.core.briefly(
+            #[inline(always)]
+            |worker| worker.start_word(self.key, word),
+        )
     }
 
     /// Sends a copy of `bytes`, with no completion. It heeds `TAGGED` and `REMOTE_CQ_DATA`.

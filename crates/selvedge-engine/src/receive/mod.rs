@@ -9,12 +9,13 @@ mod state;
 use std::sync::Arc;
 
 pub(crate) use matched::{Envelope, Matched};
+use selvedge_memory::Run;
 use selvedge_process::Lock;
 use selvedge_protocol::matching::{Label, Pattern};
-pub(crate) use state::{Body, Member, Message, State, Waiting};
+pub(crate) use state::{Body, Entry, Member, Message, State, Waiting};
 
 use crate::completion::run_due_actions;
-use crate::{Completion, Error, Failure, Receive, Result, Sinks, flags};
+use crate::{ANY, Address, Completion, Error, Failure, Receive, Result, Sinks, flags};
 
 /// An endpoint that holds messages for a receiver.
 pub(crate) trait Holder: Send + Sync {
@@ -46,19 +47,42 @@ impl Receiver {
         Ok(self.state.lock()?.min_multi_receive)
     }
 
+    /// Posts a receive if that takes nothing but adding it to the queue, and otherwise returns false. The
+    /// arguments are those of a [`Receive`].
+    #[inline(always)]
+    pub fn try_post(
+        &self,
+        run: Run,
+        (from, tag, ignore): (Address, u64, u64),
+        context: usize,
+        flags: u64,
+    ) -> bool {
+        const SPECIAL: u64 = flags::MULTI_RECV | flags::PEEK | flags::CLAIM | flags::DISCARD;
+        let Some(mut state) = self.state.enter_if_favoured() else { return false };
+        let source = if from == ANY { None } else { state.known_source(from) };
+        if flags & SPECIAL != 0 || state.is_shut || source.is_none() != (from == ANY) {
+            return false;
+        }
+        let tagged = flags & flags::TAGGED != 0;
+        let queues = state.queues(tagged);
+        if !queues.unexpected.is_empty() || !queues.posted.has_room() {
+            return false;
+        }
+        let (tag, ignore) = if tagged { (tag, ignore) } else { (0, 0) };
+        let entry = Entry::Plain { run, context, completes: flags & flags::COMPLETION != 0 };
+        queues.posted.push(Pattern { source, tag, ignore }, entry);
+        true
+    }
+
     /// Posts a receive, or with `PEEK` or `CLAIM` looks for a message that has already come.
     #[inline(always)]
     pub fn post(&self, receive: &Receive) -> Result {
-        const SPECIAL: u64 = flags::MULTI_RECV | flags::PEEK | flags::CLAIM | flags::DISCARD;
-        let mut state = self.state.lock()?;
-        let pattern = state.pattern(receive)?;
-        let is_plain = receive.flags & SPECIAL == 0 && !state.is_shut;
-        let queues = state.queues(receive.flags & flags::TAGGED != 0);
-        if is_plain && queues.unexpected.is_empty() {
-            queues.posted.push(pattern, Waiting::new(receive, None));
+        let &Receive { ref buffer, from, tag, ignore, context, flags } = receive;
+        if Run::of(buffer)
+            .is_some_and(|run| self.try_post(run, (from, tag, ignore), context, flags))
+        {
             return Ok(());
         }
-        drop(state);
         self.post_reporting(*receive, None)
     }
 
@@ -79,6 +103,7 @@ impl Receiver {
     fn seek_or_wait(&self, receive: &Receive, sinks: Option<Arc<Sinks>>) -> Result {
         let mut state = self.state.lock()?;
         let (pattern, tagged) = (state.pattern(receive)?, receive.flags & flags::TAGGED != 0);
+        state.make_room_to_post(tagged)?;
         let mut waiting = Waiting::new(receive, sinks);
         if receive.flags & flags::MULTI_RECV != 0 {
             waiting.share = Some(state.open_share());
@@ -101,7 +126,7 @@ impl Receiver {
         if state.is_shut && waiting.share.is_none() {
             return Err(Error::NotConnected);
         }
-        state.queues(tagged).posted.push(pattern, waiting);
+        state.add_posted(tagged, pattern, waiting);
         Ok(())
     }
 

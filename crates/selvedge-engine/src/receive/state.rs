@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
-use selvedge_memory::Buffer;
+use selvedge_memory::{Buffer, Run};
 use selvedge_protocol::credit::{BYTE_BUDGET, FREE_BYTES, MESSAGE_CEILING};
 use selvedge_protocol::matching::{Label, Pattern, Posted, Slot, Unexpected};
 use selvedge_protocol::{Fingerprint, Name};
@@ -12,12 +12,21 @@ use slab::Slab;
 use super::matched::kind_of;
 use super::{Envelope, Holder, Matched};
 use crate::address::Memo;
-use crate::bytes::{Bytes, Spares};
+use crate::bytes::{Bytes, NO_MEMORY, Spares, can_grow};
 use crate::{
     ANY, Address, AddressVector, Completion, Error, Failure, Receive, Result, Sinks, flags,
 };
 
-/// A posted receive.
+/// A posted receive, as the matcher holds it.
+#[derive(Clone, Copy)]
+pub(crate) enum Entry {
+    /// One run of memory for one message.
+    Plain { run: Run, context: usize, completes: bool },
+    /// Its key among the receiver's other receives.
+    Other(u32),
+}
+
+/// Any receive.
 pub(crate) struct Waiting {
     /// For a multi-receive, what is left of it.
     pub buffer: Buffer,
@@ -97,7 +106,7 @@ struct Share {
 
 #[derive(Default)]
 pub(crate) struct Queues {
-    pub posted: Posted<Waiting>,
+    pub posted: Posted<Entry>,
     pub unexpected: Unexpected<Message>,
 }
 
@@ -109,6 +118,7 @@ pub(crate) struct State {
     pub addresses: Option<Arc<AddressVector>>,
     fingerprints: Memo<Fingerprint>,
     pub claimed: HashMap<usize, (Label, Message)>,
+    others: Slab<Waiting>,
     shares: Slab<Share>,
     pub members: Slab<Member>,
     own_sinks: Sinks,
@@ -146,13 +156,17 @@ impl State {
         let claim = receive.flags & (flags::PEEK | flags::CLAIM) == flags::CLAIM;
         let mut source = None;
         if receive.from != ANY && !claim {
-            let version = self.addresses.as_ref().map(|vector| vector.version());
-            let known = version.and_then(|version| self.fingerprints.get(receive.from, version));
+            let known = self.known_source(receive.from);
             source = Some(known.map_or_else(|| self.look_up(receive.from), Ok)?);
         }
         let tagged = receive.flags & flags::TAGGED != 0;
         let (tag, ignore) = if tagged { (receive.tag, receive.ignore) } else { (0, 0) };
         Ok(Pattern { source, tag, ignore })
+    }
+
+    #[inline(always)]
+    pub fn known_source(&self, from: Address) -> Option<Fingerprint> {
+        self.fingerprints.get(from, self.addresses.as_ref()?.version())
     }
 
     #[cold]
@@ -178,12 +192,46 @@ impl State {
 
     /// Matches a message with the receive in `slot`, which is taken out if that uses it up.
     pub fn take_posted(&mut self, slot: Slot, envelope: Envelope) -> Option<Matched> {
-        let posted = &mut self.queues[usize::from(envelope.is_tagged())].posted;
-        let (matched, has_room) = carve(&mut self.shares, posted.get_mut(slot)?, envelope);
-        if !has_room {
-            posted.remove(slot);
+        let tagged = envelope.is_tagged();
+        if let Entry::Other(key) = *self.queues(tagged).posted.get(slot)? {
+            let (matched, has_room) =
+                carve(&mut self.shares, &mut self.others[key as usize], envelope);
+            if !has_room {
+                self.withdraw(tagged, slot);
+            }
+            return Some(matched);
         }
-        Some(matched)
+        let Waiting { buffer, context, flags, .. } = self.withdraw(tagged, slot)?;
+        Some(Matched { buffer, envelope, context, flags, share: None, sinks: None })
+    }
+
+    /// Adds a receive behind the others. The matcher must have room for it.
+    pub fn add_posted(&mut self, tagged: bool, pattern: Pattern, waiting: Waiting) {
+        let entry = match (Run::of(&waiting.buffer), &waiting) {
+            (Some(run), &Waiting { context, flags, share: None, sinks: None, .. }) => {
+                Entry::Plain { run, context, completes: flags & flags::COMPLETION != 0 }
+            }
+            _ => Entry::Other(self.others.insert(waiting) as u32),
+        };
+        self.queues(tagged).posted.push(pattern, entry);
+    }
+
+    /// Gets the memory for one more receive.
+    #[inline]
+    pub fn make_room_to_post(&mut self, tagged: bool) -> Result {
+        let has_room = self.queues(tagged).posted.make_room() && can_grow(&self.others);
+        has_room.then_some(()).ok_or(NO_MEMORY)
+    }
+
+    #[inline]
+    fn withdraw(&mut self, tagged: bool, slot: Slot) -> Option<Waiting> {
+        Some(match self.queues(tagged).posted.remove(slot)? {
+            Entry::Plain { run, context, completes } => {
+                let flags = u64::from(completes) * flags::COMPLETION;
+                Waiting { buffer: run.into(), context, flags, share: None, sinks: None }
+            }
+            Entry::Other(key) => self.others.remove(key as usize),
+        })
     }
 
     pub fn add_unexpected(&mut self, label: Label, message: Message) {
@@ -306,9 +354,15 @@ impl State {
     /// Cancels the oldest receive that has `context`, or with none the oldest of all.
     pub fn cancel(&mut self, context: Option<usize>) -> bool {
         let found = [true, false].into_iter().find_map(|tagged| {
-            let posted = &mut self.queues(tagged).posted;
-            let (slot, _) = posted.iter().find(|(_, w)| context.is_none_or(|c| c == w.context))?;
-            Some((kind_of(tagged), posted.remove(slot)?))
+            let context_of = |entry: &Entry| match *entry {
+                Entry::Plain { context, .. } => context,
+                Entry::Other(key) => self.others[key as usize].context,
+            };
+            let mut posted = self.queues[usize::from(tagged)].posted.iter();
+            let (slot, _) =
+                posted.find(|(_, entry)| context.is_none_or(|c| c == context_of(entry)))?;
+            drop(posted);
+            Some((kind_of(tagged), self.withdraw(tagged, slot)?))
         });
         let Some((kind, waiting)) = found else { return false };
         let completion = Completion::new(waiting.context, kind | waiting.flags & flags::MULTI_RECV);

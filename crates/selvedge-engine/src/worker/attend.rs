@@ -4,11 +4,11 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use selvedge_process::service::{Client, TICK};
-use selvedge_transport::{LinkId, Transport};
+use selvedge_transport::{Glance, LinkId, Transport};
 
 use super::Worker;
 use super::request::Stage;
-use crate::{AddressVector, Error, Result, Sleeper};
+use crate::{AddressVector, Error, Outlet, Result, Sleeper};
 
 /// How long a close waits for peers that take nothing of what was injected.
 const LINGER: Duration = Duration::from_secs(10);
@@ -61,19 +61,23 @@ impl<T: Transport> Worker<T> {
 
     /// Progress on the program's own thread.
     #[inline(always)]
-    pub fn progress(&mut self) -> bool {
+    pub fn progress(&mut self, outlet: &mut Outlet<'_>) -> bool {
         self.attention.polled = true;
-        let moved = self.advance();
+        let moved = match self.transport.glance() {
+            Glance::Unsure => self.advance(outlet),
+            _ if self.is_behind() => self.advance(outlet),
+            Glance::Quiet => return false,
+            Glance::Ready(link) => self.advance_link(link, outlet),
+        };
         if self.attention.armed {
             self.keep_promises();
         }
         moved
     }
 
-    /// Progress that takes a call, for paths that should stay small.
-    #[inline(never)]
+    /// Progress for nobody in particular.
     pub(super) fn step(&mut self) -> bool {
-        self.advance()
+        self.advance(&mut Outlet::none())
     }
 
     #[cold]
@@ -108,7 +112,7 @@ impl<T: Transport> Worker<T> {
             self.attention.sleepers.push(sleeper.clone());
         }
         self.attention.armed = true;
-        watched && self.attention.may_sleep && self.transport.arm()
+        watched && self.attention.may_sleep && self.hungry.is_empty() && self.transport.arm()
     }
 
     pub fn forget(&mut self, sleeper: &Arc<Sleeper>) {
@@ -138,8 +142,7 @@ impl<T: Transport> Worker<T> {
         self.attention.interval = Some(TICK);
         self.transport.stir();
         let moved = self.step();
-        let waiting =
-            !self.backlog.is_empty() || !self.starved.is_empty() && self.options.auto_progress;
+        let waiting = !self.backlog.is_empty() || self.is_behind() && self.options.auto_progress;
         let longer = before.map_or(TICK, |before| (2 * before).min(SELDOM));
         let mut again = match moved && !attended {
             true => Some(SOON),

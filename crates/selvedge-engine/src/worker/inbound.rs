@@ -7,7 +7,7 @@ use selvedge_transport::{Fault, LinkId, Offer, Transport};
 use super::Worker;
 use crate::bytes::Bytes;
 use crate::staging::{self, Taken};
-use crate::{Error, MAX_ATOMIC_BYTES, Result, flags};
+use crate::{Error, MAX_ATOMIC_BYTES, Outlet, Result, flags};
 
 /// Room for the longest prefix, and for bytes that are being thrown away.
 pub(super) const SCRATCH: usize = 16 << 10;
@@ -15,6 +15,8 @@ pub(super) const SCRATCH: usize = 16 << 10;
 /// Where a link is in its stream of frames.
 pub(super) enum Cursor {
     Between,
+    /// A message that has been counted, and has no place yet.
+    Message(Header),
     /// Collecting the part of a payload that says what to do with the rest.
     Prefix {
         header: Header,
@@ -78,20 +80,64 @@ pub(super) fn read_into(
 impl<T: Transport> Worker<T> {
     /// Handles everything that a link gives. An error is the end of the link.
     #[inline(always)]
-    pub(super) fn drain(&mut self, id: LinkId) -> Result<(), Fault> {
+    pub(super) fn drain(&mut self, id: LinkId, outlet: &mut Outlet<'_>) -> Result<(), Fault> {
         let Some(link) = self.links.get(id as usize).filter(|link| link.up) else { return Ok(()) };
         let mut between = matches!(link.cursor, Cursor::Between) || self.resume(id)?;
-        while between && let Some(header) = self.transport.header(id) {
+        // Short cuts are tried for as long as they work.
+        let (mut nobody, mut skims) = (Outlet::none(), true);
+        while between {
+            if skims {
+                skims = !outlet.is_full() && self.skim(id, outlet);
+                skims |= outlet.is_full() && self.skim(id, &mut nobody);
+            }
+            let Some(header) = self.transport.header(id) else { break };
             between = if header.kind == kind::MESSAGE {
                 self.hear_message(id, &header)?
             } else {
                 self.hear(id, header)?
             };
         }
-        if self.links[id as usize].account.is_due() {
-            self.grant_credit(id);
-        }
+        self.settle_account(id);
         Ok(())
+    }
+
+    #[inline(never)]
+    pub(super) fn skim(&mut self, link: LinkId, outlet: &mut Outlet<'_>) -> bool {
+        self.skim_short(link, outlet)
+            || self.skim_words(link, outlet)
+            || self.skim_messages(link, outlet)
+    }
+
+    #[inline(always)]
+    pub(super) fn settle_account(&mut self, link: LinkId) {
+        if self.links[link as usize].account.is_due() {
+            self.grant_credit(link);
+        }
+    }
+
+    /// Stops reading a link until there is memory for its next frame. Its sender soon stops too.
+    #[cold]
+    pub(super) fn go_hungry(&mut self, link: LinkId, cursor: Cursor) -> Result<bool, Fault> {
+        self.statistics.note_shortage();
+        self.links[link as usize].cursor = cursor;
+        if !self.hungry.contains(&link) {
+            self.hungry.push(link);
+        }
+        Ok(false)
+    }
+
+    pub(super) fn retry_hungry(&mut self) {
+        for _ in 0..self.hungry.len() {
+            let link = self.hungry.remove(0);
+            match self.drain(link, &mut Outlet::none()) {
+                Ok(()) => self.transport.finish(link, &mut self.events),
+                Err(fault) => self.abandon(link, fault),
+            }
+        }
+        // Nothing will say when there is memory again, and those who wait for it must not spin.
+        if !self.hungry.is_empty() {
+            std::thread::sleep(std::time::Duration::from_micros(100));
+        }
     }
 
     /// Starts on any frame but a message, and says whether it is all done with.
@@ -136,6 +182,7 @@ impl<T: Transport> Worker<T> {
     fn resume(&mut self, link: LinkId) -> Result<bool, Fault> {
         match std::mem::replace(&mut self.links[link as usize].cursor, Cursor::Between) {
             Cursor::Between => Ok(true),
+            Cursor::Message(header) => self.place_message(link, header),
             Cursor::Prefix { header, bytes, have } => self.fill_prefix(link, header, bytes, have),
             Cursor::Arrival { token, left } => Ok(self.fill_arrival(link, token, left)),
             Cursor::Reply { token, left, last } => Ok(self.fill_reply(link, token, left, last)),
@@ -154,6 +201,9 @@ impl<T: Transport> Worker<T> {
         if have < bytes.len() {
             self.links[link as usize].cursor = Cursor::Prefix { header, bytes, have };
             return Ok(false);
+        }
+        if header.kind == kind::ANNOUNCE && !self.has_memory_for(&header) {
+            return self.go_hungry(link, Cursor::Prefix { header, bytes, have });
         }
         let done = match header.kind {
             kind::ANNOUNCE => self.hear_announcement(link, &header, &bytes).map(|()| true),

@@ -10,7 +10,7 @@ use super::Worker;
 use super::inbound::Cursor;
 use super::outbound::Parcel;
 use super::statistics::Counts;
-use crate::{Address, Error, Result};
+use crate::{Address, AddressVector, Error, Result};
 
 /// Hears that a connected endpoint's link is up, and later why it went down. It is called with the
 /// endpoint locked.
@@ -35,6 +35,8 @@ pub(super) struct Link {
     pub account: Account,
     /// The peer as the matcher knows it.
     pub source: Fingerprint,
+    /// What completions call it, as of one version of the address vector.
+    address: Option<(u32, Address)>,
     pub counts: Counts,
     pub cursor: Cursor,
     /// Frames that are ready to go. Only the first can be partly sent.
@@ -56,6 +58,15 @@ pub(super) struct Link {
 }
 
 impl Link {
+    #[inline]
+    pub fn known_as(&mut self, vector: &AddressVector) -> Option<Address> {
+        let version = vector.version();
+        if self.address.is_none_or(|(stamp, _)| stamp != version) {
+            self.address = vector.source_of(self.source).map(|address| (version, address));
+        }
+        self.address.map(|(_, address)| address)
+    }
+
     fn new(name: Option<Name>) -> Self {
         Self {
             clear: false,
@@ -64,6 +75,7 @@ impl Link {
             allowance: Allowance::default(),
             account: Account::default(),
             source: name.as_ref().map_or(Fingerprint::MIN, Name::fingerprint),
+            address: None,
             counts: Counts::default(),
             cursor: Cursor::Between,
             parcels: VecDeque::new(),
@@ -189,6 +201,7 @@ impl<T: Transport> Worker<T> {
         let link = std::mem::replace(link, Link::new(None));
         self.backlog.retain(|&other| other != id);
         self.starved.retain(|&other| other != id);
+        self.hungry.retain(|&other| other != id);
         self.window_pool += link.account.borrowed();
         self.statistics.add(link.traits.name, &link.counts);
         self.reroutings = self.reroutings.wrapping_add(1);

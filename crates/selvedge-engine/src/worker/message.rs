@@ -8,8 +8,10 @@ use selvedge_protocol::matching::Label;
 use selvedge_transport::{Fault, LinkId, Transport};
 
 use super::arrival::{Arrival, Goal, Stage};
+use super::inbound::Cursor;
 use super::outbound::Then;
 use super::{Context, Worker};
+use crate::bytes::{NO_MEMORY, can_grow};
 use crate::receive::{Body, Envelope, Member, Message};
 use crate::{CONTEXT_SHIFT, Error, Receiver, Result, Sinks};
 
@@ -24,52 +26,23 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Starts on a message that brings its bytes, and says whether it is all done with.
-    ///
-    /// The usual one goes straight from the link into a waiting receive, and leaves nothing behind.
-    #[inline(always)]
     pub(super) fn hear_message(&mut self, id: LinkId, header: &Header) -> Result<bool, Fault> {
         let link = &mut self.links[id as usize];
         if !link.account.admit(header.len) {
             return Err(Fault::Garbled);
         }
         link.counts.received += 1;
-        let (label, len) = (Label { source: link.source, tag: header.tag }, header.len as usize);
-        let envelope = Envelope { label, len, data: header.data, flags: header.flags };
-        'whole: {
-            let (matched, got) = if let Some(Some(context)) =
-                self.contexts.get(usize::from(header.context))
-                && !self.options.report_strangers
-                && let Ok(mut state) = context.receiver.state.lock()
-                && let posted = &mut state.queues(envelope.is_tagged()).posted
-                && let Some(slot) = posted.find(label)
-                && let Some(waiting) = posted.get_mut(slot)
-                && waiting.share.is_none() & waiting.sinks.is_none()
-                && let Some(target) = waiting.buffer.first_target(len)
-            {
-                let got = self.transport.read(id, target);
-                if got == len {
-                    let source = context.member.source_of(label.source);
-                    let mut completion = envelope.completion(waiting.context, source);
-                    completion.buf = waiting.buffer.address();
-                    context.member.sinks.succeed(completion, waiting.flags);
-                    posted.remove(slot);
-                    break 'whole;
-                }
-                (state.take_posted(slot, envelope).ok_or(Fault::Garbled)?, got)
-            } else {
-                return self.place_message(id, *header, envelope);
-            };
-            return Ok(self.go_on_with(id, *header, Goal::Receive(matched), got));
-        }
-        if header.has(flag::ACKNOWLEDGE) {
-            self.acknowledge(id, header.id);
-        }
-        Ok(true)
+        self.place_message(id, *header)
     }
 
-    #[inline(never)]
-    fn acknowledge(&mut self, link: LinkId, id: u32) {
-        self.answer(link, id, Status::Done, Then::Nothing);
+    /// Whether one more message could be kept, apart from its bytes.
+    pub(super) fn has_memory_for(&self, header: &Header) -> bool {
+        let state =
+            self.context(header.context).and_then(|context| context.receiver.state.lock().ok());
+        can_grow(&self.arrivals)
+            && state.is_none_or(|mut state| {
+                state.queues(header.has(flag::TAGGED)).unexpected.make_room()
+            })
     }
 
     fn arrival_of(
@@ -108,51 +81,58 @@ impl<T: Transport> Worker<T> {
         self.context(index).is_some()
     }
 
-    #[inline(never)]
-    fn place_message(
-        &mut self,
-        link: LinkId,
-        header: Header,
-        envelope: Envelope,
-    ) -> Result<bool, Fault> {
-        let mut got = 0;
+    pub(super) fn place_message(&mut self, link: LinkId, header: Header) -> Result<bool, Fault> {
+        let (len, mut got) = (header.len as usize, 0);
+        let label = Label { source: self.links[link as usize].source, tag: header.tag };
+        let envelope = Envelope { label, len, data: header.data, flags: header.flags };
+        let is_simple = !self.options.report_strangers;
         let goal = if self.has_room_for(header.context)
             && let Some(context) = &self.contexts[usize::from(header.context)]
             && let Ok(mut state) = context.receiver.state.lock()
         {
-            let slot = state.queues(envelope.is_tagged()).posted.find(envelope.label);
+            let slot = state.queues(envelope.is_tagged()).posted.find(label);
             if let Some(matched) = slot.and_then(|slot| state.take_posted(slot, envelope)) {
-                Some(Goal::Receive(matched))
-            } else {
-                let len = envelope.len;
-                let mut bytes = state.spares.take(len).map_err(Self::shortage)?;
-                got = self.transport.read(link, Target::from(&mut bytes[..]));
-                let (body, goal) = if got == len
-                    && !header.has(flag::ON_MATCH)
-                    && !self.options.report_strangers
-                {
-                    (Body::Whole(bytes), None)
+                let target = matched.buffer.first_target(len).filter(|_| is_simple);
+                got = target.map_or(0, |target| self.transport.read(link, target));
+                if target.is_some() && got == len {
+                    state.finish(Some(context.key), matched, Ok(None));
+                    Ok(None)
                 } else {
-                    let token = self.arrivals.vacant_key() as u32;
-                    (Body::Held { token, len, cost: len }, Some(Goal::Hold(bytes)))
-                };
-                let Envelope { label, data, flags, .. } = envelope;
-                state.add_unexpected(label, Message { data, member: context.key, flags, body });
-                if state.is_over_ceiling() {
-                    self.links[link as usize].account.withhold();
+                    Ok(Some(Goal::Receive(matched)))
                 }
-                goal
+            } else if can_grow(&self.arrivals)
+                && state.queues(envelope.is_tagged()).unexpected.make_room()
+            {
+                state.spares.take(len).map(|mut bytes| {
+                    got = self.transport.read(link, Target::from(&mut bytes[..]));
+                    let (body, goal) = if got == len && is_simple && !header.has(flag::ON_MATCH) {
+                        (Body::Whole(bytes), None)
+                    } else {
+                        let token = self.arrivals.vacant_key() as u32;
+                        (Body::Held { token, len, cost: len }, Some(Goal::Hold(bytes)))
+                    };
+                    let (data, flags) = (header.data, header.flags);
+                    state.add_unexpected(label, Message { data, member: context.key, flags, body });
+                    if state.is_over_ceiling() {
+                        self.links[link as usize].account.withhold();
+                    }
+                    goal
+                })
+            } else {
+                Err(NO_MEMORY)
             }
         } else {
-            Some(Goal::Discard(Status::Failed, Then::Nothing))
+            Ok(Some(Goal::Discard(Status::Failed, Then::Nothing)))
         };
-        let Some(goal) = goal else {
-            if header.has(flag::ACKNOWLEDGE) {
-                self.acknowledge(link, header.id);
+        match goal {
+            Err(_) => return self.go_hungry(link, Cursor::Message(header)),
+            Ok(Some(goal)) => return Ok(self.go_on_with(link, header, goal, got)),
+            Ok(None) if header.has(flag::ACKNOWLEDGE) => {
+                self.answer(link, header.id, Status::Done, Then::Nothing)
             }
-            return Ok(true);
-        };
-        Ok(self.go_on_with(link, header, goal, got))
+            Ok(None) => {}
+        }
+        Ok(true)
     }
 
     pub(super) fn hear_announcement(

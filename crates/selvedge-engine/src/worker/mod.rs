@@ -9,10 +9,12 @@
 //! | [`arrival`] | Bytes on their way to their place: a receive, a region or a holding buffer |
 //! | [`message`] | Matching messages as they come, and credits |
 //! | [`serve`] | Peers' reads, writes and atomics |
+//! | [`express`] | Short cuts past all of the above, for frames that are whole and plain |
 //! | [`attend`] | Sleeping, the service thread's visits, and closing |
 
 mod arrival;
 mod attend;
+mod express;
 mod inbound;
 mod link;
 mod message;
@@ -23,6 +25,7 @@ mod statistics;
 
 use std::sync::{Arc, Weak};
 
+pub use express::Word;
 use foldhash::HashMap;
 pub use link::Watcher;
 use selvedge_protocol::Fingerprint;
@@ -32,6 +35,7 @@ use slab::Slab;
 
 use crate::address::Memo;
 use crate::bytes::Spares;
+use crate::completion::Outlet;
 use crate::receive::{Holder, Member};
 use crate::region::{Exposed, Revoke};
 use crate::{AddressVector, Domain, Receiver, Sinks, flags};
@@ -100,6 +104,8 @@ pub(crate) struct Worker<T> {
     backlog: Vec<LinkId>,
     /// Links that are owed credit which cannot be given yet.
     starved: Vec<LinkId>,
+    /// Links whose next message there was no memory for.
+    hungry: Vec<LinkId>,
     /// Whether a context was over its budget, and over its ceiling, when they were last looked at.
     last_strain: (bool, bool),
     window_pool: usize,
@@ -138,6 +144,7 @@ impl<T: Transport> Worker<T> {
             arrivals: Slab::new(),
             backlog: Vec::new(),
             starved: Vec::new(),
+            hungry: Vec::with_capacity(16),
             last_strain: (false, false),
             window_pool: WINDOW_POOL,
             regions: HashMap::default(),
@@ -153,24 +160,48 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Does what can be done without waiting, and says whether anything moved.
-    #[inline(always)]
-    fn advance(&mut self) -> bool {
+    #[inline(never)]
+    fn advance(&mut self, outlet: &mut Outlet<'_>) -> bool {
         self.transport.poll(&mut self.events);
+        self.act(outlet)
+    }
+
+    /// Handles a link that a glance found ready, with no poll.
+    #[inline(always)]
+    fn advance_link(&mut self, link: LinkId, outlet: &mut Outlet<'_>) -> bool {
+        if self.skim(link, outlet) {
+            self.settle_account(link);
+            return true;
+        }
+        self.events.push_back(Event::Readable(link));
+        self.act(outlet)
+    }
+
+    #[inline(never)]
+    fn act(&mut self, outlet: &mut Outlet<'_>) -> bool {
         let mut moved = !self.events.is_empty();
         while let Some(event) = self.events.pop_front() {
             match event {
-                Event::Readable(link) => match self.drain(link) {
+                Event::Readable(link) => match self.drain(link, outlet) {
                     Ok(()) => self.transport.finish(link, &mut self.events),
                     Err(fault) => self.abandon(link, fault),
                 },
                 _ => self.handle(event),
             }
         }
-        if !(self.backlog.is_empty() && self.starved.is_empty()) {
+        if self.is_behind() {
             moved |= self.catch_up();
+            while let Some(event) = self.events.pop_front() {
+                self.handle(event);
+            }
         }
         self.transport.flush();
         moved
+    }
+
+    #[inline(always)]
+    fn is_behind(&self) -> bool {
+        self.backlog.len() | self.starved.len() | self.hungry.len() != 0
     }
 
     #[inline(never)]
@@ -186,6 +217,7 @@ impl<T: Transport> Worker<T> {
     #[inline(never)]
     fn catch_up(&mut self) -> bool {
         self.relieve_starved();
+        self.retry_hungry();
         self.pump_backlog()
     }
 

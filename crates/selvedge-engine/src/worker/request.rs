@@ -1,14 +1,14 @@
 //! Operations that we start, from acceptance to completion.
 
-use selvedge_memory::{Buffer, Source, Target};
-use selvedge_protocol::atomic::Operation;
+use selvedge_memory::{Buffer, Run, Source, Target};
+use selvedge_protocol::atomic::{Datatype, Operation};
 use selvedge_protocol::credit::Manner;
 use selvedge_protocol::frame::{Access, Header, Span, Status, flag, kind};
 use selvedge_transport::{Fault, LinkId, Transport};
 
-use super::Worker;
 use super::outbound::{Parcel, Then};
-use crate::bytes::Bytes;
+use super::{Word, Worker};
+use crate::bytes::{Bytes, NO_MEMORY, can_grow};
 use crate::{
     Address, Atomic, CONTEXT_SHIFT, Completion, Error, Failure, INJECT_SIZE, MAX_ATOMIC_BYTES,
     Result, Rma, flags,
@@ -16,7 +16,8 @@ use crate::{
 
 /// Requests that may wait for one link before more are refused.
 const MOST_QUEUED: usize = 4096;
-const LEVELS: u64 = flags::TRANSMIT_COMPLETE | flags::DELIVERY_COMPLETE | flags::MATCH_COMPLETE;
+pub(super) const LEVELS: u64 =
+    flags::TRANSMIT_COMPLETE | flags::DELIVERY_COMPLETE | flags::MATCH_COMPLETE;
 
 /// Among the flags that a request came with: see [`crate::Sender::cancel`].
 const CANCELLED: u64 = 1 << 62;
@@ -76,7 +77,7 @@ impl Request {
 }
 
 #[inline(always)]
-fn header_for(kind: u8, to: Address, tag: u64, data: u64, asked: u64) -> Header {
+pub(super) fn header_for(kind: u8, to: Address, tag: u64, data: u64, asked: u64) -> Header {
     let tagged = asked & flags::TAGGED != 0 && kind == kind::MESSAGE;
     let has_data = asked & flags::REMOTE_CQ_DATA != 0;
     Header {
@@ -91,13 +92,13 @@ fn header_for(kind: u8, to: Address, tag: u64, data: u64, asked: u64) -> Header 
 }
 
 #[inline(always)]
-fn send_kind(asked: u64) -> u64 {
+pub(super) fn send_kind(asked: u64) -> u64 {
     flags::SEND | if asked & flags::TAGGED != 0 { flags::TAGGED } else { flags::MSG }
 }
 
 impl<T: Transport> Worker<T> {
     /// The usual send leaves nothing behind: it goes straight out and is complete.
-    #[inline(always)]
+    #[inline(never)]
     pub fn send(
         &mut self,
         sender: u32,
@@ -123,6 +124,9 @@ impl<T: Transport> Worker<T> {
         {
             header.len = source.len() as u32;
             taken = self.transport.start(id, &header, &[source]);
+            if taken.is_none() && self.transport.await_room(id) {
+                taken = self.transport.start(id, &header, &[source]);
+            }
             if taken == Some(source.len()) {
                 link.allowance.messages -= 1;
                 link.allowance.spend(source.len());
@@ -148,6 +152,7 @@ impl<T: Transport> Worker<T> {
         taken: Option<usize>,
     ) -> Result {
         let id = self.route(to)?;
+        (taken.is_some() || can_grow(&self.requests)).then_some(()).ok_or(NO_MEMORY)?;
         let link = &self.links[id as usize];
         if link.allowance.messages == 0 || link.queued.len() >= MOST_QUEUED {
             return self.refuse();
@@ -223,7 +228,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline(always)]
-    fn request(link: LinkId, sender: u32, header: Header) -> Request {
+    pub(super) fn request(link: LinkId, sender: u32, header: Header) -> Request {
         Request {
             link,
             sender,
@@ -264,13 +269,41 @@ impl<T: Transport> Worker<T> {
             return Err(Error::Lengths);
         }
         let link = self.route(to)?;
+        can_grow(&self.requests).then_some(()).ok_or(NO_MEMORY)?;
         if self.links[link as usize].queued.len() >= MOST_QUEUED {
             self.refuse()?;
         }
         Ok(link)
     }
 
+    /// Tries the short cut, for a request that may be of one word.
+    #[inline(always)]
+    fn try_word(
+        &mut self,
+        sender: u32,
+        rma: &Rma<'_>,
+        update: Option<(Operation, Datatype)>,
+        result: Option<&Buffer>,
+    ) -> bool {
+        let &Rma { ref buffer, to, spans, context, flags, .. } = rma;
+        let (&[span @ Span { len: ..=8, .. }], Some(operand)) = (spans, buffer.as_source()) else {
+            return false;
+        };
+        let Some(result) = result.map_or(Some(None), |result| Run::of(result).map(Some)) else {
+            return false;
+        };
+        self.start_word(sender, &Word { update, operand, result, to, span, context, flags })
+    }
+
     pub fn read(&mut self, sender: u32, rma: &Rma<'_>) -> Result {
+        if self.try_word(
+            sender,
+            &Rma { buffer: Buffer::default(), ..*rma },
+            None,
+            Some(&rma.buffer),
+        ) {
+            return Ok(());
+        }
         let link = self.admit(rma.to, rma.spans, rma.buffer.len())?;
         let access = Access { spans: rma.spans.len() as u8, ..Access::default() };
         let header = header_for(kind::READ, rma.to, access.encode(), 0, 0);
@@ -288,6 +321,9 @@ impl<T: Transport> Worker<T> {
     }
 
     pub fn write(&mut self, sender: u32, rma: &Rma<'_>) -> Result {
+        if self.try_word(sender, rma, None, None) {
+            return Ok(());
+        }
         let injected = rma.flags & flags::INJECT != 0;
         if injected && rma.buffer.len() > INJECT_SIZE {
             return Err(Error::TooLong);
@@ -310,7 +346,12 @@ impl<T: Transport> Worker<T> {
     }
 
     pub fn atomic(&mut self, sender: u32, atomic: &Atomic<'_>) -> Result {
-        let &Atomic { operation, datatype, spans, result, .. } = atomic;
+        let &Atomic { operation, datatype, spans, ref result, to, data, context, flags, .. } =
+            atomic;
+        let as_write = Rma { buffer: atomic.operand, to, spans, data, context, flags };
+        if self.try_word(sender, &as_write, Some((operation, datatype)), result.as_ref()) {
+            return Ok(());
+        }
         let needs_result = operation == Operation::Read || operation.compares();
         if !operation.applies_to(datatype) || needs_result && result.is_none() {
             return Err(Error::Unsupported);

@@ -1,6 +1,7 @@
 //! Which way the traffic went.
 
 use std::io::Write;
+use std::time::Instant;
 
 use crate::Error;
 
@@ -20,12 +21,13 @@ pub(super) struct Counts {
 pub(super) struct Statistics {
     totals: Vec<(&'static str, Counts)>,
     silent_failures: u64,
+    shortage: Option<Instant>,
 }
 
 impl Statistics {
     pub fn new(transports: &[&'static str]) -> Self {
         let totals = transports.iter().map(|&name| (name, Counts::default())).collect();
-        Self { totals, silent_failures: 0 }
+        Self { totals, silent_failures: 0, shortage: None }
     }
 
     pub fn add(&mut self, transport: &str, counts: &Counts) {
@@ -48,6 +50,14 @@ impl Statistics {
                 "an injected operation has failed ({} so far): {error}",
                 self.silent_failures
             );
+        }
+    }
+
+    /// Logs at most once a minute.
+    pub fn note_shortage(&mut self) {
+        if self.shortage.is_none_or(|last| last.elapsed().as_secs() >= 60) {
+            self.shortage = Some(Instant::now());
+            log::warn!("out of memory for unexpected messages: their senders must wait");
         }
     }
 

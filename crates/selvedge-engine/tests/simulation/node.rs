@@ -38,7 +38,12 @@ impl Node {
 
     /// One round of progress, and every result that is waiting.
     pub fn poll(&self) -> Vec<(Completion, Option<Failure>)> {
-        let mut results = Vec::new();
+        let (mut results, mut entries) = (Vec::new(), [[0; 56]; 3]);
+        let count = self.queue.read_into(entries.as_flattened_mut().into(), 56).unwrap_or(0);
+        // SAFETY: an entry of that size is a whole completion.
+        let decode =
+            |entry: &[u8; 56]| unsafe { entry.as_ptr().cast::<Completion>().read_unaligned() };
+        results.extend(entries[..count].iter().map(|entry| (decode(entry), None)));
         loop {
             let read =
                 self.queue.read(usize::MAX, |_, completion| results.push((*completion, None)));

@@ -102,8 +102,9 @@ impl<T> Lock<T> {
         Guard { lock: self, inside, stays_on_thread: PhantomData }
     }
 
+    /// Takes the lock if this thread is favoured, which needs no call on the way in or out.
     #[inline(always)]
-    fn enter_if_favoured(&self) -> Option<Guard<'_, T>> {
+    pub fn enter_if_favoured(&self) -> Option<Guard<'_, T>> {
         let favoured = self.favoured.load(Relaxed);
         let inside = self.inside.get((favoured ^ self.this_thread()) as usize)?;
         if inside.load(Relaxed) {
@@ -119,7 +120,7 @@ impl<T> Lock<T> {
         Some(self.guard(Some(inside)))
     }
 
-    #[inline(never)]
+    #[cold]
     fn lock_mutex(&self) -> Result<(), Refused> {
         if !self.generation.is_current() {
             return Err(Refused::Inherited);
@@ -133,7 +134,7 @@ impl<T> Lock<T> {
         Ok(())
     }
 
-    #[inline(never)]
+    #[cold]
     fn try_mutex(&self) -> bool {
         let free = self.generation.is_current()
             && self.favoured_thread_inside().is_none()
@@ -173,7 +174,7 @@ impl<T> Lock<T> {
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn unlock_mutex(&self) {
         let me = self.holder.load(Relaxed);
         // SAFETY: this thread holds the mutex.

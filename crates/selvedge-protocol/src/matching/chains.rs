@@ -1,52 +1,102 @@
-//! A hash index over a list: for each key, its entries in order of arrival.
+//! A hash index over a list: for each bucket, its entries in order of arrival.
 
-use std::collections::hash_map::Entry;
-
-use foldhash::HashMap;
+use std::hash::BuildHasher;
 
 use super::list::NONE;
 use super::{Pattern, Slot};
 
-#[derive(Default)]
+#[derive(Clone, Copy)]
+struct Place {
+    bucket: u32,
+    older: Slot,
+    newer: Slot,
+}
+
 pub(super) struct Chains {
-    /// The oldest and the newest entry for each key.
-    ends: HashMap<Pattern, (Slot, Slot)>,
-    /// By slot, the older and the newer entry with the same key.
-    neighbours: Vec<(Slot, Slot)>,
+    /// The oldest and the newest entry of each bucket. There are at least as many as places.
+    buckets: Vec<(Slot, Slot)>,
+    /// By slot.
+    places: Vec<Place>,
+    /// Random and odd, so that a peer cannot pick tags that collide.
+    multiplier: u64,
+    shift: u32,
     /// Entries of the list with a lower serial than this are in the index.
     pub covers: u64,
 }
 
+impl Default for Chains {
+    fn default() -> Self {
+        let multiplier = foldhash::quality::RandomState::default().hash_one(0_u8) | 1;
+        Self { buckets: Vec::new(), places: Vec::new(), multiplier, shift: 63, covers: 0 }
+    }
+}
+
 impl Chains {
+    /// Makes room for slots below `slots`, which may empty the index. False if there is no memory.
+    pub fn fit(&mut self, slots: usize) -> bool {
+        if slots <= self.places.len() {
+            return true;
+        }
+        let slots = slots.next_power_of_two();
+        let fits = self.places.try_reserve_exact(slots - self.places.len()).is_ok()
+            && self.buckets.try_reserve_exact(2 * slots - self.buckets.len()).is_ok();
+        if fits {
+            self.places.resize(slots, Place { bucket: 0, older: NONE, newer: NONE });
+            self.buckets.resize(2 * slots, (NONE, NONE));
+            self.shift = 63 - slots.ilog2();
+            self.clear();
+        }
+        fits
+    }
+
+    pub fn clear(&mut self) {
+        self.buckets.fill((NONE, NONE));
+        self.covers = 0;
+    }
+
+    #[inline(always)]
+    fn bucket(&self, key: Pattern) -> usize {
+        let word = key.tag ^ key.source.map_or(0, Into::into) ^ key.ignore.rotate_left(29);
+        let mixed = word.wrapping_mul(self.multiplier);
+        ((mixed ^ mixed >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> self.shift) as usize
+    }
+
+    #[inline(always)]
     pub fn push(&mut self, key: Pattern, slot: Slot) {
-        if self.neighbours.len() <= slot as usize {
-            self.neighbours.resize(slot as usize + 1, (NONE, NONE));
-        }
-        let (_, newest) = self.ends.entry(key).or_insert((slot, NONE));
+        let bucket = self.bucket(key);
+        let (oldest, newest) = &mut self.buckets[bucket];
         let older = std::mem::replace(newest, slot);
-        self.neighbours[slot as usize] = (older, NONE);
-        if let Some((_, newer)) = self.neighbours.get_mut(older as usize) {
-            *newer = slot;
+        match self.places.get_mut(older as usize) {
+            Some(place) => place.newer = slot,
+            None => *oldest = slot,
+        }
+        self.places[slot as usize] = Place { bucket: bucket as u32, older, newer: NONE };
+    }
+
+    /// The oldest entry in `key`'s bucket that `is_wanted`.
+    #[inline(always)]
+    pub fn oldest(&self, key: Pattern, is_wanted: impl Fn(Slot) -> bool) -> Option<Slot> {
+        let mut slot = self.buckets.get(self.bucket(key))?.0;
+        loop {
+            let place = self.places.get(slot as usize)?;
+            if is_wanted(slot) {
+                return Some(slot);
+            }
+            slot = place.newer;
         }
     }
 
-    pub fn oldest(&self, key: &Pattern) -> Option<Slot> {
-        self.ends.get(key).map(|&(oldest, _)| oldest)
-    }
-
-    pub fn remove(&mut self, key: Pattern, slot: Slot) {
-        let Entry::Occupied(mut ends) = self.ends.entry(key) else { return };
-        let (older, newer) = self.neighbours[slot as usize];
-        match self.neighbours.get_mut(older as usize) {
-            Some(neighbours) => neighbours.1 = newer,
-            None => ends.get_mut().0 = newer,
+    #[inline(always)]
+    pub fn remove(&mut self, slot: Slot) {
+        let Place { bucket, older, newer } = self.places[slot as usize];
+        let (oldest, newest) = &mut self.buckets[bucket as usize];
+        match self.places.get_mut(older as usize) {
+            Some(place) => place.newer = newer,
+            None => *oldest = newer,
         }
-        match self.neighbours.get_mut(newer as usize) {
-            Some(neighbours) => neighbours.0 = older,
-            None => ends.get_mut().1 = older,
-        }
-        if ends.get().0 == NONE {
-            ends.remove();
+        match self.places.get_mut(newer as usize) {
+            Some(place) => place.older = older,
+            None => *newest = older,
         }
     }
 }

@@ -51,9 +51,22 @@ impl<T> List<T> {
         self.nodes.get(slot as usize)?.value.as_ref()
     }
 
+    /// Every slot is below this.
+    pub fn slots(&self) -> usize {
+        self.nodes.len()
+    }
+
     #[inline(always)]
-    pub fn get_mut(&mut self, slot: Slot) -> Option<&mut T> {
-        self.nodes.get_mut(slot as usize)?.value.as_mut()
+    pub fn has_room(&self) -> bool {
+        (self.free as usize) < self.nodes.len()
+    }
+
+    /// Doubles its memory if it must, or failing that takes a little more.
+    #[inline]
+    pub fn make_room(&mut self) -> bool {
+        self.has_room()
+            || self.nodes.try_reserve(1).is_ok()
+            || self.nodes.try_reserve_exact(64).is_ok()
     }
 
     #[inline(always)]
@@ -63,7 +76,7 @@ impl<T> List<T> {
 
     #[inline(always)]
     pub fn push(&mut self, value: T) -> Slot {
-        if self.free == NONE {
+        if !self.has_room() {
             self.grow();
         }
         let slot = self.free;
@@ -88,10 +101,11 @@ impl<T> List<T> {
         self.nodes.push(Node { value: None, serial: 0, older: NONE, newer: NONE });
     }
 
+    /// Also gives its serial.
     #[inline(always)]
-    pub fn remove(&mut self, slot: Slot) -> Option<T> {
+    pub fn remove(&mut self, slot: Slot) -> Option<(u64, T)> {
         let node = self.nodes.get_mut(slot as usize)?;
-        let value = node.value.take()?;
+        let value = (node.serial, node.value.take()?);
         let (older, newer) = (node.older, std::mem::replace(&mut node.newer, self.free));
         self.free = slot;
         match self.nodes.get_mut(older as usize) {
@@ -120,6 +134,9 @@ impl<T> List<T> {
     /// The entries numbered `serial` and up, oldest first.
     pub fn since(&self, serial: u64) -> impl Iterator<Item = (Slot, &T)> {
         let (mut first, mut slot) = (NONE, self.newest);
+        if self.serial(self.oldest) >= serial {
+            (first, slot) = (self.oldest, NONE);
+        }
         while let Some(node) = self.nodes.get(slot as usize).filter(|node| node.serial >= serial) {
             (first, slot) = (slot, node.older);
         }

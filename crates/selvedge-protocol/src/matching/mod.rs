@@ -30,7 +30,7 @@ pub struct Label {
 }
 
 /// What a receive accepts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {
     /// One sender, or any.
     pub source: Option<Fingerprint>,
@@ -55,11 +55,13 @@ impl Pattern {
             && self.source.is_none_or(|source| source == label.source)
     }
 
+    #[inline(always)]
     fn class(&self) -> Class {
         Class { directed: self.source.is_some(), ignore: self.ignore }
     }
 
     /// The same for all patterns that accept the same messages.
+    #[inline(always)]
     fn key(&self) -> Self {
         Self { tag: self.tag & !self.ignore, ..*self }
     }
@@ -67,6 +69,7 @@ impl Pattern {
 
 impl Class {
     /// The key of this class's patterns that accept `label`.
+    #[inline(always)]
     fn key(self, label: Label) -> Pattern {
         let source = self.directed.then_some(label.source);
         Pattern { source, tag: label.tag & !self.ignore, ignore: self.ignore }

@@ -8,17 +8,36 @@ use super::{Class, Label, Pattern, SCAN, Slot};
 pub struct Posted<T> {
     list: List<(Pattern, T)>,
     index: Chains,
-    /// The classes in the index, and how many entries each has.
-    classes: Vec<(Class, usize)>,
+    /// The classes in the index, and some that have left it.
+    classes: Vec<Class>,
+    /// With more classes than this, the index is built anew to be rid of those.
+    most_classes: usize,
 }
 
 impl<T> Default for Posted<T> {
     fn default() -> Self {
-        Self { list: List::default(), index: Chains::default(), classes: Vec::new() }
+        Self {
+            list: List::default(),
+            index: Chains::default(),
+            classes: Vec::new(),
+            most_classes: 4,
+        }
     }
 }
 
 impl<T> Posted<T> {
+    /// Whether [`Posted::push`] would need no memory.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.list.has_room()
+    }
+
+    /// Gets the memory for one more receive, if there is any.
+    #[inline]
+    pub fn make_room(&mut self) -> bool {
+        self.list.make_room()
+    }
+
     /// Adds a receive behind all the others.
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, receive: T) -> Slot {
@@ -28,55 +47,76 @@ impl<T> Posted<T> {
     /// The oldest receive that accepts `label`.
     #[inline(always)]
     pub fn find(&mut self, label: Label) -> Option<Slot> {
-        match self.list.oldest()? {
-            (slot, (pattern, _)) if pattern.accepts(label) => Some(slot),
+        let (slot, (pattern, _)) = self.list.oldest()?;
+        if pattern.accepts(label) {
+            return Some(slot);
+        }
+        let is_indexed = self.index.covers == self.list.next_serial();
+        match self.classes[..] {
+            [class] if is_indexed => self.oldest_of(class, label),
             _ => self.search(label),
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
+    fn oldest_of(&self, class: Class, label: Label) -> Option<Slot> {
+        // Whatever else in the bucket accepts the label is older, and so as good.
+        let accepts = |slot| self.list.get(slot).is_some_and(|(pattern, _)| pattern.accepts(label));
+        self.index.oldest(class.key(label), accepts)
+    }
+
+    #[cold]
     fn search(&mut self, label: Label) -> Option<Slot> {
-        if self.list.len() <= SCAN {
+        if self.list.len() <= SCAN || !self.index.fit(self.list.slots()) {
             return self.list.iter().find(|(_, (pattern, _))| pattern.accepts(label)).map(|e| e.0);
         }
+        let is_stale = self.classes.len() > self.most_classes;
+        if is_stale {
+            self.index.clear();
+        }
+        if self.list.oldest().is_some_and(|(slot, _)| self.list.serial(slot) >= self.index.covers) {
+            self.classes.clear();
+        }
+        let mut last = None;
         for (slot, (pattern, _)) in self.list.since(self.index.covers) {
             self.index.push(pattern.key(), slot);
-            match self.classes.iter_mut().find(|(class, _)| *class == pattern.class()) {
-                Some((_, count)) => *count += 1,
-                None => self.classes.push((pattern.class(), 1)),
+            if last.replace(pattern.class()) != Some(pattern.class())
+                && !self.classes.contains(&pattern.class())
+            {
+                self.classes.push(pattern.class());
             }
         }
         self.index.covers = self.list.next_serial();
-        let oldest =
-            self.classes.iter().filter_map(|(class, _)| self.index.oldest(&class.key(label)));
+        if is_stale {
+            self.most_classes = 2 * self.classes.len() + 2;
+        }
+        let oldest = self.classes.iter().filter_map(|&class| self.oldest_of(class, label));
         oldest.min_by_key(|&slot| self.list.serial(slot))
     }
 
     /// The receive in `slot`.
     #[inline(always)]
-    pub fn get_mut(&mut self, slot: Slot) -> Option<&mut T> {
-        self.list.get_mut(slot).map(|(_, receive)| receive)
+    pub fn get(&self, slot: Slot) -> Option<&T> {
+        self.list.get(slot).map(|(_, receive)| receive)
     }
 
     /// Takes out the receive in `slot`.
     #[inline(always)]
     pub fn remove(&mut self, slot: Slot) -> Option<T> {
-        if self.list.serial(slot) < self.index.covers {
-            self.unindex(slot);
+        let (serial, (_, receive)) = self.list.remove(slot)?;
+        if serial < self.index.covers {
+            self.index.remove(slot);
         }
-        self.list.remove(slot).map(|(_, receive)| receive)
+        Some(receive)
     }
 
-    #[inline(never)]
-    fn unindex(&mut self, slot: Slot) {
-        let Some((pattern, _)) = self.list.get(slot) else { return };
-        self.index.remove(pattern.key(), slot);
-        if let Some(at) = self.classes.iter().position(|(class, _)| *class == pattern.class()) {
-            self.classes[at].1 -= 1;
-            if self.classes[at].1 == 0 {
-                self.classes.swap_remove(at);
-            }
-        }
+    /// Takes out the oldest receive that accepts `label`, if `suits` makes something of it.
+    #[inline(always)]
+    pub fn take<R>(&mut self, label: Label, suits: impl Fn(&T) -> Option<R>) -> Option<R> {
+        let slot = self.find(label)?;
+        let taken = suits(self.get(slot)?)?;
+        self.remove(slot);
+        Some(taken)
     }
 
     /// Every receive, oldest first.

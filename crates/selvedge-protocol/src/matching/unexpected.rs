@@ -33,6 +33,12 @@ impl<T> Unexpected<T> {
         self.len() == 0
     }
 
+    /// Gets the memory for one more message, if there is any.
+    #[inline]
+    pub fn make_room(&mut self) -> bool {
+        self.list.make_room()
+    }
+
     /// Adds a message behind all the others.
     #[inline]
     pub fn push(&mut self, label: Label, message: T) -> Slot {
@@ -50,8 +56,9 @@ impl<T> Unexpected<T> {
 
     #[inline(never)]
     fn search(&mut self, pattern: &Pattern) -> Option<Slot> {
+        let scan = || self.list.iter().find(|(_, (label, _))| pattern.accepts(*label)).map(|e| e.0);
         if self.list.len() <= SCAN {
-            return self.list.iter().find(|(_, (label, _))| pattern.accepts(*label)).map(|e| e.0);
+            return scan();
         }
         match self.indexes.iter().position(|(class, _)| *class == pattern.class()) {
             Some(at) => self.indexes[..=at].rotate_right(1),
@@ -61,11 +68,15 @@ impl<T> Unexpected<T> {
             }
         }
         let (class, index) = &mut self.indexes[0];
+        if !index.fit(self.list.slots()) {
+            return scan();
+        }
         for (slot, &(label, _)) in self.list.since(index.covers) {
             index.push(class.key(label), slot);
         }
         index.covers = self.list.next_serial();
-        index.oldest(&pattern.key())
+        let accepts = |slot| self.list.get(slot).is_some_and(|&(label, _)| pattern.accepts(label));
+        index.oldest(pattern.key(), accepts)
     }
 
     /// The message in `slot`.
@@ -77,10 +88,9 @@ impl<T> Unexpected<T> {
     /// Takes out the message in `slot`.
     #[inline]
     pub fn remove(&mut self, slot: Slot) -> Option<(Label, T)> {
-        let serial = self.list.serial(slot);
-        let (label, message) = self.list.remove(slot)?;
-        for (class, index) in self.indexes.iter_mut().filter(|(_, index)| serial < index.covers) {
-            index.remove(class.key(label), slot);
+        let (serial, (label, message)) = self.list.remove(slot)?;
+        for (_, index) in self.indexes.iter_mut().filter(|(_, index)| serial < index.covers) {
+            index.remove(slot);
         }
         if self.list.is_bloated() {
             *self = Self::default();

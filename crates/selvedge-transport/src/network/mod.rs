@@ -16,13 +16,14 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
+use selvedge_memory::Source;
 use selvedge_process::Descriptor;
 use selvedge_process::service::{Client, Ticket};
 use selvedge_protocol::Name;
 
 use crate::shm::{self, Shm};
 use crate::tcp::{self, Tcp};
-use crate::{Carrier, Event, Events, Fault, LinkId, Peer, Transport};
+use crate::{Carrier, Event, Events, Fault, Glance, Header, LinkId, Peer, Transport};
 use listener::Listeners;
 use meeting::Meeting;
 use polling::Pace;
@@ -84,6 +85,7 @@ pub struct Network {
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would add a load to every shm frame")]
+#[repr(u8)]
 enum Slot {
     Shm(shm::Link),
     Tcp(Box<tcp::Link>),
@@ -213,6 +215,35 @@ impl Network {
 }
 
 impl Transport for Network {
+    #[inline(always)]
+    fn glance(&mut self) -> Glance {
+        self.glance_at_rings()
+    }
+
+    #[inline(always)]
+    fn skim(&mut self, link: LinkId, take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
+        match self.slots.get_mut(link as usize) {
+            Some(Slot::Shm(ring)) => ring.skim(take),
+            Some(Slot::Tcp(stream)) => stream.skim(take),
+            _ => 0,
+        }
+    }
+
+    fn await_room(&mut self, link: LinkId) -> bool {
+        let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize) else { return false };
+        ring.await_room()
+    }
+
+    #[inline(always)]
+    fn start_short(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool {
+        let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize) else { return false };
+        ring.start_short(
+            header,
+            #[inline(always)]
+            |room| _ = room.copy_from(payload),
+        )
+    }
+
     fn dial(&mut self, name: &Name) -> io::Result<LinkId> {
         self.begin_dial(name)
     }

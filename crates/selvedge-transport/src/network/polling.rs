@@ -9,10 +9,12 @@ use selvedge_process::clock::rough_nanos;
 
 use super::{CARRIER, LISTENER, Network, Slot};
 use crate::tcp::socket;
-use crate::{Event, Events, Fault, LinkId, Links, Transport};
+use crate::{Event, Events, Fault, Glance, LinkId, Links, Transport};
 
 /// Polls between sweeps, which park idle rings and look at one parked ring.
-const SWEEP: u32 = 128;
+const SWEEP: u32 = 256;
+/// Glances in a row that may find a ring ready before the other links get a poll.
+const STREAK: u32 = 32;
 /// With more busy sockets than this, one `epoll_wait` beats a `recv` on each.
 const HOT_SOCKETS: usize = 2;
 const SOCKET_COOLS_NS: u64 = 2_000_000;
@@ -24,6 +26,9 @@ const PATROL: Duration = Duration::from_millis(500);
 pub(super) struct Pace {
     /// Polls until the next sweep.
     countdown: u32,
+    streak: u32,
+    /// Something is under way that a glance would not see: a copy, a hang-up, or a busy remote link.
+    pub restless: bool,
     /// How many TCP links and carried links there are.
     pub sockets: u32,
     pub carried: u32,
@@ -40,7 +45,7 @@ pub(super) struct Pace {
 
 impl Pace {
     pub fn stir(&mut self) {
-        (self.stirred, self.countdown) = (true, 0);
+        (self.stirred, self.restless, self.countdown) = (true, true, 0);
     }
 
     #[inline(always)]
@@ -51,7 +56,37 @@ impl Pace {
 
 impl Network {
     #[inline(always)]
+    pub(super) fn glance_at_rings(&mut self) -> Glance {
+        let Some(shm) = self.shm.as_mut().filter(|_| !self.pace.restless) else {
+            return Glance::Unsure;
+        };
+        shm.epoch = shm.epoch.wrapping_add(1);
+        for &link in &self.hot_rings {
+            if let Some(Slot::Shm(ring)) = self.slots.get(link as usize)
+                && ring.is_readable()
+            {
+                self.pace.streak += 1;
+                return if self.pace.streak < STREAK {
+                    Glance::Ready(link)
+                } else {
+                    Glance::Unsure
+                };
+            }
+        }
+        let Some(countdown) = self.pace.countdown.checked_sub(1) else { return Glance::Unsure };
+        (self.pace.countdown, self.pace.streak) = (countdown, 0);
+        let is_epoll_due = || rough_nanos().wrapping_sub(self.pace.asked) >= QUIET_EPOLL_NS;
+        if shm.doorbell().has_rung()
+            || self.pace.sockets > 0 && countdown % 4 == 0 && is_epoll_due()
+        {
+            return Glance::Unsure;
+        }
+        Glance::Quiet
+    }
+
+    #[inline(always)]
     pub(super) fn poll_everything(&mut self, events: &mut Events) {
+        (self.pace.streak, self.pace.restless) = (0, false);
         match self.pace.countdown.checked_sub(1) {
             Some(countdown) => self.pace.countdown = countdown,
             None => self.sweep(events),
@@ -66,6 +101,7 @@ impl Network {
                 if ring.has_copies() {
                     ring.advance_copies(shm, link, events);
                 }
+                self.pace.restless |= ring.has_copies() | ring.hung_up;
                 if ring.is_readable() | ring.hung_up {
                     events.push_back(Event::Readable(link));
                 }
@@ -73,6 +109,9 @@ impl Network {
         }
         if self.pace.has_remote_links() {
             self.poll_remote(events);
+            let pace = &mut self.pace;
+            let has_news = pace.asked.wrapping_sub(pace.news) < 64 * QUIET_EPOLL_NS;
+            pace.restless |= has_news || pace.carried > 0 || !self.hot_sockets.is_empty();
         }
     }
 
@@ -89,6 +128,7 @@ impl Network {
     pub(super) fn heat_ring(&mut self, link: LinkId) {
         if let Slot::Shm(ring) = &mut self.slots[link as usize] {
             ring.set_parked(false);
+            self.pace.restless = true;
             if !std::mem::replace(&mut ring.hot, true) {
                 self.hot_rings.push(link);
             }
@@ -110,6 +150,7 @@ impl Network {
             self.run_timers(events);
         }
         self.pace.countdown = if self.meetings.is_empty() { SWEEP } else { 0 };
+        self.pace.restless |= !self.meetings.is_empty();
         let Some(shm) = &mut self.shm else { return };
         // The last ring stays hot: polling it costs no more than polling the doorbell.
         let mut others = self.hot_rings.len().saturating_sub(1);
@@ -188,6 +229,7 @@ impl Network {
     /// After a write to a TCP link: makes sure that what is left gets sent, and that silence is seen.
     pub(super) fn wrote(&mut self, link: LinkId) {
         let Slot::Tcp(stream) = &mut self.slots[link as usize] else { return };
+        self.pace.restless = true;
         if stream.has_output() && !stream.blocked && !stream.listed.unflushed {
             stream.listed.unflushed = true;
             self.unflushed.push(link);
@@ -307,7 +349,7 @@ impl Network {
 
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
         self.flush();
-        (self.pace.armed, self.pace.countdown) = (true, 0);
+        (self.pace.armed, self.pace.restless, self.pace.countdown) = (true, true, 0);
         if std::mem::take(&mut self.pace.carriers_changed) {
             for (index, carrier) in self.carriers.iter().enumerate() {
                 let token = EventData::new_u64(CARRIER | index as u64);

@@ -97,6 +97,10 @@ impl Shared {
         }
     }
 
+    pub(super) fn is_forced(&self) -> bool {
+        self.policy == Some(true)
+    }
+
     /// Whether direct copies are allowed here, and faster than the pool.
     pub(super) fn pays(&self) -> bool {
         static PAYS: PerProcess<bool> = PerProcess::new();

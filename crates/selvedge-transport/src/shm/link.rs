@@ -9,9 +9,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, SendFlags};
 use selvedge_memory::{Buffer, SharedMapping, Source, Target};
 use selvedge_process::Descriptor;
+use selvedge_process::clock::{rough_nanos, settled_nanos};
 use selvedge_protocol::handshake::Role;
 
 use super::direct::{Boards, Direct};
+use super::placement::{self, Placement, Timings};
 use super::pool::{self, Leases, Shortage};
 use super::ring::{BODY, CELLS, Reader, Ring, Writer};
 use super::{Card, Shm};
@@ -24,6 +26,12 @@ const POOLED: u32 = 2;
 const HEAD_ROOM: usize = BODY - Header::LEN;
 /// Up to this much goes in cells, which arrive sooner than a reference and then what it names.
 const INLINE_LIMIT: usize = HEAD_ROOM + 4 * BODY;
+/// How many cells ahead each side fetches lines during a burst.
+const WRITE_AHEAD: u32 = 8;
+const READ_AHEAD: u32 = 4;
+/// Below this size, a payload that is better sent through memory is not worth a direct copy.
+const STREAM_BELOW: usize = 256 << 10;
+const ROOM_PATIENCE_NS: u64 = 25_000;
 const RINGS_LEN: usize = 2 * size_of::<Ring>();
 
 pub(crate) struct Link {
@@ -31,11 +39,20 @@ pub(crate) struct Link {
     peer_may_sleep: bool,
     /// The poll during which we last sent a long frame.
     epoch: u32,
+    /// The writer's count when a frame last came the other way.
+    turned_at: u32,
+    /// Frames that have come since we last sent one, and in the turn before that.
+    runs: (u32, u32),
+    /// Long pieces written so far.
+    pieces: u32,
     reader: Reader,
     /// The reader's count when it last found the ring empty.
     drained_at: u32,
     /// What is unread of the current cell's payload.
     piece: Source<'static>,
+    /// The current piece is to be timed.
+    trial: Option<Placement>,
+    timings: Timings,
     /// What is left of the frame behind that.
     left: usize,
     pub garbled: bool,
@@ -91,6 +108,11 @@ impl Link {
             writer,
             peer_may_sleep: card.may_sleep,
             epoch: 0,
+            turned_at: 0,
+            runs: (0, 0),
+            pieces: 0,
+            trial: None,
+            timings: Timings::default(),
             reader,
             drained_at: 0,
             piece: Source::EMPTY,
@@ -123,18 +145,46 @@ impl Link {
         if header.len as usize > HEAD_ROOM {
             return self.start_long(shm, *header, payload);
         }
-        let Some(body) = self.writer.reserve() else {
-            self.blocked = true;
-            return None;
-        };
+        let sent = self.start_short(
+            header,
+            #[inline(always)]
+            |room| _ = room.gather(payload),
+        );
+        self.blocked = !sent;
+        sent.then_some(header.len as usize)
+    }
+
+    /// Sends a frame that fits one cell, whose payload `fill` writes.
+    #[inline(always)]
+    pub fn start_short(&mut self, header: &Header, fill: impl FnOnce(Target<'_>)) -> bool {
+        let Some(body) = self.writer.reserve() else { return false };
         // SAFETY: a reserved body is ours for `BODY` bytes.
         unsafe {
             body.cast::<[u8; Header::LEN]>().write(header.encode());
-            Target::from_raw(body.add(Header::LEN), HEAD_ROOM).gather(payload);
+            fill(Target::from_raw(body.add(Header::LEN), HEAD_ROOM));
         }
         self.writer.publish(HEAD);
+        // In a burst, each store would otherwise wait for its line in turn.
+        match self.writer.count().wrapping_sub(self.turned_at) {
+            ..2 => {}
+            2 => (0..=WRITE_AHEAD).for_each(|ahead| self.writer.prefetch(ahead)),
+            _ => self.writer.prefetch(WRITE_AHEAD),
+        }
         self.notify();
-        Some(header.len as usize)
+        true
+    }
+
+    #[cold]
+    pub fn await_room(&mut self) -> bool {
+        let start = rough_nanos();
+        while !self.writer.look() {
+            if rough_nanos().wrapping_sub(start) > ROOM_PATIENCE_NS {
+                return false;
+            }
+            // Each look takes the line from the reader, who must get it back to release more.
+            (0..8).for_each(|_| std::hint::spin_loop());
+        }
+        true
     }
 
     #[inline(never)]
@@ -158,27 +208,40 @@ impl Link {
         let len: usize = payload.iter().map(|source| source.len()).sum();
         // A reader that is waiting starts sooner on small pieces. In a burst it has work already.
         let alone = std::mem::replace(&mut self.epoch, shm.epoch) != shm.epoch && header.is_some();
-        let piece = if alone { (len / 4).next_multiple_of(1024).max(1024) } else { len };
-        let piece = piece.min(pool::BLOCK / 2);
+        let small = if alone { (len / 4).next_multiple_of(1024).max(1024) } else { len };
         let mut done = 0;
         while done < len {
             let Some(body) = self.writer.reserve() else { break };
             let (mut sort, skip) = if header.is_some() { (HEAD, Header::LEN) } else { (0, 0) };
             // SAFETY: a reserved body is ours for `BODY` bytes.
             let room = unsafe { Target::from_raw(body, BODY) };
-            let lease = match len - done {
+            let (left, prefers_memory) = (len - done, self.writer.reader_prefers_memory());
+            let is_long = left >= placement::SHORTEST;
+            let placement = if is_long {
+                Placement::of(self.pieces, prefers_memory)
+            } else {
+                Placement::default()
+            };
+            let piece =
+                if placement.in_memory || placement.is_trial { left } else { small.min(left) };
+            let lease = match left {
                 ..=INLINE_LIMIT => Err(Shortage::Pool),
-                left => self.leases.allocate(&mut shm.pool, &mut self.writer, left.min(piece)),
+                _ => self.leases.allocate(
+                    &mut shm.pool,
+                    &mut self.writer,
+                    piece.min(pool::BLOCK / 2),
+                ),
             };
             match lease {
                 Ok((offset, target)) => {
-                    let count = gather_from(target, payload, done);
-                    let reference = [offset, count as u32].map(u32::to_ne_bytes);
+                    let count = gather_from(target, payload, done, placement.in_memory);
+                    self.pieces = self.pieces.wrapping_add(is_long.into());
+                    let reference = [offset, placement.join(count as u32)].map(u32::to_ne_bytes);
                     room.skip(skip).copy_from(reference.as_flattened().into());
                     done += count;
                     sort |= POOLED;
                 }
-                Err(Shortage::Pool) => done += gather_from(room.skip(skip), payload, done),
+                Err(Shortage::Pool) => done += gather_from(room.skip(skip), payload, done, false),
                 Err(Shortage::Link) => break,
             }
             if let Some(header) = header.take() {
@@ -211,10 +274,11 @@ impl Link {
 
 /// Copies into `target` what follows the first `skip` bytes of `sources`.
 #[inline]
-fn gather_from(target: Target<'_>, sources: &[Source<'_>], mut skip: usize) -> usize {
+fn gather_from(target: Target<'_>, sources: &[Source<'_>], mut skip: usize, stream: bool) -> usize {
     let mut done = 0;
     for source in sources {
-        done += target.skip(done).copy_from(source.skip(skip));
+        let (to, from) = (target.skip(done), source.skip(skip));
+        done += if stream && !from.is_empty() { to.stream_from(from) } else { to.copy_from(from) };
         skip = skip.saturating_sub(source.len());
     }
     done
@@ -239,14 +303,75 @@ impl Link {
             return None;
         }
         // SAFETY: a published body is readable for `BODY` bytes.
-        let (header, room) = unsafe {
+        let (header, room) = unsafe { Self::open_head(body) };
+        self.left = header.len as usize;
+        self.open_cell(sort ^ HEAD, room).then_some(header)
+    }
+
+    #[inline(always)]
+    pub fn skim(&mut self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
+        let mut reader = self.reader;
+        if std::mem::replace(&mut self.turned_at, self.writer.count()) != self.writer.count() {
+            self.runs = (0, self.runs.0);
+            // The peer has answered, so we may well be about to answer it. The line is then ours by the
+            // time that the frame is ready.
+            self.writer.prefetch(0);
+        }
+        // Reading ahead of a writer that is not in a burst would only take lines that it needs.
+        let is_burst = self.runs.0.max(self.runs.1) > 2;
+        while let Some((sort, body)) = reader.peek() {
+            if is_burst {
+                reader.prefetch(READ_AHEAD);
+            }
+            // SAFETY: a published body is readable for `BODY` bytes.
+            let (header, room) = unsafe { Self::open_head(body) };
+            let len = header.len as usize;
+            let payload = match sort {
+                HEAD if len <= HEAD_ROOM => Some(room.take(len)),
+                _ if sort == HEAD | POOLED => match self.pooled(room) {
+                    Some((piece, placement)) if piece.len() == len && !placement.is_trial => {
+                        Some(piece)
+                    }
+                    _ => None,
+                },
+                _ => None,
+            };
+            let Some(payload) = payload else { break };
+            if !take(&header, payload) {
+                break;
+            }
+            reader.advance();
+        }
+        // A ringful at most, since none of it is released until now.
+        let count = reader.count().wrapping_sub(self.reader.count());
+        if count > 0 {
+            self.runs.0 = self.runs.0.saturating_add(count);
+            self.reader.catch_up(reader);
+            self.finish();
+        }
+        count
+    }
+
+    /// # Safety
+    /// `body` is a published cell's.
+    #[inline(always)]
+    unsafe fn open_head(body: *const u8) -> (Header, Source<'static>) {
+        // SAFETY: the caller's promise.
+        unsafe {
             let header = Header::decode(&body.cast::<[u8; Header::LEN]>().read());
             // The compiler may not read it again: the peer could have changed it.
             compiler_fence(SeqCst);
             (header, Source::from_raw(body.add(Header::LEN), HEAD_ROOM))
-        };
-        self.left = header.len as usize;
-        self.open_cell(sort ^ HEAD, room).then_some(header)
+        }
+    }
+
+    /// The bytes that a cell's reference names.
+    #[inline(always)]
+    fn pooled(&self, room: Source<'_>) -> Option<(Source<'static>, Placement)> {
+        // SAFETY: the room is aligned, and longer than two words.
+        let [offset, len] = unsafe { room.as_ptr().cast::<[u32; 2]>().read_volatile() };
+        let (placement, len) = Placement::split(len);
+        Some((self.peer_pool.bytes(offset, len)?, placement))
     }
 
     /// Makes a cell's payload the current piece. `sort` has been cleared of what was expected.
@@ -254,11 +379,10 @@ impl Link {
     fn open_cell(&mut self, sort: u32, room: Source<'static>) -> bool {
         let piece = match sort {
             0 => Some(room.take(self.left)),
-            POOLED => {
-                // SAFETY: the room is aligned, and longer than two words.
-                let [offset, len] = unsafe { room.as_ptr().cast::<[u32; 2]>().read_volatile() };
-                self.peer_pool.bytes(offset, len).filter(|piece| piece.len() <= self.left)
-            }
+            POOLED => self.pooled(room).and_then(|(piece, placement)| {
+                self.trial = Some(placement).filter(|placement| placement.is_trial);
+                Some(piece).filter(|piece| piece.len() <= self.left)
+            }),
             _ => None,
         };
         let Some(piece) = piece else {
@@ -281,10 +405,24 @@ impl Link {
 
     #[inline(always)]
     fn read_piece(&mut self, target: Target<'_>) -> usize {
-        let count = target.copy_from(self.piece);
+        let count = match self.trial {
+            Some(trial) if target.len() >= placement::SHORTEST => self.time_copy(trial, target),
+            _ => target.copy_from(self.piece),
+        };
         self.piece = self.piece.skip(count);
         if count > 0 && self.piece.is_empty() {
             self.reader.advance();
+        }
+        count
+    }
+
+    #[cold]
+    fn time_copy(&mut self, trial: Placement, target: Target<'_>) -> usize {
+        let start = settled_nanos();
+        let count = target.copy_from(self.piece);
+        if self.trial.take().is_some() && count >= placement::SHORTEST {
+            let took = settled_nanos().wrapping_sub(start);
+            self.reader.set_prefers_memory(self.timings.note(trial, count, took));
         }
         count
     }
@@ -402,6 +540,13 @@ impl Link {
         buffer: &Buffer,
         direction: Direction,
     ) -> Option<Offer> {
+        if buffer.len() < STREAM_BELOW && !buffer.has_device_memory() && !shm.direct.is_forced() {
+            let placement = Placement::of(self.pieces, self.writer.reader_prefers_memory());
+            if placement.in_memory || placement.is_trial {
+                return None;
+            }
+            self.pieces = self.pieces.wrapping_add(1);
+        }
         self.direct.offer(&mut shm.direct, ids, buffer, direction)
     }
 

@@ -8,6 +8,7 @@
 mod direct;
 mod doorbell;
 mod link;
+mod placement;
 mod pool;
 mod remote;
 mod ring;

@@ -109,7 +109,8 @@ impl Leases {
         ring: &mut Writer,
         want: usize,
     ) -> Result<(u32, Target<'a>), Shortage> {
-        if self.room < want.min(1024) {
+        // A piece of up to a page is kept whole.
+        if self.room < want.min(4096) {
             self.add_block(pool, ring)?;
         }
         let (block, freed_by) = self.blocks.back_mut().ok_or(Shortage::Pool)?;

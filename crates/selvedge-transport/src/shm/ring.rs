@@ -12,6 +12,7 @@ use super::direct::Board;
 use crate::sync::{AtomicU32, fence};
 
 pub(super) const CELLS: u32 = 120;
+const LINE: u32 = 64;
 /// The bytes of a cell that are not its stamp.
 pub(super) const BODY: usize = 60;
 /// A stamp's low bits say what the cell holds; the rest count cells from 1.
@@ -34,6 +35,8 @@ struct Signals {
     parked: AtomicU32,
     /// The writer is asleep until the reader makes room.
     wants_room: AtomicU32,
+    /// The reader gets long payloads sooner from memory than from the writer's cache.
+    prefers_memory: AtomicU32,
 }
 
 /// One direction of a link. All zeroes is its empty state.
@@ -49,11 +52,13 @@ pub(super) struct Ring {
 const _: () = assert!(size_of::<Ring>() == 8192);
 
 /// A place in a ring.
+#[derive(Clone, Copy)]
 struct Cursor {
     ring: NonNull<Ring>,
+    /// The cell's distance from the first, in bytes.
+    offset: u32,
     /// How many cells came before.
     count: u32,
-    index: u32,
 }
 
 impl Cursor {
@@ -65,8 +70,20 @@ impl Cursor {
 
     #[inline(always)]
     fn cell(&self) -> &Cell {
-        // SAFETY: `advance` keeps the index below `CELLS`.
-        unsafe { self.ring().cells.get_unchecked(self.index as usize) }
+        // SAFETY: `advance` keeps the offset at the start of one of the cells.
+        unsafe { &*self.ring().cells.as_ptr().byte_add(self.offset as usize) }
+    }
+
+    /// The offset `cells` further on.
+    #[inline(always)]
+    fn ahead(&self, cells: u32) -> u32 {
+        let offset = self.offset + cells * LINE;
+        if offset >= CELLS * LINE { offset - CELLS * LINE } else { offset }
+    }
+
+    #[inline(always)]
+    fn address_ahead(&self, cells: u32) -> *const u8 {
+        self.ring().cells.as_ptr().cast::<u8>().wrapping_add(self.ahead(cells) as usize)
     }
 
     #[inline(always)]
@@ -77,7 +94,7 @@ impl Cursor {
     #[inline(always)]
     fn advance(&mut self) {
         self.count = self.count.wrapping_add(1);
-        self.index = if self.index + 1 == CELLS { 0 } else { self.index + 1 };
+        self.offset = self.ahead(1);
     }
 }
 
@@ -91,7 +108,7 @@ impl Writer {
     /// # Safety
     /// `ring` outlives the writer.
     pub unsafe fn new(ring: NonNull<Ring>) -> Self {
-        Self { at: Cursor { ring, count: 0, index: 0 }, consumed: 0 }
+        Self { at: Cursor { ring, offset: 0, count: 0 }, consumed: 0 }
     }
 
     #[inline(always)]
@@ -120,8 +137,16 @@ impl Writer {
     /// Hands over the cell that [`Writer::reserve`] gave.
     #[inline(always)]
     pub fn publish(&mut self, sort: u32) {
-        self.at.cell().stamp.store(self.at.stamp() | sort, Release);
-        self.at.advance();
+        let mut at = self.at;
+        at.cell().stamp.store(at.stamp() | sort, Release);
+        at.advance();
+        (self.at.offset, self.at.count) = (at.offset, at.count);
+    }
+
+    /// Starts to take the line of a cell that will soon be written out of the reader's cache.
+    #[inline(always)]
+    pub fn prefetch(&self, ahead: u32) {
+        selvedge_memory::prefetch_for_write(self.at.address_ahead(ahead));
     }
 
     /// After publishing: whether the reader needs its doorbell rung.
@@ -136,6 +161,11 @@ impl Writer {
             compiler_fence(SeqCst);
         }
         self.ring().signals.0.parked.load(Relaxed) != 0
+    }
+
+    #[inline]
+    pub fn reader_prefers_memory(&self) -> bool {
+        self.ring().signals.0.prefers_memory.load(Relaxed) != 0
     }
 
     /// Before sleeping with bytes that did not fit.
@@ -157,13 +187,14 @@ impl Writer {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Reader(Cursor);
 
 impl Reader {
     /// # Safety
     /// `ring` outlives the reader.
     pub unsafe fn new(ring: NonNull<Ring>) -> Self {
-        Self(Cursor { ring, count: 0, index: 0 })
+        Self(Cursor { ring, offset: 0, count: 0 })
     }
 
     #[inline(always)]
@@ -183,6 +214,17 @@ impl Reader {
         let cell = self.0.cell();
         let sort = cell.stamp.load(Acquire) ^ self.0.stamp();
         (sort < 1 << SORT_BITS).then_some((sort, cell.body.get().cast_const().cast()))
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, ahead: u32) {
+        selvedge_memory::prefetch(self.0.address_ahead(ahead));
+    }
+
+    /// Moves to where a copy of this reader has got.
+    #[inline(always)]
+    pub fn catch_up(&mut self, copy: Self) {
+        (self.0.offset, self.0.count) = (copy.0.offset, copy.0.count);
     }
 
     /// Moves past that cell. The writer cannot reuse it until [`Reader::release`].
@@ -207,9 +249,17 @@ impl Reader {
 
     /// Tells the writer whether to ring the doorbell.
     pub fn set_parked(&self, parked: bool) {
-        let signal = &self.ring().signals.0.parked;
-        if signal.load(Relaxed) != u32::from(parked) {
-            signal.store(parked.into(), Relaxed);
-        }
+        set_signal(&self.ring().signals.0.parked, parked);
+    }
+
+    pub fn set_prefers_memory(&self, prefers: bool) {
+        set_signal(&self.ring().signals.0.prefers_memory, prefers);
+    }
+}
+
+/// A store would take the line from the writer even if it changed nothing.
+fn set_signal(signal: &AtomicU32, value: bool) {
+    if signal.load(Relaxed) != u32::from(value) {
+        signal.store(value.into(), Relaxed);
     }
 }

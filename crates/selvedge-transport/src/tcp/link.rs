@@ -157,7 +157,11 @@ impl Link {
     #[inline]
     pub fn begin(&mut self, tcp: &mut Tcp) -> bool {
         self.reads_left = READS_A_TURN;
-        if self.left >= IN_PLACE || self.refill(tcp) || self.fault.is_some() {
+        if self.left >= IN_PLACE
+            || !self.input.is_empty()
+            || self.refill(tcp)
+            || self.fault.is_some()
+        {
             return true;
         }
         self.finish(tcp);
@@ -202,6 +206,21 @@ impl Link {
         count > 0
     }
 
+    #[inline(always)]
+    pub fn skim(&mut self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
+        let (mut bytes, mut count) = (self.input.bytes(), 0);
+        while let Some((header, rest)) = bytes.split_first_chunk()
+            && let header = Header::decode(header)
+            && let Some((payload, rest)) = rest.split_at_checked(header.len as usize)
+            && take(&header, payload.into())
+        {
+            (bytes, count) = (rest, count + 1);
+        }
+        self.input.start = self.input.end - bytes.len();
+        self.expects_long &= count == 0;
+        count
+    }
+
     #[inline]
     pub fn header(&mut self, tcp: &mut Tcp) -> Option<Header> {
         if self.input.bytes().len() < Header::LEN && !self.refill(tcp) {
@@ -233,8 +252,13 @@ impl Link {
         }
     }
 
+    /// The stage is kept only for an engine that has stopped reading for lack of memory.
     #[inline]
     pub fn finish(&mut self, tcp: &mut Tcp) {
+        self.reads_left = 0;
+        if self.input.bytes().len() >= Header::LEN {
+            return;
+        }
         if !self.input.is_empty() {
             self.stub.1 =
                 Target::from(&mut self.stub.0[..]).copy_from(self.input.bytes().into()) as u8;

@@ -1,0 +1,113 @@
+//! The engine's short cuts, tried before anything else is worked out.
+
+use std::ffi::c_void;
+
+use selvedge_engine::{Datatype, Operation, Run, Source, Span, Word};
+use selvedge_ffi::*;
+
+use super::Context;
+use crate::endpoint::Endpoint;
+
+/// Defines an entry point that returns 0 if `quick` holds, and otherwise jumps to `general` with its
+/// arguments untouched. So the short cut saves no register and builds nothing for the general path.
+macro_rules! entry {
+    (fn $name:ident($head:ident, $($argument:ident: $type:ty),*) |$ep:ident| $quick:expr, $general:expr) => {
+        unsafe extern "C" fn $name($head: *mut fid_ep, $($argument: $type),*) -> isize {
+            #[inline(never)]
+            unsafe extern "C" fn general($head: *mut fid_ep, $($argument: $type),*) -> isize {
+                // SAFETY: the contract of the call's manual page.
+                posted(|| unsafe {
+                    let $ep = endpoint($head);
+                    $general
+                })
+            }
+            // SAFETY: as above.
+            unsafe {
+                let $ep = endpoint($head);
+                match $crate::boundary::shielded(false, #[inline(always)] || $quick) {
+                    true => 0,
+                    false => general($head, $($argument),*),
+                }
+            }
+        }
+    };
+}
+
+/// # Safety
+/// For each of these: the memory is valid as the call that they stand for requires.
+impl Endpoint {
+    #[inline(always)]
+    fn is_plain(&self, start: *const c_void, flags: u64) -> bool {
+        self.gpu.is_none() && !start.is_null() && flags & FI_TRIGGER == 0
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn try_send(
+        &self,
+        (start, len): (*const c_void, usize),
+        (to, tag, data): (fi_addr_t, u64, u64),
+        context: Context,
+        flags: u64,
+    ) -> bool {
+        let Some(sender) =
+            self.sender.get().filter(|_| self.is_plain(start, flags) && to >> 32 == 0)
+        else {
+            return false;
+        };
+        // SAFETY: the caller's promise.
+        sender.try_send(
+            unsafe { Source::from_raw(start.cast(), len) },
+            (to, tag, data),
+            context as usize,
+            flags,
+        )
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn try_receive(
+        &self,
+        (start, len): (*const c_void, usize),
+        (from, tag, ignore): (fi_addr_t, u64, u64),
+        context: Context,
+        flags: u64,
+    ) -> bool {
+        let from = if self.route.directed & flags == 0 { FI_ADDR_UNSPEC } else { from };
+        let is_plain = self.is_plain(start, flags) && (from == FI_ADDR_UNSPEC || from >> 32 == 0);
+        let Some(receiver) = self.receiver.get().filter(|_| is_plain) else { return false };
+        // SAFETY: the caller's promise.
+        receiver.try_post(
+            unsafe { Run::new(start.cast(), len) },
+            (from, tag, ignore),
+            context as usize,
+            flags,
+        )
+    }
+
+    /// One element, whose old value goes to `result`.
+    #[inline(always)]
+    pub(super) unsafe fn try_fetch(
+        &self,
+        (operand, result): (*const c_void, *const c_void),
+        (to, address, key, datatype, op): (fi_addr_t, u64, u64, u32, u32),
+        context: Context,
+    ) -> bool {
+        let (flags, update) = (
+            self.transmit.flags(),
+            Operation::from_number(op).zip(Datatype::from_number(datatype)),
+        );
+        let is_plain = self.is_plain(result, flags) && !operand.is_null() && to >> 32 == 0;
+        let (Some(sender), Some((_, datatype)), true) = (self.sender.get(), update, is_plain)
+        else {
+            return false;
+        };
+        let (len, context) = (datatype.size(), context as usize);
+        // SAFETY: the caller's promise.
+        let (operand, result) = unsafe {
+            let operand =
+                Source::from_raw(operand.cast(), if op == FI_ATOMIC_READ { 0 } else { len });
+            (operand, Some(Run::new(result.cast(), len)))
+        };
+        let span = Span { address, len: len as u64, key };
+        sender.try_word(&Word { update, operand, result, to, span, context, flags })
+    }
+}

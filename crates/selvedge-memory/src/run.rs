@@ -1,0 +1,53 @@
+//! The usual buffer, in two words.
+
+use crate::{Buffer, Source, Target};
+
+/// A [`Buffer`] that is one piece of host memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    address: usize,
+    len: usize,
+}
+
+impl Run {
+    /// # Safety
+    /// As for [`Buffer::new`], and the memory is the host's.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { address: start.expose_provenance(), len }
+    }
+
+    /// `None` if `buffer` is anything else.
+    #[inline(always)]
+    pub fn of(buffer: &Buffer) -> Option<Self> {
+        buffer.as_source().map(|source| Self { address: buffer.address(), len: source.len() })
+    }
+
+    /// The first byte's address.
+    #[inline(always)]
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// For reading.
+    #[inline(always)]
+    pub fn source(&self) -> Source<'_> {
+        // SAFETY: the promise made when it was built.
+        unsafe { Source::from_raw(std::ptr::with_exposed_provenance(self.address), self.len) }
+    }
+
+    /// For writing.
+    #[inline(always)]
+    pub fn target(&self) -> Target<'_> {
+        // SAFETY: the promise made when it was built.
+        unsafe { Target::from_raw(std::ptr::with_exposed_provenance_mut(self.address), self.len) }
+    }
+}
+
+impl From<Run> for Buffer {
+    #[inline(always)]
+    fn from(run: Run) -> Self {
+        // SAFETY: the promise made when the run was built.
+        unsafe { Self::new(std::ptr::with_exposed_provenance(run.address), run.len) }
+    }
+}

@@ -1,0 +1,81 @@
+//! Whether a writer leaves long payloads in its cache or sends them on to memory.
+//!
+//! Between cores that share a cache, the cache is much faster. Between chiplets or sockets, reading
+//! another core's modified lines can take twice as long as reading memory. Nothing says reliably which
+//! case a link is in, least of all in a virtual machine, so now and then the writer tries each way and
+//! the reader times its copy.
+
+/// Shorter pieces are always left in the cache.
+pub(super) const SHORTEST: usize = 2048;
+/// One piece in this many is tried each way, after the first few.
+const PERIOD: u32 = 128;
+const FIRST_FEW: u32 = 12;
+
+/// How one piece was written.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Placement {
+    pub in_memory: bool,
+    pub is_trial: bool,
+}
+
+impl Placement {
+    const IN_MEMORY: u32 = 1 << 31;
+    const TRIAL: u32 = 1 << 30;
+
+    /// The placement of the writer's piece number `count`, given what the reader prefers.
+    #[inline]
+    pub fn of(count: u32, in_memory: bool) -> Self {
+        match selvedge_memory::CAN_STREAM && (count < FIRST_FEW || count % PERIOD < 2) {
+            true => Self { in_memory: count % 2 == 1, is_trial: true },
+            false => Self { in_memory, is_trial: false },
+        }
+    }
+
+    /// It travels in the top bits of the piece's length.
+    #[inline]
+    pub fn join(self, len: u32) -> u32 {
+        len | (u32::from(self.in_memory) * Self::IN_MEMORY)
+            | (u32::from(self.is_trial) * Self::TRIAL)
+    }
+
+    #[inline(always)]
+    pub fn split(word: u32) -> (Self, u32) {
+        let placement =
+            Self { in_memory: word & Self::IN_MEMORY != 0, is_trial: word & Self::TRIAL != 0 };
+        (placement, word & !(Self::IN_MEMORY | Self::TRIAL))
+    }
+}
+
+/// The reader's last three timings each way, in nanoseconds for 4 KiB.
+#[derive(Default)]
+pub(super) struct Timings([[u16; 3]; 2]);
+
+impl Timings {
+    /// Notes a trial, and says whether memory is now clearly the faster way.
+    pub fn note(&mut self, trial: Placement, len: usize, nanoseconds: u64) -> bool {
+        let recent = &mut self.0[usize::from(trial.in_memory)];
+        recent.rotate_right(1);
+        recent[0] =
+            (nanoseconds.saturating_mul(4096) / len.max(1) as u64).min(u16::MAX.into()) as u16;
+        let [cache, memory] = self.0.map(|mut recent| {
+            recent.sort_unstable();
+            u32::from(recent[1])
+        });
+        memory > 0 && 5 * memory < 4 * cache
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_faster_way_is_preferred_and_one_interruption_changes_nothing() {
+        let mut timings = Timings::default();
+        let mut trial =
+            |in_memory, time| timings.note(Placement { in_memory, is_trial: true }, 4096, time);
+        assert!([900, 900, 900].map(|time| trial(false, time)) == [false; 3]);
+        assert_eq!([400, 400, 1 << 40].map(|time| trial(true, time)), [false, true, true]);
+        assert_eq!([200, 200].map(|time| trial(false, time)), [true, false]);
+    }
+}
