@@ -245,11 +245,8 @@ unsafe extern "C" fn readwrite(
 ) -> isize {
     let target = (to, address, key, datatype, op);
     // SAFETY: the contract of fi_atomic(3).
-    if count == 1
-        && shielded(false, || unsafe {
-            endpoint(head).try_fetch((operand, result), target, context)
-        })
-    {
+    let quick = || unsafe { endpoint(head).try_fetch((operand, result), target, context) };
+    if count == 1 && shielded(false, quick) {
         return 0;
     }
     let operand = Piece::new(operand, count, descriptor);

@@ -3,12 +3,15 @@
 //! Requests leave in the order in which they were accepted, and may have to wait for credit or for a
 //! fence. Answers to the peer never wait for a request, so two endpoints cannot block each other.
 
+use std::collections::VecDeque;
+
 use selvedge_memory::{Buffer, MAX_SEGMENTS, Source};
 use selvedge_protocol::credit::Manner;
 use selvedge_protocol::frame::{Header, Status, flag, kind};
 use selvedge_transport::{Direction, Event, Fault, LinkId, Transport};
 
 use super::Worker;
+use super::link::Link;
 use super::request::{Request, Stage};
 use crate::bytes::Bytes;
 use crate::flags;
@@ -124,6 +127,32 @@ impl Parcel {
     }
 }
 
+/// Memory for the queues of links that are behind. The others hold none.
+pub(super) struct SpareQueues(Vec<(VecDeque<Parcel>, VecDeque<u32>)>);
+
+impl SpareQueues {
+    const MOST: usize = 64;
+
+    pub fn new() -> Self {
+        let mut spares = Vec::with_capacity(Self::MOST);
+        spares.push((VecDeque::with_capacity(8), VecDeque::with_capacity(64)));
+        Self(spares)
+    }
+
+    fn lend(&mut self, link: &mut Link) {
+        (link.parcels, link.queued) = self.0.pop().unwrap_or_default();
+    }
+
+    fn take_back(&mut self, link: &mut Link) {
+        let (mut parcels, queued) =
+            (std::mem::take(&mut link.parcels), std::mem::take(&mut link.queued));
+        if self.0.len() < Self::MOST {
+            parcels.shrink_to(1024);
+            self.0.push((parcels, queued));
+        }
+    }
+}
+
 impl<T: Transport> Worker<T> {
     /// Sends a frame that has no payload.
     #[inline]
@@ -152,8 +181,8 @@ impl<T: Transport> Worker<T> {
                 }
             }
         }
-        self.links[id as usize].parcels.push_back(parcel);
         self.note_backlog(id);
+        self.links[id as usize].parcels.push_back(parcel);
     }
 
     #[inline]
@@ -165,20 +194,21 @@ impl<T: Transport> Worker<T> {
         {
             return self.post(id, parcel);
         }
+        self.note_backlog(id);
         let link = &mut self.links[id as usize];
         link.queued.push_back(token);
         // A sender that never polls still makes way for itself, without a look at every send.
         if link.queued.len().is_multiple_of(16) {
             self.pump(id);
-        } else {
-            self.note_backlog(id);
         }
     }
 
+    /// Call before anything is put in a link's queues.
     pub(super) fn note_backlog(&mut self, id: LinkId) {
         let link = &mut self.links[id as usize];
         link.clear = false;
         if !std::mem::replace(&mut link.in_backlog, true) {
+            self.spare_queues.lend(link);
             self.backlog.push(id);
             self.ensure_visits();
         }
@@ -192,6 +222,9 @@ impl<T: Transport> Worker<T> {
         self.backlog.retain(|&id| {
             let link = &mut self.links[id as usize];
             link.in_backlog = !(link.parcels.is_empty() && link.queued.is_empty());
+            if !link.in_backlog {
+                self.spare_queues.take_back(link);
+            }
             link.in_backlog
         });
         moved
@@ -235,10 +268,6 @@ impl<T: Transport> Worker<T> {
         let link = &mut self.links[id as usize];
         if link.parcels.is_empty() && link.queued.is_empty() {
             link.clear = link.up && link.barrier.is_none();
-            link.parcels.shrink_to(64);
-            link.queued.shrink_to(2048);
-        } else {
-            self.note_backlog(id);
         }
         moved
     }

@@ -196,12 +196,12 @@ impl<T: Transport> Worker<T> {
         let (id, lead) = (request.link, std::mem::take(&mut request.lead));
         let (header, body) = (request.header, request.buffer);
         let token = self.requests.insert(Request { stage: Stage::Sending, ..request }) as u32;
+        self.note_backlog(id);
         let link = &mut self.links[id as usize];
         link.allowance.spend(header.len as usize);
         link.launching = true;
         let then = Then::Launched(token);
         link.parcels.push_back(Parcel { header, lead, body, taken, then, staged: None });
-        self.note_backlog(id);
     }
 
     pub fn cancel(&mut self, sender: u32, context: usize) {

@@ -333,7 +333,8 @@ impl Network {
         self.expire_meetings(now, events);
         self.resume_listening(now, events);
         if self.patrolled.1.is_some_and(|due| due <= now) {
-            for link in std::mem::take(&mut self.patrolled.0) {
+            self.scratch.append(&mut self.patrolled.0);
+            while let Some(link) = self.scratch.pop() {
                 let Slot::Tcp(stream) = &mut self.slots[link as usize] else { continue };
                 if stream.is_drained() {
                     stream.listed.patrolled = false;
