@@ -11,7 +11,7 @@ export SELVEDGE_BUILD := $(abspath $(out))
 export PYTHONDONTWRITEBYTECODE := 1
 
 .PHONY: all library install deb lint format clean bench soak test test-tools test-rust test-c test-command \
-	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64
+	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64 test-crowd
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -69,6 +69,9 @@ test-valgrind: test-tools library target/tests/conformance
 test-instructions: test-tools library target/tests/instructions
 	@scripts/need-packages valgrind
 	$(on_ours) tests/instructions/run $(if $(RECORD),--record)
+
+test-crowd: test-tools library target/tests/robustness
+	$(on_ours) CROWD_RANKS=512 target/tests/robustness --patience 90 --verbose crowd/
 
 test-aarch64:
 	tests/aarch64/run

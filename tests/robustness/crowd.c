@@ -1,18 +1,24 @@
-/* Hundreds of unprivileged processes on one host, each in contact with all the others. */
+/* Unprivileged processes on one host, each in contact with all the others.
+ * There are $CROWD_RANKS of them (64), which `make test-crowd` raises to 512.
+ */
 #include "common.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 
-enum { RANKS = 512 };
+enum { MOST_RANKS = 512 };
+
+static int ranks;
 
 static struct {
 	pthread_barrier_t named;
 	atomic_int finished;
-	struct name names[RANKS];
+	struct name names[MOST_RANKS];
 } * board;
 
 /* Sleeps for completions, and returns how many there were. */
@@ -28,34 +34,36 @@ static int reap(struct node *node, int milliseconds)
 
 static void take_part(int rank)
 {
-	static int out[RANKS], in[RANKS];
+	static int out[MOST_RANKS], in[MOST_RANKS];
 	struct node *node = node_open(OPTIONS(.wait = FI_WAIT_UNSPEC));
 	board->names[rank] = node_name(node);
 	pthread_barrier_wait(&board->named);
-	for (int peer = 0; peer < RANKS; peer++) {
+	for (int peer = 0; peer < ranks; peer++) {
 		CHECK_EQ(node_insert(node, board->names[peer]), peer);
 		OK(fi_trecv(node->ep, &in[peer], sizeof *in, NULL, peer, 0, 0, CTX(1)));
 	}
 	int completed = 0;
-	for (int step = 0; step < RANKS; step++) {
-		int peer = (rank + step) % RANKS, result;
-		out[peer] = rank * RANKS + peer;
+	for (int step = 0; step < ranks; step++) {
+		int peer = (rank + step) % ranks, result;
+		out[peer] = rank * ranks + peer;
 		while ((result = try_send(node, peer, &out[peer], sizeof *out, 0, CTX(2), 0)) == -FI_EAGAIN)
 			completed += reap(node, 100);
 		OK(result);
 	}
-	while (completed < 2 * RANKS)
+	while (completed < 2 * ranks)
 		completed += reap(node, -1);
-	for (int peer = 0; peer < RANKS; peer++)
-		CHECK_EQ(in[peer], peer * RANKS + rank);
-	for (board->finished++; board->finished < RANKS;)
+	for (int peer = 0; peer < ranks; peer++)
+		CHECK_EQ(in[peer], peer * ranks + rank);
+	for (board->finished++; board->finished < ranks;)
 		CHECK_EQ(reap(node, 200), 0);
 	node_close(node);
 }
 
-TEST_ON(all_to_all_among_512, "selvedge,tcp")
+TEST_ON(all_to_all, "selvedge,tcp")
 {
-	alarm(30 * patience);
+	ranks = atoi(getenv("CROWD_RANKS") ?: "64");
+	CHECK(ranks > 0 && ranks <= MOST_RANKS);
+
 	enter_private_network();
 	/* An ordinary user is root in the tests' namespace, but has no privilege that bears on these limits.
 	 */
@@ -66,13 +74,14 @@ TEST_ON(all_to_all_among_512, "selvedge,tcp")
 	pthread_barrierattr_t shared;
 	CHECK(board != MAP_FAILED && !pthread_barrierattr_init(&shared));
 	pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
-	pthread_barrier_init(&board->named, &shared, RANKS);
-	for (int rank = 0; rank < RANKS; rank++)
+	pthread_barrier_init(&board->named, &shared, ranks);
+	for (int rank = 0; rank < ranks; rank++)
 		if (!OK(fork())) {
+			prctl(PR_SET_PDEATHSIG, SIGKILL);
 			take_part(rank);
 			_exit(0);
 		}
-	for (int rank = 0, status; rank < RANKS; rank++) {
+	for (int rank = 0, status; rank < ranks; rank++) {
 		OK(wait(&status));
 		CHECK_EQ(status, 0);
 	}

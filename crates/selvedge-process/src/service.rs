@@ -26,6 +26,7 @@ const WAKE_TOKEN: u64 = 0;
 const QUIET: u8 = 0;
 const WITHDRAWN: u8 = 1;
 const REQUESTED: u8 = 2;
+const SUMMONED: u8 = 3;
 
 /// Something that the service thread looks after.
 pub trait Client: Send + Sync {
@@ -96,11 +97,11 @@ impl Service {
             self.ticking.store(lingering(last_request), SeqCst);
             for (&token, seat) in locked(&self.seats).iter() {
                 let request = seat.request.swap(QUIET, SeqCst);
-                if request != QUIET {
+                if matches!(request, WITHDRAWN | REQUESTED) {
                     last_request = Some(now);
                 }
                 let due = seat.due.is_some_and(|due| due <= now);
-                if request == REQUESTED || due || stirred.contains(&token) {
+                if request >= REQUESTED || due || stirred.contains(&token) {
                     visits.push((token, seat.client.clone()));
                 }
             }
@@ -190,8 +191,18 @@ impl Ticket {
     /// Asks for a visit within a [`TICK`].
     #[inline]
     pub fn request(&self) {
-        if self.request.load(Relaxed) != REQUESTED {
-            self.request.store(REQUESTED, SeqCst);
+        self.ask(REQUESTED);
+    }
+
+    /// Asks for one visit, and starts no ticks: those of hundreds of processes would fill a host.
+    pub fn summon(&self) {
+        self.ask(SUMMONED);
+    }
+
+    #[inline]
+    fn ask(&self, how: u8) {
+        if self.request.load(Relaxed) != how {
+            self.request.store(how, SeqCst);
             if !self.service.ticking.load(SeqCst) && !self.service.ticking.swap(true, SeqCst) {
                 let _ = rustix::io::write(&self.service.wake, &1_u64.to_ne_bytes());
             }

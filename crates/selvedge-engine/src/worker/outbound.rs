@@ -207,7 +207,8 @@ impl<T: Transport> Worker<T> {
     pub(super) fn note_backlog(&mut self, id: LinkId) {
         let link = &mut self.links[id as usize];
         link.clear = false;
-        if !std::mem::replace(&mut link.in_backlog, true) {
+        // A link is pumped when it comes up, and needs no visits until then.
+        if link.up && !std::mem::replace(&mut link.in_backlog, true) {
             self.spare_queues.lend(link);
             self.backlog.push(id);
             self.ensure_visits();

@@ -84,7 +84,7 @@ impl Network {
     pub(super) fn accept(&mut self, index: usize, events: &mut Events) {
         while self.listeners.paused_until.is_none() {
             if self.incoming_meetings() >= MOST_INCOMING && !self.evict_mute_caller() {
-                return self.pause_listening(Duration::from_millis(2));
+                return self.pause_listening(Duration::from_millis(10));
             }
             let (listener, flags) =
                 (&self.listeners.sockets[index], SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
@@ -108,7 +108,7 @@ impl Network {
     fn pause_listening(&mut self, pause: Duration) {
         self.listeners.paused_until = Some(Instant::now() + pause);
         self.listen_for(EventFlags::empty());
-        self.remind();
+        self.note_timer();
     }
 
     pub(super) fn resume_listening(&mut self, now: Instant, events: &mut Events) {

@@ -27,6 +27,12 @@ const HELLO_PATIENCE: Duration = Duration::from_secs(10);
 /// Or this long, while others are waiting to be accepted.
 const CROWDED_HELLO_PATIENCE: Duration = Duration::from_millis(250);
 
+/// How many dials on this host are under way at once. Their descriptors in flight count against one
+/// limit for all the user's processes, and in an all-to-all most peers will have called us first.
+const LOCAL_DIALS: usize = 4;
+/// The queue behind them moves on at least this often, in case their peers are stopped.
+const TURN: Duration = Duration::from_millis(500);
+
 pub(super) struct Meeting {
     role: Role,
     step: Step,
@@ -38,6 +44,8 @@ pub(super) struct Meeting {
     /// Whether the engine knows of the link, and so must hear if it fails.
     claimed: bool,
     insist: bool,
+    /// It rests until another dial ends.
+    queued: bool,
     transcript: Transcript,
     hello: Option<Hello>,
     /// The carrier that holds state for this link.
@@ -94,6 +102,7 @@ impl Meeting {
             claimed: target.is_some(),
             target,
             insist: false,
+            queued: false,
             transcript: Transcript::default(),
             hello: None,
             carrier: None,
@@ -137,6 +146,13 @@ impl Network {
         }
         let link = self.new_slot();
         let mut meeting = Meeting::new(Role::Dialler, Some(name.clone()));
+        if self.local_dials() >= LOCAL_DIALS {
+            let turns = (self.all_meetings().filter(|(_, other)| other.queued).count()
+                / LOCAL_DIALS) as u32;
+            (meeting.queued, meeting.deadline) = (true, Some(meeting.began + TURN * (turns + 1)));
+            self.begin(link, meeting, Ok(()));
+            return Ok(link);
+        }
         let outcome = self.connect(link, &mut meeting);
         if let Err(Setback::Passing(error)) = &outcome
             && let Some(code @ (libc::EMFILE | libc::ENFILE)) = error.raw_os_error()
@@ -149,6 +165,34 @@ impl Network {
         }
         self.begin(link, meeting, outcome);
         Ok(link)
+    }
+
+    /// Has the service thread come once, to learn when it is needed next.
+    pub(super) fn note_timer(&mut self) {
+        self.reminded = true;
+        self.ticket.as_ref().inspect(|ticket| ticket.summon());
+    }
+
+    fn local_dials(&self) -> usize {
+        let is_local_dial = |meeting: &Meeting| {
+            meeting.target.is_some() && meeting.wire.is_some() && meeting.local_peer.is_some()
+        };
+        self.all_meetings().filter(|(_, meeting)| is_local_dial(meeting)).count()
+    }
+
+    /// Starts the dials whose turn has come.
+    fn start_queued_dials(&mut self, events: &mut Events) {
+        while self.local_dials() < LOCAL_DIALS {
+            let next =
+                self.all_meetings().find(|(_, meeting)| meeting.queued).map(|(link, _)| link);
+            let Some((link, mut meeting)) =
+                next.and_then(|link| Some((link, self.take_meeting(link)?)))
+            else {
+                return;
+            };
+            let outcome = self.connect(link, &mut meeting);
+            self.settle(link, meeting, outcome, events);
+        }
     }
 
     /// Runs the handshake on a TCP socket that is already connected, as if we had dialled or accepted
@@ -171,7 +215,7 @@ impl Network {
         self.settle(link, meeting, outcome, &mut events);
         self.early.extend(events);
         self.pace.stir();
-        self.remind();
+        self.note_timer();
     }
 
     /// Takes in a caller.
@@ -203,6 +247,9 @@ impl Network {
     fn connect(&mut self, link: LinkId, meeting: &mut Meeting) -> Result<(), Setback> {
         let Some(target) = meeting.target.clone() else { return Err(Errno::NOTCONN.into()) };
         (meeting.role, meeting.deadline) = (Role::Dialler, None);
+        if std::mem::take(&mut meeting.queued) {
+            meeting.began = Instant::now();
+        }
         let remote = match target {
             Name::Ip(address) if self.settings.tcp || !self.carriers.is_empty() => Some(address),
             _ => None,
@@ -270,7 +317,7 @@ impl Network {
             }
         }
         if meeting.deadline.is_some() {
-            self.remind();
+            self.note_timer();
         }
         self.slots[link as usize] = Slot::Meeting(meeting);
     }

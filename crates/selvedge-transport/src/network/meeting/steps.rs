@@ -68,12 +68,16 @@ impl Network {
         let Some(mut meeting) = self.take_meeting(link) else { return };
         let outcome = match self.converse(&mut link, &mut meeting) {
             Ok(Some(agreed)) => match self.establish(link, &mut meeting, agreed) {
-                Ok(()) => return events.push_back(Event::Up(link)),
+                Ok(()) => {
+                    events.push_back(Event::Up(link));
+                    return self.start_queued_dials(events);
+                }
                 Err(error) => Err(error.into()),
             },
             outcome => outcome.map(drop),
         };
         self.settle(link, meeting, outcome, events);
+        self.start_queued_dials(events);
     }
 
     /// Goes as far as the peer's records allow. A call that replaces our own dial takes its number.
