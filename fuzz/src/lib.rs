@@ -1,0 +1,34 @@
+//! Each target feeds arbitrary bytes to one family of decoders, and panics if a promise is broken.
+//!
+//! `fuzz/run` drives them with libFuzzer. An input that once broke something goes in
+//! `findings/TARGET-NAME`, and the tests replay it.
+
+mod c_api;
+mod frames;
+
+use selvedge_protocol::handshake::Record;
+
+/// The target with this name.
+pub fn target(name: &str) -> Option<fn(&[u8])> {
+    Some(match name {
+        "frames" => frames::frames,
+        "handshakes" => handshakes,
+        "addresses" => c_api::addresses,
+        "variables" => c_api::variables,
+        _ => return None,
+    })
+}
+
+/// Reads records as a socket would give them. One that is accepted must survive being sent on.
+fn handshakes(mut stream: &[u8]) {
+    let mut have = 0;
+    while let Some(Ok(missing)) = stream.get(..have).map(Record::missing) {
+        assert!(have + missing < 16 << 10, "a peer sized an allocation");
+        have += missing;
+        if missing == 0 {
+            let Ok(record) = Record::decode(&stream[..have]) else { return };
+            assert_eq!(Record::decode(&record.encode()), Ok(record));
+            (stream, have) = (&stream[have..], 0);
+        }
+    }
+}
