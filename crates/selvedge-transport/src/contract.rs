@@ -215,6 +215,9 @@ pub trait Transport: Links {
     /// returns true, and returns how many that was. It is called between frames, with or without [`Event::Readable`].
     fn skim(&mut self, link: LinkId, take: impl FnMut(&Header, Source<'_>) -> bool) -> u32;
 
+    /// Whether input that is left unread after [`Event::Readable`] costs nothing and is reported again.
+    fn keeps_input(&self, link: LinkId) -> bool;
+
     /// Spins for some microseconds until a full link has room, which costs less than queueing if the peer
     /// is reading.
     fn await_room(&mut self, link: LinkId) -> bool;

@@ -338,6 +338,10 @@ impl Transport for Simulated {
         count
     }
 
+    fn keeps_input(&self, _: LinkId) -> bool {
+        false
+    }
+
     fn await_room(&mut self, _: LinkId) -> bool {
         self.world.state().random.bool()
     }

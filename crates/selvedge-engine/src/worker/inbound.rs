@@ -88,6 +88,9 @@ impl<T: Transport> Worker<T> {
         while between {
             if skims {
                 skims = !outlet.is_full() && self.skim(id, outlet);
+                if skims && outlet.is_full() && self.transport.keeps_input(id) {
+                    break;
+                }
                 skims |= outlet.is_full() && self.skim(id, &mut nobody);
             }
             let Some(header) = self.transport.header(id) else { break };

@@ -61,8 +61,11 @@ impl<T> Posted<T> {
     #[inline(always)]
     fn oldest_of(&self, class: Class, label: Label) -> Option<Slot> {
         // Whatever else in the bucket accepts the label is older, and so as good.
-        let accepts = |slot| self.list.get(slot).is_some_and(|(pattern, _)| pattern.accepts(label));
-        self.index.oldest(class.key(label), accepts)
+        self.index.oldest(
+            class.key(label),
+            #[inline(always)]
+            |slot| matches!(self.list.get(slot), Some((pattern, _)) if pattern.accepts(label)),
+        )
     }
 
     #[cold]

@@ -229,6 +229,11 @@ impl Transport for Network {
         }
     }
 
+    #[inline]
+    fn keeps_input(&self, link: LinkId) -> bool {
+        matches!(self.slots.get(link as usize), Some(Slot::Shm(_)))
+    }
+
     fn await_room(&mut self, link: LinkId) -> bool {
         let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize) else { return false };
         ring.await_room()
