@@ -1,0 +1,86 @@
+//! A link's part in direct copies, and closing, which must wait for them.
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use selvedge_memory::Buffer;
+
+use super::Link;
+use crate::shm::Shm;
+use crate::shm::direct::{Boards, Direct};
+use crate::shm::placement::Placement;
+use crate::{Direction, Events, LinkId, Offer};
+
+/// Below this size, a payload that is better sent through memory is not worth a direct copy.
+const STREAM_BELOW: usize = 256 << 10;
+
+impl Link {
+    fn split(&mut self) -> (&mut Direct, Boards<'_>, impl Fn() -> bool) {
+        let boards = Boards { ours: &self.writer.ring().board, theirs: &self.reader.ring().board };
+        let socket = &self.socket;
+        let pause = move || {
+            let mut hang_up = [PollFd::new(socket, PollFlags::RDHUP)];
+            poll(&mut hang_up, Some(&Timespec { tv_sec: 0, tv_nsec: 50_000 })) != Ok(1)
+        };
+        (&mut self.direct, boards, pause)
+    }
+
+    #[inline(always)]
+    pub fn has_copies(&self) -> bool {
+        self.direct.is_busy()
+    }
+
+    #[inline(never)]
+    pub fn advance_copies(&mut self, shm: &Shm, link: LinkId, events: &mut Events) {
+        let (direct, boards, _) = self.split();
+        direct.drive(boards, events);
+        direct.help(&shm.direct, link, boards);
+    }
+
+    pub fn offer(
+        &mut self,
+        shm: &mut Shm,
+        ids: (LinkId, u32),
+        buffer: &Buffer,
+        direction: Direction,
+    ) -> Option<Offer> {
+        if buffer.len() < STREAM_BELOW && !buffer.has_device_memory() && !shm.direct.is_forced() {
+            let placement = Placement::of(self.pieces, self.writer.reader_prefers_memory());
+            if placement.in_memory || placement.is_trial {
+                return None;
+            }
+            self.pieces = self.pieces.wrapping_add(1);
+        }
+        self.direct.offer(&mut shm.direct, ids, buffer, direction)
+    }
+
+    pub fn withdraw(&mut self, shm: &mut Shm, token: u32) {
+        self.direct.withdraw(&mut shm.direct, token);
+    }
+
+    pub fn copy(
+        &mut self,
+        shm: &Shm,
+        token: u32,
+        local: &Buffer,
+        offer: &[u8],
+        direction: Direction,
+    ) -> bool {
+        let (direct, boards, _) = self.split();
+        direct.copy((&shm.direct, boards), token, local, offer, direction)
+    }
+
+    pub fn cancel(&mut self, token: u32) {
+        let (direct, boards, pause) = self.split();
+        direct.cancel(boards, token, pause);
+    }
+
+    /// Blocks that a living peer may yet read are never reused, or it could take new bytes for old.
+    pub fn close(&mut self, shm: &mut Shm, link: LinkId) {
+        let (direct, boards, pause) = self.split();
+        direct.close(&mut shm.direct, link, boards, pause);
+        if self.hung_up {
+            self.leases.forfeit(&mut shm.pool);
+        } else {
+            self.leases.reclaim(&mut shm.pool, &mut self.writer);
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! One link's state: making it, and parking it when it is idle.
+
+mod copies;
+mod receive;
+mod send;
+
+use std::io;
+use std::os::fd::AsFd;
+
+use rustix::net::RecvFlags;
+use selvedge_memory::{SharedMapping, Source};
+use selvedge_process::Descriptor;
+use selvedge_protocol::handshake::Role;
+
+use super::direct::Direct;
+use super::placement::{Placement, Timings};
+use super::pool::{self, Leases};
+use super::ring::{BODY, Reader, Ring, Writer};
+use super::{Card, Shm};
+use crate::{Header, LinkId};
+
+/// A cell that starts a frame begins with its header.
+const HEAD: u32 = 1;
+/// A cell whose payload is in the pool holds an offset and a length in its place.
+const POOLED: u32 = 2;
+const HEAD_ROOM: usize = BODY - Header::LEN;
+const RINGS_LEN: usize = 2 * size_of::<Ring>();
+
+pub(crate) struct Link {
+    writer: Writer,
+    peer_may_sleep: bool,
+    /// The poll during which we last sent a long frame.
+    epoch: u32,
+    /// The writer's count when a frame last came the other way.
+    turned_at: u32,
+    /// Frames that have come since we last sent one, and in the turn before that.
+    runs: (u32, u32),
+    /// Long pieces written so far.
+    pieces: u32,
+    reader: Reader,
+    /// The reader's count when it last found the ring empty.
+    drained_at: u32,
+    /// What is unread of the current cell's payload.
+    piece: Source<'static>,
+    /// The current piece is to be timed.
+    trial: Option<Placement>,
+    timings: Timings,
+    /// What is left of the frame behind that.
+    left: usize,
+    pub garbled: bool,
+    pub hung_up: bool,
+    /// The ring or the pool refused bytes, and has taken none since.
+    blocked: bool,
+    /// How many sweeps in a row have found nothing new.
+    idle_sweeps: u8,
+    swept_at: u32,
+    pub hot: bool,
+    direct: Direct,
+    leases: Leases,
+    peer_pool: pool::Mapping,
+    /// The peer's number for this link.
+    bell: LinkId,
+    pub socket: Descriptor,
+    _rings: SharedMapping,
+}
+
+// SAFETY: its pointers are into mappings that it owns.
+unsafe impl Send for Link {}
+
+/// The memory of a link that is being made.
+pub(crate) struct Parts {
+    rings: SharedMapping,
+    peer_pool: pool::Mapping,
+    card: Card,
+}
+
+impl Link {
+    /// The acceptor's side: maps the dialler's pool, and makes the rings and their file.
+    pub fn create_parts(card: Card, pool: impl AsFd) -> io::Result<(Parts, Descriptor)> {
+        let peer_pool = pool::Mapping::of_peer(pool)?;
+        let (rings, file) = SharedMapping::create("selvedge-rings", RINGS_LEN, RINGS_LEN)?;
+        Ok((Parts { rings, peer_pool, card }, file))
+    }
+
+    /// The dialler's side: maps the acceptor's pool and rings.
+    pub fn map_parts(card: Card, pool: impl AsFd, rings: impl AsFd) -> io::Result<Parts> {
+        let rings = SharedMapping::map(rings, RINGS_LEN)?;
+        Ok(Parts { rings, peer_pool: pool::Mapping::of_peer(pool)?, card })
+    }
+
+    pub fn new(parts: Parts, socket: Descriptor, role: Role, pid: i32) -> Self {
+        let Parts { rings, peer_pool, card } = parts;
+        let first = rings.start().cast::<Ring>();
+        // SAFETY: the mapping holds two rings, and the link keeps it.
+        let (writer, reader) = unsafe {
+            let (out, back) = (first.add(role as usize), first.add(1 - role as usize));
+            (Writer::new(out), Reader::new(back))
+        };
+        Self {
+            writer,
+            peer_may_sleep: card.may_sleep,
+            epoch: 0,
+            turned_at: 0,
+            runs: (0, 0),
+            pieces: 0,
+            trial: None,
+            timings: Timings::default(),
+            reader,
+            drained_at: 0,
+            piece: Source::EMPTY,
+            left: 0,
+            garbled: false,
+            hung_up: false,
+            blocked: false,
+            idle_sweeps: 0,
+            swept_at: 0,
+            hot: false,
+            direct: Direct::new(pid, card.cookie),
+            leases: Leases::default(),
+            peer_pool,
+            bell: card.link,
+            socket,
+            _rings: rings,
+        }
+    }
+}
+
+/// Parking and sleeping.
+impl Link {
+    pub fn set_parked(&mut self, parked: bool) {
+        self.reader.set_parked(parked);
+        self.idle_sweeps = 0;
+    }
+
+    /// Parks a hot link that has been idle, and at a later sweep says to stop polling it.
+    pub fn cools(&mut self) -> bool {
+        let moved = std::mem::replace(&mut self.swept_at, self.drained_at) != self.drained_at;
+        if moved || self.direct.is_busy() {
+            self.set_parked(false);
+            return false;
+        }
+        self.idle_sweeps += 1;
+        if self.idle_sweeps == 6 {
+            self.reader.set_parked(true);
+        }
+        self.idle_sweeps >= 8
+    }
+
+    /// Returns pool blocks that the peer is done with, unless we are still sending.
+    pub fn tidy(&mut self, shm: &mut Shm) {
+        if shm.epoch.wrapping_sub(self.epoch) > 64 {
+            self.leases.reclaim(&mut shm.pool, &mut self.writer);
+        }
+    }
+
+    /// The first half of going to sleep. A fence and [`Link::can_sleep`] follow.
+    pub fn ask_to_be_woken(&mut self) {
+        self.set_parked(true);
+        if self.blocked {
+            self.writer.ask_for_room();
+        }
+    }
+
+    pub fn can_sleep(&mut self) -> bool {
+        let has_room = self.blocked && self.writer.look();
+        self.blocked &= !has_room;
+        !(has_room || self.is_readable() || self.direct.is_driving())
+    }
+
+    /// Empties the socket of wake-up bytes, and notes if the peer has gone.
+    pub fn hear_socket(&mut self) {
+        match rustix::net::recv(&self.socket, &mut [0; 256], RecvFlags::DONTWAIT) {
+            Ok((1.., _)) | Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => {}
+            _ => self.hung_up = true,
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Putting frames together again from cells, each of which is checked.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
+
+use selvedge_memory::{Source, Target};
+use selvedge_process::clock::settled_nanos;
+
+use super::{HEAD, HEAD_ROOM, Link, POOLED};
+use crate::Header;
+use crate::shm::placement::{self, Placement};
+use crate::shm::ring::{BODY, CELLS};
+
+/// How many cells ahead lines are fetched during a burst.
+const READ_AHEAD: u32 = 4;
+
+impl Link {
+    #[inline(always)]
+    pub fn is_readable(&self) -> bool {
+        self.reader.peek().is_some()
+    }
+
+    #[inline(always)]
+    pub fn header(&mut self) -> Option<Header> {
+        let (sort, body) = self.reader.peek()?;
+        let read = self.reader.count().wrapping_sub(self.drained_at);
+        if read % 32 == 31 {
+            self.reader.release();
+        }
+        // One ringful a turn, so that a fast writer cannot keep the reader from everything else.
+        if read >= CELLS {
+            return None;
+        }
+        // SAFETY: a published body is readable for `BODY` bytes.
+        let (header, room) = unsafe { Self::open_head(body) };
+        self.left = header.len as usize;
+        self.open_cell(sort ^ HEAD, room).then_some(header)
+    }
+
+    #[inline(always)]
+    pub fn skim(&mut self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
+        let mut reader = self.reader;
+        if std::mem::replace(&mut self.turned_at, self.writer.count()) != self.writer.count() {
+            self.runs = (0, self.runs.0);
+            // The peer has answered, so we may well be about to answer it. The line is then ours by the
+            // time that the frame is ready.
+            self.writer.prefetch(0);
+        }
+        // Reading ahead of a writer that is not in a burst would only take lines that it needs.
+        let is_burst = self.runs.0.max(self.runs.1) > 2;
+        while let Some((sort, body)) = reader.peek() {
+            if is_burst {
+                reader.prefetch(READ_AHEAD);
+            }
+            // SAFETY: a published body is readable for `BODY` bytes.
+            let (header, room) = unsafe { Self::open_head(body) };
+            let len = header.len as usize;
+            let payload = match sort {
+                HEAD if len <= HEAD_ROOM => Some(room.take(len)),
+                _ if sort == HEAD | POOLED => match self.pooled(room) {
+                    Some((piece, placement)) if piece.len() == len && !placement.is_trial => {
+                        Some(piece)
+                    }
+                    _ => None,
+                },
+                _ => None,
+            };
+            let Some(payload) = payload else { break };
+            if !take(&header, payload) {
+                break;
+            }
+            reader.advance();
+        }
+        // A ringful at most, since none of it is released until now.
+        let count = reader.count().wrapping_sub(self.reader.count());
+        if count > 0 {
+            self.runs.0 = self.runs.0.saturating_add(count);
+            self.reader.catch_up(reader);
+            self.finish();
+        }
+        count
+    }
+
+    /// # Safety
+    /// `body` is a published cell's.
+    #[inline(always)]
+    unsafe fn open_head(body: *const u8) -> (Header, Source<'static>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let header = Header::decode(&body.cast::<[u8; Header::LEN]>().read());
+            // The compiler may not read it again: the peer could have changed it.
+            compiler_fence(SeqCst);
+            (header, Source::from_raw(body.add(Header::LEN), HEAD_ROOM))
+        }
+    }
+
+    /// The bytes that a cell's reference names.
+    #[inline(always)]
+    fn pooled(&self, room: Source<'_>) -> Option<(Source<'static>, Placement)> {
+        // SAFETY: the room is aligned, and longer than two words.
+        let [offset, len] = unsafe { room.as_ptr().cast::<[u32; 2]>().read_volatile() };
+        let (placement, len) = Placement::split(len);
+        Some((self.peer_pool.bytes(offset, len)?, placement))
+    }
+
+    /// Makes a cell's payload the current piece. `sort` has been cleared of what was expected.
+    #[inline(always)]
+    fn open_cell(&mut self, sort: u32, room: Source<'static>) -> bool {
+        let piece = match sort {
+            0 => Some(room.take(self.left)),
+            POOLED => self.pooled(room).and_then(|(piece, placement)| {
+                self.trial = Some(placement).filter(|placement| placement.is_trial);
+                Some(piece).filter(|piece| piece.len() <= self.left)
+            }),
+            _ => None,
+        };
+        let Some(piece) = piece else {
+            self.garbled = true;
+            return false;
+        };
+        self.left -= piece.len();
+        self.piece = piece;
+        if piece.is_empty() {
+            self.reader.advance();
+        }
+        true
+    }
+
+    #[inline(always)]
+    pub fn read(&mut self, target: Target<'_>) -> usize {
+        let count = self.read_piece(target);
+        if count == target.len() { count } else { count + self.read_on(target.skip(count)) }
+    }
+
+    #[inline(always)]
+    fn read_piece(&mut self, target: Target<'_>) -> usize {
+        let count = match self.trial {
+            Some(trial) if target.len() >= placement::SHORTEST => self.time_copy(trial, target),
+            _ => target.copy_from(self.piece),
+        };
+        self.piece = self.piece.skip(count);
+        if count > 0 && self.piece.is_empty() {
+            self.reader.advance();
+        }
+        count
+    }
+
+    #[cold]
+    fn time_copy(&mut self, trial: Placement, target: Target<'_>) -> usize {
+        let start = settled_nanos();
+        let count = target.copy_from(self.piece);
+        if self.trial.take().is_some() && count >= placement::SHORTEST {
+            let took = settled_nanos().wrapping_sub(start);
+            self.reader.set_prefers_memory(self.timings.note(trial, count, took));
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn read_on(&mut self, target: Target<'_>) -> usize {
+        let mut done = 0;
+        while done < target.len() {
+            let Some((sort, body)) = self.reader.peek() else { break };
+            // SAFETY: a published body is readable for `BODY` bytes.
+            if !self.open_cell(sort, unsafe { Source::from_raw(body, BODY) }) {
+                break;
+            }
+            let count = self.read_piece(target.skip(done));
+            done += count;
+            if count == 0 {
+                self.garbled = true;
+                break;
+            } else if count >= 4096 {
+                self.reader.release();
+            }
+        }
+        done
+    }
+
+    #[inline(always)]
+    pub fn finish(&mut self) {
+        self.drained_at = self.reader.count();
+        self.reader.release();
+        if self.peer_may_sleep && self.reader.finds_writer_waiting() {
+            self.ring_bell();
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Cutting frames into cells and pool pieces, and telling the reader.
+
+use rustix::net::SendFlags;
+use selvedge_memory::{Source, Target};
+use selvedge_process::clock::rough_nanos;
+
+use super::{HEAD, HEAD_ROOM, Link, POOLED};
+use crate::Header;
+use crate::shm::Shm;
+use crate::shm::placement::{self, Placement};
+use crate::shm::pool::{self, Shortage};
+use crate::shm::ring::BODY;
+
+/// Up to this much goes in cells, which arrive sooner than a reference and then what it names.
+const INLINE_LIMIT: usize = HEAD_ROOM + 4 * BODY;
+/// How many cells ahead lines are claimed during a burst.
+const WRITE_AHEAD: u32 = 8;
+const ROOM_PATIENCE_NS: u64 = 25_000;
+
+impl Link {
+    #[inline(always)]
+    pub fn start(
+        &mut self,
+        shm: &mut Shm,
+        header: &Header,
+        payload: &[Source<'_>],
+    ) -> Option<usize> {
+        if header.len as usize > HEAD_ROOM {
+            return self.start_long(shm, *header, payload);
+        }
+        let sent = self.start_short(
+            header,
+            #[inline(always)]
+            |room| _ = room.gather(payload),
+        );
+        self.blocked = !sent;
+        sent.then_some(header.len as usize)
+    }
+
+    /// Sends a frame that fits one cell, whose payload `fill` writes.
+    #[inline(always)]
+    pub fn start_short(&mut self, header: &Header, fill: impl FnOnce(Target<'_>)) -> bool {
+        let Some(body) = self.writer.reserve() else { return false };
+        // SAFETY: a reserved body is ours for `BODY` bytes.
+        unsafe {
+            body.cast::<[u8; Header::LEN]>().write(header.encode());
+            fill(Target::from_raw(body.add(Header::LEN), HEAD_ROOM));
+        }
+        self.writer.publish(HEAD);
+        // In a burst, each store would otherwise wait for its line in turn.
+        match self.writer.count().wrapping_sub(self.turned_at) {
+            ..2 => {}
+            2 => (0..=WRITE_AHEAD).for_each(|ahead| self.writer.prefetch(ahead)),
+            _ => self.writer.prefetch(WRITE_AHEAD),
+        }
+        self.notify();
+        true
+    }
+
+    #[cold]
+    pub fn await_room(&mut self) -> bool {
+        let start = rough_nanos();
+        while !self.writer.look() {
+            if rough_nanos().wrapping_sub(start) > ROOM_PATIENCE_NS {
+                return false;
+            }
+            // Each look takes the line from the reader, who must get it back to release more.
+            (0..8).for_each(|_| std::hint::spin_loop());
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn start_long(
+        &mut self,
+        shm: &mut Shm,
+        header: Header,
+        payload: &[Source<'_>],
+    ) -> Option<usize> {
+        let before = self.writer.count();
+        let taken = self.write(shm, Some(&header), payload);
+        (self.writer.count() != before).then_some(taken)
+    }
+
+    pub fn write(
+        &mut self,
+        shm: &mut Shm,
+        mut header: Option<&Header>,
+        payload: &[Source<'_>],
+    ) -> usize {
+        let len: usize = payload.iter().map(|source| source.len()).sum();
+        // A reader that is waiting starts sooner on small pieces. In a burst it has work already.
+        let alone = std::mem::replace(&mut self.epoch, shm.epoch) != shm.epoch && header.is_some();
+        let small = if alone { (len / 4).next_multiple_of(1024).max(1024) } else { len };
+        let mut done = 0;
+        while done < len {
+            let Some(body) = self.writer.reserve() else { break };
+            let (mut sort, skip) = if header.is_some() { (HEAD, Header::LEN) } else { (0, 0) };
+            // SAFETY: a reserved body is ours for `BODY` bytes.
+            let room = unsafe { Target::from_raw(body, BODY) };
+            let (left, prefers_memory) = (len - done, self.writer.reader_prefers_memory());
+            let is_long = left >= placement::SHORTEST;
+            let placement = if is_long {
+                Placement::of(self.pieces, prefers_memory)
+            } else {
+                Placement::default()
+            };
+            let piece =
+                if placement.in_memory || placement.is_trial { left } else { small.min(left) };
+            let lease = match left {
+                ..=INLINE_LIMIT => Err(Shortage::Pool),
+                _ => self.leases.allocate(
+                    &mut shm.pool,
+                    &mut self.writer,
+                    piece.min(pool::BLOCK / 2),
+                ),
+            };
+            match lease {
+                Ok((offset, target)) => {
+                    let count = gather_from(target, payload, done, placement.in_memory);
+                    self.pieces = self.pieces.wrapping_add(is_long.into());
+                    let reference = [offset, placement.join(count as u32)].map(u32::to_ne_bytes);
+                    room.skip(skip).copy_from(reference.as_flattened().into());
+                    done += count;
+                    sort |= POOLED;
+                }
+                Err(Shortage::Pool) => done += gather_from(room.skip(skip), payload, done, false),
+                Err(Shortage::Link) => break,
+            }
+            if let Some(header) = header.take() {
+                room.copy_from(header.encode()[..].into());
+            }
+            self.writer.publish(sort);
+        }
+        self.blocked = done < len;
+        if done > 0 {
+            self.notify();
+        }
+        done
+    }
+
+    #[inline(always)]
+    fn notify(&mut self) {
+        if self.writer.finds_parked(self.peer_may_sleep) {
+            self.ring_bell();
+        }
+    }
+
+    #[cold]
+    pub(super) fn ring_bell(&self) {
+        if self.peer_pool.doorbell().ring(self.bell) {
+            let _ =
+                rustix::net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+    }
+}
+
+/// Copies into `target` what follows the first `skip` bytes of `sources`.
+#[inline]
+fn gather_from(target: Target<'_>, sources: &[Source<'_>], mut skip: usize, stream: bool) -> usize {
+    let mut done = 0;
+    for source in sources {
+        let (to, from) = (target.skip(done), source.skip(skip));
+        done += if stream && !from.is_empty() { to.stream_from(from) } else { to.copy_from(from) };
+        skip = skip.saturating_sub(source.len());
+    }
+    done
+}
