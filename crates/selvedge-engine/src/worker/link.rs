@@ -178,6 +178,8 @@ impl<T: Transport> Worker<T> {
         if let Connection::Linked(_, watcher) = &mut self.connection {
             watcher(Ok(()));
         }
+        // This also has it give back the queue in which its first requests waited.
+        self.note_backlog(id);
         self.pump(id);
     }
 

@@ -140,7 +140,9 @@ impl SpareQueues {
     }
 
     fn lend(&mut self, link: &mut Link) {
-        (link.parcels, link.queued) = self.0.pop().unwrap_or_default();
+        if link.parcels.is_empty() && link.queued.is_empty() {
+            (link.parcels, link.queued) = self.0.pop().unwrap_or_default();
+        }
     }
 
     fn take_back(&mut self, link: &mut Link) {
@@ -269,6 +271,8 @@ impl<T: Transport> Worker<T> {
         let link = &mut self.links[id as usize];
         if link.parcels.is_empty() && link.queued.is_empty() {
             link.clear = link.up && link.barrier.is_none();
+        } else {
+            self.note_backlog(id);
         }
         moved
     }

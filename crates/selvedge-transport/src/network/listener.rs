@@ -12,7 +12,7 @@ use selvedge_protocol::Name;
 
 use super::rendezvous::{self, Place};
 use super::{LISTENER, Network, Settings};
-use crate::{Events, Transport};
+use crate::Events;
 
 /// More peers than this wait in the kernel's queue, where they cost us no descriptor.
 const MOST_INCOMING: usize = 128;

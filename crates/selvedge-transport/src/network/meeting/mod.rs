@@ -16,7 +16,7 @@ use selvedge_protocol::handshake::{Hello, Role, Transcript};
 use super::wire::{Wire, explain};
 use super::{Network, Slot, listener, rendezvous};
 use crate::tcp::socket;
-use crate::{Event, Events, Fault, LinkId, Transport, shm};
+use crate::{Event, Events, Fault, LinkId, shm};
 
 /// A peer that has published its name may be about to listen, or to listen again.
 const ABSENT_PATIENCE: Duration = Duration::from_millis(500);
