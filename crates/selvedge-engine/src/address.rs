@@ -2,14 +2,17 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::net::{SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
+use hashbrown::HashTable;
 use selvedge_process::Lock;
 use selvedge_protocol::{Fingerprint, Name};
 
+use crate::bytes::NO_MEMORY;
 use crate::{Error, Result};
 
 /// A peer's index in an address vector. The top byte names one of its receive contexts.
@@ -34,11 +37,53 @@ pub struct AddressVector {
 
 #[derive(Default)]
 struct Table {
-    /// Each name, and how many times it has been inserted.
-    entries: Vec<Option<(Name, u32)>>,
-    indexes: HashMap<Fingerprint, u32>,
+    entries: Vec<Option<Entry>>,
+    /// Indexes of entries, by their fingerprints.
+    indexes: HashTable<u32>,
     free: BinaryHeap<Reverse<u32>>,
     aliases: HashMap<u32, Address>,
+}
+
+struct Entry {
+    fingerprint: Fingerprint,
+    insertions: u32,
+    name: Packed,
+}
+
+/// A name in half the room, since a job may insert a million that it never contacts.
+enum Packed {
+    V4(SocketAddrV4),
+    /// `6` and an IPv6 address, or `L` and a local name.
+    Text(Box<str>),
+}
+
+impl Packed {
+    fn new(name: &Name) -> Self {
+        match name {
+            Name::Ip(SocketAddr::V4(address)) => Self::V4(*address),
+            Name::Ip(address) => Self::Text(format!("6{address}").as_str().into()),
+            Name::Local(text) => Self::Text(["L", text].concat().into()),
+        }
+    }
+
+    fn unpack(&self) -> Option<Name> {
+        match self {
+            Self::V4(address) => Some(Name::Ip((*address).into())),
+            Self::Text(text) => match text.split_at_checked(1)? {
+                ("L", text) => Some(Name::Local(text.into())),
+                (_, address) => address.parse().ok().map(Name::Ip),
+            },
+        }
+    }
+}
+
+impl Table {
+    fn index_of(&self, fingerprint: Fingerprint) -> Option<u32> {
+        let is_it = |&index: &u32| {
+            self.entries[index as usize].as_ref().is_some_and(|e| e.fingerprint == fingerprint)
+        };
+        self.indexes.find(fingerprint.get(), is_it).copied()
+    }
 }
 
 impl AddressVector {
@@ -60,14 +105,23 @@ impl AddressVector {
 
     fn add(&self, name: &Name, count: fn(u32) -> u32) -> Result<Address> {
         let table = &mut *self.table.lock()?;
-        let index = *table.indexes.entry(name.fingerprint()).or_insert_with(|| {
-            table.free.pop().map_or(table.entries.len() as u32, |Reverse(index)| index)
-        });
-        match table.entries.get_mut(index as usize) {
-            Some(Some((_, insertions))) => *insertions = count(*insertions),
-            Some(entry) => *entry = Some((name.clone(), 1)),
-            None => table.entries.push(Some((name.clone(), 1))),
+        let fingerprint = name.fingerprint();
+        if let Some(index) = table.index_of(fingerprint) {
+            table.entries[index as usize]
+                .iter_mut()
+                .for_each(|e| e.insertions = count(e.insertions));
+            return Ok(index.into());
         }
+        let Table { entries, indexes, free, .. } = table;
+        entries.try_reserve(1).map_err(|_| NO_MEMORY)?;
+        let hash =
+            |&index: &u32| entries[index as usize].as_ref().map_or(0, |e| e.fingerprint.get());
+        indexes.try_reserve(1, hash).map_err(|_| NO_MEMORY)?;
+        let index = free.pop().map_or(entries.len() as u32, |Reverse(index)| index);
+        indexes.insert_unique(fingerprint.get(), index, hash);
+        entries.resize_with(entries.len().max(index as usize + 1), || None);
+        entries[index as usize] =
+            Some(Entry { fingerprint, insertions: 1, name: Packed::new(name) });
         Ok(index.into())
     }
 
@@ -75,9 +129,11 @@ impl AddressVector {
     pub fn remove(&self, address: Address) -> Result {
         let table = &mut *self.table.lock()?;
         let entry = table.entries.get_mut(address as usize).ok_or(Error::UnknownAddress)?;
-        entry.as_mut().ok_or(Error::UnknownAddress)?.1 -= 1;
-        if let Some((name, _)) = entry.take_if(|(_, insertions)| *insertions == 0) {
-            table.indexes.remove(&name.fingerprint());
+        entry.as_mut().ok_or(Error::UnknownAddress)?.insertions -= 1;
+        if let Some(Entry { fingerprint, .. }) = entry.take_if(|entry| entry.insertions == 0) {
+            let listed =
+                table.indexes.find_entry(fingerprint.get(), |&index| index == address as u32);
+            listed.into_iter().for_each(|listed| _ = listed.remove());
             table.aliases.remove(&(address as u32));
             table.free.push(Reverse(address as u32));
             self.version.fetch_add(1, Relaxed);
@@ -87,12 +143,12 @@ impl AddressVector {
 
     /// The name at `address`.
     pub fn lookup(&self, address: Address) -> Option<Name> {
-        Some(self.table.lock().ok()?.entries.get(index_of(address))?.as_ref()?.0.clone())
+        self.table.lock().ok()?.entries.get(index_of(address))?.as_ref()?.name.unpack()
     }
 
     /// The index of `name`.
     pub fn find(&self, name: &Name) -> Option<Address> {
-        self.table.lock().ok()?.indexes.get(&name.fingerprint()).map(|&index| index.into())
+        self.table.lock().ok()?.index_of(name.fingerprint()).map(Into::into)
     }
 
     /// Has completions report `alias` as the source in place of `address`.
@@ -116,8 +172,8 @@ impl AddressVector {
     /// What a completion reports for a message from `source`.
     pub fn source_of(&self, source: Fingerprint) -> Option<Address> {
         let table = self.table.lock().ok()?;
-        let index = table.indexes.get(&source)?;
-        Some(table.aliases.get(index).copied().unwrap_or((*index).into()))
+        let index = table.index_of(source)?;
+        Some(table.aliases.get(&index).copied().unwrap_or(index.into()))
     }
 
     #[inline(always)]
@@ -147,5 +203,26 @@ impl<T: Copy> Memo<T> {
             self.0.resize(index_of(address) + 1, None);
         }
         self.0[index_of(address)] = Some((stamp, value));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_of_each_kind_come_back_and_freed_indexes_are_reused() {
+        let ip = |text: &str| Name::Ip(text.parse().unwrap());
+        let names = [ip("192.0.2.1:7"), ip("[fe80::1%3]:7"), Name::Local("6fi_shm://é".into())];
+        let vector = AddressVector::new();
+        for (index, name) in names.iter().enumerate() {
+            assert_eq!([vector.insert(name), vector.insert(name)], [Ok(index as u64); 2]);
+            assert_eq!(vector.lookup(index as u64).as_ref(), Some(name));
+        }
+        vector.remove(1).unwrap();
+        assert_eq!(vector.find(&names[1]), Some(1));
+        vector.remove(1).unwrap();
+        assert_eq!((vector.find(&names[1]), vector.remove(1)), (None, Err(Error::UnknownAddress)));
+        assert_eq!(vector.insert(&ip("192.0.2.2:7")), Ok(1));
     }
 }

@@ -84,10 +84,9 @@ pub struct Network {
     settings: Settings,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a box would add a load to every shm frame")]
 #[repr(u8)]
 enum Slot {
-    Shm(shm::Link),
+    Shm(Box<shm::Link>),
     Tcp(Box<tcp::Link>),
     Carried {
         carrier: usize,

@@ -27,6 +27,8 @@ pub(super) struct Pace {
     /// Polls until the next sweep.
     countdown: u32,
     streak: u32,
+    /// A glance has found a ring ready since epoll was last asked.
+    rings_used: bool,
     /// Something is under way that a glance would not see: a copy, a hang-up, or a busy remote link.
     pub restless: bool,
     /// How many TCP links and carried links there are.
@@ -65,7 +67,7 @@ impl Network {
             if let Some(Slot::Shm(ring)) = self.slots.get(link as usize)
                 && ring.is_readable()
             {
-                self.pace.streak += 1;
+                (self.pace.streak, self.pace.rings_used) = (self.pace.streak + 1, true);
                 return if self.pace.streak < STREAK {
                     Glance::Ready(link)
                 } else {
@@ -75,9 +77,11 @@ impl Network {
         }
         let Some(countdown) = self.pace.countdown.checked_sub(1) else { return Glance::Unsure };
         (self.pace.countdown, self.pace.streak) = (countdown, 0);
-        let is_epoll_due = || rough_nanos().wrapping_sub(self.pace.asked) >= QUIET_EPOLL_NS;
+        // Rings that are in use are worth more than sockets that have long been idle.
+        let interval = if self.pace.rings_used { 8 * QUIET_EPOLL_NS } else { QUIET_EPOLL_NS };
+        let is_epoll_due = || rough_nanos().wrapping_sub(self.pace.asked) >= interval;
         if shm.doorbell().has_rung()
-            || self.pace.sockets > 0 && countdown % 4 == 0 && is_epoll_due()
+            || self.pace.sockets > 0 && countdown % 8 == 0 && is_epoll_due()
         {
             return Glance::Unsure;
         }
@@ -199,7 +203,9 @@ impl Network {
             self.hot_sockets.retain(|&(hot, _)| hot != link);
             self.register(link);
         }
-        let interval = (now.wrapping_sub(self.pace.news) / 64).min(QUIET_EPOLL_NS);
+        let longest = if self.pace.rings_used && self.hot_sockets.is_empty() { 8 } else { 1 }
+            * QUIET_EPOLL_NS;
+        let interval = (now.wrapping_sub(self.pace.news) / 64).min(longest);
         let waited = now.wrapping_sub(self.pace.asked);
         if waited >= interval && (events.is_empty() || waited >= 4 * QUIET_EPOLL_NS) {
             self.pace.asked = now;
@@ -257,6 +263,7 @@ impl Network {
 
     fn ask_epoll(&mut self, events: &mut Events) {
         const BATCH: usize = 128;
+        self.pace.rings_used = false;
         let mut ready = [MaybeUninit::uninit(); BATCH];
         let Ok((ready, _)) = epoll::wait(&self.epoll, &mut ready, Some(&Timespec::default()))
         else {

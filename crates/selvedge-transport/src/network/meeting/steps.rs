@@ -380,7 +380,7 @@ impl Network {
             Agreed::Shm(parts) => {
                 let pid = meeting.local_peer.unwrap_or(0);
                 let traits = self.shm.as_ref().ok_or(Errno::NOTCONN)?.traits();
-                (Slot::Shm(shm::Link::new(parts, wire.socket, meeting.role, pid)), traits)
+                (Slot::Shm(Box::new(shm::Link::new(parts, wire.socket, meeting.role, pid))), traits)
             }
             Agreed::Tcp => {
                 if let Some(carrier) = meeting.carrier.take() {
