@@ -66,6 +66,10 @@ impl Endpoint {
     #[inline(always)]
     pub fn inject(&self, to: Peer, tag: u64, bytes: &[u8]) -> Result<()> {
         let tracker = &self.0.tracker;
+        let quick = || tracker.sender.try_send(bytes.into(), (to.0, tag, 0), 0, flags::TAGGED);
+        if tracker.is_keeping_up() && quick() {
+            return Ok(());
+        }
         loop {
             match tracker.unless_refusing(to.0, || {
                 tracker.sender.inject(bytes.into(), to.0, tag, 0, flags::TAGGED)

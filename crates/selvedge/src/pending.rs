@@ -63,10 +63,25 @@ impl<'a, T: Send + 'static> Pending<'a, T> {
     fn check(&mut self, waker: Option<&std::task::Waker>) -> bool {
         let State::Running(key) = self.state else { return true };
         let Some(result) = self.endpoint.0.tracker.take(key, waker) else { return false };
+        self.end(result);
+        true
+    }
+
+    #[inline(always)]
+    fn end(&mut self, result: engine::Result<Completion>) {
         if let (Ok(completion), Some(value)) = (&result, &mut self.value) {
             (self.finish)(value, completion);
         }
         self.state = State::Ended(result.map(drop));
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, waker: Option<&std::task::Waker>) -> bool {
+        let State::Running(key) = self.state else { return true };
+        match self.endpoint.0.tracker.progress_for(Some(key)) {
+            Some(done) => self.end(Ok(done)),
+            None => return self.check(waker),
+        }
         true
     }
 
@@ -82,8 +97,7 @@ impl<'a, T: Send + 'static> Pending<'a, T> {
     /// Makes progress, and says whether [`Pending::wait`] would now return at once.
     #[inline(always)]
     pub fn is_done(&mut self) -> bool {
-        self.endpoint.0.tracker.progress();
-        self.check(None)
+        self.advance(None)
     }
 
     /// Blocks until it ends. The thread spins for some microseconds, then sleeps.
@@ -101,7 +115,7 @@ impl<'a, T: Send + 'static> Pending<'a, T> {
     #[inline(always)]
     fn block(&mut self, deadline: Option<Instant>) -> Result<bool> {
         let mut spins = if deadline.is_none() { 256 } else { 1 };
-        while !self.check(None) {
+        while !self.advance(None) {
             if let (0, State::Running(key)) = (spins, self.state) {
                 let left =
                     deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -112,7 +126,6 @@ impl<'a, T: Send + 'static> Pending<'a, T> {
             } else {
                 spins -= 1;
             }
-            self.endpoint.0.tracker.progress();
         }
         Ok(true)
     }
@@ -130,7 +143,7 @@ impl<T: Send + Unpin + 'static> Future for Pending<'_, T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        if self.is_done() || self.check(Some(context.waker())) {
+        if self.advance(Some(context.waker())) {
             return Poll::Ready(self.result());
         }
         self.endpoint.0.tracker.ensure_reactor().during("start a thread")?;

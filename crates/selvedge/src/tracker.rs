@@ -80,6 +80,12 @@ impl Tracker {
         })
     }
 
+    /// Whether no peer has refused anything that is still waiting.
+    #[inline(always)]
+    pub fn is_keeping_up(&self) -> bool {
+        !self.any_refused.load(Relaxed)
+    }
+
     /// Gives [`Error::Again`] if `start` would overtake an operation that `peer` has refused.
     #[inline(always)]
     pub fn unless_refusing(&self, peer: Address, start: impl FnOnce() -> Result) -> Result {
@@ -120,19 +126,34 @@ impl Tracker {
         self.any_refused.store(!refused.is_empty(), SeqCst);
     }
 
+    /// Makes progress, and puts each result in its operation's slot.
     #[inline(always)]
     pub fn progress(&self) {
-        self.queue.progress();
+        self.progress_for(None);
+    }
+
+    /// The same, but the result for `key` is returned if it comes, which frees the key.
+    #[inline(always)]
+    pub fn progress_for(&self, key: Option<usize>) -> Option<Completion> {
         if self.any_refused.load(Relaxed) {
             self.retry();
         }
-        if !self.queue.is_empty() {
-            self.distribute();
+        match self.queue.read_one() {
+            Ok(done) if Some(done.context) == key => {
+                let waker = self.slots.lock().ok()?.remove(done.context);
+                drop(waker);
+                return Some(done);
+            }
+            Ok(done) => self.distribute(Some(done)),
+            Err(Error::Available) => self.distribute(None),
+            Err(_) => {}
         }
+        None
     }
 
-    /// Results leave the queue with the slots locked, so a waiter finds each in one or the other.
-    fn distribute(&self) {
+    /// Files `first` and whatever else is in the queue.
+    #[inline(never)]
+    fn distribute(&self, first: Option<Completion>) {
         let mut displaced = Vec::new();
         if let Ok(mut slots) = self.slots.lock() {
             let mut end = |key: usize, result| match slots.get_mut(key) {
@@ -142,6 +163,7 @@ impl Tracker {
                 }
                 _ => displaced.extend(slots.try_remove(key)),
             };
+            first.into_iter().for_each(|done| end(done.context, Ok(done)));
             while !self.queue.is_empty() {
                 if self.queue.take(usize::MAX, |_, done| end(done.context, Ok(*done))).is_err() {
                     let Ok(failure) = self.queue.read_failure() else { break };
@@ -149,6 +171,8 @@ impl Tracker {
                 }
             }
         }
+        // A thread may have found its result in neither the queue nor its slot, and gone to sleep.
+        self.queue.wake();
         for slot in displaced {
             if let Slot::Running(Some(waker)) = slot {
                 waker.wake();

@@ -157,6 +157,16 @@ impl CompletionQueue {
         self.take(most, |_, completion| outlet.put(*completion))
     }
 
+    /// [`CompletionQueue::read`], for one success.
+    #[inline(always)]
+    pub fn read_one(&self) -> Result<Completion> {
+        let mut words = [[0; 8]; 7];
+        self.read_into(words.as_flattened_mut().into(), size_of::<Completion>())?;
+        let [context, flags, len, buf, data, tag, source] = words.map(u64::from_ne_bytes);
+        let (context, len, buf) = (context as usize, len as usize, buf as usize);
+        Ok(Completion { context, flags, len, buf, data, tag, source })
+    }
+
     /// A reader that is behind gains nothing from progress, but must not put it off for ever.
     #[inline(always)]
     fn can_skip_progress(&self, most: usize) -> bool {
@@ -216,9 +226,14 @@ impl CompletionQueue {
         Ok(())
     }
 
-    /// Blocks until there is an entry or `done`, which may become true only as entries are taken.
+    /// Blocks until there is an entry or `done`. Whoever makes that true calls [`CompletionQueue::wake`].
     pub fn wait_unless(&self, timeout: Option<Duration>, done: impl Fn() -> bool) -> Result {
         self.drivers.wait(timeout, || self.holds(1) || done())
+    }
+
+    /// Has blocked threads look again.
+    pub fn wake(&self) {
+        self.drivers.wake();
     }
 
     /// Ends one wait, now or the next that would block.
