@@ -1,5 +1,7 @@
 //! Giving way on a crowded host. A program that polls in vain may be keeping its peer off the CPU.
 
+use std::cell::Cell;
+
 use selvedge_process::clock::rough_nanos;
 
 /// How long polling is in vain before the CPU is offered to others: usually, and when those others
@@ -10,17 +12,23 @@ const LONGEST_PATIENCE_NS: u64 = 2_000_000;
 const SWITCH_NS: u64 = 2_500;
 const SLICE_NS: u64 = 1_000_000;
 
+thread_local! {
+    /// This thread's polls that found work, on any queue. One idle queue does not make an idle thread.
+    static FRUITFUL: Cell<u32> = const { Cell::new(0) };
+}
+
 pub(super) struct Idle {
     /// Vain polls until the clock is next read, and how many that starts from.
     countdown: u32,
     stride: u32,
     since: Option<u64>,
     patience: u64,
+    fruitful: u32,
 }
 
 impl Default for Idle {
     fn default() -> Self {
-        Self { countdown: 64, stride: 64, since: None, patience: USUAL_PATIENCE_NS }
+        Self { countdown: 64, stride: 64, since: None, patience: USUAL_PATIENCE_NS, fruitful: 0 }
     }
 }
 
@@ -30,6 +38,7 @@ impl Idle {
     pub fn should_yield(&mut self, found_work: bool) -> bool {
         if found_work {
             (self.countdown, self.since) = (self.stride, None);
+            FRUITFUL.set(FRUITFUL.get().wrapping_add(1));
             return false;
         }
         self.countdown -= 1;
@@ -39,6 +48,10 @@ impl Idle {
     #[cold]
     fn has_lost_patience(&mut self) -> bool {
         self.countdown = self.stride;
+        if std::mem::replace(&mut self.fruitful, FRUITFUL.get()) != self.fruitful {
+            self.since = None;
+            return false;
+        }
         let now = rough_nanos();
         now.wrapping_sub(*self.since.get_or_insert(now)) >= self.patience
     }
