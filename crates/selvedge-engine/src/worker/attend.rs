@@ -176,7 +176,9 @@ impl<T: Transport> Worker<T> {
 
     /// Sends what was injected, for as long as peers keep taking it.
     pub fn linger(&mut self) {
-        if !self.is_enabled() {
+        // At exit, buffers that are still posted may be gone, so progress is made only if it must be.
+        self.transport.flush();
+        if !self.is_enabled() || self.owing_links().is_empty() && self.transport.is_drained() {
             return;
         }
         let (mut last_move, mut last_knock, mut knocks) = (Instant::now(), Instant::now(), 0);
