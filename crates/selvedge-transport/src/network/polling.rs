@@ -288,6 +288,8 @@ impl Network {
                 ring.hear_socket();
                 self.heat_ring(link);
             }
+            // The event may be from a dial whose number this link took earlier in the same batch.
+            Slot::Carried { socket: Some(socket), .. } if is_quiet(&*socket) => {}
             Slot::Carried { carrier, socket } => {
                 self.carriers[*carrier].hang_up(link);
                 socket.take().iter().for_each(|socket| self.unwatch(socket));
@@ -383,4 +385,10 @@ impl Network {
         }
         quiet && (self.pace.carried == 0 || self.carriers.iter_mut().all(|carrier| carrier.arm()))
     }
+}
+
+/// Whether a socket is open, and has nothing to read.
+fn is_quiet(socket: impl std::os::fd::AsFd) -> bool {
+    let flags = rustix::net::RecvFlags::PEEK | rustix::net::RecvFlags::DONTWAIT;
+    matches!(rustix::net::recv(socket, &mut [0; 1], flags), Err(rustix::io::Errno::AGAIN))
 }
