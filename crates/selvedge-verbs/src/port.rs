@@ -105,9 +105,6 @@ pub fn ports() -> io::Result<Vec<Port>> {
         };
         match opened {
             Err(reason) => reasons.push(format!("{name}: {reason}")),
-            Ok(context) if context.limits.max_srq == 0 => {
-                reasons.push(format!("{name}: it has no shared receive queues"));
-            }
             Ok(context) => {
                 for number in 1..=context.limits.phys_port_cnt {
                     match Port::describe(&context, number) {
@@ -169,8 +166,10 @@ impl Port {
         let ethernet = attributes.link_layer == ffi::LINK_LAYER_ETHERNET;
         let forced = settings::number::<u8>("FI_VERBS_GID_IDX");
         let table = if ethernet { attributes.gid_tbl_len.min(ADDRESSABLE_GIDS) as u32 } else { 1 };
-        let indexes = forced.map_or(0..table, |index| index.into()..u32::from(index) + 1);
-        let entries: Vec<_> = indexes.filter_map(|index| context.gid(number, index)).collect();
+        let entries = match forced {
+            Some(index) => Vec::from_iter(context.gid(number, index.into())),
+            None => context.gids(number, table),
+        };
         let mut gids: Vec<_> = entries.iter().map(|entry| gid_of(entry, ethernet)).collect();
         gids.sort_by_key(Gid::rank);
         if gids.is_empty() {

@@ -53,6 +53,7 @@ enum Lookup<R> {
     Hit(Arc<R>),
     /// With the journal's position, and the mappings around the range if they are known.
     Miss(u64, Option<Range<usize>>),
+    Unwatchable,
 }
 
 impl<D: Registrar> Cache<D> {
@@ -82,6 +83,9 @@ impl<D: Registrar> Cache<D> {
         let lookup = self.with_table(|table| {
             let position = table.catch_up(&watcher.journal);
             table.find(&pages, access).map(Lookup::Hit).unwrap_or_else(|| {
+                if table.unwatchable().covering(&pages).is_some() {
+                    return Lookup::Unwatchable;
+                }
                 Lookup::Miss(position, table.watchable.covering(&pages).map(|(around, _)| around))
             })
         });
@@ -91,7 +95,7 @@ impl<D: Registrar> Cache<D> {
                 return Ok(registration);
             }
             Some(Lookup::Miss(position, known)) => (position, known),
-            None => return self.register(pages, access),
+            Some(Lookup::Unwatchable) | None => return self.register(pages, access),
         };
 
         // Whole mappings are watched. Watching a part would split one, and `mremap` refuses a range
@@ -109,6 +113,8 @@ impl<D: Registrar> Cache<D> {
                     table.forget(&(0..usize::MAX));
                 }
             });
+        } else {
+            self.with_table(|table| table.unwatchable().insert(pages, (), |_, ()| {}));
         }
         Ok(registration)
     }

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::Limits;
 use super::journal::Journal;
@@ -19,6 +20,8 @@ pub struct Table<R> {
     entries: [Ranges<Entry<R>>; 3],
     /// Mappings found to be private and anonymous, which saves reading the process's map again.
     pub watchable: Ranges<()>,
+    /// Ranges lately found to be of another kind, and when the first was. A stale one only costs speed.
+    unwatchable: (Ranges<()>, Instant),
     bytes: usize,
     clock: u64,
     /// The journal has been applied up to here.
@@ -31,6 +34,7 @@ impl<R> Table<R> {
         Self {
             entries: [const { Ranges::new() }; 3],
             watchable: Ranges::new(),
+            unwatchable: (Ranges::new(), Instant::now()),
             bytes: 0,
             clock: 0,
             position: 0,
@@ -64,6 +68,14 @@ impl<R> Table<R> {
             self.forget(&(0..usize::MAX));
         }
         self.position
+    }
+
+    /// The ranges that need not be looked at again yet. No event tells when they change.
+    pub fn unwatchable(&mut self) -> &mut Ranges<()> {
+        if self.unwatchable.1.elapsed() > Duration::from_secs(1) {
+            self.unwatchable = (Ranges::new(), Instant::now());
+        }
+        &mut self.unwatchable.0
     }
 
     pub fn find(&mut self, range: &Range<usize>, access: Access) -> Option<Arc<R>> {

@@ -1,5 +1,5 @@
 //! An endpoint's registered buffers and the queues that they are posted to. All links draw on them,
-//! so an idle link holds none.
+//! so an idle link holds none, provided that the device has shared receive queues.
 
 use std::io;
 use std::ptr;
@@ -11,15 +11,17 @@ use selvedge_memory::{Source, Target};
 
 use crate::device::Device;
 use crate::ffi::Piece;
-use crate::objects::{Queues, Region};
+use crate::objects::{QueuePair, Queues, Region};
 
 /// The most bytes in one send. Both ends must agree on it.
 pub const SLOT: usize = 8 << 10;
 /// Three quarters of the first slab wait for input, and the rest is for sending.
 const FIRST_RECEIVES: u32 = (SLAB / SLOT * 3 / 4) as u32;
 const MOST_RECEIVES: u32 = 2048;
+/// Where a device has no shared receive queue, as irdma has not, each link holds this many slots.
+const OWN_RECEIVES: u32 = 8;
+const MOST_OWN_RECEIVES: u32 = 4096 * OWN_RECEIVES;
 const MOST_SENDS: u32 = 6143;
-const MOST_SLABS: usize = 32;
 /// Receives are posted this many at a time.
 const BATCH: usize = 16;
 const GROWTH_PAUSE: Duration = Duration::from_millis(100);
@@ -42,6 +44,8 @@ pub struct Buffers {
     pub chunks: Vec<Chunk>,
     /// Slots that have been read, and are to be posted again.
     spent: Vec<u32>,
+    /// How many of those are worth posting to the shared queue, if there is one.
+    batch: usize,
     /// Slots set aside for receiving, and the most that the queue takes.
     receives: u32,
     most_receives: u32,
@@ -56,16 +60,22 @@ pub struct Buffers {
 impl Buffers {
     pub fn new(device: Arc<Device>) -> io::Result<Self> {
         let limits = &device.domain().context().limits;
-        let completions = (limits.max_cqe.max(0) as u32).min(MOST_RECEIVES + MOST_SENDS);
+        let is_shared = limits.max_srq > 0;
+        let wanted = if is_shared {
+            (limits.max_srq_wr.max(0) as u32).min(MOST_RECEIVES)
+        } else {
+            MOST_OWN_RECEIVES
+        };
+        let completions = (limits.max_cqe.max(0) as u32).min(wanted + MOST_SENDS);
         // Some drivers keep one entry of a receive queue for themselves.
-        let most_receives =
-            (limits.max_srq_wr.max(0) as u32).min(MOST_RECEIVES).min(completions / 2);
-        let most_receives = most_receives.saturating_sub(1);
+        let most_receives = wanted.min(completions / 4 * 3).saturating_sub(1);
+        let shared = is_shared.then_some(most_receives);
         let mut buffers = Self {
-            queues: Arc::new(Queues::new(device.domain().clone(), most_receives, completions)?),
+            queues: Arc::new(Queues::new(device.domain().clone(), shared, completions)?),
             pool: Pool::new(SLOT),
             chunks: Vec::new(),
             spent: Vec::new(),
+            batch: usize::MAX,
             receives: 0,
             most_receives,
             sends: 0,
@@ -75,7 +85,10 @@ impl Buffers {
             device,
         };
         buffers.add_slab()?;
-        buffers.add_receives(FIRST_RECEIVES);
+        if is_shared {
+            buffers.add_receives(FIRST_RECEIVES);
+            buffers.batch = BATCH.min(buffers.receives as usize / 2);
+        }
         if !buffers.spent.is_empty() {
             return Err(io::Error::other("ibv_post_srq_recv failed"));
         }
@@ -95,7 +108,7 @@ impl Buffers {
     /// Failure is not an error: traffic goes on with the slots that there are.
     #[cold]
     fn grow(&mut self) -> bool {
-        if self.pool.slabs().len() >= MOST_SLABS
+        if self.pool.capacity() >= (self.most_receives + self.most_sends) as usize
             || self.last_failure.is_some_and(|at| at.elapsed() < GROWTH_PAUSE)
         {
             return false;
@@ -111,7 +124,7 @@ impl Buffers {
         let count = count.min(self.most_receives - self.receives);
         self.spent
             .extend((0..count).map_while(|_| self.pool.take()).inspect(|_| self.receives += 1));
-        self.post_spent();
+        self.post_spent(None);
     }
 
     /// Notes that `burst` receives completed with no pause. If that was most of them and many links
@@ -119,7 +132,11 @@ impl Buffers {
     #[cold]
     pub fn after_burst(&mut self, burst: u32, links: usize) {
         let deserved = (links as u32 * 16).min(self.most_receives);
-        if burst >= self.receives * 3 / 4 && self.receives < deserved && self.grow() {
+        if self.queues.is_shared()
+            && burst >= self.receives * 3 / 4
+            && self.receives < deserved
+            && self.grow()
+        {
             self.add_receives((SLAB / SLOT) as u32);
         }
     }
@@ -140,20 +157,55 @@ impl Buffers {
     #[inline(always)]
     pub fn recycle(&mut self, slot: u32) {
         self.spent.push(slot);
-        if self.spent.len() >= BATCH.min(self.receives as usize / 2) {
-            self.post_spent();
+        if self.spent.len() >= self.batch {
+            self.post_spent(None);
         }
+    }
+
+    /// Gives a link its own receive slots, if it needs them. They are added to `own` as they are taken.
+    pub fn equip(&mut self, pair: &QueuePair, depth: u32, own: &mut Vec<u32>) -> io::Result<()> {
+        let wanted = if self.queues.is_shared() { 0 } else { OWN_RECEIVES.min(depth) };
+        for _ in 0..wanted {
+            let slot = (self.receives < self.most_receives).then(|| self.take()).flatten();
+            own.push(slot.ok_or(io::ErrorKind::OutOfMemory)?);
+            self.receives += 1;
+        }
+        self.spent.extend(&*own);
+        self.refill(pair).then_some(()).ok_or_else(|| io::Error::other("ibv_post_recv failed"))
+    }
+
+    /// Posts again the slots that were just read from a link, if they are its own. False if that fails.
+    #[inline(always)]
+    pub fn refill(&mut self, pair: &QueuePair) -> bool {
+        self.queues.is_shared() || {
+            self.post_spent(Some(pair));
+            self.spent.drain(..).count() == 0
+        }
+    }
+
+    /// Returns a receive slot of a link that takes no more input. The link's own stay with it.
+    pub fn discard(&mut self, slot: u32) {
+        if self.queues.is_shared() {
+            self.recycle(slot);
+        }
+    }
+
+    /// Takes back a link's own receive slots, once its queue pair has gone.
+    pub fn take_back(&mut self, own: Vec<u32>) {
+        self.spent.retain(|slot| !own.contains(slot));
+        self.receives -= own.len() as u32;
+        own.into_iter().for_each(|slot| self.pool.give_back(slot));
     }
 
     /// Slots that the driver refuses stay on the list, for the next call.
     #[inline(never)]
-    pub fn post_spent(&mut self) {
+    pub fn post_spent(&mut self, own: Option<&QueuePair>) {
         while !self.spent.is_empty() {
             let from = self.spent.len().saturating_sub(BATCH);
             let batch =
                 self.spent[from..].iter().map(|&slot| (slot.into(), self.piece(slot, SLOT)));
             // SAFETY: the slots are registered, and the pool outlives the queue.
-            match unsafe { self.queues.post_receives::<BATCH>(batch) } {
+            match unsafe { self.queues.post_receives::<BATCH>(own, batch) } {
                 Ok(()) => self.spent.truncate(from),
                 Err(taken) => return drop(self.spent.drain(from..from + taken)),
             }

@@ -1,6 +1,5 @@
 //! Making and ending a station's links. Whichever step fails, only that link is touched.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -31,7 +30,7 @@ impl Station {
         let gid = choose_gid(&self.port, local, peer)?;
         let depth = DEPTH.min(context.limits.max_qp_wr.max(1) as u32);
         // Inline data spares an adapter a read across the bus. Software gains nothing for the room it takes.
-        let inline = if self.port.pci.is_some() { INLINE as u32 } else { 64 };
+        let inline = if self.port.pci.is_some() { INLINE as u32 } else { 48 };
         let pair = QueuePair::new(self.buffers.queues.clone(), self.port.number, depth, inline)?;
         let half = Half::new(context, self.port.number, gid, pair.number())?;
         let card = half.card.as_bytes().to_vec();
@@ -39,18 +38,18 @@ impl Station {
             state: State::Proposed,
             outbox: Outbox::new(pair, id, depth),
             inbox: Inbox::EMPTY,
+            own_slots: Vec::new(),
             deaf: false,
             listed_readable: false,
             listed_holding: false,
-            offers: HashMap::new(),
+            offers: Default::default(),
             largest_message: 0,
             half,
         };
-        if let Some(peer) = peer {
-            join(&mut link, peer)?;
-        }
+        let equipped = self.buffers.equip(&link.outbox.pair, depth, &mut link.own_slots);
+        let joined = equipped.and_then(|()| peer.map_or(Ok(()), |peer| join(&mut link, peer)));
         self.links.insert(id, link);
-        Ok(card)
+        joined.map(|()| card).inspect_err(|_| self.close(id))
     }
 
     /// Joins a proposed link to the peer's half, and checks that packets get through. Two hosts can
@@ -109,9 +108,10 @@ impl Station {
             self.halt(id);
         }
         if let Some(link) = self.links.remove(id) {
-            let Link { outbox, mut inbox, offers, .. } = *link;
+            let Link { outbox, mut inbox, offers, own_slots, .. } = *link;
             outbox.destroy(&mut self.buffers);
             inbox.discard(&mut self.buffers);
+            self.buffers.take_back(own_slots);
             drop(offers);
         }
         for list in [&mut self.readable, &mut self.holding, &mut self.failing] {

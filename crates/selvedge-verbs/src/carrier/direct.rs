@@ -1,6 +1,5 @@
 //! Zero-copy transfers: what one end offers, and the RDMA reads or writes that the other makes of it.
 
-use std::collections::VecDeque;
 use std::io;
 
 use selvedge_memory::{Access, Buffer, MAX_SEGMENTS, Segment};
@@ -67,7 +66,7 @@ pub struct Transfer {
     pub token: Option<u32>,
     pub opcode: u32,
     /// Requests still to be posted, and the number of those posted that have not completed.
-    pub waiting: VecDeque<(Piece, Remote)>,
+    pub waiting: Plan,
     pub in_flight: u32,
     pub pinned: Pinned,
 }
@@ -82,7 +81,7 @@ impl Transfer {
         largest: u32,
     ) -> Option<Self> {
         let pieces = pinned.pieces().map(|(piece, region)| (piece, region.local_key()));
-        let waiting = plan(pieces, offer, largest).filter(|requests| !requests.is_empty())?;
+        let waiting = Plan::new(pieces, offer, largest).filter(|plan| !plan.is_empty())?;
         let opcode = match direction {
             Direction::Pull => ffi::WR_RDMA_READ,
             Direction::Push => ffi::WR_RDMA_WRITE,
@@ -91,30 +90,64 @@ impl Transfer {
     }
 }
 
-/// Cuts a copy wherever either side's piece ends, and at the port's limit.
-fn plan(
-    local: impl Iterator<Item = (Segment, u32)>,
-    offer: &[u8],
+/// Registered bytes on either side.
+#[derive(Clone, Copy, Default)]
+struct Run {
+    address: u64,
+    len: u64,
+    key: u32,
+}
+
+/// The requests of a copy, cut wherever either side's piece ends, and at the port's limit.
+#[derive(Default)]
+pub struct Plan {
+    local: [Run; MAX_SEGMENTS],
+    remote: [Run; MAX_SEGMENTS],
     largest: u32,
-) -> Option<VecDeque<(Piece, Remote)>> {
-    let mut windows = <[Window]>::ref_from_bytes(offer).ok()?.iter();
-    let (mut requests, mut remote, mut room) = (VecDeque::new(), Remote::default(), 0);
-    for (piece, lkey) in local {
-        let mut done = 0;
-        while done < piece.len as u64 {
-            while room == 0 {
-                let window = windows.next()?;
-                remote = Remote { address: window.address.get(), key: window.key.get() };
-                room = window.len.get();
-            }
-            let len = (piece.len as u64 - done).min(room).min(largest.into());
-            let addr = piece.address as u64 + done;
-            requests.push_back((Piece { addr, length: len as u32, lkey }, remote));
-            remote.address = remote.address.checked_add(len)?;
-            (done, room) = (done + len, room - len);
+}
+
+impl Plan {
+    fn new(
+        local: impl Iterator<Item = (Segment, u32)>,
+        offer: &[u8],
+        largest: u32,
+    ) -> Option<Self> {
+        let mut plan = Self { largest, ..Self::default() };
+        for (run, (piece, key)) in plan.local.iter_mut().zip(local) {
+            *run = Run { address: piece.address as u64, len: piece.len as u64, key };
         }
+        for (index, window) in <[Window]>::ref_from_bytes(offer).ok()?.iter().enumerate() {
+            let (address, len, key) = (window.address.get(), window.len.get(), window.key.get());
+            address.checked_add(len)?;
+            *plan.remote.get_mut(index)? = Run { address, len, key };
+        }
+        let total = |runs: &[Run]| runs.iter().map(|run| u128::from(run.len)).sum::<u128>();
+        (total(&plan.local) <= total(&plan.remote)).then_some(plan)
     }
-    Some(requests)
+
+    pub fn is_empty(&self) -> bool {
+        self.local.iter().all(|run| run.len == 0)
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self::default();
+    }
+}
+
+impl Iterator for Plan {
+    type Item = (Piece, Remote);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let local = self.local.iter_mut().find(|run| run.len > 0)?;
+        let remote = self.remote.iter_mut().find(|run| run.len > 0)?;
+        let len = local.len.min(remote.len).min(self.largest.into());
+        let piece = Piece { addr: local.address, length: len as u32, lkey: local.key };
+        let far = Remote { address: remote.address, key: remote.key };
+        for run in [local, remote] {
+            (run.address, run.len) = (run.address + len, run.len - len);
+        }
+        Some((piece, far))
+    }
 }
 
 #[cfg(test)]
@@ -126,8 +159,8 @@ mod tests {
             |&(at, len): &(u64, u64)| Window { address: at.into(), len: len.into(), key: 1.into() };
         let windows: Vec<_> = remote.iter().map(window).collect();
         let local = local.iter().map(|&(address, len)| (Segment { address, len }, 2));
-        let requests = plan(local, windows.as_bytes(), 8)?;
-        Some(requests.iter().map(|(piece, far)| (piece.addr, far.address, piece.length)).collect())
+        let requests = Plan::new(local, windows.as_bytes(), 8)?;
+        Some(requests.map(|(piece, far)| (piece.addr, far.address, piece.length)).collect())
     }
 
     #[test]
@@ -140,6 +173,6 @@ mod tests {
     fn a_short_or_malformed_offer_is_refused() {
         assert_eq!(cuts(&[(100, 5)], &[(500, 4)]), None);
         assert_eq!(cuts(&[(100, 5)], &[(u64::MAX, 5)]), None);
-        assert!(plan(std::iter::empty(), &[0; 7], 8).is_none());
+        assert!(Plan::new(std::iter::empty(), &[0; 7], 8).is_none());
     }
 }

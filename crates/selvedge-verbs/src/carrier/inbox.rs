@@ -76,7 +76,9 @@ impl Inbox {
 
     pub fn discard(&mut self, buffers: &mut Buffers) {
         while !self.is_empty() {
-            self.pop(buffers);
+            let slot = self.first;
+            (self.first, self.offset) = (buffers.chunks[slot as usize].next, 0);
+            buffers.discard(slot);
         }
     }
 }

@@ -1,7 +1,6 @@
 //! One connection, and the table of an endpoint's.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use selvedge_transport::{Fault, LinkId};
 
 use super::card::Half;
@@ -24,6 +23,8 @@ pub struct Link {
     pub state: State,
     pub outbox: Outbox,
     pub inbox: Inbox,
+    /// Its own receive slots, on a device with no shared receive queue.
+    pub own_slots: Vec<u32>,
     /// Whatever still arrives is dropped.
     pub deaf: bool,
     /// Whether it is on the endpoint's lists of links with input, and of links that wait for room.

@@ -165,7 +165,11 @@ impl Links for VerbsCarrier {
         station.links.get(link).map_or(0, |link| link.inbox.read(&mut station.buffers, target))
     }
 
-    fn finish(&mut self, _link: LinkId, _events: &mut Events) {}
+    fn finish(&mut self, link: LinkId, _events: &mut Events) {
+        if let Some(station) = &mut self.station {
+            station.finish(link);
+        }
+    }
 
     fn offer(
         &mut self,

@@ -205,17 +205,16 @@ impl Outbox {
     pub fn advance(&mut self, buffers: &mut Buffers) {
         self.send_gathered(buffers);
         for index in 0..self.transfers.len() {
-            while let Some((piece, remote)) = self.transfers[index].waiting.front() {
+            while !self.transfers[index].waiting.is_empty() {
                 if !self.has_room(buffers) || self.in_flight() >= DEPTH - KEPT_FOR_FRAMES {
                     return self.signal(buffers);
                 }
-                let request = (Piece { ..*piece }, *remote);
+                let Some(request) = self.transfers[index].waiting.next() else { break };
                 let kind = (self.transfers[index].opcode, ffi::SEND_SIGNALED);
                 // SAFETY: the transfer keeps its memory registered until its requests are retired.
                 if !unsafe { self.post(buffers, kind, request, TRANSFER) } {
                     return;
                 }
-                self.transfers[index].waiting.pop_front();
                 self.transfers[index].in_flight += 1;
             }
         }

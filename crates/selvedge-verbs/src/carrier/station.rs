@@ -144,7 +144,7 @@ impl Station {
                     self.readable.push(id);
                 }
             }
-            _ => self.buffers.recycle(slot),
+            _ => self.buffers.discard(slot),
         }
     }
 
@@ -209,7 +209,7 @@ impl Station {
     #[cold]
     pub fn tidy(&mut self) {
         self.idle_polls = 0;
-        self.buffers.post_spent();
+        self.buffers.post_spent(None);
         self.buffers.device.cache.sweep();
         let events = &self.buffers.device.events;
         let alarms = events.alarms();
@@ -230,6 +230,16 @@ impl Station {
     fn break_down(&mut self) {
         self.broken = true;
         for id in self.links.ids() {
+            self.fail(id, Fault::System(libc::EIO));
+        }
+    }
+
+    /// The engine has read a link's input.
+    #[inline(always)]
+    pub fn finish(&mut self, id: LinkId) {
+        if !self.buffers.queues.is_shared()
+            && self.links.get(id).is_some_and(|link| !self.buffers.refill(&link.outbox.pair))
+        {
             self.fail(id, Fault::System(libc::EIO));
         }
     }

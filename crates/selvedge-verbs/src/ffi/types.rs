@@ -51,10 +51,11 @@ structures! {
         poll_cq: unsafe extern "C" fn(*mut Cq, c_int, *mut Completion) -> c_int,
         req_notify_cq: unsafe extern "C" fn(*mut Cq, c_int) -> c_int,
         _before_receive: [usize; 7],
-        post_srq_recv: Post<Srq, ReceiveRequest>,
+        post_srq_recv: Option<Post<Srq, ReceiveRequest>>,
         _before_send: [usize; 4],
         post_send: Post<Qp, SendRequest>,
-        _rest: [usize; 6],
+        post_recv: Post<Qp, ReceiveRequest>,
+        _rest: [usize; 5],
     }
     start Context = "ibv_context" {
         device: *mut Device, ops: Operations, cmd_fd: c_int, async_fd: c_int,

@@ -87,6 +87,22 @@ impl Context {
         (status == 0).then_some(entry)
     }
 
+    /// A port's addresses. The table has hundreds of places, so they are asked for in one call if the
+    /// device's ports have no more than is usual between them.
+    pub fn gids(&self, port: u8, places: u32) -> Vec<ffi::GidEntry> {
+        let mut entries: Vec<_> = std::iter::repeat_with(ffi::GidEntry::default).take(64).collect();
+        let (query, size) = (self.verbs._ibv_query_gid_table, size_of::<ffi::GidEntry>());
+        // SAFETY: the context is open, and `entries` has the length and the size that are given.
+        let count =
+            unsafe { query(self.raw.pointer, entries.as_mut_ptr(), entries.len(), 0, size) };
+        let Ok(count) = usize::try_from(count) else {
+            return (0..places).filter_map(|index| self.gid(port, index)).collect();
+        };
+        entries.truncate(count);
+        entries.retain(|entry| entry.port_num == port.into() && entry.gid_index < places);
+        entries
+    }
+
     /// Readable when the device has an asynchronous event.
     pub(super) fn event_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: it is open for as long as the context.

@@ -2,10 +2,12 @@
 //! the process may have turned it on.
 
 use std::ops::Range;
+use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rustix::mm::{Advice, madvise};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use selvedge_process::PerProcess;
 
 use crate::ffi::{self, Verbs};
@@ -54,27 +56,53 @@ impl ForkSafety {
     }
 }
 
-/// `ibv_is_fork_initialized` says "unneeded" on a recent kernel even when protection is on. But only
-/// then does marking an address that cannot be mapped fail. After this call, it cannot change.
+/// `ibv_is_fork_initialized` says "unneeded" on a recent kernel even when protection is on. So this
+/// has verbs protect the middle of three pages, and sees whether that splits their mapping, which
+/// `mremap` tells. After that call the answer cannot change.
 fn is_on(verbs: &Verbs) -> bool {
     static ON: PerProcess<bool> = PerProcess::new();
-    // SAFETY: nothing is mapped at address 0.
-    *ON.get_or_init(|| unsafe { (verbs.ibv_dontfork_range)(0, 1) } != 0)
+    let page = rustix::param::page_size();
+    // SAFETY: the mapping is ours, and cannot grow over its own third page.
+    let probe = || unsafe {
+        let start =
+            mm::mmap_anonymous(ptr::null_mut(), 3 * page, ProtFlags::READ, MapFlags::PRIVATE)
+                .ok()?;
+        let marked = (verbs.ibv_dontfork_range)(start.addr() + page, page) == 0;
+        let split =
+            mm::mremap(start, 2 * page, 3 * page, MremapFlags::empty()) == Err(Errno::FAULT);
+        if marked {
+            (verbs.ibv_dofork_range)(start.addr() + page, page);
+        }
+        mm::munmap(start, 3 * page).ok().map(|()| split)
+    };
+    *ON.get_or_init(|| probe().unwrap_or(false))
 }
 
-/// What to register in place of `range`, which is whole small pages.
+/// What to register in place of `range`, if anything can be.
 ///
-/// `madvise` refuses a part of a huge page. Verbs must not be the one to find that out: its failure
-/// leaves its records cut at that place, and the whole page is then refused too.
+/// `madvise` refuses a part of a huge page. Verbs must not be the one to find that out: a failed
+/// `madvise` spoils its counts, which every library in the process shares.
 ///
 /// # Safety
 /// `ibv_reg_mr` of the result follows, with no fork in between.
-pub unsafe fn acceptable(verbs: &Verbs, range: &Range<usize>) -> Range<usize> {
-    let start = std::ptr::without_provenance_mut(range.start);
-    // SAFETY: it is the mark that verbs is about to make.
-    let refused =
-        is_on(verbs) && unsafe { madvise(start, range.len(), Advice::LinuxDontFork) }.is_err();
-    refused.then(|| whole_huge_pages(range)).flatten().unwrap_or(range.clone())
+pub unsafe fn acceptable(verbs: &Verbs, range: &Range<usize>) -> Option<Range<usize>> {
+    let page = rustix::param::page_size();
+    let can_mark = |range: &Range<usize>| {
+        let start = range.start - range.start % page;
+        // SAFETY: it is the mark that verbs is about to make.
+        unsafe {
+            mm::madvise(
+                ptr::without_provenance_mut(start),
+                range.end - start,
+                Advice::LinuxDontFork,
+            )
+        }
+        .is_ok()
+    };
+    if !is_on(verbs) || can_mark(range) {
+        return Some(range.clone());
+    }
+    whole_huge_pages(range).filter(can_mark)
 }
 
 /// `range` widened to the pages of the mapping that it starts in, if that makes a difference.

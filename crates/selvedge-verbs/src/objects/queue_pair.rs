@@ -28,7 +28,7 @@ pub struct Route {
 }
 
 pub struct QueuePair {
-    raw: Owned<ffi::Qp>,
+    pub(super) raw: Owned<ffi::Qp>,
     post: unsafe extern "C" fn(
         *mut ffi::Qp,
         *mut ffi::SendRequest,
@@ -50,7 +50,7 @@ impl QueuePair {
             qp_context: alarm.as_context(),
             send_cq: queues.completions.pointer,
             recv_cq: queues.completions.pointer,
-            srq: queues.receives.pointer,
+            srq: queues.receives.as_ref().map_or(ptr::null_mut(), |shared| shared.pointer),
             cap: ffi::QpLimits::default(),
             qp_type: ffi::QPT_RC,
             sq_sig_all: 0,
@@ -62,7 +62,8 @@ impl QueuePair {
                 max_send_wr: depth,
                 max_send_sge: 1,
                 max_inline_data: asked,
-                ..ffi::QpLimits::default()
+                max_recv_wr: if queues.is_shared() { 0 } else { depth },
+                max_recv_sge: (!queues.is_shared()).into(),
             };
             // SAFETY: the domain, the queues and the alarm all outlive the queue pair.
             let create = || unsafe { (verbs.ibv_create_qp)(queues.domain.pointer(), &mut setup) };

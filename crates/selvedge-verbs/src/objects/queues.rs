@@ -5,13 +5,13 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 
-use super::{Alarm, Owned, ProtectionDomain, set_nonblocking};
+use super::{Alarm, Owned, ProtectionDomain, QueuePair, set_nonblocking};
 use crate::failure::{check, while_pinning};
 use crate::ffi;
 
 /// Fields are dropped in order, which here is children first.
 pub struct Queues {
-    pub(super) receives: Owned<ffi::Srq>,
+    pub(super) receives: Option<Owned<ffi::Srq>>,
     pub(super) completions: Owned<ffi::Cq>,
     channel: Owned<ffi::Channel>,
     /// Raised if either queue breaks.
@@ -20,7 +20,12 @@ pub struct Queues {
 }
 
 impl Queues {
-    pub fn new(domain: ProtectionDomain, receives: u32, completions: u32) -> io::Result<Self> {
+    /// With no `receives`, there is no shared receive queue.
+    pub fn new(
+        domain: ProtectionDomain,
+        receives: Option<u32>,
+        completions: u32,
+    ) -> io::Result<Self> {
         let (verbs, context) = (domain.context().verbs, domain.context().raw.pointer);
         let alarm = Box::<Alarm>::default();
         // SAFETY: the context is open.
@@ -34,12 +39,15 @@ impl Queues {
         let completions = Owned::new("ibv_create_cq", verbs.ibv_destroy_cq, create)
             .map_err(|error| while_pinning(completions as usize * 64, error))?;
 
-        let attr = ffi::SrqLimits { max_wr: receives, max_sge: 1, srq_limit: 0 };
-        let mut setup = ffi::SrqSetup { srq_context: tag, attr };
-        // SAFETY: the domain and the alarm outlive the queue.
-        let create = || unsafe { (verbs.ibv_create_srq)(domain.pointer(), &mut setup) };
-        let receives = Owned::new("ibv_create_srq", verbs.ibv_destroy_srq, create)
-            .map_err(|error| while_pinning(receives as usize * 64, error))?;
+        let shared = |receives: u32| {
+            let attr = ffi::SrqLimits { max_wr: receives, max_sge: 1, srq_limit: 0 };
+            let mut setup = ffi::SrqSetup { srq_context: tag, attr };
+            // SAFETY: the domain and the alarm outlive the queue.
+            let create = || unsafe { (verbs.ibv_create_srq)(domain.pointer(), &mut setup) };
+            Owned::new("ibv_create_srq", verbs.ibv_destroy_srq, create)
+                .map_err(|error| while_pinning(receives as usize * 64, error))
+        };
+        let receives = receives.map(shared).transpose()?;
 
         let queues = Self { receives, completions, channel, alarm, domain };
         set_nonblocking(queues.wait_fd())?;
@@ -65,12 +73,19 @@ impl Queues {
         }
     }
 
-    /// Posts buffers, each with its id. On failure, says how many were taken.
+    /// Whether connections share one receive queue. If not, each has its own.
+    pub fn is_shared(&self) -> bool {
+        self.receives.is_some()
+    }
+
+    /// Posts up to `N` buffers, each with its id, to the shared queue or else to `own`. On failure,
+    /// says how many were taken.
     ///
     /// # Safety
-    /// Each piece is registered, and stays so until it completes or this queue is dropped.
+    /// Each piece is registered, and stays so until it completes or its queue is dropped.
     pub unsafe fn post_receives<const N: usize>(
         &self,
+        own: Option<&QueuePair>,
         buffers: impl Iterator<Item = (u64, ffi::Piece)>,
     ) -> Result<(), usize> {
         let mut chain = [const { MaybeUninit::<(ffi::ReceiveRequest, ffi::Piece)>::uninit() }; N];
@@ -90,8 +105,17 @@ impl Queues {
                 }
                 count += 1;
             }
-            let (post, mut refused) = (self.operations().post_srq_recv, ptr::null_mut());
-            if count == 0 || post(self.receives.pointer, &raw mut (*start).0, &mut refused) == 0 {
+            let (first, mut refused, driver) =
+                (&raw mut (*start).0, ptr::null_mut(), self.operations());
+            let status = match (&self.receives, own) {
+                _ if count == 0 => 0,
+                (Some(shared), _) => driver
+                    .post_srq_recv
+                    .map_or(-1, |post| post(shared.pointer, first, &mut refused)),
+                (None, Some(pair)) => (driver.post_recv)(pair.raw.pointer, first, &mut refused),
+                (None, None) => -1,
+            };
+            if status == 0 {
                 return Ok(());
             }
             Err((0..count).position(|n| &raw mut (*start.add(n)).0 == refused).unwrap_or(0))

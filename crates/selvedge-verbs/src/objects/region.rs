@@ -53,7 +53,10 @@ impl ProtectionDomain {
         let verbs = self.context().verbs;
         // SAFETY: the domain is alive, and the kernel checks the range.
         let register = || unsafe {
-            let range = protection::acceptable(verbs, range);
+            let Some(range) = protection::acceptable(verbs, range) else {
+                *libc::__errno_location() = libc::EFAULT;
+                return std::ptr::null_mut();
+            };
             let region =
                 (verbs.ibv_reg_mr)(self.pointer(), range.start, range.len(), flags(access));
             if !region.is_null() && inherited {
