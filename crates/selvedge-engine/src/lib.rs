@@ -20,7 +20,7 @@ mod error;
 mod operation;
 mod receive;
 mod region;
-mod staging;
+pub mod staging;
 mod worker;
 
 pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};

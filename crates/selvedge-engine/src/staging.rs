@@ -7,11 +7,11 @@ use selvedge_transport::{LinkId, Transport};
 use crate::{Error, Result};
 
 /// The longest frame that is cut from GPU memory, which is what one link can hold of it.
-pub const FRAME: usize = 512 << 10;
+pub(crate) const FRAME: usize = 512 << 10;
 /// From this size up, a direct copy is worth trying whatever the link says of host memory.
-pub const DIRECT_FROM: usize = 32 << 10;
+pub(crate) const DIRECT_FROM: usize = 32 << 10;
 /// How an operation fails when the GPU's driver does.
-pub const FAILED: Error = Error::System(selvedge_ffi::FI_EIO);
+pub(crate) const FAILED: Error = Error::System(selvedge_ffi::FI_EIO);
 
 /// [`Buffer::read`], for any kind of memory.
 #[inline]
@@ -33,7 +33,7 @@ pub fn write(buffer: &Buffer, offset: usize, source: Source<'_>) -> Result<usize
 
 /// Lets `change` work on `buffer`, or on a host copy of it that is then written back.
 #[inline]
-pub fn update(buffer: &Buffer, change: impl FnOnce(&Buffer)) -> Result {
+pub(crate) fn update(buffer: &Buffer, change: impl FnOnce(&Buffer)) -> Result {
     if buffer.has_device_memory() {
         return selvedge_gpu::update(buffer, change).map_err(|_| FAILED);
     }
@@ -42,7 +42,7 @@ pub fn update(buffer: &Buffer, change: impl FnOnce(&Buffer)) -> Result {
 }
 
 /// A host copy of the start of a frame's body.
-pub struct Staged(pub Result<Vec<u8>>);
+pub(crate) struct Staged(pub Result<Vec<u8>>);
 
 impl Staged {
     #[cold]
@@ -53,14 +53,14 @@ impl Staged {
 }
 
 /// Bytes that were taken from a link, and whether they reached their place.
-pub struct Taken {
+pub(crate) struct Taken {
     pub count: usize,
     pub placed: bool,
 }
 
 /// Reads up to `most` bytes from a link into GPU memory, by way of `scratch`.
 #[cold]
-pub fn receive(
+pub(crate) fn receive(
     (transport, scratch): (&mut impl Transport, &mut Box<[u8]>),
     link: LinkId,
     (buffer, offset): (&Buffer, usize),

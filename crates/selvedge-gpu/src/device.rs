@@ -31,6 +31,9 @@ pub trait Device: Send + Sync {
     /// The allocation that holds `address`, or `None` for host memory.
     fn locate(&self, address: usize) -> io::Result<Option<Allocation>>;
 
+    /// Allocates `len` bytes, which is not 0, on GPU number `ordinal`.
+    fn allocate(&self, ordinal: i32, len: usize) -> io::Result<Box<dyn Block>>;
+
     /// Readies an allocation to be read and written behind its owner's back.
     fn adopt(&self, allocation: &Allocation);
 
@@ -52,7 +55,7 @@ pub trait Device: Send + Sync {
     fn export(&self, allocation: &Allocation) -> io::Result<Handle>;
 
     /// Opens another process's allocation, for copies to and from `beside`.
-    fn import(&self, beside: &Allocation, handle: &Handle) -> io::Result<Box<dyn Import>>;
+    fn import(&self, beside: &Allocation, handle: &Handle) -> io::Result<Box<dyn Block>>;
 
     /// A dma-buf for `pages`, which are whole host pages.
     fn dma_buf(&self, within: &Allocation, pages: Range<usize>) -> io::Result<Descriptor>;
@@ -67,8 +70,8 @@ pub trait Window: Send + Sync {
     fn store(&self, to: usize, from: Source<'_>) -> io::Result<()>;
 }
 
-/// Another process's allocation. Dropping it closes.
-pub trait Import: Send + Sync {
+/// An allocation that we made, or opened from another process. Dropping it frees or closes.
+pub trait Block: Send + Sync {
     /// Where it lies in this process.
     fn range(&self) -> Range<usize>;
 }

@@ -34,7 +34,7 @@ impl Gpu {
         Self { runtime: ManuallyDrop::new(runtime), generation: Generation::current() }
     }
 
-    fn runtime(&self) -> io::Result<&Arc<Runtime>> {
+    pub(crate) fn runtime(&self) -> io::Result<&Arc<Runtime>> {
         let inherited = || io::Error::other("GPU memory belongs to the parent of this process");
         self.generation.is_current().then_some(&*self.runtime).ok_or_else(inherited)
     }
@@ -153,7 +153,7 @@ impl Drop for Claim {
         drop(claims);
         // Mappings made on the claim's word alone cannot be checked once it has gone.
         if !ours.allocation.shareable {
-            runtime.unmap(&ours.range);
+            runtime.forget(&ours.range);
         }
     }
 }

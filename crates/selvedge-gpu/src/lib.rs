@@ -12,6 +12,7 @@ mod cache;
 mod cuda;
 mod device;
 mod gpu;
+mod owned;
 mod registration;
 mod runtime;
 pub mod share;
@@ -25,6 +26,7 @@ mod sync {
 
 pub use address::Policy;
 pub use gpu::{Claim, Copier, Gpu, Override, availability};
+pub use owned::Owned;
 pub use registration::{Reach, Registration};
 pub use statistics::{Statistics, statistics};
 pub use transfer::{Reached, load, reach, store, update};

@@ -149,11 +149,11 @@ impl Runtime {
         self.caches.iter().for_each(|cache| cache.remove(freed));
     }
 
-    /// Lets go of every cached mapping of `range`.
-    pub fn unmap(&self, range: &Range<usize>) {
+    /// Lets go of everything that is cached for `range`.
+    pub fn forget(&self, range: &Range<usize>) {
         let overlaps =
             |known: &Registration| known.range.start < range.end && range.start < known.range.end;
-        self.caches[Use::Copy as usize].remove(overlaps);
+        self.caches.iter().for_each(|cache| cache.remove(overlaps));
     }
 }
 

@@ -8,7 +8,7 @@ use zerocopy::native_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::address::Marked;
-use crate::device::{Allocation, Handle, Import};
+use crate::device::{Allocation, Block, Handle};
 use crate::registration::optional;
 use crate::runtime::{Runtime, Use};
 use crate::statistics::{Path, count};
@@ -30,7 +30,7 @@ struct Description {
 /// An allocation of a peer's that is kept open, because opening takes far longer than a copy.
 pub(crate) struct Imported {
     /// `None` if the driver refused, which is remembered too.
-    import: Option<Box<dyn Import>>,
+    import: Option<Box<dyn Block>>,
     process: u64,
     id: u64,
     base: u64,

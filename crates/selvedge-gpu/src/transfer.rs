@@ -119,7 +119,7 @@ fn copy_mapped(runtime: &Runtime, place: Marked, host: Host<'_>) -> io::Result<(
         let Some(window) = registration.window() else {
             if place.policy.no_api {
                 // There is no other way, so the next copy must try again.
-                runtime.unmap(&registration.range);
+                runtime.forget(&registration.range);
             }
             return Err(io::Error::other("gdrcopy cannot map it"));
         };

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use selvedge_engine::{self as engine, Attachment, Buffer, Counter, Region, Span, flags};
+use selvedge_engine::{self as engine, Attachment, Buffer, Counter, Region, Span, flags, staging};
 
 use crate::error::During;
 use crate::{Endpoint, Memory, MemoryMut, Peer, Pending, Result};
@@ -80,14 +80,16 @@ impl<B: MemoryMut> Exposed<B> {
 
     /// Fills `bytes` from `offset` on.
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        self.part(offset, bytes.len()).during("copy out of exposed memory")?.read(0, bytes.into());
-        Ok(())
+        let read =
+            self.part(offset, bytes.len()).and_then(|part| staging::read(&part, 0, bytes.into()));
+        read.map(drop).during("copy out of exposed memory")
     }
 
     /// Puts `bytes` at `offset`.
     pub fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.part(offset, bytes.len()).during("copy into exposed memory")?.write(0, bytes.into());
-        Ok(())
+        let written =
+            self.part(offset, bytes.len()).and_then(|part| staging::write(&part, 0, bytes.into()));
+        written.map(drop).during("copy into exposed memory")
     }
 
     /// Makes progress, and returns how many writes and atomics peers have finished here.

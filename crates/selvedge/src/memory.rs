@@ -15,7 +15,8 @@ pub(crate) mod sealed {
     }
 }
 
-/// Bytes that can be sent: a `Vec<u8>`, a `String`, an `Arc<[u8]>` or a `&'static [u8]`.
+/// Bytes that can be sent: a `Vec<u8>`, a `String`, an `Arc<[u8]>`, a `&'static [u8]` or a
+/// [`crate::GpuBuffer`].
 ///
 /// `Box<[u8]>` is missing because moving a box claims that nothing else is using its bytes. It turns
 /// into a `Vec<u8>` for free.

@@ -1,4 +1,4 @@
-//! The program's contexts, in which our streams and imports live. We create none of our own.
+//! The program's contexts, in which our streams and imports live. Only an allocation of our own starts one.
 
 use std::ffi::c_int;
 use std::io;
@@ -18,12 +18,23 @@ pub struct Home {
 impl Home {
     /// Memory from a pool or the virtual-memory API belongs to no context, and uses the primary one.
     pub fn of(driver: &'static Driver, allocation: &Allocation) -> io::Result<Self> {
-        let (mut context, mut retained) = (allocation.context, None);
+        Self::new(driver, allocation.ordinal, allocation.context)
+    }
+
+    /// A GPU's primary context, which is started if need be and then stays, as CUDA's runtime leaves it.
+    pub fn lasting(driver: &'static Driver, ordinal: c_int) -> io::Result<Self> {
+        let mut home = Self::new(driver, ordinal, 0)?;
+        home.retained = None;
+        Ok(home)
+    }
+
+    fn new(driver: &'static Driver, ordinal: c_int, mut context: Context) -> io::Result<Self> {
+        let mut retained = None;
         if context == 0 {
             let device = retained.insert(0);
             // SAFETY: each call writes one value.
             unsafe {
-                call!(driver, cuDeviceGet(device, allocation.ordinal))?;
+                call!(driver, cuDeviceGet(device, ordinal))?;
                 call!(driver, cuDevicePrimaryCtxRetain(&mut context, *device))?;
             }
         }
@@ -56,7 +67,7 @@ impl Drop for Home {
         if let (Some(device), Some(release)) =
             (self.retained, self.driver.cuDevicePrimaryCtxRelease_v2)
         {
-            // SAFETY: this undoes the call in `of`.
+            // SAFETY: this undoes the call in `new`.
             unsafe { release(device) };
         }
     }

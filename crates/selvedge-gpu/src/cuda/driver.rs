@@ -55,6 +55,8 @@ library! {
         cuPointerGetAttributes(c_uint, *const c_int, *const *mut c_void, usize) -> Status;
         cuPointerSetAttribute(*const c_void, c_int, usize) -> Status;
         cuMemGetAddressRange_v2(*mut usize, *mut usize, usize) -> Status;
+        cuMemAlloc_v2(*mut usize, usize) -> Status;
+        cuMemFree_v2(usize) -> Status;
         cuStreamCreate(*mut Stream, c_uint) -> Status;
         cuStreamDestroy_v2(Stream) -> Status;
         cuStreamSynchronize(Stream) -> Status;

@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use selvedge_memory::{Source, Target};
 use selvedge_process::{Descriptor, settings};
 
-use crate::device::{Allocation, Device, Handle, Import, Window};
+use crate::device::{Allocation, Block, Device, Handle, Window};
 use crate::runtime::locked;
 use context::Home;
 use driver::{Driver, IpcHandle, call};
@@ -125,6 +125,14 @@ impl Device for Cuda {
         Ok((kind == driver::MEMORY_TYPE_DEVICE || !resident).then_some(allocation))
     }
 
+    fn allocate(&self, ordinal: i32, len: usize) -> io::Result<Box<dyn Block>> {
+        let (home, mut start) = (Home::lasting(self.driver, ordinal)?, 0);
+        let _entered = home.enter()?;
+        // SAFETY: the call writes one address.
+        unsafe { call!(self.driver, cuMemAlloc_v2(&mut start, len)) }?;
+        Ok(Box::new(Opened { home, start, len, release: self.driver.cuMemFree_v2 }))
+    }
+
     fn adopt(&self, allocation: &Allocation) {
         // Without this, the program's own `cudaMemcpy` may return before its bytes have landed. Memory
         // from the virtual-memory API refuses it, and its owner must wait for its copies itself.
@@ -170,7 +178,7 @@ impl Device for Cuda {
         Ok(handle.0)
     }
 
-    fn import(&self, beside: &Allocation, handle: &Handle) -> io::Result<Box<dyn Import>> {
+    fn import(&self, beside: &Allocation, handle: &Handle) -> io::Result<Box<dyn Block>> {
         let open = self.driver.cuIpcOpenMemHandle_v2.ok_or(io::ErrorKind::Unsupported)?;
         let (home, mut start) = (Home::of(self.driver, beside)?, 0);
         let _entered = home.enter()?;
@@ -178,7 +186,8 @@ impl Device for Cuda {
         unsafe {
             let status = open(&mut start, IpcHandle(*handle), driver::IPC_LAZY_PEER_ACCESS);
             self.driver.check("cuIpcOpenMemHandle", status)?;
-            let mut opened = Opened { home, start, len: 0 };
+            let mut opened =
+                Opened { home, start, len: 0, release: self.driver.cuIpcCloseMemHandle };
             call!(self.driver, cuMemGetAddressRange_v2(&mut 0, &mut opened.len, start))?;
             Ok(Box::new(opened))
         }
@@ -217,9 +226,10 @@ struct Opened {
     home: Home,
     start: usize,
     len: usize,
+    release: unsafe extern "C" fn(usize) -> c_int,
 }
 
-impl Import for Opened {
+impl Block for Opened {
     fn range(&self) -> Range<usize> {
         self.start..self.start + self.len
     }
@@ -228,8 +238,8 @@ impl Import for Opened {
 impl Drop for Opened {
     fn drop(&mut self) {
         if let Some(_entered) = self.home.enter_to_release() {
-            // SAFETY: this value stands for one open, and opens are counted.
-            unsafe { (self.home.driver.cuIpcCloseMemHandle)(self.start) };
+            // SAFETY: this value stands for one allocation or one open, and opens are counted.
+            unsafe { (self.release)(self.start) };
         }
     }
 }
