@@ -65,7 +65,7 @@ struct buffer buffer_new(struct node *node, size_t size, unsigned seed)
 	CHECK(buffer.data);
 	own(node, buffer.data, NULL);
 	fill_pattern(buffer.data, size, seed);
-	if (memory->iface != FI_HMEM_SYSTEM)
+	if (memory->iface != FI_HMEM_SYSTEM && !memory->undescribed)
 		buffer.desc =
 			fi_mr_desc(register_buffer(node, buffer, FI_SEND | FI_RECV | FI_READ | FI_WRITE));
 	return buffer;

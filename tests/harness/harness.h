@@ -202,6 +202,7 @@ struct memory {
 	void (*release)(void *);
 	void (*store)(void *to, const void *host, size_t);
 	void (*load)(void *host, const void *from, size_t);
+	bool undescribed; /* Operations are given no descriptor. */
 };
 /* Call from a constructor. */
 void register_memory(const struct memory *);

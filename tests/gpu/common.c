@@ -1,0 +1,94 @@
+#include "common.h"
+
+#include <sys/mman.h>
+
+static long ask(const char *function, const char *name, long skip_count, long count)
+{
+	long (*hook)(const char *, long, long) = cuda_symbol(function);
+	if (!hook)
+		skip("this case needs the simulated driver");
+	return hook(name, skip_count, count);
+}
+
+long driver_calls(const char *call) { return ask("simulated_calls", call, 0, 0); }
+long driver_holds(const char *kind) { return ask("simulated_held", kind, 0, 0); }
+long driver_fail(const char *call, long skip, long count) { return ask("simulated_fail", call, skip, count); }
+
+long costly_calls(void)
+{
+	static const char *const names[] = { "gdr_pin_buffer",
+					     "gdr_map",
+					     "cuIpcGetMemHandle",
+					     "cuIpcOpenMemHandle_v2",
+					     "cuStreamCreate",
+					     "cuMemHostRegister_v2",
+					     "cuMemGetHandleForAddressRange",
+					     "ibv_reg_dmabuf_mr",
+					     "nvidia_peermem" };
+	long total = 0;
+	EACH(name, names)
+		total += driver_calls(*name);
+	return total;
+}
+
+void exchange(struct pair p, struct buffer out, struct buffer in, unsigned seed)
+{
+	fill_pattern(out.data, out.size, seed);
+	POST(fi_recv(p.b->ep, in.data, in.size, in.desc, FI_ADDR_UNSPEC, CTX(1)));
+	POST(fi_send(p.a->ep, out.data, out.size, out.desc, PEER, CTX(2)));
+	await(p.a, CTX(2));
+	CHECK_EQ(await(p.b, CTX(1)).len, out.size);
+	CHECK_PATTERN(in.data, out.size, seed);
+}
+
+void exchange_size(struct pair p, size_t size)
+{
+	exchange(p, buffer_new(p.a, size, 0), buffer_new(p.b, size, 0), 1);
+}
+
+void access_remotely(struct pair p, struct buffer local, struct buffer remote, unsigned seed)
+{
+	struct window w = buffer_expose(p.b, remote, FI_REMOTE_READ | FI_REMOTE_WRITE);
+	fill_pattern(remote.data, remote.size, seed);
+	POST(fi_read(p.a->ep, local.data, local.size, local.desc, PEER, w.address, w.key, CTX(3)));
+	await(p.a, CTX(3));
+	CHECK_PATTERN(local.data, local.size, seed);
+	fill_pattern(local.data, local.size, seed + 1);
+	POST(fi_write(p.a->ep, local.data, local.size, local.desc, PEER, w.address, w.key, CTX(4)));
+	await(p.a, CTX(4));
+	CHECK_PATTERN(remote.data, remote.size, seed + 1);
+
+	uint64_t before, after;
+	memory->load(&before, remote.data, 8);
+	POST(fi_atomic(p.a->ep, local.data, 1, local.desc, PEER, w.address, w.key, FI_UINT64, FI_SUM,
+		       CTX(5)));
+	await(p.a, CTX(5));
+	memory->load(&after, remote.data, 8);
+	CHECK_EQ(after, 2 * before);
+	window_close(p.b, w);
+}
+
+void in_two_processes(void (*body)(struct process))
+{
+	struct process child = process_start(body);
+	body(child);
+	process_join(child);
+}
+
+static int capture, console;
+
+void capture_log(void)
+{
+	capture = OK(memfd_create("log", 0));
+	console = OK(dup(2));
+	OK(dup2(capture, 2));
+}
+
+const char *captured_log(void)
+{
+	static char log[8192];
+	OK(dup2(console, 2));
+	log[OK(pread(capture, log, sizeof log - 1, 0))] = 0;
+	note("%s", log);
+	return log;
+}

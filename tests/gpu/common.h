@@ -1,0 +1,30 @@
+/* What the GPU cases share. They run with --memory cuda. */
+#pragma once
+
+#include "cuda.h"
+
+/* Newer than Debian's headers. */
+enum { OPT_CUDA_API_PERMITTED = 10, OPT_SHARED_MEMORY_PERMITTED = 11 };
+#define MR_DMABUF (1ULL << 40)
+
+/* One size for gdrcopy, one for staging, and one for the direct paths. */
+enum { SHORT = 100, MIDDLING = 12000, LONG = 700000 };
+
+/* These ask the simulated driver, and skip the case on a real one. A NULL call stands for all of them. */
+long driver_calls(const char *call);
+long driver_holds(const char *kind);
+long driver_fail(const char *call, long skip, long count);
+/* Calls that pin, open or export something. */
+long costly_calls(void);
+
+/* Sends the pattern of `seed` from `out` to `in`, and checks it. */
+void exchange(struct pair, struct buffer out, struct buffer in, unsigned seed);
+void exchange_size(struct pair, size_t size);
+/* Reads and writes all of a buffer of the peer's, and adds to its first word. */
+void access_remotely(struct pair, struct buffer local, struct buffer remote, unsigned seed);
+/* Runs `body` here and in a child, each with the other as its argument. */
+void in_two_processes(void (*body)(struct process));
+
+/* What is written to standard error between the two calls. */
+void capture_log(void);
+const char *captured_log(void);

@@ -1,0 +1,116 @@
+/* GPUs, their primary contexts, and each thread's stack of current ones. */
+#include "simulated.h"
+
+enum { FLUSH_OPTIONS = 117, WRITES_ORDERING = 118, DMA_BUF_SUPPORTED = 124 };
+
+static struct context primary[GPUS] = { { 0 }, { 1 } };
+static __thread struct context *stack[8];
+static __thread int depth, capture_mode;
+
+struct context *current_context(const char *call)
+{
+	if (!depth || !stack[depth - 1]->references)
+		simulated_breach(call, "a current context");
+	return stack[depth - 1];
+}
+
+int cuDeviceGetCount(int *count)
+{
+	BEGIN;
+	*count = GPUS;
+	return SUCCESS;
+}
+
+int cuDeviceGet(int *device, int ordinal)
+{
+	BEGIN;
+	*device = ordinal;
+	return ordinal >= 0 && ordinal < GPUS ? SUCCESS : INVALID_VALUE;
+}
+
+/* These GPUs need a flush before they see what an adapter wrote. */
+int cuDeviceGetAttribute(int *value, int attribute, int device)
+{
+	BEGIN;
+	REQUIRE(attribute == FLUSH_OPTIONS || attribute == WRITES_ORDERING || attribute == DMA_BUF_SUPPORTED);
+	*value = attribute != WRITES_ORDERING;
+	return SUCCESS;
+}
+
+int cuDevicePrimaryCtxRetain(struct context **context, int device)
+{
+	BEGIN;
+	*context = &primary[device];
+	primary[device].references++;
+	simulated_hold("context", 1);
+	return SUCCESS;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int device)
+{
+	BEGIN_RELEASE;
+	/* The program's own reference is never given up. */
+	REQUIRE(--primary[device].references > 0);
+	simulated_hold("context", -1);
+	return RELEASED;
+}
+
+int cuCtxGetId(struct context *context, uint64_t *id)
+{
+	BEGIN;
+	*id = context->ordinal + 1;
+	return SUCCESS;
+}
+
+int cuCtxPushCurrent_v2(struct context *context)
+{
+	BEGIN;
+	REQUIRE(context >= primary && context < primary + GPUS && context->references && depth < 8);
+	stack[depth++] = context;
+	return SUCCESS;
+}
+
+int cuCtxPopCurrent_v2(struct context **context)
+{
+	BEGIN_RELEASE;
+	REQUIRE(depth > 0);
+	*context = stack[--depth];
+	REQUIRE(depth || !capture_mode);
+	return RELEASED;
+}
+
+int cuCtxGetCurrent(struct context **context)
+{
+	BEGIN;
+	*context = depth ? stack[depth - 1] : NULL;
+	return SUCCESS;
+}
+
+int cuCtxSetCurrent(struct context *context)
+{
+	BEGIN;
+	REQUIRE(depth <= 1);
+	stack[0] = context;
+	depth = context != NULL;
+	return SUCCESS;
+}
+
+int cuCtxSynchronize(void) { return SUCCESS; }
+
+int cuThreadExchangeStreamCaptureMode(int *mode)
+{
+	ENTER;
+	int before = capture_mode;
+	if (failing && !before)
+		return UNKNOWN;
+	capture_mode = *mode;
+	*mode = before;
+	return SUCCESS;
+}
+
+int cuFlushGPUDirectRDMAWrites(int target, int scope)
+{
+	BEGIN;
+	REQUIRE(current_context(__func__) && target == 0 && (scope == 100 || scope == 200));
+	return SUCCESS;
+}

@@ -1,0 +1,203 @@
+/* Device memory. Addresses lie in a reservation that faults, and are used again as soon as they are free. The
+ * bytes lie in one sparse file, in which no place is ever used twice. */
+#include "simulated.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define ADDRESSES ((size_t)64 << 30)
+#define FILE_SIZE ((size_t)512 << 30)
+
+enum {
+	CONTEXT = 1,
+	MEMORY_TYPE,
+	SYNC_MEMOPS = 6,
+	BUFFER_ID,
+	IS_MANAGED,
+	ORDINAL,
+	IPC_CAPABLE,
+	RANGE_START,
+	RANGE_SIZE
+};
+
+static uintptr_t addresses;
+static char *whole_file;
+static int file;
+static size_t file_used;
+static uint64_t last_id;
+static struct allocation *allocations; /* In order of address. */
+
+void start_memory(void)
+{
+	void *reserved = mmap(NULL, ADDRESSES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	file = memfd_create("simulated GPU", MFD_CLOEXEC);
+	REQUIRE(reserved != MAP_FAILED && !ftruncate(file, FILE_SIZE));
+	whole_file = mmap(NULL, FILE_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file, 0);
+	REQUIRE(whole_file != MAP_FAILED && !madvise(whole_file, FILE_SIZE, MADV_DONTDUMP));
+	addresses = ((uintptr_t)reserved + GPU_PAGE - 1) & -(uintptr_t)GPU_PAGE;
+}
+
+int simulated_memory_file(void) { return file; }
+
+bool is_device_address(uintptr_t address) { return address - addresses < ADDRESSES; }
+
+struct allocation *simulated_find(uintptr_t address)
+{
+	struct allocation *one = is_device_address(address) ? allocations : NULL;
+	while (one && address - one->pages >= one->pages_size)
+		one = one->next;
+	return one;
+}
+
+static struct allocation *holding(uintptr_t address)
+{
+	struct allocation *one = simulated_find(address);
+	return one && address - one->start < one->size ? one : NULL;
+}
+
+char *translate(const char *call, uintptr_t address, size_t size)
+{
+	struct allocation *one = holding(address);
+	if (!one || size > one->start + one->size - address)
+		simulated_breach(call, "bytes inside one allocation");
+	if (!is_alive(one->backing))
+		simulated_breach(call, "memory that its owner has not freed");
+	return one->backing + (address - one->pages);
+}
+
+struct allocation *place(size_t size, size_t skew, enum kind kind)
+{
+	struct allocation *one = calloc(1, sizeof *one), **link = &allocations;
+	*one = (struct allocation){ addresses, .size = size, .id = ++last_id, .kind = kind };
+	one->pages_size = (skew + size + GPU_PAGE - 1) & -(size_t)GPU_PAGE;
+	for (; *link && (*link)->pages < one->pages + one->pages_size; link = &(*link)->next)
+		one->pages = (*link)->pages + (*link)->pages_size;
+	REQUIRE(is_device_address(one->pages + one->pages_size + GPU_PAGE));
+	one->start = one->pages + skew;
+	one->context = current_context("an allocation");
+	one->next = *link;
+	return *link = one;
+}
+
+void unplace(struct allocation *one)
+{
+	struct allocation **link = &allocations;
+	while (*link != one)
+		link = &(*link)->next;
+	*link = one->next;
+	free(one);
+}
+
+static int allocate(uintptr_t *address, size_t size, enum kind kind)
+{
+	struct allocation *one = place(size, 512 * (size % 7 + 1), kind);
+	one->offset = file_used + GPU_PAGE;
+	file_used = one->offset + one->pages_size;
+	REQUIRE(size && file_used <= FILE_SIZE);
+	one->backing = whole_file + one->offset;
+	((struct label *)(one->backing - GPU_PAGE))->id = one->id;
+	*address = one->start;
+	return SUCCESS;
+}
+
+int cuMemAlloc_v2(uintptr_t *address, size_t size)
+{
+	BEGIN;
+	return allocate(address, size, PLAIN);
+}
+
+int cuMemAllocAsync(uintptr_t *address, size_t size, void *stream)
+{
+	BEGIN;
+	return allocate(address, size, POOLED);
+}
+
+int cuMemAllocManaged(uintptr_t *address, size_t size, unsigned flags)
+{
+	BEGIN;
+	return allocate(address, size, MANAGED);
+}
+
+int cuMemFree_v2(uintptr_t address)
+{
+	BEGIN_RELEASE;
+	struct allocation *one = holding(address);
+	REQUIRE(one && one->start == address && one->kind != IMPORTED);
+	REQUIRE(!fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, one->offset - GPU_PAGE,
+			   one->pages_size + GPU_PAGE));
+	unplace(one);
+	return RELEASED;
+}
+
+int cuPointerGetAttributes(unsigned count, const int *attributes, void **values, uintptr_t address)
+{
+	BEGIN;
+	const struct allocation *found = holding(address),
+				*one = found ?: &(struct allocation){ .kind = POOLED };
+	for (unsigned i = 0; i < count; i++)
+		switch (attributes[i]) {
+		case CONTEXT:
+			*(void **)values[i] = one->kind == POOLED ? NULL : one->context;
+			break;
+		case MEMORY_TYPE:
+			*(unsigned *)values[i] = found ? 2 : 0;
+			break;
+		case BUFFER_ID:
+			*(uint64_t *)values[i] = one->id;
+			break;
+		case IS_MANAGED:
+			*(unsigned *)values[i] = one->kind == MANAGED;
+			break;
+		case ORDINAL:
+			*(int *)values[i] = found ? one->context->ordinal : -2;
+			break;
+		case IPC_CAPABLE:
+			*(bool *)values[i] = one->kind == PLAIN;
+			break;
+		case RANGE_START:
+			*(uintptr_t *)values[i] = one->start;
+			break;
+		case RANGE_SIZE:
+			*(size_t *)values[i] = one->size;
+			break;
+		default:
+			simulated_breach(__func__, "an attribute that it knows");
+		}
+	return SUCCESS;
+}
+
+int cuPointerSetAttribute(const unsigned *value, int attribute, uintptr_t address)
+{
+	ENTER;
+	struct allocation *one = holding(address);
+	REQUIRE(one && attribute == SYNC_MEMOPS && *value == 1);
+	one->prepared = true;
+	return failing ? UNKNOWN : one->kind == POOLED ? NOT_SUPPORTED : SUCCESS;
+}
+
+int cuMemGetAddressRange_v2(uintptr_t *start, size_t *size, uintptr_t address)
+{
+	BEGIN;
+	struct allocation *one = holding(address);
+	REQUIRE(current_context(__func__) && one);
+	*start = one->start;
+	*size = one->size;
+	return SUCCESS;
+}
+
+/* The "dma-buf" is the memory file, opened again and positioned at the range. adapter.c understands it. */
+int cuMemGetHandleForAddressRange(int *handle, uintptr_t address, size_t size, int type, uint64_t flags)
+{
+	BEGIN;
+	char path[40];
+	struct allocation *one = simulated_find(address);
+	REQUIRE(one && one->kind != MANAGED && type == 1 && !flags);
+	REQUIRE(current_context(__func__) == one->context);
+	REQUIRE((address | size) % getpagesize() == 0 && size <= one->pages + one->pages_size - address);
+	snprintf(path, sizeof path, "/proc/self/fd/%d", file);
+	*handle = open(path, O_RDWR | O_CLOEXEC);
+	REQUIRE(lseek(*handle, one->offset + (address - one->pages), SEEK_SET) > 0);
+	return SUCCESS;
+}

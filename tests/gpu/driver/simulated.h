@@ -1,0 +1,105 @@
+/* A strict stand-in for NVIDIA's driver, built as libcuda.so.1 and libgdrapi.so.2, for tests only.
+ *
+ * Its device memory faults when the CPU touches it, and its asynchronous copies happen only when they are
+ * waited for. A breach of the driver's contract aborts the process, and so does a leak at exit.
+ *
+ *	SIMULATED_GPU_FAIL=NAME,...     these calls always fail
+ *	SIMULATED_GPU_VERSION=N         what cuDriverGetVersion says (12090)
+ *	SIMULATED_GDRDRV_MAJOR=N        the version of gdrcopy's kernel module (2)
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { GPU_PAGE = 64 << 10, GPUS = 2 };
+enum {
+	SUCCESS,
+	INVALID_VALUE,
+	OUT_OF_MEMORY,
+	NOT_INITIALIZED,
+	ALREADY_MAPPED = 208,
+	NOT_SUPPORTED = 801,
+	UNKNOWN = 999
+};
+
+/* rules.c */
+
+_Noreturn void simulated_breach(const char *call, const char *rule);
+#define REQUIRE(condition) ((condition) ? (void)0 : simulated_breach(__func__, #condition))
+
+/* Takes the driver's lock and counts the call. Says whether the call is to fail. */
+bool simulated_enter(const char *call);
+void simulated_leave(const bool *);
+#define ENTER __attribute__((cleanup(simulated_leave))) const bool failing = simulated_enter(__func__)
+/* The start of most calls. One that releases something does so even if it is to report failure. */
+#define BEGIN                                                                                                \
+	ENTER;                                                                                               \
+	if (!simulated_is_started())                                                                         \
+		return NOT_INITIALIZED;                                                                      \
+	if (failing)                                                                                         \
+	return UNKNOWN
+#define BEGIN_RELEASE                                                                                        \
+	ENTER;                                                                                               \
+	REQUIRE(simulated_is_started())
+#define RELEASED (failing ? UNKNOWN : SUCCESS)
+
+/* False before cuInit, and for ever in a child that was forked after it. */
+bool simulated_is_started(void);
+/* Counts things that must be released before exit. */
+void simulated_hold(const char *kind, int change);
+int simulated_setting(const char *variable, int otherwise);
+
+/* For the cases. */
+long simulated_calls(const char *call);
+long simulated_held(const char *kind);
+/* After `skip` more calls, `count` fail. Returns how many failed under the rule before. */
+long simulated_fail(const char *call, long skip, long count);
+
+/* contexts.c */
+
+struct context {
+	int ordinal, references;
+};
+/* This thread's, which it must have. */
+struct context *current_context(const char *call);
+
+/* memory.c */
+
+enum kind { PLAIN, POOLED, MANAGED, IMPORTED };
+
+/* The page before an allocation's own, which every process that maps it can see. It is wiped by a free. */
+struct label {
+	uint64_t id;
+};
+
+struct allocation {
+	uintptr_t pages, start; /* `start` is not aligned, as CUDA's are not. */
+	size_t size, pages_size;
+	uint64_t id;
+	enum kind kind;
+	struct context *context;
+	bool prepared; /* CU_POINTER_ATTRIBUTE_SYNC_MEMOPS has been asked for. */
+	char *backing; /* Where the bytes at `pages` really are. */
+	size_t offset; /* The same, in the memory file. */
+	struct {
+		int process, opens;
+		uint64_t id;
+		uintptr_t pages;
+	} origin;
+	struct allocation *next;
+};
+
+void start_memory(void);
+int simulated_memory_file(void);
+/* The allocation whose pages hold this address, or NULL. */
+struct allocation *simulated_find(uintptr_t address);
+struct allocation *place(size_t size, size_t skew, enum kind);
+void unplace(struct allocation *);
+/* Where the CPU finds these device bytes, which must all be allocated. */
+char *translate(const char *call, uintptr_t address, size_t size);
+bool is_device_address(uintptr_t address);
+static inline bool is_alive(const char *backing) { return ((const struct label *)(backing - GPU_PAGE))->id; }
