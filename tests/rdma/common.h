@@ -1,0 +1,53 @@
+/* What the RDMA cases share. They run as root in the virtual machine, on its Soft-RoCE device. */
+#pragma once
+
+#include "harness.h"
+
+/* The calls into libibverbs that spy.c counts, and can make fail. */
+enum call {
+	OPEN_DEVICE,
+	ALLOC_PD,
+	CREATE_CHANNEL,
+	CREATE_CQ,
+	CREATE_SRQ,
+	REG_MR,
+	CREATE_QP,
+	MODIFY_QP,
+	QUERY_PORT,
+	CALLS
+};
+extern const char *const call_names[CALLS];
+enum { FOR_EVER = 1 << 30 };
+
+long calls_made(enum call);
+long calls_failed(enum call);
+/* Objects that this call has made, and that have not been destroyed. */
+long objects_alive(enum call);
+/* After `skip` more calls, `count` fail. That repeats every `period` calls, unless it is 0. */
+void make_fail(enum call, int skip, int count, int period);
+void stop_failing(void);
+/* Makes the device look like one that has none. */
+extern bool hide_shared_receive_queues;
+/* Nothing of libibverbs' is left, and no page is pinned. */
+void check_no_leak(void);
+
+/* The ways in which a program turns on verbs' fork protection. */
+enum protection { UNPROTECTED, BY_IBV_VARIABLE, BY_RDMAV_VARIABLE, BY_ANOTHER_LIBRARY, PROTECTIONS };
+/* Runs `body` in a fresh process, which has done that before its first call to libfabric. */
+void with_protection(enum protection, void (*body)(void));
+
+/* Hints that libfabric's own verbs provider accepts too. */
+#define PLAIN(...)                                                                                           \
+	OPTIONS(.caps = FI_MSG | FI_TAGGED | FI_RMA,                                                         \
+		.mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY, __VA_ARGS__)
+
+/* Sends `size` bytes of the pattern of `seed` from `out` to `in`, and checks them. */
+void exchange(struct node *from, fi_addr_t address, void *out, struct node *to, void *in, size_t size,
+	      unsigned seed);
+/* The same between a pair, with buffers of its own. */
+void exchange_size(struct pair, size_t size);
+void *map_private(size_t size, int more_flags);
+/* The number after `label` in a file such as /proc/meminfo. */
+long number_in(const char *file, const char *label);
+/* Becomes a user with no privilege, who may lock this many bytes. */
+void become_nobody(size_t lockable);

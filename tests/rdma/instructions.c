@@ -1,0 +1,34 @@
+/* What a short message costs. `guest` runs this under callgrind, and divides the count by ROUNDS. */
+#include "common.h"
+
+#include <valgrind/callgrind.h>
+
+enum { WARM_UP = 1200, ROUNDS = 1000 };
+
+/* Soft-RoCE delivers a message to oneself before the first poll, so no waiting is counted. */
+static void rounds(struct node *node, fi_addr_t self, int count)
+{
+	struct fi_cq_msg_entry entries[2];
+	uint64_t out = 1, in = 0;
+	for (int i = 0; i < count; i++) {
+		int status = fi_recv(node->ep, &in, 8, NULL, FI_ADDR_UNSPEC, &in);
+		status |= fi_send(node->ep, &out, 8, NULL, self, &out);
+		for (int left = 2, got; !status && left; left -= got > 0 ? got : 0)
+			status = (got = fi_cq_read(node->cq, entries, 2)) < 0 && got != -FI_EAGAIN;
+		CHECK(!status && in == out++);
+	}
+}
+
+TEST(of_a_short_message)
+{
+	struct node *node = node_open(PLAIN(.format = FI_CQ_FORMAT_MSG));
+	fi_addr_t self = node_insert(node, node_name(node));
+	char out[8], in[8];
+	exchange(node, self, out, node, in, 8, 1);
+	/* The message did go through the device. */
+	CHECK(calls_made(MODIFY_QP));
+	rounds(node, self, WARM_UP);
+	CALLGRIND_START_INSTRUMENTATION;
+	rounds(node, self, ROUNDS);
+	CALLGRIND_STOP_INSTRUMENTATION;
+}
