@@ -273,19 +273,20 @@ static void threads(void)
 		CHECK(!pthread_join(all[i], NULL));
 }
 
-/* The one libfabric in this process. */
+/* The one libfabric in this process, apart from a vendor's that it was told to load. */
 static void find_library(char *path)
 {
-	char line[5000];
+	char line[5000], *vendor = realpath(getenv("SELVEDGE_VENDOR_LIBRARY") ?: "", NULL);
 	FILE *maps = fopen("/proc/self/maps", "r");
 	CHECK(maps);
 	for (*path = 0; fgets(line, sizeof line, maps);)
-		if (strstr(line, "/libfabric.so")) {
+		if (strstr(line, "/libfabric.so") && !(vendor && strstr(line, vendor))) {
 			line[strcspn(line, "\n")] = 0;
 			CHECK(!*path || !strcmp(path, strchr(line, '/')));
 			strcpy(path, strchr(line, '/'));
 		}
 	fclose(maps);
+	free(vendor);
 }
 
 static int wanted(const char *section, char **arguments)
