@@ -10,7 +10,7 @@ build := $(CARGO) build --profile $(PROFILE:debug=dev) --target-dir target
 export SELVEDGE_BUILD := $(abspath $(out))
 export PYTHONDONTWRITEBYTECODE := 1
 
-.PHONY: all library install deb lint format clean bench soak test test-tools test-rust test-c test-command \
+.PHONY: all library install deb lint format clean bench soak fuzz test test-tools test-rust test-c test-command \
 	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64 test-crowd
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -62,9 +62,10 @@ test-c: test-tools library target/tests/conformance target/tests/api target/test
 # valgrind cannot see a write from another process, and it replaces the allocator that one case counts in.
 test-valgrind: test-tools library target/tests/conformance
 	@scripts/need-packages valgrind
-	$(on_ours) SELVEDGE_SHM_DIRECT=never valgrind --quiet --fair-sched=yes --error-exitcode=1 \
+	printf '%s\n' selvedge tcp | $(on_ours) SELVEDGE_SHM_DIRECT=never xargs --max-procs 2 --max-args 1 \
+		valgrind --quiet --fair-sched=yes --error-exitcode=1 \
 		--leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite \
-		target/tests/conformance --patience 60 -p selvedge -p tcp --exclude allocation/
+		target/tests/conformance --patience 60 --exclude allocation/ --provider
 
 test-instructions: test-tools library target/tests/instructions
 	@scripts/need-packages valgrind
@@ -75,6 +76,9 @@ test-crowd: test-tools library target/tests/robustness
 
 test-aarch64:
 	tests/aarch64/run
+
+fuzz:
+	fuzz/run
 
 soak: test-tools library target/tests/robustness
 	$(on_ours) SOAK_SECONDS=$${SOAK_SECONDS:-300} target/tests/robustness -p selvedge -p tcp soak/
