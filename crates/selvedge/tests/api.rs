@@ -58,6 +58,21 @@ fn sends_beyond_the_credit_wait_their_turn_in_order() {
 }
 
 #[test]
+fn thousands_of_sends_complete_before_the_receiver_first_polls() {
+    for builder in [local(), local().without(Transport::Shm)] {
+        let [here, there] = [(); 2].map(|()| builder.clone().open().unwrap());
+        let peer = here.peer(there.address()).unwrap();
+        here.deliver(peer, 0, vec![]).wait_for(Duration::from_millis(50)).unwrap();
+        for tag in 1..5000 {
+            assert!(here.send(peer, tag, &b"x"[..]).wait_for(PATIENCE).unwrap());
+        }
+        for tag in 0..5000 {
+            assert_eq!(there.receive(Filter::ANY, vec![0]).wait().unwrap().tag, tag);
+        }
+    }
+}
+
+#[test]
 fn failures_say_what_went_wrong() {
     each_transport(|here, peer, there| {
         here.inject(peer, 0, b"too long").unwrap();

@@ -14,6 +14,8 @@ use crate::{AddressVector, Error, Outlet, Result, Sleeper};
 const LINGER: Duration = Duration::from_secs(10);
 /// How often a peer that is not reading is asked to, meanwhile.
 const KNOCK: Duration = Duration::from_millis(5);
+/// How long a peer may take nothing before its service thread is asked to read for it.
+const STALL: Duration = Duration::from_millis(100);
 const SOON: Duration = Duration::from_micros(100);
 const SELDOM: Duration = Duration::from_millis(32);
 
@@ -29,6 +31,10 @@ pub(super) struct Attention {
     watched: bool,
     /// The service thread will come back after this long without being asked.
     interval: Option<Duration>,
+    /// A link that had no credit for a send.
+    refused: Option<LinkId>,
+    /// Since when links that are behind have taken nothing, and how many have been knocked on.
+    pub stall: Option<(Instant, usize)>,
     closing: bool,
     reported: bool,
 }
@@ -142,7 +148,7 @@ impl<T: Transport> Worker<T> {
         self.attention.interval = Some(TICK);
         self.transport.stir();
         let moved = self.step();
-        let waiting = !self.backlog.is_empty() || self.is_behind() && self.options.auto_progress;
+        let waiting = self.rouse_stalled_peer() || self.is_behind() && self.options.auto_progress;
         let longer = before.map_or(TICK, |before| (2 * before).min(SELDOM));
         let mut again = match moved && !attended {
             true => Some(SOON),
@@ -160,6 +166,36 @@ impl<T: Transport> Worker<T> {
         self.attention.interval = again;
         self.rearm();
         again.into_iter().chain(self.transport.visited()).min()
+    }
+
+    /// Refuses an operation for now. A caller that only retries must get through in the end.
+    #[cold]
+    pub(super) fn refuse(&mut self, link: LinkId) -> Result {
+        self.attention.refused = Some(link);
+        self.ensure_visits();
+        let moved = self.step();
+        self.note_unattended_work();
+        if !moved {
+            std::thread::yield_now();
+        }
+        Err(Error::Again)
+    }
+
+    /// A program may send thousands of messages to a peer that is waiting, by other means, to hear that
+    /// they have all gone. This knocks on one such peer, and says whether any link is behind.
+    fn rouse_stalled_peer(&mut self) -> bool {
+        self.attention.refused.take_if(|link| self.links[*link as usize].allowance.messages > 0);
+        let mut behind = self.backlog.iter().chain(&self.attention.refused).peekable();
+        if behind.peek().is_none() {
+            self.attention.stall = None;
+            return false;
+        }
+        let (since, knocks) = self.attention.stall.get_or_insert((Instant::now(), 0));
+        if let Some(&link) = behind.nth(*knocks).filter(|_| since.elapsed() > STALL) {
+            *knocks += 1;
+            self.transport.knock(link);
+        }
+        true
     }
 
     /// The links that have yet to take something that the program or a peer counts on.

@@ -151,7 +151,10 @@ impl<T: Transport> Worker<T> {
             kind::DONE | kind::CLEAR | kind::CREDIT if left > 0 => return Err(Fault::Garbled),
             kind::DONE => self.hear_done(link, &header)?,
             kind::CLEAR => self.hear_clear(link, &header)?,
-            kind::CREDIT => self.links[link as usize].allowance.refill(&header),
+            kind::CREDIT => {
+                self.links[link as usize].allowance.refill(&header);
+                self.attention.stall = None;
+            }
             kind::DATA => {
                 self.expect_data(link, &header)?;
                 return Ok(self.fill_arrival(link, header.id, left));

@@ -3,7 +3,8 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`link`] | A link's state, routes to links, and links coming up and going down |
-//! | [`request`] | Operations that we start, from acceptance to completion |
+//! | [`send`], [`access`] | Accepting messages, and one-sided operations |
+//! | [`request`] | What is kept of one of those until it completes |
 //! | [`outbound`] | Getting frames onto a link, in order, when it has room |
 //! | [`inbound`] | Taking frames off a link, which may give them in any number of pieces |
 //! | [`arrival`] | Bytes on their way to their place: a receive, a region or a holding buffer |
@@ -12,6 +13,7 @@
 //! | [`express`] | Short cuts past all of the above, for frames that are whole and plain |
 //! | [`attend`] | Sleeping, the service thread's visits, and closing |
 
+mod access;
 mod arrival;
 mod attend;
 mod express;
@@ -20,6 +22,7 @@ mod link;
 mod message;
 mod outbound;
 mod request;
+mod send;
 mod serve;
 mod statistics;
 
@@ -39,7 +42,7 @@ use crate::completion::Outlet;
 use crate::receive::{Holder, Member};
 use crate::region::{Exposed, Revoke};
 use crate::{AddressVector, Domain, Receiver, Sinks, flags};
-pub(crate) use request::Payload;
+pub(crate) use send::Payload;
 
 /// How an endpoint behaves, whatever its transport.
 #[derive(Clone, Copy, Debug)]

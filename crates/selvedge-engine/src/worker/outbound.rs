@@ -230,6 +230,7 @@ impl<T: Transport> Worker<T> {
             }
             link.in_backlog
         });
+        self.attention.stall.take_if(|_| moved);
         moved
     }
 

@@ -1,0 +1,140 @@
+//! Accepting reads, writes and atomics on a peer's memory.
+
+use selvedge_memory::{Buffer, Run};
+use selvedge_protocol::atomic::{Datatype, Operation};
+use selvedge_protocol::frame::{Access, Span, flag, kind};
+use selvedge_transport::{LinkId, Transport};
+
+use super::request::{MOST_QUEUED, Request, header_for};
+use super::{Word, Worker};
+use crate::bytes::{NO_MEMORY, can_grow};
+use crate::{Address, Atomic, Error, INJECT_SIZE, MAX_ATOMIC_BYTES, Result, Rma, flags};
+
+impl<T: Transport> Worker<T> {
+    /// Checks a one-sided request's spans, and finds it a link with room.
+    #[inline]
+    fn admit(&mut self, to: Address, spans: &[Span], len: usize) -> Result<LinkId> {
+        let total = spans.iter().try_fold(0_u64, |total, span| total.checked_add(span.len));
+        if spans.len() > Access::MAX_SPANS || total != Some(len as u64) {
+            return Err(Error::Lengths);
+        }
+        let link = self.route(to)?;
+        can_grow(&self.requests).then_some(()).ok_or(NO_MEMORY)?;
+        if self.links[link as usize].queued.len() >= MOST_QUEUED {
+            self.refuse(link)?;
+        }
+        Ok(link)
+    }
+
+    /// Tries the short cut, for a request that may be of one word.
+    #[inline(always)]
+    fn try_word(
+        &mut self,
+        sender: u32,
+        rma: &Rma<'_>,
+        update: Option<(Operation, Datatype)>,
+        result: Option<&Buffer>,
+    ) -> bool {
+        let &Rma { ref buffer, to, spans, context, flags, .. } = rma;
+        let (&[span @ Span { len: ..=8, .. }], Some(operand)) = (spans, buffer.as_source()) else {
+            return false;
+        };
+        let Some(result) = result.map_or(Some(None), |result| Run::of(result).map(Some)) else {
+            return false;
+        };
+        self.start_word(sender, &Word { update, operand, result, to, span, context, flags })
+    }
+
+    pub fn read(&mut self, sender: u32, rma: &Rma<'_>) -> Result {
+        if self.try_word(
+            sender,
+            &Rma { buffer: Buffer::default(), ..*rma },
+            None,
+            Some(&rma.buffer),
+        ) {
+            return Ok(());
+        }
+        let link = self.admit(rma.to, rma.spans, rma.buffer.len())?;
+        let access = Access { spans: rma.spans.len() as u8, ..Access::default() };
+        let header = header_for(kind::READ, rma.to, access.encode(), 0, 0);
+        let request = Request {
+            lead: self.copy_of(rma.spans, &[])?,
+            buffer: rma.buffer,
+            kind: flags::RMA | flags::READ,
+            asked: rma.flags,
+            context: rma.context,
+            ..Self::request(link, sender, header)
+        };
+        self.links[link as usize].counts.reads += 1;
+        self.submit(request);
+        Ok(())
+    }
+
+    pub fn write(&mut self, sender: u32, rma: &Rma<'_>) -> Result {
+        if self.try_word(sender, rma, None, None) {
+            return Ok(());
+        }
+        let injected = rma.flags & flags::INJECT != 0;
+        if injected && rma.buffer.len() > INJECT_SIZE {
+            return Err(Error::TooLong);
+        }
+        let link = self.admit(rma.to, rma.spans, rma.buffer.len())?;
+        let access = Access { spans: rma.spans.len() as u8, ..Access::default() };
+        let header = header_for(kind::WRITE, rma.to, access.encode(), rma.data, rma.flags);
+        let request = Request {
+            injected,
+            lead: self.copy_of(rma.spans, &[&rma.buffer][..usize::from(injected)])?,
+            buffer: if injected { Buffer::default() } else { rma.buffer },
+            kind: flags::RMA | flags::WRITE,
+            asked: rma.flags,
+            context: rma.context,
+            ..Self::request(link, sender, header)
+        };
+        self.links[link as usize].counts.writes += 1;
+        self.submit(request);
+        Ok(())
+    }
+
+    pub fn atomic(&mut self, sender: u32, atomic: &Atomic<'_>) -> Result {
+        let &Atomic { operation, datatype, spans, ref result, to, data, context, flags, .. } =
+            atomic;
+        let as_write = Rma { buffer: atomic.operand, to, spans, data, context, flags };
+        if self.try_word(sender, &as_write, Some((operation, datatype)), result.as_ref()) {
+            return Ok(());
+        }
+        let needs_result = operation == Operation::Read || operation.compares();
+        if !operation.applies_to(datatype) || needs_result && result.is_none() {
+            return Err(Error::Unsupported);
+        }
+        let arrays = &[&atomic.operand, &atomic.compare][..operation.arrays()];
+        let len = result.as_ref().unwrap_or(&atomic.operand).len();
+        if len > MAX_ATOMIC_BYTES {
+            return Err(Error::TooLong);
+        }
+        let is_whole = |span: &Span| span.len as usize & (datatype.size() - 1) == 0;
+        if arrays.iter().any(|array| array.len() != len) || !spans.iter().all(is_whole) {
+            return Err(Error::Lengths);
+        }
+        let link = self.admit(atomic.to, spans, len)?;
+        let access = Access {
+            spans: spans.len() as u8,
+            operation: operation as u8,
+            datatype: datatype as u8,
+        };
+        let mut header =
+            header_for(kind::ATOMIC, atomic.to, access.encode(), atomic.data, atomic.flags);
+        header.flags |= u8::from(result.is_some()) * flag::FETCH;
+        let request = Request {
+            injected: atomic.flags & flags::INJECT != 0 && result.is_none(),
+            lead: self.copy_of(spans, arrays)?,
+            buffer: result.unwrap_or_default(),
+            kind: flags::ATOMIC | if result.is_some() { flags::READ } else { flags::WRITE },
+            asked: atomic.flags,
+            context: atomic.context,
+            ..Self::request(link, sender, header)
+        };
+        self.links[link as usize].counts.atomics += 1;
+        self.submit(request);
+        Ok(())
+    }
+}
