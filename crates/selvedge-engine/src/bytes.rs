@@ -19,6 +19,23 @@ pub(crate) fn can_grow<T>(slab: &slab::Slab<T>) -> bool {
     }
 }
 
+/// Memory that is held while unexpected messages are being stored, and let go when there is no more for
+/// them. The log and other small needs, which cannot fail gently, then have it.
+#[derive(Default)]
+pub(crate) struct Cushion(Vec<u8>);
+
+impl Cushion {
+    /// Whether it is held, now or already. It is never touched, so it takes up no pages.
+    #[inline]
+    pub fn hold(&mut self) -> bool {
+        self.0.try_reserve_exact(120 << 10).is_ok()
+    }
+
+    pub fn let_go(&mut self) {
+        self.0 = Vec::new();
+    }
+}
+
 /// Its content is whatever the memory last held, until it is written.
 #[derive(Debug)]
 pub(crate) enum Bytes {
@@ -133,11 +150,14 @@ impl Spares {
             *spares = Vec::new();
         }
         if self.kept + size <= MOST_KEPT && size == memory.len() {
-            if self.classes.len() <= class {
-                self.classes.resize_with(class + 1, Vec::new);
+            let missing = (class + 1).saturating_sub(self.classes.len());
+            if self.classes.try_reserve(missing).is_ok() {
+                self.classes.resize_with(self.classes.len() + missing, Vec::new);
+                if self.classes[class].try_reserve(1).is_ok() {
+                    self.kept += size;
+                    self.classes[class].push(memory);
+                }
             }
-            self.kept += size;
-            self.classes[class].push(memory);
         }
     }
 }

@@ -51,6 +51,7 @@ impl<T: Transport> Worker<T> {
             || sinks.any(|sinks| sinks.is_waitable());
         self.transport.enable(client, self.attention.may_sleep)?;
         self.addresses = Some(addresses);
+        self.cushion.hold();
         if self.options.auto_progress {
             self.ensure_visits();
         }

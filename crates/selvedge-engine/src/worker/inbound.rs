@@ -121,6 +121,7 @@ impl<T: Transport> Worker<T> {
     /// Stops reading a link until there is memory for its next frame. Its sender soon stops too.
     #[cold]
     pub(super) fn go_hungry(&mut self, link: LinkId, cursor: Cursor) -> Result<bool, Fault> {
+        self.cushion.let_go();
         self.statistics.note_shortage();
         self.links[link as usize].cursor = cursor;
         if !self.hungry.contains(&link) {

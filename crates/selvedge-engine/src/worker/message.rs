@@ -36,7 +36,10 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Whether one more message could be kept, apart from its bytes.
-    pub(super) fn has_memory_for(&self, header: &Header) -> bool {
+    pub(super) fn has_memory_for(&mut self, header: &Header) -> bool {
+        if !self.cushion.hold() {
+            return false;
+        }
         let state =
             self.context(header.context).and_then(|context| context.receiver.state.lock().ok());
         can_grow(&self.arrivals)
@@ -100,7 +103,8 @@ impl<T: Transport> Worker<T> {
                 } else {
                     Ok(Some(Goal::Receive(matched)))
                 }
-            } else if can_grow(&self.arrivals)
+            } else if self.cushion.hold()
+                && can_grow(&self.arrivals)
                 && state.queues(envelope.is_tagged()).unexpected.make_room()
             {
                 state.spares.take(len).map(|mut bytes| {

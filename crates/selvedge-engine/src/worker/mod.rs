@@ -37,7 +37,7 @@ use selvedge_transport::{Event, Events, Fault, LinkId, Transport};
 use slab::Slab;
 
 use crate::address::Memo;
-use crate::bytes::Spares;
+use crate::bytes::{Cushion, Spares};
 use crate::completion::Outlet;
 use crate::receive::{Holder, Member};
 use crate::region::{Exposed, Revoke};
@@ -115,6 +115,7 @@ pub(crate) struct Worker<T> {
     regions: HashMap<u64, Arc<Exposed>>,
     domain: Arc<Domain>,
     spares: Spares,
+    cushion: Cushion,
     spare_queues: outbound::SpareQueues,
     scratch: Box<[u8]>,
     attention: attend::Attention,
@@ -154,6 +155,7 @@ impl<T: Transport> Worker<T> {
             regions: HashMap::default(),
             domain,
             spares: Spares::default(),
+            cushion: Cushion::default(),
             spare_queues: outbound::SpareQueues::new(),
             scratch: vec![0; inbound::SCRATCH].into(),
             attention: attend::Attention::default(),
