@@ -2,6 +2,7 @@
 #include "common.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <sys/socket.h>
 
 enum { MOST_DESCRIPTORS = 200 };
@@ -146,11 +147,17 @@ static int spoil_rings(void)
 	enum { LINE = 64, STAMP = 4 };
 	int spoiled = 0;
 	FILE *maps = fopen("/proc/self/maps", "r");
-	unsigned char *start, *end;
+	unsigned char *start, *end, bytes[LINE];
+	size_t size = noise_seed % 3 ? LINE - STAMP : LINE;
+	/* The library may notice and unmap the ring meanwhile, which a plain store would not survive. */
+	int own_memory = OK(open("/proc/self/mem", O_WRONLY));
 	for (char line[5000]; fgets(line, sizeof line, maps);)
 		if (strstr(line, "selvedge-rings") && sscanf(line, "%p-%p", &start, &end) == 2)
-			for (; start < end; start += LINE, spoiled++)
-				noise(start, noise_seed % 3 ? LINE - STAMP : LINE);
+			for (; start < end; start += LINE) {
+				noise(bytes, size);
+				spoiled += pwrite(own_memory, bytes, size, (uintptr_t)start) > 0;
+			}
+	close(own_memory);
 	fclose(maps);
 	return spoiled;
 }
