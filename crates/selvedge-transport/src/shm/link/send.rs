@@ -11,8 +11,8 @@ use crate::shm::placement::{self, Placement};
 use crate::shm::pool::{self, Shortage};
 use crate::shm::ring::BODY;
 
-/// Up to this much goes in cells, which arrive sooner than a reference and then what it names.
-const INLINE_LIMIT: usize = HEAD_ROOM + 4 * BODY;
+/// A reader that is waiting starts sooner on a long frame that comes in pieces, down to this size.
+const SHORTEST_PIECE: usize = 4096;
 /// How many cells ahead lines are claimed during a burst.
 const WRITE_AHEAD: u32 = 8;
 const ROOM_PATIENCE_NS: u64 = 25_000;
@@ -89,9 +89,9 @@ impl Link {
         payload: &[Source<'_>],
     ) -> usize {
         let len: usize = payload.iter().map(|source| source.len()).sum();
-        // A reader that is waiting starts sooner on small pieces. In a burst it has work already.
+        // In a burst the reader has work already.
         let alone = std::mem::replace(&mut self.epoch, shm.epoch) != shm.epoch && header.is_some();
-        let small = if alone { (len / 4).next_multiple_of(1024).max(1024) } else { len };
+        let small = if alone { len.div_ceil(4).next_multiple_of(SHORTEST_PIECE) } else { len };
         let mut done = 0;
         while done < len {
             let Some(body) = self.writer.reserve() else { break };
@@ -108,7 +108,7 @@ impl Link {
             let piece =
                 if placement.in_memory || placement.is_trial { left } else { small.min(left) };
             let lease = match left {
-                ..=INLINE_LIMIT => Err(Shortage::Pool),
+                ..=HEAD_ROOM => Err(Shortage::Pool),
                 _ => self.leases.allocate(
                     &mut shm.pool,
                     &mut self.writer,
