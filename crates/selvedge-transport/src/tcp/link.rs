@@ -11,6 +11,9 @@ use crate::{Fault, Header};
 
 /// From this size up, a payload's own system call costs less than copying it through a stage.
 const IN_PLACE: usize = 16 << 10;
+/// Zeroes between a long frame's header and its payload, which then starts a cache line. The kernel's copy
+/// is several times slower on Zen 3 when its target is a few bytes ahead of its source within a page.
+const PADDING: usize = 64 - Header::LEN;
 /// Reads in one turn, so that a fast writer cannot keep the reader from everything else.
 const READS_A_TURN: u8 = 16;
 
@@ -26,7 +29,8 @@ pub(crate) struct Link {
     input: Stage,
     /// The start of a header that is not whole yet, kept here so that the stage can be given back.
     stub: ([u8; Header::LEN], u8),
-    /// What is unread of the current payload.
+    /// What is unread of the current frame's padding, and of its payload.
+    padding: usize,
     left: usize,
     /// The last payload was long, so the next may be too.
     expects_long: bool,
@@ -53,6 +57,7 @@ impl Link {
             write_fault: None,
             input: Stage::default(),
             stub: Default::default(),
+            padding: 0,
             left: 0,
             expects_long: false,
             reads_left: 0,
@@ -83,7 +88,7 @@ impl Link {
         payload: &[Source<'_>],
     ) -> Option<usize> {
         let len = header.len as usize;
-        let staged = if len < IN_PLACE { len } else { 0 };
+        let staged = if len < IN_PLACE { len } else { PADDING };
         if self.output.end + Header::LEN + staged > STAGE {
             self.flush(tcp);
         }
@@ -95,6 +100,7 @@ impl Link {
         room.copy_from(header.encode()[..].into());
         self.output.end += Header::LEN;
         if staged < len {
+            self.output.end += room.skip(Header::LEN).copy_from([0; PADDING][..].into());
             return Some(self.resume(tcp, payload));
         }
         self.output.end += room.skip(Header::LEN).take(len).gather(payload);
@@ -189,7 +195,9 @@ impl Link {
     }
 
     fn refill(&mut self, tcp: &mut Tcp) -> bool {
-        if self.reads_left == 0 {
+        // An engine that had stopped reading may have left the start of a payload in the stub.
+        let has_payload = self.left > 0 && self.stub.1 > 0;
+        if self.reads_left == 0 && !has_payload {
             return false;
         }
         tcp.lend(&mut self.input);
@@ -203,7 +211,7 @@ impl Link {
         let count = self.receive(Target::from(&mut input.memory[input.end..]).take(reach));
         input.end += count;
         self.input = input;
-        count > 0
+        count > 0 || has_payload
     }
 
     #[inline(always)]
@@ -211,6 +219,7 @@ impl Link {
         let (mut bytes, mut count) = (self.input.bytes(), 0);
         while let Some((header, rest)) = bytes.split_first_chunk()
             && let header = Header::decode(header)
+            && (header.len as usize) < IN_PLACE
             && let Some((payload, rest)) = rest.split_at_checked(header.len as usize)
             && take(&header, payload.into())
         {
@@ -229,12 +238,21 @@ impl Link {
         let header = Header::decode(self.input.bytes().first_chunk()?);
         self.input.start += Header::LEN;
         self.left = header.len as usize;
+        self.padding = if self.left < IN_PLACE { 0 } else { PADDING };
         self.expects_long = self.left >= 2 * IN_PLACE;
         Some(header)
     }
 
     #[inline]
     pub fn read(&mut self, tcp: &mut Tcp, target: Target<'_>) -> usize {
+        while self.padding > 0 {
+            let count = self.input.bytes().len().min(self.padding);
+            self.input.start += count;
+            self.padding -= count;
+            if self.padding > 0 && !self.refill(tcp) {
+                return 0;
+            }
+        }
         let mut done = 0;
         loop {
             let count = target.skip(done).copy_from(self.input.bytes().into());
