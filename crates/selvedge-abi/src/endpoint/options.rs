@@ -91,8 +91,8 @@ pub unsafe extern "C" fn get(
                 .to_vec()
             }
             FI_OPT_SHARED_MEMORY_PERMITTED => vec![this.root().setup.lock()?.may_use_shm.into()],
-            FI_OPT_FI_HMEM_P2P if let Some(gpu) = &this.gpu => {
-                gpu.peer_to_peer().to_ne_bytes().to_vec()
+            FI_OPT_FI_HMEM_P2P if this.gpu.is_some() => {
+                this.gpu.as_ref().ok_or(INVALID)?.peer_to_peer().to_ne_bytes().to_vec()
             }
             _ => limit(this, option)?.to_ne_bytes().to_vec(),
         };
@@ -127,8 +127,9 @@ pub unsafe extern "C" fn set(
                 // Without `FI_HMEM` we never call CUDA.
                 None => switch().map(drop),
             },
-            FI_OPT_FI_HMEM_P2P if let Some(gpu) = &this.gpu => {
-                gpu.set_peer_to_peer(value.try_into().map(i32::from_ne_bytes).map_err(|_| INVALID)?)
+            FI_OPT_FI_HMEM_P2P if this.gpu.is_some() => {
+                let mode = value.try_into().map(i32::from_ne_bytes).map_err(|_| INVALID)?;
+                this.gpu.as_ref().ok_or(INVALID)?.set_peer_to_peer(mode)
             }
             FI_OPT_CM_DATA_SIZE => Err(Code(FI_ENOPROTOOPT)),
             FI_OPT_TX_SIZE | FI_OPT_RX_SIZE => require(size()? <= MAX_QUEUE, FI_EINVAL),
