@@ -2,6 +2,13 @@
 
 #include <sys/mman.h>
 
+enum route route(void)
+{
+	if (on_provider("selvedge"))
+		return getenv("SELVEDGE_TRANSPORTS") ? BY_ADAPTER : BY_IPC;
+	return on_provider("shm") ? BY_IPC : on_provider("verbs;ofi_rxm") ? BY_ADAPTER : BY_STAGING;
+}
+
 static long ask(const char *function, const char *name, long skip_count, long count)
 {
 	long (*hook)(const char *, long, long) = cuda_symbol(function);
@@ -24,7 +31,8 @@ long costly_calls(void)
 					     "cuMemHostRegister_v2",
 					     "cuMemGetHandleForAddressRange",
 					     "ibv_reg_dmabuf_mr",
-					     "nvidia_peermem" };
+					     "nvidia_peermem",
+					     "fi_mr_regattr" };
 	long total = 0;
 	EACH(name, names)
 		total += driver_calls(*name);

@@ -10,6 +10,10 @@ enum { OPT_CUDA_API_PERMITTED = 10, OPT_SHARED_MEMORY_PERMITTED = 11 };
 /* One size for gdrcopy, one for staging, and one for the direct paths. */
 enum { SHORT = 100, MIDDLING = 12000, LONG = 700000 };
 
+/* How long GPU buffers travel under this provider and SELVEDGE_TRANSPORTS. */
+enum route { BY_IPC, BY_ADAPTER, BY_STAGING };
+enum route route(void);
+
 /* These ask the simulated driver, and skip the case on a real one. A NULL call stands for all of them. */
 long driver_calls(const char *call);
 long driver_holds(const char *kind);

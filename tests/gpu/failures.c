@@ -1,5 +1,5 @@
-/* Driver calls that fail. Each operation still ends once, with the right bytes or with an error. `run` also
- * takes the conformance suite through each call that has a way around it. */
+/* Driver calls that fail. Each operation still ends once, with the right bytes or with an error.
+ * `fail-in-turn` takes the whole conformance suite through each call failing every time. */
 #include "common.h"
 
 static const char *const calls[] = {
@@ -23,6 +23,7 @@ static const char *const calls[] = {
 	"cuMemGetHandleForAddressRange",
 	"cuFlushGPUDirectRDMAWrites",
 	"ibv_reg_dmabuf_mr",
+	"fi_mr_regattr",
 	"gdr_open",
 	"gdr_close",
 	"gdr_driver_get_version",
@@ -121,12 +122,19 @@ static void fail_each_call_once(void)
 	CHECK(runs > COUNT(calls));
 }
 
-TEST_ON(each_call_fails_once, "shm") { fail_each_call_once(); }
+TEST_ON(each_call_fails_once, "shm,selvedge,verbs;ofi_rxm") { fail_each_call_once(); }
 
 TEST_ON(each_call_fails_once_without_gdrcopy, "shm,tcp")
 {
 	setenv("FI_HMEM_CUDA_USE_GDRCOPY", "0", 1);
 	fail_each_call_once();
+}
+
+TEST(memory_that_cannot_be_told_apart_is_refused)
+{
+	static const char *const queries[] = { "cuPointerGetAttribute", "cuPointerGetAttributes" };
+	int failures;
+	CHECK(run_with(queries, 2, 0, 1000, SHORT, &failures) && failures);
 }
 
 TEST(a_copy_with_no_way_left_is_an_error)

@@ -35,7 +35,7 @@ static void repeat(struct process other)
 		/* TCP cuts a long message anywhere, and a short piece is the first to need a mapping. */
 		CHECK(costly_calls() - before <= (*size == LONG && on_provider("tcp") ? 2 : 0));
 	}
-	CHECK_EQ(driver_calls("cuIpcOpenMemHandle_v2"), on_provider("shm,selvedge"));
+	CHECK_EQ(driver_calls("cuIpcOpenMemHandle_v2"), route() == BY_IPC);
 	meet(other);
 }
 

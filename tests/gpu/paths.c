@@ -27,9 +27,9 @@ TEST(the_best_is_chosen_and_counted)
 	exchange_size(p, LONG);
 	const char *log = close_for_statistics();
 	CHECK(bytes_by(log, "gdrcopy") >= 2 * SHORT);
-	if (on_provider("shm,selvedge"))
+	if (route() == BY_IPC)
 		CHECK_EQ(bytes_by(log, "ipc"), LONG);
-	else if (on_provider("verbs;ofi_rxm"))
+	else if (route() == BY_ADAPTER)
 		CHECK(bytes_by(log, "gpudirect") == 2 * LONG && driver_calls("cuFlushGPUDirectRDMAWrites"));
 	else
 		CHECK(bytes_by(log, "staged") >= LONG);

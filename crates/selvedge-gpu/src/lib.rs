@@ -2,11 +2,12 @@
 //!
 //! A [`Gpu`] handle turns a device address into a *marked* one, which a `Buffer` can hold and the CPU
 //! cannot use. The engine moves marked bytes with [`load`] and [`store`]; shared memory may [`share`]
-//! them with another process, and an RDMA adapter may reach them through a [`Registration`].
+//! them with another process, and an [`Adapter`] may reach them through a [`Registration`].
 //!
 //! Everything that the driver hands out is owned by one value and released by its `Drop`. Whoever is
 //! using a pin holds a reference to its registration, so there is no release to call twice.
 
+mod adapter;
 mod address;
 mod cache;
 mod cuda;
@@ -24,9 +25,10 @@ mod sync {
     pub use std::sync::{Arc, Mutex};
 }
 
+pub use adapter::{Adapter, Reach, Reached};
 pub use address::Policy;
 pub use gpu::{Claim, Copier, Gpu, Override, availability};
 pub use owned::Owned;
-pub use registration::{Reach, Registration};
+pub use registration::Registration;
 pub use statistics::{Statistics, statistics};
-pub use transfer::{Reached, load, reach, store, update};
+pub use transfer::{load, store, update};

@@ -3,31 +3,20 @@
 use std::any::Any;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use selvedge_process::Descriptor;
 
 use crate::device::{Allocation, Device, Handle, Window};
+use crate::runtime::locked;
 
-/// How an adapter is to reach GPU memory.
-#[derive(Clone, Debug)]
-pub enum Reach<'a> {
-    /// The file's bytes from `offset` on are to be known by the addresses in `range`.
-    DmaBuf {
-        /// Open only for the call.
-        file: BorrowedFd<'a>,
-        /// Where `range` starts in the file.
-        offset: u64,
-        /// Device addresses.
-        range: Range<usize>,
-    },
-    /// By device address, through a kernel module such as nvidia-peermem.
-    PeerMemory(Range<usize>),
+/// What an adapter has made of the memory.
+struct Attachment {
+    adapter: Weak<()>,
+    rights: u64,
+    /// `None` if it was tried and failed.
+    made: Option<Arc<dyn Any + Send + Sync>>,
 }
-
-/// An adapter's registration, or `None` if it was tried and failed.
-type Attachment = (u64, Option<Arc<dyn Any + Send + Sync>>);
 
 /// A range of one allocation, with its pin, mapping, handle and adapter registrations. Each is made
 /// when it is first needed, and all are released when the last reference goes.
@@ -62,7 +51,7 @@ pub struct Registration {
     window: OnceLock<Option<Box<dyn Window>>>,
     handle: OnceLock<Option<Handle>>,
     /// A dma-buf that the program supplied, and the address of its first byte.
-    supplied: Option<(Descriptor, usize)>,
+    pub(crate) supplied: Option<(Descriptor, usize)>,
     pub(crate) allocation: Allocation,
     pub(crate) range: Range<usize>,
     pub(crate) device: Arc<dyn Device>,
@@ -93,37 +82,24 @@ impl Registration {
         self.handle.get_or_init(|| self.allocation.shareable.then(export)?).as_ref()
     }
 
-    /// What `register` made of this memory for `key`, which names an adapter and its rights. It is
-    /// offered a dma-buf first, and the bare addresses second.
+    /// What `make` makes of this memory, which is asked once for each adapter and set of rights.
     pub(crate) fn attach<T: Any + Send + Sync>(
         &self,
-        key: u64,
-        may_call_api: bool,
-        register: impl Fn(Reach<'_>) -> io::Result<T>,
+        adapter: &Arc<()>,
+        rights: u64,
+        make: impl FnOnce() -> io::Result<T>,
     ) -> Option<Arc<T>> {
-        let mut attachments = self.attachments.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, known)) = attachments.iter().find(|(known, _)| *known == key) {
-            return known.clone()?.downcast().ok();
-        }
-        let page = rustix::param::page_size();
-        let pages =
-            self.range.start - self.range.start % page..self.range.end.next_multiple_of(page);
-        let through_file = match &self.supplied {
-            Some((file, base)) => {
-                let (offset, range) = ((self.range.start - base) as u64, self.range.clone());
-                register(Reach::DmaBuf { file: file.as_fd(), offset, range })
-            }
-            // The adapter keeps its own reference to the dma-buf, so the file can close.
-            None if may_call_api => {
-                self.device.dma_buf(&self.allocation, pages.clone()).and_then(|file| {
-                    register(Reach::DmaBuf { file: file.as_fd(), offset: 0, range: pages.clone() })
-                })
-            }
-            None => Err(io::ErrorKind::Unsupported.into()),
+        let mut attachments = locked(&self.attachments);
+        let wanted = |known: &&Attachment| {
+            known.adapter.as_ptr() == Arc::as_ptr(adapter) && known.rights == rights
         };
-        let made = through_file.or_else(|_| register(Reach::PeerMemory(self.range.clone())));
-        let made = optional("GPUDirect RDMA", made).map(Arc::new);
-        attachments.push((key, made.clone().map(|made| made as _)));
+        if let Some(known) = attachments.iter().find(wanted) {
+            return known.made.clone()?.downcast().ok();
+        }
+        attachments.retain(|known| known.adapter.strong_count() > 0);
+        let made = optional("GPUDirect RDMA", self.allocation.resident.then(make)?).map(Arc::new);
+        let adapter = Arc::downgrade(adapter);
+        attachments.push(Attachment { adapter, rights, made: made.clone().map(|made| made as _) });
         made
     }
 }

@@ -1,13 +1,10 @@
 //! Moving the bytes at a marked address, by the best path that works.
 
-use std::any::Any;
 use std::io;
-use std::sync::Arc;
 
-use selvedge_memory::{Buffer, Segment, Source, Target};
+use selvedge_memory::{Buffer, Source, Target};
 
 use crate::address::Marked;
-use crate::registration::{Reach, Registration};
 use crate::runtime::{Runtime, Use, locked};
 use crate::statistics::{Path, count};
 
@@ -130,47 +127,4 @@ fn copy_mapped(runtime: &Runtime, place: Marked, host: Host<'_>) -> io::Result<(
         done += part.len();
     }
     Ok(())
-}
-
-/// GPU memory that an adapter can reach for as long as this lives.
-pub struct Reached<T> {
-    /// What the adapter made of it.
-    pub attachment: Arc<T>,
-    /// The piece without its marks.
-    pub piece: Segment,
-    may_call_api: bool,
-    registration: Arc<Registration>,
-}
-
-impl<T> Reached<T> {
-    /// The adapter has finished. If it wrote, this makes the bytes visible to the GPU.
-    pub fn finish(&self, written: bool) -> io::Result<()> {
-        count(Path::Adapter, self.piece.len);
-        let Registration { device, allocation, .. } = &*self.registration;
-        if written && self.may_call_api { device.flush(allocation) } else { Ok(()) }
-    }
-}
-
-/// Lets an adapter reach a marked piece. `register` is called only if nothing has yet been made of
-/// that memory for `key`, which must never stand for another adapter or other rights.
-pub fn reach<T: Any + Send + Sync>(
-    piece: Segment,
-    key: u64,
-    register: impl Fn(Reach<'_>) -> io::Result<T>,
-) -> io::Result<Reached<T>> {
-    let place = Marked::decode(piece.address);
-    if place.policy.no_peer_to_peer {
-        return Err(io::ErrorKind::Unsupported.into());
-    }
-    let registration = Runtime::current()?.register(place, piece.len, Use::Direct)?;
-    let may_call_api = !place.policy.no_api;
-    let attachment =
-        registration.allocation.resident.then(|| registration.attach(key, may_call_api, register));
-    let attachment = attachment.flatten().ok_or(io::ErrorKind::Unsupported)?;
-    Ok(Reached {
-        attachment,
-        piece: Segment { address: place.address, ..piece },
-        may_call_api,
-        registration,
-    })
 }

@@ -3,11 +3,12 @@
 use std::ffi::{CStr, CString};
 use std::io;
 use std::net::IpAddr;
+use std::ptr::null_mut;
 
 use selvedge_ffi::*;
 use selvedge_process::{PerProcess, settings};
 
-use crate::objects::{check, enter};
+use crate::objects::check;
 use crate::{Entries, Library};
 
 /// Providers for hardware that Selvedge has no driver for, best first. `psm3` is not among them:
@@ -23,7 +24,18 @@ const REGISTRATION_MODES: i32 = FI_MR_LOCAL
     | FI_MR_PROV_KEY
     | FI_MR_MMU_NOTIFY
     | FI_MR_RMA_EVENT
-    | FI_MR_ENDPOINT;
+    | FI_MR_ENDPOINT
+    | FI_MR_HMEM;
+
+/// What one endpoint would like of the provider. It does without whatever is refused.
+#[derive(Clone, Default)]
+pub struct Wishes {
+    /// Chooses the adapter of a provider that does not speak IP.
+    pub domain: Option<CString>,
+    /// Chooses the adapter of one that does.
+    pub source: Option<IpAddr>,
+    pub gpu: bool,
+}
 
 /// A provider that has answered the carrier's hints.
 #[derive(Debug)]
@@ -41,10 +53,10 @@ impl Choice {
             let Some(name) = settings::text("SELVEDGE_VENDOR_PROVIDER") else {
                 let mut choices =
                     HARDWARE.into_iter().map(|name| Self { library, provider: name.into() });
-                return choices.find(|choice| choice.entries(None).is_ok());
+                return choices.find(|choice| choice.entries(&Wishes::default()).is_ok());
             };
             let choice = Self { library, provider: CString::new(&*name).ok()? };
-            let refusal = choice.entries(None).err();
+            let refusal = choice.entries(&Wishes::default()).err();
             refusal.iter().for_each(|error| {
                 log::warn!("SELVEDGE_VENDOR_PROVIDER={name} offers no reliable messages and RMA in {}: {error}", library.path);
             });
@@ -53,24 +65,37 @@ impl Choice {
         CHOSEN.get_or_init(choose).as_ref()
     }
 
-    /// Its entries, of which the first is the one to open. One that speaks IP gets `local` if it can.
-    pub(crate) fn entries_near(&self, local: IpAddr) -> io::Result<Entries> {
-        let anywhere = self.entries(None)?;
-        // SAFETY: the list is valid while it is held.
-        let format = anywhere.iter().next().map(|entry| unsafe { (*entry).addr_format });
-        let speaks_ip =
-            matches!(format, Some(FI_SOCKADDR | FI_SOCKADDR_IN | FI_SOCKADDR_IN6 | FI_SOCKADDR_IP));
-        Ok(speaks_ip.then(|| self.entries(Some(local)).ok()).flatten().unwrap_or(anywhere))
+    /// Entries that name its adapters. `None` if it speaks IP, so that they are the host's interfaces.
+    pub fn adapters(&self) -> Option<Entries> {
+        self.entries(&Wishes::default()).ok().filter(|entries| !speaks_ip(entries))
     }
 
-    fn entries(&self, source: Option<IpAddr>) -> io::Result<Entries> {
-        let node =
-            source.map(|source| CString::new(source.to_canonical().to_string())).transpose()?;
+    /// Its entries, of which the first is the one to open.
+    pub(crate) fn best_entries(&self, wishes: &Wishes) -> io::Result<Entries> {
+        let anywhere = self.entries(&Wishes::default())?;
+        let near = match speaks_ip(&anywhere) {
+            true => Wishes { domain: None, ..*wishes },
+            false => Wishes { source: None, ..wishes.clone() },
+        };
+        let far = Wishes { gpu: wishes.gpu, ..Wishes::default() };
+        let mut tries = vec![near.clone()];
+        tries.extend(
+            wishes.gpu.then_some([Wishes { gpu: false, ..near }, far]).into_iter().flatten(),
+        );
+        Ok(tries.iter().find_map(|wishes| self.entries(wishes).ok()).unwrap_or(anywhere))
+    }
+
+    fn entries(&self, wishes: &Wishes) -> io::Result<Entries> {
+        let node = wishes
+            .source
+            .map(|source| CString::new(source.to_canonical().to_string()))
+            .transpose()?;
         let mut tx = fi_tx_attr { msg_order: FI_ORDER_SAS, ..Zeroed::ZERO };
         let mut rx = fi_rx_attr { msg_order: FI_ORDER_SAS, ..Zeroed::ZERO };
         // Zeros follow the structures that a newer library may take to be longer.
         let mut endpoint = [fi_ep_attr { r#type: FI_EP_RDM, ..Zeroed::ZERO }, Zeroed::ZERO];
         let domain = fi_domain_attr {
+            name: wishes.domain.as_ref().map_or(null_mut(), |name| name.as_ptr().cast_mut()),
             threading: FI_THREAD_DOMAIN,
             data_progress: FI_PROGRESS_MANUAL,
             resource_mgmt: FI_RM_ENABLED,
@@ -81,7 +106,7 @@ impl Choice {
         let mut fabric =
             fi_fabric_attr { prov_name: self.provider.as_ptr().cast_mut(), ..Zeroed::ZERO };
         let hints = fi_info {
-            caps: FI_MSG | FI_RMA,
+            caps: FI_MSG | FI_RMA | if wishes.gpu { FI_HMEM } else { 0 },
             mode: MODES,
             tx_attr: &mut tx,
             rx_attr: &mut rx,
@@ -92,9 +117,14 @@ impl Choice {
         };
         let flags = if node.is_some() { FI_SOURCE | FI_NUMERICHOST } else { 0 };
         // SAFETY: the hints and all that they point to outlive the call.
-        let entries = enter(|| unsafe {
-            self.library.get_info(API_VERSION, node.as_deref(), None, flags, &hints)
-        });
+        let entries =
+            unsafe { self.library.get_info(API_VERSION, node.as_deref(), None, flags, &hints) };
         entries.map_err(|code| check("fi_getinfo", -code.max(1)).unwrap_err())
     }
+}
+
+fn speaks_ip(entries: &Entries) -> bool {
+    // SAFETY: the list is valid while it is held.
+    let format = entries.iter().next().map(|entry| unsafe { (*entry).addr_format });
+    matches!(format, Some(FI_SOCKADDR | FI_SOCKADDR_IN | FI_SOCKADDR_IN6 | FI_SOCKADDR_IP))
 }

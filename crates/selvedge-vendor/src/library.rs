@@ -7,6 +7,7 @@ use selvedge_ffi::*;
 use selvedge_process::{PerProcess, settings};
 
 use crate::imports;
+use crate::objects::enter;
 
 type GetInfo = unsafe extern "C" fn(
     u32,
@@ -129,7 +130,7 @@ impl Library {
             (node.map_or(null(), CStr::as_ptr), service.map_or(null(), CStr::as_ptr));
         let mut first = null_mut();
         // SAFETY: the caller's promise.
-        match unsafe {
+        match enter(|| unsafe {
             (self.get_info)(
                 api_version.min(self.api_version),
                 node,
@@ -138,7 +139,7 @@ impl Library {
                 hints,
                 &mut first,
             )
-        } {
+        }) {
             0 => Ok(Entries { library: self, first }),
             code => Err(-code),
         }
@@ -177,6 +178,6 @@ impl Entries {
 impl Drop for Entries {
     fn drop(&mut self) {
         // SAFETY: the list is ours, and goes back to the library that made it.
-        crate::objects::enter(|| unsafe { (self.library.free_info)(self.first) })
+        enter(|| unsafe { (self.library.free_info)(self.first) })
     }
 }

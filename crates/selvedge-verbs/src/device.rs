@@ -2,10 +2,9 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use selvedge_gpu::{Reach, Reached};
+use selvedge_gpu::{Adapter, Reach, Reached};
 use selvedge_memory::cache::{Cache, Limits};
 use selvedge_memory::{Access, Segment};
 use selvedge_process::PerProcess;
@@ -15,13 +14,11 @@ use crate::objects::{Events, Listing, ProtectionDomain, Region};
 pub struct Device {
     pub cache: Cache<ProtectionDomain>,
     pub events: Arc<Events>,
-    /// Tells its GPU registrations from those of every other opening of a device.
-    serial: u64,
+    gpu: Adapter,
 }
 
 /// A forked child starts with an empty list, so it opens a context of its own.
 static OPEN: PerProcess<Mutex<HashMap<String, Weak<Device>>>> = PerProcess::new();
-static SERIALS: AtomicU64 = AtomicU64::new(0);
 
 impl Device {
     /// The device with this name, which stays open for as long as anyone holds it.
@@ -34,8 +31,8 @@ impl Device {
         }
         let context = Arc::new(Listing::new()?.open(name)?);
         let cache = Cache::new(ProtectionDomain::new(context.clone())?, Limits::from_environment());
-        let serial = SERIALS.fetch_add(1, Ordering::Relaxed);
-        let device = Arc::new(Self { cache, events: Events::watch(context)?, serial });
+        let device =
+            Arc::new(Self { cache, events: Events::watch(context)?, gpu: Adapter::default() });
         open.insert(name.to_owned(), Arc::downgrade(&device));
         Ok(device)
     }
@@ -54,8 +51,7 @@ impl Device {
                 }
                 Reach::PeerMemory(range) => domain.register_peer_memory(range, access),
             };
-            return selvedge_gpu::reach(piece, self.serial << 2 | access as u64, register)
-                .map(Pin::Gpu);
+            return self.gpu.reach(piece, access as u64, register).map(Pin::Gpu);
         }
         if !domain.takes_program_memory() {
             return Err(io::ErrorKind::Unsupported.into());

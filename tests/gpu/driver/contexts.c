@@ -39,7 +39,10 @@ int cuDeviceGetAttribute(int *value, int attribute, int device)
 
 int cuDevicePrimaryCtxRetain(struct context **context, int device)
 {
-	BEGIN;
+	ENTER;
+	/* The first reference is the program's own, which is never made to fail. */
+	if (!simulated_is_started() || (failing && primary[device].references))
+		return UNKNOWN;
 	*context = &primary[device];
 	primary[device].references++;
 	simulated_hold("context", 1);

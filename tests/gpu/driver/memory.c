@@ -2,6 +2,7 @@
  * bytes lie in one sparse file, in which no place is ever used twice. */
 #include "simulated.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -65,6 +66,19 @@ char *translate(const char *call, uintptr_t address, size_t size)
 	if (!is_alive(one->backing))
 		simulated_breach(call, "memory that its owner has not freed");
 	return one->backing + (address - one->pages);
+}
+
+char *simulated_reach(const char *call, uintptr_t address, size_t size, int dma_buf, uint64_t offset)
+{
+	bool failing = simulated_enter(call);
+	struct allocation *one = simulated_find(address);
+	REQUIRE(one && one->kind != MANAGED && size <= one->pages + one->pages_size - address);
+	size_t inside = address - one->pages;
+	REQUIRE(dma_buf < 0 || lseek(dma_buf, 0, SEEK_CUR) + offset == one->offset + inside);
+	char *backing = failing ? NULL : one->backing + inside;
+	simulated_leave(NULL);
+	errno = EOPNOTSUPP;
+	return backing;
 }
 
 struct allocation *place(size_t size, size_t skew, enum kind kind)
@@ -131,9 +145,8 @@ int cuMemFree_v2(uintptr_t address)
 	return RELEASED;
 }
 
-int cuPointerGetAttributes(unsigned count, const int *attributes, void **values, uintptr_t address)
+static int describe(unsigned count, const int *attributes, void **values, uintptr_t address)
 {
-	BEGIN;
 	const struct allocation *found = holding(address),
 				*one = found ?: &(struct allocation){ .kind = POOLED };
 	for (unsigned i = 0; i < count; i++)
@@ -166,6 +179,18 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, void **values,
 			simulated_breach(__func__, "an attribute that it knows");
 		}
 	return SUCCESS;
+}
+
+int cuPointerGetAttributes(unsigned count, const int *attributes, void **values, uintptr_t address)
+{
+	BEGIN;
+	return describe(count, attributes, values, address);
+}
+
+int cuPointerGetAttribute(void *value, int attribute, uintptr_t address)
+{
+	BEGIN;
+	return holding(address) ? describe(1, &attribute, &value, address) : INVALID_VALUE;
 }
 
 int cuPointerSetAttribute(const unsigned *value, int attribute, uintptr_t address)

@@ -126,6 +126,9 @@ int cuDriverGetVersion(int *version)
 
 int cuGetErrorName(int status, const char **name)
 {
+	ENTER;
+	if (failing)
+		return UNKNOWN;
 	*name = status == NOT_INITIALIZED ? "CUDA_ERROR_NOT_INITIALIZED" : "CUDA_ERROR_SIMULATED";
 	return SUCCESS;
 }

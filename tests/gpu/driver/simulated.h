@@ -101,5 +101,7 @@ struct allocation *place(size_t size, size_t skew, enum kind);
 void unplace(struct allocation *);
 /* Where the CPU finds these device bytes, which must all be allocated. */
 char *translate(const char *call, uintptr_t address, size_t size);
+/* The same for an adapter, in a call that is counted and may fail. `dma_buf` is its file for them, or -1. */
+char *simulated_reach(const char *call, uintptr_t address, size_t size, int dma_buf, uint64_t offset);
 bool is_device_address(uintptr_t address);
 static inline bool is_alive(const char *backing) { return ((const struct label *)(backing - GPU_PAGE))->id; }

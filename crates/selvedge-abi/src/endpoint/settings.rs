@@ -48,10 +48,13 @@ fn transports(endpoint: &Endpoint, may_use_shm: bool) -> Result<Transports> {
         .then(Choice::get)
         .flatten()
     {
-        carriers.push(Box::new(VendorCarrier::new(choice)?));
+        carriers.push(Box::new(VendorCarrier::new(choice, device, endpoint.domain.gpu.is_some())?));
     }
     if has(Path::Verbs, "verbs") {
-        carriers.extend(verbs::carrier(provider, device).map_err(selvedge_engine::Error::from)?);
+        carriers.extend(
+            verbs::carrier(provider, device, endpoint.domain.gpu.is_some())
+                .map_err(selvedge_engine::Error::from)?,
+        );
     }
     Ok(Transports {
         shm: may_use_shm && has(Path::Shm, "shm"),

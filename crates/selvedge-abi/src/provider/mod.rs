@@ -1,5 +1,6 @@
 //! `fi_getinfo`: which providers can serve a request, and why the others cannot.
 
+mod adapters;
 mod filter;
 mod negotiate;
 pub mod offer;
@@ -91,6 +92,7 @@ pub fn survey(query: &Query) -> Survey {
         Ok::<_, String>((place::ends(query)?, interfaces))
     });
     let ports = LazyCell::new(|| selvedge_verbs::ports().map_err(|error| error.to_string()));
+    let mut has_adapters = false;
     for provider in PROVIDERS {
         if provider.is_alias
             && !asked.clone().any(|(name, _)| name.eq_ignore_ascii_case(provider.name))
@@ -112,8 +114,15 @@ pub fn survey(query: &Query) -> Survey {
                     verbs::places(provider, &query.hints, ends, (ports, interfaces))?
                 } else {
                     let (ends, interfaces) = network.as_ref()?;
-                    place::networked(provider, &query.hints, ends, interfaces)
-                        .inspect_err(|reason| is_mistake = reason.contains("_IFACE="))?
+                    let fast = (provider.path == Path::Best)
+                        .then(|| adapters::places(provider, &query.hints, (ends, interfaces)))
+                        .flatten();
+                    has_adapters |= fast.is_some();
+                    fast.map_or_else(
+                        || place::networked(provider, &query.hints, ends, interfaces),
+                        Ok,
+                    )
+                    .inspect_err(|reason| is_mistake = reason.contains("_IFACE="))?
                 };
                 let placed = |offer: &Info| {
                     places
@@ -134,6 +143,9 @@ pub fn survey(query: &Query) -> Survey {
         }
     }
     let vendors = vendor::extend(&mut survey, query, &filter);
+    if has_adapters && query.hints.caps & FI_HMEM != 0 && asked.clone().next().is_none() {
+        adapters::leave_out_the_rest(&mut survey);
+    }
     let known: Vec<&str> = PROVIDERS
         .iter()
         .map(|provider| provider.name)

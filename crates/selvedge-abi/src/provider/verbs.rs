@@ -90,15 +90,23 @@ pub fn places(
 }
 
 /// The RDMA carrier for an endpoint of `provider` in the domain with this name, if it has one.
-pub fn carrier(provider: &Provider, domain: &str) -> io::Result<Option<Box<dyn Carrier>>> {
+pub fn carrier(
+    provider: &Provider,
+    domain: &str,
+    gpu: bool,
+) -> io::Result<Option<Box<dyn Carrier>>> {
+    let named = |ports: Vec<Port>| ports.into_iter().find(|port| domain_name(port) == domain);
     match provider.path {
-        Path::Best if selvedge_verbs::has_devices() => Ok(Some(Box::new(VerbsCarrier::new(None)))),
+        Path::Best if selvedge_verbs::has_devices() => {
+            // Only its entries for GPU memory name a port.
+            let port = gpu.then(selvedge_verbs::ports).and_then(Result::ok).and_then(named);
+            Ok(Some(Box::new(VerbsCarrier::new(port))))
+        }
         Path::Verbs => {
-            let port =
-                selvedge_verbs::ports()?.into_iter().find(|port| domain_name(port) == domain);
             let absent =
                 || io::Error::new(io::ErrorKind::NotFound, format!("{domain} is not active"));
-            let mut carrier = VerbsCarrier::new(Some(port.ok_or_else(absent)?));
+            let port = named(selvedge_verbs::ports()?).ok_or_else(absent)?;
+            let mut carrier = VerbsCarrier::new(Some(port));
             carrier.open()?;
             Ok(Some(Box::new(carrier)))
         }

@@ -34,6 +34,9 @@ pub const HOST_REGISTER_PORTABLE: c_uint = 1;
 pub const IPC_LAZY_PEER_ACCESS: c_uint = 1;
 pub const CAPTURE_MODE_RELAXED: c_int = 2;
 
+const INVALID_VALUE: Status = 1;
+const NO_DEVICE: Status = 100;
+
 type Status = c_int;
 pub type Context = usize;
 pub type Stream = usize;
@@ -46,13 +49,13 @@ library! {
     required {
         cuInit(c_uint) -> Status;
         cuDriverGetVersion(*mut c_int) -> Status;
-        cuDeviceGetCount(*mut c_int) -> Status;
         cuDeviceGet(*mut c_int, c_int) -> Status;
         cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> Status;
         cuDevicePrimaryCtxRetain(*mut Context, c_int) -> Status;
         cuCtxPushCurrent_v2(Context) -> Status;
         cuCtxPopCurrent_v2(*mut Context) -> Status;
         cuPointerGetAttributes(c_uint, *const c_int, *const *mut c_void, usize) -> Status;
+        cuPointerGetAttribute(*mut c_void, c_int, usize) -> Status;
         cuPointerSetAttribute(*const c_void, c_int, usize) -> Status;
         cuMemGetAddressRange_v2(*mut usize, *mut usize, usize) -> Status;
         cuMemAlloc_v2(*mut usize, usize) -> Status;
@@ -97,20 +100,43 @@ impl Driver {
     }
 
     fn start() -> Result<Self, String> {
-        let (driver, mut version, mut count) = (Self::load()?, 0, 0);
-        let words = |error: io::Error| error.to_string();
-        // SAFETY: the call writes one integer.
-        unsafe { call!(driver, cuDriverGetVersion(&mut version)) }.map_err(words)?;
-        if version < OLDEST {
+        let (driver, mut version) = (Self::load()?, 0);
+        // SAFETY: the call writes one integer. A driver that does not answer has our symbols all the same.
+        if unsafe { (driver.cuDriverGetVersion)(&mut version) } == 0 && version < OLDEST {
             let [have, need] = [version, OLDEST].map(|v| format!("{}.{}", v / 1000, v % 1000 / 10));
             return Err(format!("the driver is for version {have}, and {need} or later is needed"));
         }
-        // SAFETY: as above.
-        unsafe {
-            call!(driver, cuInit(0)).and_then(|()| call!(driver, cuDeviceGetCount(&mut count)))
+        // SAFETY: the call takes no pointer.
+        match unsafe { (driver.cuInit)(0) } {
+            NO_DEVICE => Err("this process can see no GPU".into()),
+            status => driver.check("cuInit", status).map(|()| driver).map_err(|e| e.to_string()),
         }
-        .map_err(words)?;
-        if count > 0 { Ok(driver) } else { Err("this process can see no GPU".into()) }
+    }
+
+    /// Stores each attribute of the memory at `address`, or leaves them all empty for host memory.
+    /// It needs no context.
+    ///
+    /// # Safety
+    /// Each place is zeroed, and as large as its attribute.
+    pub unsafe fn describe<const N: usize>(
+        &self,
+        address: usize,
+        asked: [(c_int, *mut c_void); N],
+    ) -> io::Result<()> {
+        let (names, places) = (asked.map(|(name, _)| name), asked.map(|(_, place)| place));
+        // SAFETY: the caller's promise.
+        unsafe {
+            call!(self, cuPointerGetAttributes(N as _, names.as_ptr(), places.as_ptr(), address))
+                .or_else(|_| {
+                    asked.into_iter().try_for_each(|(name, place)| {
+                        match (self.cuPointerGetAttribute)(place, name, address) {
+                            // In this form, that is the answer for host memory.
+                            INVALID_VALUE => Ok(()),
+                            status => self.check("cuPointerGetAttribute", status),
+                        }
+                    })
+                })
+        }
     }
 
     pub fn check(&self, call: &str, status: Status) -> io::Result<()> {

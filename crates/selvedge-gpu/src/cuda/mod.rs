@@ -113,12 +113,8 @@ impl Device for Cuda {
             (driver::POINTER_RANGE_START, (&raw mut start).cast()),
             (driver::POINTER_RANGE_SIZE, (&raw mut len).cast()),
         ];
-        let (names, places) = (asked.map(|(name, _)| name), asked.map(|(_, place)| place));
-        // SAFETY: each place is as large as its attribute. This form of the call needs no context, and
-        // succeeds with empty values for host memory.
-        unsafe {
-            call!(self.driver, cuPointerGetAttributes(8, names.as_ptr(), places.as_ptr(), address))
-        }?;
+        // SAFETY: each place is zeroed, and as large as its attribute.
+        unsafe { self.driver.describe(address, asked) }?;
         let (resident, shareable) = (managed == 0, shareable != 0);
         let allocation =
             Allocation { range: start..start + len, id, ordinal, context, resident, shareable };

@@ -3,10 +3,12 @@
 
 mod link;
 mod packets;
+mod regions;
 mod station;
 mod traffic;
 mod transfer;
 
+use std::ffi::CString;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -21,7 +23,7 @@ use selvedge_transport::{Carrier, Direction, Event, Events, Fault, LinkId, Links
 use traffic::Traffic;
 use transfer::Transfer;
 
-use crate::Choice;
+use crate::choice::{Choice, Wishes};
 
 /// How long a cancelled transfer may take to end before the vendor's endpoint is closed to end it.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -31,6 +33,7 @@ const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 /// Carries one endpoint's links. The vendor's endpoint opens with the first of them.
 pub struct VendorCarrier {
     choice: &'static Choice,
+    wishes: Wishes,
     traffic: Option<Traffic>,
     /// Links that went down with the vendor's endpoint, and have not been reported.
     lost: Vec<LinkId>,
@@ -38,10 +41,12 @@ pub struct VendorCarrier {
 }
 
 impl VendorCarrier {
-    pub fn new(choice: &'static Choice) -> io::Result<Self> {
+    /// It uses the provider's domain of this name if there is one, and with `gpu` asks for `FI_HMEM`.
+    pub fn new(choice: &'static Choice, domain: &str, gpu: bool) -> io::Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = Descriptor::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags))?;
-        Ok(Self { choice, traffic: None, lost: Vec::new(), timer })
+        let wishes = Wishes { domain: CString::new(domain).ok(), source: None, gpu };
+        Ok(Self { choice, wishes, traffic: None, lost: Vec::new(), timer })
     }
 
     /// Ends the transfers that `is_doomed` picks, and waits until the provider has let go of them.
@@ -65,17 +70,12 @@ impl VendorCarrier {
                 );
                 self.lost
                     .extend(traffic.links.iter().flatten().map(|state| link::number(state.ticket)));
-                return self.traffic.take().into_iter().for_each(Traffic::close);
+                self.traffic = None;
+                return;
             }
             traffic.progress();
             std::thread::yield_now();
         }
-    }
-}
-
-impl Drop for VendorCarrier {
-    fn drop(&mut self) {
-        self.traffic.take().into_iter().for_each(Traffic::close);
     }
 }
 
@@ -91,10 +91,11 @@ impl Carrier for VendorCarrier {
     }
 
     fn propose(&mut self, link: LinkId, local: SocketAddr) -> io::Result<Vec<u8>> {
+        self.wishes.source = Some(local.ip());
         let traffic = match &mut self.traffic {
             Some(traffic) => traffic,
             closed => closed
-                .insert(Traffic::open(self.choice, local.ip()).inspect_err(|error| {
+                .insert(Traffic::open(self.choice, &self.wishes).inspect_err(|error| {
                 log::warn!(
                     "cannot open the vendor's provider {:?}, so traffic will not use it: {error}",
                     self.choice.provider
@@ -199,15 +200,15 @@ impl Links for VendorCarrier {
         buffer: &Buffer,
         direction: Direction,
     ) -> Option<Offer> {
-        // GPU memory is staged, and goes as frames.
-        let traffic = self.traffic.as_mut().filter(|_| !buffer.has_device_memory())?;
-        let (region, offer) = transfer::expose(&traffic.station, buffer, direction)?;
-        traffic.offers.insert(token, (link, region));
+        let traffic = self.traffic.as_mut()?;
+        let (pinned, offer) = transfer::expose(&traffic.station, buffer, direction)?;
+        traffic.offers.insert(token, (link, pinned));
         Some(offer)
     }
 
     fn withdraw(&mut self, _: LinkId, token: u32) {
-        self.traffic.as_mut().map(|traffic| traffic.offers.remove(&token));
+        let offer = self.traffic.as_mut().and_then(|traffic| traffic.offers.remove(&token));
+        offer.map(|(_, pinned)| pinned.finish());
     }
 
     fn copy(
@@ -218,7 +219,7 @@ impl Links for VendorCarrier {
         offer: &[u8],
         direction: Direction,
     ) -> bool {
-        let Some(traffic) = self.traffic.as_mut().filter(|_| !local.has_device_memory()) else {
+        let Some(traffic) = self.traffic.as_mut() else {
             return false;
         };
         let Some((peer, _)) = traffic.link(link).and_then(|state| state.peer) else { return false };

@@ -6,6 +6,7 @@ use selvedge_ffi::fi_context2;
 use selvedge_memory::pool::Pool;
 use selvedge_memory::{Source, Target};
 
+use super::regions::Region;
 use super::station::Station;
 
 /// The longest message. Providers commonly send this much without a rendezvous of their own.
@@ -41,7 +42,7 @@ impl Context {
     }
 }
 
-pub struct Packets(Pool<usize>);
+pub struct Packets(Pool<Option<Region>>);
 
 impl Packets {
     pub fn new() -> Self {
@@ -66,8 +67,8 @@ impl Packets {
     /// The packet's address and descriptor.
     #[inline]
     pub fn locate(&self, slot: u32) -> (usize, usize) {
-        let (start, descriptor) = self.0.locate(slot);
-        (start + RESERVED, *descriptor)
+        let (start, region) = self.0.locate(slot);
+        (start + RESERVED, region.as_ref().map_or(0, |region| region.descriptor))
     }
 
     /// Prepares the context of a slot that has no operation under way.

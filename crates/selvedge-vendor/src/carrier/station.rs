@@ -1,28 +1,16 @@
 //! One RDM endpoint of the vendor's, and the few calls that the carrier makes on it.
 
-use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::io;
-use std::net::IpAddr;
-use std::ops::Range;
 use std::os::fd::RawFd;
 use std::ptr::null_mut;
 
 use selvedge_ffi::*;
-use selvedge_memory::{Access, Registrar};
 
-use crate::Choice;
+use super::regions::Regions;
+use crate::choice::{Choice, Wishes};
 use crate::objects::{Owned, check, enter};
-
-/// A registration. It must be dropped before its station.
-pub struct Region {
-    _object: Owned<fid_mr>,
-    pub descriptor: usize,
-    pub key: u64,
-    /// What a peer calls the first byte.
-    pub base: u64,
-}
 
 /// How an operation ended: its context, then the bytes received or a positive error code.
 pub type Ended = (*mut c_void, Result<usize, i32>);
@@ -30,17 +18,13 @@ pub type Ended = (*mut c_void, Result<usize, i32>);
 /// Fields drop in order, which is the order in which the objects must close.
 pub struct Station {
     endpoint: Owned<fid_ep>,
-    /// The registrations of the packet pool.
-    lasting: RefCell<Vec<Region>>,
+    pub regions: Regions,
     queue: Owned<fid_cq>,
     vector: Owned<fid_av>,
     domain: Owned<fid_domain>,
     fabric: Owned<fid_fabric>,
     /// Entries stay: several providers mishandle the removal of a peer that was connected.
     peers: HashMap<Vec<u8>, fi_addr_t>,
-    modes: i32,
-    key_mask: u64,
-    last_key: Cell<u64>,
     pub name: Vec<u8>,
     pub wait_descriptor: Option<RawFd>,
     pub inject_size: usize,
@@ -49,8 +33,8 @@ pub struct Station {
 }
 
 impl Station {
-    pub fn open(choice: &Choice, local: IpAddr) -> io::Result<Self> {
-        let entries = choice.entries_near(local)?;
+    pub fn open(choice: &Choice, wishes: &Wishes) -> io::Result<Self> {
+        let entries = choice.best_entries(wishes)?;
         let info = entries.iter().next().ok_or(io::ErrorKind::NotFound)?;
         // SAFETY: the entry is the library's own, and each call is as its manual page says.
         unsafe {
@@ -94,22 +78,14 @@ impl Station {
                 }),
             )?;
             name.truncate(len);
-            let key_bits = (*(*info).domain_attr).mr_key_size.clamp(1, 8) * 8;
             Ok(Self {
                 endpoint,
-                lasting: RefCell::default(),
+                regions: Regions::new(&*(*info).domain_attr, (*info).caps)?,
                 queue,
                 vector,
                 domain,
                 fabric,
                 peers: HashMap::new(),
-                modes: match (*(*info).domain_attr).mr_mode {
-                    FI_MR_BASIC => FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY,
-                    modes => modes,
-                },
-                // Without the top bit, which keeps clear of `FI_KEY_NOTAVAIL`.
-                key_mask: u64::MAX >> (65 - key_bits),
-                last_key: Cell::new(u64::from_ne_bytes(selvedge_process::random()?)),
                 name,
                 wait_descriptor,
                 inject_size: (*(*info).tx_attr).inject_size,
@@ -117,15 +93,6 @@ impl Station {
                 receive_depth: (*(*info).rx_attr).size,
             })
         }
-    }
-
-    pub fn needs_local_registration(&self) -> bool {
-        self.modes & FI_MR_LOCAL != 0
-    }
-
-    /// Raw keys do not fit in an offer, so such a provider's large messages go as packets too.
-    pub fn can_expose(&self) -> bool {
-        self.modes & FI_MR_RAW == 0
     }
 
     pub fn address_of(&mut self, name: &[u8]) -> io::Result<fi_addr_t> {
@@ -152,33 +119,23 @@ impl Station {
         Ok(address)
     }
 
-    pub fn pin(&self, range: Range<usize>, access: u64) -> io::Result<Region> {
-        let (domain, start) = (self.domain.get(), range.start as *const c_void);
-        self.last_key.set(self.last_key.get().wrapping_add(1));
-        let key = self.last_key.get() & self.key_mask;
-        // SAFETY: registering reads no memory, and the object is open when its fields are read.
-        unsafe {
-            let object = Owned::open("fi_mr_reg", |out| {
-                ((*(*domain).mr).reg)(
-                    domain.cast(),
-                    start,
-                    range.len(),
-                    access,
-                    0,
-                    key,
-                    0,
-                    out,
-                    null_mut(),
-                )
-            })?;
-            if self.modes & FI_MR_ENDPOINT != 0 {
-                object.bind(&self.endpoint, 0)?;
-                object.enable()?;
-            }
-            let fid_mr { mem_desc, key, .. } = *object.get();
-            let base = if self.modes & FI_MR_VIRT_ADDR != 0 { range.start as u64 } else { 0 };
-            Ok(Region { _object: object, descriptor: mem_desc as usize, key, base })
+    /// A registration that is ready for use.
+    ///
+    /// # Safety
+    /// `attr` is as fi_mr(3) says.
+    pub unsafe fn open_region(&self, attr: &fi_mr_attr) -> io::Result<Owned<fid_mr>> {
+        let domain = self.domain.get();
+        // SAFETY: the caller's promise, and registering reads no memory.
+        let object = unsafe {
+            Owned::open("fi_mr_regattr", |out| {
+                ((*(*domain).mr).regattr)(domain.cast(), attr, 0, out)
+            })
+        }?;
+        if self.regions.demand(FI_MR_ENDPOINT) {
+            object.bind(&self.endpoint, 0)?;
+            object.enable()?;
         }
+        Ok(object)
     }
 
     /// Each of these gives 0 or a negated code.
@@ -275,34 +232,13 @@ impl Station {
         enter(|| unsafe { ((*(*fabric).ops).trywait)(fabric, &mut self.queue.fid(), 1) })
             != -FI_EAGAIN
     }
-
-    /// Whether regions must close before the endpoint. Otherwise they must outlive its operations.
-    pub fn binds_regions(&self) -> bool {
-        self.modes & FI_MR_ENDPOINT != 0
-    }
-
-    /// Closes the endpoint, which ends every operation, and `regions` in the order that it needs.
-    pub fn close(self, mut regions: Vec<Region>) {
-        let binds_regions = self.binds_regions();
-        regions.append(&mut self.lasting.borrow_mut());
-        if binds_regions {
-            regions.clear();
-        }
-        *self.lasting.borrow_mut() = regions;
-    }
 }
 
-impl Registrar for Station {
-    /// The descriptor. The station keeps the registration, to close it at the right moment.
-    type Registration = usize;
-
-    fn register(&self, range: Range<usize>, _: Access) -> io::Result<usize> {
-        if !self.needs_local_registration() {
-            return Ok(0);
+impl Drop for Station {
+    fn drop(&mut self) {
+        // Regions that are bound to the endpoint must close before it. Others must outlive its operations.
+        if self.regions.demand(FI_MR_ENDPOINT) {
+            self.regions.close_all();
         }
-        let region = self.pin(range, FI_SEND | FI_RECV)?;
-        let descriptor = region.descriptor;
-        self.lasting.borrow_mut().push(region);
-        Ok(descriptor)
     }
 }

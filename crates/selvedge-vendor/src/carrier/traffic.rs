@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use selvedge_ffi::FI_EAGAIN;
@@ -11,9 +10,10 @@ use selvedge_transport::{Event, Fault, LinkId, Outcome};
 
 use super::link::{self, Arrived, Link};
 use super::packets::{Context, PACKET, PREFIX, Packets, Purpose};
-use super::station::{Ended, Region, Station};
+use super::regions::Pinned;
+use super::station::{Ended, Station};
 use super::transfer::Transfer;
-use crate::Choice;
+use crate::choice::{Choice, Wishes};
 
 const POSTED_RECEIVES: usize = 64;
 /// The most sends of one link that are under way, so that a slow peer cannot take every slot.
@@ -22,18 +22,18 @@ const SEND_WINDOW: u32 = 64;
 const LAST_PACKETS: Duration = Duration::from_millis(200);
 
 pub struct Traffic {
+    /// First, because closing it ends every operation, and only then may their memory go.
     pub station: Station,
     pub links: Vec<Option<Link>>,
     /// Links with input, a fault or a hang-up, which each poll looks at.
     pub attention: Vec<LinkId>,
-    pub offers: HashMap<u32, (LinkId, Region)>,
+    pub offers: HashMap<u32, (LinkId, Pinned)>,
     pub transfers: HashMap<u32, Box<Transfer>>,
     pub copied: Vec<(u32, LinkId, Outcome)>,
     /// Whether the provider has turned something away since the last poll.
     pub was_busy: bool,
     posted: usize,
     ended: Vec<Ended>,
-    /// Last, so that it is unmapped only after the endpoint has closed.
     packets: Packets,
 }
 
@@ -41,8 +41,8 @@ pub struct Traffic {
 unsafe impl Send for Traffic {}
 
 impl Traffic {
-    pub fn open(choice: &Choice, local: IpAddr) -> io::Result<Self> {
-        let station = Station::open(choice, local)?;
+    pub fn open(choice: &Choice, wishes: &Wishes) -> io::Result<Self> {
+        let station = Station::open(choice, wishes)?;
         if station.max_size < PACKET {
             return Err(io::Error::other(format!(
                 "its messages hold only {} bytes",
@@ -63,18 +63,9 @@ impl Traffic {
         };
         traffic.replenish();
         if traffic.posted == 0 {
-            traffic.close();
             return Err(io::Error::other("it takes no receive"));
         }
         Ok(traffic)
-    }
-
-    /// Ends every operation. The memory that they used is released only after that.
-    pub fn close(mut self) {
-        let offered = self.offers.drain().map(|(_, (_, region))| region);
-        let regions = offered
-            .chain(self.transfers.values_mut().filter_map(|transfer| transfer.region.take()));
-        self.station.close(regions.collect());
     }
 
     #[inline]
@@ -265,10 +256,10 @@ impl Traffic {
 
     fn transferred(&mut self, token: u32, succeeded: bool) {
         if !succeeded || self.transfers.get_mut(&token).is_some_and(|transfer| transfer.advance()) {
-            let outcome = if succeeded { Outcome::Done } else { Outcome::Declined };
-            self.copied.extend(
-                self.transfers.remove(&token).map(|transfer| (token, transfer.link, outcome)),
-            );
+            let Some(transfer) = self.transfers.remove(&token) else { return };
+            let is_done = succeeded && transfer.pinned.finish();
+            let outcome = if is_done { Outcome::Done } else { Outcome::Declined };
+            self.copied.push((token, transfer.link, outcome));
         }
     }
 

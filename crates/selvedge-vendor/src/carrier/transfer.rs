@@ -5,19 +5,20 @@ use selvedge_memory::Buffer;
 use selvedge_transport::{Direction, LinkId, Offer};
 
 use super::packets::{Context, Purpose};
-use super::station::{Region, Station};
+use super::regions::Pinned;
+use super::station::Station;
 
-/// Registers a buffer for the peer. A scattered one is not offered, and goes as packets.
-pub fn expose(station: &Station, buffer: &Buffer, direction: Direction) -> Option<(Region, Offer)> {
-    if !buffer.is_contiguous() || !station.can_expose() {
+/// Registers a buffer for the peer. What is not offered goes as packets.
+pub fn expose(station: &Station, buffer: &Buffer, direction: Direction) -> Option<(Pinned, Offer)> {
+    // A raw key does not fit in an offer.
+    if station.regions.demand(FI_MR_RAW) {
         return None;
     }
     let access = if direction == Direction::Pull { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
-    let region = station.pin(buffer.address()..buffer.address() + buffer.len(), access).ok()?;
-    let offer = Offer::new(
-        [region.base, buffer.len() as u64, region.key].map(u64::to_le_bytes).as_flattened(),
-    )?;
-    Some((region, offer))
+    let pinned = Pinned::new(station, buffer, access)?;
+    let (base, key) = pinned.remote()?;
+    let offer = Offer::new([base, buffer.len() as u64, key].map(u64::to_le_bytes).as_flattened())?;
+    Some((pinned, offer))
 }
 
 /// One copy, made a piece at a time. It is boxed, because the vendor keeps pointers into it.
@@ -31,7 +32,7 @@ pub struct Transfer {
     remote: fi_rma_iov,
     left: usize,
     pub is_posted: bool,
-    pub region: Option<Region>,
+    pub pinned: Pinned,
 }
 
 // SAFETY: the pointers are to memory that the engine keeps for the copy.
@@ -49,32 +50,23 @@ impl Transfer {
     ) -> Option<Box<Self>> {
         let ([base, len, key], []) = offer.as_chunks::<8>() else { return None };
         let [base, len, key] = [base, len, key].map(|word| u64::from_le_bytes(*word));
-        if !local.is_contiguous()
-            || local.is_empty()
-            || local.len() as u64 > len
-            || base.checked_add(len).is_none()
-        {
+        if local.is_empty() || local.len() as u64 > len || base.checked_add(len).is_none() {
             return None;
         }
         let is_write = direction == Direction::Push;
-        let pin = || {
-            station.pin(
-                local.address()..local.address() + local.len(),
-                if is_write { FI_WRITE } else { FI_READ },
-            )
-        };
-        let region = station.needs_local_registration().then(pin).transpose().ok()?;
+        let pinned = Pinned::new(station, local, if is_write { FI_WRITE } else { FI_READ })?;
+        let (address, descriptor) = pinned.local();
         Some(Box::new(Self {
             context: Context::new(Purpose::Transfer(token)),
             link,
             peer,
             is_write,
-            local: iovec { iov_base: local.address() as _, iov_len: 0 },
-            descriptor: region.as_ref().map_or(0, |region| region.descriptor) as _,
+            local: iovec { iov_base: address as _, iov_len: 0 },
+            descriptor: descriptor as _,
             remote: fi_rma_iov { addr: base, len: 0, key },
             left: local.len(),
             is_posted: false,
-            region,
+            pinned,
         }))
     }
 

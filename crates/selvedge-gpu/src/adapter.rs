@@ -1,0 +1,129 @@
+//! Letting a network reach GPU memory directly. What it makes of the memory belongs to that memory's
+//! [`Registration`], so it is made once, and released after its last use.
+
+use std::any::Any;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use selvedge_memory::Segment;
+
+use crate::address::Marked;
+use crate::registration::Registration;
+use crate::runtime::{Runtime, Use};
+use crate::statistics::{Path, count};
+
+/// How an adapter is to reach GPU memory.
+#[derive(Clone, Debug)]
+pub enum Reach<'a> {
+    /// The file's bytes from `offset` on are to be known by the addresses in `range`.
+    DmaBuf {
+        /// Open only for the call.
+        file: BorrowedFd<'a>,
+        /// Where `range` starts in the file.
+        offset: u64,
+        /// Device addresses.
+        range: Range<usize>,
+    },
+    /// By device address, through a kernel module such as nvidia-peermem.
+    PeerMemory(Range<usize>),
+}
+
+/// Stands for one opening of an RDMA device, or one endpoint of another library.
+#[derive(Default)]
+pub struct Adapter(Arc<()>);
+
+impl Adapter {
+    /// Lets a device reach a marked piece. `register` is offered a dma-buf first and the bare
+    /// addresses second, unless something has been made of that memory with these `rights` already.
+    pub fn reach<T: Any + Send + Sync>(
+        &self,
+        piece: Segment,
+        rights: u64,
+        register: impl Fn(Reach<'_>) -> io::Result<T>,
+    ) -> io::Result<Reached<T>> {
+        let may_call_api = !Marked::decode(piece.address).policy.no_api;
+        self.attach(piece, rights, |memory| {
+            through_file(memory, may_call_api, &register)
+                .or_else(|_| register(Reach::PeerMemory(memory.range.clone())))
+        })
+    }
+
+    /// As [`Adapter::reach`], for a library that is given addresses and the GPU's number. It talks
+    /// to the GPU's driver itself, so it gets no piece for which the compute API is forbidden.
+    pub fn lend<T: Any + Send + Sync>(
+        &self,
+        piece: Segment,
+        rights: u64,
+        register: impl FnOnce(Range<usize>, i32) -> io::Result<T>,
+    ) -> io::Result<Reached<T>> {
+        if Marked::decode(piece.address).policy.no_api {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        self.attach(piece, rights, |memory| {
+            register(memory.range.clone(), memory.allocation.ordinal)
+        })
+    }
+
+    fn attach<T: Any + Send + Sync>(
+        &self,
+        piece: Segment,
+        rights: u64,
+        make: impl FnOnce(&Registration) -> io::Result<T>,
+    ) -> io::Result<Reached<T>> {
+        let place = Marked::decode(piece.address);
+        if place.policy.no_peer_to_peer {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        let registration = Runtime::current()?.register(place, piece.len, Use::Direct)?;
+        let attachment = registration.attach(&self.0, rights, || make(&registration));
+        Ok(Reached {
+            attachment: attachment.ok_or(io::ErrorKind::Unsupported)?,
+            piece: Segment { address: place.address, ..piece },
+            may_call_api: !place.policy.no_api,
+            registration,
+        })
+    }
+}
+
+fn through_file<T>(
+    memory: &Registration,
+    may_call_api: bool,
+    register: impl Fn(Reach<'_>) -> io::Result<T>,
+) -> io::Result<T> {
+    let range = memory.range.clone();
+    match &memory.supplied {
+        Some((file, base)) => {
+            let offset = (range.start - base) as u64;
+            register(Reach::DmaBuf { file: file.as_fd(), offset, range })
+        }
+        None if may_call_api => {
+            let page = rustix::param::page_size();
+            let pages = range.start - range.start % page..range.end.next_multiple_of(page);
+            // The adapter keeps its own reference to the dma-buf, so the file can close.
+            let file = memory.device.dma_buf(&memory.allocation, pages.clone())?;
+            register(Reach::DmaBuf { file: file.as_fd(), offset: 0, range: pages })
+        }
+        None => Err(io::ErrorKind::Unsupported.into()),
+    }
+}
+
+/// GPU memory that an adapter can reach for as long as this lives.
+pub struct Reached<T> {
+    /// What the adapter made of it.
+    pub attachment: Arc<T>,
+    /// The piece without its marks.
+    pub piece: Segment,
+    may_call_api: bool,
+    registration: Arc<Registration>,
+}
+
+impl<T> Reached<T> {
+    /// The adapter has finished. If it wrote, this makes the bytes visible to the GPU.
+    pub fn finish(&self, written: bool) -> io::Result<()> {
+        count(Path::Adapter, self.piece.len);
+        let Registration { device, allocation, .. } = &*self.registration;
+        if written && self.may_call_api { device.flush(allocation) } else { Ok(()) }
+    }
+}
