@@ -72,7 +72,7 @@ test-instructions: test-tools library target/tests/instructions
 	$(on_ours) tests/instructions/run $(if $(RECORD),--record)
 
 test-crowd: test-tools library target/tests/robustness
-	$(on_ours) CROWD_RANKS=512 target/tests/robustness --patience 90 --verbose crowd/
+	$(on_ours) CROWD_RANKS=512 target/tests/robustness --provider shm --provider tcp --verbose crowd/
 
 test-aarch64:
 	tests/aarch64/run

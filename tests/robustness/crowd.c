@@ -1,11 +1,10 @@
 /* Unprivileged processes on one host, each in contact with all the others.
- * There are $CROWD_RANKS of them (64), which `make test-crowd` raises to 512.
+ * There are 512, but 64 on the providers other than `selvedge` unless $CROWD_RANKS says otherwise, as in `make test-crowd`.
  */
 #include "common.h"
 
 #include <pthread.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -16,8 +15,7 @@ enum { MOST_RANKS = 512 };
 static int ranks;
 
 static struct {
-	pthread_barrier_t named;
-	atomic_int finished;
+	pthread_barrier_t everyone;
 	struct name names[MOST_RANKS];
 } * board;
 
@@ -37,7 +35,7 @@ static void take_part(int rank)
 	static int out[MOST_RANKS], in[MOST_RANKS];
 	struct node *node = node_open(OPTIONS(.wait = FI_WAIT_UNSPEC));
 	board->names[rank] = node_name(node);
-	pthread_barrier_wait(&board->named);
+	pthread_barrier_wait(&board->everyone);
 	for (int peer = 0; peer < ranks; peer++) {
 		CHECK_EQ(node_insert(node, board->names[peer]), peer);
 		OK(fi_trecv(node->ep, &in[peer], sizeof *in, NULL, peer, 0, 0, CTX(1)));
@@ -54,14 +52,16 @@ static void take_part(int rank)
 		completed += reap(node, -1);
 	for (int peer = 0; peer < ranks; peer++)
 		CHECK_EQ(in[peer], peer * ranks + rank);
-	for (board->finished++; board->finished < ranks;)
-		CHECK_EQ(reap(node, 200), 0);
+	pthread_barrier_wait(&board->everyone);
+	CHECK_EQ(reap(node, 0), 0);
 	node_close(node);
 }
 
-TEST_ON(all_to_all, "selvedge,tcp")
+TEST(all_to_all)
 {
-	ranks = atoi(getenv("CROWD_RANKS") ?: "64");
+	ranks = atoi(getenv("CROWD_RANKS") ?: on_provider("selvedge") ? "512" : "64");
+	/* Every pair takes a millisecond of CPU, and a host may have only two. */
+	alarm(60 * patience);
 	CHECK(ranks > 0 && ranks <= MOST_RANKS);
 
 	enter_private_network();
@@ -74,7 +74,7 @@ TEST_ON(all_to_all, "selvedge,tcp")
 	pthread_barrierattr_t shared;
 	CHECK(board != MAP_FAILED && !pthread_barrierattr_init(&shared));
 	pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
-	pthread_barrier_init(&board->named, &shared, ranks);
+	pthread_barrier_init(&board->everyone, &shared, ranks);
 	for (int rank = 0; rank < ranks; rank++)
 		if (!OK(fork())) {
 			prctl(PR_SET_PDEATHSIG, SIGKILL);

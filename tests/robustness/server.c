@@ -69,12 +69,13 @@ ssize_t try_send(struct node *node, fi_addr_t to, const void *data, size_t size,
 
 int server_read(struct node *client, struct server server, size_t size)
 {
-	static __thread char in[SERVED];
-	memset(in, 0, size);
+	char *in = calloc(1, size);
+	CHECK(in);
 	int error = -RETRY(fi_read(client->ep, in, size, NULL, server.address, server.readable.address,
 				   server.readable.key, in));
 	if (!error && !(error = await_outcome(client, in).err))
 		CHECK_PATTERN(in, size, SEED);
+	free(in);
 	return error;
 }
 

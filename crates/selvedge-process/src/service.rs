@@ -219,14 +219,23 @@ impl Ticket {
 
     /// Asks for a visit whenever `fd` gets input or finishes connecting.
     pub fn watch(&self, fd: impl AsFd) -> io::Result<()> {
-        let edges = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
-        Ok(epoll::add(&self.service.epoll, fd, EventData::new_u64(self.token), edges)?)
+        self.watch_for(fd, EventFlags::IN | EventFlags::OUT)
+    }
+
+    /// Asks for a visit whenever `fd` gets input. [`Ticket::watch`] would also wake the thread each
+    /// time that the other end of a Unix socket reads.
+    pub fn watch_for_input(&self, fd: impl AsFd) -> io::Result<()> {
+        self.watch_for(fd, EventFlags::IN)
     }
 
     /// Asks for a visit when the other end of `socket` closes.
     pub fn watch_for_hang_up(&self, socket: impl AsFd) -> io::Result<()> {
-        let edges = EventFlags::RDHUP | EventFlags::ET;
-        Ok(epoll::add(&self.service.epoll, socket, EventData::new_u64(self.token), edges)?)
+        self.watch_for(socket, EventFlags::RDHUP)
+    }
+
+    fn watch_for(&self, fd: impl AsFd, edges: EventFlags) -> io::Result<()> {
+        let token = EventData::new_u64(self.token);
+        Ok(epoll::add(&self.service.epoll, fd, token, edges | EventFlags::ET)?)
     }
 
     /// Ends a watch.

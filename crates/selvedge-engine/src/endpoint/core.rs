@@ -1,8 +1,8 @@
 //! A worker under its lock, and everything that calls back into it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use selvedge_process::Lock;
@@ -18,13 +18,19 @@ use crate::{Error, Outlet, Progress, Result, Sleeper};
 pub(super) struct Core<T> {
     /// The service thread has news for whoever holds the lock.
     stirred: AtomicBool,
+    /// Visits in a row that found the lock taken.
+    misses: AtomicU32,
     /// Empty once the endpoint has closed, whoever still holds the core.
     worker: Lock<Option<Worker<T>>>,
 }
 
 impl<T: Transport> Core<T> {
     pub fn new(worker: Worker<T>) -> Self {
-        Self { stirred: AtomicBool::new(false), worker: Lock::new(Some(worker)) }
+        Self {
+            stirred: AtomicBool::new(false),
+            misses: AtomicU32::new(0),
+            worker: Lock::new(Some(worker)),
+        }
     }
 
     #[inline(always)]
@@ -84,8 +90,11 @@ impl<T: Transport + Send> Client for Core<T> {
     fn visit(&self, stirred: bool) -> Option<Duration> {
         let Some(mut worker) = self.worker.try_lock() else {
             self.stirred.fetch_or(stirred, Relaxed);
-            return Some(TICK / 4);
+            // On a crowded host the holder is waiting for a CPU, and eager retries would keep it from one.
+            let doublings = self.misses.fetch_add(1, Relaxed).saturating_sub(3).min(8);
+            return Some(TICK / 4 * (1 << doublings));
         };
+        self.misses.store(0, Relaxed);
         // A hang-up is reported once, and shows only after the input before it has been read.
         let again = worker.as_mut()?.visit().or(stirred.then_some(TICK));
         drop(worker);

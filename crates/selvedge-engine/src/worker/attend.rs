@@ -27,6 +27,8 @@ pub(super) struct Attention {
     armed: bool,
     may_sleep: bool,
     sleepers: Vec<Arc<Sleeper>>,
+    /// Those that have the transport's descriptor. Adding it again costs the kernel a step for each link.
+    watchers: Vec<Arc<Sleeper>>,
     /// The service thread sleeps on the transport, for automatic progress.
     watched: bool,
     /// The service thread will come back after this long without being asked.
@@ -107,7 +109,12 @@ impl<T: Transport> Worker<T> {
 
     /// See [`crate::Progress::arm`].
     pub fn arm(&mut self, sleeper: &Arc<Sleeper>) -> bool {
-        let watched = self.transport.wait_descriptor().is_some_and(|fd| sleeper.watch(fd).is_ok());
+        let mut watched = self.attention.watchers.iter().any(|other| Arc::ptr_eq(other, sleeper));
+        if !watched && self.transport.wait_descriptor().is_some_and(|fd| sleeper.watch(fd).is_ok())
+        {
+            self.attention.watchers.push(sleeper.clone());
+            watched = true;
+        }
         if !self.is_enabled() {
             return watched;
         }
@@ -124,6 +131,7 @@ impl<T: Transport> Worker<T> {
 
     pub fn forget(&mut self, sleeper: &Arc<Sleeper>) {
         self.attention.sleepers.retain(|other| !Arc::ptr_eq(other, sleeper));
+        self.attention.watchers.retain(|other| !Arc::ptr_eq(other, sleeper));
         self.transport.wait_descriptor().inspect(|&descriptor| sleeper.unwatch(descriptor));
     }
 

@@ -106,9 +106,9 @@ impl Network {
     }
 
     fn pause_listening(&mut self, pause: Duration) {
-        self.listeners.paused_until = Some(Instant::now() + pause);
+        let until = *self.listeners.paused_until.insert(Instant::now() + pause);
         self.listen_for(EventFlags::empty());
-        self.note_timer();
+        self.note_timer(until);
     }
 
     pub(super) fn resume_listening(&mut self, now: Instant, events: &mut Events) {

@@ -25,7 +25,7 @@ use crate::shm::{self, Shm};
 use crate::tcp::{self, Tcp};
 use crate::{Carrier, Event, Events, Fault, Glance, Header, LinkId, Peer, Transport};
 use listener::Listeners;
-use meeting::Meeting;
+use meeting::{Meeting, Turns};
 use polling::Pace;
 
 /// How an endpoint meets its peers.
@@ -65,6 +65,7 @@ pub struct Network {
     carriers: Vec<Box<dyn Carrier>>,
     /// Links in the handshake.
     meetings: Vec<LinkId>,
+    turns: Turns,
     /// By link, once it is up.
     peers: Vec<Option<Peer>>,
     free: Vec<LinkId>,
@@ -79,6 +80,8 @@ pub struct Network {
     ticket: Option<Ticket>,
     /// A visit has been asked for, for a reason that a flush does not remove.
     reminded: bool,
+    /// The service thread knows to come by then.
+    expected: Option<Instant>,
     may_sleep: bool,
     instance: u64,
     settings: Settings,
@@ -116,6 +119,7 @@ impl Network {
             patrolled: (Vec::with_capacity(8), None),
             carriers: std::mem::take(&mut settings.carriers),
             meetings: Vec::new(),
+            turns: Turns::default(),
             peers: Vec::new(),
             free: Vec::new(),
             scratch: Vec::with_capacity(8),
@@ -125,6 +129,7 @@ impl Network {
             epoll: Descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?,
             ticket: None,
             reminded: false,
+            expected: None,
             may_sleep: false,
             instance: u64::from_ne_bytes(selvedge_process::random()?),
             settings,
@@ -196,6 +201,7 @@ impl Network {
             Slot::Meeting(mut meeting) => {
                 self.hang_up(link, &mut meeting);
                 self.meetings.retain(|&other| other != link);
+                self.turns.leave(link);
             }
             Slot::Empty => {}
         }
@@ -307,7 +313,8 @@ impl Transport for Network {
 
     fn visited(&mut self) -> Option<Duration> {
         self.reminded = false;
-        Some(self.next_timer()?.saturating_duration_since(Instant::now()))
+        self.expected = self.next_timer();
+        Some(self.expected?.saturating_duration_since(Instant::now()))
     }
 }
 

@@ -15,6 +15,8 @@ use crate::{Event, Events, Fault, Glance, LinkId, Links, Transport};
 const SWEEP: u32 = 256;
 /// Glances in a row that may find a ring ready before the other links get a poll.
 const STREAK: u32 = 32;
+/// With more polled rings than this, going to sleep leaves the idle ones to the doorbell.
+const HOT_RINGS_ASLEEP: usize = 8;
 /// With more busy sockets than this, one `epoll_wait` beats a `recv` on each.
 const HOT_SOCKETS: usize = 2;
 const SOCKET_COOLS_NS: u64 = 2_000_000;
@@ -248,8 +250,8 @@ impl Network {
         if !std::mem::replace(&mut stream.listed.patrolled, true) {
             self.patrolled.0.push(link);
             if self.patrolled.1.is_none() {
-                self.patrolled.1 = Some(Instant::now() + PATROL);
-                self.remind();
+                let due = *self.patrolled.1.insert(Instant::now() + PATROL);
+                self.note_timer(due);
             }
         }
         if has_leftovers {
@@ -382,6 +384,16 @@ impl Network {
                 }
             }
             quiet &= !shm.doorbell().has_rung();
+            // A program that sleeps between messages never polls long enough for a sweep to do this.
+            if self.hot_rings.len() > HOT_RINGS_ASLEEP {
+                self.hot_rings.retain(|&link| match &mut self.slots[link as usize] {
+                    Slot::Shm(ring) => {
+                        ring.hot = ring.is_readable() || ring.has_copies() || ring.hung_up;
+                        ring.hot
+                    }
+                    _ => true,
+                });
+            }
         }
         quiet && (self.pace.carried == 0 || self.carriers.iter_mut().all(|carrier| carrier.arm()))
     }

@@ -1,6 +1,7 @@
 //! A link's life before it is up: dialling, retrying and giving up. [`steps`] is the handshake.
 
 mod steps;
+mod turns;
 
 use std::io;
 use std::net::SocketAddr;
@@ -10,6 +11,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily};
 use selvedge_process::Descriptor;
+use selvedge_process::service::Ticket;
 use selvedge_protocol::Name;
 use selvedge_protocol::handshake::{Hello, Role, Transcript};
 
@@ -17,6 +19,7 @@ use super::wire::{Wire, explain};
 use super::{Network, Slot, listener, rendezvous};
 use crate::tcp::socket;
 use crate::{Event, Events, Fault, LinkId, shm};
+pub(super) use turns::Turns;
 
 /// A peer that has published its name may be about to listen, or to listen again.
 const ABSENT_PATIENCE: Duration = Duration::from_millis(500);
@@ -26,12 +29,6 @@ const ATTEMPTS: u32 = 8;
 const HELLO_PATIENCE: Duration = Duration::from_secs(10);
 /// Or this long, while others are waiting to be accepted.
 const CROWDED_HELLO_PATIENCE: Duration = Duration::from_millis(250);
-
-/// How many dials on this host are under way at once. Their descriptors in flight count against one
-/// limit for all the user's processes, and in an all-to-all most peers will have called us first.
-const LOCAL_DIALS: usize = 4;
-/// The queue behind them moves on at least this often, in case their peers are stopped.
-const TURN: Duration = Duration::from_millis(500);
 
 pub(super) struct Meeting {
     role: Role,
@@ -44,8 +41,6 @@ pub(super) struct Meeting {
     /// Whether the engine knows of the link, and so must hear if it fails.
     claimed: bool,
     insist: bool,
-    /// It rests until another dial ends.
-    queued: bool,
     transcript: Transcript,
     hello: Option<Hello>,
     /// The carrier that holds state for this link.
@@ -102,7 +97,6 @@ impl Meeting {
             claimed: target.is_some(),
             target,
             insist: false,
-            queued: false,
             transcript: Transcript::default(),
             hello: None,
             carrier: None,
@@ -146,11 +140,8 @@ impl Network {
         }
         let link = self.new_slot();
         let mut meeting = Meeting::new(Role::Dialler, Some(name.clone()));
-        if self.local_dials() >= LOCAL_DIALS {
-            let turns = (self.all_meetings().filter(|(_, other)| other.queued).count()
-                / LOCAL_DIALS) as u32;
-            (meeting.queued, meeting.deadline) = (true, Some(meeting.began + TURN * (turns + 1)));
-            self.begin(link, meeting, Ok(()));
+        if self.must_wait(name) {
+            self.await_turn(link, name, meeting);
             return Ok(link);
         }
         let outcome = self.connect(link, &mut meeting);
@@ -167,31 +158,13 @@ impl Network {
         Ok(link)
     }
 
-    /// Has the service thread come once, to learn when it is needed next.
-    pub(super) fn note_timer(&mut self) {
-        self.reminded = true;
-        self.ticket.as_ref().inspect(|ticket| ticket.summon());
-    }
-
-    fn local_dials(&self) -> usize {
-        let is_local_dial = |meeting: &Meeting| {
-            meeting.target.is_some() && meeting.wire.is_some() && meeting.local_peer.is_some()
-        };
-        self.all_meetings().filter(|(_, meeting)| is_local_dial(meeting)).count()
-    }
-
-    /// Starts the dials whose turn has come.
-    fn start_queued_dials(&mut self, events: &mut Events) {
-        while self.local_dials() < LOCAL_DIALS {
-            let next =
-                self.all_meetings().find(|(_, meeting)| meeting.queued).map(|(link, _)| link);
-            let Some((link, mut meeting)) =
-                next.and_then(|link| Some((link, self.take_meeting(link)?)))
-            else {
-                return;
-            };
-            let outcome = self.connect(link, &mut meeting);
-            self.settle(link, meeting, outcome, events);
+    /// Has the service thread come once to learn of a timer, unless it will be here in time anyway.
+    pub(super) fn note_timer(&mut self, due: Instant) {
+        if let Some(ticket) = &self.ticket
+            && self.expected.is_none_or(|expected| due < expected)
+        {
+            (self.expected, self.reminded) = (Some(due), true);
+            ticket.summon();
         }
     }
 
@@ -213,9 +186,11 @@ impl Network {
         let mut events = Events::new();
         self.meetings.push(link);
         self.settle(link, meeting, outcome, &mut events);
+        if !events.is_empty() {
+            self.note_timer(Instant::now());
+        }
         self.early.extend(events);
         self.pace.stir();
-        self.note_timer();
     }
 
     /// Takes in a caller.
@@ -241,15 +216,14 @@ impl Network {
         let socket = &meeting.wire.insert(Wire::new(socket)).socket;
         meeting.step = Step::AwaitingHello;
         self.watch(link, socket, EventFlags::IN)?;
-        Ok(self.ticket.as_ref().map_or(Ok(()), |ticket| ticket.watch(socket))?)
+        let may_be_connecting = meeting.local_peer.is_none() && meeting.role == Role::Dialler;
+        let watch = if may_be_connecting { Ticket::watch } else { Ticket::watch_for_input };
+        Ok(self.ticket.as_ref().map_or(Ok(()), |ticket| watch(ticket, socket))?)
     }
 
     fn connect(&mut self, link: LinkId, meeting: &mut Meeting) -> Result<(), Setback> {
         let Some(target) = meeting.target.clone() else { return Err(Errno::NOTCONN.into()) };
         (meeting.role, meeting.deadline) = (Role::Dialler, None);
-        if std::mem::take(&mut meeting.queued) {
-            meeting.began = Instant::now();
-        }
         let remote = match target {
             Name::Ip(address) if self.settings.tcp || !self.carriers.is_empty() => Some(address),
             _ => None,
@@ -316,8 +290,8 @@ impl Network {
                 }
             }
         }
-        if meeting.deadline.is_some() {
-            self.note_timer();
+        if let Some(deadline) = meeting.deadline {
+            self.note_timer(deadline);
         }
         self.slots[link as usize] = Slot::Meeting(meeting);
     }
@@ -394,7 +368,10 @@ impl Network {
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        self.all_meetings().filter_map(|(_, meeting)| meeting.deadline).min()
+        self.all_meetings()
+            .filter_map(|(_, meeting)| meeting.deadline)
+            .chain(self.turns.deadline())
+            .min()
     }
 
     pub(super) fn expire_meetings(&mut self, now: Instant, events: &mut Events) {
@@ -414,5 +391,6 @@ impl Network {
                 self.settle(link, meeting, outcome, events);
             }
         }
+        self.take_turns(events);
     }
 }

@@ -6,7 +6,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
@@ -64,20 +64,21 @@ impl Meeting {
 }
 
 impl Network {
-    pub(in crate::network) fn advance_meeting(&mut self, mut link: LinkId, events: &mut Events) {
+    pub(in crate::network) fn advance_meeting(&mut self, link: LinkId, events: &mut Events) {
+        self.step_meeting(link, events);
+        self.take_turns(events);
+    }
+
+    pub(super) fn step_meeting(&mut self, mut link: LinkId, events: &mut Events) {
         let Some(mut meeting) = self.take_meeting(link) else { return };
         let outcome = match self.converse(&mut link, &mut meeting) {
             Ok(Some(agreed)) => match self.establish(link, &mut meeting, agreed) {
-                Ok(()) => {
-                    events.push_back(Event::Up(link));
-                    return self.start_queued_dials(events);
-                }
+                Ok(()) => return events.push_back(Event::Up(link)),
                 Err(error) => Err(error.into()),
             },
             outcome => outcome.map(drop),
         };
         self.settle(link, meeting, outcome, events);
-        self.start_queued_dials(events);
     }
 
     /// Goes as far as the peer's records allow. A call that replaces our own dial takes its number.
@@ -188,6 +189,10 @@ impl Network {
         }
         if let Some(shm) = self.shm.as_ref().filter(|_| meeting.local_peer.is_some()) {
             let record = self.terms(meeting, Shm::NAME, shm.card(link)).encode();
+            if self.turns.is_backing_off() {
+                meeting.step = Step::Resending { record, rings: None };
+                return Ok(None);
+            }
             return self.send_shm_terms(meeting, record, None);
         }
         let mut setback = None;
@@ -228,7 +233,7 @@ impl Network {
 
     /// Sends terms with our pool, and from the acceptor with the rings too.
     fn send_shm_terms(
-        &self,
+        &mut self,
         meeting: &mut Meeting,
         record: Vec<u8>,
         rings: Option<(shm::Parts, Descriptor)>,
@@ -242,9 +247,8 @@ impl Network {
                 Ok(rings.map(|(parts, _)| Agreed::Shm(parts)))
             }
             Err(error) if error.raw_os_error() == Some(libc::ETOOMANYREFS) => {
-                let pause = (meeting.began.elapsed() / 8).min(Duration::from_millis(200));
-                meeting.deadline = Some(Instant::now() + pause + Duration::from_millis(1));
-                meeting.step = Step::Resending { record, rings };
+                (meeting.step, meeting.deadline) = (Step::Resending { record, rings }, None);
+                self.back_off();
                 Ok(None)
             }
             Err(error) => Err(error.into()),
@@ -269,6 +273,7 @@ impl Network {
             let idle = matches!(dial.step, Step::Resting | Step::Connecting);
             same.then_some((other, idle))
         });
+        let ours = ours.or_else(|| Some((self.turns.find(fingerprint)?, true)));
         let we_win = self.instance > hello.instance && matches!(ours, Some((_, false)));
         if we_win || !insists && self.is_linked_to(hello.instance) {
             return Err(meeting.refuse(Refusal::Duplicate));
@@ -277,7 +282,9 @@ impl Network {
             && let Some(mut dial) = self.take_meeting(other)
         {
             self.hang_up(other, &mut dial);
-            self.meetings.retain(|other| other != link);
+            self.turns.leave(other);
+            self.meetings.retain(|&listed| listed != *link && listed != other);
+            self.meetings.push(other);
             self.free.push(std::mem::replace(link, other));
             (meeting.claimed, meeting.target) = (true, dial.target);
             (meeting.began, meeting.attempts) = (dial.began, dial.attempts);
