@@ -64,18 +64,42 @@ static void fill_and_linger(struct process parent)
 	pause();
 }
 
-TEST(a_killed_owner_leaves_no_entries)
+static void outlive_the_creator(void)
 {
 	struct node *node = node_open(OPTIONS());
 	struct name name = { .size = sizeof name.bytes };
-	struct fid_av *av;
+	struct fid_av *first, *av;
 	snprintf(shared_name, sizeof shared_name, "test-%d", getpid());
 	struct process child = process_start(fill_and_linger);
+	meet(child);
+	OK(open_named(node, FI_READ, &first));
+	process_kill(child);
+	OK(open_named(node, FI_READ, &av));
+	OK(fi_av_lookup(av, 0, name.bytes, &name.size));
+	CLOSED(first);
+	CLOSED(av);
+
+	note("every user has been killed");
+	child = process_start(fill_and_linger);
 	meet(child);
 	process_kill(child);
 	OK(open_named(node, 0, &av));
 	FAILS(fi_av_lookup(av, 0, name.bytes, &name.size), FI_EINVAL);
 	CLOSED(av);
+}
+
+TEST(a_named_vector_lasts_as_long_as_any_user) { outlive_the_creator(); }
+
+TEST(a_named_vector_in_a_directory_does_too)
+{
+	char folder[] = "/tmp/selvedge-test-XXXXXX";
+	CHECK(mkdtemp(folder));
+	setenv("SELVEDGE_SHM_DIR", folder, 1);
+	outlive_the_creator();
+	node_close_all();
+	char command[128];
+	snprintf(command, sizeof command, "! ls %1$s | grep -e -av- && rm -r %1$s", folder);
+	CHECK_EQ(system(command), 0);
 }
 
 TEST(an_unknown_source_is_an_error_that_names_it)

@@ -127,13 +127,21 @@ TEST_ON(tiny_dev_shm, OVER_SHM)
 	work_over_shared_memory(NULL, NULL);
 }
 
+static void share_an_address_vector(void)
+{
+	struct node *node = node_open(OPTIONS(0));
+	struct fid_av *av;
+	OK(fi_av_open(node->domain, &(struct fi_av_attr){ .name = "shared" }, &av, NULL));
+	CHECK_EQ(fi_av_insert(av, node_name(node).bytes, 1, NULL, 0, NULL), 1);
+}
+
 TEST(nothing_is_left_after_a_kill)
 {
 	shrink_scratch_folders();
 	NEED_PRIVATE_NETWORK();
 	OK(unshare(CLONE_NEWIPC));
 	struct node *node = node_open(OPTIONS(0));
-	struct server server = server_start(node, OPTIONS(0), NULL);
+	struct server server = server_start(node, OPTIONS(0), share_an_address_vector);
 	server_exercise(node, server);
 	process_kill(server.process);
 	node_close(node);

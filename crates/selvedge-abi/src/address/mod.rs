@@ -3,6 +3,8 @@
 mod calls;
 mod format;
 mod journal;
+mod nameless;
+mod range_lock;
 pub mod set;
 
 use std::collections::HashMap;
@@ -41,7 +43,7 @@ pub struct AddressVector {
     flags: u64,
     journal: Option<Lock<Journal>>,
     /// What `map_addr` points to. Programs read the addresses of a shared vector from there.
-    _indexes: Box<[fi_addr_t]>,
+    _indexes: Vec<fi_addr_t>,
     pub domain: Held<Domain>,
 }
 
@@ -131,7 +133,9 @@ pub unsafe extern "C" fn open(
         };
         let mapped =
             if journal.is_some() && map_addr.is_null() { count.clamp(1024, 1 << 20) } else { 0 };
-        let mut indexes: Box<[fi_addr_t]> = (0..mapped as u64).collect();
+        let mut indexes = Vec::new();
+        indexes.try_reserve_exact(mapped).map_err(|_| Code(FI_ENOMEM))?;
+        indexes.extend(0..mapped as u64);
         if mapped > 0 {
             (*attr).map_addr = indexes.as_mut_ptr().cast();
         }
