@@ -244,3 +244,21 @@ TEST_ON(silent_partition_times_out, OVER_IP)
 	server_exercise(busy, server);
 	server_stop(server);
 }
+
+/* Dials on one host take turns, and those to stopped peers never end theirs. */
+TEST(stopped_peers_do_not_hold_up_a_dial)
+{
+	struct node *node = node_open(OPTIONS(0));
+	struct server stopped[6], running = server_start(node, OPTIONS(0), NULL);
+	EACH(server, stopped) {
+		*server = server_start(node, OPTIONS(0), NULL);
+		freeze(server->process);
+	}
+	EACH(server, stopped)
+		POST(try_send(node, server->address, NULL, 0, SINK, server, FI_DELIVERY_COMPLETE));
+	CHECK_EQ(server_read(node, running, 8), 0);
+	EACH(server, stopped) {
+		OK(kill(server->process.pid, SIGCONT));
+		await(node, server);
+	}
+}

@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use selvedge_ffi::*;
+use selvedge_process::reserve;
 use selvedge_vendor::Library;
 
 use crate::boundary::variadic::Arguments;
@@ -63,6 +64,7 @@ pub unsafe extern "C" fn fi_getinfo<const ABI: u32>(
         logging::start();
         put(result, null_mut())?;
         require(api_version <= API_VERSION, FI_ENOSYS)?;
+        require(!reserve::is_short(), FI_ENOMEM)?;
         only(flags, FI_SOURCE | FI_NUMERICHOST | FI_PROV_ATTR_ONLY | FI_RESCAN)?;
         let (layout, has_hints) = (called_at(ABI), !hints.is_null());
         let (node, service, hints) = (text(node), text(service), Info::read(hints, layout));
@@ -77,7 +79,7 @@ pub unsafe extern "C" fn fi_getinfo<const ABI: u32>(
         });
         explain(&survey);
         require(!survey.entries.is_empty(), FI_ENODATA)?;
-        put(result, list::link(survey.entries.iter().map(|entry| entry.allocate(layout))))
+        put(result, list::allocate(&survey.entries, layout)?)
     })
 }
 
@@ -108,8 +110,11 @@ fn explain(survey: &Survey) {
 }
 
 pub unsafe extern "C" fn fi_dupinfo<const ABI: u32>(info: *const fi_info) -> *mut fi_info {
-    // SAFETY: the contract of fi_getinfo(3).
-    shielded(null_mut(), || unsafe { Info::read(info, called_at(ABI)).allocate(layout(ABI)) })
+    shielded(null_mut(), || {
+        // SAFETY: the contract of fi_getinfo(3).
+        let info = unsafe { Info::read(info, called_at(ABI)) };
+        info.allocate(layout(ABI)).unwrap_or(null_mut())
+    })
 }
 
 pub unsafe extern "C" fn fi_freeinfo<const ABI: u32>(info: *mut fi_info) {
@@ -168,7 +173,7 @@ pub unsafe extern "C" fn fi_open(
         require(text(name).ok_or(INVALID)? == "logging", FI_ENOSYS)?;
         require(api_version >= version(1, 13) && attr_len == 0 && !result.is_null(), FI_EINVAL)?;
         only(flags, 0)?;
-        put(result, logging::open(context))
+        put(result, logging::open(context)?)
     })
 }
 
@@ -270,7 +275,7 @@ pub unsafe extern "C" fn fi_getparams(result: *mut *mut fi_param, count: *mut i3
     // SAFETY: the contract of fi_provider(3).
     status(|| unsafe {
         require(!result.is_null() && !count.is_null(), FI_EINVAL)?;
-        let (entries, len) = parameters::list();
+        let (entries, len) = parameters::list()?;
         put(result, entries)?;
         put(count, len as i32)
     })

@@ -2,6 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 
+use selvedge_process::reserve;
+
 use crate::{Error, Result};
 
 const INLINE: usize = 38;
@@ -111,7 +113,9 @@ impl Spares {
             return Ok(memory);
         }
         let mut memory = Vec::new();
-        memory.try_reserve_exact(size).map_err(|_| NO_MEMORY)?;
+        if memory.try_reserve_exact(size).is_err() || reserve::holds(memory.as_ptr()) {
+            return Err(NO_MEMORY);
+        }
         memory.resize(size, 0);
         Ok(memory.into())
     }

@@ -2,6 +2,10 @@
 //! because Rust cannot give a symbol a version.
 
 use selvedge_abi::entry;
+use selvedge_process::reserve::WithReserve;
+
+#[global_allocator]
+static ALLOCATOR: WithReserve = WithReserve;
 
 #[cfg(target_arch = "x86_64")]
 macro_rules! jump {

@@ -8,8 +8,10 @@ pub mod clock;
 mod descriptor;
 mod fork;
 mod lock;
+pub mod reserve;
 pub mod service;
 pub mod settings;
+mod thread;
 
 pub use descriptor::Descriptor;
 pub use fork::{Generation, PerProcess, between_forks};

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
+pub use crate::thread::spawn;
 use crate::{Descriptor, PerProcess};
 
 /// The longest wait for a requested visit: a millisecond, less the time that waking takes.
@@ -154,20 +155,6 @@ fn ask_for_short_slices() {
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
         }
     }
-}
-
-/// Starts a detached thread that receives none of the program's signals.
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: `sigfillset` fills the one set, and `pthread_sigmask` the other.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let started = std::thread::Builder::new().name(name.into()).stack_size(1 << 20).spawn(work);
-    // SAFETY: `before` was filled above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    started.map(drop)
 }
 
 /// A client's place with the service thread, given up on drop.

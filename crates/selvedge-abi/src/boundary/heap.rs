@@ -1,42 +1,61 @@
 //! Memory that C may `free`: programs replace the strings and addresses of an `fi_info` themselves.
 
+use std::cell::RefCell;
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
-fn allocate(len: usize) -> *mut u8 {
-    // SAFETY: any size may be asked for.
-    let block = unsafe { libc::calloc(1, len.max(1)) };
-    if block.is_null() {
-        std::alloc::handle_alloc_error(std::alloc::Layout::new::<u8>());
-    }
-    block.cast()
-}
+use selvedge_ffi::FI_ENOMEM;
+
+use super::{Code, Result};
 
 /// Zeros after each structure, where a vendor's library that is newer than 2.6 finds its own fields.
 const ROOM_TO_GROW: usize = 64;
 
-pub fn boxed<T: Copy>(value: T) -> *mut T {
-    let block = allocate(size_of::<T>() + ROOM_TO_GROW).cast::<T>();
-    // SAFETY: the block is fresh, large enough, and aligned for any C type.
-    unsafe { block.write(value) };
-    block
-}
+/// The blocks of one structure. One that there was no memory for is null.
+pub struct Heap(RefCell<Vec<*mut u8>>);
 
-/// A copy with a zero byte after it, or null if there are no bytes.
-pub fn bytes(bytes: &[u8]) -> *mut u8 {
-    if bytes.is_empty() {
-        return null_mut();
+/// Builds a structure of many blocks: all of them, or none.
+pub fn build<T>(structure: impl FnOnce(&Heap) -> T) -> Result<T> {
+    let heap = Heap(RefCell::new(Vec::with_capacity(32)));
+    let built = structure(&heap);
+    let blocks = heap.0.into_inner();
+    if blocks.contains(&null_mut()) {
+        // SAFETY: they are from `calloc`, and what points to them is not given out.
+        blocks.into_iter().for_each(|block| unsafe { free(block) });
+        return Err(Code(FI_ENOMEM));
     }
-    let block = allocate(bytes.len() + 1);
-    // SAFETY: the block is fresh and large enough.
-    unsafe { block.copy_from(bytes.as_ptr(), bytes.len()) };
-    block
+    Ok(built)
 }
 
-pub fn string(text: Option<&str>) -> *mut c_char {
-    match text {
-        Some("") => allocate(1).cast(),
-        text => bytes(text.unwrap_or_default().as_bytes()).cast(),
+impl Heap {
+    /// A copy of `items`, with `zeros` bytes after it.
+    fn copy<T: Copy>(&self, items: &[T], zeros: usize) -> *mut T {
+        // SAFETY: any size may be asked for.
+        let block = unsafe { libc::calloc(1, size_of_val(items) + zeros) }.cast::<T>();
+        if !block.is_null() {
+            // SAFETY: the block is fresh, large enough, and aligned for any C type.
+            unsafe { block.copy_from_nonoverlapping(items.as_ptr(), items.len()) };
+        }
+        self.0.borrow_mut().push(block.cast());
+        block
+    }
+
+    pub fn boxed<T: Copy>(&self, value: T) -> *mut T {
+        self.copy(&[value], ROOM_TO_GROW)
+    }
+
+    /// A copy with an entry of zeros after it.
+    pub fn terminated<T: Copy>(&self, items: &[T]) -> *mut T {
+        self.copy(items, size_of::<T>())
+    }
+
+    /// Null if there are no bytes.
+    pub fn bytes(&self, bytes: &[u8]) -> *mut u8 {
+        if bytes.is_empty() { null_mut() } else { self.terminated(bytes) }
+    }
+
+    pub fn string(&self, text: Option<&str>) -> *mut c_char {
+        text.map_or(null_mut(), |text| self.terminated(text.as_bytes()).cast())
     }
 }
 

@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use selvedge_ffi::*;
-use selvedge_process::Generation;
+use selvedge_process::{Generation, reserve};
 
 use super::unsupported::unsupported;
 use super::{Code, INVALID, Result, given, put, require, status, text};
@@ -97,8 +97,9 @@ impl<K: Kind> Object<K> {
     ) -> Result<&'a Self> {
         require(!result.is_null(), FI_EINVAL)?;
         let head = UnsafeCell::new(head(fid { fclass: class, context, ops: K::table() }));
-        let object =
-            Arc::into_raw(Arc::new(Self { head, state, generation: Generation::current() }));
+        let object = Arc::new(Self { head, state, generation: Generation::current() });
+        require(!reserve::is_needed(), FI_ENOMEM)?;
+        let object = Arc::into_raw(object);
         // SAFETY: the caller's promise, and the object starts with its head.
         unsafe { put(result, object.cast_mut().cast()).map(|()| &*object) }
     }

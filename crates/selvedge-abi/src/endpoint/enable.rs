@@ -28,6 +28,7 @@ impl Object<Endpoint> {
         if let Some(engine) = self.engine.get() {
             return Ok(engine);
         }
+        require(!selvedge_process::reserve::is_short(), FI_ENOMEM)?;
         let config = settings::config(self, setup.name.clone(), setup.may_use_shm)?;
         let engine = selvedge_engine::Endpoint::open(&self.domain.engine, config)?;
         Ok(self.engine.get_or_init(|| engine))

@@ -7,7 +7,8 @@ use std::ptr::null_mut;
 use selvedge_ffi::*;
 
 use super::{Info, Nic, nic};
-use crate::boundary::{array, heap, prefix, text};
+use crate::boundary::heap::Heap;
+use crate::boundary::{Result, array, heap, prefix, text};
 
 fn has_nic(layout: Layout) -> bool {
     layout.info > offset_of!(fi_info, nic)
@@ -49,45 +50,53 @@ impl Info {
     }
 
     /// Builds an entry that owns nothing beyond what [`free`] at `layout` will release.
-    pub fn allocate(&self, layout: Layout) -> *mut fi_info {
-        let key = |key| if layout == Layout::ABI_1_0 { null_mut() } else { heap::bytes(key) };
-        heap::boxed(fi_info {
+    pub fn allocate(&self, layout: Layout) -> Result<*mut fi_info> {
+        let nic = self.nic.as_ref().filter(|_| has_nic(layout));
+        let nic = nic.map_or(Ok(null_mut()), Nic::allocate)?;
+        // SAFETY: no entry was built to own it.
+        heap::build(|heap| self.build(heap, layout, nic))
+            .inspect_err(|_| unsafe { nic::release(nic) })
+    }
+
+    fn build(&self, heap: &Heap, layout: Layout, nic: *mut fid_nic) -> *mut fi_info {
+        let key = |key| if layout == Layout::ABI_1_0 { null_mut() } else { heap.bytes(key) };
+        heap.boxed(fi_info {
             next: null_mut(),
             caps: self.caps,
             mode: self.mode,
             addr_format: self.addr_format,
             src_addrlen: self.source.len(),
             dest_addrlen: self.destination.len(),
-            src_addr: heap::bytes(&self.source).cast(),
-            dest_addr: heap::bytes(&self.destination).cast(),
+            src_addr: heap.bytes(&self.source).cast(),
+            dest_addr: heap.bytes(&self.destination).cast(),
             handle: self.handle,
-            tx_attr: heap::boxed(self.tx),
-            rx_attr: heap::boxed(self.rx),
-            ep_attr: heap::boxed(fi_ep_attr { auth_key: key(&self.endpoint_key), ..self.endpoint }),
-            domain_attr: heap::boxed(fi_domain_attr {
-                name: heap::string(self.domain_name.as_deref()),
+            tx_attr: heap.boxed(self.tx),
+            rx_attr: heap.boxed(self.rx),
+            ep_attr: heap.boxed(fi_ep_attr { auth_key: key(&self.endpoint_key), ..self.endpoint }),
+            domain_attr: heap.boxed(fi_domain_attr {
+                name: heap.string(self.domain_name.as_deref()),
                 auth_key: key(&self.domain_key),
                 ..self.domain
             }),
-            fabric_attr: heap::boxed(fi_fabric_attr {
-                name: heap::string(self.fabric_name.as_deref()),
-                prov_name: heap::string(self.provider.as_deref()),
+            fabric_attr: heap.boxed(fi_fabric_attr {
+                name: heap.string(self.fabric_name.as_deref()),
+                prov_name: heap.string(self.provider.as_deref()),
                 ..self.fabric
             }),
-            nic: self.nic.as_ref().filter(|_| has_nic(layout)).map_or(null_mut(), Nic::allocate),
+            nic,
         })
     }
 }
 
-/// Links freshly built entries in order.
-///
-/// # Safety
-/// Each is a valid entry that nothing else links to.
-pub unsafe fn link(entries: impl DoubleEndedIterator<Item = *mut fi_info>) -> *mut fi_info {
-    entries.rfold(null_mut(), |next, entry| {
-        // SAFETY: the caller's promise.
-        unsafe { (*entry).next = next };
-        entry
+/// Builds a list of the entries, in order.
+pub fn allocate(entries: &[Info], layout: Layout) -> Result<*mut fi_info> {
+    entries.iter().try_rfold(null_mut(), |next, entry| {
+        // SAFETY: the entry and the list behind it are fresh, and ours alone.
+        unsafe {
+            let entry = entry.allocate(layout).inspect_err(|_| free(next, layout))?;
+            (*entry).next = next;
+            Ok(entry)
+        }
     })
 }
 

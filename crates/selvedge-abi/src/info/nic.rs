@@ -8,8 +8,9 @@ use std::sync::Arc;
 use selvedge_discovery::{Adapter, PciAddress};
 use selvedge_ffi::*;
 
+use crate::boundary::heap::Heap;
 use crate::boundary::unsupported::unsupported;
-use crate::boundary::{heap, prefix, put, put_text, require, status, text};
+use crate::boundary::{Result, heap, prefix, put, put_text, require, status, text};
 
 /// A network adapter.
 #[derive(Clone, Debug, Default)]
@@ -98,15 +99,19 @@ impl Nic {
         }
     }
 
-    pub(super) fn allocate(&self) -> *mut fid_nic {
+    pub(super) fn allocate(&self) -> Result<*mut fid_nic> {
         // SAFETY: a `Foreign` is a valid `nic`.
         if let Some(copy) = self.foreign.as_ref().and_then(|own| unsafe { duplicate(own.0 as _) }) {
-            return copy;
+            return Ok(copy);
         }
-        let string = |text: &Option<String>| heap::string(text.as_deref());
-        heap::boxed(fid_nic {
+        heap::build(|heap| self.build(heap))
+    }
+
+    fn build(&self, heap: &Heap) -> *mut fid_nic {
+        let string = |text: &Option<String>| heap.string(text.as_deref());
+        heap.boxed(fid_nic {
             fid: fid { fclass: FI_CLASS_NIC, context: null_mut(), ops: &OPS },
-            device_attr: heap::boxed(fi_device_attr {
+            device_attr: heap.boxed(fi_device_attr {
                 name: string(&self.name),
                 device_id: string(&self.device_id),
                 device_version: string(&self.device_version),
@@ -114,7 +119,7 @@ impl Nic {
                 driver: string(&self.driver),
                 firmware: string(&self.firmware),
             }),
-            bus_attr: heap::boxed(self.pci.map_or(Zeroed::ZERO, |pci| fi_bus_attr {
+            bus_attr: heap.boxed(self.pci.map_or(Zeroed::ZERO, |pci| fi_bus_attr {
                 bus_type: FI_BUS_PCI,
                 attr: fi_pci_attr {
                     domain_id: pci.domain,
@@ -123,7 +128,7 @@ impl Nic {
                     function_id: pci.function,
                 },
             })),
-            link_attr: heap::boxed(fi_link_attr {
+            link_attr: heap.boxed(fi_link_attr {
                 address: string(&self.address),
                 mtu: self.mtu,
                 speed: self.bits_per_second,
@@ -202,7 +207,7 @@ unsafe extern "C" fn control(object: *mut fid, command: i32, argument: *mut c_vo
         unsafe {
             put(
                 argument.cast(),
-                Nic::read(&fid_nic { prov_attr: null_mut(), ..*object.cast() }).allocate(),
+                Nic::read(&fid_nic { prov_attr: null_mut(), ..*object.cast() }).allocate()?,
             )
         }
     })

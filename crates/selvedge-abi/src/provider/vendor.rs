@@ -17,8 +17,8 @@ fn ask(library: &'static Library, query: &Query) -> Vec<Info> {
         |text: &Option<String>| text.as_deref().and_then(|text| CString::new(text).ok());
     let (node, service) = (terminated(&query.node), terminated(&query.service));
     // Blank hints would say that the program can live with no mode bit at all.
-    let hints =
-        if query.has_hints { query.hints.allocate(Layout::ABI_1_9) } else { std::ptr::null_mut() };
+    let hints = query.has_hints.then(|| query.hints.allocate(Layout::ABI_1_9));
+    let Ok(hints) = hints.unwrap_or(Ok(std::ptr::null_mut())) else { return Vec::new() };
     // SAFETY: the hints are ours, and the entries have the library's layout.
     unsafe {
         let entries = library.get_info(

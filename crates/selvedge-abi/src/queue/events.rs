@@ -127,7 +127,9 @@ impl Events {
     /// Reports `FI_CONNREQ`.
     pub fn request(&self, subject: Subject, info: &crate::Info, ticket: Ticket, data: &[u8]) {
         let layout = Layout::implied_by(info.fabric.api_version);
-        let info = info.allocate(layout) as usize;
+        let Ok(info) = info.allocate(layout).map(|info| info as usize) else {
+            return log::warn!("out of memory: refusing a connection");
+        };
         let unread = Some(Unread { info, layout, ticket });
         self.push(subject.fid, FI_CONNREQ, &[subject.fid, info], data, unread);
     }

@@ -12,7 +12,7 @@ use selvedge_ffi::*;
 use selvedge_process::{PerProcess, settings};
 
 use crate::boundary::unsupported::unsupported;
-use crate::boundary::{Code, given, heap, prefix, require, status, text};
+use crate::boundary::{Code, Result, given, heap, prefix, require, status, text};
 use crate::print::log_word;
 use crate::provider::Filter;
 
@@ -195,8 +195,8 @@ impl log::Log for Bridge {
 }
 
 /// The object of `fi_open("logging")`, to which the program binds its callbacks.
-pub fn open(context: *mut std::ffi::c_void) -> *mut fid {
-    heap::boxed(fid { fclass: FI_CLASS_LOG, context, ops: &OPENED })
+pub fn open(context: *mut std::ffi::c_void) -> Result<*mut fid> {
+    heap::build(|heap| heap.boxed(fid { fclass: FI_CLASS_LOG, context, ops: &OPENED }))
 }
 
 static OPENED: fi_ops = fi_ops {

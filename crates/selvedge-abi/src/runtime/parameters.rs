@@ -113,30 +113,29 @@ fn shown(variable: &str) -> Option<String> {
 }
 
 /// Every parameter, in an array that ends with a blank one, and their number.
-pub fn list() -> (*mut fi_param, usize) {
-    let described = all().into_iter().map(|(name, kind, help)| fi_param {
-        name: heap::string(Some(name)),
-        r#type: kind,
-        help_string: heap::string(Some(help)),
-        value: heap::string(shown(name).as_deref()),
-    });
-    let entries: Box<[fi_param]> = described.chain([fi_param::ZERO]).collect();
-    let count = entries.len() - 1;
-    (Box::into_raw(entries).cast(), count)
+pub fn list() -> Result<(*mut fi_param, usize)> {
+    heap::build(|heap| {
+        let describe = |(name, kind, help)| fi_param {
+            name: heap.string(Some(name)),
+            r#type: kind,
+            help_string: heap.string(Some(help)),
+            value: heap.string(shown(name).as_deref()),
+        };
+        let entries: Vec<_> = all().into_iter().map(describe).collect();
+        (heap.terminated(&entries), entries.len())
+    })
 }
 
 /// # Safety
 /// `entries` is null or from [`list`], and is not used again.
 pub unsafe fn free(entries: *mut fi_param) {
-    let mut count = 0;
-    // SAFETY: the caller's promise, and the blank entry gives the length.
+    let mut next = entries;
+    // SAFETY: the caller's promise, and a blank entry ends the array.
     unsafe {
-        while let Some(entry) = entries.wrapping_add(count).as_ref() {
-            count += 1;
-            if entry.name.is_null() {
-                return drop(Box::from_raw(std::ptr::slice_from_raw_parts_mut(entries, count)));
-            }
+        while let Some(entry) = next.as_ref().filter(|entry| !entry.name.is_null()) {
             [entry.name, entry.help_string, entry.value].into_iter().for_each(|s| heap::free(s));
+            next = next.add(1);
         }
+        heap::free(entries);
     }
 }

@@ -11,6 +11,7 @@ use crate::{Error, Result};
 
 /// A wait polls for this long before it sleeps, since waking costs about as much.
 const SPIN: Duration = Duration::from_micros(15);
+const NAP: Duration = Duration::from_millis(10);
 
 /// Something that makes results when it is driven.
 pub trait Progress: Send + Sync {
@@ -155,7 +156,12 @@ impl Drivers {
                 return Err(Error::TimedOut);
             }
             if now - start > SPIN {
-                let sleeper = self.sleeper()?;
+                let Ok(sleeper) = self.sleeper() else {
+                    // With no descriptor to sleep on, it looks now and then.
+                    let left = deadline.map_or(NAP, |deadline| deadline - now);
+                    std::thread::sleep(((now - start) / 4).min(NAP).min(left));
+                    continue;
+                };
                 if let Some(round) = round {
                     sleeper.sleep(round, deadline, || self.arm(&ready))?;
                 }

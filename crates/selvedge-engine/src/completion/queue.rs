@@ -239,7 +239,11 @@ impl CompletionQueue {
     /// Ends one wait, now or the next that would block.
     pub fn signal(&self) -> Result {
         self.signalled.store(true, SeqCst);
-        self.drivers.sleeper().map(|sleeper| sleeper.signal())
+        // If there can be no sleeper, a waiter finds the flag by itself.
+        self.drivers
+            .sleeper()
+            .map(|sleeper| sleeper.signal())
+            .or_else(|_| self.drivers.check_process())
     }
 
     /// The descriptor to block on after [`CompletionQueue::try_wait`]. The queue owns it.

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, sockopt};
-use selvedge_process::Descriptor;
+use selvedge_process::{Descriptor, reserve};
 use selvedge_protocol::Name;
 
 use super::rendezvous::{self, Place};
@@ -88,7 +89,11 @@ impl Network {
             }
             let (listener, flags) =
                 (&self.listeners.sockets[index], SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
-            match Descriptor::open(|| net::accept_with(listener, flags)) {
+            let accept = || match reserve::is_needed() {
+                true => Err(Errno::NOMEM),
+                false => net::accept_with(listener, flags),
+            };
+            match Descriptor::open(accept) {
                 Ok(socket) => {
                     self.listeners.warned = false;
                     self.greet(socket, events);

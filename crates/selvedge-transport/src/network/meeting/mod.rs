@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily};
-use selvedge_process::Descriptor;
 use selvedge_process::service::Ticket;
+use selvedge_process::{Descriptor, reserve};
 use selvedge_protocol::Name;
 use selvedge_protocol::handshake::{Hello, Role, Transcript};
 
@@ -138,8 +138,11 @@ impl Network {
         if let Some(link) = self.claim_call_from(name) {
             return Ok(link);
         }
-        let link = self.new_slot();
         let mut meeting = Meeting::new(Role::Dialler, Some(name.clone()));
+        if reserve::is_needed() {
+            return Err(Errno::NOMEM.into());
+        }
+        let link = self.new_slot();
         if self.must_wait(name) {
             self.await_turn(link, name, meeting);
             return Ok(link);

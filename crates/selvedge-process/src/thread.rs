@@ -1,0 +1,60 @@
+//! Threads of our own, inside someone else's program.
+
+use std::ffi::{CString, c_void};
+use std::io;
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::null_mut;
+
+const STACK: usize = 1 << 20;
+
+type Start = (CString, Box<dyn FnOnce() + Send>);
+
+/// Starts a detached thread that receives none of the program's signals.
+///
+/// A thread of `std` aborts the process if `malloc` fails as it starts, which this one cannot.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let start: *mut Start = Box::into_raw(Box::new((CString::new(name)?, Box::new(work))));
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each structure is filled by one call before another reads it.
+    let code = unsafe {
+        libc::pthread_attr_init(attributes.as_mut_ptr());
+        let stack = (STACK + least_stack(attributes.assume_init_ref())).next_multiple_of(64 << 10);
+        libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), stack);
+        libc::pthread_attr_setdetachstate(attributes.as_mut_ptr(), libc::PTHREAD_CREATE_DETACHED);
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let code =
+            libc::pthread_create(thread.as_mut_ptr(), attributes.as_ptr(), run, start.cast());
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), null_mut());
+        libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        code
+    };
+    if code == 0 {
+        return Ok(());
+    }
+    // SAFETY: no thread took it.
+    drop(unsafe { Box::from_raw(start) });
+    log::warn!("cannot start a thread: out of memory, or of threads (`ulimit -u`)");
+    // `EAGAIN` would have the program try again at once, and for ever.
+    Err(io::Error::from_raw_os_error(if code == libc::EAGAIN { libc::ENOMEM } else { code }))
+}
+
+extern "C" fn run(start: *mut c_void) -> *mut c_void {
+    // SAFETY: `spawn` gave the box to this thread.
+    let (name, work) = *unsafe { Box::from_raw(start.cast::<Start>()) };
+    let _ = rustix::thread::set_name(&name);
+    let _ = catch_unwind(AssertUnwindSafe(work));
+    null_mut()
+}
+
+/// glibc takes the program's thread-local variables from each thread's stack, and counts them here.
+fn least_stack(attributes: &libc::pthread_attr_t) -> usize {
+    type Ask = unsafe extern "C" fn(*const libc::pthread_attr_t) -> usize;
+    // SAFETY: the symbol is absent, or is a function of that type.
+    unsafe {
+        let found = libc::dlsym(libc::RTLD_DEFAULT, c"__pthread_get_minstack".as_ptr());
+        std::mem::transmute::<*mut c_void, Option<Ask>>(found).map_or(0, |ask| ask(attributes))
+    }
+}
