@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::net::{SocketAddr, SocketAddrV4};
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,11 +29,17 @@ pub(crate) fn index_of(address: Address) -> usize {
 }
 
 /// A table of peers. Inserting one contacts nobody.
-#[derive(Default)]
 pub struct AddressVector {
     /// Changes whenever an index loses its meaning.
     version: AtomicU32,
     table: Lock<Table>,
+}
+
+impl Default for AddressVector {
+    /// Nothing is remembered under the stamp 0.
+    fn default() -> Self {
+        Self { version: AtomicU32::new(1), table: Lock::default() }
+    }
 }
 
 #[derive(Default)]
@@ -184,7 +191,7 @@ impl AddressVector {
 
 /// What one object has worked out for each address, so that it need not take the vector's lock.
 /// Each answer is stamped, and a new stamp voids them all at once.
-pub(crate) struct Memo<T>(Vec<Option<(u32, T)>>);
+pub(crate) struct Memo<T>(Vec<Option<(NonZeroU32, T)>>);
 
 impl<T> Default for Memo<T> {
     fn default() -> Self {
@@ -195,14 +202,14 @@ impl<T> Default for Memo<T> {
 impl<T: Copy> Memo<T> {
     #[inline(always)]
     pub fn get(&self, address: Address, stamp: u32) -> Option<T> {
-        self.0.get(index_of(address))?.filter(|memo| memo.0 == stamp).map(|memo| memo.1)
+        self.0.get(index_of(address))?.filter(|memo| memo.0.get() == stamp).map(|memo| memo.1)
     }
 
     pub fn set(&mut self, address: Address, stamp: u32, value: T) {
         if self.0.len() <= index_of(address) {
             self.0.resize(index_of(address) + 1, None);
         }
-        self.0[index_of(address)] = Some((stamp, value));
+        self.0[index_of(address)] = NonZeroU32::new(stamp).map(|stamp| (stamp, value));
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
+use selvedge_memory::{Source, Target};
 use selvedge_process::reserve;
 
 use crate::{Error, Result};
@@ -30,7 +31,7 @@ impl Cushion {
     /// Whether it is held, now or already. It is never touched, so it takes up no pages.
     #[inline]
     pub fn hold(&mut self) -> bool {
-        self.0.try_reserve_exact(120 << 10).is_ok()
+        self.0.capacity() > 0 || self.0.try_reserve_exact(120 << 10).is_ok()
     }
 
     pub fn let_go(&mut self) {
@@ -104,6 +105,13 @@ impl Spares {
             ..=INLINE => Ok(Bytes::Inline(len as u8, [0; INLINE])),
             _ => self.take_memory(len).map(|memory| Bytes::Heap(len, memory)),
         }
+    }
+
+    #[inline(always)]
+    pub fn copy_of(&mut self, source: Source<'_>) -> Result<Bytes> {
+        let mut bytes = self.take(source.len())?;
+        Target::from(&mut bytes[..]).copy_from(source);
+        Ok(bytes)
     }
 
     fn take_memory(&mut self, len: usize) -> Result<Box<[u8]>> {

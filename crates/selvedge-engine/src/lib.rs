@@ -25,7 +25,8 @@ mod worker;
 
 pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};
 pub use completion::{
-    Attachment, Completion, CompletionQueue, Counter, Failure, Outlet, Progress, Sinks, Sleeper,
+    Attachment, Completion, CompletionQueue, Counter, Failure, Outlet, Progress, ShortCut, Sinks,
+    Sleeper,
 };
 pub use endpoint::{Config, Endpoint, Sender, Transports};
 pub use error::{Error, Result};

@@ -4,7 +4,7 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, OnceLock, Weak};
 
 use foldhash::HashMap;
-use selvedge_memory::Buffer;
+use selvedge_memory::{Buffer, Target};
 use selvedge_process::Lock;
 use selvedge_protocol::frame::Span;
 
@@ -28,10 +28,21 @@ impl Exposed {
     /// The memory that `span` names, if all of it is here and allows `access`.
     #[inline]
     pub fn resolve(&self, span: &Span, access: u64) -> Option<Buffer> {
+        Some(self.buffer.slice(self.offset_of(span, access)?, span.len as usize))
+    }
+
+    /// The same, if it lies in the region's first piece, in host memory.
+    #[inline(always)]
+    pub fn resolve_run(&self, span: &Span, access: u64) -> Option<Target<'_>> {
+        let offset = self.offset_of(span, access)?;
+        Some(self.buffer.first_target(offset + span.len as usize)?.skip(offset))
+    }
+
+    #[inline(always)]
+    fn offset_of(&self, span: &Span, access: u64) -> Option<usize> {
         let offset = span.address.checked_sub(self.base)?;
         let inside = offset.checked_add(span.len)? <= self.buffer.len() as u64;
-        (inside && self.access & access == access)
-            .then(|| self.buffer.slice(offset as usize, span.len as usize))
+        (inside && self.access & access == access).then_some(offset as usize)
     }
 }
 

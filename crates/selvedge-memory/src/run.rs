@@ -10,6 +10,9 @@ pub struct Run {
 }
 
 impl Run {
+    /// No bytes.
+    pub const EMPTY: Self = Self { address: 0, len: 0 };
+
     /// # Safety
     /// As for [`Buffer::new`], and the memory is the host's.
     #[inline(always)]

@@ -3,12 +3,12 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use crate::Target;
+use crate::{Source, Target};
 
 impl Target<'_> {
     /// If this is an aligned word of up to 8 bytes, lets `change` rewrite it and returns true.
     /// `change` may be called again with a newer value. A word that it leaves alone is not written.
-    #[inline]
+    #[inline(always)]
     pub fn update(self, mut change: impl FnMut(&mut [u8])) -> bool {
         macro_rules! update {
             ($atomic:ty, $word:ty) => {{
@@ -30,5 +30,19 @@ impl Target<'_> {
             _ => return false,
         }
         true
+    }
+
+    /// [`Target::update`], with each value as [`Source::to_word`] gives it. Returns the old one.
+    #[inline(always)]
+    pub fn update_word(self, change: impl Fn(u64) -> u64) -> Option<u64> {
+        let mut old = 0;
+        let is_done = self.update(
+            #[inline(always)]
+            |bytes| {
+                old = Source::from(&*bytes).to_word();
+                bytes.copy_from_slice(&change(old).to_ne_bytes()[..bytes.len()]);
+            },
+        );
+        is_done.then_some(old)
     }
 }

@@ -83,6 +83,29 @@ impl<'a> From<&'a mut [u8]> for Target<'a> {
     }
 }
 
+impl Source<'_> {
+    /// A copy of the first `N` bytes, if there are as many.
+    #[inline(always)]
+    pub fn first<const N: usize>(self) -> Option<[u8; N]> {
+        // SAFETY: the source has that many.
+        let bytes = (self.len >= N).then(|| unsafe { self.start.cast::<[u8; N]>().read() });
+        // The compiler may not read them again: they could have changed.
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        bytes
+    }
+
+    /// The word whose first bytes are these, up to 8 of them, and whose others are zero.
+    #[inline(always)]
+    pub fn to_word(self) -> u64 {
+        if let Some(whole) = self.first() {
+            return u64::from_ne_bytes(whole);
+        }
+        let mut bytes = [0; 8];
+        Target::from(&mut bytes[..]).copy_from(self);
+        u64::from_ne_bytes(bytes)
+    }
+}
+
 impl<'a> Target<'a> {
     /// The same bytes, for reading.
     #[inline(always)]
@@ -101,7 +124,10 @@ impl<'a> Target<'a> {
             match count {
                 8..=16 => copy_ends::<u64>(from, to, count),
                 17..=32 => copy_ends::<u128>(from, to, count),
-                33.. => ptr::copy(from, to, count),
+                33.. => {
+                    crate::seldom();
+                    ptr::copy(from, to, count);
+                }
                 4..=7 => copy_ends::<u32>(from, to, count),
                 2..=3 => copy_ends::<u16>(from, to, count),
                 1 => to.write(from.read()),

@@ -127,10 +127,18 @@ impl Account {
             && (len as usize <= FREE_BYTES || self.bytes.saturating_add(len) <= self.window)
     }
 
-    /// Counts short messages that have gone straight into receives, and so cost no memory.
+    /// Counts messages that have gone straight into receives, and so cost no memory, and says whether
+    /// [`Account::grant`] is worth a call. `bytes` leaves out the messages that need no byte credit.
     #[inline(always)]
-    pub fn admit_matched(&mut self, count: u32) {
-        self.messages = MESSAGE_WINDOW.min(self.messages + count);
+    #[must_use]
+    pub fn admit_matched(&mut self, count: u32, bytes: usize) -> bool {
+        self.messages += count;
+        if self.messages < MESSAGE_WINDOW / 4 && bytes == 0 {
+            return false;
+        }
+        self.messages = self.messages.min(MESSAGE_WINDOW);
+        self.bytes = (self.window as usize).min(self.bytes as usize + bytes) as u32;
+        self.is_due()
     }
 
     /// Notes an announcement that was within the link's eager limit.

@@ -108,6 +108,14 @@ impl Header {
         }
     }
 
+    /// Whether it is a whole message for the first receive context, that wants no answer.
+    #[inline(always)]
+    pub fn is_plain_message(&self) -> bool {
+        let [low, high] = self.context.to_le_bytes();
+        let free = u32::from(flag::TAGGED | flag::DATA) << 8;
+        u32::from_le_bytes([self.kind, self.flags, low, high]) & !free == u32::from(kind::MESSAGE)
+    }
+
     /// Whether any of `flags` is set.
     #[inline(always)]
     pub fn has(&self, flags: u8) -> bool {
@@ -181,6 +189,12 @@ impl Span {
         bytes[8..16].copy_from_slice(&self.len.to_le_bytes());
         bytes[16..].copy_from_slice(&self.key.to_le_bytes());
         bytes
+    }
+
+    /// The wire form, as three words.
+    #[inline(always)]
+    pub fn to_words(&self) -> [u64; 3] {
+        [self.address, self.len, self.key].map(u64::to_le)
     }
 
     /// The span that `bytes` starts with.

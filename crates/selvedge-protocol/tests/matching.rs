@@ -49,7 +49,10 @@ proptest! {
             match step {
                 Step::Arrive(label) => {
                     let expected = receives.iter().position(|(pattern, _)| matches(pattern, &label));
-                    let found = posted.find(label).and_then(|slot| posted.remove(slot));
+                    let found = match id % 2 {
+                        0 => posted.find(label).and_then(|slot| posted.remove(slot)),
+                        _ => posted.take(label, |&id| Some(id)),
+                    };
                     prop_assert_eq!(found, expected.map(|at| receives.remove(at).1));
                     if found.is_none() {
                         unexpected.push(label, id);
@@ -61,7 +64,7 @@ proptest! {
                     let found = unexpected.find(&pattern).and_then(|slot| unexpected.remove(slot));
                     prop_assert_eq!(found, expected.map(|at| messages.remove(at)));
                     if found.is_none() {
-                        posted.push(pattern, id);
+                        prop_assert!(posted.make_room() && posted.push(pattern, id));
                         receives.push((pattern, id));
                     }
                 }

@@ -4,7 +4,9 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
-use crate::{LinkId, Links, Traits};
+use selvedge_memory::Source;
+
+use crate::{Glance, LinkId, Links, Traits};
 
 /// A way to carry frames between hosts, for one endpoint.
 ///
@@ -31,6 +33,18 @@ pub trait Carrier: Links + Send {
 
     /// The peer's socket has closed. Later polls deliver what had arrived, then `Down`.
     fn hang_up(&mut self, link: LinkId);
+
+    /// A short cut past [`Links::poll`] and [`Links::flush`], for when it has no event to report but
+    /// input, and no output to push. Whatever it leaves unreported, a later poll must report.
+    fn glance(&mut self) -> Glance {
+        Glance::Unsure
+    }
+
+    /// A short cut past [`Links::header`], [`Links::read`] and [`Links::finish`]. It moves past `passed`
+    /// bytes of the run that it last gave, and gives the next run of a link's input, in place.
+    fn arrived(&mut self, _link: LinkId, _passed: usize) -> Source<'_> {
+        Source::EMPTY
+    }
 
     /// Whether bytes that it has taken wait for a poll to send them. The service thread then visits.
     fn holds_output(&self) -> bool {

@@ -200,8 +200,8 @@ pub trait Links {
 pub enum Glance {
     /// A poll would find nothing.
     Quiet,
-    /// This link has something to [`Transport::skim`], and the rest can wait.
-    Ready(LinkId),
+    /// This link has a frame of this kind to [`Transport::skim`], and the rest can wait.
+    Ready(LinkId, u8),
     /// It takes a poll to tell.
     Unsure,
 }
@@ -210,6 +210,9 @@ pub enum Glance {
 pub trait Transport: Links {
     /// A look that makes no system call and queues no event.
     fn glance(&mut self) -> Glance;
+
+    /// The kind of a link's next frame, if it has begun to arrive. Within a frame it means nothing.
+    fn upcoming(&mut self, link: LinkId) -> Option<u8>;
 
     /// Shows `take` the next frame, if all of it has arrived in one piece, and so on for as long as it
     /// returns true, and returns how many that was. It is called between frames, with or without [`Event::Readable`].
@@ -222,9 +225,10 @@ pub trait Transport: Links {
     /// is reading.
     fn await_room(&mut self, link: LinkId) -> bool;
 
-    /// As [`Links::start`] for a payload of at most 32 bytes, but it takes all or nothing, and only if
-    /// that is quick.
-    fn start_short(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool;
+    /// As [`Links::start`] for a payload of at most 32 bytes, which `fill` writes at the start of room for
+    /// that many. It takes all or nothing, and only if that is quick.
+    fn start_short(&mut self, link: LinkId, header: &Header, fill: impl FnOnce(Target<'_>))
+    -> bool;
 
     /// Starts to make a link. [`Event::Up`] or [`Event::Down`] follows.
     fn dial(&mut self, name: &Name) -> io::Result<LinkId>;

@@ -318,9 +318,14 @@ impl Transport for Simulated {
     fn glance(&mut self) -> Glance {
         let mut state = self.world.state();
         let link = state.random.u32(..8);
-        let is_ready =
-            state.link((self.host, link)).is_some_and(|link| link.up && link.arrived > 0);
-        if is_ready { Glance::Ready(link) } else { Glance::Unsure }
+        drop(state);
+        self.upcoming(link).map_or(Glance::Unsure, |kind| Glance::Ready(link, kind))
+    }
+
+    fn upcoming(&mut self, link: LinkId) -> Option<u8> {
+        let mut state = self.world.state();
+        let link = state.link((self.host, link)).filter(|link| link.up && link.arrived > 0)?;
+        link.input.front().copied()
     }
 
     fn skim(&mut self, link: LinkId, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
@@ -346,8 +351,15 @@ impl Transport for Simulated {
         self.world.state().random.bool()
     }
 
-    fn start_short(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool {
-        let mut state = self.world.state();
+    fn start_short(
+        &mut self,
+        link: LinkId,
+        header: &Header,
+        fill: impl FnOnce(Target<'_>),
+    ) -> bool {
+        let (mut state, mut room) = (self.world.state(), [0; 32]);
+        fill(room.as_mut_slice().into());
+        let payload = room[..header.len as usize].into();
         state.random.bool()
             && state.write((self.host, link), Some(header), &[payload], true).is_some()
     }

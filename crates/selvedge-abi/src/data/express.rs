@@ -24,9 +24,10 @@ macro_rules! entry {
             // SAFETY: as above.
             unsafe {
                 let $ep = endpoint($head);
-                match $crate::boundary::shielded(false, #[inline(always)] || $quick) {
-                    true => 0,
-                    false => general($head, $($argument),*),
+                match $crate::boundary::shielded(None, #[inline(always)] || Some($quick)) {
+                    Some(true) => 0,
+                    Some(false) => general($head, $($argument),*),
+                    None => -(FI_EOTHER as isize),
                 }
             }
         }

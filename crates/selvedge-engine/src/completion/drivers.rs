@@ -1,5 +1,7 @@
 //! The endpoints behind a queue or a counter: polling them, and sleeping until they have work.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -23,6 +25,12 @@ pub trait Progress: Send + Sync {
         self.progress()
     }
 
+    /// A way to drive it that a queue or counter may keep for good, without keeping anything else alive
+    /// once it has closed.
+    fn short_cut(self: Arc<Self>) -> Option<ShortCut> {
+        None
+    }
+
     /// Has `sleeper` watch whatever signals work here. False means that there is work already.
     fn arm(&self, sleeper: &Arc<Sleeper>) -> bool;
 
@@ -30,15 +38,22 @@ pub trait Progress: Send + Sync {
     fn forget(&self, _sleeper: &Arc<Sleeper>) {}
 }
 
+/// [`Progress::progress_into`], which gives `None` where that would have to wait for another thread.
+pub type ShortCut = Box<dyn Fn(&mut Outlet<'_>) -> Option<bool> + Send + Sync>;
+
 #[derive(Default)]
 struct List {
     drivers: Vec<Arc<dyn Progress>>,
     /// For each, how many attachments it has.
     uses: Vec<usize>,
-    idle: Idle,
 }
 
 pub(super) struct Drivers {
+    /// Whether the driver behind `short_cut` is the only one, so that a poll need not lock the list.
+    is_alone: AtomicBool,
+    /// That of the first driver to offer one, with the driver's address.
+    short_cut: OnceLock<(ShortCut, usize)>,
+    idle: Idle,
     list: Lock<List>,
     pub sleeper: OnceLock<Arc<Sleeper>>,
     pub waitable: bool,
@@ -54,7 +69,15 @@ pub struct Attachment {
 impl Drivers {
     pub fn new(waitable: bool) -> Arc<Self> {
         let generation = Generation::current();
-        Arc::new(Self { list: Lock::default(), sleeper: OnceLock::new(), waitable, generation })
+        Arc::new(Self {
+            is_alone: AtomicBool::new(false),
+            short_cut: OnceLock::new(),
+            idle: Idle::default(),
+            list: Lock::default(),
+            sleeper: OnceLock::new(),
+            waitable,
+            generation,
+        })
     }
 
     pub fn attach(self: &Arc<Self>, driver: Arc<dyn Progress>) -> Result<Attachment> {
@@ -66,12 +89,24 @@ impl Drivers {
                 list.uses.push(1);
             }
         }
+        if let Some(short_cut) = driver.clone().short_cut() {
+            let _ = self.short_cut.set((short_cut, Arc::as_ptr(&driver).addr()));
+        }
+        self.note_change(&list);
         if let Some(sleeper) = self.sleeper.get().filter(|sleeper| sleeper.is_waiting())
             && !driver.arm(sleeper)
         {
             sleeper.wake();
         }
         Ok(Attachment { drivers: self.clone(), driver })
+    }
+
+    fn note_change(&self, list: &List) {
+        let is_alone = match (&list.drivers[..], self.short_cut.get()) {
+            ([only], Some(&(_, address))) => Arc::as_ptr(only).addr() == address,
+            _ => false,
+        };
+        self.is_alone.store(is_alone, Relaxed);
     }
 
     /// Polls every driver, unless another thread is doing so. `satisfied` says whether the caller has
@@ -83,28 +118,21 @@ impl Drivers {
 
     #[inline(always)]
     pub fn progress_into(&self, outlet: &mut Outlet<'_>, satisfied: impl FnOnce() -> bool) {
-        if let Some(mut list) = self.list.try_lock() {
-            let mut busy = false;
-            for driver in &list.drivers {
-                busy |= driver.progress_into(outlet);
-            }
-            if list.idle.should_yield(busy || satisfied()) {
-                drop(list);
-                self.give_way();
-            }
-        } else {
-            // The thread that is polling may have lost its CPU to this one.
-            std::thread::yield_now();
-        }
+        let short_cut = self.short_cut.get().filter(|_| self.is_alone.load(Relaxed));
+        let busy = short_cut.and_then(|(drive, _)| drive(outlet));
+        let busy = busy.unwrap_or_else(|| self.drive_each(outlet));
+        self.idle.note(busy || satisfied());
         run_due_actions();
     }
 
-    #[cold]
-    fn give_way(&self) {
-        let took = Idle::give_way();
-        if let Some(mut list) = self.list.try_lock() {
-            list.idle.learn(took);
-        }
+    #[inline(never)]
+    fn drive_each(&self, outlet: &mut Outlet<'_>) -> bool {
+        let Some(list) = self.list.try_lock() else {
+            // The thread that is polling may have lost its CPU to this one.
+            std::thread::yield_now();
+            return false;
+        };
+        list.drivers.iter().fold(false, |busy, driver| busy | driver.progress_into(outlet))
     }
 
     #[inline(always)]
@@ -179,6 +207,7 @@ impl Drop for Attachment {
             if list.uses[index] == 0 {
                 list.uses.remove(index);
                 list.drivers.remove(index);
+                self.drivers.note_change(&list);
                 self.drivers.sleeper.get().inspect(|sleeper| self.driver.forget(sleeper));
             }
         }

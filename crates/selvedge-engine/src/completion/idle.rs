@@ -1,7 +1,10 @@
 //! Giving way on a crowded host. A program that polls in vain may be keeping its peer off the CPU.
 
 use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
+use selvedge_process::Lock;
 use selvedge_process::clock::rough_nanos;
 
 /// How long polling is in vain before the CPU is offered to others: usually, and when those others
@@ -13,66 +16,82 @@ const SWITCH_NS: u64 = 2_500;
 const SLICE_NS: u64 = 1_000_000;
 
 thread_local! {
-    /// This thread's polls that found work, on any queue. One idle queue does not make an idle thread.
+    /// This thread's reviews that found work, on any queue. One idle queue does not make an idle thread.
     static FRUITFUL: Cell<u32> = const { Cell::new(0) };
 }
 
+/// Threads that poll at once may lose each other's notes, which only shifts a yield.
+#[derive(Default)]
 pub(super) struct Idle {
-    /// Vain polls until the clock is next read, and how many that starts from.
-    countdown: u32,
-    stride: u32,
+    /// Polls until the next review.
+    countdown: AtomicU32,
+    found_work: AtomicBool,
+    patience: Lock<Patience>,
+}
+
+struct Patience {
+    nanoseconds: u64,
+    /// When polls were first seen to be in vain.
     since: Option<u64>,
-    patience: u64,
     fruitful: u32,
 }
 
-impl Default for Idle {
+impl Default for Patience {
     fn default() -> Self {
-        Self { countdown: 64, stride: 64, since: None, patience: USUAL_PATIENCE_NS, fruitful: 0 }
+        Self { nanoseconds: USUAL_PATIENCE_NS, since: None, fruitful: 0 }
     }
 }
 
 impl Idle {
-    /// Notes a poll, and says whether to yield now.
+    /// Notes a poll, and may yield. Call it with no lock held.
     #[inline(always)]
-    pub fn should_yield(&mut self, found_work: bool) -> bool {
+    pub fn note(&self, found_work: bool) {
         if found_work {
-            (self.countdown, self.since) = (self.stride, None);
-            FRUITFUL.set(FRUITFUL.get().wrapping_add(1));
-            return false;
+            self.found_work.store(true, Relaxed);
         }
-        self.countdown -= 1;
-        self.countdown == 0 && self.has_lost_patience()
+        match self.countdown.load(Relaxed).checked_sub(1) {
+            Some(countdown) => self.countdown.store(countdown, Relaxed),
+            None => self.review(),
+        }
     }
 
     #[cold]
-    fn has_lost_patience(&mut self) -> bool {
-        self.countdown = self.stride;
+    fn review(&self) {
+        let Some(mut patience) = self.patience.try_lock() else { return };
+        self.countdown.store(if patience.nanoseconds < 2_000 { 3 } else { 127 }, Relaxed);
+        if self.found_work.load(Relaxed) {
+            self.found_work.store(false, Relaxed);
+            FRUITFUL.set(FRUITFUL.get().wrapping_add(1));
+        }
+        if patience.has_run_out() {
+            drop(patience);
+            let before = rough_nanos();
+            std::thread::yield_now();
+            if let Some(mut patience) = self.patience.try_lock() {
+                patience.learn(rough_nanos().wrapping_sub(before));
+            }
+        }
+    }
+}
+
+impl Patience {
+    fn has_run_out(&mut self) -> bool {
         if std::mem::replace(&mut self.fruitful, FRUITFUL.get()) != self.fruitful {
             self.since = None;
             return false;
         }
         let now = rough_nanos();
-        now.wrapping_sub(*self.since.get_or_insert(now)) >= self.patience
-    }
-
-    /// Yields, and returns how long that took.
-    #[cold]
-    pub fn give_way() -> u64 {
-        let before = rough_nanos();
-        std::thread::yield_now();
-        rough_nanos().wrapping_sub(before)
+        now.wrapping_sub(*self.since.get_or_insert(now)) >= self.nanoseconds
     }
 
     /// Threads that hand the CPU back soon are waiting as we are, so we yield to them readily.
-    #[cold]
-    pub fn learn(&mut self, took: u64) {
-        self.patience = match took {
-            ..SWITCH_NS => (2 * self.patience + 500).min(USUAL_PATIENCE_NS.max(self.patience / 2)),
-            SWITCH_NS..SLICE_NS => self.patience / 8,
-            _ => (4 * self.patience + 2_000).min(LONGEST_PATIENCE_NS),
+    fn learn(&mut self, yield_took: u64) {
+        let before = self.nanoseconds;
+        self.nanoseconds = match yield_took {
+            ..SWITCH_NS => (2 * before + 500).min(USUAL_PATIENCE_NS.max(before / 2)),
+            SWITCH_NS..SLICE_NS => before / 8,
+            _ => (4 * before + 2_000).min(LONGEST_PATIENCE_NS),
         };
-        self.stride = if self.patience < 2_000 { 4 } else { 64 };
-        (self.countdown, self.since) = (self.stride, None);
+        self.since = None;
     }
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 pub use counter::Counter;
 pub(crate) use counter::run_due_actions;
-pub use drivers::{Attachment, Progress};
+pub use drivers::{Attachment, Progress, ShortCut};
 pub use outlet::Outlet;
 pub use queue::CompletionQueue;
 use selvedge_protocol::Name;
@@ -42,8 +42,16 @@ pub struct Completion {
 impl Completion {
     /// One with nothing but these two.
     #[inline(always)]
-    pub fn new(context: usize, flags: u64) -> Self {
+    pub const fn new(context: usize, flags: u64) -> Self {
         Self { context, flags, len: 0, buf: 0, data: 0, tag: 0, source: ANY }
+    }
+
+    /// Its first `N` words, of 7.
+    #[inline(always)]
+    pub(crate) fn words<const N: usize>(self) -> [u64; N] {
+        let Self { context, flags, len, buf, data, tag, source } = self;
+        let all = [context as u64, flags, len as u64, buf as u64, data, tag, source];
+        std::array::from_fn(|index| all[index])
     }
 }
 

@@ -9,26 +9,22 @@ use crate::flags;
 /// of a [`Completion`].
 #[derive(Clone, Copy)]
 pub struct Outlet<'a> {
-    queue: Option<&'a CompletionQueue>,
-    room: Target<'a>,
-    entry_size: usize,
+    /// The queue's address.
+    queue: usize,
+    /// The part of the array that is still free.
+    pub(crate) room: Target<'a>,
+    pub(crate) entry_size: usize,
 }
 
 impl<'a> Outlet<'a> {
     /// Nobody is reading.
     pub(crate) const fn none() -> Self {
-        Self { queue: None, room: Target::EMPTY, entry_size: 0 }
+        Self { queue: 0, room: Target::EMPTY, entry_size: 0 }
     }
 
     #[inline(always)]
     pub(super) fn new(queue: &'a CompletionQueue, room: Target<'a>, entry_size: usize) -> Self {
-        if room.is_empty() { Self::none() } else { Self { queue: Some(queue), room, entry_size } }
-    }
-
-    /// The bytes of the array that are still free.
-    #[inline(always)]
-    pub(super) fn room(&self) -> usize {
-        self.room.len()
+        Self { queue: std::ptr::from_ref(queue).addr(), room, entry_size }
     }
 
     /// Whether the reader has all that it asked for.
@@ -37,20 +33,17 @@ impl<'a> Outlet<'a> {
         self.room.len() < self.entry_size
     }
 
-    /// Whether all that a receive has to do for `sinks` is [`Outlet::put`].
+    /// Whether an entry for `queue` can go in the array without overtaking another.
     #[inline(always)]
-    pub(crate) fn stands_for(&self, sinks: &Sinks) -> bool {
-        let is_next = |queue: &CompletionQueue| {
-            self.queue.is_some_and(|ours| std::ptr::eq(ours, queue)) && queue.is_empty()
-        };
-        sinks.messages.is_none() && sinks.queue.as_deref().is_some_and(is_next)
+    pub(crate) fn is_next_for(&self, queue: &CompletionQueue) -> bool {
+        self.queue == std::ptr::from_ref(queue).addr() && queue.is_empty()
     }
 
     /// [`Sinks::succeed`], by way of the array if that keeps the order. It must not be full.
     #[inline(always)]
     pub(crate) fn succeed(&mut self, sinks: &Sinks, completion: Completion, asked: u64) {
         if let Some(queue) = sinks.queue.as_deref().filter(|_| asked & flags::COMPLETION != 0) {
-            if self.queue.is_some_and(|ours| std::ptr::eq(ours, queue)) && queue.is_empty() {
+            if self.is_next_for(queue) {
                 self.put(completion);
             } else {
                 queue.push(completion);
@@ -63,14 +56,12 @@ impl<'a> Outlet<'a> {
 
     #[inline(always)]
     pub(crate) fn put(&mut self, completion: Completion) {
-        let Completion { context, flags, len, buf, data, tag, source } = completion;
-        let (context, len, buf) = (context as u64, len as u64, buf as u64);
         match self.entry_size {
-            48 => self.room.put_words([context, flags, len, buf, data, tag]),
-            ..24 => self.room.put_words([context]),
-            24..40 => self.room.put_words([context, flags, len]),
-            40..48 => self.room.put_words([context, flags, len, buf, data]),
-            _ => self.room.put_words([context, flags, len, buf, data, tag, source]),
+            48 => self.room.put_words(completion.words::<6>()),
+            ..24 => self.room.put_words(completion.words::<1>()),
+            24..40 => self.room.put_words(completion.words::<3>()),
+            40..48 => self.room.put_words(completion.words::<5>()),
+            _ => self.room.put_words(completion.words::<7>()),
         }
         self.room = self.room.skip(self.entry_size);
     }

@@ -1,4 +1,4 @@
-//! Completion queues. They grow as needed, so they never overflow.
+//! Completion queues. They grow as needed, for as long as the process can get memory.
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
@@ -16,6 +16,8 @@ use crate::{Error, Result};
 
 /// Stands in the queue for the next failure. No real completion has every flag.
 const FAILED: u64 = u64::MAX;
+/// Stands in the queue for completions that there was no memory for. One place is kept free for it.
+const OVERRUN: Completion = Completion::new(usize::MAX, FAILED);
 /// A queue that empties keeps room for this many.
 const KEPT: usize = 1 << 16;
 
@@ -57,6 +59,27 @@ impl Entries {
         self.unread().len()
     }
 
+    /// Makes room for one more, in ever smaller steps, or notes that it is lost.
+    #[cold]
+    fn grow(&mut self) -> bool {
+        let completions = &mut self.completions;
+        if completions.try_reserve(2).is_err() && completions.try_reserve_exact(64).is_err() {
+            completions.drain(..std::mem::take(&mut self.head));
+        }
+        let has_room = completions.len() + 1 < completions.capacity();
+        if !has_room {
+            self.note_overrun();
+        }
+        has_room
+    }
+
+    fn note_overrun(&mut self) {
+        let completions = &self.completions;
+        if self.unread().last() != Some(&OVERRUN) && completions.len() < completions.capacity() {
+            self.completions.push(OVERRUN);
+        }
+    }
+
     #[cold]
     fn compact(&mut self) {
         self.completions.drain(..std::mem::take(&mut self.head));
@@ -72,7 +95,10 @@ impl CompletionQueue {
             skipped: AtomicU32::new(0),
             signalled: AtomicBool::new(false),
             drivers: Drivers::new(waitable),
-            entries: Lock::default(),
+            entries: Lock::new(Entries {
+                completions: Vec::with_capacity(64),
+                ..Entries::default()
+            }),
         })
     }
 
@@ -89,7 +115,9 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn push(&self, completion: Completion) {
         if let Ok(mut entries) = self.entries.lock() {
-            entries.completions.push(completion);
+            if entries.completions.len() + 1 < entries.completions.capacity() || entries.grow() {
+                entries.completions.push(completion);
+            }
             self.len.store(entries.completions.len() - entries.head, Relaxed);
             self.drivers.wake();
         }
@@ -98,8 +126,12 @@ impl CompletionQueue {
     /// Adds a failure.
     pub fn push_failure(&self, failure: Failure) {
         if let Ok(mut entries) = self.entries.lock() {
-            entries.failures.push_back(failure);
-            entries.completions.push(Completion::new(0, FAILED));
+            if entries.failures.try_reserve(1).is_err() {
+                entries.note_overrun();
+            } else if entries.grow() {
+                entries.failures.push_back(failure);
+                entries.completions.push(Completion::new(0, FAILED));
+            }
             self.len.store(entries.completions.len() - entries.head, Relaxed);
             self.drivers.wake();
         }
@@ -147,14 +179,43 @@ impl CompletionQueue {
     /// [`CompletionQueue::read`], into an array of entries as [`Outlet`] describes them.
     #[inline(always)]
     pub fn read_into(&self, room: Target<'_>, entry_size: usize) -> Result<usize> {
-        let (mut outlet, most) = (Outlet::new(self, room, entry_size), room.len() / entry_size);
-        if !self.can_skip_progress(most) {
-            self.drivers.progress_into(&mut outlet, || !self.is_empty());
-            if outlet.room() < room.len() {
-                return Ok((room.len() - outlet.room()) / entry_size);
-            }
+        if !self.is_empty() || room.len() < entry_size {
+            return self.read_queued(room, entry_size);
         }
-        self.take(most, |_, completion| outlet.put(*completion))
+        let mut outlet = Outlet::new(self, room, entry_size);
+        self.drivers.progress_into(&mut outlet, || !self.is_empty());
+        match room.len() - outlet.room.len() {
+            0 if self.is_empty() => self.drivers.check_process().and(Err(Error::Again)),
+            0 => self.take_into(&mut outlet),
+            filled => Ok(filled / entry_size),
+        }
+    }
+
+    /// What is queued goes first, so that progress can put what it finds straight behind.
+    #[inline(always)]
+    fn read_queued(&self, room: Target<'_>, entry_size: usize) -> Result<usize> {
+        let mut outlet = Outlet::new(self, room, entry_size);
+        let skips = self.can_skip_progress(room.len() / entry_size);
+        let taken = self.take_into(&mut outlet);
+        if !skips {
+            let mut nobody = Outlet::none();
+            let outlet = if outlet.is_full() { &mut nobody } else { &mut outlet };
+            self.drivers.progress_into(outlet, || true);
+        }
+        match room.len() - outlet.room.len() {
+            0 if taken == Err(Error::Again) => self.take_into(&mut outlet),
+            0 => taken,
+            filled => Ok(filled / entry_size),
+        }
+    }
+
+    #[inline(never)]
+    fn take_into(&self, outlet: &mut Outlet<'_>) -> Result<usize> {
+        let most = (outlet.room.len() as u32 / outlet.entry_size as u32) as usize;
+        let mut copy = *outlet;
+        let taken = self.take(most, |_, completion| copy.put(*completion));
+        *outlet = copy;
+        taken
     }
 
     /// [`CompletionQueue::read`], for one success.
@@ -203,8 +264,13 @@ impl CompletionQueue {
     /// Takes the failure that comes next, if one does.
     pub fn read_failure(&self) -> Result<Failure> {
         let entries = &mut *self.entries.lock()?;
-        entries.unread().first().filter(|next| next.flags == FAILED).ok_or(Error::Again)?;
+        let next = entries.unread().first().filter(|next| next.flags == FAILED);
+        let is_overrun = *next.ok_or(Error::Again)? == OVERRUN;
         self.len.store(entries.pass(1), Relaxed);
+        if is_overrun {
+            let error = Error::System(selvedge_ffi::FI_EOVERRUN);
+            return Ok(Failure::new(Completion::new(0, 0), error));
+        }
         entries.failures.pop_front().ok_or(Error::Again)
     }
 

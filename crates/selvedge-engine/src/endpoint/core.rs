@@ -13,7 +13,7 @@ use crate::completion::run_due_actions;
 use crate::receive::{Holder, Matched};
 use crate::region::Revoke;
 use crate::worker::Worker;
-use crate::{Error, Outlet, Progress, Result, Sleeper};
+use crate::{Error, Outlet, Progress, Result, ShortCut, Sleeper};
 
 pub(super) struct Core<T> {
     /// The service thread has news for whoever holds the lock.
@@ -47,8 +47,20 @@ impl<T: Transport> Core<T> {
         let Some(worker) = &mut *guard else { return false };
         let done = work(worker);
         drop(guard);
-        run_due_actions();
+        if done {
+            run_due_actions();
+        }
         done
+    }
+
+    #[inline(always)]
+    fn drive(&self, worker: &mut Option<Worker<T>>, outlet: &mut Outlet<'_>) -> bool {
+        let Some(worker) = worker else { return false };
+        if self.stirred.load(Relaxed) {
+            self.stirred.store(false, Relaxed);
+            worker.transport.stir();
+        }
+        worker.progress(outlet)
     }
 
     pub fn close(&self) {
@@ -60,19 +72,19 @@ impl<T: Transport> Core<T> {
     }
 }
 
-impl<T: Transport + Send> Progress for Core<T> {
+impl<T: Transport + Send + 'static> Progress for Core<T> {
     fn progress(&self) -> bool {
         self.progress_into(&mut Outlet::none())
     }
 
     fn progress_into(&self, outlet: &mut Outlet<'_>) -> bool {
-        let Ok(mut worker) = self.worker.lock() else { return false };
-        let Some(worker) = worker.as_mut() else { return false };
-        if self.stirred.load(Relaxed) {
-            self.stirred.store(false, Relaxed);
-            worker.transport.stir();
-        }
-        worker.progress(outlet)
+        self.worker.lock().is_ok_and(|mut worker| self.drive(&mut worker, outlet))
+    }
+
+    fn short_cut(self: Arc<Self>) -> Option<ShortCut> {
+        Some(Box::new(move |outlet| {
+            Some(self.drive(&mut *self.worker.enter_if_favoured()?, outlet))
+        }))
     }
 
     fn arm(&self, sleeper: &Arc<Sleeper>) -> bool {

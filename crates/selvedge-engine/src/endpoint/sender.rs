@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use selvedge_memory::Source;
+use selvedge_protocol::credit::FREE_BYTES;
 use selvedge_transport::{Network, Transport};
 
 use super::core::Core;
@@ -19,6 +20,8 @@ use crate::{
 pub struct Sender<T: Transport + std::marker::Send + 'static = Network> {
     core: Arc<Core<T>>,
     key: u32,
+    /// A copy of the worker's, which saves the short cut a search.
+    sinks: Sinks,
     attachments: Vec<Attachment>,
 }
 
@@ -26,8 +29,8 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
     /// Drop it after its endpoint, if that is closing too: see [`Sender::drop`].
     pub fn new(endpoint: &Endpoint<T>, sinks: Sinks) -> Result<Self> {
         let attachments = sinks.attach(&endpoint.driver())?;
-        let key = endpoint.core.with(|worker| worker.senders.insert(sinks))? as u32;
-        Ok(Self { core: endpoint.core.clone(), key, attachments })
+        let key = endpoint.core.with(|worker| worker.senders.insert(sinks.clone()))? as u32;
+        Ok(Self { core: endpoint.core.clone(), key, sinks, attachments })
     }
 
     /// Sends and completes a short message if that can be done at once, and otherwise returns false. The
@@ -40,10 +43,11 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
         context: usize,
         flags: u64,
     ) -> bool {
-        self.core.briefly(
-            #[inline(always)]
-            |worker| worker.send_short(self.key, bytes, label, context, flags),
-        )
+        bytes.len() <= FREE_BYTES
+            && self.core.briefly(
+                #[inline(always)]
+                |worker| worker.send_short(&self.sinks, bytes, label, context, flags),
+            )
     }
 
     /// Starts a one-word request if that can be done at once, and otherwise returns false.

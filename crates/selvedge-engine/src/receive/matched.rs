@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use selvedge_memory::Buffer;
-use selvedge_protocol::frame::flag;
+use selvedge_protocol::Fingerprint;
+use selvedge_protocol::frame::{Header, flag};
 use selvedge_protocol::matching::Label;
 
 use crate::{ANY, Address, Completion, Sinks, flags};
 
 #[inline(always)]
-pub(super) fn kind_of(tagged: bool) -> u64 {
+pub(super) const fn kind_of(tagged: bool) -> u64 {
     flags::RECV | if tagged { flags::TAGGED } else { flags::MSG }
 }
 
@@ -25,16 +26,26 @@ pub(crate) struct Envelope {
 
 impl Envelope {
     #[inline(always)]
+    pub fn of(header: &Header, source: Fingerprint, len: usize) -> Self {
+        let label = Label { source, tag: header.tag };
+        Self { label, len, data: header.data, flags: header.flags }
+    }
+
+    #[inline(always)]
     pub fn is_tagged(&self) -> bool {
         self.flags & flag::TAGGED != 0
     }
 
     #[inline(always)]
     pub fn completion(&self, context: usize, source: Option<Address>) -> Completion {
-        let has_data = if self.flags & flag::DATA != 0 { flags::REMOTE_CQ_DATA } else { 0 };
+        const KINDS: [u64; 4] = {
+            assert!(flag::TAGGED == 1 && flag::DATA == 2);
+            let [plain, tagged] = [kind_of(false), kind_of(true)];
+            [plain, tagged, plain | flags::REMOTE_CQ_DATA, tagged | flags::REMOTE_CQ_DATA]
+        };
         Completion {
             context,
-            flags: kind_of(self.is_tagged()) | has_data,
+            flags: KINDS[usize::from(self.flags & 3)],
             len: self.len,
             buf: 0,
             data: self.data,

@@ -12,10 +12,12 @@ pub(crate) use matched::{Envelope, Matched};
 use selvedge_memory::Run;
 use selvedge_process::Lock;
 use selvedge_protocol::matching::{Label, Pattern};
-pub(crate) use state::{Body, Entry, Member, Message, State, Waiting};
+pub(crate) use state::{Body, Entry, Member, Message, Sort, State, Waiting};
 
 use crate::completion::run_due_actions;
 use crate::{ANY, Address, Completion, Error, Failure, Receive, Result, Sinks, flags};
+
+const SPECIAL: u64 = flags::MULTI_RECV | flags::PEEK | flags::CLAIM | flags::DISCARD;
 
 /// An endpoint that holds messages for a receiver.
 pub(crate) trait Holder: Send + Sync {
@@ -57,29 +59,44 @@ impl Receiver {
         context: usize,
         flags: u64,
     ) -> bool {
-        const SPECIAL: u64 = flags::MULTI_RECV | flags::PEEK | flags::CLAIM | flags::DISCARD;
         let Some(mut state) = self.state.enter_if_favoured() else { return false };
-        let source = if from == ANY { None } else { state.known_source(from) };
-        if flags & SPECIAL != 0 || state.is_shut || source.is_none() != (from == ANY) {
+        if flags & SPECIAL != 0 || state.is_shut {
             return false;
         }
+        let source = match from {
+            ANY => None,
+            _ => match state.known_source(from) {
+                None => return false,
+                known => known,
+            },
+        };
         let tagged = flags & flags::TAGGED != 0;
-        let queues = state.queues(tagged);
-        if !queues.unexpected.is_empty() || !queues.posted.has_room() {
-            return false;
-        }
         let (tag, ignore) = if tagged { (tag, ignore) } else { (0, 0) };
-        let entry = Entry::Plain { run, context, completes: flags & flags::COMPLETION != 0 };
-        queues.posted.push(Pattern { source, tag, ignore }, entry);
-        true
+        let (queues, entry) = (state.queues(tagged), Entry::plain(run, context, flags));
+        queues.unexpected.is_empty() && queues.posted.push(Pattern { source, tag, ignore }, entry)
+    }
+
+    /// Posts a plain receive, or gives it a whole message that has already come. It returns false if it
+    /// takes more than that.
+    #[inline(always)]
+    fn post_plain(&self, run: Run, receive: &Receive) -> Result<bool> {
+        let mut state = self.state.lock()?;
+        let (pattern, tagged) = (state.pattern(receive)?, receive.flags & flags::TAGGED != 0);
+        let plain = Entry::plain(run, receive.context, receive.flags);
+        let Some(slot) = state.queues(tagged).unexpected.find(&pattern) else {
+            return Ok(!state.is_shut && state.queues(tagged).posted.push(pattern, plain));
+        };
+        let is_done = state.collect(tagged, slot, plain);
+        drop(state);
+        run_due_actions();
+        Ok(is_done)
     }
 
     /// Posts a receive, or with `PEEK` or `CLAIM` looks for a message that has already come.
-    #[inline(always)]
+    #[inline(never)]
     pub fn post(&self, receive: &Receive) -> Result {
-        let &Receive { ref buffer, from, tag, ignore, context, flags } = receive;
-        if Run::of(buffer)
-            .is_some_and(|run| self.try_post(run, (from, tag, ignore), context, flags))
+        if let Some(run) = Run::of(&receive.buffer).filter(|_| receive.flags & SPECIAL == 0)
+            && self.post_plain(run, receive)?
         {
             return Ok(());
         }
@@ -126,8 +143,7 @@ impl Receiver {
         if state.is_shut && waiting.share.is_none() {
             return Err(Error::NotConnected);
         }
-        state.add_posted(tagged, pattern, waiting);
-        Ok(())
+        state.add_posted(tagged, pattern, waiting)
     }
 
     fn hand_over(&self, holder: Option<Arc<dyn Holder>>, token: u32, matched: Option<Matched>) {

@@ -4,7 +4,8 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use selvedge_memory::{Buffer, Run};
-use selvedge_protocol::credit::{BYTE_BUDGET, FREE_BYTES, MESSAGE_CEILING};
+use selvedge_protocol::credit::{Account, BYTE_BUDGET, FREE_BYTES, MESSAGE_CEILING};
+use selvedge_protocol::frame::flag;
 use selvedge_protocol::matching::{Label, Pattern, Posted, Slot, Unexpected};
 use selvedge_protocol::{Fingerprint, Name};
 use slab::Slab;
@@ -17,13 +18,43 @@ use crate::{
     ANY, Address, AddressVector, Completion, Error, Failure, Receive, Result, Sinks, flags,
 };
 
-/// A posted receive, as the matcher holds it.
+/// A posted receive, as the matcher holds it. It is all whole words, so that it can stay in registers.
 #[derive(Clone, Copy)]
-pub(crate) enum Entry {
-    /// One run of memory for one message.
-    Plain { run: Run, context: usize, completes: bool },
-    /// Its key among the receiver's other receives.
-    Other(u32),
+pub(crate) struct Entry {
+    pub run: Run,
+    pub context: usize,
+    pub sort: Sort,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
+pub(crate) enum Sort {
+    /// One message goes into the run, and is reported to the queue.
+    Reported,
+    /// The same, and it is only counted.
+    Counted,
+    /// The context is its key among the receiver's other receives.
+    Other,
+}
+
+impl Entry {
+    #[inline(always)]
+    pub fn plain(run: Run, context: usize, asked: u64) -> Self {
+        let sort = if asked & flags::COMPLETION != 0 { Sort::Reported } else { Sort::Counted };
+        Self { run, context, sort }
+    }
+
+    /// Whether a message of `len` bytes has only to be copied into the run.
+    #[inline(always)]
+    pub fn takes(&self, len: usize) -> bool {
+        self.sort != Sort::Other && self.run.target().len() >= len
+    }
+
+    /// The flags that a plain one was posted with, as far as they still matter.
+    #[inline(always)]
+    pub fn asked(&self) -> u64 {
+        u64::from(self.sort == Sort::Reported) * flags::COMPLETION
+    }
 }
 
 /// Any receive.
@@ -63,6 +94,12 @@ pub(crate) enum Body {
 }
 
 impl Message {
+    #[inline(always)]
+    pub fn new(envelope: &Envelope, member: u32, body: Body) -> Self {
+        Self { data: envelope.data, member, flags: envelope.flags, body }
+    }
+
+    #[inline(always)]
     pub fn envelope(&self, label: Label) -> Envelope {
         let len = match &self.body {
             Body::Whole(bytes) => bytes.len(),
@@ -71,6 +108,7 @@ impl Message {
         Envelope { label, len, data: self.data, flags: self.flags }
     }
 
+    #[inline(always)]
     fn cost(&self) -> usize {
         match &self.body {
             Body::Whole(bytes) if bytes.len() > FREE_BYTES => bytes.len(),
@@ -190,12 +228,14 @@ impl State {
         carve(&mut self.shares, waiting, envelope)
     }
 
-    /// Matches a message with the receive in `slot`, which is taken out if that uses it up.
-    pub fn take_posted(&mut self, slot: Slot, envelope: Envelope) -> Option<Matched> {
+    /// Matches a message with the oldest receive that accepts it, which is taken out if that uses it up.
+    pub fn take_posted(&mut self, envelope: Envelope) -> Option<Matched> {
         let tagged = envelope.is_tagged();
-        if let Entry::Other(key) = *self.queues(tagged).posted.get(slot)? {
-            let (matched, has_room) =
-                carve(&mut self.shares, &mut self.others[key as usize], envelope);
+        let slot = self.queues(tagged).posted.find(envelope.label)?;
+        if let Entry { context: key, sort: Sort::Other, .. } =
+            *self.queues(tagged).posted.get(slot)?
+        {
+            let (matched, has_room) = carve(&mut self.shares, &mut self.others[key], envelope);
             if !has_room {
                 self.withdraw(tagged, slot);
             }
@@ -205,15 +245,16 @@ impl State {
         Some(Matched { buffer, envelope, context, flags, share: None, sinks: None })
     }
 
-    /// Adds a receive behind the others. The matcher must have room for it.
-    pub fn add_posted(&mut self, tagged: bool, pattern: Pattern, waiting: Waiting) {
+    /// Adds a receive behind the others.
+    pub fn add_posted(&mut self, tagged: bool, pattern: Pattern, waiting: Waiting) -> Result {
+        self.make_room_to_post(tagged)?;
         let entry = match (Run::of(&waiting.buffer), &waiting) {
             (Some(run), &Waiting { context, flags, share: None, sinks: None, .. }) => {
-                Entry::Plain { run, context, completes: flags & flags::COMPLETION != 0 }
+                Entry::plain(run, context, flags)
             }
-            _ => Entry::Other(self.others.insert(waiting) as u32),
+            _ => Entry { run: Run::EMPTY, context: self.others.insert(waiting), sort: Sort::Other },
         };
-        self.queues(tagged).posted.push(pattern, entry);
+        self.queues(tagged).posted.push(pattern, entry).then_some(()).ok_or(NO_MEMORY)
     }
 
     /// Gets the memory for one more receive.
@@ -225,19 +266,64 @@ impl State {
 
     #[inline]
     fn withdraw(&mut self, tagged: bool, slot: Slot) -> Option<Waiting> {
-        Some(match self.queues(tagged).posted.remove(slot)? {
-            Entry::Plain { run, context, completes } => {
-                let flags = u64::from(completes) * flags::COMPLETION;
-                Waiting { buffer: run.into(), context, flags, share: None, sinks: None }
-            }
-            Entry::Other(key) => self.others.remove(key as usize),
+        let entry @ Entry { run, context, sort } = self.queues(tagged).posted.remove(slot)?;
+        Some(match sort {
+            Sort::Other => self.others.remove(context),
+            _ => Waiting {
+                buffer: run.into(),
+                context,
+                flags: entry.asked(),
+                share: None,
+                sinks: None,
+            },
         })
     }
 
+    /// Gets the memory for one more unexpected message, apart from its bytes.
+    #[inline(always)]
+    pub fn make_room_to_hold(&mut self, envelope: &Envelope) -> bool {
+        self.queues(envelope.is_tagged()).unexpected.make_room()
+    }
+
+    /// Keeps a message that has just come, and past the ceiling keeps its credit too.
+    #[inline(always)]
+    pub fn hold(&mut self, label: Label, message: Message, account: &mut Account) {
+        self.add_unexpected(label, message);
+        if self.is_over_ceiling() {
+            account.withhold();
+        }
+    }
+
+    #[inline(always)]
     pub fn add_unexpected(&mut self, label: Label, message: Message) {
         self.unexpected_bytes += message.cost();
-        let tagged = message.envelope(label).is_tagged();
-        self.queues(tagged).unexpected.push(label, message);
+        self.queues(message.flags & flag::TAGGED != 0).unexpected.push(label, message);
+    }
+
+    /// Completes a plain receive with the unexpected message in `slot`, if that is whole and fits.
+    #[inline(always)]
+    pub fn collect(&mut self, tagged: bool, slot: Slot, receive: Entry) -> bool {
+        let unexpected = &self.queues[usize::from(tagged)].unexpected;
+        let Some((label, message @ Message { body: Body::Whole(bytes), .. })) =
+            unexpected.get(slot)
+        else {
+            return false;
+        };
+        let has_room = receive.takes(bytes.len());
+        let Some(member) = self.member(message.member).filter(|_| has_room) else { return false };
+        receive.run.target().copy_from(bytes[..].into());
+        let completion =
+            message.envelope(*label).completion(receive.context, member.source_of(label.source));
+        member
+            .sinks
+            .succeed(Completion { buf: receive.run.address(), ..completion }, receive.asked());
+        self.unexpected_bytes -= message.cost();
+        if let Some((_, Message { body: Body::Whole(bytes), .. })) =
+            self.queues(tagged).unexpected.remove(slot)
+        {
+            self.spares.give(bytes);
+        }
+        true
     }
 
     #[inline]
@@ -354,9 +440,9 @@ impl State {
     /// Cancels the oldest receive that has `context`, or with none the oldest of all.
     pub fn cancel(&mut self, context: Option<usize>) -> bool {
         let found = [true, false].into_iter().find_map(|tagged| {
-            let context_of = |entry: &Entry| match *entry {
-                Entry::Plain { context, .. } => context,
-                Entry::Other(key) => self.others[key as usize].context,
+            let context_of = |entry: &Entry| match entry.sort {
+                Sort::Other => self.others[entry.context].context,
+                _ => entry.context,
             };
             let mut posted = self.queues[usize::from(tagged)].posted.iter();
             let (slot, _) =

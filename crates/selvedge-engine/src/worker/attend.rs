@@ -72,11 +72,11 @@ impl<T: Transport> Worker<T> {
     #[inline(always)]
     pub fn progress(&mut self, outlet: &mut Outlet<'_>) -> bool {
         self.attention.polled = true;
-        let moved = match self.transport.glance() {
+        let glance = if self.is_behind() { Glance::Unsure } else { self.transport.glance() };
+        let moved = match glance {
             Glance::Unsure => self.advance(outlet),
-            _ if self.is_behind() => self.advance(outlet),
             Glance::Quiet => return false,
-            Glance::Ready(link) => self.advance_link(link, outlet),
+            Glance::Ready(link, next) => self.advance_link(link, next, outlet),
         };
         if self.attention.armed {
             self.keep_promises();

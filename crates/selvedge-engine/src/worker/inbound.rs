@@ -12,6 +12,9 @@ use crate::{Error, MAX_ATOMIC_BYTES, Outlet, Result, flags};
 /// Room for the longest prefix, and for bytes that are being thrown away.
 pub(super) const SCRATCH: usize = 16 << 10;
 
+/// So that a fast writer cannot keep the reader from everything else.
+const SKIMS_A_TURN: u32 = 64;
+
 /// Where a link is in its stream of frames.
 pub(super) enum Cursor {
     Between,
@@ -83,15 +86,19 @@ impl<T: Transport> Worker<T> {
     pub(super) fn drain(&mut self, id: LinkId, outlet: &mut Outlet<'_>) -> Result<(), Fault> {
         let Some(link) = self.links.get(id as usize).filter(|link| link.up) else { return Ok(()) };
         let mut between = matches!(link.cursor, Cursor::Between) || self.resume(id)?;
-        // Short cuts are tried for as long as they work.
-        let (mut nobody, mut skims) = (Outlet::none(), true);
+        let (mut nobody, mut skims) = (Outlet::none(), SKIMS_A_TURN);
         while between {
-            if skims {
-                skims = !outlet.is_full() && self.skim(id, outlet);
-                if skims && outlet.is_full() && self.transport.keeps_input(id) {
-                    break;
+            if skims > 0
+                && let Some(next) = self.transport.upcoming(id)
+            {
+                let was_full = outlet.is_full();
+                if self.skim(id, next, if was_full { &mut nobody } else { &mut *outlet }) {
+                    if outlet.is_full() && self.transport.keeps_input(id) {
+                        break;
+                    }
+                    skims -= 1;
+                    continue;
                 }
-                skims |= outlet.is_full() && self.skim(id, &mut nobody);
             }
             let Some(header) = self.transport.header(id) else { break };
             between = if header.kind == kind::MESSAGE {
@@ -102,13 +109,6 @@ impl<T: Transport> Worker<T> {
         }
         self.settle_account(id);
         Ok(())
-    }
-
-    #[inline(never)]
-    pub(super) fn skim(&mut self, link: LinkId, outlet: &mut Outlet<'_>) -> bool {
-        self.skim_short(link, outlet)
-            || self.skim_words(link, outlet)
-            || self.skim_messages(link, outlet)
     }
 
     #[inline(always)]
@@ -209,7 +209,7 @@ impl<T: Transport> Worker<T> {
             self.links[link as usize].cursor = Cursor::Prefix { header, bytes, have };
             return Ok(false);
         }
-        if header.kind == kind::ANNOUNCE && !self.has_memory_for(&header) {
+        if header.kind == kind::ANNOUNCE && !self.has_memory_for(link, &header) {
             return self.go_hungry(link, Cursor::Prefix { header, bytes, have });
         }
         let done = match header.kind {

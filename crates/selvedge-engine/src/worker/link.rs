@@ -9,8 +9,9 @@ use selvedge_transport::{Event, Fault, LinkId, Traits, Transport};
 use super::Worker;
 use super::inbound::Cursor;
 use super::outbound::Parcel;
+use super::request::LEVELS;
 use super::statistics::Counts;
-use crate::{Address, AddressVector, Error, Result};
+use crate::{Address, AddressVector, Error, Result, flags};
 
 /// Hears that a connected endpoint's link is up, and later why it went down. It is called with the
 /// endpoint locked.
@@ -58,6 +59,30 @@ pub(super) struct Link {
 }
 
 impl Link {
+    #[inline(always)]
+    pub fn is_between_frames(&self) -> bool {
+        self.up && matches!(self.cursor, Cursor::Between)
+    }
+
+    /// Whether a message with these flags may go straight out, and is complete once it has.
+    #[inline(always)]
+    pub fn completes_at_once(&self, asked: u64) -> bool {
+        let is_plain = match asked & (LEVELS | flags::FENCE) {
+            0 => true,
+            flags::TRANSMIT_COMPLETE => self.traits.delivers_at_once,
+            _ => false,
+        };
+        is_plain && self.clear && self.allowance.messages > 0
+    }
+
+    /// Accounts for a message that has been accepted.
+    #[inline(always)]
+    pub fn note_message(&mut self, len: usize) {
+        self.allowance.messages -= 1;
+        self.counts.sent += 1;
+        self.counts.bytes += len as u64;
+    }
+
     #[inline]
     pub fn known_as(&mut self, vector: &AddressVector) -> Option<Address> {
         let version = vector.version();

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use selvedge_memory::Target;
 use selvedge_protocol::frame::{Header, Status, flag, word};
-use selvedge_protocol::matching::Label;
 use selvedge_transport::{Fault, LinkId, Transport};
 
 use super::arrival::{Arrival, Goal, Stage};
@@ -35,16 +34,15 @@ impl<T: Transport> Worker<T> {
         self.place_message(id, *header)
     }
 
-    /// Whether one more message could be kept, apart from its bytes.
-    pub(super) fn has_memory_for(&mut self, header: &Header) -> bool {
-        if !self.cushion.hold() {
-            return false;
-        }
-        let state =
-            self.context(header.context).and_then(|context| context.receiver.state.lock().ok());
+    /// Whether an announced message could be given to a receive, or else be kept.
+    pub(super) fn has_memory_for(&mut self, link: LinkId, header: &Header) -> bool {
+        let envelope = Envelope::of(header, self.links[link as usize].source, 0);
+        let context = self.contexts.get(usize::from(header.context)).and_then(Option::as_ref);
+        let state = context.and_then(|context| context.receiver.state.lock().ok());
         can_grow(&self.arrivals)
             && state.is_none_or(|mut state| {
-                state.queues(header.has(flag::TAGGED)).unexpected.make_room()
+                state.queues(envelope.is_tagged()).posted.find(envelope.label).is_some()
+                    || self.cushion.hold() && state.make_room_to_hold(&envelope)
             })
     }
 
@@ -86,15 +84,13 @@ impl<T: Transport> Worker<T> {
 
     pub(super) fn place_message(&mut self, link: LinkId, header: Header) -> Result<bool, Fault> {
         let (len, mut got) = (header.len as usize, 0);
-        let label = Label { source: self.links[link as usize].source, tag: header.tag };
-        let envelope = Envelope { label, len, data: header.data, flags: header.flags };
+        let envelope = Envelope::of(&header, self.links[link as usize].source, len);
         let is_simple = !self.options.report_strangers;
         let goal = if self.has_room_for(header.context)
             && let Some(context) = &self.contexts[usize::from(header.context)]
             && let Ok(mut state) = context.receiver.state.lock()
         {
-            let slot = state.queues(envelope.is_tagged()).posted.find(label);
-            if let Some(matched) = slot.and_then(|slot| state.take_posted(slot, envelope)) {
+            if let Some(matched) = state.take_posted(envelope) {
                 let target = matched.buffer.first_target(len).filter(|_| is_simple);
                 got = target.map_or(0, |target| self.transport.read(link, target));
                 if target.is_some() && got == len {
@@ -105,7 +101,7 @@ impl<T: Transport> Worker<T> {
                 }
             } else if self.cushion.hold()
                 && can_grow(&self.arrivals)
-                && state.queues(envelope.is_tagged()).unexpected.make_room()
+                && state.make_room_to_hold(&envelope)
             {
                 state.spares.take(len).map(|mut bytes| {
                     got = self.transport.read(link, Target::from(&mut bytes[..]));
@@ -115,11 +111,8 @@ impl<T: Transport> Worker<T> {
                         let token = self.arrivals.vacant_key() as u32;
                         (Body::Held { token, len, cost: len }, Some(Goal::Hold(bytes)))
                     };
-                    let (data, flags) = (header.data, header.flags);
-                    state.add_unexpected(label, Message { data, member: context.key, flags, body });
-                    if state.is_over_ceiling() {
-                        self.links[link as usize].account.withhold();
-                    }
+                    let message = Message::new(&envelope, context.key, body);
+                    state.hold(envelope.label, message, &mut self.links[link as usize].account);
                     goal
                 })
             } else {
@@ -152,25 +145,17 @@ impl<T: Transport> Worker<T> {
             link.account.note_cramped();
         }
         link.counts.received += 1;
-        let label = Label { source: link.source, tag: header.tag };
-        let envelope = Envelope { label, len, data: header.data, flags: header.flags };
+        let envelope = Envelope::of(header, link.source, len);
         let goal = if self.has_room_for(header.context)
             && let Some(context) = &self.contexts[usize::from(header.context)]
             && let Ok(mut state) = context.receiver.state.lock()
         {
-            let slot = state.queues(envelope.is_tagged()).posted.find(label);
-            slot.and_then(|slot| state.take_posted(slot, envelope))
-                .map(Goal::Receive)
-                .unwrap_or_else(|| {
-                    let body =
-                        Body::Held { token: self.arrivals.vacant_key() as u32, len, cost: 0 };
-                    let (data, flags) = (header.data, header.flags);
-                    state.add_unexpected(label, Message { data, member: context.key, flags, body });
-                    if state.is_over_ceiling() {
-                        self.links[id as usize].account.withhold();
-                    }
-                    Goal::Hold(Default::default())
-                })
+            state.take_posted(envelope).map(Goal::Receive).unwrap_or_else(|| {
+                let body = Body::Held { token: self.arrivals.vacant_key() as u32, len, cost: 0 };
+                let message = Message::new(&envelope, context.key, body);
+                state.hold(envelope.label, message, &mut self.links[id as usize].account);
+                Goal::Hold(Default::default())
+            })
         } else {
             Goal::Discard(Status::Failed, Then::Nothing)
         };
@@ -245,9 +230,7 @@ impl<T: Transport> Worker<T> {
         let key = self.join(index, receiver, sinks, false)?;
         for (label, message) in early {
             let (message, mut state) = (Message { member: key, ..message }, receiver.state.lock()?);
-            let envelope = message.envelope(label);
-            let slot = state.queues(envelope.is_tagged()).posted.find(label);
-            match (slot.and_then(|slot| state.take_posted(slot, envelope)), message.body) {
+            match (state.take_posted(message.envelope(label)), message.body) {
                 (None, body) => state.add_unexpected(label, Message { body, ..message }),
                 (matched, Body::Whole(bytes)) => state.fill(key, matched, bytes),
                 (matched, Body::Held { token, .. }) => {
@@ -276,6 +259,7 @@ impl<T: Transport> Worker<T> {
         }
         let receiver = receiver.clone();
         self.contexts[usize::from(index)] = Some(Context { receiver, key, member, provisional });
+        self.find_reader();
         Ok(key)
     }
 
@@ -287,6 +271,7 @@ impl<T: Transport> Worker<T> {
             state.members[context.key as usize] = context.member.clone();
             state.addresses = state.addresses.take().or_else(|| self.addresses.clone());
         }
+        self.find_reader();
         Ok(())
     }
 
@@ -304,5 +289,6 @@ impl<T: Transport> Worker<T> {
             self.divert(token, Status::Failed);
         }
         self.contexts[usize::from(index)] = None;
+        self.find_reader();
     }
 }

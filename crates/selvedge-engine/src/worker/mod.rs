@@ -101,6 +101,7 @@ pub(crate) struct Worker<T> {
     connection: link::Connection,
     pub senders: Slab<Sinks>,
     contexts: Vec<Option<Context>>,
+    reader: Option<express::Reader>,
     requests: Slab<request::Request>,
     arrivals: Slab<arrival::Arrival>,
     /// Links with something to send that they have had no room for.
@@ -145,6 +146,7 @@ impl<T: Transport> Worker<T> {
             connection: link::Connection::default(),
             senders: Slab::new(),
             contexts: Vec::new(),
+            reader: None,
             requests: Slab::with_capacity(16),
             arrivals: Slab::with_capacity(16),
             backlog: Vec::with_capacity(16),
@@ -175,11 +177,12 @@ impl<T: Transport> Worker<T> {
 
     /// Handles a link that a glance found ready, with no poll.
     #[inline(always)]
-    fn advance_link(&mut self, link: LinkId, outlet: &mut Outlet<'_>) -> bool {
-        if self.skim(link, outlet) {
-            self.settle_account(link);
-            return true;
-        }
+    fn advance_link(&mut self, link: LinkId, next: u8, outlet: &mut Outlet<'_>) -> bool {
+        self.skim(link, next, outlet) || self.act_on(link, outlet)
+    }
+
+    #[inline(never)]
+    fn act_on(&mut self, link: LinkId, outlet: &mut Outlet<'_>) -> bool {
         self.events.push_back(Event::Readable(link));
         self.act(outlet)
     }

@@ -1,6 +1,6 @@
 //! Accepting messages to send.
 
-use selvedge_memory::{Buffer, Source, Target};
+use selvedge_memory::{Buffer, Source};
 use selvedge_protocol::credit::Manner;
 use selvedge_protocol::frame::{Header, flag, kind};
 use selvedge_transport::Transport;
@@ -39,11 +39,7 @@ impl<T: Transport> Worker<T> {
         let mut taken = None;
         if let (Some(source), Some(id)) = (source, self.known_route(to))
             && let Some(link) = self.links.get_mut(id as usize)
-            && link.clear
-            && link.allowance.messages > 0
-            && (asked & LEVELS == 0
-                || asked & LEVELS == flags::TRANSMIT_COMPLETE && link.traits.delivers_at_once)
-            && asked & flags::FENCE == 0
+            && link.completes_at_once(asked)
             && link.allowance.manner(source.len(), link.traits.eager_limit) == Manner::Eager
         {
             header.len = source.len() as u32;
@@ -52,10 +48,8 @@ impl<T: Transport> Worker<T> {
                 taken = self.transport.start(id, &header, &[source]);
             }
             if taken == Some(source.len()) {
-                link.allowance.messages -= 1;
+                link.note_message(source.len());
                 link.allowance.spend(source.len());
-                link.counts.sent += 1;
-                link.counts.bytes += source.len() as u64;
                 if let Some(sinks) = self.senders.get(sender as usize) {
                     sinks.succeed(Completion::new(context, send_kind(asked)), asked);
                 }
@@ -84,11 +78,7 @@ impl<T: Transport> Worker<T> {
         let (lead, buffer) = match payload {
             Payload::Lent(buffer) if asked & flags::INJECT == 0 => (Ok(Bytes::default()), *buffer),
             Payload::Lent(buffer) => (self.copy_of(&[], &[buffer]), Buffer::default()),
-            Payload::Passing(source) => {
-                let mut copy = self.spares.take(source.len());
-                copy.iter_mut().for_each(|copy| _ = Target::from(&mut copy[..]).copy_from(source));
-                (copy, Buffer::default())
-            }
+            Payload::Passing(source) => (self.spares.copy_of(source), Buffer::default()),
         };
         let lead = lead.inspect_err(|&error| taken.iter().for_each(|_| self.cut(id, error)))?;
         let is_watched = |sinks: &crate::Sinks| sinks.messages.is_some();
@@ -101,10 +91,7 @@ impl<T: Transport> Worker<T> {
             let on_match = u8::from(asked & flags::MATCH_COMPLETE != 0) * flag::ON_MATCH;
             header.flags |= flag::ACKNOWLEDGE | on_match;
         }
-        let link = &mut self.links[id as usize];
-        link.allowance.messages -= 1;
-        link.counts.sent += 1;
-        link.counts.bytes += (lead.len() + buffer.len()) as u64;
+        self.links[id as usize].note_message(lead.len() + buffer.len());
         let injected = asked & (flags::INJECT | flags::SILENT) != 0;
         let request = Request { injected, lead, buffer, ..Self::request(id, sender, header) };
         let request = Request { kind: send_kind(asked), asked, context, ..request };

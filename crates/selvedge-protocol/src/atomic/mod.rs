@@ -76,12 +76,20 @@ macro_rules! with_element {
 
 impl Datatype {
     /// An element's size in bytes, which is a power of two.
-    #[inline]
+    #[inline(always)]
     pub fn size(self) -> usize {
-        fn size<T: Element>() -> usize {
-            T::SIZE
+        const fn size<T: Element>() -> u8 {
+            T::SIZE as u8
         }
-        with_element!(self, size())
+        const SIZES: [u8; Datatype::ALL.len()] = {
+            let (mut sizes, mut index) = ([0; Datatype::ALL.len()], 0);
+            while index < sizes.len() {
+                sizes[index] = with_element!(Datatype::ALL[index], size());
+                index += 1;
+            }
+            sizes
+        };
+        SIZES[self as usize].into()
     }
 
     fn is_integer(self) -> bool {
@@ -131,6 +139,30 @@ impl Operation {
             }
         }
         with_element!(datatype, each(self, target, operand, compare));
+    }
+
+    /// [`Operation::apply`] to one element, which is the first bytes of `target` and of `operand`. The
+    /// result's other bytes mean nothing, and an element wider than a word is left as it is.
+    #[inline(always)]
+    pub fn combine(self, datatype: Datatype, target: u64, operand: u64) -> u64 {
+        #[inline(never)]
+        fn one<T: Element>(how: Operation, target: u64, operand: u64) -> u64 {
+            let (mut target, operand) = (target.to_ne_bytes(), operand.to_ne_bytes());
+            if let (Some(target), Some(operand)) =
+                (target.get_mut(..T::SIZE), operand.get(..T::SIZE))
+            {
+                how.update::<T>(target, operand, operand);
+            }
+            u64::from_ne_bytes(target)
+        }
+        // A carry out of a narrower element lands in bytes that are not looked at.
+        if self == Self::Sum
+            && datatype as u8 <= Datatype::U64 as u8
+            && cfg!(target_endian = "little")
+        {
+            return target.wrapping_add(operand);
+        }
+        with_element!(datatype, one(self, target, operand))
     }
 
     #[inline(always)]

@@ -12,23 +12,44 @@ struct Place {
     newer: Slot,
 }
 
+/// Spreads keys over buckets.
+#[derive(Clone, Copy)]
+pub(super) struct Scatter {
+    /// Random and odd, so that a peer cannot pick tags that collide.
+    multiplier: u64,
+    shift: u32,
+}
+
+impl Default for Scatter {
+    fn default() -> Self {
+        let multiplier = foldhash::quality::RandomState::default().hash_one(0_u8) | 1;
+        Self { multiplier, shift: 63 }
+    }
+}
+
+impl Scatter {
+    /// `count` is a power of two.
+    pub fn set_buckets(&mut self, count: usize) {
+        self.shift = 64 - count.ilog2();
+    }
+
+    #[inline(always)]
+    pub fn bucket(&self, key: Pattern) -> usize {
+        let word = key.tag ^ key.source.map_or(0, Into::into) ^ key.ignore.rotate_left(29);
+        let mixed = word.wrapping_mul(self.multiplier);
+        ((mixed ^ mixed >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> self.shift) as usize
+    }
+}
+
+#[derive(Default)]
 pub(super) struct Chains {
     /// The oldest and the newest entry of each bucket. There are at least as many as places.
     buckets: Vec<(Slot, Slot)>,
     /// By slot.
     places: Vec<Place>,
-    /// Random and odd, so that a peer cannot pick tags that collide.
-    multiplier: u64,
-    shift: u32,
+    scatter: Scatter,
     /// Entries of the list with a lower serial than this are in the index.
     pub covers: u64,
-}
-
-impl Default for Chains {
-    fn default() -> Self {
-        let multiplier = foldhash::quality::RandomState::default().hash_one(0_u8) | 1;
-        Self { buckets: Vec::new(), places: Vec::new(), multiplier, shift: 63, covers: 0 }
-    }
 }
 
 impl Chains {
@@ -43,27 +64,16 @@ impl Chains {
         if fits {
             self.places.resize(slots, Place { bucket: 0, older: NONE, newer: NONE });
             self.buckets.resize(2 * slots, (NONE, NONE));
-            self.shift = 63 - slots.ilog2();
-            self.clear();
+            self.buckets.fill((NONE, NONE));
+            self.scatter.set_buckets(2 * slots);
+            self.covers = 0;
         }
         fits
     }
 
-    pub fn clear(&mut self) {
-        self.buckets.fill((NONE, NONE));
-        self.covers = 0;
-    }
-
-    #[inline(always)]
-    fn bucket(&self, key: Pattern) -> usize {
-        let word = key.tag ^ key.source.map_or(0, Into::into) ^ key.ignore.rotate_left(29);
-        let mixed = word.wrapping_mul(self.multiplier);
-        ((mixed ^ mixed >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> self.shift) as usize
-    }
-
     #[inline(always)]
     pub fn push(&mut self, key: Pattern, slot: Slot) {
-        let bucket = self.bucket(key);
+        let bucket = self.scatter.bucket(key);
         let (oldest, newest) = &mut self.buckets[bucket];
         let older = std::mem::replace(newest, slot);
         match self.places.get_mut(older as usize) {
@@ -76,7 +86,7 @@ impl Chains {
     /// The oldest entry in `key`'s bucket that `is_wanted`.
     #[inline(always)]
     pub fn oldest(&self, key: Pattern, is_wanted: impl Fn(Slot) -> bool) -> Option<Slot> {
-        let mut slot = self.buckets.get(self.bucket(key))?.0;
+        let mut slot = self.buckets.get(self.scatter.bucket(key))?.0;
         loop {
             let place = self.places.get(slot as usize)?;
             if is_wanted(slot) {

@@ -42,7 +42,7 @@ impl<T> List<T> {
     }
 
     #[inline(always)]
-    pub fn serial(&self, slot: Slot) -> u64 {
+    fn serial(&self, slot: Slot) -> u64 {
         self.nodes.get(slot as usize).map_or(u64::MAX, |node| node.serial)
     }
 
@@ -57,7 +57,7 @@ impl<T> List<T> {
     }
 
     #[inline(always)]
-    pub fn has_room(&self) -> bool {
+    fn has_room(&self) -> bool {
         (self.free as usize) < self.nodes.len()
     }
 

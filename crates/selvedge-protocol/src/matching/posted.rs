@@ -1,15 +1,52 @@
 //! Receives that are waiting for a message.
 
-use super::chains::Chains;
-use super::list::List;
+use std::ops::Range;
+
+use super::chains::Scatter;
+use super::list::NONE;
 use super::{Class, Label, Pattern, SCAN, Slot};
 
+const FIRST_ROOM: usize = 16;
+/// A collision costs a mispredicted branch, which is worth more than the memory.
+const BUCKETS_A_NODE: usize = 4;
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Node<T> {
+    pattern: Pattern,
+    /// `None` once it has been taken.
+    receive: Option<T>,
+    /// Its place in the index: `NONE` until it is entered, then its bucket and the next entry there.
+    bucket: u32,
+    next: Slot,
+}
+
+impl<T> Node<T> {
+    const VACANT: Self = Self {
+        pattern: Pattern { source: None, tag: 0, ignore: 0 },
+        receive: None,
+        bucket: NONE,
+        next: NONE,
+    };
+}
+
 /// Receives in the order in which they were posted.
+///
+/// They lie in a ring, so that adding one and taking the oldest touch a single cache line. Taking any
+/// other leaves a gap, and gaps are closed when the ring fills.
 pub struct Posted<T> {
-    list: List<(Pattern, T)>,
-    index: Chains,
+    /// As many as a power of two.
+    nodes: Vec<Node<T>>,
+    /// The oldest entry's number, and one more than the newest's. Neither entry is a gap.
+    head: usize,
+    tail: usize,
+    /// The oldest and the newest entry of each bucket. The index always holds the oldest entries.
+    buckets: Vec<(Slot, Slot)>,
+    scatter: Scatter,
     /// The classes in the index, and some that have left it.
     classes: Vec<Class>,
+    /// A copy of it, if there is just one.
+    sole_class: Option<Class>,
     /// With more classes than this, the index is built anew to be rid of those.
     most_classes: usize,
 }
@@ -17,113 +54,261 @@ pub struct Posted<T> {
 impl<T> Default for Posted<T> {
     fn default() -> Self {
         Self {
-            list: List::default(),
-            index: Chains::default(),
+            nodes: Vec::new(),
+            head: 0,
+            tail: 0,
+            buckets: Vec::new(),
+            scatter: Scatter::default(),
             classes: Vec::new(),
+            sole_class: None,
             most_classes: 4,
         }
     }
 }
 
-impl<T> Posted<T> {
+impl<T: Copy> Posted<T> {
+    #[inline(always)]
+    fn slot_of(&self, number: usize) -> usize {
+        number & self.nodes.len().wrapping_sub(1)
+    }
+
+    #[inline(always)]
+    fn node(&self, number: usize) -> Option<&Node<T>> {
+        self.nodes.get(self.slot_of(number))
+    }
+
     /// Whether [`Posted::push`] would need no memory.
     #[inline(always)]
     pub fn has_room(&self) -> bool {
-        self.list.has_room()
+        self.tail - self.head < self.nodes.len()
     }
 
-    /// Gets the memory for one more receive, if there is any.
+    /// Gets the memory for one more receive, if there is any. Slots may change.
     #[inline]
     pub fn make_room(&mut self) -> bool {
-        self.list.make_room()
+        self.has_room() || self.rearrange()
     }
 
-    /// Adds a receive behind all the others.
+    /// Closes the gaps in a full ring, and doubles it unless that has freed half.
+    #[cold]
+    fn rearrange(&mut self) -> bool {
+        let (mut len, oldest) = (self.nodes.len(), self.slot_of(self.head));
+        self.nodes.rotate_left(oldest);
+        self.nodes.retain(|node| node.receive.is_some());
+        (self.head, self.tail) = (0, self.nodes.len());
+        let wanted = FIRST_ROOM.max(2 * len);
+        if 2 * self.tail >= len && self.nodes.try_reserve_exact(wanted - self.tail).is_ok() {
+            len = wanted;
+        }
+        self.nodes.resize(len, Node::VACANT);
+        self.clear_index();
+        self.has_room()
+    }
+
+    /// Adds a receive behind all the others, if there [is room](Posted::has_room), and says if it did.
     #[inline(always)]
-    pub fn push(&mut self, pattern: Pattern, receive: T) -> Slot {
-        self.list.push((pattern, receive))
+    pub fn push(&mut self, pattern: Pattern, receive: T) -> bool {
+        let (slot, has_room) = (self.slot_of(self.tail), self.has_room());
+        let Some(node) = self.nodes.get_mut(slot).filter(|_| has_room) else { return false };
+        *node = Node { pattern, receive: Some(receive), ..Node::VACANT };
+        self.tail += 1;
+        true
+    }
+
+    /// Takes out the oldest receive that accepts `label`, if `suits` makes something of it.
+    #[inline(always)]
+    pub fn take<R>(&mut self, label: Label, suits: impl Fn(&T) -> Option<R>) -> Option<R> {
+        let slot = self.slot_of(self.head);
+        let oldest = self.nodes.get_mut(slot)?;
+        let receive = oldest.receive.as_ref()?;
+        if !oldest.pattern.accepts(label) {
+            let slot = self.find_deeper(label)?;
+            let taken = suits(self.get(slot)?)?;
+            self.remove(slot);
+            return Some(taken);
+        }
+        let taken = suits(receive)?;
+        oldest.receive = None;
+        if let Some((first, _)) = self.buckets.get_mut(oldest.bucket as usize) {
+            *first = oldest.next;
+        }
+        self.pass_oldest();
+        Some(taken)
     }
 
     /// The oldest receive that accepts `label`.
     #[inline(always)]
     pub fn find(&mut self, label: Label) -> Option<Slot> {
-        let (slot, (pattern, _)) = self.list.oldest()?;
-        if pattern.accepts(label) {
-            return Some(slot);
+        let oldest = self.node(self.head).filter(|node| node.receive.is_some())?;
+        match oldest.pattern.accepts(label) {
+            true => Some(self.slot_of(self.head) as Slot),
+            false => self.find_deeper(label),
         }
-        let is_indexed = self.index.covers == self.list.next_serial();
-        match self.classes[..] {
-            [class] if is_indexed => self.oldest_of(class, label),
+    }
+
+    #[inline(always)]
+    fn find_deeper(&mut self, label: Label) -> Option<Slot> {
+        match self.sole_class {
+            Some(class) if self.node(self.tail - 1)?.bucket != NONE => self.oldest_of(class, label),
             _ => self.search(label),
         }
     }
 
     #[inline(always)]
     fn oldest_of(&self, class: Class, label: Label) -> Option<Slot> {
-        // Whatever else in the bucket accepts the label is older, and so as good.
-        self.index.oldest(
-            class.key(label),
-            #[inline(always)]
-            |slot| matches!(self.list.get(slot), Some((pattern, _)) if pattern.accepts(label)),
-        )
+        let mut slot = self.buckets.get(self.scatter.bucket(class.key(label)))?.0;
+        loop {
+            // Whatever else in the bucket accepts the label is older, and so as good.
+            let node = self.nodes.get(slot as usize)?;
+            if node.pattern.accepts(label) {
+                return Some(slot);
+            }
+            slot = node.next;
+        }
     }
 
     #[cold]
     fn search(&mut self, label: Label) -> Option<Slot> {
-        if self.list.len() <= SCAN || !self.index.fit(self.list.slots()) {
-            return self.list.iter().find(|(_, (pattern, _))| pattern.accepts(label)).map(|e| e.0);
+        if self.tail - self.head <= SCAN || !self.fit_index() {
+            return self.entries().find(|(_, node)| node.pattern.accepts(label)).map(|e| e.0);
         }
         let is_stale = self.classes.len() > self.most_classes;
         if is_stale {
-            self.index.clear();
+            self.clear_index();
         }
-        if self.list.oldest().is_some_and(|(slot, _)| self.list.serial(slot) >= self.index.covers) {
-            self.classes.clear();
-        }
-        let mut last = None;
-        for (slot, (pattern, _)) in self.list.since(self.index.covers) {
-            self.index.push(pattern.key(), slot);
-            if last.replace(pattern.class()) != Some(pattern.class())
-                && !self.classes.contains(&pattern.class())
-            {
-                self.classes.push(pattern.class());
-            }
-        }
-        self.index.covers = self.list.next_serial();
+        self.extend_index();
         if is_stale {
             self.most_classes = 2 * self.classes.len() + 2;
         }
         let oldest = self.classes.iter().filter_map(|&class| self.oldest_of(class, label));
-        oldest.min_by_key(|&slot| self.list.serial(slot))
+        oldest.min_by_key(|&slot| self.slot_of((slot as usize).wrapping_sub(self.head)))
+    }
+
+    /// False if there is no memory for the index.
+    fn fit_index(&mut self) -> bool {
+        let wanted = BUCKETS_A_NODE * self.nodes.len();
+        if self.buckets.len() < wanted {
+            if self.buckets.try_reserve_exact(wanted - self.buckets.len()).is_err() {
+                return false;
+            }
+            self.buckets.resize(wanted, (NONE, NONE));
+            self.scatter.set_buckets(wanted);
+        }
+        true
+    }
+
+    fn clear_index(&mut self) {
+        self.buckets.fill((NONE, NONE));
+        self.nodes.iter_mut().for_each(|node| node.bucket = NONE);
+    }
+
+    /// Enters the receives that were posted since the last search.
+    fn extend_index(&mut self) {
+        let is_entered = |number| self.node(number).is_some_and(|node| node.bucket != NONE);
+        let mut first = self.head;
+        if is_entered(first) {
+            first = (first..self.tail).rfind(|&number| is_entered(number)).map_or(first, |n| n + 1);
+        } else {
+            self.classes.clear();
+        }
+        let (start, count) = (self.slot_of(first), self.tail - first);
+        let end = self.nodes.len().min(start + count);
+        self.enter(start..end);
+        self.enter(0..start + count - end);
+        self.sole_class = self.classes.first().copied().filter(|_| self.classes.len() == 1);
+    }
+
+    #[inline(never)]
+    fn enter(&mut self, slots: Range<usize>) {
+        let (nodes, buckets) = (&mut self.nodes[..], &mut self.buckets[..]);
+        let (scatter, mut known) = (self.scatter, self.classes.last().copied());
+        for slot in slots {
+            let node = &mut nodes[slot];
+            let (class, bucket) = (node.pattern.class(), scatter.bucket(node.pattern.key()));
+            (node.bucket, node.next) = (bucket as u32, NONE);
+            if node.receive.is_none() {
+                continue;
+            }
+            let (oldest, newest) = &mut buckets[bucket];
+            let before = std::mem::replace(newest, slot as Slot);
+            match *oldest {
+                NONE => *oldest = slot as Slot,
+                _ => nodes[before as usize].next = slot as Slot,
+            }
+            if known != Some(class) {
+                known = Some(class);
+                note(&mut self.classes, class);
+            }
+        }
     }
 
     /// The receive in `slot`.
     #[inline(always)]
     pub fn get(&self, slot: Slot) -> Option<&T> {
-        self.list.get(slot).map(|(_, receive)| receive)
+        self.nodes.get(slot as usize)?.receive.as_ref()
     }
 
     /// Takes out the receive in `slot`.
     #[inline(always)]
     pub fn remove(&mut self, slot: Slot) -> Option<T> {
-        let (serial, (_, receive)) = self.list.remove(slot)?;
-        if serial < self.index.covers {
-            self.index.remove(slot);
+        let node = self.nodes.get_mut(slot as usize)?;
+        let (receive, bucket, next) = (node.receive.take()?, node.bucket as usize, node.next);
+        match self.buckets.get_mut(bucket) {
+            Some((first, _)) if *first == slot => *first = next,
+            Some(_) => self.unchain(bucket, slot, next),
+            None => {}
+        }
+        if slot as usize == self.slot_of(self.head) {
+            self.pass_oldest();
+        } else {
+            while self.node(self.tail - 1).is_some_and(|node| node.receive.is_none()) {
+                self.tail -= 1;
+            }
         }
         Some(receive)
     }
 
-    /// Takes out the oldest receive that accepts `label`, if `suits` makes something of it.
+    /// Takes out of its bucket an entry that is not the first there.
+    #[cold]
+    fn unchain(&mut self, bucket: usize, slot: Slot, next: Slot) {
+        let (mut before, newest) = self.buckets[bucket];
+        while self.nodes[before as usize].next != slot {
+            before = self.nodes[before as usize].next;
+        }
+        self.nodes[before as usize].next = next;
+        if newest == slot {
+            self.buckets[bucket].1 = before;
+        }
+    }
+
+    /// A queue that empties starts again at the front, so that it keeps to lines that are in the cache.
     #[inline(always)]
-    pub fn take<R>(&mut self, label: Label, suits: impl Fn(&T) -> Option<R>) -> Option<R> {
-        let slot = self.find(label)?;
-        let taken = suits(self.get(slot)?)?;
-        self.remove(slot);
-        Some(taken)
+    fn pass_oldest(&mut self) {
+        let mut head = self.head + 1;
+        if head == self.tail {
+            (head, self.tail) = (0, 0);
+        } else {
+            while self.node(head).is_some_and(|node| node.receive.is_none()) {
+                head += 1;
+            }
+        }
+        self.head = head;
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (Slot, &Node<T>)> {
+        let slots = (self.head..self.tail).map(|number| self.slot_of(number));
+        slots.map(|slot| (slot as Slot, &self.nodes[slot])).filter(|e| e.1.receive.is_some())
     }
 
     /// Every receive, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = (Slot, &T)> {
-        self.list.iter().map(|(slot, (_, receive))| (slot, receive))
+        self.entries().filter_map(|(slot, node)| Some((slot, node.receive.as_ref()?)))
+    }
+}
+
+#[cold]
+fn note(classes: &mut Vec<Class>, class: Class) {
+    if !classes.contains(&class) {
+        classes.push(class);
     }
 }

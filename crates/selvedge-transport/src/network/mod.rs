@@ -16,7 +16,7 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use selvedge_memory::Source;
+use selvedge_memory::{Source, Target, seldom};
 use selvedge_process::Descriptor;
 use selvedge_process::service::{Client, Ticket};
 use selvedge_protocol::Name;
@@ -222,15 +222,25 @@ impl Network {
 impl Transport for Network {
     #[inline(always)]
     fn glance(&mut self) -> Glance {
-        self.glance_at_rings()
+        self.glance_at_links()
+    }
+
+    #[inline(always)]
+    fn upcoming(&mut self, link: LinkId) -> Option<u8> {
+        match self.slots.get(link as usize)? {
+            Slot::Shm(ring) => ring.upcoming(),
+            _ => self.arrived(link, 0).0.first().map(|[kind]| kind),
+        }
     }
 
     #[inline(always)]
     fn skim(&mut self, link: LinkId, take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
         match self.slots.get_mut(link as usize) {
             Some(Slot::Shm(ring)) => ring.skim(take),
-            Some(Slot::Tcp(stream)) => stream.skim(take),
-            _ => 0,
+            _ => {
+                seldom();
+                self.skim_stream(link, take)
+            }
         }
     }
 
@@ -245,13 +255,14 @@ impl Transport for Network {
     }
 
     #[inline(always)]
-    fn start_short(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool {
+    fn start_short(
+        &mut self,
+        link: LinkId,
+        header: &Header,
+        fill: impl FnOnce(Target<'_>),
+    ) -> bool {
         let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize) else { return false };
-        ring.start_short(
-            header,
-            #[inline(always)]
-            |room| _ = room.copy_from(payload),
-        )
+        ring.start_short(header, fill)
     }
 
     fn dial(&mut self, name: &Name) -> io::Result<LinkId> {

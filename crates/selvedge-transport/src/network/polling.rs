@@ -12,7 +12,7 @@ use crate::tcp::socket;
 use crate::{Event, Events, Fault, Glance, LinkId, Links, Transport};
 
 /// Polls between sweeps, which park idle rings and look at one parked ring.
-const SWEEP: u32 = 256;
+const SWEEP: u32 = 512;
 /// Glances in a row that may find a ring ready before the other links get a poll.
 const STREAK: u32 = 32;
 /// With more polled rings than this, going to sleep leaves the idle ones to the doorbell.
@@ -31,7 +31,7 @@ pub(super) struct Pace {
     streak: u32,
     /// A glance has found a ring ready since epoll was last asked.
     rings_used: bool,
-    /// Something is under way that a glance would not see: a copy, a hang-up, or a busy remote link.
+    /// Something is under way that a glance would not see: a copy, a hang-up, or a busy socket.
     pub restless: bool,
     /// How many TCP links and carried links there are.
     pub sockets: u32,
@@ -60,34 +60,48 @@ impl Pace {
 
 impl Network {
     #[inline(always)]
-    pub(super) fn glance_at_rings(&mut self) -> Glance {
-        let Some(shm) = self.shm.as_mut().filter(|_| !self.pace.restless) else {
+    pub(super) fn glance_at_links(&mut self) -> Glance {
+        if self.pace.restless {
             return Glance::Unsure;
-        };
-        shm.epoch = shm.epoch.wrapping_add(1);
-        for &link in &self.hot_rings {
-            if let Some(Slot::Shm(ring)) = self.slots.get(link as usize)
-                && ring.is_readable()
-            {
-                (self.pace.streak, self.pace.rings_used) = (self.pace.streak + 1, true);
-                return if self.pace.streak < STREAK {
-                    Glance::Ready(link)
-                } else {
-                    Glance::Unsure
-                };
+        }
+        if let Some(shm) = &mut self.shm {
+            shm.epoch = shm.epoch.wrapping_add(1);
+            for &link in &self.hot_rings {
+                if let Some(Slot::Shm(ring)) = self.slots.get(link as usize)
+                    && let Some(kind) = ring.upcoming()
+                {
+                    (self.pace.streak, self.pace.rings_used) = (self.pace.streak + 1, true);
+                    return match self.pace.streak {
+                        ..STREAK => Glance::Ready(link, kind),
+                        _ => Glance::Unsure,
+                    };
+                }
+            }
+            if shm.doorbell().has_rung() {
+                return Glance::Unsure;
             }
         }
         let Some(countdown) = self.pace.countdown.checked_sub(1) else { return Glance::Unsure };
         (self.pace.countdown, self.pace.streak) = (countdown, 0);
+        if self.pace.carried > 0 || self.pace.sockets > 0 && countdown % 16 == 0 {
+            return self.glance_afar();
+        }
+        Glance::Quiet
+    }
+
+    #[inline(never)]
+    fn glance_afar(&mut self) -> Glance {
         // Rings that are in use are worth more than sockets that have long been idle.
         let interval = if self.pace.rings_used { 8 * QUIET_EPOLL_NS } else { QUIET_EPOLL_NS };
-        let is_epoll_due = || rough_nanos().wrapping_sub(self.pace.asked) >= interval;
-        if shm.doorbell().has_rung()
-            || self.pace.sockets > 0 && countdown % 8 == 0 && is_epoll_due()
+        if self.pace.sockets > 0
+            && self.pace.countdown.is_multiple_of(16)
+            && rough_nanos().wrapping_sub(self.pace.asked) >= interval
         {
             return Glance::Unsure;
         }
-        Glance::Quiet
+        let mut glances = self.carriers.iter_mut().map(|carrier| carrier.glance());
+        let news = (self.pace.carried > 0).then(|| glances.find(|&seen| seen != Glance::Quiet));
+        news.flatten().unwrap_or(Glance::Quiet)
     }
 
     #[inline(always)]
@@ -117,7 +131,7 @@ impl Network {
             self.poll_remote(events);
             let pace = &mut self.pace;
             let has_news = pace.asked.wrapping_sub(pace.news) < 64 * QUIET_EPOLL_NS;
-            pace.restless |= has_news || pace.carried > 0 || !self.hot_sockets.is_empty();
+            pace.restless |= has_news || !self.hot_sockets.is_empty();
         }
     }
 

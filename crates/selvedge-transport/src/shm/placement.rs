@@ -2,8 +2,8 @@
 //!
 //! Between cores that share a cache, the cache is much faster. Between chiplets or sockets, reading
 //! another core's modified lines can take twice as long as reading memory. Nothing says reliably which
-//! case a link is in, least of all in a virtual machine, so now and then the writer tries each way and
-//! the reader times its copy.
+//! case a link is in, least of all in a virtual machine, so now and then the writer tries each way, both
+//! sides time their copy, and the reader compares the sums.
 
 /// Shorter pieces are always left in the cache.
 pub(super) const SHORTEST: usize = 2048;
@@ -19,9 +19,6 @@ pub(super) struct Placement {
 }
 
 impl Placement {
-    const IN_MEMORY: u32 = 1 << 31;
-    const TRIAL: u32 = 1 << 30;
-
     /// The placement of the writer's piece number `count`, given what the reader prefers.
     #[inline]
     pub fn of(count: u32, in_memory: bool) -> Self {
@@ -30,29 +27,42 @@ impl Placement {
             false => Self { in_memory, is_trial: false },
         }
     }
+}
 
-    /// It travels in the top bits of the piece's length.
-    #[inline]
-    pub fn join(self, len: u32) -> u32 {
-        len | (u32::from(self.in_memory) * Self::IN_MEMORY)
-            | (u32::from(self.is_trial) * Self::TRIAL)
+/// A piece whose copies are timed.
+#[derive(Clone, Copy)]
+pub(super) struct Trial {
+    pub in_memory: bool,
+    /// How long the writer took.
+    pub nanoseconds: u32,
+}
+
+impl Trial {
+    const IN_MEMORY: u32 = 1 << 31;
+    const TRIAL: u32 = 1 << 30;
+
+    /// The two words that follow a piece's offset. The first is its length, with flags in the top bits.
+    pub fn encode(trial: Option<Self>, len: u32) -> [u32; 2] {
+        trial.map_or([len, 0], |Self { in_memory, nanoseconds }| {
+            [len | Self::TRIAL | (u32::from(in_memory) * Self::IN_MEMORY), nanoseconds]
+        })
     }
 
     #[inline(always)]
-    pub fn split(word: u32) -> (Self, u32) {
-        let placement =
-            Self { in_memory: word & Self::IN_MEMORY != 0, is_trial: word & Self::TRIAL != 0 };
-        (placement, word & !(Self::IN_MEMORY | Self::TRIAL))
+    pub fn decode([word, nanoseconds]: [u32; 2]) -> (Option<Self>, u32) {
+        let trial = Self { in_memory: word & Self::IN_MEMORY != 0, nanoseconds };
+        ((word & Self::TRIAL != 0).then_some(trial), word & !(Self::IN_MEMORY | Self::TRIAL))
     }
 }
 
-/// The reader's last three timings each way, in nanoseconds for 4 KiB.
+/// The last three timings each way, in nanoseconds for 4 KiB.
 #[derive(Default)]
 pub(super) struct Timings([[u16; 3]; 2]);
 
 impl Timings {
-    /// Notes a trial, and says whether memory is now clearly the faster way.
-    pub fn note(&mut self, trial: Placement, len: usize, nanoseconds: u64) -> bool {
+    /// Notes a trial that took the reader `nanoseconds`, and says whether memory is now clearly the faster way.
+    pub fn note(&mut self, trial: Trial, len: usize, nanoseconds: u64) -> bool {
+        let nanoseconds = nanoseconds.saturating_add(trial.nanoseconds.into());
         let recent = &mut self.0[usize::from(trial.in_memory)];
         recent.rotate_right(1);
         recent[0] =
@@ -73,9 +83,18 @@ mod tests {
     fn the_faster_way_is_preferred_and_one_interruption_changes_nothing() {
         let mut timings = Timings::default();
         let mut trial =
-            |in_memory, time| timings.note(Placement { in_memory, is_trial: true }, 4096, time);
+            |in_memory, time| timings.note(Trial { in_memory, nanoseconds: 100 }, 4096, time);
         assert!([900, 900, 900].map(|time| trial(false, time)) == [false; 3]);
         assert_eq!([400, 400, 1 << 40].map(|time| trial(true, time)), [false, true, true]);
         assert_eq!([200, 200].map(|time| trial(false, time)), [true, false]);
+    }
+
+    #[test]
+    fn memory_is_not_preferred_when_it_costs_the_writer_what_it_saves_the_reader() {
+        let mut timings = Timings::default();
+        for _ in 0..3 {
+            assert!(!timings.note(Trial { in_memory: false, nanoseconds: 200 }, 4096, 400));
+            assert!(!timings.note(Trial { in_memory: true, nanoseconds: 500 }, 4096, 200));
+        }
     }
 }

@@ -102,7 +102,7 @@ pub(super) struct Leases {
 
 impl Leases {
     /// Up to `want` bytes for the ring's next cell, and their offset in the pool.
-    #[inline]
+    #[inline(always)]
     pub fn allocate<'a>(
         &mut self,
         pool: &'a mut Pool,
@@ -122,6 +122,7 @@ impl Leases {
         Ok((offset as u32, target))
     }
 
+    #[inline(never)]
     fn add_block(&mut self, pool: &mut Pool, ring: &mut Writer) -> Result<(), Shortage> {
         self.reclaim(pool, ring);
         if self.blocks.len() == BLOCKS_PER_LINK {

@@ -149,6 +149,12 @@ impl Writer {
         selvedge_memory::prefetch_for_write(self.at.address_ahead(ahead));
     }
 
+    /// The same, for the very next cell.
+    #[inline(always)]
+    pub fn prefetch_next(&self) {
+        selvedge_memory::prefetch_for_write(std::ptr::from_ref(self.at.cell()).cast());
+    }
+
     /// After publishing: whether the reader needs its doorbell rung.
     ///
     /// With no fence this can miss a reader that has just parked the ring. So one that never sleeps

@@ -10,7 +10,7 @@ use super::{STAGE, Stage, Tcp, socket};
 use crate::{Fault, Header};
 
 /// From this size up, a payload's own system call costs less than copying it through a stage.
-const IN_PLACE: usize = 16 << 10;
+pub(crate) const IN_PLACE: usize = 16 << 10;
 /// Zeroes between a long frame's header and its payload, which then starts a cache line. The kernel's copy
 /// is several times slower on Zen 3 when its target is a few bytes ahead of its source within a page.
 const PADDING: usize = 64 - Header::LEN;
@@ -214,20 +214,12 @@ impl Link {
         count > 0 || has_payload
     }
 
+    /// Moves past `passed` bytes of whole frames, and gives the input that has been read after them.
     #[inline(always)]
-    pub fn skim(&mut self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
-        let (mut bytes, mut count) = (self.input.bytes(), 0);
-        while let Some((header, rest)) = bytes.split_first_chunk()
-            && let header = Header::decode(header)
-            && (header.len as usize) < IN_PLACE
-            && let Some((payload, rest)) = rest.split_at_checked(header.len as usize)
-            && take(&header, payload.into())
-        {
-            (bytes, count) = (rest, count + 1);
-        }
-        self.input.start = self.input.end - bytes.len();
-        self.expects_long &= count == 0;
-        count
+    pub fn arrived(&mut self, passed: usize) -> Source<'_> {
+        self.input.start += passed;
+        self.expects_long &= passed == 0;
+        self.input.bytes().into()
     }
 
     #[inline]

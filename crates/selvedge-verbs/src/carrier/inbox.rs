@@ -1,6 +1,6 @@
 //! A link's input: a chain of receive slots, read in place. A header never spans two of them.
 
-use selvedge_memory::Target;
+use selvedge_memory::{Source, Target};
 use selvedge_transport::Header;
 
 use super::buffers::{Buffers, Chunk, NO_SLOT};
@@ -39,6 +39,16 @@ impl Inbox {
         let slot = self.first;
         (self.first, self.offset) = (buffers.chunks[slot as usize].next, 0);
         buffers.recycle(slot);
+    }
+
+    /// Moves past `passed` bytes of the first slot, and gives the rest of what is then the first.
+    #[inline(always)]
+    pub fn arrived<'a>(&mut self, buffers: &'a mut Buffers, passed: usize) -> Source<'a> {
+        self.offset += passed;
+        if passed > 0 && self.offset >= buffers.chunks[self.first as usize].len as usize {
+            self.pop(buffers);
+        }
+        if self.is_empty() { Source::EMPTY } else { buffers.received(self.first).skip(self.offset) }
     }
 
     /// Fills as much of `target` as the first slot can.

@@ -17,7 +17,9 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
 use selvedge_memory::{Access, Buffer, Source, Target};
-use selvedge_transport::{Carrier, Direction, Events, Fault, Header, LinkId, Links, Offer, Traits};
+use selvedge_transport::{
+    Carrier, Direction, Events, Fault, Glance, Header, LinkId, Links, Offer, Traits,
+};
 
 use crate::device::Device;
 use crate::port::{Port, ports};
@@ -113,6 +115,14 @@ impl Carrier for VerbsCarrier {
         if let Some(station) = &mut self.station {
             station.fail(link, Fault::Closed);
         }
+    }
+
+    fn glance(&mut self) -> Glance {
+        self.station.as_mut().map_or(Glance::Quiet, |station| station.glance())
+    }
+
+    fn arrived(&mut self, link: LinkId, passed: usize) -> Source<'_> {
+        self.station.as_mut().map_or(Source::EMPTY, |station| station.arrived(link, passed))
     }
 
     fn holds_output(&self) -> bool {

@@ -3,7 +3,8 @@
 use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 
-use selvedge_transport::{Event, Events, Fault, LinkId};
+use selvedge_memory::Source;
+use selvedge_transport::{Event, Events, Fault, Glance, LinkId};
 
 use super::buffers::Buffers;
 use super::link::{Link, State, Table};
@@ -106,6 +107,54 @@ impl Station {
         if count == 0 {
             self.idle();
         }
+    }
+
+    /// See [`selvedge_transport::Carrier::glance`]. Links that have input are all served before the device
+    /// is asked for more.
+    #[inline(always)]
+    pub fn glance(&mut self) -> Glance {
+        let mut has_asked = false;
+        loop {
+            if self.copied.len() | self.failing.len() | self.holding.len() != 0 {
+                return Glance::Unsure;
+            }
+            while let Some(&id) = self.readable.last() {
+                if let Some(link) = self.links.get(id) {
+                    if !link.inbox.is_empty() {
+                        let next = link.inbox.arrived(&mut self.buffers, 0).first();
+                        return next.map_or(Glance::Unsure, |[kind]| Glance::Ready(id, kind));
+                    }
+                    link.listed_readable = false;
+                }
+                self.readable.pop();
+            }
+            if std::mem::replace(&mut has_asked, true) {
+                return Glance::Quiet;
+            }
+            if self.harvest() == 0 {
+                self.idle();
+            }
+        }
+    }
+
+    /// See [`selvedge_transport::Carrier::arrived`].
+    #[inline(always)]
+    pub fn arrived(&mut self, id: LinkId, passed: usize) -> Source<'_> {
+        if passed > 0 && !self.buffers.queues.is_shared() {
+            return self.arrived_in_own_slots(id, passed);
+        }
+        let link = self.links.get(id);
+        link.map_or(Source::EMPTY, |link| link.inbox.arrived(&mut self.buffers, passed))
+    }
+
+    /// A slot that a link has read must go back to its own queue before another link is read.
+    #[inline(never)]
+    fn arrived_in_own_slots(&mut self, id: LinkId, passed: usize) -> Source<'_> {
+        if let Some(link) = self.links.get(id) {
+            link.inbox.arrived(&mut self.buffers, passed);
+        }
+        self.finish(id);
+        self.arrived(id, 0)
     }
 
     /// Takes one batch of completions, and returns how many there were.

@@ -13,7 +13,7 @@ use selvedge_process::Descriptor;
 use selvedge_protocol::handshake::Role;
 
 use super::direct::Direct;
-use super::placement::{Placement, Timings};
+use super::placement::{Timings, Trial};
 use super::pool::{self, Leases};
 use super::ring::{BODY, Reader, Ring, Writer};
 use super::{Card, Shm};
@@ -21,7 +21,7 @@ use crate::{Header, LinkId};
 
 /// A cell that starts a frame begins with its header.
 const HEAD: u32 = 1;
-/// A cell whose payload is in the pool holds an offset and a length in its place.
+/// A cell whose payload is in the pool holds an offset, a length and any trial in its place.
 const POOLED: u32 = 2;
 const HEAD_ROOM: usize = BODY - Header::LEN;
 const RINGS_LEN: usize = 2 * size_of::<Ring>();
@@ -33,8 +33,9 @@ pub(crate) struct Link {
     epoch: u32,
     /// The writer's count when a frame last came the other way.
     turned_at: u32,
-    /// Frames that have come since we last sent one, and in the turn before that.
-    runs: (u32, u32),
+    /// The reader's count at that moment, and whether many frames had come in the turn before.
+    run_from: u32,
+    expects_burst: bool,
     /// Long pieces written so far.
     pieces: u32,
     reader: Reader,
@@ -43,7 +44,7 @@ pub(crate) struct Link {
     /// What is unread of the current cell's payload.
     piece: Source<'static>,
     /// The current piece is to be timed.
-    trial: Option<Placement>,
+    trial: Option<Trial>,
     timings: Timings,
     /// What is left of the frame behind that.
     left: usize,
@@ -101,7 +102,8 @@ impl Link {
             peer_may_sleep: card.may_sleep,
             epoch: 0,
             turned_at: 0,
-            runs: (0, 0),
+            run_from: 0,
+            expects_burst: false,
             pieces: 0,
             trial: None,
             timings: Timings::default(),

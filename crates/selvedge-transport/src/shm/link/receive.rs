@@ -3,12 +3,12 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
-use selvedge_memory::{Source, Target};
+use selvedge_memory::{Source, Target, seldom};
 use selvedge_process::clock::settled_nanos;
 
 use super::{HEAD, HEAD_ROOM, Link, POOLED};
 use crate::Header;
-use crate::shm::placement::{self, Placement};
+use crate::shm::placement::{self, Trial};
 use crate::shm::ring::{BODY, CELLS};
 
 /// How many cells ahead lines are fetched during a burst.
@@ -18,6 +18,13 @@ impl Link {
     #[inline(always)]
     pub fn is_readable(&self) -> bool {
         self.reader.peek().is_some()
+    }
+
+    /// The first byte of the next cell, which is the kind of a frame that starts there.
+    #[inline(always)]
+    pub fn upcoming(&self) -> Option<u8> {
+        // SAFETY: a published body is readable.
+        self.reader.peek().map(|(_, body)| unsafe { body.read_volatile() })
     }
 
     #[inline(always)]
@@ -40,14 +47,17 @@ impl Link {
     #[inline(always)]
     pub fn skim(&mut self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
         let mut reader = self.reader;
-        if std::mem::replace(&mut self.turned_at, self.writer.count()) != self.writer.count() {
-            self.runs = (0, self.runs.0);
+        if self.turned_at != self.writer.count() {
+            self.turned_at = self.writer.count();
+            // The last run is the best guess at this one.
+            let was_burst = reader.count().wrapping_sub(self.run_from) > 2;
+            (self.run_from, self.expects_burst) = (reader.count(), was_burst);
             // The peer has answered, so we may well be about to answer it. The line is then ours by the
             // time that the frame is ready.
-            self.writer.prefetch(0);
+            self.writer.prefetch_next();
         }
         // Reading ahead of a writer that is not in a burst would only take lines that it needs.
-        let is_burst = self.runs.0.max(self.runs.1) > 2;
+        let is_burst = self.expects_burst | (reader.count().wrapping_sub(self.run_from) > 2);
         while let Some((sort, body)) = reader.peek() {
             if is_burst {
                 reader.prefetch(READ_AHEAD);
@@ -55,17 +65,15 @@ impl Link {
             // SAFETY: a published body is readable for `BODY` bytes.
             let (header, room) = unsafe { Self::open_head(body) };
             let len = header.len as usize;
-            let payload = match sort {
-                HEAD if len <= HEAD_ROOM => Some(room.take(len)),
-                _ if sort == HEAD | POOLED => match self.pooled(room) {
-                    Some((piece, placement)) if piece.len() == len && !placement.is_trial => {
-                        Some(piece)
-                    }
-                    _ => None,
-                },
-                _ => None,
+            let payload = if sort == HEAD && len <= HEAD_ROOM {
+                room.take(len)
+            } else {
+                seldom();
+                match self.pooled(room).filter(|_| sort == HEAD | POOLED) {
+                    Some((piece, None)) if piece.len() == len => piece,
+                    _ => break,
+                }
             };
-            let Some(payload) = payload else { break };
             if !take(&header, payload) {
                 break;
             }
@@ -74,7 +82,6 @@ impl Link {
         // A ringful at most, since none of it is released until now.
         let count = reader.count().wrapping_sub(self.reader.count());
         if count > 0 {
-            self.runs.0 = self.runs.0.saturating_add(count);
             self.reader.catch_up(reader);
             self.finish();
         }
@@ -94,13 +101,13 @@ impl Link {
         }
     }
 
-    /// The bytes that a cell's reference names.
+    /// The bytes that a cell's reference names, and whether they are to be timed.
     #[inline(always)]
-    fn pooled(&self, room: Source<'_>) -> Option<(Source<'static>, Placement)> {
-        // SAFETY: the room is aligned, and longer than two words.
-        let [offset, len] = unsafe { room.as_ptr().cast::<[u32; 2]>().read_volatile() };
-        let (placement, len) = Placement::split(len);
-        Some((self.peer_pool.bytes(offset, len)?, placement))
+    fn pooled(&self, room: Source<'_>) -> Option<(Source<'static>, Option<Trial>)> {
+        // SAFETY: the room is aligned, and longer than three words.
+        let [offset, rest @ ..] = unsafe { room.as_ptr().cast::<[u32; 3]>().read_volatile() };
+        let (trial, len) = Trial::decode(rest);
+        Some((self.peer_pool.bytes(offset, len)?, trial))
     }
 
     /// Makes a cell's payload the current piece. `sort` has been cleared of what was expected.
@@ -108,8 +115,8 @@ impl Link {
     fn open_cell(&mut self, sort: u32, room: Source<'static>) -> bool {
         let piece = match sort {
             0 => Some(room.take(self.left)),
-            POOLED => self.pooled(room).and_then(|(piece, placement)| {
-                self.trial = Some(placement).filter(|placement| placement.is_trial);
+            POOLED => self.pooled(room).and_then(|(piece, trial)| {
+                self.trial = trial;
                 Some(piece).filter(|piece| piece.len() <= self.left)
             }),
             _ => None,
@@ -146,7 +153,7 @@ impl Link {
     }
 
     #[cold]
-    fn time_copy(&mut self, trial: Placement, target: Target<'_>) -> usize {
+    fn time_copy(&mut self, trial: Trial, target: Target<'_>) -> usize {
         let start = settled_nanos();
         let count = target.copy_from(self.piece);
         if self.trial.take().is_some() && count >= placement::SHORTEST {

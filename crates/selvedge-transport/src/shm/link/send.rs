@@ -1,13 +1,16 @@
 //! Cutting frames into cells and pool pieces, and telling the reader.
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+
 use rustix::net::SendFlags;
-use selvedge_memory::{Source, Target};
-use selvedge_process::clock::rough_nanos;
+use selvedge_memory::{Source, Target, prefetch_for_write};
+use selvedge_process::clock::{rough_nanos, settled_nanos};
 
 use super::{HEAD, HEAD_ROOM, Link, POOLED};
 use crate::Header;
 use crate::shm::Shm;
-use crate::shm::placement::{self, Placement};
+use crate::shm::placement::{self, Placement, Trial};
 use crate::shm::pool::{self, Shortage};
 use crate::shm::ring::BODY;
 
@@ -15,6 +18,8 @@ use crate::shm::ring::BODY;
 const SHORTEST_PIECE: usize = 4096;
 /// How many cells ahead lines are claimed during a burst.
 const WRITE_AHEAD: u32 = 8;
+/// After a piece of up to this size, as many lines are claimed for the next.
+const CLAIMED_AHEAD: usize = 512;
 const ROOM_PATIENCE_NS: u64 = 25_000;
 
 impl Link {
@@ -77,11 +82,42 @@ impl Link {
         header: Header,
         payload: &[Source<'_>],
     ) -> Option<usize> {
-        let before = self.writer.count();
+        let (before, len) = (self.writer.count(), header.len as usize);
+        if let (&[source], ..=SHORTEST_PIECE) = (payload, len)
+            && let Placement { in_memory, is_trial: false } = self.placement_of(len)
+            && let Some(body) = self.writer.reserve()
+            && let Ok((offset, target)) = self.leases.allocate(&mut shm.pool, &mut self.writer, len)
+        {
+            copy(target, source, in_memory);
+            // SAFETY: a reserved body is ours for `BODY` bytes.
+            unsafe {
+                body.cast::<[u8; Header::LEN]>().write(header.encode());
+                body.add(Header::LEN).cast::<[u32; 2]>().write([offset, len as u32]);
+            }
+            self.writer.publish(HEAD | POOLED);
+            // No reader polls the pool, so lines that are claimed now are still ours for the next piece.
+            if len <= CLAIMED_AHEAD {
+                let next = target.as_ptr().wrapping_add(len.next_multiple_of(64));
+                (0..len).step_by(64).for_each(|at| prefetch_for_write(next.wrapping_add(at)));
+            }
+            self.pieces = self.pieces.wrapping_add((len >= placement::SHORTEST).into());
+            (self.epoch, self.blocked) = (shm.epoch, false);
+            self.notify();
+            return Some(len);
+        }
         let taken = self.write(shm, Some(&header), payload);
         (self.writer.count() != before).then_some(taken)
     }
 
+    #[inline(always)]
+    fn placement_of(&self, len: usize) -> Placement {
+        match len {
+            ..placement::SHORTEST => Placement::default(),
+            _ => Placement::of(self.pieces, self.writer.reader_prefers_memory()),
+        }
+    }
+
+    #[inline(never)]
     pub fn write(
         &mut self,
         shm: &mut Shm,
@@ -98,13 +134,8 @@ impl Link {
             let (mut sort, skip) = if header.is_some() { (HEAD, Header::LEN) } else { (0, 0) };
             // SAFETY: a reserved body is ours for `BODY` bytes.
             let room = unsafe { Target::from_raw(body, BODY) };
-            let (left, prefers_memory) = (len - done, self.writer.reader_prefers_memory());
-            let is_long = left >= placement::SHORTEST;
-            let placement = if is_long {
-                Placement::of(self.pieces, prefers_memory)
-            } else {
-                Placement::default()
-            };
+            let left = len - done;
+            let placement = self.placement_of(left);
             let piece =
                 if placement.in_memory || placement.is_trial { left } else { small.min(left) };
             let lease = match left {
@@ -117,9 +148,16 @@ impl Link {
             };
             match lease {
                 Ok((offset, target)) => {
-                    let count = gather_from(target, payload, done, placement.in_memory);
-                    self.pieces = self.pieces.wrapping_add(is_long.into());
-                    let reference = [offset, placement.join(count as u32)].map(u32::to_ne_bytes);
+                    let (start, in_memory) =
+                        (placement.is_trial.then(drained_nanos), placement.in_memory);
+                    let count = gather_from(target, payload, done, in_memory);
+                    let trial = start.map(|start| {
+                        let took = drained_nanos().wrapping_sub(start).try_into();
+                        Trial { in_memory, nanoseconds: took.unwrap_or(u32::MAX) }
+                    });
+                    self.pieces = self.pieces.wrapping_add((left >= placement::SHORTEST).into());
+                    let [len, took] = Trial::encode(trial, count as u32);
+                    let reference = [offset, len, took].map(u32::to_ne_bytes);
                     room.skip(skip).copy_from(reference.as_flattened().into());
                     done += count;
                     sort |= POOLED;
@@ -160,9 +198,19 @@ impl Link {
 fn gather_from(target: Target<'_>, sources: &[Source<'_>], mut skip: usize, stream: bool) -> usize {
     let mut done = 0;
     for source in sources {
-        let (to, from) = (target.skip(done), source.skip(skip));
-        done += if stream && !from.is_empty() { to.stream_from(from) } else { to.copy_from(from) };
+        done += copy(target.skip(done), source.skip(skip), stream);
         skip = skip.saturating_sub(source.len());
     }
     done
+}
+
+#[inline(always)]
+fn copy(target: Target<'_>, source: Source<'_>, stream: bool) -> usize {
+    if stream && !source.is_empty() { target.stream_from(source) } else { target.copy_from(source) }
+}
+
+/// The time, once every earlier store has been made.
+fn drained_nanos() -> u64 {
+    fence(SeqCst);
+    settled_nanos()
 }

@@ -1,0 +1,167 @@
+//! Short cuts for messages.
+
+use std::sync::Arc;
+
+use selvedge_memory::Source;
+use selvedge_protocol::credit::FREE_BYTES;
+use selvedge_protocol::frame::{Header, kind};
+use selvedge_transport::{LinkId, Transport};
+
+use crate::receive::{Body, Entry, Envelope, Message, Sort};
+use crate::worker::Worker;
+use crate::worker::request::{header_for, send_kind};
+use crate::{Address, AddressVector, Completion, CompletionQueue, Outlet, Receiver, Sinks};
+
+/// The first receive context, if a message that it takes has only to be reported to this queue.
+pub(in crate::worker) struct Reader {
+    receiver: Arc<Receiver>,
+    queue: Arc<CompletionQueue>,
+    sources: Option<Arc<AddressVector>>,
+}
+
+impl<T: Transport> Worker<T> {
+    /// Sends a message of at most [`FREE_BYTES`] and completes it.
+    #[inline(always)]
+    pub fn send_short(
+        &mut self,
+        sinks: &Sinks,
+        source: Source<'_>,
+        (to, tag, data): (Address, u64, u64),
+        context: usize,
+        asked: u64,
+    ) -> bool {
+        let Some(id) = self.known_route(to) else { return false };
+        let Some(link) = self.links.get_mut(id as usize) else { return false };
+        let len = source.len();
+        let header = Header { len: len as u32, ..header_for(kind::MESSAGE, to, tag, data, asked) };
+        let is_sent = len <= FREE_BYTES
+            && link.completes_at_once(asked)
+            && self.transport.start_short(
+                id,
+                &header,
+                #[inline(always)]
+                |room| _ = room.copy_from(source),
+            );
+        if is_sent {
+            link.note_message(len);
+            sinks.succeed(Completion::new(context, send_kind(asked)), asked);
+        }
+        is_sent
+    }
+
+    /// Called whenever the first receive context changes.
+    pub(in crate::worker) fn find_reader(&mut self) {
+        self.reader = self.context(0).and_then(|context| {
+            let (sinks, sources) = (&context.member.sinks, context.member.sources.clone());
+            let is_plain = sinks.messages.is_none() && !self.options.report_strangers;
+            let queue = sinks.queue.clone().filter(|_| is_plain)?;
+            Some(Reader { receiver: context.receiver.clone(), queue, sources })
+        });
+    }
+
+    /// The tightest case of [`Worker::skim_messages`]: each message finds a receive, and its completion
+    /// goes straight to a reader whose entries have this many words.
+    #[inline(never)]
+    pub(super) fn skim_for_reader<const WORDS: usize>(
+        &mut self,
+        id: LinkId,
+        outlet: &mut Outlet<'_>,
+    ) -> bool {
+        let (Some(link), Some(reader)) = (self.links.get_mut(id as usize), &self.reader) else {
+            return false;
+        };
+        if !(link.is_between_frames() && outlet.is_next_for(&reader.queue)) {
+            return false;
+        }
+        let Some(mut state) = reader.receiver.state.enter_if_favoured() else { return false };
+        let sources = reader.sources.as_ref().filter(|_| 8 * WORDS == size_of::<Completion>());
+        let address = sources.and_then(|vector| link.known_as(vector));
+        let (queues, mut room, mut bytes) = (&mut *state, outlet.room, 0);
+        let count = self.transport.skim(
+            id,
+            #[inline(always)]
+            |header, payload| {
+                if !header.is_plain_message() || room.len() < 8 * WORDS {
+                    return false;
+                }
+                let envelope = Envelope::of(header, link.source, payload.len());
+                let taken = queues.queues(envelope.is_tagged()).posted.take(
+                    envelope.label,
+                    #[inline(always)]
+                    |&Entry { run, context, sort }| {
+                        let is_plain = sort == Sort::Reported && run.target().len() >= envelope.len;
+                        is_plain.then_some((run, context))
+                    },
+                );
+                let Some((run, context)) = taken else { return false };
+                let completion =
+                    Completion { buf: run.address(), ..envelope.completion(context, address) };
+                room.put_words(completion.words::<WORDS>());
+                room = room.skip(8 * WORDS);
+                if run.target().copy_from(payload) > FREE_BYTES {
+                    bytes += payload.len();
+                }
+                true
+            },
+        );
+        drop(state);
+        outlet.room = room;
+        link.counts.received += u64::from(count);
+        if link.account.admit_matched(count, bytes) {
+            self.grant_credit(id);
+        }
+        count > 0
+    }
+
+    /// Puts messages into the receives that wait for them, or keeps them for later ones, and says
+    /// whether there were any.
+    #[inline(never)]
+    pub(super) fn skim_messages(&mut self, id: LinkId, outlet: &mut Outlet<'_>) -> bool {
+        let (Some(link), Some(Some(context))) =
+            (self.links.get_mut(id as usize), self.contexts.first())
+        else {
+            return false;
+        };
+        if !link.is_between_frames() || self.options.report_strangers {
+            return false;
+        }
+        let Ok(mut state) = context.receiver.state.lock() else { return false };
+        let address = context.member.sources.as_ref().and_then(|vector| link.known_as(vector));
+        let count = self.transport.skim(
+            id,
+            #[inline(always)]
+            |header, payload| {
+                if !header.is_plain_message()
+                    || !link.account.would_admit(header.len)
+                    || outlet.is_full()
+                {
+                    return false;
+                }
+                let envelope = Envelope::of(header, link.source, payload.len());
+                let posted = &mut state.queues(envelope.is_tagged()).posted;
+                if let Some(slot) = posted.find(envelope.label) {
+                    let plain =
+                        posted.get(slot).copied().filter(|entry| entry.takes(payload.len()));
+                    let Some(plain) = plain else { return false };
+                    posted.remove(slot);
+                    plain.run.target().take(payload.len()).copy_from(payload);
+                    let completion = envelope.completion(plain.context, address);
+                    let completion = Completion { buf: plain.run.address(), ..completion };
+                    outlet.succeed(&context.member.sinks, completion, plain.asked());
+                } else {
+                    let has_room = self.cushion.hold() && state.make_room_to_hold(&envelope);
+                    let Some(Ok(bytes)) = has_room.then(|| state.spares.copy_of(payload)) else {
+                        return false;
+                    };
+                    let message = Message::new(&envelope, context.key, Body::Whole(bytes));
+                    state.hold(envelope.label, message, &mut link.account);
+                }
+                link.account.admit(header.len)
+            },
+        );
+        drop(state);
+        link.counts.received += u64::from(count);
+        self.settle_account(id);
+        count > 0
+    }
+}
