@@ -32,6 +32,19 @@ impl Run {
         self.address
     }
 
+    /// At most the first `count` bytes.
+    #[inline(always)]
+    pub fn head(self, count: usize) -> Self {
+        Self { len: self.len.min(count), ..self }
+    }
+
+    /// What is left after `count` bytes.
+    #[inline(always)]
+    pub fn skip(self, count: usize) -> Self {
+        let count = count.min(self.len);
+        Self { address: self.address + count, len: self.len - count }
+    }
+
     /// For reading.
     #[inline(always)]
     pub fn source(&self) -> Source<'_> {

@@ -111,9 +111,7 @@ impl Header {
     /// Whether it is a whole message for the first receive context, that wants no answer.
     #[inline(always)]
     pub fn is_plain_message(&self) -> bool {
-        let [low, high] = self.context.to_le_bytes();
-        let free = u32::from(flag::TAGGED | flag::DATA) << 8;
-        u32::from_le_bytes([self.kind, self.flags, low, high]) & !free == u32::from(kind::MESSAGE)
+        self.kind == kind::MESSAGE && !self.has(!(flag::TAGGED | flag::DATA)) && self.context == 0
     }
 
     /// Whether any of `flags` is set.

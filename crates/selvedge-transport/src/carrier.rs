@@ -46,6 +46,12 @@ pub trait Carrier: Links + Send {
         Source::EMPTY
     }
 
+    /// A short cut past [`Links::start`] and [`Links::flush`], for a frame in its wire form with at most 32
+    /// bytes of payload. It sends all of it at once, or does nothing and returns false.
+    fn send_short(&mut self, _link: LinkId, _frame: Source<'_>) -> bool {
+        false
+    }
+
     /// Whether bytes that it has taken wait for a poll to send them. The service thread then visits.
     fn holds_output(&self) -> bool {
         false

@@ -11,6 +11,8 @@ use selvedge_process::service::Client;
 use selvedge_protocol::Name;
 use selvedge_protocol::frame::Header;
 
+use crate::skim::{Each, Skimmer};
+
 /// A small number for one link, which may be given to another after [`Links::close`].
 pub type LinkId = u32;
 
@@ -202,6 +204,9 @@ pub enum Glance {
     Quiet,
     /// This link has a frame of this kind to [`Transport::skim`], and the rest can wait.
     Ready(LinkId, u8),
+    /// Nothing has come, but this link is likely to answer soon with a frame of this kind. A
+    /// [`Transport::skim`] that follows at once waits up to a microsecond for it.
+    Awaited(LinkId, u8),
     /// It takes a poll to tell.
     Unsure,
 }
@@ -214,9 +219,14 @@ pub trait Transport: Links {
     /// The kind of a link's next frame, if it has begun to arrive. Within a frame it means nothing.
     fn upcoming(&mut self, link: LinkId) -> Option<u8>;
 
-    /// Shows `take` the next frame, if all of it has arrived in one piece, and so on for as long as it
-    /// returns true, and returns how many that was. It is called between frames, with or without [`Event::Readable`].
-    fn skim(&mut self, link: LinkId, take: impl FnMut(&Header, Source<'_>) -> bool) -> u32;
+    /// Runs `skimmer` on a link's input. It is called between frames, with or without [`Event::Readable`].
+    fn skim_with<S: Skimmer>(&mut self, link: LinkId, skimmer: S) -> S::Outcome;
+
+    /// [`crate::Inlet::skim`], in the same way.
+    #[inline(always)]
+    fn skim(&mut self, link: LinkId, take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
+        self.skim_with(link, Each(take))
+    }
 
     /// Whether input that is left unread after [`Event::Readable`] costs nothing and is reported again.
     fn keeps_input(&self, link: LinkId) -> bool;

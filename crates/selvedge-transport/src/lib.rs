@@ -10,6 +10,7 @@ mod network;
 mod shm;
 #[cfg(feature = "simulation")]
 pub mod simulation;
+mod skim;
 mod tcp;
 
 /// What the ring and the doorbell are built from. Their loom model supplies others.
@@ -23,3 +24,4 @@ pub use contract::{
 };
 pub use network::{Network, Settings};
 pub use selvedge_protocol::frame::Header;
+pub use skim::{Inlet, Skimmer};

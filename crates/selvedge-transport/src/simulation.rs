@@ -11,6 +11,7 @@ use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::service::Client;
 use selvedge_protocol::Name;
 
+use crate::skim::{Runs, Skimmer, Stream};
 use crate::{
     Direction, Event, Events, Fault, Glance, Header, LinkId, Links, Offer, Outcome, Peer, Traits,
     Transport,
@@ -314,6 +315,14 @@ impl Links for Simulated {
     }
 }
 
+impl Runs for &mut Link {
+    fn arrived(&mut self, passed: usize) -> Source<'_> {
+        self.input.drain(..passed);
+        self.arrived -= passed;
+        self.input.make_contiguous()[..self.arrived].into()
+    }
+}
+
 impl Transport for Simulated {
     fn glance(&mut self) -> Glance {
         let mut state = self.world.state();
@@ -328,19 +337,9 @@ impl Transport for Simulated {
         link.input.front().copied()
     }
 
-    fn skim(&mut self, link: LinkId, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
-        let (mut state, mut count) = (self.world.state(), 0);
-        let Some(link) = state.link((self.host, link)) else { return 0 };
-        while let Some((header, rest)) =
-            link.input.make_contiguous()[..link.arrived].split_first_chunk()
-            && let header = Header::decode(header)
-            && rest.get(..header.len as usize).is_some_and(|payload| take(&header, payload.into()))
-        {
-            link.input.drain(..Header::LEN + header.len as usize);
-            link.arrived -= Header::LEN + header.len as usize;
-            count += 1;
-        }
-        count
+    fn skim_with<S: Skimmer>(&mut self, link: LinkId, skimmer: S) -> S::Outcome {
+        let mut state = self.world.state();
+        state.link((self.host, link)).map(|link| skimmer.run(Stream(link))).unwrap_or_default()
     }
 
     fn keeps_input(&self, _: LinkId) -> bool {

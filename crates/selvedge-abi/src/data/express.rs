@@ -72,8 +72,12 @@ impl Endpoint {
         context: Context,
         flags: u64,
     ) -> bool {
-        let from = if self.route.directed & flags == 0 { FI_ADDR_UNSPEC } else { from };
-        let is_plain = self.is_plain(start, flags) && (from == FI_ADDR_UNSPEC || from >> 32 == 0);
+        let from = if from == FI_ADDR_UNSPEC || self.route.directed & flags == 0 {
+            None
+        } else {
+            Some(from)
+        };
+        let is_plain = self.is_plain(start, flags) && from.is_none_or(|from| from >> 32 == 0);
         let Some(receiver) = self.receiver.get().filter(|_| is_plain) else { return false };
         // SAFETY: the caller's promise.
         receiver.try_post(

@@ -14,6 +14,7 @@ pub(crate) use counter::run_due_actions;
 pub use drivers::{Attachment, Progress, ShortCut};
 pub use outlet::Outlet;
 pub use queue::CompletionQueue;
+use selvedge_memory::Target;
 use selvedge_protocol::Name;
 pub use sleeper::Sleeper;
 
@@ -52,6 +53,19 @@ impl Completion {
         let Self { context, flags, len, buf, data, tag, source } = self;
         let all = [context as u64, flags, len as u64, buf as u64, data, tag, source];
         std::array::from_fn(|index| all[index])
+    }
+
+    /// Writes its first `size` bytes into `room`, and returns what is left of that.
+    #[inline(always)]
+    pub(crate) fn put(self, room: Target<'_>, size: usize) -> Target<'_> {
+        match size {
+            48 => room.put_words(self.words::<6>()),
+            ..24 => room.put_words(self.words::<1>()),
+            24..40 => room.put_words(self.words::<3>()),
+            40..48 => room.put_words(self.words::<5>()),
+            _ => room.put_words(self.words::<7>()),
+        }
+        room.skip(size)
     }
 }
 

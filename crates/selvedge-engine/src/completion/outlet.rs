@@ -44,7 +44,7 @@ impl<'a> Outlet<'a> {
     pub(crate) fn succeed(&mut self, sinks: &Sinks, completion: Completion, asked: u64) {
         if let Some(queue) = sinks.queue.as_deref().filter(|_| asked & flags::COMPLETION != 0) {
             if self.is_next_for(queue) {
-                self.put(completion);
+                self.room = completion.put(self.room, self.entry_size);
             } else {
                 queue.push(completion);
             }
@@ -52,17 +52,5 @@ impl<'a> Outlet<'a> {
         if let Some(counter) = sinks.counter(completion.flags) {
             counter.count();
         }
-    }
-
-    #[inline(always)]
-    pub(crate) fn put(&mut self, completion: Completion) {
-        match self.entry_size {
-            48 => self.room.put_words(completion.words::<6>()),
-            ..24 => self.room.put_words(completion.words::<1>()),
-            24..40 => self.room.put_words(completion.words::<3>()),
-            40..48 => self.room.put_words(completion.words::<5>()),
-            _ => self.room.put_words(completion.words::<7>()),
-        }
-        self.room = self.room.skip(self.entry_size);
     }
 }

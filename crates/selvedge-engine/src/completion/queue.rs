@@ -53,7 +53,9 @@ impl Entries {
         if self.head == self.completions.len() && self.head < KEPT {
             self.completions.clear();
             self.head = 0;
-        } else if self.head >= 1024.max(self.completions.len() / 2) {
+            return 0;
+        }
+        if self.head >= 1024.max(self.completions.len() / 2) {
             self.compact();
         }
         self.unread().len()
@@ -170,7 +172,7 @@ impl CompletionQueue {
     /// With none, it gives [`Error::Again`], or [`Error::Available`] if a failure comes next.
     #[inline(always)]
     pub fn read(&self, most: usize, take: impl FnMut(usize, &Completion)) -> Result<usize> {
-        if !self.can_skip_progress(most) {
+        if self.len() <= most || !self.can_skip_progress(most) {
             self.progress();
         }
         self.take(most, take)
@@ -179,43 +181,47 @@ impl CompletionQueue {
     /// [`CompletionQueue::read`], into an array of entries as [`Outlet`] describes them.
     #[inline(always)]
     pub fn read_into(&self, room: Target<'_>, entry_size: usize) -> Result<usize> {
-        if !self.is_empty() || room.len() < entry_size {
-            return self.read_queued(room, entry_size);
-        }
         let mut outlet = Outlet::new(self, room, entry_size);
-        self.drivers.progress_into(&mut outlet, || !self.is_empty());
+        // What is queued goes first, so that progress can put what it finds straight behind.
+        if !self.is_empty() {
+            outlet.room = self.hand_over(room, entry_size);
+        }
+        if outlet.room.len() >= entry_size {
+            self.drivers.progress_into(&mut outlet, || !self.is_empty());
+        } else if !self.can_skip_progress(room.len()) {
+            self.progress_for_later();
+        }
         match room.len() - outlet.room.len() {
             0 if self.is_empty() => self.drivers.check_process().and(Err(Error::Again)),
-            0 => self.take_into(&mut outlet),
+            0 => self.take_into(room, entry_size),
             filled => Ok(filled / entry_size),
         }
     }
 
-    /// What is queued goes first, so that progress can put what it finds straight behind.
+    /// Moves successes into `room` if that is quick, and returns what is left of it.
     #[inline(always)]
-    fn read_queued(&self, room: Target<'_>, entry_size: usize) -> Result<usize> {
-        let mut outlet = Outlet::new(self, room, entry_size);
-        let skips = self.can_skip_progress(room.len() / entry_size);
-        let taken = self.take_into(&mut outlet);
-        if !skips {
-            let mut nobody = Outlet::none();
-            let outlet = if outlet.is_full() { &mut nobody } else { &mut outlet };
-            self.drivers.progress_into(outlet, || true);
+    fn hand_over<'a>(&self, mut room: Target<'a>, entry_size: usize) -> Target<'a> {
+        let Some(mut entries) = self.entries.enter_if_favoured() else { return room };
+        let mut count = 0;
+        for next in entries.unread() {
+            if room.len() < entry_size || next.flags == FAILED {
+                break;
+            }
+            room = next.put(room, entry_size);
+            count += 1;
         }
-        match room.len() - outlet.room.len() {
-            0 if taken == Err(Error::Again) => self.take_into(&mut outlet),
-            0 => taken,
-            filled => Ok(filled / entry_size),
-        }
+        self.len.store(entries.pass(count), Relaxed);
+        room
     }
 
     #[inline(never)]
-    fn take_into(&self, outlet: &mut Outlet<'_>) -> Result<usize> {
-        let most = (outlet.room.len() as u32 / outlet.entry_size as u32) as usize;
-        let mut copy = *outlet;
-        let taken = self.take(most, |_, completion| copy.put(*completion));
-        *outlet = copy;
-        taken
+    fn progress_for_later(&self) {
+        self.drivers.progress(|| true);
+    }
+
+    #[inline(never)]
+    fn take_into(&self, mut room: Target<'_>, entry_size: usize) -> Result<usize> {
+        self.take(room.len() / entry_size, |_, completion| room = completion.put(room, entry_size))
     }
 
     /// [`CompletionQueue::read`], for one success.
@@ -230,8 +236,8 @@ impl CompletionQueue {
 
     /// A reader that is behind gains nothing from progress, but must not put it off for ever.
     #[inline(always)]
-    fn can_skip_progress(&self, most: usize) -> bool {
-        if self.len() <= most || most == 0 {
+    fn can_skip_progress(&self, wanted: usize) -> bool {
+        if self.is_empty() || wanted == 0 {
             return false;
         }
         let skipped = self.skipped.load(Relaxed) + 1;

@@ -15,7 +15,7 @@ use selvedge_protocol::matching::{Label, Pattern};
 pub(crate) use state::{Body, Entry, Member, Message, Sort, State, Waiting};
 
 use crate::completion::run_due_actions;
-use crate::{ANY, Address, Completion, Error, Failure, Receive, Result, Sinks, flags};
+use crate::{Address, Completion, Error, Failure, Receive, Result, Sinks, flags};
 
 const SPECIAL: u64 = flags::MULTI_RECV | flags::PEEK | flags::CLAIM | flags::DISCARD;
 
@@ -55,17 +55,19 @@ impl Receiver {
     pub fn try_post(
         &self,
         run: Run,
-        (from, tag, ignore): (Address, u64, u64),
+        (from, tag, ignore): (Option<Address>, u64, u64),
         context: usize,
         flags: u64,
     ) -> bool {
-        let Some(mut state) = self.state.enter_if_favoured() else { return false };
-        if flags & SPECIAL != 0 || state.is_shut {
+        if flags & SPECIAL != 0 {
             return false;
         }
+        let Some(mut state) = self.state.enter_if_favoured().filter(|state| !state.is_shut) else {
+            return false;
+        };
         let source = match from {
-            ANY => None,
-            _ => match state.known_source(from) {
+            None => None,
+            Some(from) => match state.known_source(from) {
                 None => return false,
                 known => known,
             },

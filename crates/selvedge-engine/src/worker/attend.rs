@@ -76,6 +76,7 @@ impl<T: Transport> Worker<T> {
         let moved = match glance {
             Glance::Unsure => self.advance(outlet),
             Glance::Quiet => return false,
+            Glance::Awaited(link, next) => self.skim_plain(link, next, outlet),
             Glance::Ready(link, next) => self.advance_link(link, next, outlet),
         };
         if self.attention.armed {

@@ -3,7 +3,7 @@
 use selvedge_memory::{Buffer, Source, Target};
 
 use super::{Network, Slot};
-use crate::{Direction, Events, Fault, Header, LinkId, Links, Offer, Transport, tcp};
+use crate::{Direction, Events, Fault, Header, LinkId, Links, Offer, Transport};
 
 impl Links for Network {
     #[inline(always)]
@@ -150,42 +150,6 @@ impl Links for Network {
 }
 
 impl Network {
-    /// [`Transport::skim`], for a link whose input is a stream of bytes.
-    #[inline(always)]
-    pub(super) fn skim_stream(
-        &mut self,
-        link: LinkId,
-        mut take: impl FnMut(&Header, Source<'_>) -> bool,
-    ) -> u32 {
-        let (mut count, mut passed) = (0, 0);
-        loop {
-            let (run, too_long) = self.arrived(link, std::mem::take(&mut passed));
-            while let Some(header) = run.skip(passed).first()
-                && let (header, rest) = (Header::decode(&header), run.skip(passed + Header::LEN))
-                && let len = header.len as usize
-                && len < too_long.min(rest.len() + 1)
-                && take(&header, rest.take(len))
-            {
-                (count, passed) = (count + 1, passed + Header::LEN + len);
-            }
-            if passed == 0 {
-                return count;
-            }
-        }
-    }
-
-    /// As [`crate::Carrier::arrived`], with the length from which a payload does not follow its header.
-    #[inline(always)]
-    pub(super) fn arrived(&mut self, link: LinkId, passed: usize) -> (Source<'_>, usize) {
-        match self.slots.get_mut(link as usize) {
-            Some(Slot::Tcp(stream)) => (stream.arrived(passed), tcp::IN_PLACE),
-            Some(Slot::Carried { carrier, .. }) => {
-                (self.carriers[*carrier].arrived(link, passed), usize::MAX)
-            }
-            _ => (Source::EMPTY, 0),
-        }
-    }
-
     #[inline(never)]
     fn start_elsewhere(
         &mut self,

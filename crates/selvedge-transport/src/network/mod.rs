@@ -22,6 +22,7 @@ use selvedge_process::service::{Client, Ticket};
 use selvedge_protocol::Name;
 
 use crate::shm::{self, Shm};
+use crate::skim::{Runs, Skimmer, Stream};
 use crate::tcp::{self, Tcp};
 use crate::{Carrier, Event, Events, Fault, Glance, Header, LinkId, Peer, Transport};
 use listener::Listeners;
@@ -227,20 +228,28 @@ impl Transport for Network {
 
     #[inline(always)]
     fn upcoming(&mut self, link: LinkId) -> Option<u8> {
-        match self.slots.get(link as usize)? {
-            Slot::Shm(ring) => ring.upcoming(),
-            _ => self.arrived(link, 0).0.first().map(|[kind]| kind),
-        }
+        let run = match self.slots.get_mut(link as usize)? {
+            Slot::Shm(ring) => return ring.upcoming(),
+            Slot::Tcp(stream) => stream.arrived(0),
+            Slot::Carried { carrier, .. } => self.carriers[*carrier].arrived(link, 0),
+            _ => return None,
+        };
+        run.first().map(|[kind]| kind)
     }
 
     #[inline(always)]
-    fn skim(&mut self, link: LinkId, take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
+    fn skim_with<S: Skimmer>(&mut self, link: LinkId, skimmer: S) -> S::Outcome {
         match self.slots.get_mut(link as usize) {
-            Some(Slot::Shm(ring)) => ring.skim(take),
-            _ => {
+            Some(Slot::Shm(ring)) => skimmer.run(&mut **ring),
+            Some(Slot::Tcp(stream)) => {
                 seldom();
-                self.skim_stream(link, take)
+                skimmer.run(Stream(&mut **stream))
             }
+            Some(Slot::Carried { carrier, .. }) => {
+                seldom();
+                skimmer.run(Stream((&mut *self.carriers[*carrier], link)))
+            }
+            _ => S::Outcome::default(),
         }
     }
 
@@ -261,8 +270,20 @@ impl Transport for Network {
         header: &Header,
         fill: impl FnOnce(Target<'_>),
     ) -> bool {
-        let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize) else { return false };
-        ring.start_short(header, fill)
+        match self.slots.get_mut(link as usize) {
+            Some(Slot::Shm(ring)) => ring.start_short(header, fill),
+            Some(Slot::Carried { carrier, .. }) => {
+                seldom();
+                let mut frame = [0; Header::LEN + 32];
+                frame[..Header::LEN].copy_from_slice(&header.encode());
+                fill(Target::from(&mut frame[Header::LEN..]));
+                let frame = Source::from(&frame[..]).take(Header::LEN + header.len as usize);
+                self.carriers
+                    .get_mut(*carrier)
+                    .is_some_and(|carrier| carrier.send_short(link, frame))
+            }
+            _ => false,
+        }
     }
 
     fn dial(&mut self, name: &Name) -> io::Result<LinkId> {
@@ -326,6 +347,13 @@ impl Transport for Network {
         self.reminded = false;
         self.expected = self.next_timer();
         Some(self.expected?.saturating_duration_since(Instant::now()))
+    }
+}
+
+impl Runs for (&mut (dyn Carrier + 'static), LinkId) {
+    #[inline(always)]
+    fn arrived(&mut self, passed: usize) -> Source<'_> {
+        self.0.arrived(self.1, passed)
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use selvedge_memory::seldom;
 use selvedge_process::clock::rough_nanos;
 
 use super::{CARRIER, LISTENER, Network, Slot};
@@ -83,25 +84,40 @@ impl Network {
         }
         let Some(countdown) = self.pace.countdown.checked_sub(1) else { return Glance::Unsure };
         (self.pace.countdown, self.pace.streak) = (countdown, 0);
-        if self.pace.carried > 0 || self.pace.sockets > 0 && countdown % 16 == 0 {
-            return self.glance_afar();
+        if self.pace.has_remote_links() {
+            seldom();
+            if self.pace.sockets > 0 && countdown % 16 == 0 && self.is_epoll_due() {
+                return Glance::Unsure;
+            }
+            if self.pace.carried > 0 {
+                // An endpoint seldom has two kinds of network hardware.
+                let [carrier] = &mut self.carriers[..] else { return Glance::Unsure };
+                match carrier.glance() {
+                    Glance::Quiet => {}
+                    news => return news,
+                }
+            }
+        }
+        self.glance_ahead()
+    }
+
+    /// Waiting for one ring would keep the others waiting, so it is done only for a sole busy one.
+    #[inline(always)]
+    fn glance_ahead(&mut self) -> Glance {
+        if let [link] = self.hot_rings[..]
+            && let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize)
+            && let Some(kind) = ring.expect_answer()
+        {
+            return Glance::Awaited(link, kind);
         }
         Glance::Quiet
     }
 
     #[inline(never)]
-    fn glance_afar(&mut self) -> Glance {
+    fn is_epoll_due(&self) -> bool {
         // Rings that are in use are worth more than sockets that have long been idle.
         let interval = if self.pace.rings_used { 8 * QUIET_EPOLL_NS } else { QUIET_EPOLL_NS };
-        if self.pace.sockets > 0
-            && self.pace.countdown.is_multiple_of(16)
-            && rough_nanos().wrapping_sub(self.pace.asked) >= interval
-        {
-            return Glance::Unsure;
-        }
-        let mut glances = self.carriers.iter_mut().map(|carrier| carrier.glance());
-        let news = (self.pace.carried > 0).then(|| glances.find(|&seen| seen != Glance::Quiet));
-        news.flatten().unwrap_or(Glance::Quiet)
+        rough_nanos().wrapping_sub(self.pace.asked) >= interval
     }
 
     #[inline(always)]

@@ -12,6 +12,7 @@ mod placement;
 mod pool;
 mod remote;
 mod ring;
+mod turns;
 
 use std::io;
 

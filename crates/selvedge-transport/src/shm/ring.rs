@@ -193,7 +193,6 @@ impl Writer {
     }
 }
 
-#[derive(Clone, Copy)]
 pub(super) struct Reader(Cursor);
 
 impl Reader {
@@ -225,12 +224,6 @@ impl Reader {
     #[inline(always)]
     pub fn prefetch(&self, ahead: u32) {
         selvedge_memory::prefetch(self.0.address_ahead(ahead));
-    }
-
-    /// Moves to where a copy of this reader has got.
-    #[inline(always)]
-    pub fn catch_up(&mut self, copy: Self) {
-        (self.0.offset, self.0.count) = (copy.0.offset, copy.0.count);
     }
 
     /// Moves past that cell. The writer cannot reuse it until [`Reader::release`].

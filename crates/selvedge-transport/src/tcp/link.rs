@@ -7,10 +7,11 @@ use selvedge_memory::{Source, Target};
 use selvedge_process::Descriptor;
 
 use super::{STAGE, Stage, Tcp, socket};
+use crate::skim::Runs;
 use crate::{Fault, Header};
 
 /// From this size up, a payload's own system call costs less than copying it through a stage.
-pub(crate) const IN_PLACE: usize = 16 << 10;
+const IN_PLACE: usize = 16 << 10;
 /// Zeroes between a long frame's header and its payload, which then starts a cache line. The kernel's copy
 /// is several times slower on Zen 3 when its target is a few bytes ahead of its source within a page.
 const PADDING: usize = 64 - Header::LEN;
@@ -274,5 +275,14 @@ impl Link {
                 Target::from(&mut self.stub.0[..]).copy_from(self.input.bytes().into()) as u8;
         }
         tcp.take_back(&mut self.input);
+    }
+}
+
+impl Runs for &mut Link {
+    const LONGEST: usize = IN_PLACE - 1;
+
+    #[inline(always)]
+    fn arrived(&mut self, passed: usize) -> Source<'_> {
+        Link::arrived(self, passed)
     }
 }

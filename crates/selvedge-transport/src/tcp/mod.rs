@@ -6,7 +6,7 @@
 mod link;
 pub(crate) mod socket;
 
-pub(crate) use link::{IN_PLACE, Link};
+pub(crate) use link::Link;
 
 use crate::Traits;
 

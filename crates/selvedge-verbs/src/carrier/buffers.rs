@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use selvedge_memory::pool::{Pool, SLAB};
-use selvedge_memory::{Source, Target};
+use selvedge_memory::{Run, Source, Target};
 
 use crate::device::Device;
 use crate::ffi::Piece;
@@ -23,7 +23,7 @@ const OWN_RECEIVES: u32 = 8;
 const MOST_OWN_RECEIVES: u32 = 4096 * OWN_RECEIVES;
 const MOST_SENDS: u32 = 6143;
 /// Receives are posted this many at a time.
-const BATCH: usize = 16;
+const BATCH: usize = 32;
 const GROWTH_PAUSE: Duration = Duration::from_millis(100);
 
 /// Marks the end of a chain of slots.
@@ -225,6 +225,20 @@ impl Buffers {
         let len = (self.chunks[slot as usize].len as usize).min(SLOT);
         // SAFETY: the slot lies in the pool, which this borrows.
         unsafe { Source::from_raw(ptr::with_exposed_provenance(self.pool.locate(slot).0), len) }
+    }
+
+    /// The first `len` bytes of a receive slot, which stay as they are until it is recycled.
+    #[inline(always)]
+    pub fn run(&self, slot: u32, len: u32) -> Option<Run> {
+        let address = self.pool.address(slot).filter(|_| len as usize <= SLOT)?;
+        // SAFETY: the slot lies in the pool, which outlasts the station's use of the run.
+        Some(unsafe { Run::new(ptr::with_exposed_provenance(address), len as usize) })
+    }
+
+    /// Whether links share one receive queue.
+    #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        self.batch != usize::MAX
     }
 
     /// All of a slot, for filling.

@@ -100,6 +100,7 @@ impl Station {
     }
 
     pub fn close(&mut self, id: LinkId) {
+        self.file();
         let Some(link) = self.links.get(id) else { return };
         let running = std::mem::replace(&mut link.state, State::Down) != State::Down;
         link.deaf = true;

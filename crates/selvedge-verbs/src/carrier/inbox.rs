@@ -41,25 +41,26 @@ impl Inbox {
         buffers.recycle(slot);
     }
 
-    /// Moves past `passed` bytes of the first slot, and gives the rest of what is then the first.
+    /// The rest of the first slot.
     #[inline(always)]
-    pub fn arrived<'a>(&mut self, buffers: &'a mut Buffers, passed: usize) -> Source<'a> {
-        self.offset += passed;
-        if passed > 0 && self.offset >= buffers.chunks[self.first as usize].len as usize {
+    pub fn unread<'a>(&self, buffers: &'a Buffers) -> Source<'a> {
+        if self.is_empty() { Source::EMPTY } else { buffers.received(self.first).skip(self.offset) }
+    }
+
+    /// Moves past some of that.
+    #[inline(always)]
+    pub fn pass(&mut self, buffers: &mut Buffers, count: usize) {
+        self.offset += count;
+        if self.offset >= buffers.received(self.first).len() {
             self.pop(buffers);
         }
-        if self.is_empty() { Source::EMPTY } else { buffers.received(self.first).skip(self.offset) }
     }
 
     /// Fills as much of `target` as the first slot can.
     #[inline(always)]
     fn read_once(&mut self, buffers: &mut Buffers, target: Target<'_>) -> usize {
-        let rest = buffers.received(self.first).skip(self.offset);
-        let count = target.copy_from(rest);
-        self.offset += count;
-        if count == rest.len() {
-            self.pop(buffers);
-        }
+        let count = target.copy_from(self.unread(buffers));
+        self.pass(buffers, count);
         count
     }
 

@@ -7,6 +7,7 @@ mod buffers;
 mod card;
 mod connect;
 mod direct;
+mod express;
 mod inbox;
 mod link;
 mod outbox;
@@ -26,6 +27,7 @@ use crate::port::{Port, ports};
 use buffers::Buffers;
 use card::Card;
 use direct::{Pinned, Transfer};
+use link::State;
 use station::Station;
 
 /// One endpoint's RDMA connections, all on one port.
@@ -125,6 +127,15 @@ impl Carrier for VerbsCarrier {
         self.station.as_mut().map_or(Source::EMPTY, |station| station.arrived(link, passed))
     }
 
+    fn send_short(&mut self, link: LinkId, frame: Source<'_>) -> bool {
+        let Some(station) = &mut self.station else { return false };
+        let Some(link) = station.links.get(link).filter(|link| link.state == State::Up) else {
+            return false;
+        };
+        link.outbox.takes_inline(&station.buffers, frame.len())
+            && link.outbox.send_inline(&mut station.buffers, frame)
+    }
+
     fn holds_output(&self) -> bool {
         self.station.as_ref().is_some_and(|station| !station.holding.is_empty())
     }
@@ -163,6 +174,7 @@ impl Links for VerbsCarrier {
 
     fn header(&mut self, id: LinkId) -> Option<Header> {
         let station = self.station.as_mut()?;
+        station.file();
         let link = station.links.get(id)?;
         link.inbox.header(&mut station.buffers).unwrap_or_else(|_| {
             station.garbled(id);

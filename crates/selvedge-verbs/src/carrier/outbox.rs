@@ -128,7 +128,7 @@ impl Outbox {
         payload: &[Source<'_>],
     ) -> Option<usize> {
         let len = Header::LEN + header.len as usize;
-        if len > self.inline || self.gathering.is_some() || !self.has_room(buffers) {
+        if !self.takes_inline(buffers, len) {
             return self.start_in_slot(buffers, header, payload);
         }
         let mut frame = MaybeUninit::<[u8; INLINE]>::uninit();
@@ -138,11 +138,22 @@ impl Outbox {
             Target::from_raw(frame.as_mut_ptr().cast(), len)
         };
         let taken = room.skip(Header::LEN).gather(payload);
-        let addr = room.as_ptr().expose_provenance() as u64;
-        let piece = Piece { addr, length: (Header::LEN + taken) as u32, lkey: 0 };
+        self.send_inline(buffers, room.as_source().take(Header::LEN + taken)).then_some(taken)
+    }
+
+    #[inline(always)]
+    pub fn takes_inline(&self, buffers: &Buffers, len: usize) -> bool {
+        len <= self.inline && self.gathering.is_none() && self.has_room(buffers)
+    }
+
+    /// Sends bytes that [`Outbox::takes_inline`], or returns false because the driver has refused.
+    #[inline(always)]
+    pub fn send_inline(&mut self, buffers: &mut Buffers, bytes: Source<'_>) -> bool {
+        let addr = bytes.as_ptr().expose_provenance() as u64;
+        let piece = Piece { addr, length: bytes.len() as u32, lkey: 0 };
         let kind = (ffi::WR_SEND, ffi::SEND_INLINE);
         // SAFETY: the driver copies inline bytes before it returns.
-        unsafe { self.post(buffers, kind, (piece, Remote::default()), NO_SLOT) }.then_some(taken)
+        unsafe { self.post(buffers, kind, (piece, Remote::default()), NO_SLOT) }
     }
 
     #[inline(never)]

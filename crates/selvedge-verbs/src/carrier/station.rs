@@ -1,19 +1,18 @@
 //! An endpoint's presence on a port: its links, and the completions that drive them.
 
-use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 
-use selvedge_memory::Source;
-use selvedge_transport::{Event, Events, Fault, Glance, LinkId};
+use selvedge_transport::{Event, Events, Fault, LinkId};
 
 use super::buffers::Buffers;
+use super::express::Unfiled;
 use super::link::{Link, State, Table};
 use super::outbox::{Ended, SENT};
 use crate::ffi;
 use crate::port::Port;
 
 /// Completions taken in one poll.
-const BATCH: usize = 32;
+pub const BATCH: usize = 32;
 /// Idle polls between sweeps of the registration cache.
 const SWEEP_EVERY: u32 = 1 << 14;
 /// Shorter bursts cannot have emptied the receive queue.
@@ -29,7 +28,8 @@ pub struct Station {
     pub holding: Vec<LinkId>,
     pub failing: Vec<LinkId>,
     pub copied: Vec<Ended>,
-    burst: u32,
+    pub unfiled: Unfiled,
+    pub burst: u32,
     idle_polls: u32,
     alarms_seen: u32,
     /// A queue that all links share has failed, and the station must be replaced.
@@ -47,6 +47,7 @@ impl Station {
             holding: Vec::new(),
             failing: Vec::new(),
             copied: Vec::new(),
+            unfiled: Unfiled::EMPTY,
             burst: 0,
             idle_polls: 0,
             broken: false,
@@ -109,85 +110,60 @@ impl Station {
         }
     }
 
-    /// See [`selvedge_transport::Carrier::glance`]. Links that have input are all served before the device
-    /// is asked for more.
-    #[inline(always)]
-    pub fn glance(&mut self) -> Glance {
-        let mut has_asked = false;
-        loop {
-            if self.copied.len() | self.failing.len() | self.holding.len() != 0 {
-                return Glance::Unsure;
-            }
-            while let Some(&id) = self.readable.last() {
-                if let Some(link) = self.links.get(id) {
-                    if !link.inbox.is_empty() {
-                        let next = link.inbox.arrived(&mut self.buffers, 0).first();
-                        return next.map_or(Glance::Unsure, |[kind]| Glance::Ready(id, kind));
-                    }
-                    link.listed_readable = false;
-                }
-                self.readable.pop();
-            }
-            if std::mem::replace(&mut has_asked, true) {
-                return Glance::Quiet;
-            }
-            if self.harvest() == 0 {
-                self.idle();
-            }
-        }
-    }
-
-    /// See [`selvedge_transport::Carrier::arrived`].
-    #[inline(always)]
-    pub fn arrived(&mut self, id: LinkId, passed: usize) -> Source<'_> {
-        if passed > 0 && !self.buffers.queues.is_shared() {
-            return self.arrived_in_own_slots(id, passed);
-        }
-        let link = self.links.get(id);
-        link.map_or(Source::EMPTY, |link| link.inbox.arrived(&mut self.buffers, passed))
-    }
-
-    /// A slot that a link has read must go back to its own queue before another link is read.
-    #[inline(never)]
-    fn arrived_in_own_slots(&mut self, id: LinkId, passed: usize) -> Source<'_> {
-        if let Some(link) = self.links.get(id) {
-            link.inbox.arrived(&mut self.buffers, passed);
-        }
-        self.finish(id);
-        self.arrived(id, 0)
-    }
-
     /// Takes one batch of completions, and returns how many there were.
-    #[inline(always)]
     pub fn harvest(&mut self) -> usize {
-        let mut room = [const { MaybeUninit::uninit() }; BATCH];
-        let Some(completions) = self.buffers.queues.poll(&mut room) else {
+        self.file();
+        let Some(count) = self.unfiled.refill(&self.buffers.queues) else {
             self.break_down();
             return 0;
         };
-        for completion in completions {
+        self.file();
+        count
+    }
+
+    /// Acts on every completion that has been taken from the device.
+    #[inline(always)]
+    pub fn file(&mut self) {
+        if self.unfiled.peek().is_some() {
+            self.file_all();
+        }
+    }
+
+    #[inline(never)]
+    fn file_all(&mut self) {
+        while let Some((completion, unread)) = self.unfiled.take() {
             if completion.status != ffi::WC_SUCCESS {
-                self.complain(completion);
+                self.complain(&completion);
             }
-            if completion.wr_id & SENT == 0 {
-                self.received(completion);
-            } else if let Some((_, link)) = self.links.with_number(completion.qp_num) {
-                link.outbox.retire(&mut self.buffers, completion.wr_id as u32, &mut self.copied);
+            match completion.wr_id & SENT {
+                0 => self.received(&completion, unread),
+                _ => self.sent(&completion),
             }
         }
-        if !self.holding.is_empty() && !completions.is_empty() {
+        if !self.holding.is_empty() {
             self.advance();
         }
-        completions.len()
     }
 
     #[inline(always)]
-    fn received(&mut self, completion: &ffi::Completion) {
+    pub fn sent(&mut self, completion: &ffi::Completion) {
+        if let Some((_, link)) = self.links.with_number(completion.qp_num) {
+            link.outbox.retire(&mut self.buffers, completion.wr_id as u32, &mut self.copied);
+        }
+    }
+
+    /// Unless `unread` is zero, all but that many of its bytes have been read.
+    #[inline(always)]
+    fn received(&mut self, completion: &ffi::Completion, unread: usize) {
         let slot = completion.wr_id as u32;
-        self.burst = self.burst.saturating_add(1);
+        self.burst = self.burst.wrapping_add(1);
         match self.links.with_number(completion.qp_num) {
             Some((id, link)) if completion.status == ffi::WC_SUCCESS && !link.deaf => {
                 link.inbox.push(&mut self.buffers, slot, completion.byte_len);
+                if unread > 0 {
+                    let read = link.inbox.unread(&self.buffers).len() - unread;
+                    link.inbox.pass(&mut self.buffers, read);
+                }
                 if !link.listed_readable {
                     link.listed_readable = true;
                     self.readable.push(id);
@@ -242,7 +218,7 @@ impl Station {
     }
 
     #[inline(always)]
-    fn idle(&mut self) {
+    pub fn idle(&mut self) {
         self.idle_polls += 1;
         let burst = std::mem::take(&mut self.burst);
         if burst >= LONG_BURST {
@@ -276,7 +252,7 @@ impl Station {
     }
 
     #[cold]
-    fn break_down(&mut self) {
+    pub fn break_down(&mut self) {
         self.broken = true;
         for id in self.links.ids() {
             self.fail(id, Fault::System(libc::EIO));
@@ -284,9 +260,20 @@ impl Station {
     }
 
     /// The engine has read a link's input.
-    #[inline(always)]
     pub fn finish(&mut self, id: LinkId) {
-        if !self.buffers.queues.is_shared()
+        self.refill(id);
+        if let Some(link) =
+            self.links.get(id).filter(|link| link.listed_readable && link.inbox.is_empty())
+        {
+            link.listed_readable = false;
+            self.readable.retain(|&listed| listed != id);
+        }
+    }
+
+    /// Slots that a link has read go back to its own queue, if it has one, before another link is read.
+    #[inline(always)]
+    pub fn refill(&mut self, id: LinkId) {
+        if !self.buffers.is_shared()
             && self.links.get(id).is_some_and(|link| !self.buffers.refill(&link.outbox.pair))
         {
             self.fail(id, Fault::System(libc::EIO));

@@ -88,6 +88,7 @@ impl Queues {
         own: Option<&QueuePair>,
         buffers: impl Iterator<Item = (u64, ffi::Piece)>,
     ) -> Result<(), usize> {
+        const REQUEST: usize = std::mem::offset_of!((ffi::ReceiveRequest, ffi::Piece), 0);
         let mut chain = [const { MaybeUninit::<(ffi::ReceiveRequest, ffi::Piece)>::uninit() }; N];
         let (start, mut count) =
             (chain.as_mut_ptr().cast::<(ffi::ReceiveRequest, ffi::Piece)>(), 0);
@@ -95,15 +96,13 @@ impl Queues {
         unsafe {
             for (wr_id, piece) in buffers.take(N) {
                 let entry = start.add(count);
-                let sg_list = &raw mut (*entry).1;
-                entry.write((
-                    ffi::ReceiveRequest { wr_id, next: ptr::null_mut(), sg_list, num_sge: 1 },
-                    piece,
-                ));
-                if count > 0 {
-                    (*entry.sub(1)).0.next = &raw mut (*entry).0;
-                }
+                let (sg_list, next) =
+                    (&raw mut (*entry).1, entry.add(1).wrapping_byte_add(REQUEST).cast());
+                entry.write((ffi::ReceiveRequest { wr_id, next, sg_list, num_sge: 1 }, piece));
                 count += 1;
+            }
+            if count > 0 {
+                (*start.add(count - 1)).0.next = ptr::null_mut();
             }
             let (first, mut refused, driver) =
                 (&raw mut (*start).0, ptr::null_mut(), self.operations());

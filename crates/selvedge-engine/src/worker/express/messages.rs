@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use selvedge_memory::Source;
+use selvedge_memory::{Source, Target};
 use selvedge_protocol::credit::FREE_BYTES;
 use selvedge_protocol::frame::{Header, kind};
-use selvedge_transport::{LinkId, Transport};
+use selvedge_transport::{Inlet, LinkId, Skimmer, Transport};
 
 use crate::receive::{Body, Entry, Envelope, Message, Sort};
 use crate::worker::Worker;
+use crate::worker::link::Link;
 use crate::worker::request::{header_for, send_kind};
 use crate::{Address, AddressVector, Completion, CompletionQueue, Outlet, Receiver, Sinks};
 
@@ -60,57 +61,21 @@ impl<T: Transport> Worker<T> {
     }
 
     /// The tightest case of [`Worker::skim_messages`]: each message finds a receive, and its completion
-    /// goes straight to a reader whose entries have this many words.
-    #[inline(never)]
-    pub(super) fn skim_for_reader<const WORDS: usize>(
-        &mut self,
-        id: LinkId,
-        outlet: &mut Outlet<'_>,
-    ) -> bool {
+    /// goes straight to the reader of the queue.
+    #[inline(always)]
+    pub(super) fn skim_for_reader(&mut self, id: LinkId, outlet: &mut Outlet<'_>) -> bool {
         let (Some(link), Some(reader)) = (self.links.get_mut(id as usize), &self.reader) else {
             return false;
         };
         if !(link.is_between_frames() && outlet.is_next_for(&reader.queue)) {
             return false;
         }
-        let Some(mut state) = reader.receiver.state.enter_if_favoured() else { return false };
-        let sources = reader.sources.as_ref().filter(|_| 8 * WORDS == size_of::<Completion>());
-        let address = sources.and_then(|vector| link.known_as(vector));
-        let (queues, mut room, mut bytes) = (&mut *state, outlet.room, 0);
-        let count = self.transport.skim(
-            id,
-            #[inline(always)]
-            |header, payload| {
-                if !header.is_plain_message() || room.len() < 8 * WORDS {
-                    return false;
-                }
-                let envelope = Envelope::of(header, link.source, payload.len());
-                let taken = queues.queues(envelope.is_tagged()).posted.take(
-                    envelope.label,
-                    #[inline(always)]
-                    |&Entry { run, context, sort }| {
-                        let is_plain = sort == Sort::Reported && run.target().len() >= envelope.len;
-                        is_plain.then_some((run, context))
-                    },
-                );
-                let Some((run, context)) = taken else { return false };
-                let completion =
-                    Completion { buf: run.address(), ..envelope.completion(context, address) };
-                room.put_words(completion.words::<WORDS>());
-                room = room.skip(8 * WORDS);
-                if run.target().copy_from(payload) > FREE_BYTES {
-                    bytes += payload.len();
-                }
-                true
-            },
-        );
-        drop(state);
-        outlet.room = room;
-        link.counts.received += u64::from(count);
-        if link.account.admit_matched(count, bytes) {
+        let delivery = Delivery { link, reader, outlet };
+        let (is_done, is_credit_due) = self.transport.skim_with(id, delivery);
+        if is_credit_due {
             self.grant_credit(id);
         }
-        count > 0
+        is_done
     }
 
     /// Puts messages into the receives that wait for them, or keeps them for later ones, and says
@@ -164,4 +129,72 @@ impl<T: Transport> Worker<T> {
         self.settle_account(id);
         count > 0
     }
+}
+
+/// Picks the loop of [`Worker::skim_for_reader`] for one kind of link and one size of entry.
+struct Delivery<'a, 'b> {
+    link: &'a mut Link,
+    reader: &'a Reader,
+    outlet: &'a mut Outlet<'b>,
+}
+
+impl Skimmer for Delivery<'_, '_> {
+    /// Whether there were any messages, and whether credit is due.
+    type Outcome = (bool, bool);
+
+    #[inline(always)]
+    fn run(self, inlet: impl Inlet) -> (bool, bool) {
+        let Self { link, reader, outlet: Outlet { room, entry_size, .. } } = self;
+        if *entry_size == 48 {
+            return deliver::<6>(link, reader, room, inlet);
+        }
+        match entry_size {
+            8 => deliver::<1>(link, reader, room, inlet),
+            24 => deliver::<3>(link, reader, room, inlet),
+            40 => deliver::<5>(link, reader, room, inlet),
+            56 => deliver::<7>(link, reader, room, inlet),
+            _ => (false, false),
+        }
+    }
+}
+
+#[inline(never)]
+fn deliver<const WORDS: usize>(
+    link: &mut Link,
+    reader: &Reader,
+    room: &mut Target<'_>,
+    inlet: impl Inlet,
+) -> (bool, bool) {
+    let Some(mut state) = reader.receiver.state.enter_if_favoured() else { return (false, false) };
+    let sources = reader.sources.as_ref().filter(|_| 8 * WORDS == size_of::<Completion>());
+    let (address, mut bytes) = (sources.and_then(|vector| link.known_as(vector)), 0);
+    let count = inlet.skim(
+        #[inline(always)]
+        |header, payload| {
+            let free = *room;
+            if !header.is_plain_message() || free.len() < 8 * WORDS {
+                return false;
+            }
+            let envelope = Envelope::of(header, link.source, payload.len());
+            let taken = state.queues(envelope.is_tagged()).posted.take(
+                envelope.label,
+                #[inline(always)]
+                |&Entry { run, context, sort }| {
+                    let is_plain = sort == Sort::Reported && run.target().len() >= envelope.len;
+                    is_plain.then_some((run.head(envelope.len), context))
+                },
+            );
+            let Some((run, context)) = taken else { return false };
+            let completion =
+                Completion { buf: run.address(), ..envelope.completion(context, address) };
+            free.put_words(completion.words::<WORDS>());
+            *room = free.skip(8 * WORDS);
+            if run.target().copy_from(payload) > FREE_BYTES {
+                bytes += payload.len();
+            }
+            true
+        },
+    );
+    link.counts.received += u64::from(count);
+    (count > 0, link.account.admit_matched(count, bytes))
 }

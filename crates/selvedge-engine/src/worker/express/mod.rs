@@ -19,32 +19,19 @@ impl<T: Transport> Worker<T> {
     /// Handles a run of frames of the kind that comes `next` on a link, and says whether it could.
     #[inline(always)]
     pub(super) fn skim(&mut self, link: LinkId, next: u8, outlet: &mut Outlet<'_>) -> bool {
-        if next != kind::MESSAGE {
-            return match next {
-                kind::REPLY | kind::DONE => self.skim_answers(link, outlet),
-                kind::READ | kind::WRITE | kind::ATOMIC => self.skim_request(link),
-                _ => false,
-            };
-        }
-        let is_done = match outlet.entry_size {
-            48 => self.skim_for_reader::<6>(link, outlet),
-            other => self.skim_for_other_reader(link, outlet, other),
-        };
-        is_done || self.skim_messages(link, outlet)
+        self.skim_plain(link, next, outlet)
+            || next == kind::MESSAGE && self.skim_messages(link, outlet)
     }
 
-    #[inline(never)]
-    fn skim_for_other_reader(
-        &mut self,
-        link: LinkId,
-        outlet: &mut Outlet<'_>,
-        size: usize,
-    ) -> bool {
-        match size {
-            8 => self.skim_for_reader::<1>(link, outlet),
-            24 => self.skim_for_reader::<3>(link, outlet),
-            40 => self.skim_for_reader::<5>(link, outlet),
-            56 => self.skim_for_reader::<7>(link, outlet),
+    /// The tightest cases of [`Worker::skim`].
+    #[inline(always)]
+    pub(super) fn skim_plain(&mut self, link: LinkId, next: u8, outlet: &mut Outlet<'_>) -> bool {
+        if next == kind::MESSAGE {
+            return self.skim_for_reader(link, outlet);
+        }
+        match next {
+            kind::REPLY | kind::DONE => self.skim_answers(link, outlet),
+            kind::READ | kind::WRITE | kind::ATOMIC => self.skim_request(link),
             _ => false,
         }
     }

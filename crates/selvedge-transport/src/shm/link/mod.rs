@@ -16,6 +16,7 @@ use super::direct::Direct;
 use super::placement::{Timings, Trial};
 use super::pool::{self, Leases};
 use super::ring::{BODY, Reader, Ring, Writer};
+use super::turns::Turns;
 use super::{Card, Shm};
 use crate::{Header, LinkId};
 
@@ -31,11 +32,7 @@ pub(crate) struct Link {
     peer_may_sleep: bool,
     /// The poll during which we last sent a long frame.
     epoch: u32,
-    /// The writer's count when a frame last came the other way.
-    turned_at: u32,
-    /// The reader's count at that moment, and whether many frames had come in the turn before.
-    run_from: u32,
-    expects_burst: bool,
+    turns: Turns,
     /// Long pieces written so far.
     pieces: u32,
     reader: Reader,
@@ -101,9 +98,7 @@ impl Link {
             writer,
             peer_may_sleep: card.may_sleep,
             epoch: 0,
-            turned_at: 0,
-            run_from: 0,
-            expects_burst: false,
+            turns: Turns::default(),
             pieces: 0,
             trial: None,
             timings: Timings::default(),

@@ -7,9 +7,9 @@ use selvedge_memory::{Source, Target, seldom};
 use selvedge_process::clock::settled_nanos;
 
 use super::{HEAD, HEAD_ROOM, Link, POOLED};
-use crate::Header;
 use crate::shm::placement::{self, Trial};
 use crate::shm::ring::{BODY, CELLS};
+use crate::{Header, Inlet};
 
 /// How many cells ahead lines are fetched during a burst.
 const READ_AHEAD: u32 = 4;
@@ -44,48 +44,10 @@ impl Link {
         self.open_cell(sort ^ HEAD, room).then_some(header)
     }
 
+    /// The kind of frame that the next skim is to wait for, if it is to.
     #[inline(always)]
-    pub fn skim(&mut self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
-        let mut reader = self.reader;
-        if self.turned_at != self.writer.count() {
-            self.turned_at = self.writer.count();
-            // The last run is the best guess at this one.
-            let was_burst = reader.count().wrapping_sub(self.run_from) > 2;
-            (self.run_from, self.expects_burst) = (reader.count(), was_burst);
-            // The peer has answered, so we may well be about to answer it. The line is then ours by the
-            // time that the frame is ready.
-            self.writer.prefetch_next();
-        }
-        // Reading ahead of a writer that is not in a burst would only take lines that it needs.
-        let is_burst = self.expects_burst | (reader.count().wrapping_sub(self.run_from) > 2);
-        while let Some((sort, body)) = reader.peek() {
-            if is_burst {
-                reader.prefetch(READ_AHEAD);
-            }
-            // SAFETY: a published body is readable for `BODY` bytes.
-            let (header, room) = unsafe { Self::open_head(body) };
-            let len = header.len as usize;
-            let payload = if sort == HEAD && len <= HEAD_ROOM {
-                room.take(len)
-            } else {
-                seldom();
-                match self.pooled(room).filter(|_| sort == HEAD | POOLED) {
-                    Some((piece, None)) if piece.len() == len => piece,
-                    _ => break,
-                }
-            };
-            if !take(&header, payload) {
-                break;
-            }
-            reader.advance();
-        }
-        // A ringful at most, since none of it is released until now.
-        let count = reader.count().wrapping_sub(self.reader.count());
-        if count > 0 {
-            self.reader.catch_up(reader);
-            self.finish();
-        }
-        count
+    pub fn expect_answer(&mut self) -> Option<u8> {
+        self.turns.expect_answer(self.writer.count())
     }
 
     /// # Safety
@@ -191,5 +153,62 @@ impl Link {
         if self.peer_may_sleep && self.reader.finds_writer_waiting() {
             self.ring_bell();
         }
+    }
+}
+
+impl Inlet for &mut Link {
+    #[inline(always)]
+    fn skim(self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
+        let cell = self.reader.peek().or_else(
+            #[inline(always)]
+            || {
+                self.turns.wait(
+                    #[inline(always)]
+                    || self.reader.peek(),
+                )
+            },
+        );
+        let Some((mut sort, mut body)) = cell else { return 0 };
+        // The peer has answered, so we may well be about to answer it.
+        let (first, is_answer) =
+            (self.reader.count(), self.turns.written_since(self.writer.count()) > 0);
+        if is_answer && self.turns.is_far {
+            self.writer.prefetch_next();
+        }
+        // SAFETY: a published body is readable.
+        self.turns.note_input(self.writer.count(), first, unsafe { body.read_volatile() });
+        // A ringful at most, since none of it is released until the end.
+        loop {
+            // Reading ahead of a writer that is not in a burst would only take lines that it needs.
+            if self.turns.in_burst {
+                self.reader.prefetch(READ_AHEAD);
+            }
+            // SAFETY: a published body is readable for `BODY` bytes.
+            let (header, room) = unsafe { Link::open_head(body) };
+            let len = header.len as usize;
+            let payload = if sort == HEAD && len <= HEAD_ROOM {
+                room.take(len)
+            } else {
+                seldom();
+                match self.pooled(room).filter(|_| sort == HEAD | POOLED) {
+                    Some((piece, None)) if piece.len() == len => piece,
+                    _ => break,
+                }
+            };
+            if !take(&header, payload) {
+                break;
+            }
+            self.reader.advance();
+            let Some(next) = self.reader.peek() else { break };
+            (sort, body) = next;
+        }
+        let count = self.reader.count().wrapping_sub(first);
+        if count > 0 {
+            self.finish();
+            if is_answer {
+                self.writer.prefetch_next();
+            }
+        }
+        count
     }
 }

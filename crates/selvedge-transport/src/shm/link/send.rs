@@ -53,7 +53,7 @@ impl Link {
         }
         self.writer.publish(HEAD);
         // In a burst, each store would otherwise wait for its line in turn.
-        match self.writer.count().wrapping_sub(self.turned_at) {
+        match self.turns.written_since(self.writer.count()) {
             ..2 => {}
             2 => (0..=WRITE_AHEAD).for_each(|ahead| self.writer.prefetch(ahead)),
             _ => self.writer.prefetch(WRITE_AHEAD),

@@ -1,0 +1,104 @@
+//! What a link learns of how its two ends take turns, and how that shapes its use of the cache.
+//!
+//! Answering a frame costs two transfers of a line: the writer must take it from the polling reader, and
+//! the reader must fetch it back. The first can overlap with the work on the frame, if the line is
+//! claimed at the right moment. Claimed too soon, it is lost again to the reader's next look.
+
+use selvedge_process::clock::rough_nanos;
+
+/// The longest that one poll waits for an answer, and the turns to let pass after waiting in vain.
+const PATIENCE_NS: u64 = 1_200;
+const TURNS_OFF: u8 = 32;
+/// An answer that takes longer than this comes from a core that shares no cache with ours.
+const FAR_NS: u64 = 350;
+/// More frames than this in one turn are a burst.
+const FEW: u32 = 2;
+
+#[derive(Default)]
+pub(super) struct Turns {
+    /// The writer's count and the reader's, when the peer's turn last began.
+    written: u32,
+    read: u32,
+    /// The kind of the frame that it began with.
+    opening: u8,
+    /// Many frames have come in this turn, or did in the last.
+    pub in_burst: bool,
+    pub is_far: bool,
+    may_wait: bool,
+    is_waiting: bool,
+    turns_off: u8,
+}
+
+impl Turns {
+    /// How many cells we have written since the peer's turn.
+    #[inline(always)]
+    pub fn written_since(&self, written: u32) -> u32 {
+        written.wrapping_sub(self.written)
+    }
+
+    /// Notes that frames have come, of which the first is of this `kind`.
+    #[inline(always)]
+    pub fn note_input(&mut self, written: u32, read: u32, kind: u8) {
+        let is_burst = read.wrapping_sub(self.read) > FEW;
+        if self.written == written {
+            self.in_burst |= is_burst;
+        } else {
+            (self.written, self.read, self.opening, self.in_burst) =
+                (written, read, kind, is_burst);
+            self.may_wait = true;
+        }
+    }
+
+    /// The kind of frame to expect, once in each of our turns, if the peer has been answering promptly.
+    #[inline(always)]
+    pub fn expect_answer(&mut self, written: u32) -> Option<u8> {
+        if !self.may_wait || self.written == written {
+            return None;
+        }
+        self.may_wait = false;
+        self.is_waiting = self.turns_off == 0;
+        self.turns_off = self.turns_off.saturating_sub(1);
+        self.is_waiting.then_some(self.opening)
+    }
+
+    /// Looks until something is found, if an answer is expected. Everything that leads up to reading a
+    /// frame is then done by the time that it comes.
+    #[inline(always)]
+    pub fn wait<T>(&mut self, look: impl Fn() -> Option<T>) -> Option<T> {
+        if !std::mem::take(&mut self.is_waiting) {
+            return None;
+        }
+        let start = rough_nanos();
+        loop {
+            // Reading the clock also spaces the looks.
+            let waited = rough_nanos().wrapping_sub(start);
+            if let Some(found) = look() {
+                self.is_far = waited > FAR_NS;
+                return Some(found);
+            }
+            if waited > PATIENCE_NS {
+                self.turns_off = TURNS_OFF;
+                return None;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_that_does_not_answer_is_seldom_waited_for() {
+        let (mut turns, mut waits) = (Turns::default(), 0);
+        for turn in 1..=10 * (u32::from(TURNS_OFF) + 1) {
+            turns.note_input(turn, turn, 7);
+            assert_eq!(turns.expect_answer(turn), None, "nothing has been sent");
+            for _poll in 0..3 {
+                waits += u32::from(turns.expect_answer(turn + 1) == Some(7));
+                assert_eq!(turns.wait(|| None::<()>), None);
+            }
+        }
+        assert_eq!(waits, 10);
+    }
+}

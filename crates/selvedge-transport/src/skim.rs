@@ -1,0 +1,64 @@
+//! Reading whole frames in place.
+//!
+//! The engine's tightest loops are compiled once for each kind of link, so a transport hands its link to
+//! the loop, and not the other way round.
+
+use selvedge_memory::Source;
+
+use crate::Header;
+
+/// One link's input, between two frames.
+pub trait Inlet {
+    /// Shows `take` the next frame, if all of it has arrived in one piece, and so on for as long as it
+    /// returns true, and returns how many that was. A frame that it refuses may be shown again.
+    fn skim(self, take: impl FnMut(&Header, Source<'_>) -> bool) -> u32;
+}
+
+/// Something to be done with an [`Inlet`] of any kind.
+pub trait Skimmer {
+    /// What comes of it. The default stands for a link that has no input.
+    type Outcome: Default;
+
+    /// Does it.
+    fn run(self, inlet: impl Inlet) -> Self::Outcome;
+}
+
+/// The skimmer that only calls [`Inlet::skim`].
+pub(crate) struct Each<F>(pub F);
+
+impl<F: FnMut(&Header, Source<'_>) -> bool> Skimmer for Each<F> {
+    type Outcome = u32;
+
+    #[inline(always)]
+    fn run(self, inlet: impl Inlet) -> u32 {
+        inlet.skim(self.0)
+    }
+}
+
+/// Input that comes as runs of bytes, in which frames lie end to end.
+pub(crate) trait Runs {
+    /// The longest payload that follows its header directly.
+    const LONGEST: usize = usize::MAX;
+
+    /// As [`crate::Carrier::arrived`].
+    fn arrived(&mut self, passed: usize) -> Source<'_>;
+}
+
+/// The inlet of [`Runs`].
+pub(crate) struct Stream<R>(pub R);
+
+impl<R: Runs> Inlet for Stream<R> {
+    #[inline(always)]
+    fn skim(mut self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
+        let (mut count, mut run) = (0, self.0.arrived(0));
+        while let Some(header) = run.first()
+            && let (header, rest) = (Header::decode(&header), run.skip(Header::LEN))
+            && let len = header.len as usize
+            && len <= rest.len().min(R::LONGEST)
+            && take(&header, rest.take(len))
+        {
+            (count, run) = (count + 1, self.0.arrived(Header::LEN + len));
+        }
+        count
+    }
+}

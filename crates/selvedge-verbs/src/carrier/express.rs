@@ -1,0 +1,161 @@
+//! The short cut for input: a frame is read where it landed, without being filed under its link.
+
+use std::mem::MaybeUninit;
+
+use selvedge_memory::{Run, Source};
+use selvedge_transport::{Glance, LinkId};
+
+use super::outbox::SENT;
+use super::station::{BATCH, Station};
+use crate::ffi;
+use crate::objects::Queues;
+
+/// Completions that have been taken from the device, and not acted on yet. They are newer than anything
+/// in an inbox.
+pub struct Unfiled {
+    completions: [MaybeUninit<ffi::Completion>; BATCH],
+    next: usize,
+    end: usize,
+    /// If the next is a receive that has been opened: its link, its slot, and what is unread of it.
+    link: LinkId,
+    slot: u32,
+    unread: Run,
+}
+
+impl Unfiled {
+    pub const EMPTY: Self = Self {
+        completions: [const { MaybeUninit::uninit() }; BATCH],
+        next: 0,
+        end: 0,
+        link: 0,
+        slot: 0,
+        unread: Run::EMPTY,
+    };
+
+    /// Takes the next batch, and returns how many that is. `None` if the queue has broken.
+    #[inline(always)]
+    pub fn refill(&mut self, queues: &Queues) -> Option<usize> {
+        (self.next, self.end) = (0, 0);
+        self.end = queues.poll(&mut self.completions)?.len();
+        Some(self.end)
+    }
+
+    #[inline(always)]
+    pub fn peek(&self) -> Option<&ffi::Completion> {
+        // SAFETY: the driver has written the entries below `end`, and said that they are no more than fit.
+        (self.next < self.end)
+            .then(|| unsafe { self.completions.get_unchecked(self.next).assume_init_ref() })
+    }
+
+    /// The next completion, and how many of its bytes are unread if it has been opened.
+    #[inline(always)]
+    pub fn take(&mut self) -> Option<(ffi::Completion, usize)> {
+        // SAFETY: a completion is plain data.
+        let completion = unsafe { std::ptr::read(self.peek()?) };
+        Some((completion, self.pass()))
+    }
+
+    #[inline(always)]
+    fn pass(&mut self) -> usize {
+        self.next += 1;
+        std::mem::replace(&mut self.unread, Run::EMPTY).source().len()
+    }
+}
+
+impl Station {
+    /// See [`selvedge_transport::Carrier::glance`].
+    #[inline(always)]
+    pub fn glance(&mut self) -> Glance {
+        if self.copied.len() | self.failing.len() | self.holding.len() | self.readable.len() != 0 {
+            return Glance::Unsure;
+        }
+        if self.unfiled.peek().is_none() {
+            match self.unfiled.refill(&self.buffers.queues) {
+                Some(1..) => {}
+                none => return self.found_nothing(none.is_none()),
+            }
+        } else if let Some([kind]) = self.unfiled.unread.source().first() {
+            return Glance::Ready(self.unfiled.link, kind);
+        }
+        self.open_next().unwrap_or_else(|| self.glance_past_sends())
+    }
+
+    #[inline(never)]
+    fn found_nothing(&mut self, is_broken: bool) -> Glance {
+        if is_broken {
+            self.break_down();
+        }
+        self.idle();
+        Glance::Quiet
+    }
+
+    #[inline(never)]
+    fn glance_past_sends(&mut self) -> Glance {
+        let is_sent =
+            |next: &ffi::Completion| next.wr_id & SENT != 0 && next.status == ffi::WC_SUCCESS;
+        while self.unfiled.peek().is_some_and(is_sent)
+            && let Some((completion, _)) = self.unfiled.take()
+        {
+            self.sent(&completion);
+        }
+        match self.unfiled.peek() {
+            Some(_) => self.open_next().unwrap_or(Glance::Unsure),
+            None => Glance::Quiet,
+        }
+    }
+
+    /// Opens the next completion, if it is input for a link that is listening.
+    #[inline(always)]
+    fn open_next(&mut self) -> Option<Glance> {
+        let &ffi::Completion { wr_id, status, qp_num, byte_len, .. } = self.unfiled.peek()?;
+        (status == ffi::WC_SUCCESS && wr_id & SENT == 0).then_some(())?;
+        let (id, _) = self.links.with_number(qp_num).filter(|(_, link)| !link.deaf)?;
+        let unread = self.buffers.run(wr_id as u32, byte_len)?;
+        let [kind] = unread.source().first()?;
+        (self.unfiled.link, self.unfiled.slot, self.unfiled.unread) = (id, wr_id as u32, unread);
+        Some(Glance::Ready(id, kind))
+    }
+
+    /// See [`selvedge_transport::Carrier::arrived`].
+    #[inline(always)]
+    pub fn arrived(&mut self, id: LinkId, passed: usize) -> Source<'_> {
+        let unread = self.unfiled.unread.source().len();
+        if unread == 0 || self.unfiled.link != id {
+            return self.arrived_in_inbox(id, passed);
+        }
+        if passed < unread {
+            self.unfiled.unread = self.unfiled.unread.skip(passed);
+            return self.unfiled.unread.source();
+        }
+        self.after_slot(id)
+    }
+
+    #[inline(never)]
+    fn after_slot(&mut self, id: LinkId) -> Source<'_> {
+        self.unfiled.pass();
+        self.burst = self.burst.wrapping_add(1);
+        self.buffers.recycle(self.unfiled.slot);
+        if self.unfiled.peek().is_none() && self.buffers.is_shared() {
+            return Source::EMPTY;
+        }
+        self.open_after(id)
+    }
+
+    #[inline(never)]
+    fn open_after(&mut self, id: LinkId) -> Source<'_> {
+        self.refill(id);
+        match self.open_next() {
+            Some(Glance::Ready(next, _)) if next == id => self.unfiled.unread.source(),
+            _ => Source::EMPTY,
+        }
+    }
+
+    #[inline(never)]
+    fn arrived_in_inbox(&mut self, id: LinkId, passed: usize) -> Source<'_> {
+        if let Some(link) = self.links.get(id).filter(|_| passed > 0) {
+            link.inbox.pass(&mut self.buffers, passed);
+            self.refill(id);
+        }
+        self.links.get(id).map_or(Source::EMPTY, |link| link.inbox.unread(&self.buffers))
+    }
+}

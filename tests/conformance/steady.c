@@ -1,0 +1,108 @@
+/* The library takes short cuts once one thread has made many calls, so these cases run for long enough to meet
+ * them, and mix in what each short cut must leave to the general path. */
+#include "common.h"
+
+enum { ROUNDS = 1500 };
+
+static const size_t mixed_sizes[] = { 8, 0, 32, 33, 1, 600, 8, 4096, 8, 5000, 24 };
+
+/* Every third message comes before its receive, and every seventh is too long for it. */
+static void exchange(struct pair p, struct buffer out, struct buffer in, int round, enum fi_cq_format format)
+{
+	size_t size = mixed_sizes[round % COUNT(mixed_sizes)];
+	size_t room = round % 7 == 0 && size ? size - 1 : in.size;
+	bool tagged = round % 2, has_data = round % 5 == 0, early = round % 3 == 0;
+	note("round %d, %zu bytes", round, size);
+	fill_pattern(out.data, size, round);
+	for (int step = 0; step < 2; step++) {
+		if (step == early && tagged)
+			POST(fi_trecv(p.b->ep, in.data, room, in.desc, FI_ADDR_UNSPEC, round, 0, CTX(2)));
+		else if (step == early)
+			POST(fi_recv(p.b->ep, in.data, room, in.desc, FI_ADDR_UNSPEC, CTX(2)));
+		else if (tagged && has_data)
+			POST(fi_tsenddata(p.a->ep, out.data, size, out.desc, ~round, PEER, round, CTX(1)));
+		else if (tagged)
+			POST(fi_tsend(p.a->ep, out.data, size, out.desc, PEER, round, CTX(1)));
+		else if (has_data)
+			POST(fi_senddata(p.a->ep, out.data, size, out.desc, ~round, PEER, CTX(1)));
+		else
+			POST(fi_send(p.a->ep, out.data, size, out.desc, PEER, CTX(1)));
+		progress();
+	}
+	await(p.a, CTX(1));
+	struct completion got = room < size ? await_error(p.b, CTX(2), FI_ETRUNC) : await(p.b, CTX(2));
+	CHECK_PATTERN(in.data, room < size ? room : size, round);
+	if (format == FI_CQ_FORMAT_CONTEXT || room < size)
+		return;
+	CHECK_EQ(got.len, size);
+	CHECK_EQ(got.flags, FI_RECV | (tagged ? FI_TAGGED : FI_MSG) | (has_data ? FI_REMOTE_CQ_DATA : 0));
+	if (format != FI_CQ_FORMAT_MSG && has_data)
+		CHECK_EQ(got.data, ~round);
+	if (format == FI_CQ_FORMAT_TAGGED && tagged)
+		CHECK_EQ(got.tag, round);
+}
+
+TEST(messages_of_every_kind_in_every_format)
+{
+	static const enum fi_cq_format formats[] = { FI_CQ_FORMAT_CONTEXT, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_DATA,
+						     FI_CQ_FORMAT_TAGGED };
+	EACH(format, formats) {
+		struct pair p = pair_open(OPTIONS(.format = *format));
+		struct buffer outs[] = { buffer_new(p.a, 5000, 1), buffer_new(p.b, 5000, 1) };
+		struct buffer ins[] = { buffer_new(p.b, 5000, 0), buffer_new(p.a, 5000, 0) };
+		for (int round = 0; round < ROUNDS; round++) {
+			int way = round / 4 % 2;
+			exchange(way ? (struct pair){ p.b, p.a } : p, outs[way], ins[way], round, *format);
+		}
+		node_close_all();
+	}
+}
+
+TEST(receives_taken_in_any_order_behind_one_that_waits)
+{
+	enum { WINDOW = 48 };
+	struct pair p = pair_open(OPTIONS(0));
+	struct buffer in = buffer_new(p.b, WINDOW * 8, 0), last = buffer_new(p.b, 8, 0);
+	receive_tagged(p.b, last, WINDOW, CTX(WINDOW + 1));
+	for (uint64_t round = 0; round < ROUNDS / 20; round++) {
+		for (uint64_t tag = 0; tag < WINDOW; tag++)
+			receive_tagged(p.b, part_of(in, tag * 8, 8), tag, CTX(tag + 1));
+		for (uint64_t i = 0; i < WINDOW; i++) {
+			uint64_t tag = (round + i * 11) % WINDOW, word = round << 32 | tag;
+			POST(fi_tinject(p.a->ep, &word, 8, PEER, tag));
+		}
+		for (uint64_t i = 0; i < WINDOW; i++) {
+			uint64_t tag = (round + i * 11) % WINDOW, word;
+			CHECK_EQ(await(p.b, ANY_CONTEXT).context, CTX(tag + 1));
+			memory->load(&word, in.data + tag * 8, 8);
+			CHECK_EQ(word, round << 32 | tag);
+		}
+	}
+	OK(fi_cancel(&p.b->ep->fid, CTX(WINDOW + 1)));
+	await_error(p.b, CTX(WINDOW + 1), FI_ECANCELED);
+}
+
+TEST(a_narrow_sum_wraps_and_leaves_its_neighbours_alone)
+{
+	static const enum fi_datatype types[] = { FI_UINT8, FI_INT16, FI_UINT32, FI_INT64 };
+	struct pair p = pair_open(OPTIONS(0));
+	struct buffer target = buffer_new(p.b, 24, 3), local = buffer_new(p.a, 16, 0);
+	struct window window = buffer_expose(p.b, target, FI_REMOTE_READ | FI_REMOTE_WRITE);
+	char expected[24], got[24];
+	memory->load(expected, target.data, 24);
+	for (uint64_t round = 0; round < ROUNDS; round++) {
+		size_t size = 1 << round % 4;
+		uint64_t operand = round * 0x9e3779b97f4a7c15, old = 0, fetched = 0;
+		memory->store(local.data, &operand, 8);
+		POST(fi_fetch_atomic(p.a->ep, local.data, 1, local.desc, local.data + 8, local.desc, PEER,
+				     window.address + 8, window.key, types[round % 4], FI_SUM, CTX(1)));
+		await(p.a, CTX(1));
+		memory->load(&fetched, local.data + 8, size);
+		memcpy(&old, expected + 8, size);
+		CHECK_EQ(fetched, old);
+		old += operand;
+		memcpy(expected + 8, &old, size);
+	}
+	memory->load(got, target.data, 24);
+	CHECK(!memcmp(got, expected, 24));
+}
