@@ -1,5 +1,5 @@
-/* The library takes short cuts once one thread has made many calls, so these cases run for long enough to meet
- * them, and mix in what each short cut must leave to the general path. */
+/* The library takes short cuts once one thread has made many calls, so these cases run for long enough to
+ * meet them, and mix in what each short cut must leave to the general path. */
 #include "common.h"
 
 enum { ROUNDS = 1500 };
@@ -44,8 +44,8 @@ static void exchange(struct pair p, struct buffer out, struct buffer in, int rou
 
 TEST(messages_of_every_kind_in_every_format)
 {
-	static const enum fi_cq_format formats[] = { FI_CQ_FORMAT_CONTEXT, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_DATA,
-						     FI_CQ_FORMAT_TAGGED };
+	static const enum fi_cq_format formats[] = { FI_CQ_FORMAT_CONTEXT, FI_CQ_FORMAT_MSG,
+						     FI_CQ_FORMAT_DATA, FI_CQ_FORMAT_TAGGED };
 	EACH(format, formats) {
 		struct pair p = pair_open(OPTIONS(.format = *format));
 		struct buffer outs[] = { buffer_new(p.a, 5000, 1), buffer_new(p.b, 5000, 1) };

@@ -182,8 +182,8 @@ static bool read_one(struct node *node)
 	/* The entry of every format is a prefix of an error entry. */
 	struct fi_cq_err_entry entry = { 0 };
 	fi_addr_t source = FI_ADDR_NOTAVAIL;
-	ssize_t result = node->info->caps & FI_SOURCE ? fi_cq_readfrom(node->cq, &entry, 1, &source) :
-						       fi_cq_read(node->cq, &entry, 1);
+	ssize_t result = node->info->caps & FI_SOURCE ? fi_cq_readfrom(node->cq, &entry, 1, &source)
+						      : fi_cq_read(node->cq, &entry, 1);
 	if (result == -FI_EAGAIN)
 		return false;
 	if (result == -FI_EAVAIL) {

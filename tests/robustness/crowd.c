@@ -1,5 +1,6 @@
 /* Unprivileged processes on one host, each in contact with all the others.
- * There are 512, but 64 on the providers other than `selvedge` unless $CROWD_RANKS says otherwise, as in `make test-crowd`.
+ * There are 512, but 64 on the providers other than `selvedge` unless $CROWD_RANKS says otherwise, as in
+ * `make test-crowd`.
  */
 #include "common.h"
 
