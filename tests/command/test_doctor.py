@@ -1,8 +1,10 @@
 """selvedge doctor."""
 
 import json
+import subprocess
 from pathlib import Path
 
+from mpi_jobs import ROOT
 from support import STOCK, Case
 
 USER = "int fi_version(void); int main(void) { return !fi_version(); }"
@@ -30,6 +32,17 @@ class Doctor(Case):
         self.assertIn("warning: FI_OFI_RXM_USE_SRX has no effect", findings)
         self.assertIn("in effect: SELVEDGE_AUTH_KEY", findings)
         self.assertNotIn("sesame", findings)
+
+    def test_gpu_versions(self) -> None:
+        subprocess.run([ROOT / "tests/gpu/driver/build", self.folder], check=True)
+        driver = {"LD_LIBRARY_PATH": str(self.folder), "FI_PROVIDER": "shm"}
+        findings = self.findings(status=0, **driver)
+        self.assertIn("CUDA: ok: driver API 12.9, devices: 2", findings)
+        self.assertIn("gdrcopy: ok: library 2.5, kernel module 2.4", findings)
+        findings = self.findings(status=0, SIMULATED_GDRDRV_MAJOR="3", **driver)
+        self.assertIn("gdrcopy: warning: library 2.5, kernel module 3.4", findings)
+        findings = self.findings(status=0, SIMULATED_GPU_VERSION="10020", **driver)
+        self.assertIn("CUDA: warning: driver API 10.2, and GPU memory needs 11.0", findings)
 
     def test_what_stops_a_job_is_broken(self) -> None:
         self.assertIn("providers: broken", self.findings(status=1, FI_PROVIDER="tpc"))

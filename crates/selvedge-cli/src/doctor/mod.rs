@@ -1,12 +1,14 @@
 //! `selvedge doctor`.
 
-mod devices;
+mod gpu;
 mod host;
 mod program;
 mod providers;
+mod rdma;
 mod variables;
 
 use std::ffi::OsString;
+use std::mem::ManuallyDrop;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -83,6 +85,12 @@ fn read(file: impl AsRef<Path>) -> Option<String> {
     Some(std::fs::read_to_string(file).ok()?.trim().into())
 }
 
+/// A system library, which stays loaded because it may have started threads.
+fn load(name: &str) -> Option<ManuallyDrop<libloading::Library>> {
+    // SAFETY: these are the libraries that Selvedge itself would load.
+    unsafe { libloading::Library::new(name) }.ok().map(ManuallyDrop::new)
+}
+
 pub fn run(Arguments { program, json }: Arguments, path: &Path) -> Result<ExitCode> {
     let mut findings = Vec::new();
     let mut report = |more: Vec<Finding>| {
@@ -93,8 +101,9 @@ pub fn run(Arguments { program, json }: Arguments, path: &Path) -> Result<ExitCo
         anyhow::Ok(())
     };
 
-    let has_rdma = !devices::rdma_devices().is_empty();
-    report(devices::check())?;
+    let has_rdma = !rdma::devices().is_empty();
+    report(rdma::check())?;
+    report(gpu::check())?;
     report(host::check(has_rdma))?;
     if let Some(program) = program {
         report(program::check(&program, path))?;
