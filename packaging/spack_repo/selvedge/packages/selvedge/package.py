@@ -21,6 +21,9 @@ class Selvedge(MakefilePackage):  # type: ignore[misc]
 
     sanity_check_is_file = ["bin/selvedge", "lib/selvedge/libfabric.so.1"]
 
+    # `make test` installs Debian packages, which `spack install --test` must not do.
+    build_time_test_callbacks: list[str] = []
+
     @property
     def install_targets(self) -> list[str]:
         return ["install", f"PREFIX={self.prefix}"]
