@@ -122,7 +122,20 @@ static void fail_each_call_once(void)
 	CHECK(runs > COUNT(calls));
 }
 
-TEST_ON(each_call_fails_once, "shm,selvedge,verbs;ofi_rxm") { fail_each_call_once(); }
+TEST_ON(each_call_fails_once, "shm,selvedge") { fail_each_call_once(); }
+
+TEST_ON(each_call_for_an_adapter_fails_once, "verbs;ofi_rxm")
+{
+	static const char *const names[] = { "cuDeviceGet", "cuDeviceGetAttribute",
+					     "cuMemGetHandleForAddressRange", "cuFlushGPUDirectRDMAWrites",
+					     "ibv_reg_dmabuf_mr" };
+	int failures;
+	EACH(name, names)
+		for (long skip = 0; skip < 2; skip++) {
+			note("%s failing after %ld calls", *name, skip);
+			CHECK(run_with(name, 1, skip, 1, LONG, &failures) && !failures);
+		}
+}
 
 TEST_ON(each_call_fails_once_without_gdrcopy, "shm,tcp")
 {

@@ -57,6 +57,42 @@ static void release(void *data)
 	cuda_leave();
 }
 
+/* The virtual-memory API, as NCCL and PyTorch use it: one reservation, mapped a piece at a time. The buffer
+ * lies across a join, and the piece before it holds the reservation's size. */
+enum { PIECE = 2 << 20, LEAD = 4096 };
+
+static void *allocate_virtual(size_t size)
+{
+	/* Pinned memory on GPU 0, which that GPU may read and write. */
+	const int kind[8] = { 1, 0, 1, 0 }, rights[3] = { 1, 0, 3 };
+	size_t reserved = PIECE + (size + PIECE - 1) / PIECE * PIECE;
+	char *start;
+	cuda_enter();
+	CUDA(cuMemAddressReserve, &start, reserved, (size_t)0, NULL, 0ULL);
+	for (size_t offset = 0; offset < reserved; offset += PIECE) {
+		uint64_t handle;
+		CUDA(cuMemCreate, &handle, (size_t)PIECE, kind, 0ULL);
+		CUDA(cuMemMap, start + offset, (size_t)PIECE, (size_t)0, handle, 0ULL);
+		CUDA(cuMemRelease, handle);
+	}
+	CUDA(cuMemSetAccess, start, reserved, rights, (size_t)1);
+	CUDA(cuMemcpy, start, &reserved, sizeof reserved);
+	cuda_leave();
+	return start + PIECE - LEAD;
+}
+
+static void release_virtual(void *data)
+{
+	char *start = (char *)data + LEAD - PIECE;
+	size_t reserved;
+	cuda_enter();
+	CUDA(cuMemcpy, &reserved, start, sizeof reserved);
+	for (size_t offset = 0; offset < reserved; offset += PIECE)
+		CUDA(cuMemUnmap, start + offset, (size_t)PIECE);
+	CUDA(cuMemAddressFree, start, reserved);
+	cuda_leave();
+}
+
 /* Either side may be in host memory. */
 static void copy(void *to, const void *from, size_t size)
 {
@@ -82,6 +118,7 @@ __attribute__((constructor)) static void register_cuda(void)
 		{ "cuda-mixed", FI_HMEM_CUDA, allocate_either, release_either, copy, copy },
 		{ "cuda-pooled", FI_HMEM_CUDA, allocate_pooled, release, copy, copy },
 		{ "cuda-managed", FI_HMEM_CUDA, allocate_managed, release, copy, copy },
+		{ "cuda-virtual", FI_HMEM_CUDA, allocate_virtual, release_virtual, copy, copy },
 	};
 	EACH(kind, kinds)
 		register_memory(kind);

@@ -52,16 +52,21 @@ struct allocation *simulated_find(uintptr_t address)
 	return one;
 }
 
+static uint64_t id_at(const struct allocation *one, uintptr_t address)
+{
+	return one->pieces ? one->pieces[(address - one->start) / PIECE] : one->id;
+}
+
 static struct allocation *holding(uintptr_t address)
 {
 	struct allocation *one = simulated_find(address);
-	return one && address - one->start < one->size ? one : NULL;
+	return one && address - one->start < one->size && id_at(one, address) ? one : NULL;
 }
 
 char *translate(const char *call, uintptr_t address, size_t size)
 {
 	struct allocation *one = holding(address);
-	if (!one || size > one->start + one->size - address)
+	if (!one || size > one->start + one->size - address || (size && !holding(address + size - 1)))
 		simulated_breach(call, "bytes inside one allocation");
 	if (!is_alive(one->backing))
 		simulated_breach(call, "memory that its owner has not freed");
@@ -81,10 +86,12 @@ char *simulated_reach(const char *call, uintptr_t address, size_t size, int dma_
 	return backing;
 }
 
+uint64_t new_id(void) { return ++last_id; }
+
 struct allocation *place(size_t size, size_t skew, enum kind kind)
 {
 	struct allocation *one = calloc(1, sizeof *one), **link = &allocations;
-	*one = (struct allocation){ addresses, .size = size, .id = ++last_id, .kind = kind };
+	*one = (struct allocation){ addresses, .size = size, .id = new_id(), .kind = kind };
 	one->pages_size = (skew + size + GPU_PAGE - 1) & -(size_t)GPU_PAGE;
 	for (; *link && (*link)->pages < one->pages + one->pages_size; link = &(*link)->next)
 		one->pages = (*link)->pages + (*link)->pages_size;
@@ -104,44 +111,54 @@ void unplace(struct allocation *one)
 	free(one);
 }
 
-static int allocate(uintptr_t *address, size_t size, enum kind kind)
+struct allocation *allocate(size_t size, size_t skew, enum kind kind)
 {
-	struct allocation *one = place(size, 512 * (size % 7 + 1), kind);
+	struct allocation *one = place(size, skew, kind);
 	one->offset = file_used + GPU_PAGE;
 	file_used = one->offset + one->pages_size;
 	REQUIRE(size && file_used <= FILE_SIZE);
 	one->backing = whole_file + one->offset;
 	((struct label *)(one->backing - GPU_PAGE))->id = one->id;
-	*address = one->start;
+	return one;
+}
+
+void release(struct allocation *one)
+{
+	REQUIRE(!fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, one->offset - GPU_PAGE,
+			   one->pages_size + GPU_PAGE));
+	unplace(one);
+}
+
+static int allocate_askew(uintptr_t *address, size_t size, enum kind kind)
+{
+	*address = allocate(size, 512 * (size % 7 + 1), kind)->start;
 	return SUCCESS;
 }
 
 int cuMemAlloc_v2(uintptr_t *address, size_t size)
 {
 	BEGIN;
-	return allocate(address, size, PLAIN);
+	return allocate_askew(address, size, PLAIN);
 }
 
 int cuMemAllocAsync(uintptr_t *address, size_t size, void *stream)
 {
 	BEGIN;
-	return allocate(address, size, POOLED);
+	return allocate_askew(address, size, POOLED);
 }
 
 int cuMemAllocManaged(uintptr_t *address, size_t size, unsigned flags)
 {
 	BEGIN;
-	return allocate(address, size, MANAGED);
+	return allocate_askew(address, size, MANAGED);
 }
 
 int cuMemFree_v2(uintptr_t address)
 {
 	BEGIN_RELEASE;
 	struct allocation *one = holding(address);
-	REQUIRE(one && one->start == address && one->kind != IMPORTED);
-	REQUIRE(!fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, one->offset - GPU_PAGE,
-			   one->pages_size + GPU_PAGE));
-	unplace(one);
+	REQUIRE(one && one->start == address && one->kind != IMPORTED && one->kind != VIRTUAL);
+	release(one);
 	return RELEASED;
 }
 
@@ -152,13 +169,14 @@ static int describe(unsigned count, const int *attributes, void **values, uintpt
 	for (unsigned i = 0; i < count; i++)
 		switch (attributes[i]) {
 		case CONTEXT:
-			*(void **)values[i] = one->kind == POOLED ? NULL : one->context;
+			*(void **)values[i] =
+				one->kind == POOLED || one->kind == VIRTUAL ? NULL : one->context;
 			break;
 		case MEMORY_TYPE:
 			*(unsigned *)values[i] = found ? 2 : 0;
 			break;
 		case BUFFER_ID:
-			*(uint64_t *)values[i] = one->id;
+			*(uint64_t *)values[i] = id_at(one, address);
 			break;
 		case IS_MANAGED:
 			*(unsigned *)values[i] = one->kind == MANAGED;
@@ -196,10 +214,10 @@ int cuPointerGetAttribute(void *value, int attribute, uintptr_t address)
 int cuPointerSetAttribute(const unsigned *value, int attribute, uintptr_t address)
 {
 	ENTER;
-	struct allocation *one = holding(address);
+	struct allocation *one = simulated_find(address);
 	REQUIRE(one && attribute == SYNC_MEMOPS && *value == 1);
 	one->prepared = true;
-	return failing ? UNKNOWN : one->kind == POOLED ? NOT_SUPPORTED : SUCCESS;
+	return failing ? UNKNOWN : one->kind == POOLED || one->kind == VIRTUAL ? NOT_SUPPORTED : SUCCESS;
 }
 
 int cuMemGetAddressRange_v2(uintptr_t *start, size_t *size, uintptr_t address)

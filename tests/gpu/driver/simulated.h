@@ -15,7 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { GPU_PAGE = 64 << 10, GPUS = 2 };
+enum { GPU_PAGE = 64 << 10, PIECE = 2 << 20, GPUS = 2 };
 enum {
 	SUCCESS,
 	INVALID_VALUE,
@@ -69,7 +69,7 @@ struct context *current_context(const char *call);
 
 /* memory.c */
 
-enum kind { PLAIN, POOLED, MANAGED, IMPORTED };
+enum kind { PLAIN, POOLED, MANAGED, VIRTUAL, IMPORTED };
 
 /* The page before an allocation's own, which every process that maps it can see. It is wiped by a free. */
 struct label {
@@ -80,6 +80,7 @@ struct allocation {
 	uintptr_t pages, start; /* `start` is not aligned, as CUDA's are not. */
 	size_t size, pages_size;
 	uint64_t id;
+	uint64_t *pieces; /* Of a reservation: the id of what is mapped at each PIECE, or 0. */
 	enum kind kind;
 	struct context *context;
 	bool prepared; /* CU_POINTER_ATTRIBUTE_SYNC_MEMOPS has been asked for. */
@@ -98,6 +99,9 @@ int simulated_memory_file(void);
 /* The allocation whose pages hold this address, or NULL. */
 struct allocation *simulated_find(uintptr_t address);
 struct allocation *place(size_t size, size_t skew, enum kind);
+struct allocation *allocate(size_t size, size_t skew, enum kind);
+void release(struct allocation *);
+uint64_t new_id(void);
 void unplace(struct allocation *);
 /* Where the CPU finds these device bytes, which must all be allocated. */
 char *translate(const char *call, uintptr_t address, size_t size);
