@@ -6,16 +6,17 @@
 enum { WARM_UP = 1200, ROUNDS = 1000 };
 
 /* Soft-RoCE delivers a message to oneself before the first poll, so no waiting is counted. */
-static void rounds(struct node *node, fi_addr_t self, int count)
+__attribute__((optimize("O2"))) static void rounds(struct node *node, fi_addr_t self, int count)
 {
+	struct fid_ep *ep = node->ep;
+	struct fid_cq *cq = node->cq;
 	struct fi_cq_msg_entry entries[2];
-	uint64_t out = 1, in = 0;
-	for (int i = 0; i < count; i++) {
-		int status = fi_recv(node->ep, &in, 8, NULL, FI_ADDR_UNSPEC, &in);
-		status |= fi_send(node->ep, &out, 8, NULL, self, &out);
-		for (int left = 2, got; !status && left; left -= got > 0 ? got : 0)
-			status = (got = fi_cq_read(node->cq, entries, 2)) < 0 && got != -FI_EAGAIN;
-		CHECK(!status && in == out++);
+	for (uint64_t out = count, in = 0; out; out--) {
+		CHECK(!fi_recv(ep, &in, 8, NULL, FI_ADDR_UNSPEC, &in));
+		CHECK(!fi_send(ep, &out, 8, NULL, self, &out));
+		for (ssize_t left = 2, got; (got = fi_cq_read(cq, entries, 2)) != left; left -= got > 0 ? got : 0)
+			CHECK(got > 0 || got == -FI_EAGAIN);
+		CHECK(in == out);
 	}
 }
 

@@ -25,10 +25,9 @@ mod worker;
 
 pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};
 pub use completion::{
-    Attachment, Completion, CompletionQueue, Counter, Failure, Outlet, Progress, ShortCut, Sinks,
-    Sleeper,
+    Attachment, Completion, CompletionQueue, Counter, Failure, Outlet, Progress, Sinks, Sleeper,
 };
-pub use endpoint::{Config, Endpoint, Sender, Transports};
+pub use endpoint::{Config, Endpoint, Sender, ShortCut, Transports};
 pub use error::{Error, Result};
 pub use operation::{Atomic, INJECT_SIZE, MAX_ATOMIC_BYTES, Receive, Rma, Send, flags};
 pub use receive::Receiver;

@@ -32,12 +32,6 @@ impl Run {
         self.address
     }
 
-    /// At most the first `count` bytes.
-    #[inline(always)]
-    pub fn head(self, count: usize) -> Self {
-        Self { len: self.len.min(count), ..self }
-    }
-
     /// What is left after `count` bytes.
     #[inline(always)]
     pub fn skip(self, count: usize) -> Self {

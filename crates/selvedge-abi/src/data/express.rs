@@ -4,6 +4,7 @@ use std::ffi::c_void;
 
 use selvedge_engine::{Datatype, Operation, Run, Source, Span, Word};
 use selvedge_ffi::*;
+use selvedge_memory::seldom;
 
 use super::Context;
 use crate::endpoint::Endpoint;
@@ -26,7 +27,10 @@ macro_rules! entry {
                 let $ep = endpoint($head);
                 match $crate::boundary::shielded(None, #[inline(always)] || Some($quick)) {
                     Some(true) => 0,
-                    Some(false) => general($head, $($argument),*),
+                    Some(false) => {
+                        selvedge_memory::seldom();
+                        general($head, $($argument),*)
+                    }
                     None => -(FI_EOTHER as isize),
                 }
             }
@@ -34,12 +38,23 @@ macro_rules! entry {
     };
 }
 
+/// The flags of a call that takes none: `defaults`, with the kind that the call's own name gives. The
+/// compiler then knows those bits.
+#[inline(always)]
+pub(super) fn flags_of(defaults: u64, kind: u64) -> u64 {
+    defaults & !(FI_MSG | FI_TAGGED | FI_REMOTE_CQ_DATA) | kind
+}
+
 /// # Safety
 /// For each of these: the memory is valid as the call that they stand for requires.
 impl Endpoint {
     #[inline(always)]
     fn is_plain(&self, start: *const c_void, flags: u64) -> bool {
-        self.gpu.is_none() && !start.is_null() && flags & FI_TRIGGER == 0
+        if self.gpu.is_some() || start.is_null() || flags & FI_TRIGGER != 0 {
+            seldom();
+            return false;
+        }
+        true
     }
 
     #[inline(always)]
@@ -72,13 +87,15 @@ impl Endpoint {
         context: Context,
         flags: u64,
     ) -> bool {
-        let from = if from == FI_ADDR_UNSPEC || self.route.directed & flags == 0 {
-            None
-        } else {
-            Some(from)
+        let Some(receiver) = self.receiver.get().filter(|_| self.is_plain(start, flags)) else {
+            return false;
         };
-        let is_plain = self.is_plain(start, flags) && from.is_none_or(|from| from >> 32 == 0);
-        let Some(receiver) = self.receiver.get().filter(|_| is_plain) else { return false };
+        let from = match from {
+            FI_ADDR_UNSPEC => None,
+            _ if self.route.directed & flags == 0 => None,
+            ..=0xffff_ffff => Some(from),
+            _ => return false,
+        };
         // SAFETY: the caller's promise.
         receiver.try_post(
             unsafe { Run::new(start.cast(), len) },

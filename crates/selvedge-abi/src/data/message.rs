@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use selvedge_engine::{Receive, Send};
 use selvedge_ffi::*;
 
+use super::express::flags_of;
 use super::{Context, Descriptor, Operation, endpoint};
 use crate::boundary::{Result, given, posted};
 use crate::endpoint::Endpoint;
@@ -57,7 +58,7 @@ entry! {
         from: fi_addr_t, context: Context
     )
     |ep| {
-        let flags = ep.receive.flags() | FI_MSG;
+        let flags = flags_of(ep.receive.flags(), FI_MSG);
         ep.try_receive((start, len), (from, 0, 0), context, flags)
     },
     {
@@ -97,7 +98,7 @@ entry! {
         head, start: *const c_void, len: usize, descriptor: Descriptor,
         to: fi_addr_t, context: Context
     )
-    |ep| ep.try_send((start, len), (to, 0, 0), context, ep.transmit.flags() | FI_MSG),
+    |ep| ep.try_send((start, len), (to, 0, 0), context, flags_of(ep.transmit.flags(), FI_MSG)),
     {
         let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
         let (context, flags) = (context as usize, ep.transmit.flags());
@@ -133,7 +134,7 @@ entry! {
         data: u64, to: fi_addr_t, context: Context
     )
     |ep| {
-        let flags = ep.transmit.flags() | FI_MSG | FI_REMOTE_CQ_DATA;
+        let flags = flags_of(ep.transmit.flags(), FI_MSG | FI_REMOTE_CQ_DATA);
         ep.try_send((start, len), (to, 0, data), context, flags)
     },
     {

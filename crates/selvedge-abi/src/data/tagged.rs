@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use selvedge_engine::{Receive, Send};
 use selvedge_ffi::*;
 
+use super::express::flags_of;
 use super::{Context, Descriptor, Operation, endpoint};
 use crate::boundary::{Result, given, posted};
 use crate::endpoint::Endpoint;
@@ -103,7 +104,7 @@ entry! {
         head, start: *const c_void, len: usize, descriptor: Descriptor,
         to: fi_addr_t, tag: u64, context: Context
     )
-    |ep| ep.try_send((start, len), (to, tag, 0), context, ep.transmit.flags() | FI_TAGGED),
+    |ep| ep.try_send((start, len), (to, tag, 0), context, flags_of(ep.transmit.flags(), FI_TAGGED)),
     {
         let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
         let (context, flags) = (context as usize, ep.transmit.flags() | FI_TAGGED);
@@ -144,7 +145,7 @@ entry! {
         data: u64, to: fi_addr_t, tag: u64, context: Context
     )
     |ep| {
-        let flags = ep.transmit.flags() | FI_TAGGED | FI_REMOTE_CQ_DATA;
+        let flags = flags_of(ep.transmit.flags(), FI_TAGGED | FI_REMOTE_CQ_DATA);
         ep.try_send((start, len), (to, tag, data), context, flags)
     },
     {

@@ -92,7 +92,7 @@ impl Counter {
     }
 
     fn progress(&self) {
-        self.drivers.progress(|| self.sum() != self.seen.load(Relaxed));
+        self.drivers.progress(&|| self.sum() != self.seen.load(Relaxed));
         self.seen.store(self.sum(), Relaxed);
     }
 

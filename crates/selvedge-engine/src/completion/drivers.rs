@@ -9,7 +9,7 @@ use selvedge_process::{Generation, Lock};
 
 use super::idle::Idle;
 use super::{Outlet, Sleeper, run_due_actions};
-use crate::{Error, Result};
+use crate::{Error, Result, ShortCut};
 
 /// A wait polls for this long before it sleeps, since waking costs about as much.
 const SPIN: Duration = Duration::from_micros(15);
@@ -38,9 +38,6 @@ pub trait Progress: Send + Sync {
     fn forget(&self, _sleeper: &Arc<Sleeper>) {}
 }
 
-/// [`Progress::progress_into`], which gives `None` where that would have to wait for another thread.
-pub type ShortCut = Box<dyn Fn(&mut Outlet<'_>) -> Option<bool> + Send + Sync>;
-
 #[derive(Default)]
 struct List {
     drivers: Vec<Arc<dyn Progress>>,
@@ -51,8 +48,8 @@ struct List {
 pub(super) struct Drivers {
     /// Whether the driver behind `short_cut` is the only one, so that a poll need not lock the list.
     is_alone: AtomicBool,
-    /// That of the first driver to offer one, with the driver's address.
-    short_cut: OnceLock<(ShortCut, usize)>,
+    /// That of the first driver to offer one.
+    short_cut: OnceLock<ShortCut>,
     idle: Idle,
     list: Lock<List>,
     pub sleeper: OnceLock<Arc<Sleeper>>,
@@ -90,7 +87,7 @@ impl Drivers {
             }
         }
         if let Some(short_cut) = driver.clone().short_cut() {
-            let _ = self.short_cut.set((short_cut, Arc::as_ptr(&driver).addr()));
+            let _ = self.short_cut.set(short_cut);
         }
         self.note_change(&list);
         if let Some(sleeper) = self.sleeper.get().filter(|sleeper| sleeper.is_waiting())
@@ -103,7 +100,7 @@ impl Drivers {
 
     fn note_change(&self, list: &List) {
         let is_alone = match (&list.drivers[..], self.short_cut.get()) {
-            ([only], Some(&(_, address))) => Arc::as_ptr(only).addr() == address,
+            ([only], Some(short_cut)) => short_cut.leads_to(only),
             _ => false,
         };
         self.is_alone.store(is_alone, Relaxed);
@@ -111,21 +108,24 @@ impl Drivers {
 
     /// Polls every driver, unless another thread is doing so. `satisfied` says whether the caller has
     /// what it came for.
-    #[inline(always)]
-    pub fn progress(&self, satisfied: impl FnOnce() -> bool) {
+    #[inline(never)]
+    pub fn progress(&self, satisfied: &dyn Fn() -> bool) {
         self.progress_into(&mut Outlet::none(), satisfied);
     }
 
     #[inline(always)]
     pub fn progress_into(&self, outlet: &mut Outlet<'_>, satisfied: impl FnOnce() -> bool) {
         let short_cut = self.short_cut.get().filter(|_| self.is_alone.load(Relaxed));
-        let busy = short_cut.and_then(|(drive, _)| drive(outlet));
+        let busy = short_cut.and_then(
+            #[inline(always)]
+            |short_cut| short_cut.drive(outlet),
+        );
         let busy = busy.unwrap_or_else(|| self.drive_each(outlet));
         self.idle.note(busy || satisfied());
         run_due_actions();
     }
 
-    #[inline(never)]
+    #[cold]
     fn drive_each(&self, outlet: &mut Outlet<'_>) -> bool {
         let Some(list) = self.list.try_lock() else {
             // The thread that is polling may have lost its CPU to this one.

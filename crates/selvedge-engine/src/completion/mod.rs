@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 pub use counter::Counter;
 pub(crate) use counter::run_due_actions;
-pub use drivers::{Attachment, Progress, ShortCut};
+pub use drivers::{Attachment, Progress};
 pub use outlet::Outlet;
 pub use queue::CompletionQueue;
 use selvedge_memory::Target;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::Duration;
 
-use selvedge_memory::Target;
+use selvedge_memory::{Target, seldom};
 use selvedge_process::Lock;
 
 use super::drivers::Drivers;
@@ -46,6 +46,11 @@ impl Entries {
         self.completions.get(self.head..).unwrap_or_default()
     }
 
+    #[inline(always)]
+    fn has_room(&self) -> bool {
+        self.completions.capacity() - self.completions.len() > 1
+    }
+
     /// Passes `count` entries, and returns how many are left.
     #[inline(always)]
     fn pass(&mut self, count: usize) -> usize {
@@ -68,7 +73,7 @@ impl Entries {
         if completions.try_reserve(2).is_err() && completions.try_reserve_exact(64).is_err() {
             completions.drain(..std::mem::take(&mut self.head));
         }
-        let has_room = completions.len() + 1 < completions.capacity();
+        let has_room = self.has_room();
         if !has_room {
             self.note_overrun();
         }
@@ -116,13 +121,29 @@ impl CompletionQueue {
     /// Adds a success.
     #[inline(always)]
     pub fn push(&self, completion: Completion) {
+        if let Some(mut entries) = self.entries.enter_if_favoured()
+            && entries.has_room()
+        {
+            entries.completions.push(completion);
+            return self.note_added(&entries);
+        }
+        self.push_slowly(completion);
+    }
+
+    #[cold]
+    fn push_slowly(&self, completion: Completion) {
         if let Ok(mut entries) = self.entries.lock() {
-            if entries.completions.len() + 1 < entries.completions.capacity() || entries.grow() {
+            if entries.has_room() || entries.grow() {
                 entries.completions.push(completion);
             }
-            self.len.store(entries.completions.len() - entries.head, Relaxed);
-            self.drivers.wake();
+            self.note_added(&entries);
         }
+    }
+
+    #[inline(always)]
+    fn note_added(&self, entries: &Entries) {
+        self.len.store(entries.completions.len() - entries.head, Relaxed);
+        self.drivers.wake();
     }
 
     /// Adds a failure.
@@ -134,8 +155,7 @@ impl CompletionQueue {
                 entries.failures.push_back(failure);
                 entries.completions.push(Completion::new(0, FAILED));
             }
-            self.len.store(entries.completions.len() - entries.head, Relaxed);
-            self.drivers.wake();
+            self.note_added(&entries);
         }
     }
 
@@ -164,7 +184,7 @@ impl CompletionQueue {
     /// Drives the queue's endpoints.
     #[inline(always)]
     pub fn progress(&self) {
-        self.drivers.progress(|| !self.is_empty());
+        self.drivers.progress(&|| !self.is_empty());
     }
 
     /// Makes progress, then hands up to `most` successes to `take`, each with its position.
@@ -189,7 +209,7 @@ impl CompletionQueue {
         if outlet.room.len() >= entry_size {
             self.drivers.progress_into(&mut outlet, || !self.is_empty());
         } else if !self.can_skip_progress(room.len()) {
-            self.progress_for_later();
+            self.drivers.progress(&|| true);
         }
         match room.len() - outlet.room.len() {
             0 if self.is_empty() => self.drivers.check_process().and(Err(Error::Again)),
@@ -201,22 +221,20 @@ impl CompletionQueue {
     /// Moves successes into `room` if that is quick, and returns what is left of it.
     #[inline(always)]
     fn hand_over<'a>(&self, mut room: Target<'a>, entry_size: usize) -> Target<'a> {
-        let Some(mut entries) = self.entries.enter_if_favoured() else { return room };
-        let mut count = 0;
-        for next in entries.unread() {
-            if room.len() < entry_size || next.flags == FAILED {
-                break;
-            }
-            room = next.put(room, entry_size);
-            count += 1;
+        let Some(mut entries) = self.entries.enter_if_favoured() else {
+            seldom();
+            return room;
+        };
+        let mut head = entries.head;
+        while let Some(&next) = entries.completions.get(head)
+            && next.flags != FAILED
+            && room.len() >= entry_size
+        {
+            (room, head) = (next.put(room, entry_size), head + 1);
         }
+        let count = head - entries.head;
         self.len.store(entries.pass(count), Relaxed);
         room
-    }
-
-    #[inline(never)]
-    fn progress_for_later(&self) {
-        self.drivers.progress(|| true);
     }
 
     #[inline(never)]

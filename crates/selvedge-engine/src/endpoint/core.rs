@@ -1,5 +1,6 @@
 //! A worker under its lock, and everything that calls back into it.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -7,13 +8,13 @@ use std::time::Duration;
 
 use selvedge_process::Lock;
 use selvedge_process::service::{Client, TICK};
-use selvedge_transport::Transport;
+use selvedge_transport::{Network, Transport};
 
 use crate::completion::run_due_actions;
 use crate::receive::{Holder, Matched};
 use crate::region::Revoke;
 use crate::worker::Worker;
-use crate::{Error, Outlet, Progress, Result, ShortCut, Sleeper};
+use crate::{Error, Outlet, Progress, Result, Sleeper};
 
 pub(super) struct Core<T> {
     /// The service thread has news for whoever holds the lock.
@@ -57,6 +58,7 @@ impl<T: Transport> Core<T> {
     fn drive(&self, worker: &mut Option<Worker<T>>, outlet: &mut Outlet<'_>) -> bool {
         let Some(worker) = worker else { return false };
         if self.stirred.load(Relaxed) {
+            selvedge_memory::seldom();
             self.stirred.store(false, Relaxed);
             worker.transport.stir();
         }
@@ -72,6 +74,21 @@ impl<T: Transport> Core<T> {
     }
 }
 
+/// A way to drive an endpoint that takes no indirect call.
+pub struct ShortCut(Arc<Core<Network>>);
+
+impl ShortCut {
+    /// [`Progress::progress_into`], or `None` where that might have to wait for another thread.
+    #[inline(always)]
+    pub(crate) fn drive(&self, outlet: &mut Outlet<'_>) -> Option<bool> {
+        Some(self.0.drive(&mut *self.0.worker.enter_if_favoured()?, outlet))
+    }
+
+    pub(crate) fn leads_to(&self, driver: &Arc<dyn Progress>) -> bool {
+        std::ptr::addr_eq(Arc::as_ptr(&self.0), Arc::as_ptr(driver))
+    }
+}
+
 impl<T: Transport + Send + 'static> Progress for Core<T> {
     fn progress(&self) -> bool {
         self.progress_into(&mut Outlet::none())
@@ -82,9 +99,7 @@ impl<T: Transport + Send + 'static> Progress for Core<T> {
     }
 
     fn short_cut(self: Arc<Self>) -> Option<ShortCut> {
-        Some(Box::new(move |outlet| {
-            Some(self.drive(&mut *self.worker.enter_if_favoured()?, outlet))
-        }))
+        Arc::downcast(self as Arc<dyn Any + Send + Sync>).ok().map(ShortCut)
     }
 
     fn arm(&self, sleeper: &Arc<Sleeper>) -> bool {

@@ -12,6 +12,7 @@ use selvedge_transport::{Network, Transport};
 pub use sender::Sender;
 
 use self::core::Core;
+pub use self::core::ShortCut;
 use crate::worker::Worker;
 use crate::{
     AddressVector, Attachment, Domain, Error, Name, Options, Progress, Receiver, Result, Sinks,

@@ -59,12 +59,6 @@ impl<R> Pool<R> {
         (address, self.slabs[slab].registration())
     }
 
-    /// A slot's address alone.
-    #[inline(always)]
-    pub fn address(&self, slot: u32) -> Option<usize> {
-        self.slots.get(slot as usize).map(|&(address, _)| address)
-    }
-
     /// How many slots there are, free or not.
     pub fn capacity(&self) -> usize {
         self.slots.len()

@@ -94,7 +94,8 @@ impl Network {
                 let [carrier] = &mut self.carriers[..] else { return Glance::Unsure };
                 match carrier.glance() {
                     Glance::Quiet => {}
-                    news => return news,
+                    Glance::Ready(link, kind) => return Glance::Ready(link, kind),
+                    _ => return Glance::Unsure,
                 }
             }
         }

@@ -42,9 +42,10 @@ pub struct Buffers {
     pool: Pool<Region>,
     /// By slot.
     pub chunks: Vec<Chunk>,
+    wholes: Vec<Piece>,
     /// Slots that have been read, and are to be posted again.
     spent: Vec<u32>,
-    /// How many of those are worth posting to the shared queue, if there is one.
+    /// How many of those are worth posting to the shared queue. It is 0 if there is none.
     batch: usize,
     /// Slots set aside for receiving, and the most that the queue takes.
     receives: u32,
@@ -74,8 +75,9 @@ impl Buffers {
             queues: Arc::new(Queues::new(device.domain().clone(), shared, completions)?),
             pool: Pool::new(SLOT),
             chunks: Vec::new(),
+            wholes: Vec::new(),
             spent: Vec::new(),
-            batch: usize::MAX,
+            batch: 0,
             receives: 0,
             most_receives,
             sends: 0,
@@ -87,7 +89,7 @@ impl Buffers {
         buffers.add_slab()?;
         if is_shared {
             buffers.add_receives(FIRST_RECEIVES);
-            buffers.batch = BATCH.min(buffers.receives as usize / 2);
+            buffers.batch = (buffers.receives as usize / 2).clamp(1, BATCH);
         }
         if !buffers.spent.is_empty() {
             return Err(io::Error::other("ibv_post_srq_recv failed"));
@@ -102,6 +104,14 @@ impl Buffers {
             if self.device.cache.clear() { self.pool.grow(domain) } else { Err(error) }
         })?;
         self.chunks.resize(self.pool.capacity(), Chunk::default());
+        for slot in self.wholes.len()..self.pool.capacity() {
+            let (address, region) = self.pool.locate(slot as u32);
+            self.wholes.push(Piece {
+                addr: address as u64,
+                length: SLOT as u32,
+                lkey: region.local_key(),
+            });
+        }
         Ok(())
     }
 
@@ -132,7 +142,7 @@ impl Buffers {
     #[cold]
     pub fn after_burst(&mut self, burst: u32, links: usize) {
         let deserved = (links as u32 * 16).min(self.most_receives);
-        if self.queues.is_shared()
+        if self.is_shared()
             && burst >= self.receives * 3 / 4
             && self.receives < deserved
             && self.grow()
@@ -157,14 +167,26 @@ impl Buffers {
     #[inline(always)]
     pub fn recycle(&mut self, slot: u32) {
         self.spent.push(slot);
-        if self.spent.len() >= self.batch {
+        self.post_if_due();
+    }
+
+    /// The first half of that. It returns true if nothing has to be posted yet, to any queue.
+    #[inline(always)]
+    pub fn recycle_later(&mut self, slot: u32) -> bool {
+        self.spent.push(slot);
+        self.spent.len() < self.batch
+    }
+
+    #[inline(always)]
+    pub fn post_if_due(&mut self) {
+        if self.is_shared() && self.spent.len() >= self.batch {
             self.post_spent(None);
         }
     }
 
     /// Gives a link its own receive slots, if it needs them. They are added to `own` as they are taken.
     pub fn equip(&mut self, pair: &QueuePair, depth: u32, own: &mut Vec<u32>) -> io::Result<()> {
-        let wanted = if self.queues.is_shared() { 0 } else { OWN_RECEIVES.min(depth) };
+        let wanted = if self.is_shared() { 0 } else { OWN_RECEIVES.min(depth) };
         for _ in 0..wanted {
             let slot = (self.receives < self.most_receives).then(|| self.take()).flatten();
             own.push(slot.ok_or(io::ErrorKind::OutOfMemory)?);
@@ -177,7 +199,7 @@ impl Buffers {
     /// Posts again the slots that were just read from a link, if they are its own. False if that fails.
     #[inline(always)]
     pub fn refill(&mut self, pair: &QueuePair) -> bool {
-        self.queues.is_shared() || {
+        self.is_shared() || {
             self.post_spent(Some(pair));
             self.spent.drain(..).count() == 0
         }
@@ -185,7 +207,7 @@ impl Buffers {
 
     /// Returns a receive slot of a link that takes no more input. The link's own stay with it.
     pub fn discard(&mut self, slot: u32) {
-        if self.queues.is_shared() {
+        if self.is_shared() {
             self.recycle(slot);
         }
     }
@@ -202,8 +224,9 @@ impl Buffers {
     pub fn post_spent(&mut self, own: Option<&QueuePair>) {
         while !self.spent.is_empty() {
             let from = self.spent.len().saturating_sub(BATCH);
-            let batch =
-                self.spent[from..].iter().map(|&slot| (slot.into(), self.piece(slot, SLOT)));
+            let batch = self.spent[from..]
+                .iter()
+                .map(|&slot| (slot.into(), Piece { ..self.wholes[slot as usize] }));
             // SAFETY: the slots are registered, and the pool outlives the queue.
             match unsafe { self.queues.post_receives::<BATCH>(own, batch) } {
                 Ok(()) => self.spent.truncate(from),
@@ -215,8 +238,7 @@ impl Buffers {
     /// The first `len` bytes of a slot, as the device names them.
     #[inline(always)]
     pub fn piece(&self, slot: u32, len: usize) -> Piece {
-        let (address, region) = self.pool.locate(slot);
-        Piece { addr: address as u64, length: len as u32, lkey: region.local_key() }
+        Piece { length: len as u32, ..self.wholes[slot as usize] }
     }
 
     /// The bytes that arrived in a slot.
@@ -230,15 +252,15 @@ impl Buffers {
     /// The first `len` bytes of a receive slot, which stay as they are until it is recycled.
     #[inline(always)]
     pub fn run(&self, slot: u32, len: u32) -> Option<Run> {
-        let address = self.pool.address(slot).filter(|_| len as usize <= SLOT)?;
+        let address = self.wholes.get(slot as usize)?.addr as usize;
         // SAFETY: the slot lies in the pool, which outlasts the station's use of the run.
-        Some(unsafe { Run::new(ptr::with_exposed_provenance(address), len as usize) })
+        Some(unsafe { Run::new(ptr::with_exposed_provenance(address), SLOT.min(len as usize)) })
     }
 
     /// Whether links share one receive queue.
     #[inline(always)]
     pub fn is_shared(&self) -> bool {
-        self.batch != usize::MAX
+        self.batch > 0
     }
 
     /// All of a slot, for filling.

@@ -35,9 +35,9 @@ impl Unfiled {
     /// Takes the next batch, and returns how many that is. `None` if the queue has broken.
     #[inline(always)]
     pub fn refill(&mut self, queues: &Queues) -> Option<usize> {
-        (self.next, self.end) = (0, 0);
-        self.end = queues.poll(&mut self.completions)?.len();
-        Some(self.end)
+        let count = queues.poll(&mut self.completions).map(<[_]>::len);
+        (self.next, self.end) = (0, count.unwrap_or(0));
+        count
     }
 
     #[inline(always)]
@@ -74,10 +74,11 @@ impl Station {
                 Some(1..) => {}
                 none => return self.found_nothing(none.is_none()),
             }
-        } else if let Some([kind]) = self.unfiled.unread.source().first() {
-            return Glance::Ready(self.unfiled.link, kind);
+            if let Some(ready) = self.open_next() {
+                return ready;
+            }
         }
-        self.open_next().unwrap_or_else(|| self.glance_past_sends())
+        self.glance_on()
     }
 
     #[inline(never)]
@@ -89,19 +90,20 @@ impl Station {
         Glance::Quiet
     }
 
+    /// Goes on with a batch.
     #[inline(never)]
-    fn glance_past_sends(&mut self) -> Glance {
-        let is_sent =
-            |next: &ffi::Completion| next.wr_id & SENT != 0 && next.status == ffi::WC_SUCCESS;
-        while self.unfiled.peek().is_some_and(is_sent)
-            && let Some((completion, _)) = self.unfiled.take()
-        {
-            self.sent(&completion);
+    fn glance_on(&mut self) -> Glance {
+        if let Some([kind]) = self.unfiled.unread.source().first() {
+            return Glance::Ready(self.unfiled.link, kind);
         }
-        match self.unfiled.peek() {
-            Some(_) => self.open_next().unwrap_or(Glance::Unsure),
-            None => Glance::Quiet,
+        while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = self.unfiled.peek() {
+            if wr_id & SENT == 0 || status != ffi::WC_SUCCESS {
+                return self.open_next().unwrap_or(Glance::Unsure);
+            }
+            self.unfiled.pass();
+            self.sent(qp_num, wr_id);
         }
+        Glance::Quiet
     }
 
     /// Opens the next completion, if it is input for a link that is listening.
@@ -127,15 +129,9 @@ impl Station {
             self.unfiled.unread = self.unfiled.unread.skip(passed);
             return self.unfiled.unread.source();
         }
-        self.after_slot(id)
-    }
-
-    #[inline(never)]
-    fn after_slot(&mut self, id: LinkId) -> Source<'_> {
         self.unfiled.pass();
         self.burst = self.burst.wrapping_add(1);
-        self.buffers.recycle(self.unfiled.slot);
-        if self.unfiled.peek().is_none() && self.buffers.is_shared() {
+        if self.buffers.recycle_later(self.unfiled.slot) && self.unfiled.peek().is_none() {
             return Source::EMPTY;
         }
         self.open_after(id)
@@ -143,9 +139,10 @@ impl Station {
 
     #[inline(never)]
     fn open_after(&mut self, id: LinkId) -> Source<'_> {
+        self.buffers.post_if_due();
         self.refill(id);
-        match self.open_next() {
-            Some(Glance::Ready(next, _)) if next == id => self.unfiled.unread.source(),
+        match self.glance_on() {
+            Glance::Ready(next, _) if next == id => self.unfiled.unread.source(),
             _ => Source::EMPTY,
         }
     }

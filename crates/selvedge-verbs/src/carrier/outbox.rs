@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 
-use selvedge_memory::{Source, Target};
+use selvedge_memory::{Source, Target, seldom};
 use selvedge_transport::{Header, LinkId, Outcome};
 
 use super::buffers::{Buffers, NO_SLOT, SLOT};
@@ -42,8 +42,9 @@ pub struct Outbox {
     posted: u32,
     signalled: u32,
     retired: u32,
-    /// The slot that each request in flight holds, by its number.
+    /// The slot that each request in flight holds, by its number, and how many hold one.
     holds: [u32; DEPTH as usize + 1],
+    holders: u32,
     /// The slot in which frames are being gathered, and its bytes so far.
     gathering: Option<(u32, usize)>,
     transfers: VecDeque<Transfer>,
@@ -62,6 +63,7 @@ impl Outbox {
             signalled: 0,
             retired: 0,
             holds: [NO_SLOT; _],
+            holders: 0,
             gathering: None,
             transfers: VecDeque::new(),
             refusal: None,
@@ -101,7 +103,11 @@ impl Outbox {
             || self.in_flight() + 1 >= self.depth
             || buffers.sends >= buffers.most_sends / 2
         {
+            seldom();
             flags |= ffi::SEND_SIGNALED;
+        }
+        if flags & ffi::SEND_SIGNALED != 0 {
+            self.signalled = number;
         }
         let id = SENT | u64::from(number);
         // SAFETY: the caller's promise.
@@ -110,10 +116,10 @@ impl Outbox {
             (self.refusal, self.depth) = (Some(errno), 0);
             return false;
         }
-        if flags & ffi::SEND_SIGNALED != 0 {
-            self.signalled = number;
+        if holds != NO_SLOT {
+            self.holds[number as usize % self.holds.len()] = holds;
+            self.holders += 1;
         }
-        self.holds[number as usize % self.holds.len()] = holds;
         self.posted = number;
         buffers.sends += 1;
         true
@@ -276,9 +282,16 @@ impl Outbox {
             return;
         }
         buffers.sends -= count;
+        if self.holders == 0 {
+            self.retired = number;
+            return;
+        }
         for _ in 0..count {
             self.retired = self.retired.wrapping_add(1);
-            match self.holds[self.retired as usize % self.holds.len()] {
+            let place = &mut self.holds[self.retired as usize % (DEPTH as usize + 1)];
+            let holds = std::mem::replace(place, NO_SLOT);
+            self.holders -= u32::from(holds != NO_SLOT);
+            match holds {
                 NO_SLOT => {}
                 TRANSFER => self.retire_transfer(copied),
                 slot => buffers.give_back(slot),

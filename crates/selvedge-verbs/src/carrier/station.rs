@@ -137,7 +137,7 @@ impl Station {
             }
             match completion.wr_id & SENT {
                 0 => self.received(&completion, unread),
-                _ => self.sent(&completion),
+                _ => self.sent(completion.qp_num, completion.wr_id),
             }
         }
         if !self.holding.is_empty() {
@@ -146,9 +146,9 @@ impl Station {
     }
 
     #[inline(always)]
-    pub fn sent(&mut self, completion: &ffi::Completion) {
-        if let Some((_, link)) = self.links.with_number(completion.qp_num) {
-            link.outbox.retire(&mut self.buffers, completion.wr_id as u32, &mut self.copied);
+    pub fn sent(&mut self, pair: u32, request: u64) {
+        if let Some((_, link)) = self.links.with_number(pair) {
+            link.outbox.retire(&mut self.buffers, request as u32, &mut self.copied);
         }
     }
 

@@ -14,6 +14,7 @@ pub struct Queues {
     pub(super) receives: Option<Owned<ffi::Srq>>,
     pub(super) completions: Owned<ffi::Cq>,
     channel: Owned<ffi::Channel>,
+    poll: unsafe extern "C" fn(*mut ffi::Cq, i32, *mut ffi::Completion) -> i32,
     /// Raised if either queue breaks.
     pub alarm: Box<Alarm>,
     pub domain: ProtectionDomain,
@@ -49,7 +50,8 @@ impl Queues {
         };
         let receives = receives.map(shared).transpose()?;
 
-        let queues = Self { receives, completions, channel, alarm, domain };
+        let poll = domain.context().raw.get().ops.poll_cq;
+        let queues = Self { receives, completions, channel, poll, alarm, domain };
         set_nonblocking(queues.wait_fd())?;
         Ok(queues)
     }
@@ -68,7 +70,7 @@ impl Queues {
         let (queue, start) = (self.completions.pointer, room.as_mut_ptr().cast());
         // SAFETY: the driver writes at most `room.len()` entries, and says how many.
         unsafe {
-            let count = (self.operations().poll_cq)(queue, room.len() as i32, start);
+            let count = (self.poll)(queue, room.len() as i32, start);
             Some(std::slice::from_raw_parts(start, usize::try_from(count).ok()?))
         }
     }

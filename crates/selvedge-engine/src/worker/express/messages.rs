@@ -145,13 +145,11 @@ impl Skimmer for Delivery<'_, '_> {
     #[inline(always)]
     fn run(self, inlet: impl Inlet) -> (bool, bool) {
         let Self { link, reader, outlet: Outlet { room, entry_size, .. } } = self;
-        if *entry_size == 48 {
-            return deliver::<6>(link, reader, room, inlet);
-        }
         match entry_size {
             8 => deliver::<1>(link, reader, room, inlet),
             24 => deliver::<3>(link, reader, room, inlet),
             40 => deliver::<5>(link, reader, room, inlet),
+            48 => deliver::<6>(link, reader, room, inlet),
             56 => deliver::<7>(link, reader, room, inlet),
             _ => (false, false),
         }
@@ -181,7 +179,7 @@ fn deliver<const WORDS: usize>(
                 #[inline(always)]
                 |&Entry { run, context, sort }| {
                     let is_plain = sort == Sort::Reported && run.target().len() >= envelope.len;
-                    is_plain.then_some((run.head(envelope.len), context))
+                    is_plain.then_some((run, context))
                 },
             );
             let Some((run, context)) = taken else { return false };
