@@ -60,7 +60,10 @@ impl CompletionQueue {
         sources: *mut fi_addr_t,
     ) -> Result<usize> {
         const { assert!(size_of::<Entry>() <= offset_of!(Completion, source)) };
-        require(!entries.is_null() || count == 0, FI_EINVAL)?;
+        if entries.is_null() {
+            selvedge_memory::seldom();
+            require(count == 0, FI_EINVAL)?;
+        }
         if sources.is_null() {
             let len = count.min(1 << 24) * size_of::<Entry>();
             // SAFETY: the caller's promise.

@@ -120,7 +120,10 @@ impl Drivers {
             #[inline(always)]
             |short_cut| short_cut.drive(outlet),
         );
-        let busy = busy.unwrap_or_else(|| self.drive_each(outlet));
+        let busy = busy.unwrap_or_else(
+            #[inline(always)]
+            || outlet.lend(|outlet| self.drive_each(outlet)),
+        );
         self.idle.note(busy || satisfied());
         run_due_actions();
     }

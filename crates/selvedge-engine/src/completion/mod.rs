@@ -47,6 +47,12 @@ impl Completion {
         Self { context, flags, len: 0, buf: 0, data: 0, tag: 0, source: ANY }
     }
 
+    #[inline(always)]
+    pub(crate) fn from_words([context, flags, len, buf, data, tag, source]: [u64; 7]) -> Self {
+        let (context, len, buf) = (context as usize, len as usize, buf as usize);
+        Self { context, flags, len, buf, data, tag, source }
+    }
+
     /// Its first `N` words, of 7.
     #[inline(always)]
     pub(crate) fn words<const N: usize>(self) -> [u64; N] {

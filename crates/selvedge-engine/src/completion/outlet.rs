@@ -27,6 +27,15 @@ impl<'a> Outlet<'a> {
         Self { queue: std::ptr::from_ref(queue).addr(), room, entry_size }
     }
 
+    /// Runs `work` on a copy, so that a caller's own can stay in registers.
+    #[inline(always)]
+    pub(crate) fn lend<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
+        let mut copy = Self { queue: self.queue, room: self.room, entry_size: self.entry_size };
+        let result = work(&mut copy);
+        self.room = copy.room;
+        result
+    }
+
     /// Whether the reader has all that it asked for.
     #[inline(always)]
     pub(crate) fn is_full(&self) -> bool {

@@ -127,11 +127,13 @@ impl CompletionQueue {
             entries.completions.push(completion);
             return self.note_added(&entries);
         }
-        self.push_slowly(completion);
+        // As words, so that it need not be put on the stack for the usual case.
+        self.push_slowly(completion.words());
     }
 
     #[cold]
-    fn push_slowly(&self, completion: Completion) {
+    fn push_slowly(&self, words: [u64; 7]) {
+        let completion = Completion::from_words(words);
         if let Ok(mut entries) = self.entries.lock() {
             if entries.has_room() || entries.grow() {
                 entries.completions.push(completion);
@@ -206,7 +208,7 @@ impl CompletionQueue {
         if !self.is_empty() {
             outlet.room = self.hand_over(room, entry_size);
         }
-        if outlet.room.len() >= entry_size {
+        if !outlet.is_full() {
             self.drivers.progress_into(&mut outlet, || !self.is_empty());
         } else if !self.can_skip_progress(room.len()) {
             self.drivers.progress(&|| true);
@@ -225,16 +227,29 @@ impl CompletionQueue {
             seldom();
             return room;
         };
-        let mut head = entries.head;
-        while let Some(&next) = entries.completions.get(head)
-            && next.flags != FAILED
-            && room.len() >= entry_size
-        {
-            (room, head) = (next.put(room, entry_size), head + 1);
+        let Entries { completions, head, .. } = &mut *entries;
+        let (all, mut at) = (&completions[..], *head);
+        loop {
+            match all.get(at) {
+                Some(&next) if next.flags != FAILED && room.len() >= entry_size => {
+                    (room, at) = (next.put(room, entry_size), at + 1);
+                }
+                None if at < KEPT => break,
+                _ => {
+                    self.leave_rest(&mut entries, at);
+                    return room;
+                }
+            }
         }
-        let count = head - entries.head;
-        self.len.store(entries.pass(count), Relaxed);
+        completions.clear();
+        *head = 0;
+        self.len.store(0, Relaxed);
         room
+    }
+
+    #[cold]
+    fn leave_rest(&self, entries: &mut Entries, at: usize) {
+        self.len.store(entries.pass(at - entries.head), Relaxed);
     }
 
     #[inline(never)]
@@ -247,9 +262,7 @@ impl CompletionQueue {
     pub fn read_one(&self) -> Result<Completion> {
         let mut words = [[0; 8]; 7];
         self.read_into(words.as_flattened_mut().into(), size_of::<Completion>())?;
-        let [context, flags, len, buf, data, tag, source] = words.map(u64::from_ne_bytes);
-        let (context, len, buf) = (context as usize, len as usize, buf as usize);
-        Ok(Completion { context, flags, len, buf, data, tag, source })
+        Ok(Completion::from_words(words.map(u64::from_ne_bytes)))
     }
 
     /// A reader that is behind gains nothing from progress, but must not put it off for ever.

@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use selvedge_process::service::{Client, TICK};
+use selvedge_protocol::frame::kind;
 use selvedge_transport::{Glance, LinkId, Transport};
 
 use super::Worker;
@@ -74,15 +75,29 @@ impl<T: Transport> Worker<T> {
         self.attention.polled = true;
         let glance = if self.is_behind() { Glance::Unsure } else { self.transport.glance() };
         let moved = match glance {
-            Glance::Unsure => self.advance(outlet),
             Glance::Quiet => return false,
-            Glance::Awaited(link, next) => self.skim_plain(link, next, outlet),
-            Glance::Ready(link, next) => self.advance_link(link, next, outlet),
+            Glance::Ready(link, kind::MESSAGE) | Glance::Awaited(link, kind::MESSAGE)
+                if self.skim_for_reader(link, outlet) =>
+            {
+                true
+            }
+            _ => outlet.lend(|outlet| self.follow(glance, outlet)),
         };
         if self.attention.armed {
             self.keep_promises();
         }
         moved
+    }
+
+    /// Acts on a glance for which the tightest short cut would not do.
+    #[inline(never)]
+    fn follow(&mut self, glance: Glance, outlet: &mut Outlet<'_>) -> bool {
+        match glance {
+            Glance::Ready(link, next) => self.skim(link, next, outlet) || self.act_on(link, outlet),
+            Glance::Awaited(link, next) if next != kind::MESSAGE => self.skim(link, next, outlet),
+            Glance::Awaited(..) | Glance::Quiet => false,
+            Glance::Unsure => self.advance(outlet),
+        }
     }
 
     /// Progress for nobody in particular.

@@ -92,7 +92,9 @@ impl<T: Transport> Worker<T> {
                 && let Some(next) = self.transport.upcoming(id)
             {
                 let was_full = outlet.is_full();
-                if self.skim(id, next, if was_full { &mut nobody } else { &mut *outlet }) {
+                let to = if was_full { &mut nobody } else { &mut *outlet };
+                if next == kind::MESSAGE && self.skim_for_reader(id, to) || self.skim(id, next, to)
+                {
                     if outlet.is_full() && self.transport.keeps_input(id) {
                         break;
                     }

@@ -176,11 +176,6 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Handles a link that a glance found ready, with no poll.
-    #[inline(always)]
-    fn advance_link(&mut self, link: LinkId, next: u8, outlet: &mut Outlet<'_>) -> bool {
-        self.skim(link, next, outlet) || self.act_on(link, outlet)
-    }
-
     #[inline(never)]
     fn act_on(&mut self, link: LinkId, outlet: &mut Outlet<'_>) -> bool {
         self.events.push_back(Event::Readable(link));

@@ -86,8 +86,11 @@ impl Network {
         (self.pace.countdown, self.pace.streak) = (countdown, 0);
         if self.pace.has_remote_links() {
             seldom();
-            if self.pace.sockets > 0 && countdown % 16 == 0 && self.is_epoll_due() {
-                return Glance::Unsure;
+            if countdown % 16 == 0 {
+                seldom();
+                if self.pace.sockets > 0 && self.is_epoll_due() {
+                    return Glance::Unsure;
+                }
             }
             if self.pace.carried > 0 {
                 // An endpoint seldom has two kinds of network hardware.

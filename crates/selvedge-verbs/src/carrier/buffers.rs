@@ -167,21 +167,20 @@ impl Buffers {
     #[inline(always)]
     pub fn recycle(&mut self, slot: u32) {
         self.spent.push(slot);
-        self.post_if_due();
-    }
-
-    /// The first half of that. It returns true if nothing has to be posted yet, to any queue.
-    #[inline(always)]
-    pub fn recycle_later(&mut self, slot: u32) -> bool {
-        self.spent.push(slot);
-        self.spent.len() < self.batch
-    }
-
-    #[inline(always)]
-    pub fn post_if_due(&mut self) {
         if self.is_shared() && self.spent.len() >= self.batch {
             self.post_spent(None);
         }
+    }
+
+    /// The same, if it calls for nothing to be posted or allocated, and otherwise returns false.
+    #[inline(always)]
+    pub fn recycle_quickly(&mut self, slot: u32) -> bool {
+        let is_quick =
+            self.spent.len() + 1 < self.batch && self.spent.len() != self.spent.capacity();
+        if is_quick {
+            self.spent.push(slot);
+        }
+        is_quick
     }
 
     /// Gives a link its own receive slots, if it needs them. They are added to `own` as they are taken.

@@ -131,7 +131,7 @@ impl Station {
         }
         self.unfiled.pass();
         self.burst = self.burst.wrapping_add(1);
-        if self.buffers.recycle_later(self.unfiled.slot) && self.unfiled.peek().is_none() {
+        if self.unfiled.peek().is_none() && self.buffers.recycle_quickly(self.unfiled.slot) {
             return Source::EMPTY;
         }
         self.open_after(id)
@@ -139,7 +139,7 @@ impl Station {
 
     #[inline(never)]
     fn open_after(&mut self, id: LinkId) -> Source<'_> {
-        self.buffers.post_if_due();
+        self.buffers.recycle(self.unfiled.slot);
         self.refill(id);
         match self.glance_on() {
             Glance::Ready(next, _) if next == id => self.unfiled.unread.source(),

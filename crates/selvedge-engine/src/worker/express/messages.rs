@@ -63,19 +63,25 @@ impl<T: Transport> Worker<T> {
     /// The tightest case of [`Worker::skim_messages`]: each message finds a receive, and its completion
     /// goes straight to the reader of the queue.
     #[inline(always)]
-    pub(super) fn skim_for_reader(&mut self, id: LinkId, outlet: &mut Outlet<'_>) -> bool {
+    pub(in crate::worker) fn skim_for_reader(
+        &mut self,
+        id: LinkId,
+        outlet: &mut Outlet<'_>,
+    ) -> bool {
         let (Some(link), Some(reader)) = (self.links.get_mut(id as usize), &self.reader) else {
             return false;
         };
         if !(link.is_between_frames() && outlet.is_next_for(&reader.queue)) {
             return false;
         }
-        let delivery = Delivery { link, reader, outlet };
-        let (is_done, is_credit_due) = self.transport.skim_with(id, delivery);
+        let Outlet { room, entry_size, .. } = *outlet;
+        let (count, is_credit_due) =
+            self.transport.skim_with(id, Delivery { link, reader, room, entry_size });
+        outlet.room = room.skip(count as usize * entry_size);
         if is_credit_due {
             self.grant_credit(id);
         }
-        is_done
+        count > 0
     }
 
     /// Puts messages into the receives that wait for them, or keeps them for later ones, and says
@@ -132,26 +138,27 @@ impl<T: Transport> Worker<T> {
 }
 
 /// Picks the loop of [`Worker::skim_for_reader`] for one kind of link and one size of entry.
-struct Delivery<'a, 'b> {
+struct Delivery<'a> {
     link: &'a mut Link,
     reader: &'a Reader,
-    outlet: &'a mut Outlet<'b>,
+    room: Target<'a>,
+    entry_size: usize,
 }
 
-impl Skimmer for Delivery<'_, '_> {
-    /// Whether there were any messages, and whether credit is due.
-    type Outcome = (bool, bool);
+impl Skimmer for Delivery<'_> {
+    /// How many messages there were, and whether credit is due.
+    type Outcome = (u32, bool);
 
     #[inline(always)]
-    fn run(self, inlet: impl Inlet) -> (bool, bool) {
-        let Self { link, reader, outlet: Outlet { room, entry_size, .. } } = self;
+    fn run(self, inlet: impl Inlet) -> (u32, bool) {
+        let Self { link, reader, room, entry_size } = self;
         match entry_size {
             8 => deliver::<1>(link, reader, room, inlet),
             24 => deliver::<3>(link, reader, room, inlet),
             40 => deliver::<5>(link, reader, room, inlet),
             48 => deliver::<6>(link, reader, room, inlet),
             56 => deliver::<7>(link, reader, room, inlet),
-            _ => (false, false),
+            _ => (0, false),
         }
     }
 }
@@ -160,17 +167,16 @@ impl Skimmer for Delivery<'_, '_> {
 fn deliver<const WORDS: usize>(
     link: &mut Link,
     reader: &Reader,
-    room: &mut Target<'_>,
+    mut room: Target<'_>,
     inlet: impl Inlet,
-) -> (bool, bool) {
-    let Some(mut state) = reader.receiver.state.enter_if_favoured() else { return (false, false) };
+) -> (u32, bool) {
+    let Some(mut state) = reader.receiver.state.enter_if_favoured() else { return (0, false) };
     let sources = reader.sources.as_ref().filter(|_| 8 * WORDS == size_of::<Completion>());
     let (address, mut bytes) = (sources.and_then(|vector| link.known_as(vector)), 0);
     let count = inlet.skim(
         #[inline(always)]
         |header, payload| {
-            let free = *room;
-            if !header.is_plain_message() || free.len() < 8 * WORDS {
+            if !header.is_plain_message() || room.len() < 8 * WORDS {
                 return false;
             }
             let envelope = Envelope::of(header, link.source, payload.len());
@@ -185,8 +191,8 @@ fn deliver<const WORDS: usize>(
             let Some((run, context)) = taken else { return false };
             let completion =
                 Completion { buf: run.address(), ..envelope.completion(context, address) };
-            free.put_words(completion.words::<WORDS>());
-            *room = free.skip(8 * WORDS);
+            room.put_words(completion.words::<WORDS>());
+            room = room.skip(8 * WORDS);
             if run.target().copy_from(payload) > FREE_BYTES {
                 bytes += payload.len();
             }
@@ -194,5 +200,5 @@ fn deliver<const WORDS: usize>(
         },
     );
     link.counts.received += u64::from(count);
-    (count > 0, link.account.admit_matched(count, bytes))
+    (count, link.account.admit_matched(count, bytes))
 }

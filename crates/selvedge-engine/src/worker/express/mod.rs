@@ -19,17 +19,8 @@ impl<T: Transport> Worker<T> {
     /// Handles a run of frames of the kind that comes `next` on a link, and says whether it could.
     #[inline(always)]
     pub(super) fn skim(&mut self, link: LinkId, next: u8, outlet: &mut Outlet<'_>) -> bool {
-        self.skim_plain(link, next, outlet)
-            || next == kind::MESSAGE && self.skim_messages(link, outlet)
-    }
-
-    /// The tightest cases of [`Worker::skim`].
-    #[inline(always)]
-    pub(super) fn skim_plain(&mut self, link: LinkId, next: u8, outlet: &mut Outlet<'_>) -> bool {
-        if next == kind::MESSAGE {
-            return self.skim_for_reader(link, outlet);
-        }
         match next {
+            kind::MESSAGE => self.skim_messages(link, outlet),
             kind::REPLY | kind::DONE => self.skim_answers(link, outlet),
             kind::READ | kind::WRITE | kind::ATOMIC => self.skim_request(link),
             _ => false,
