@@ -82,6 +82,29 @@ TEST(receives_taken_in_any_order_behind_one_that_waits)
 	await_error(p.b, CTX(WINDOW + 1), FI_ECANCELED);
 }
 
+TEST(short_and_long_sends_complete_in_order_and_outlive_their_endpoint)
+{
+	enum { WINDOW = 100 };
+	struct pair p = pair_open(OPTIONS(0));
+	struct buffer out = buffer_new(p.a, 64, 1), in = buffer_new(p.b, 64, 0);
+	pair_connect(p);
+	for (int round = ROUNDS / WINDOW; round >= 0; round--) {
+		for (int i = 1; i <= WINDOW; i++)
+			receive_tagged(p.b, in, 1, CTX(i));
+		for (int i = 1; i <= WINDOW; i++)
+			send_tagged(p.a, part_of(out, 0, i % 70 ? 8 : 64), PEER, 1, CTX(i));
+		/* What has arrived has been sent, whether or not the sender's queue has been read. */
+		p.a->paused = !round;
+		for (int i = 1; i <= WINDOW; i++)
+			await(p.b, CTX(i));
+		if (!round)
+			node_close_endpoint(p.a);
+		p.a->paused = false;
+		for (int i = 1; i <= WINDOW; i++)
+			CHECK_EQ(await(p.a, ANY_CONTEXT).context, CTX(i));
+	}
+}
+
 TEST(a_narrow_sum_wraps_and_leaves_its_neighbours_alone)
 {
 	static const enum fi_datatype types[] = { FI_UINT8, FI_INT16, FI_UINT32, FI_INT64 };

@@ -14,7 +14,8 @@ __attribute__((optimize("O2"))) static void rounds(struct node *node, fi_addr_t 
 	for (uint64_t out = count, in = 0; out; out--) {
 		CHECK(!fi_recv(ep, &in, 8, NULL, FI_ADDR_UNSPEC, &in));
 		CHECK(!fi_send(ep, &out, 8, NULL, self, &out));
-		for (ssize_t left = 2, got; (got = fi_cq_read(cq, entries, 2)) != left; left -= got > 0 ? got : 0)
+		for (ssize_t left = 2, got; (got = fi_cq_read(cq, entries, 2)) != left;
+		     left -= got > 0 ? got : 0)
 			CHECK(got > 0 || got == -FI_EAGAIN);
 		CHECK(in == out);
 	}

@@ -15,7 +15,7 @@ mod update;
 mod view;
 
 pub use buffer::{Buffer, MAX_SEGMENTS, Segment};
-pub use prefetch::{prefetch, prefetch_for_write, seldom};
+pub use prefetch::{prefetch, prefetch_for_write};
 pub use registrar::{Access, Registrar};
 pub use run::Run;
 pub use shared::SharedMapping;

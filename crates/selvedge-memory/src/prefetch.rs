@@ -1,4 +1,4 @@
-//! Hints to the processor and the compiler. A prefetch takes any address.
+//! Hints that a cache line will soon be needed. Any address will do.
 
 macro_rules! hint {
     ($address:expr, $x86:literal, $arm:literal) => {{
@@ -27,8 +27,3 @@ pub fn prefetch(address: *const u8) {
 pub fn prefetch_for_write(address: *const u8) {
     hint!(address, "prefetchw [{}]", "prfm pstl1keep, [{}]");
 }
-
-/// The branch that calls this is rare, or slow anyway. The compiler then keeps registers for the others.
-#[cold]
-#[inline(always)]
-pub fn seldom() {}

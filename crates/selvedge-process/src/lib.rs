@@ -28,3 +28,8 @@ pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
     }
     Ok(bytes)
 }
+
+/// The branch that calls this is rare, or slow anyway. The compiler then keeps registers for the others.
+#[cold]
+#[inline(always)]
+pub fn seldom() {}

@@ -202,13 +202,26 @@ pub trait Links {
 pub enum Glance {
     /// A poll would find nothing.
     Quiet,
-    /// This link has a frame of this kind to [`Transport::skim`], and the rest can wait.
-    Ready(LinkId, u8),
-    /// Nothing has come, but this link is likely to answer soon with a frame of this kind. A
-    /// [`Transport::skim`] that follows at once waits up to a microsecond for it.
-    Awaited(LinkId, u8),
+    /// A link has a frame to [`Transport::skim`], and the rest can wait.
+    Next {
+        /// Which link.
+        link: LinkId,
+        /// The frame's kind.
+        kind: u8,
+        /// If not, the frame is only likely to come soon, and a skim that follows at once waits up to a
+        /// microsecond for it.
+        has_come: bool,
+    },
     /// It takes a poll to tell.
     Unsure,
+}
+
+impl Glance {
+    /// A frame of this kind has come on this link.
+    #[inline(always)]
+    pub fn ready(link: LinkId, kind: u8) -> Self {
+        Self::Next { link, kind, has_come: true }
+    }
 }
 
 /// [`Links`], the means to make them, and short cuts for frames that come and go in one piece.

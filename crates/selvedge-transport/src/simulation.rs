@@ -328,7 +328,7 @@ impl Transport for Simulated {
         let mut state = self.world.state();
         let link = state.random.u32(..8);
         drop(state);
-        self.upcoming(link).map_or(Glance::Unsure, |kind| Glance::Ready(link, kind))
+        self.upcoming(link).map_or(Glance::Unsure, |kind| Glance::ready(link, kind))
     }
 
     fn upcoming(&mut self, link: LinkId) -> Option<u8> {

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use selvedge_engine::{Datatype, Operation, Run, Source, Span, Word};
 use selvedge_ffi::*;
-use selvedge_memory::seldom;
+use selvedge_process::seldom;
 
 use super::Context;
 use crate::endpoint::Endpoint;
@@ -28,7 +28,7 @@ macro_rules! entry {
                 match $crate::boundary::shielded(None, #[inline(always)] || Some($quick)) {
                     Some(true) => 0,
                     Some(false) => {
-                        selvedge_memory::seldom();
+                        selvedge_process::seldom();
                         general($head, $($argument),*)
                     }
                     None => -(FI_EOTHER as isize),

@@ -61,7 +61,7 @@ impl CompletionQueue {
     ) -> Result<usize> {
         const { assert!(size_of::<Entry>() <= offset_of!(Completion, source)) };
         if entries.is_null() {
-            selvedge_memory::seldom();
+            selvedge_process::seldom();
             require(count == 0, FI_EINVAL)?;
         }
         if sources.is_null() {

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::Duration;
 
-use selvedge_memory::{Target, seldom};
-use selvedge_process::Lock;
+use selvedge_memory::Target;
+use selvedge_process::{Lock, seldom};
 
 use super::drivers::Drivers;
 use super::{Attachment, Completion, Failure, Outlet, Progress};
@@ -229,17 +229,16 @@ impl CompletionQueue {
         };
         let Entries { completions, head, .. } = &mut *entries;
         let (all, mut at) = (&completions[..], *head);
-        loop {
-            match all.get(at) {
-                Some(&next) if next.flags != FAILED && room.len() >= entry_size => {
-                    (room, at) = (next.put(room, entry_size), at + 1);
-                }
-                None if at < KEPT => break,
-                _ => {
-                    self.leave_rest(&mut entries, at);
-                    return room;
-                }
+        while let Some(&next) = all.get(at) {
+            if next.flags == FAILED || room.len() < entry_size {
+                seldom();
+                break;
             }
+            (room, at) = (next.put(room, entry_size), at + 1);
+        }
+        if at < all.len() || at >= KEPT {
+            self.leave_rest(&mut entries, at);
+            return room;
         }
         completions.clear();
         *head = 0;

@@ -36,7 +36,11 @@ impl<T: Transport> Core<T> {
 
     #[inline(always)]
     pub fn with<R>(&self, work: impl FnOnce(&mut Worker<T>) -> R) -> Result<R> {
-        let result = work(self.worker.lock()?.as_mut().ok_or(Error::State)?);
+        let mut guard = self.worker.lock()?;
+        let worker = guard.as_mut().ok_or(Error::State)?;
+        worker.sent.flush();
+        let result = work(worker);
+        drop(guard);
         run_due_actions();
         Ok(result)
     }
@@ -58,7 +62,7 @@ impl<T: Transport> Core<T> {
     fn drive(&self, worker: &mut Option<Worker<T>>, outlet: &mut Outlet<'_>) -> bool {
         let Some(worker) = worker else { return false };
         if self.stirred.load(Relaxed) {
-            selvedge_memory::seldom();
+            selvedge_process::seldom();
             self.stirred.store(false, Relaxed);
             worker.transport.stir();
         }

@@ -20,8 +20,9 @@ use crate::{
 pub struct Sender<T: Transport + std::marker::Send + 'static = Network> {
     core: Arc<Core<T>>,
     key: u32,
-    /// A copy of the worker's, which saves the short cut a search.
-    sinks: Sinks,
+    /// A copy of the worker's, which saves the short cut a search. `None` if the worker may keep the
+    /// short cut's completions until its next turn.
+    sinks: Option<Sinks>,
     attachments: Vec<Attachment>,
 }
 
@@ -29,7 +30,10 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
     /// Drop it after its endpoint, if that is closing too: see [`Sender::drop`].
     pub fn new(endpoint: &Endpoint<T>, sinks: Sinks) -> Result<Self> {
         let attachments = sinks.attach(&endpoint.driver())?;
-        let key = endpoint.core.with(|worker| worker.senders.insert(sinks.clone()))? as u32;
+        let (key, sinks) = endpoint.core.with(|worker| {
+            let copy = (!worker.sent.admit(&sinks)).then(|| sinks.clone());
+            (worker.senders.insert(sinks) as u32, copy)
+        })?;
         Ok(Self { core: endpoint.core.clone(), key, sinks, attachments })
     }
 
@@ -46,7 +50,7 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
         bytes.len() <= FREE_BYTES
             && self.core.briefly(
                 #[inline(always)]
-                |worker| worker.send_short(&self.sinks, bytes, label, context, flags),
+                |worker| worker.send_short(self.sinks.as_ref(), bytes, label, context, flags),
             )
     }
 

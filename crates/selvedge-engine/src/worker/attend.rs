@@ -73,15 +73,14 @@ impl<T: Transport> Worker<T> {
     #[inline(always)]
     pub fn progress(&mut self, outlet: &mut Outlet<'_>) -> bool {
         self.attention.polled = true;
-        let glance = if self.is_behind() { Glance::Unsure } else { self.transport.glance() };
-        let moved = match glance {
-            Glance::Quiet => return false,
-            Glance::Ready(link, kind::MESSAGE) | Glance::Awaited(link, kind::MESSAGE)
-                if self.skim_for_reader(link, outlet) =>
-            {
-                true
+        self.sent.report(outlet);
+        let moved = match if self.is_behind() { Glance::Unsure } else { self.transport.glance() } {
+            Glance::Next { link, kind, has_come } => {
+                kind == kind::MESSAGE && self.skim_for_reader(link, outlet)
+                    || outlet.lend(|outlet| self.follow(link, kind, has_come, outlet))
             }
-            _ => outlet.lend(|outlet| self.follow(glance, outlet)),
+            Glance::Quiet => return false,
+            Glance::Unsure => outlet.lend(|outlet| self.advance(outlet)),
         };
         if self.attention.armed {
             self.keep_promises();
@@ -89,19 +88,18 @@ impl<T: Transport> Worker<T> {
         moved
     }
 
-    /// Acts on a glance for which the tightest short cut would not do.
+    /// Handles a frame for which the tightest short cut would not do.
     #[inline(never)]
-    fn follow(&mut self, glance: Glance, outlet: &mut Outlet<'_>) -> bool {
-        match glance {
-            Glance::Ready(link, next) => self.skim(link, next, outlet) || self.act_on(link, outlet),
-            Glance::Awaited(link, next) if next != kind::MESSAGE => self.skim(link, next, outlet),
-            Glance::Awaited(..) | Glance::Quiet => false,
-            Glance::Unsure => self.advance(outlet),
+    fn follow(&mut self, link: LinkId, next: u8, has_come: bool, outlet: &mut Outlet<'_>) -> bool {
+        if !has_come {
+            return next != kind::MESSAGE && self.skim(link, next, outlet);
         }
+        self.skim(link, next, outlet) || self.act_on(link, outlet)
     }
 
     /// Progress for nobody in particular.
     pub(super) fn step(&mut self) -> bool {
+        self.sent.flush();
         self.advance(&mut Outlet::none())
     }
 
@@ -296,6 +294,7 @@ impl<T: Transport> Worker<T> {
 
     /// The last thing that a worker does. Operations in flight get no completion.
     pub fn close(&mut self) {
+        self.sent.flush();
         self.attention.closing = true;
         self.connection = super::link::Connection::Ended;
         self.senders.clear();

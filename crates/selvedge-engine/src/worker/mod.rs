@@ -101,6 +101,7 @@ pub(crate) struct Worker<T> {
     connection: link::Connection,
     pub senders: Slab<Sinks>,
     contexts: Vec<Option<Context>>,
+    pub sent: express::Sent,
     reader: Option<express::Reader>,
     requests: Slab<request::Request>,
     arrivals: Slab<arrival::Arrival>,
@@ -146,6 +147,7 @@ impl<T: Transport> Worker<T> {
             connection: link::Connection::default(),
             senders: Slab::new(),
             contexts: Vec::new(),
+            sent: express::Sent::default(),
             reader: None,
             requests: Slab::with_capacity(16),
             arrivals: Slab::with_capacity(16),
@@ -169,7 +171,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Does what can be done without waiting, and says whether anything moved.
-    #[inline(never)]
+    #[cold]
     fn advance(&mut self, outlet: &mut Outlet<'_>) -> bool {
         self.transport.poll(&mut self.events);
         self.act(outlet)

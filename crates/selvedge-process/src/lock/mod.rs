@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence};
 use std::time::Duration;
 
-use crate::Generation;
+use crate::{Generation, seldom};
 pub(crate) use barrier::prepare as prepare_bias;
 
 /// Acquisitions in a row that earn the bias. Withdrawing it takes microseconds, so threads that
@@ -106,14 +106,16 @@ impl<T> Lock<T> {
     #[inline(always)]
     pub fn enter_if_favoured(&self) -> Option<Guard<'_, T>> {
         let favoured = self.favoured.load(Relaxed);
-        let inside = self.inside.get((favoured ^ self.this_thread()) as usize)?;
-        if inside.load(Relaxed) {
+        let seat = self.inside.get((favoured ^ self.this_thread()) as usize);
+        let Some(inside) = seat.filter(|inside| !inside.load(Relaxed)) else {
+            seldom();
             return None;
-        }
+        };
         inside.store(true, Relaxed);
         // The other half of this fence is the barrier in `withdraw_bias`.
         compiler_fence(SeqCst);
         if self.favoured.load(Acquire) != favoured {
+            seldom();
             inside.store(false, Release);
             return None;
         }

@@ -16,8 +16,9 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use selvedge_memory::{Source, Target, seldom};
+use selvedge_memory::{Source, Target};
 use selvedge_process::Descriptor;
+use selvedge_process::seldom;
 use selvedge_process::service::{Client, Ticket};
 use selvedge_protocol::Name;
 

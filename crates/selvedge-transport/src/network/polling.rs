@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use selvedge_memory::seldom;
 use selvedge_process::clock::rough_nanos;
+use selvedge_process::seldom;
 
 use super::{CARRIER, LISTENER, Network, Slot};
 use crate::tcp::socket;
@@ -73,7 +73,7 @@ impl Network {
                 {
                     (self.pace.streak, self.pace.rings_used) = (self.pace.streak + 1, true);
                     return match self.pace.streak {
-                        ..STREAK => Glance::Ready(link, kind),
+                        ..STREAK => Glance::ready(link, kind),
                         _ => Glance::Unsure,
                     };
                 }
@@ -97,7 +97,7 @@ impl Network {
                 let [carrier] = &mut self.carriers[..] else { return Glance::Unsure };
                 match carrier.glance() {
                     Glance::Quiet => {}
-                    Glance::Ready(link, kind) => return Glance::Ready(link, kind),
+                    Glance::Next { link, kind, .. } => return Glance::ready(link, kind),
                     _ => return Glance::Unsure,
                 }
             }
@@ -112,7 +112,7 @@ impl Network {
             && let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize)
             && let Some(kind) = ring.expect_answer()
         {
-            return Glance::Awaited(link, kind);
+            return Glance::Next { link, kind, has_come: false };
         }
         Glance::Quiet
     }

@@ -94,7 +94,7 @@ impl Station {
     #[inline(never)]
     fn glance_on(&mut self) -> Glance {
         if let Some([kind]) = self.unfiled.unread.source().first() {
-            return Glance::Ready(self.unfiled.link, kind);
+            return Glance::ready(self.unfiled.link, kind);
         }
         while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = self.unfiled.peek() {
             if wr_id & SENT == 0 || status != ffi::WC_SUCCESS {
@@ -115,7 +115,7 @@ impl Station {
         let unread = self.buffers.run(wr_id as u32, byte_len)?;
         let [kind] = unread.source().first()?;
         (self.unfiled.link, self.unfiled.slot, self.unfiled.unread) = (id, wr_id as u32, unread);
-        Some(Glance::Ready(id, kind))
+        Some(Glance::ready(id, kind))
     }
 
     /// See [`selvedge_transport::Carrier::arrived`].
@@ -142,7 +142,7 @@ impl Station {
         self.buffers.recycle(self.unfiled.slot);
         self.refill(id);
         match self.glance_on() {
-            Glance::Ready(next, _) if next == id => self.unfiled.unread.source(),
+            Glance::Next { link, .. } if link == id => self.unfiled.unread.source(),
             _ => Source::EMPTY,
         }
     }

@@ -6,7 +6,8 @@
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 
-use selvedge_memory::{Source, Target, seldom};
+use selvedge_memory::{Source, Target};
+use selvedge_process::seldom;
 use selvedge_transport::{Header, LinkId, Outcome};
 
 use super::buffers::{Buffers, NO_SLOT, SLOT};
@@ -20,7 +21,7 @@ pub const DEPTH: u32 = 15;
 pub const INLINE: usize = 220;
 /// Set in the id of every request on a send queue. A receive's id is its slot.
 pub const SENT: u64 = 1 << 63;
-const SIGNAL_EVERY: u32 = 8;
+const SIGNAL_EVERY: u32 = 12;
 /// Entries that transfers leave free, so that frames do not wait behind a long line of them.
 const KEPT_FOR_FRAMES: u32 = 3;
 /// Stands in `holds` for a request that is part of a transfer.

@@ -11,7 +11,7 @@ use crate::receive::{Body, Entry, Envelope, Message, Sort};
 use crate::worker::Worker;
 use crate::worker::link::Link;
 use crate::worker::request::{header_for, send_kind};
-use crate::{Address, AddressVector, Completion, CompletionQueue, Outlet, Receiver, Sinks};
+use crate::{Address, AddressVector, Completion, CompletionQueue, Outlet, Receiver, Sinks, flags};
 
 /// The first receive context, if a message that it takes has only to be reported to this queue.
 pub(in crate::worker) struct Reader {
@@ -21,11 +21,12 @@ pub(in crate::worker) struct Reader {
 }
 
 impl<T: Transport> Worker<T> {
-    /// Sends a message of at most [`FREE_BYTES`] and completes it.
+    /// Sends a message of at most [`FREE_BYTES`] and completes it: to `sinks`, or else by way of
+    /// [`super::Sent`].
     #[inline(always)]
     pub fn send_short(
         &mut self,
-        sinks: &Sinks,
+        sinks: Option<&Sinks>,
         source: Source<'_>,
         (to, tag, data): (Address, u64, u64),
         context: usize,
@@ -45,7 +46,11 @@ impl<T: Transport> Worker<T> {
             );
         if is_sent {
             link.note_message(len);
-            sinks.succeed(Completion::new(context, send_kind(asked)), asked);
+            match sinks {
+                Some(sinks) => sinks.succeed(Completion::new(context, send_kind(asked)), asked),
+                None if asked & flags::COMPLETION != 0 => self.sent.push(context, send_kind(asked)),
+                None => {}
+            }
         }
         is_sent
     }
@@ -177,6 +182,7 @@ fn deliver<const WORDS: usize>(
         #[inline(always)]
         |header, payload| {
             if !header.is_plain_message() || room.len() < 8 * WORDS {
+                selvedge_process::seldom();
                 return false;
             }
             let envelope = Envelope::of(header, link.source, payload.len());

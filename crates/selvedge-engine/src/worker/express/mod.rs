@@ -5,11 +5,13 @@
 //! which is itself waiting for the peer's cache.
 
 mod messages;
+mod sent;
 mod words;
 
 pub(super) use messages::Reader;
 use selvedge_protocol::frame::kind;
 use selvedge_transport::{LinkId, Transport};
+pub(super) use sent::Sent;
 pub use words::Word;
 
 use super::Worker;

@@ -3,8 +3,9 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
-use selvedge_memory::{Source, Target, seldom};
+use selvedge_memory::{Source, Target};
 use selvedge_process::clock::settled_nanos;
+use selvedge_process::seldom;
 
 use super::{HEAD, HEAD_ROOM, Link, POOLED};
 use crate::shm::placement::{self, Trial};
