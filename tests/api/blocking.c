@@ -156,3 +156,27 @@ TEST(automatic_progress_serves_a_target_that_makes_no_call)
 	await(p.a, CTX(2));
 	CHECK_PATTERN(back.data, MIB, 3);
 }
+
+/* A read that has a result leaves the unmatched message behind it for the next. Nobody may sleep on that. */
+TEST(a_message_behind_a_result_is_not_slept_on)
+{
+	struct pair p = pair_open(OPTIONS(.wait = FI_WAIT_UNSPEC));
+	struct fi_cq_tagged_entry entries[4];
+	pair_connect(p);
+	p.a->paused = true;
+	for (int round = 0; round < 20; round++) {
+		POST(fi_trecv(p.a->ep, NULL, 0, NULL, PEER, 1, 0, CTX(1)));
+		POST(fi_tinject(p.b->ep, NULL, 0, PEER, 1));
+		POST(fi_tinject(p.b->ep, NULL, 0, PEER, 2));
+		progress_for(0.002);
+		CHECK_EQ(fi_cq_sread(p.a->cq, entries, COUNT(entries), NULL, 1000 * patience), 1);
+		POST(fi_trecv(p.a->ep, NULL, 0, NULL, PEER, 2, 0, CTX(2)));
+		if (fi_trywait(p.a->fabric, &(struct fid *){ &p.a->cq->fid }, 1) == 0) {
+			int descriptor;
+			OK(fi_control(&p.a->cq->fid, FI_GETWAIT, &descriptor));
+			CHECK_EQ(poll(&(struct pollfd){ descriptor, POLLIN }, 1, 1000 * patience), 1);
+		}
+		CHECK_EQ(fi_cq_sread(p.a->cq, entries, COUNT(entries), NULL, 1000 * patience), 1);
+		CHECK_EQ(entries[0].tag, 2);
+	}
+}

@@ -251,3 +251,23 @@ TEST(cancel)
 	}
 	CHECK_QUIET(t.receiver);
 }
+
+/* MPICH carries a rank's accumulates on its own window this way, and mpi4py's mutex counts on the order. */
+TEST_ON(a_message_to_oneself_precedes_a_later_one_from_a_peer, "tcp")
+{
+	struct pair p = pair_open(OPTIONS(0));
+	pair_connect(p);
+	for (int round = 0; round < 20; round++) {
+		note("round %d", round);
+		for (int i = 0; i < 3; i++)
+			POST(fi_trecv(p.a->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 0, ~0ull, CTX(1)));
+		POST(fi_tinject(p.a->ep, NULL, 0, SELF, 0));
+		POST(fi_tinject(p.a->ep, NULL, 0, SELF, 1));
+		POST(fi_tinject(p.b->ep, NULL, 0, PEER, 2));
+		for (int i = 0; i < 3; i++) {
+			uint64_t tag = await(p.a, CTX(1)).tag;
+			/* The first round makes the link. */
+			CHECK(!round || tag == (uint64_t)i);
+		}
+	}
+}

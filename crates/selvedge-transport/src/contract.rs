@@ -244,6 +244,11 @@ pub trait Transport: Links {
     /// Whether input that is left unread after [`Event::Readable`] costs nothing and is reported again.
     fn keeps_input(&self, link: LinkId) -> bool;
 
+    /// Whether the next poll would report such input again, even if at some cost.
+    fn can_leave_input(&self, link: LinkId) -> bool {
+        self.keeps_input(link)
+    }
+
     /// Spins for some microseconds until a full link has room, which costs less than queueing if the peer
     /// is reading.
     fn await_room(&mut self, link: LinkId) -> bool;

@@ -48,6 +48,12 @@ impl<'a> Outlet<'a> {
         self.queue == std::ptr::from_ref(queue).addr() && queue.is_empty()
     }
 
+    /// Whether the reader is reading `queue`, and has entries waiting there.
+    #[inline(always)]
+    pub(crate) fn is_behind_on(&self, queue: &CompletionQueue) -> bool {
+        self.queue == std::ptr::from_ref(queue).addr() && !queue.is_empty()
+    }
+
     /// [`Sinks::succeed`], by way of the array if that keeps the order. It must not be full.
     #[inline(always)]
     pub(crate) fn succeed(&mut self, sinks: &Sinks, completion: Completion, asked: u64) {

@@ -87,10 +87,25 @@ impl<T: Transport> Worker<T> {
         let Some(link) = self.links.get(id as usize).filter(|link| link.up) else { return Ok(()) };
         let mut between = matches!(link.cursor, Cursor::Between) || self.resume(id)?;
         let (mut nobody, mut skims) = (Outlet::none(), SKIMS_A_TURN);
+        let (room, may_put_off) =
+            (outlet.room.len(), !std::mem::take(&mut self.links[id as usize].put_off));
         while between {
             if skims > 0
                 && let Some(next) = self.transport.upcoming(id)
             {
+                // The reader may post a receive for it once it has seen what it has been given.
+                if may_put_off
+                    && next == kind::MESSAGE
+                    && !outlet.is_full()
+                    && (outlet.room.len() < room || self.has_results_for(outlet))
+                    && self.transport.can_leave_input(id)
+                {
+                    if self.skim_messages(id, outlet, false) {
+                        continue;
+                    }
+                    self.links[id as usize].put_off = true;
+                    break;
+                }
                 let was_full = outlet.is_full();
                 let to = if was_full { &mut nobody } else { &mut *outlet };
                 if next == kind::MESSAGE && self.skim_for_reader(id, to) || self.skim(id, next, to)
@@ -111,6 +126,12 @@ impl<T: Transport> Worker<T> {
         }
         self.settle_account(id);
         Ok(())
+    }
+
+    #[inline]
+    fn has_results_for(&self, outlet: &Outlet<'_>) -> bool {
+        let Some(Some(context)) = self.contexts.first() else { return false };
+        context.member.sinks.queue.as_deref().is_some_and(|queue| outlet.is_behind_on(queue))
     }
 
     #[inline(always)]

@@ -52,6 +52,8 @@ pub(super) struct Link {
     /// The peer's one-sided requests that we have not answered.
     pub serving: u32,
     pub in_backlog: bool,
+    /// Its last turn left a message unread.
+    pub put_off: bool,
     pub starved: bool,
     /// `None` while this number is not in use.
     pub name: Option<Name>,
@@ -110,6 +112,7 @@ impl Link {
             barrier: None,
             serving: 0,
             in_backlog: false,
+            put_off: false,
             starved: false,
             name,
             instance: 0,

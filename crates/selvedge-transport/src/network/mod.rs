@@ -60,6 +60,8 @@ pub struct Network {
     tcp: Tcp,
     /// TCP links that are read without asking epoll first, each with when it last had input.
     hot_sockets: Vec<(LinkId, u64)>,
+    /// The ends of this endpoint's TCP link to itself.
+    own_sockets: Vec<LinkId>,
     /// TCP links with gathered output.
     unflushed: Vec<LinkId>,
     /// TCP links whose output may be unacknowledged, and when to look at them next.
@@ -117,6 +119,7 @@ impl Network {
             pace: Pace::default(),
             tcp: Tcp::default(),
             hot_sockets: Vec::with_capacity(8),
+            own_sockets: Vec::new(),
             unflushed: Vec::with_capacity(8),
             patrolled: (Vec::with_capacity(8), None),
             carriers: std::mem::take(&mut settings.carriers),
@@ -190,6 +193,7 @@ impl Network {
             Slot::Tcp(mut stream) => {
                 stream.close(&mut self.tcp);
                 self.hot_sockets.retain(|&(hot, _)| hot != link);
+                self.own_sockets.retain(|&other| other != link);
                 self.unflushed.retain(|&other| other != link);
                 self.patrolled.0.retain(|&other| other != link);
                 self.unwatch(&stream.socket);
@@ -257,6 +261,15 @@ impl Transport for Network {
     #[inline]
     fn keeps_input(&self, link: LinkId) -> bool {
         matches!(self.slots.get(link as usize), Some(Slot::Shm(_)))
+    }
+
+    fn can_leave_input(&self, link: LinkId) -> bool {
+        match self.slots.get(link as usize) {
+            Some(Slot::Tcp(stream)) => {
+                stream.fault.is_none() && self.hot_sockets.iter().any(|&(hot, _)| hot == link)
+            }
+            _ => self.keeps_input(link),
+        }
     }
 
     fn await_room(&mut self, link: LinkId) -> bool {

@@ -10,7 +10,7 @@ use selvedge_process::seldom;
 
 use super::{CARRIER, LISTENER, Network, Slot};
 use crate::tcp::socket;
-use crate::{Event, Events, Fault, Glance, LinkId, Links, Transport};
+use crate::{Event, Events, Fault, Glance, LinkId, Links, Peer, Transport};
 
 /// Polls between sweeps, which park idle rings and look at one parked ring.
 const SWEEP: u32 = 512;
@@ -37,6 +37,7 @@ pub(super) struct Pace {
     /// How many TCP links and carried links there are.
     pub sockets: u32,
     pub carried: u32,
+    wrote_to_itself: bool,
     stirred: bool,
     /// [`Links::arm`] was called, and there has been no poll since.
     armed: bool,
@@ -170,7 +171,10 @@ impl Network {
             ring.set_parked(false);
             self.pace.restless = true;
             if !std::mem::replace(&mut ring.hot, true) {
-                self.hot_rings.push(link);
+                // As with TCP, what it sent to itself comes first.
+                let is_own = |peer: &Peer| peer.instance == self.instance;
+                let is_first = self.peers[link as usize].as_ref().is_some_and(is_own);
+                self.hot_rings.insert(if is_first { 0 } else { self.hot_rings.len() }, link);
             }
         }
     }
@@ -221,6 +225,9 @@ impl Network {
             return;
         }
         self.tcp.epoch = self.tcp.epoch.wrapping_add(1);
+        if std::mem::take(&mut self.pace.wrote_to_itself) {
+            self.hear_itself(events);
+        }
         let now = rough_nanos();
         let mut cooled = None;
         for (link, active) in &mut self.hot_sockets {
@@ -249,6 +256,21 @@ impl Network {
         }
     }
 
+    /// What an endpoint sent to itself is read before a peer's answer to something sent later.
+    #[cold]
+    fn hear_itself(&mut self, events: &mut Events) {
+        for &link in &self.own_sockets {
+            let Slot::Tcp(stream) = &mut self.slots[link as usize] else { continue };
+            stream.flush(&mut self.tcp);
+        }
+        for &link in &self.own_sockets {
+            let Slot::Tcp(stream) = &mut self.slots[link as usize] else { continue };
+            if !events.contains(&Event::Readable(link)) && stream.begin(&mut self.tcp) {
+                events.push_back(Event::Readable(link));
+            }
+        }
+    }
+
     /// Tells epoll what a TCP link is waiting for. A hot one is left out if it can be, which spares the
     /// kernel a wake-up call for each segment.
     pub(super) fn register(&mut self, link: LinkId) {
@@ -272,6 +294,8 @@ impl Network {
     pub(super) fn wrote(&mut self, link: LinkId) {
         let Slot::Tcp(stream) = &mut self.slots[link as usize] else { return };
         self.pace.restless = true;
+        self.pace.wrote_to_itself |=
+            !self.own_sockets.is_empty() && self.own_sockets.contains(&link);
         if stream.has_output() && !stream.blocked && !stream.listed.unflushed {
             stream.listed.unflushed = true;
             self.unflushed.push(link);
@@ -404,7 +428,9 @@ impl Network {
                 }
             }
         }
-        let mut quiet = self.early.is_empty() && !self.pace.stirred;
+        let has_input = |&(link, _): &(LinkId, u64)| matches!(&self.slots[link as usize], Slot::Tcp(stream) if stream.has_input());
+        let mut quiet =
+            self.early.is_empty() && !self.pace.stirred && !self.hot_sockets.iter().any(has_input);
         if let Some(shm) = &self.shm {
             for slot in &mut self.slots {
                 if let Slot::Shm(ring) = slot {

@@ -160,6 +160,10 @@ impl Link {
 
 /// Receiving.
 impl Link {
+    pub fn has_input(&self) -> bool {
+        !self.input.is_empty()
+    }
+
     /// Starts a turn, and says whether the engine has anything to see.
     #[inline]
     pub fn begin(&mut self, tcp: &mut Tcp) -> bool {
@@ -263,7 +267,7 @@ impl Link {
         }
     }
 
-    /// The stage is kept only for an engine that has stopped reading for lack of memory.
+    /// The stage is kept only for an engine that has left a frame in it.
     #[inline]
     pub fn finish(&mut self, tcp: &mut Tcp) {
         self.reads_left = 0;

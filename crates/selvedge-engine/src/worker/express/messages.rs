@@ -92,7 +92,12 @@ impl<T: Transport> Worker<T> {
     /// Puts messages into the receives that wait for them, or keeps them for later ones, and says
     /// whether there were any.
     #[inline(never)]
-    pub(super) fn skim_messages(&mut self, id: LinkId, outlet: &mut Outlet<'_>) -> bool {
+    pub(in crate::worker) fn skim_messages(
+        &mut self,
+        id: LinkId,
+        outlet: &mut Outlet<'_>,
+        may_keep: bool,
+    ) -> bool {
         let (Some(link), Some(Some(context))) =
             (self.links.get_mut(id as usize), self.contexts.first())
         else {
@@ -103,6 +108,7 @@ impl<T: Transport> Worker<T> {
         }
         let Ok(mut state) = context.receiver.state.lock() else { return false };
         let address = context.member.sources.as_ref().and_then(|vector| link.known_as(vector));
+        let room = outlet.room.len();
         let count = self.transport.skim(
             id,
             #[inline(always)]
@@ -124,6 +130,9 @@ impl<T: Transport> Worker<T> {
                     let completion = envelope.completion(plain.context, address);
                     let completion = Completion { buf: plain.run.address(), ..completion };
                     outlet.succeed(&context.member.sinks, completion, plain.asked());
+                } else if !may_keep || outlet.room.len() < room {
+                    // The reader has something to see first, and may then post a receive for this one.
+                    return false;
                 } else {
                     let has_room = self.cushion.hold() && state.make_room_to_hold(&envelope);
                     let Some(Ok(bytes)) = has_room.then(|| state.spares.copy_of(payload)) else {

@@ -22,7 +22,7 @@ impl<T: Transport> Worker<T> {
     #[inline(always)]
     pub(super) fn skim(&mut self, link: LinkId, next: u8, outlet: &mut Outlet<'_>) -> bool {
         match next {
-            kind::MESSAGE => self.skim_messages(link, outlet),
+            kind::MESSAGE => self.skim_messages(link, outlet, true),
             kind::REPLY | kind::DONE => self.skim_answers(link, outlet),
             kind::READ | kind::WRITE | kind::ATOMIC => self.skim_request(link),
             _ => false,

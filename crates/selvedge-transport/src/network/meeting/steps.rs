@@ -394,6 +394,7 @@ impl Network {
                     self.carriers[carrier].close(link);
                 }
                 self.pace.sockets += 1;
+                self.own_sockets.extend((hello.instance == self.instance).then_some(link));
                 (Slot::Tcp(Box::new(tcp::Link::new(wire.socket))), tcp::TRAITS)
             }
             Agreed::Carrier(carrier) => {
