@@ -6,6 +6,7 @@
 mod c_api;
 mod frames;
 
+use selvedge_abi::greeting::{self, Decoded};
 use selvedge_protocol::handshake::Record;
 
 /// The target with this name.
@@ -19,8 +20,29 @@ pub fn target(name: &str) -> Option<fn(&[u8])> {
     })
 }
 
-/// Reads records as a socket would give them. One that is accepted must survive being sent on.
-fn handshakes(mut stream: &[u8]) {
+/// What is accepted must survive being sent on.
+fn handshakes(stream: &[u8]) {
+    greeting(stream);
+    records(stream);
+}
+
+/// Reads a connected endpoint's greeting as a socket would give it.
+fn greeting(stream: &[u8]) {
+    let mut have = 0;
+    while let Some(decoded) = stream.get(..have).map(greeting::decode) {
+        match decoded {
+            Decoded::Missing(missing @ 1..=256) => have += missing,
+            Decoded::Missing(_) => panic!("a peer sized a read"),
+            Decoded::Whole { kind, data } => {
+                return assert_eq!(greeting::encode(kind, data), stream[..have]);
+            }
+            Decoded::Foreign => return,
+        }
+    }
+}
+
+/// Reads the records of a link's handshake likewise.
+fn records(mut stream: &[u8]) {
     let mut have = 0;
     while let Some(Ok(missing)) = stream.get(..have).map(Record::missing) {
         assert!(have + missing < 16 << 10, "a peer sized an allocation");

@@ -1,6 +1,8 @@
 /* Connected endpoints: fi_cm(3) and fi_eq(3). */
 #include "support.h"
 
+#include <sys/resource.h>
+
 #define CONNECTED_PROVIDERS "tcp,verbs"
 
 struct side {
@@ -263,5 +265,44 @@ TEST_ON(many_dial_at_once, CONNECTED_PROVIDERS)
 		close_side(clients[i]);
 		close_side(servers[i]);
 	}
+	finish();
+}
+
+TEST_ON(a_crowd_of_mute_callers_gives_way, CONNECTED_PROVIDERS)
+{
+	struct side client, server;
+	int mute[300];
+	start_listening();
+	EACH(caller, mute)
+		OK(connect(*caller = OK(socket(AF_INET, SOCK_STREAM, 0)), (void *)address.bytes,
+			   address.size));
+	establish(&client, &server);
+	/* The newest would have gone too, had the listener only waited for them all to time out. */
+	CHECK(is_readable(mute[0], MILLISECONDS) && !is_readable(mute[COUNT(mute) - 1], 0));
+	EACH(caller, mute)
+		close(*caller);
+	close_side(client);
+	close_side(server);
+	finish();
+}
+
+TEST_ON(a_caller_waits_while_there_are_no_descriptors, CONNECTED_PROVIDERS)
+{
+	struct rlimit old;
+	start_listening();
+	int caller = OK(socket(AF_INET, SOCK_STREAM, 0)), log[2], terminal = OK(dup(STDERR_FILENO));
+	OK(pipe(log));
+	OK(dup2(log[1], STDERR_FILENO));
+	OK(getrlimit(RLIMIT_NOFILE, &old));
+	OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 3, old.rlim_max }));
+	OK(connect(caller, (void *)address.bytes, address.size));
+	OK(write(caller, "GET / HTTP/1.1\r\n\r\n", 18));
+	bool warned = is_readable(log[0], MILLISECONDS), served = is_readable(caller, 200);
+	char text[1000] = "";
+	OK(warned ? read(log[0], text, sizeof text - 1) : 0);
+	OK(setrlimit(RLIMIT_NOFILE, &old));
+	OK(dup2(terminal, STDERR_FILENO));
+	CHECK(!served && strstr(text, "open files") && strchr(text, '\n') == strrchr(text, '\n'));
+	CHECK(is_readable(caller, MILLISECONDS));
 	finish();
 }

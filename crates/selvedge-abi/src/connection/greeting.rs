@@ -18,24 +18,62 @@ pub const REQUEST: u8 = 1;
 pub const ACCEPT: u8 = 2;
 pub const REJECT: u8 = 3;
 
+/// The bytes of a greeting. `data` is no longer than connection data may be.
+pub fn encode(kind: u8, data: &[u8]) -> Vec<u8> {
+    [&MAGIC[..], &[kind], &(data.len() as u16).to_le_bytes(), data].concat()
+}
+
+/// What the first bytes from a peer amount to.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Decoded<'a> {
+    /// At least this many more are needed.
+    Missing(usize),
+    Whole {
+        kind: u8,
+        data: &'a [u8],
+    },
+    Foreign,
+}
+
+pub fn decode(bytes: &[u8]) -> Decoded<'_> {
+    if bytes.iter().zip(MAGIC).any(|(got, expected)| got != expected) {
+        return Decoded::Foreign;
+    }
+    let Some((&[.., kind, low, high], rest)) = bytes.split_first_chunk::<HEAD>() else {
+        return Decoded::Missing(HEAD - bytes.len());
+    };
+    match usize::from(u16::from_le_bytes([low, high])) {
+        len if len > CM_DATA_SIZE => Decoded::Foreign,
+        len if len > rest.len() => Decoded::Missing(len - rest.len()),
+        len => Decoded::Whole { kind, data: &rest[..len] },
+    }
+}
+
 /// Sends a greeting. It is the first thing on its socket, so there is room for all of it.
-pub fn send(socket: &Descriptor, kind: u8, data: &[u8]) -> Result {
-    let bytes = [&MAGIC[..], &[kind], &(data.len() as u16).to_le_bytes(), data].concat();
+pub(super) fn send(socket: &Descriptor, kind: u8, data: &[u8]) -> Result {
+    let bytes = encode(kind, data);
     require(net::send(socket, &bytes, SendFlags::NOSIGNAL)? == bytes.len(), FI_ECONNABORTED)
 }
 
 /// A greeting on its way in.
 #[derive(Default)]
-pub struct Incoming(Vec<u8>);
+pub(super) struct Incoming(Vec<u8>);
 
 impl Incoming {
     /// The kind and the data once all has arrived, and until then `FI_EAGAIN`. Reads nothing beyond.
     pub fn receive(&mut self, socket: &Descriptor) -> Result<(u8, Vec<u8>)> {
         loop {
-            let missing = self.len()? - self.0.len();
-            if missing == 0 {
-                return Ok((self.0[MAGIC.len()], self.0[HEAD..].to_vec()));
-            }
+            let missing = match decode(&self.0) {
+                Decoded::Missing(missing) => missing,
+                Decoded::Whole { kind, data } => return Ok((kind, data.to_vec())),
+                Decoded::Foreign => {
+                    log::warn!(
+                        "refusing a peer that is not a connected endpoint of this version: \
+                         both ends must run Selvedge"
+                    );
+                    return Err(Code(FI_EPROTO));
+                }
+            };
             let mut bytes = [0; HEAD + CM_DATA_SIZE];
             match net::recv(socket, &mut bytes[..missing], RecvFlags::empty()) {
                 Ok((0, _)) | Err(Errno::CONNRESET) => return Err(Code(FI_ECONNREFUSED)),
@@ -44,18 +82,5 @@ impl Incoming {
                 Err(error) => return Err(error.into()),
             }
         }
-    }
-
-    /// The whole length, as far as it is known.
-    fn len(&self) -> Result<usize> {
-        let data =
-            self.0.get(HEAD - 2..HEAD).map_or(0, |len| u16::from_le_bytes([len[0], len[1]]).into());
-        if self.0.iter().zip(MAGIC).any(|(got, expected)| got != expected) || data > CM_DATA_SIZE {
-            log::warn!(
-                "refusing a peer that is not a connected endpoint of this version: both ends must run Selvedge"
-            );
-            return Err(Code(FI_EPROTO));
-        }
-        Ok(HEAD + data)
     }
 }

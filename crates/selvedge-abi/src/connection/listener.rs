@@ -1,13 +1,14 @@
 //! A listening socket, which the service thread turns into connection requests.
 
 use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::net;
 use selvedge_ffi::*;
 use selvedge_process::service::{self, Client};
-use selvedge_process::{Descriptor, Lock};
+use selvedge_process::{Descriptor, Lock, reserve};
 
 use super::greeting::{self, Incoming};
 use super::request::{Request, Ticket};
@@ -19,6 +20,8 @@ use crate::socket;
 /// Peers that have connected and not yet said what they want. Others wait in the kernel's backlog.
 const MAX_SILENT: usize = 256;
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How long one may stay silent while others wait for its place.
+const CROWDED_PATIENCE: Duration = Duration::from_millis(250);
 /// How soon to accept again when descriptors or places have run out.
 const BACK_OFF: Duration = Duration::from_millis(50);
 
@@ -35,6 +38,8 @@ struct Listening {
     reception: Reception,
     ticket: service::Ticket,
     silent: VecDeque<(Descriptor, Incoming, Instant)>,
+    /// A shortage has been logged, and nothing accepted since.
+    has_warned: bool,
 }
 
 pub struct Listener(Lock<Option<Listening>>);
@@ -45,7 +50,13 @@ impl Listener {
         let ticket = service::Ticket::new(Arc::downgrade(&listener) as _)?;
         let mut state = listener.0.lock()?;
         ticket.watch(&socket)?;
-        *state = Some(Listening { socket, reception, ticket, silent: VecDeque::new() });
+        *state = Some(Listening {
+            socket,
+            reception,
+            ticket,
+            silent: VecDeque::new(),
+            has_warned: false,
+        });
         drop(state);
         Ok(listener)
     }
@@ -77,18 +88,38 @@ impl Client for Listener {
 impl Listening {
     /// False if some peers are left in the backlog.
     fn accept_all(&mut self) -> bool {
-        while self.silent.len() < MAX_SILENT {
-            match Descriptor::open(|| net::accept_with(&self.socket, socket::FLAGS))
-                .map_err(Code::from)
-            {
-                Ok(peer) if self.ticket.watch(&peer).is_ok() => {
-                    self.silent.push_back((peer, Incoming::default(), Instant::now()))
+        loop {
+            let is_mute = |(.., since): &(_, _, Instant)| since.elapsed() > CROWDED_PATIENCE;
+            if self.silent.len() >= MAX_SILENT {
+                self.hear_all();
+            }
+            if self.silent.len() >= MAX_SILENT && !self.silent.front().is_some_and(is_mute) {
+                return false;
+            }
+            match self.accept() {
+                Ok(peer) => {
+                    self.has_warned = false;
+                    self.silent.push_back((peer, Incoming::default(), Instant::now()));
+                    self.silent.drain(..self.silent.len().saturating_sub(MAX_SILENT));
                 }
-                Ok(_) | Err(Code(FI_ECONNABORTED | FI_EINTR)) => {}
-                Err(Code(code)) => return code == FI_EAGAIN,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return true,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    if !std::mem::replace(&mut self.has_warned, true) {
+                        log::warn!("cannot accept connections for now: {error}");
+                    }
+                    return false;
+                }
             }
         }
-        false
+    }
+
+    fn accept(&self) -> io::Result<Descriptor> {
+        if reserve::is_needed() {
+            return Err(ErrorKind::OutOfMemory.into());
+        }
+        let peer = Descriptor::open(|| net::accept_with(&self.socket, socket::FLAGS))?;
+        self.ticket.watch_for_input(&peer).map(|()| peer)
     }
 
     fn hear_all(&mut self) {
@@ -101,7 +132,8 @@ impl Listening {
                     self.ticket.unwatch(&peer);
                     let _ = self.reception.announce(peer, &data);
                 }
-                // A stranger, or one who left or took too long, costs only its own socket.
+                Err(Code(FI_EAGAIN)) => log::warn!("dropping a caller whose request stalled"),
+                // A stranger, or one who left, costs only its own socket.
                 _ => {}
             }
         }

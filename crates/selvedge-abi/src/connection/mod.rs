@@ -2,7 +2,7 @@
 //! connected socket to the engine.
 
 pub mod active;
-mod greeting;
+pub mod greeting;
 mod listener;
 pub mod passive;
 mod request;

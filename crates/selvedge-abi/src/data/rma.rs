@@ -13,11 +13,11 @@ use crate::endpoint::Endpoint;
 pub static OPS: fi_ops_rma = fi_ops_rma {
     size: size_of::<fi_ops_rma>(),
     read,
-    readv,
-    readmsg,
+    readv: with_pieces::<FI_READ>,
+    readmsg: described::<FI_READ>,
     write,
-    writev,
-    writemsg,
+    writev: with_pieces::<FI_WRITE>,
+    writemsg: described::<FI_WRITE>,
     inject,
     writedata,
     injectdata,
@@ -94,7 +94,7 @@ unsafe extern "C" fn read(
     })
 }
 
-unsafe extern "C" fn readv(
+unsafe extern "C" fn with_pieces<const DIRECTION: u64>(
     head: *mut fid_ep,
     pieces: *const iovec,
     descriptors: *mut Descriptor,
@@ -108,14 +108,18 @@ unsafe extern "C" fn readv(
     posted(|| unsafe {
         let ep = endpoint(head);
         let (buffer, flags) = (ep.gather(pieces, descriptors, count, 1)?, ep.transmit.flags());
-        ep.post(one_range(ep, FI_READ, buffer, (to, address, key), 0, context, flags))
+        ep.post(one_range(ep, DIRECTION, buffer, (to, address, key), 0, context, flags))
     })
 }
 
-unsafe extern "C" fn readmsg(head: *mut fid_ep, message: *const fi_msg_rma, flags: u64) -> isize {
+unsafe extern "C" fn described<const DIRECTION: u64>(
+    head: *mut fid_ep,
+    message: *const fi_msg_rma,
+    flags: u64,
+) -> isize {
     // SAFETY: the contract of fi_rma(3).
     posted(|| unsafe {
-        endpoint(head).post(to_access(endpoint(head), FI_READ, given(message)?, flags)?)
+        endpoint(head).post(to_access(endpoint(head), DIRECTION, given(message)?, flags)?)
     })
 }
 
@@ -134,31 +138,6 @@ unsafe extern "C" fn write(
         let ep = endpoint(head);
         let (buffer, flags) = (ep.buffer(start, len, descriptor)?, ep.transmit.flags());
         ep.post(one_range(ep, FI_WRITE, buffer, (to, address, key), 0, context, flags))
-    })
-}
-
-unsafe extern "C" fn writev(
-    head: *mut fid_ep,
-    pieces: *const iovec,
-    descriptors: *mut Descriptor,
-    count: usize,
-    to: fi_addr_t,
-    address: u64,
-    key: u64,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_rma(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
-        let (buffer, flags) = (ep.gather(pieces, descriptors, count, 1)?, ep.transmit.flags());
-        ep.post(one_range(ep, FI_WRITE, buffer, (to, address, key), 0, context, flags))
-    })
-}
-
-unsafe extern "C" fn writemsg(head: *mut fid_ep, message: *const fi_msg_rma, flags: u64) -> isize {
-    // SAFETY: the contract of fi_rma(3).
-    posted(|| unsafe {
-        endpoint(head).post(to_access(endpoint(head), FI_WRITE, given(message)?, flags)?)
     })
 }
 
