@@ -64,7 +64,7 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
     }
 
     /// Sends a copy of `bytes`, with no completion. It heeds `TAGGED` and `REMOTE_CQ_DATA`.
-    #[inline(always)]
+    #[inline(never)]
     pub fn inject(
         &self,
         bytes: Source<'_>,
@@ -84,7 +84,7 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
     }
 
     /// Sends a message.
-    #[inline(always)]
+    #[inline(never)]
     pub fn send(&self, send: &Send) -> Result {
         let &Send { ref buffer, to, tag, data, context, flags } = send;
         if flags & flags::INJECT != 0 && buffer.len() > INJECT_SIZE {

@@ -3,7 +3,7 @@
 use selvedge_memory::{Buffer, Source};
 use selvedge_protocol::credit::Manner;
 use selvedge_protocol::frame::{Header, flag, kind};
-use selvedge_transport::Transport;
+use selvedge_transport::{LinkId, Transport};
 
 use super::Worker;
 use super::outbound::{Parcel, Then};
@@ -22,7 +22,7 @@ pub(crate) enum Payload<'a> {
 
 impl<T: Transport> Worker<T> {
     /// The usual send leaves nothing behind: it goes straight out and is complete.
-    #[inline(never)]
+    #[inline(always)]
     pub fn send(
         &mut self,
         sender: u32,
@@ -43,10 +43,10 @@ impl<T: Transport> Worker<T> {
             && link.allowance.manner(source.len(), link.traits.eager_limit) == Manner::Eager
         {
             header.len = source.len() as u32;
-            taken = self.transport.start(id, &header, &[source]);
-            if taken.is_none() && self.transport.await_room(id) {
-                taken = self.transport.start(id, &header, &[source]);
-            }
+            let transport = &mut self.transport;
+            taken = transport
+                .start(id, &header, &[source])
+                .or_else(|| start_again(transport, id, header, source));
             if taken == Some(source.len()) {
                 link.note_message(source.len());
                 link.allowance.spend(source.len());
@@ -114,4 +114,14 @@ impl<T: Transport> Worker<T> {
         let then = Then::Launched(token);
         link.parcels.push_back(Parcel { header, lead, body, taken, then, staged: None });
     }
+}
+
+#[cold]
+fn start_again(
+    transport: &mut impl Transport,
+    id: LinkId,
+    header: Header,
+    source: Source<'_>,
+) -> Option<usize> {
+    transport.await_room(id).then(|| transport.start(id, &header, &[source]))?
 }

@@ -17,6 +17,18 @@ const LEN: usize = BLOCK * BLOCKS;
 /// So that a peer that has stopped reading cannot hold the whole pool.
 const BLOCKS_PER_LINK: usize = 16;
 
+/// The lines of the piece that lies `pieces` further on than one at `start`, if all are `len` long. There
+/// are none for a long piece, which the processor fetches ahead by itself.
+#[inline(always)]
+pub(super) fn lines_ahead(
+    start: *const u8,
+    len: usize,
+    pieces: u32,
+) -> impl Iterator<Item = *const u8> {
+    let lines = if len <= 512 { len.div_ceil(64) } else { 0 };
+    (0..lines).map(move |line| start.wrapping_add(64 * (lines * pieces as usize + line)))
+}
+
 /// A pool's memory: ours, or a peer's.
 pub(super) struct Mapping(SharedMapping);
 

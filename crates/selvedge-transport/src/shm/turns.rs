@@ -27,6 +27,10 @@ pub(super) struct Turns {
     may_wait: bool,
     is_waiting: bool,
     turns_off: u8,
+    /// The reader's count at our last offer, the offers that we have made at that count, and at the one
+    /// before.
+    offered_at: u32,
+    offers: (u32, u32),
 }
 
 impl Turns {
@@ -47,6 +51,15 @@ impl Turns {
                 (written, read, kind, is_burst);
             self.may_wait = true;
         }
+    }
+
+    /// Notes a buffer that could be offered, and says whether it seems to be one of a burst.
+    pub fn note_offer(&mut self, read: u32) -> bool {
+        if std::mem::replace(&mut self.offered_at, read) != read {
+            self.offers = (0, self.offers.0);
+        }
+        self.offers.0 = self.offers.0.saturating_add(1);
+        self.offers.0.max(self.offers.1) > FEW
     }
 
     /// The kind of frame to expect, once in each of our turns, if the peer has been answering promptly.

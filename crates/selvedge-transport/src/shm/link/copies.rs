@@ -9,7 +9,7 @@ use crate::shm::direct::{Boards, Direct};
 use crate::shm::placement::Placement;
 use crate::{Direction, Events, LinkId, Offer};
 
-/// Below this size, a payload that is better sent through memory is not worth a direct copy.
+/// Below this size, one of a burst of payloads that are better sent through memory is not worth a direct copy.
 const STREAM_BELOW: usize = 256 << 10;
 
 impl Link {
@@ -42,7 +42,12 @@ impl Link {
         buffer: &Buffer,
         direction: Direction,
     ) -> Option<Offer> {
-        if buffer.len() < STREAM_BELOW && !buffer.has_device_memory() && !shm.direct.is_forced() {
+        let is_burst = self.turns.note_offer(self.reader.count());
+        if is_burst
+            && buffer.len() < STREAM_BELOW
+            && !buffer.has_device_memory()
+            && !shm.direct.is_forced()
+        {
             let placement = Placement::of(self.pieces, self.writer.reader_prefers_memory());
             if placement.in_memory || placement.is_trial {
                 return None;

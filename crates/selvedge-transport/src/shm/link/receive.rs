@@ -3,12 +3,13 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
-use selvedge_memory::{Source, Target};
+use selvedge_memory::{Source, Target, prefetch};
 use selvedge_process::clock::settled_nanos;
 use selvedge_process::seldom;
 
 use super::{HEAD, HEAD_ROOM, Link, POOLED};
 use crate::shm::placement::{self, Trial};
+use crate::shm::pool::lines_ahead;
 use crate::shm::ring::{BODY, CELLS};
 use crate::{Header, Inlet};
 
@@ -192,7 +193,12 @@ impl Inlet for &mut Link {
             } else {
                 seldom();
                 match self.pooled(room).filter(|_| sort == HEAD | POOLED) {
-                    Some((piece, None)) if piece.len() == len => piece,
+                    Some((piece, None)) if piece.len() == len => {
+                        if self.turns.in_burst {
+                            lines_ahead(piece.as_ptr(), len, READ_AHEAD).for_each(prefetch);
+                        }
+                        piece
+                    }
                     _ => break,
                 }
             };

@@ -12,14 +12,12 @@ use crate::Header;
 use crate::shm::Shm;
 use crate::shm::placement::{self, Placement, Trial};
 use crate::shm::pool::{self, Shortage};
-use crate::shm::ring::BODY;
+use crate::shm::ring::{BODY, Writer};
 
 /// A reader that is waiting starts sooner on a long frame that comes in pieces, down to this size.
 const SHORTEST_PIECE: usize = 4096;
 /// How many cells ahead lines are claimed during a burst.
 const WRITE_AHEAD: u32 = 8;
-/// After a piece of up to this size, as many lines are claimed for the next.
-const CLAIMED_AHEAD: usize = 512;
 const ROOM_PATIENCE_NS: u64 = 25_000;
 
 impl Link {
@@ -31,6 +29,11 @@ impl Link {
         payload: &[Source<'_>],
     ) -> Option<usize> {
         if header.len as usize > HEAD_ROOM {
+            if let &[source] = payload
+                && self.start_piece(shm, header, source)
+            {
+                return Some(source.len());
+            }
             return self.start_long(shm, *header, payload);
         }
         let sent = self.start_short(
@@ -52,14 +55,55 @@ impl Link {
             fill(Target::from_raw(body.add(Header::LEN), HEAD_ROOM));
         }
         self.writer.publish(HEAD);
-        // In a burst, each store would otherwise wait for its line in turn.
-        match self.turns.written_since(self.writer.count()) {
-            ..2 => {}
-            2 => (0..=WRITE_AHEAD).for_each(|ahead| self.writer.prefetch(ahead)),
-            _ => self.writer.prefetch(WRITE_AHEAD),
-        }
+        self.claim_ahead(|writer, ahead| writer.prefetch(ahead));
         self.notify();
         true
+    }
+
+    /// Sends a frame whose payload is one piece of the pool, if there is room and it is no trial.
+    #[inline(always)]
+    fn start_piece(&mut self, shm: &mut Shm, header: &Header, source: Source<'_>) -> bool {
+        let len = source.len();
+        let Placement { in_memory, is_trial } = self.placement_of(len);
+        if len > SHORTEST_PIECE || is_trial {
+            return false;
+        }
+        let Some(body) = self.writer.reserve() else { return false };
+        let Ok((offset, target)) = self.leases.allocate(&mut shm.pool, &mut self.writer, len)
+        else {
+            return false;
+        };
+        copy(target, source, in_memory);
+        // SAFETY: a reserved body is ours for `BODY` bytes.
+        unsafe {
+            body.cast::<[u8; Header::LEN]>().write(header.encode());
+            body.add(Header::LEN).cast::<[u32; 2]>().write([offset, len as u32]);
+        }
+        self.writer.publish(HEAD | POOLED);
+        let start = target.as_ptr();
+        let claim_piece =
+            |ahead| pool::lines_ahead(start, len, ahead + 1).for_each(prefetch_for_write);
+        // No reader polls the pool, so the next piece's lines are worth claiming outside a burst too.
+        claim_piece(0);
+        self.claim_ahead(|writer, ahead| {
+            writer.prefetch(ahead);
+            claim_piece(ahead);
+        });
+        self.pieces = self.pieces.wrapping_add((len >= placement::SHORTEST).into());
+        (self.epoch, self.blocked) = (shm.epoch, false);
+        self.notify();
+        true
+    }
+
+    /// In a burst, each store would wait for its line in turn. This has `claim` take the lines of the
+    /// frame that is so many after the next.
+    #[inline(always)]
+    fn claim_ahead(&self, claim: impl Fn(&Writer, u32)) {
+        match self.turns.written_since(self.writer.count()) {
+            ..2 => {}
+            2 => (0..=WRITE_AHEAD).for_each(|ahead| claim(&self.writer, ahead)),
+            _ => claim(&self.writer, WRITE_AHEAD),
+        }
     }
 
     #[cold]
@@ -82,29 +126,7 @@ impl Link {
         header: Header,
         payload: &[Source<'_>],
     ) -> Option<usize> {
-        let (before, len) = (self.writer.count(), header.len as usize);
-        if let (&[source], ..=SHORTEST_PIECE) = (payload, len)
-            && let Placement { in_memory, is_trial: false } = self.placement_of(len)
-            && let Some(body) = self.writer.reserve()
-            && let Ok((offset, target)) = self.leases.allocate(&mut shm.pool, &mut self.writer, len)
-        {
-            copy(target, source, in_memory);
-            // SAFETY: a reserved body is ours for `BODY` bytes.
-            unsafe {
-                body.cast::<[u8; Header::LEN]>().write(header.encode());
-                body.add(Header::LEN).cast::<[u32; 2]>().write([offset, len as u32]);
-            }
-            self.writer.publish(HEAD | POOLED);
-            // No reader polls the pool, so lines that are claimed now are still ours for the next piece.
-            if len <= CLAIMED_AHEAD {
-                let next = target.as_ptr().wrapping_add(len.next_multiple_of(64));
-                (0..len).step_by(64).for_each(|at| prefetch_for_write(next.wrapping_add(at)));
-            }
-            self.pieces = self.pieces.wrapping_add((len >= placement::SHORTEST).into());
-            (self.epoch, self.blocked) = (shm.epoch, false);
-            self.notify();
-            return Some(len);
-        }
+        let before = self.writer.count();
         let taken = self.write(shm, Some(&header), payload);
         (self.writer.count() != before).then_some(taken)
     }
