@@ -102,7 +102,11 @@ impl Link {
         match self.turns.written_since(self.writer.count()) {
             ..2 => {}
             2 => (0..=WRITE_AHEAD).for_each(|ahead| claim(&self.writer, ahead)),
-            _ => claim(&self.writer, WRITE_AHEAD),
+            _ => {
+                claim(&self.writer, WRITE_AHEAD);
+                // A reader that has caught up will have taken some of them back.
+                claim(&self.writer, 1);
+            }
         }
     }
 
