@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use selvedge::{Endpoint, Filter, Peer, Result};
 
-const ROUNDS: u32 = 100_000;
+const ROUNDS: u32 = 500_000;
 
 fn play(endpoint: &Endpoint, peer: Peer) -> Result<()> {
     let mut buffer = vec![0; 8];

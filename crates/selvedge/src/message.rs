@@ -1,6 +1,6 @@
 //! Tagged messages.
 
-use selvedge_engine::{self as engine, ANY, flags};
+use selvedge_engine::{self as engine, ANY, Run, flags};
 
 use crate::error::During;
 use crate::{Endpoint, Memory, MemoryMut, Peer, Pending, Result};
@@ -101,6 +101,10 @@ impl Endpoint {
     ) -> Pending<'_, B> {
         let (buffer, flags) = (memory.lend(), flags::TAGGED | flags::COMPLETION | level);
         let started = self.0.tracker.transmit(to.0, move |sender, context| {
+            let quick = |bytes| sender.try_send(bytes, (to.0, tag, 0), context, flags);
+            if buffer.as_source().is_some_and(quick) {
+                return Ok(());
+            }
             sender.send(&engine::Send { buffer, to: to.0, tag, data: 0, context, flags })
         });
         Pending::new(self, "send", started, memory)
@@ -112,6 +116,12 @@ impl Endpoint {
         let (Filter { from, tag, ignore }, tracker) = (filter, &self.0.tracker);
         let started = tracker.begin(|context| {
             let (buffer, flags) = (buffer.lend(), flags::TAGGED | flags::COMPLETION);
+            let label = (Some(from).filter(|&from| from != ANY), tag, ignore);
+            if Run::of(&buffer)
+                .is_some_and(|run| tracker.receiver.try_post(run, label, context, flags))
+            {
+                return Ok(());
+            }
             tracker.receiver.post(&engine::Receive { buffer, from, tag, ignore, context, flags })
         });
         let message = Message { buffer, len: 0, tag: 0, from: Peer(ANY) };

@@ -2,6 +2,7 @@
 
 mod counter;
 mod drivers;
+mod entries;
 mod idle;
 mod outlet;
 mod queue;

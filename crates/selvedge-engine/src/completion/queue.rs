@@ -1,6 +1,5 @@
 //! Completion queues. They grow as needed, for as long as the process can get memory.
 
-use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -11,15 +10,9 @@ use selvedge_memory::Target;
 use selvedge_process::{Lock, seldom};
 
 use super::drivers::Drivers;
+use super::entries::{Entries, FAILED, KEPT, OVERRUN};
 use super::{Attachment, Completion, Failure, Outlet, Progress};
 use crate::{Error, Result};
-
-/// Stands in the queue for the next failure. No real completion has every flag.
-const FAILED: u64 = u64::MAX;
-/// Stands in the queue for completions that there was no memory for. One place is kept free for it.
-const OVERRUN: Completion = Completion::new(usize::MAX, FAILED);
-/// A queue that empties keeps room for this many.
-const KEPT: usize = 1 << 16;
 
 /// Successes and failures, in the order in which they happened.
 pub struct CompletionQueue {
@@ -30,68 +23,6 @@ pub struct CompletionQueue {
     signalled: AtomicBool,
     drivers: Arc<Drivers>,
     entries: Lock<Entries>,
-}
-
-#[derive(Default)]
-struct Entries {
-    completions: Vec<Completion>,
-    /// How many of them have been read.
-    head: usize,
-    failures: VecDeque<Failure>,
-}
-
-impl Entries {
-    #[inline(always)]
-    fn unread(&self) -> &[Completion] {
-        self.completions.get(self.head..).unwrap_or_default()
-    }
-
-    #[inline(always)]
-    fn has_room(&self) -> bool {
-        self.completions.capacity() - self.completions.len() > 1
-    }
-
-    /// Passes `count` entries, and returns how many are left.
-    #[inline(always)]
-    fn pass(&mut self, count: usize) -> usize {
-        self.head += count;
-        if self.head == self.completions.len() && self.head < KEPT {
-            self.completions.clear();
-            self.head = 0;
-            return 0;
-        }
-        if self.head >= 1024.max(self.completions.len() / 2) {
-            self.compact();
-        }
-        self.unread().len()
-    }
-
-    /// Makes room for one more, in ever smaller steps, or notes that it is lost.
-    #[cold]
-    fn grow(&mut self) -> bool {
-        let completions = &mut self.completions;
-        if completions.try_reserve(2).is_err() && completions.try_reserve_exact(64).is_err() {
-            completions.drain(..std::mem::take(&mut self.head));
-        }
-        let has_room = self.has_room();
-        if !has_room {
-            self.note_overrun();
-        }
-        has_room
-    }
-
-    fn note_overrun(&mut self) {
-        let completions = &self.completions;
-        if self.unread().last() != Some(&OVERRUN) && completions.len() < completions.capacity() {
-            self.completions.push(OVERRUN);
-        }
-    }
-
-    #[cold]
-    fn compact(&mut self) {
-        self.completions.drain(..std::mem::take(&mut self.head));
-        self.completions.shrink_to(KEPT.max(4 * self.completions.len()));
-    }
 }
 
 impl CompletionQueue {

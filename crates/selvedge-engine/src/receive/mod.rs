@@ -4,15 +4,19 @@
 //! with its sender, is *held* by the worker that it came to, and the receiver keeps only its place.
 
 mod matched;
+mod posted;
 mod state;
+mod unexpected;
 
 use std::sync::Arc;
 
 pub(crate) use matched::{Envelope, Matched};
+pub(crate) use posted::{Entry, Sort, Waiting};
 use selvedge_memory::Run;
 use selvedge_process::Lock;
 use selvedge_protocol::matching::{Label, Pattern};
-pub(crate) use state::{Body, Entry, Member, Message, Sort, State, Waiting};
+pub(crate) use state::{Member, State};
+pub(crate) use unexpected::{Body, Message};
 
 use crate::completion::run_due_actions;
 use crate::{Address, Completion, Error, Failure, Receive, Result, Sinks, flags};

@@ -3,120 +3,20 @@
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
-use selvedge_memory::{Buffer, Run};
-use selvedge_protocol::credit::{Account, BYTE_BUDGET, FREE_BYTES, MESSAGE_CEILING};
+use selvedge_memory::Run;
+use selvedge_protocol::credit::{Account, BYTE_BUDGET, MESSAGE_CEILING};
 use selvedge_protocol::frame::flag;
 use selvedge_protocol::matching::{Label, Pattern, Posted, Slot, Unexpected};
 use selvedge_protocol::{Fingerprint, Name};
 use slab::Slab;
 
 use super::matched::kind_of;
-use super::{Envelope, Holder, Matched};
+use super::{Body, Entry, Envelope, Holder, Matched, Message, Sort, Waiting};
 use crate::address::Memo;
 use crate::bytes::{Bytes, NO_MEMORY, Spares, can_grow};
 use crate::{
     ANY, Address, AddressVector, Completion, Error, Failure, Receive, Result, Sinks, flags,
 };
-
-/// A posted receive, as the matcher holds it. It is all whole words, so that it can stay in registers.
-#[derive(Clone, Copy)]
-pub(crate) struct Entry {
-    pub run: Run,
-    pub context: usize,
-    pub sort: Sort,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u64)]
-pub(crate) enum Sort {
-    /// One message goes into the run, and is reported to the queue.
-    Reported,
-    /// The same, and it is only counted.
-    Counted,
-    /// The context is its key among the receiver's other receives.
-    Other,
-}
-
-impl Entry {
-    #[inline(always)]
-    pub fn plain(run: Run, context: usize, asked: u64) -> Self {
-        let sort = if asked & flags::COMPLETION != 0 { Sort::Reported } else { Sort::Counted };
-        Self { run, context, sort }
-    }
-
-    /// Whether a message of `len` bytes has only to be copied into the run.
-    #[inline(always)]
-    pub fn takes(&self, len: usize) -> bool {
-        self.sort != Sort::Other && self.run.target().len() >= len
-    }
-
-    /// The flags that a plain one was posted with, as far as they still matter.
-    #[inline(always)]
-    pub fn asked(&self) -> u64 {
-        u64::from(self.sort == Sort::Reported) * flags::COMPLETION
-    }
-}
-
-/// Any receive.
-pub(crate) struct Waiting {
-    /// For a multi-receive, what is left of it.
-    pub buffer: Buffer,
-    pub context: usize,
-    pub flags: u64,
-    pub share: Option<u32>,
-    pub sinks: Option<Arc<Sinks>>,
-}
-
-impl Waiting {
-    #[inline(always)]
-    pub fn new(receive: &Receive, sinks: Option<Arc<Sinks>>) -> Self {
-        let &Receive { buffer, context, flags, .. } = receive;
-        Self { buffer, context, flags, share: None, sinks }
-    }
-}
-
-/// An unexpected message.
-pub(crate) struct Message {
-    pub data: u64,
-    pub member: u32,
-    pub flags: u8,
-    pub body: Body,
-}
-
-pub(crate) enum Body {
-    Whole(Bytes),
-    /// The member's worker has it, and holds `cost` bytes for it.
-    Held {
-        token: u32,
-        len: usize,
-        cost: usize,
-    },
-}
-
-impl Message {
-    #[inline(always)]
-    pub fn new(envelope: &Envelope, member: u32, body: Body) -> Self {
-        Self { data: envelope.data, member, flags: envelope.flags, body }
-    }
-
-    #[inline(always)]
-    pub fn envelope(&self, label: Label) -> Envelope {
-        let len = match &self.body {
-            Body::Whole(bytes) => bytes.len(),
-            Body::Held { len, .. } => *len,
-        };
-        Envelope { label, len, data: self.data, flags: self.flags }
-    }
-
-    #[inline(always)]
-    fn cost(&self) -> usize {
-        match &self.body {
-            Body::Whole(bytes) if bytes.len() > FREE_BYTES => bytes.len(),
-            Body::Whole(_) => 0,
-            Body::Held { cost, .. } => *cost,
-        }
-    }
-}
 
 /// One endpoint's use of a receiver.
 #[derive(Clone)]

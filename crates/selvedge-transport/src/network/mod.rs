@@ -4,10 +4,13 @@
 //! [`meeting`] runs on either, and turns it into a link of the best kind that both ends have.
 
 mod frames;
+mod glance;
 mod listener;
 mod meeting;
 mod polling;
 mod rendezvous;
+mod sockets;
+mod timers;
 mod wire;
 
 use std::io;

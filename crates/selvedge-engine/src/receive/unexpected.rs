@@ -1,0 +1,50 @@
+//! A message that waits for its receive.
+
+use selvedge_protocol::credit::FREE_BYTES;
+use selvedge_protocol::matching::Label;
+
+use super::Envelope;
+use crate::bytes::Bytes;
+
+/// An unexpected message.
+pub(crate) struct Message {
+    pub data: u64,
+    pub member: u32,
+    pub flags: u8,
+    pub body: Body,
+}
+
+pub(crate) enum Body {
+    Whole(Bytes),
+    /// The member's worker has it, and holds `cost` bytes for it.
+    Held {
+        token: u32,
+        len: usize,
+        cost: usize,
+    },
+}
+
+impl Message {
+    #[inline(always)]
+    pub fn new(envelope: &Envelope, member: u32, body: Body) -> Self {
+        Self { data: envelope.data, member, flags: envelope.flags, body }
+    }
+
+    #[inline(always)]
+    pub fn envelope(&self, label: Label) -> Envelope {
+        let len = match &self.body {
+            Body::Whole(bytes) => bytes.len(),
+            Body::Held { len, .. } => *len,
+        };
+        Envelope { label, len, data: self.data, flags: self.flags }
+    }
+
+    #[inline(always)]
+    pub fn cost(&self) -> usize {
+        match &self.body {
+            Body::Whole(bytes) if bytes.len() > FREE_BYTES => bytes.len(),
+            Body::Whole(_) => 0,
+            Body::Held { cost, .. } => *cost,
+        }
+    }
+}

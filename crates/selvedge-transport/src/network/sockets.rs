@@ -1,0 +1,195 @@
+//! Polling sockets, and telling epoll what each is waiting for.
+
+use std::mem::MaybeUninit;
+use std::time::Instant;
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventFlags};
+use selvedge_process::clock::rough_nanos;
+
+use super::polling::QUIET_EPOLL_NS;
+use super::timers::PATROL;
+use super::{CARRIER, LISTENER, Network, Slot};
+use crate::{Event, Events, Fault, LinkId, Transport};
+
+/// With more busy sockets than this, one `epoll_wait` beats a `recv` on each.
+const HOT_SOCKETS: usize = 2;
+const SOCKET_COOLS_NS: u64 = 2_000_000;
+
+impl Network {
+    #[inline(never)]
+    pub(super) fn poll_remote(&mut self, events: &mut Events) {
+        if self.pace.carried > 0 {
+            self.carriers.iter_mut().for_each(|carrier| carrier.poll(events));
+        }
+        // Input just found in a ring is handed over first, but never twice in a row.
+        if self.pace.sockets == 0 || !events.is_empty() && self.pace.countdown % 2 == 1 {
+            return;
+        }
+        self.tcp.epoch = self.tcp.epoch.wrapping_add(1);
+        if std::mem::take(&mut self.pace.wrote_to_itself) {
+            self.hear_itself(events);
+        }
+        let now = rough_nanos();
+        let mut cooled = None;
+        for (link, active) in &mut self.hot_sockets {
+            let Slot::Tcp(stream) = &mut self.slots[*link as usize] else { continue };
+            if events.contains(&Event::Readable(*link)) {
+                continue;
+            }
+            if stream.begin(&mut self.tcp) {
+                events.push_back(Event::Readable(*link));
+                *active = now;
+            } else if now.wrapping_sub(*active) > SOCKET_COOLS_NS {
+                cooled = Some(*link);
+            }
+        }
+        if let Some(link) = cooled {
+            self.hot_sockets.retain(|&(hot, _)| hot != link);
+            self.register(link);
+        }
+        let longest = if self.pace.rings_used && self.hot_sockets.is_empty() { 8 } else { 1 }
+            * QUIET_EPOLL_NS;
+        let interval = (now.wrapping_sub(self.pace.news) / 64).min(longest);
+        let waited = now.wrapping_sub(self.pace.asked);
+        if waited >= interval && (events.is_empty() || waited >= 4 * QUIET_EPOLL_NS) {
+            self.pace.asked = now;
+            self.ask_epoll(events);
+        }
+    }
+
+    /// What an endpoint sent to itself is read before a peer's answer to something sent later.
+    #[cold]
+    fn hear_itself(&mut self, events: &mut Events) {
+        for &link in &self.own_sockets {
+            let Slot::Tcp(stream) = &mut self.slots[link as usize] else { continue };
+            stream.flush(&mut self.tcp);
+        }
+        for &link in &self.own_sockets {
+            let Slot::Tcp(stream) = &mut self.slots[link as usize] else { continue };
+            if !events.contains(&Event::Readable(link)) && stream.begin(&mut self.tcp) {
+                events.push_back(Event::Readable(link));
+            }
+        }
+    }
+
+    /// Tells epoll what a TCP link is waiting for. A hot one is left out if it can be, which spares the
+    /// kernel a wake-up call for each segment.
+    pub(super) fn register(&mut self, link: LinkId) {
+        let Slot::Tcp(stream) = &mut self.slots[link as usize] else { return };
+        stream.listed.awaits_room = stream.blocked;
+        let Slot::Tcp(stream) = &self.slots[link as usize] else { return };
+        let hot = self.hot_sockets.iter().any(|&(hot, _)| hot == link);
+        let flags = if stream.blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        if hot && !stream.blocked && !self.may_sleep {
+            let _ = epoll::delete(&self.epoll, &stream.socket);
+        } else if let Err(error) = self.watch(link, &stream.socket, flags) {
+            log::warn!("cannot watch a socket ({error}); see fs.epoll.max_user_watches");
+            let mut events = Events::new();
+            self.take_down(link, Fault::System(libc::ENOMEM), &mut events);
+            self.early.extend(events);
+            self.pace.stir();
+        }
+    }
+
+    /// After a write to a TCP link: makes sure that what is left gets sent, and that silence is seen.
+    pub(super) fn wrote(&mut self, link: LinkId) {
+        let Slot::Tcp(stream) = &mut self.slots[link as usize] else { return };
+        self.pace.restless = true;
+        self.pace.wrote_to_itself |=
+            !self.own_sockets.is_empty() && self.own_sockets.contains(&link);
+        if stream.has_output() && !stream.blocked && !stream.listed.unflushed {
+            stream.listed.unflushed = true;
+            self.unflushed.push(link);
+            if let Some(ticket) = &self.ticket {
+                ticket.request();
+            }
+        }
+        let newly_blocked = stream.blocked && !stream.listed.awaits_room;
+        let has_leftovers = newly_blocked && stream.has_output();
+        if !std::mem::replace(&mut stream.listed.patrolled, true) {
+            self.patrolled.0.push(link);
+            if self.patrolled.1.is_none() {
+                let due = *self.patrolled.1.insert(Instant::now() + PATROL);
+                self.note_timer(due);
+            }
+        }
+        if has_leftovers {
+            self.remind();
+        }
+        if newly_blocked {
+            self.pace.news = rough_nanos();
+            self.register(link);
+        }
+    }
+
+    pub(super) fn ask_epoll(&mut self, events: &mut Events) {
+        const BATCH: usize = 128;
+        self.pace.rings_used = false;
+        let mut ready = [MaybeUninit::uninit(); BATCH];
+        let Ok((ready, _)) = epoll::wait(&self.epoll, &mut ready, Some(&Timespec::default()))
+        else {
+            return;
+        };
+        if ready.len() == BATCH {
+            self.pace.stir();
+        }
+        for &epoll::Event { flags, data, .. } in &*ready {
+            match (data.u64() & !u64::from(u32::MAX), data.u64() as u32) {
+                (LISTENER, index) => self.accept(index as usize, events),
+                (CARRIER, index) => self.carriers[index as usize].woken(),
+                (_, link) => self.attend(link, flags, events),
+            }
+        }
+    }
+
+    fn attend(&mut self, link: LinkId, flags: EventFlags, events: &mut Events) {
+        match &mut self.slots[link as usize] {
+            Slot::Tcp(_) => self.attend_stream(link, flags, events),
+            Slot::Shm(ring) => {
+                ring.hear_socket();
+                self.heat_ring(link);
+            }
+            // The event may be from a dial whose number this link took earlier in the same batch.
+            Slot::Carried { socket: Some(socket), .. } if is_quiet(&*socket) => {}
+            Slot::Carried { carrier, socket } => {
+                self.carriers[*carrier].hang_up(link);
+                socket.take().iter().for_each(|socket| self.unwatch(socket));
+            }
+            Slot::Meeting(_) => self.advance_meeting(link, events),
+            Slot::Empty => {}
+        }
+    }
+
+    fn attend_stream(&mut self, link: LinkId, flags: EventFlags, events: &mut Events) {
+        let Slot::Tcp(stream) = &mut self.slots[link as usize] else { return };
+        let mut changed = false;
+        if flags != EventFlags::IN && stream.blocked {
+            stream.blocked = false;
+            stream.flush(&mut self.tcp);
+            changed = !stream.blocked;
+            self.pace.news = self.pace.asked;
+        }
+        let hot = self.hot_sockets.iter().any(|&(hot, _)| hot == link);
+        // A second `begin` would lose what the first one read.
+        let queued = events.contains(&Event::Readable(link));
+        if flags != EventFlags::OUT && !queued && stream.begin(&mut self.tcp) {
+            events.push_back(Event::Readable(link));
+            if !hot && self.hot_sockets.len() < HOT_SOCKETS {
+                self.hot_sockets.push((link, self.pace.asked));
+                changed |= !self.may_sleep;
+            } else if !hot {
+                self.pace.news = self.pace.asked;
+            }
+        }
+        if changed {
+            self.register(link);
+        }
+    }
+}
+
+/// Whether a socket is open, and has nothing to read.
+fn is_quiet(socket: impl std::os::fd::AsFd) -> bool {
+    let flags = rustix::net::RecvFlags::PEEK | rustix::net::RecvFlags::DONTWAIT;
+    matches!(rustix::net::recv(socket, &mut [0; 1], flags), Err(rustix::io::Errno::AGAIN))
+}
