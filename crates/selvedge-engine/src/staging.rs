@@ -1,7 +1,10 @@
 //! Buffers in GPU memory. A link sees only host memory, so their frames pass through a bounded amount
 //! of it. Only a direct copy is given the GPU's own addresses.
 
+use std::sync::{Mutex, PoisonError};
+
 use selvedge_memory::{Buffer, Source, Target};
+use selvedge_process::PerProcess;
 use selvedge_transport::{LinkId, Transport};
 
 use crate::{Error, Result};
@@ -41,14 +44,55 @@ pub(crate) fn update(buffer: &Buffer, change: impl FnOnce(&Buffer)) -> Result {
     Ok(())
 }
 
-/// A host copy of the start of a frame's body.
-pub(crate) struct Staged(pub Result<Vec<u8>>);
+/// A host copy of the start of a frame's body, once it has been asked for.
+#[derive(Default)]
+pub(crate) struct Staged(Option<Box<HostCopy>>);
+
+#[derive(Default)]
+struct HostCopy {
+    bytes: Vec<u8>,
+    error: Option<Error>,
+}
+
+/// Copies that are kept for use again, so that steady traffic allocates nothing.
+static SPARE: PerProcess<Mutex<[Option<Box<HostCopy>>; 8]>> = PerProcess::new();
+
+fn with_spares<T>(work: impl FnOnce(&mut [Option<Box<HostCopy>>]) -> T) -> T {
+    work(&mut *SPARE.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner))
+}
 
 impl Staged {
+    /// The first `len` bytes of `body`, or `None` if they cannot be read.
     #[cold]
-    pub fn of(body: &Buffer, len: usize) -> Box<Self> {
-        let mut bytes = vec![0; len];
-        Box::new(Self(read(body, 0, bytes.as_mut_slice().into()).map(|_| bytes)))
+    pub fn bytes(&mut self, body: &Buffer, len: usize) -> Option<&[u8]> {
+        let copy = self.0.get_or_insert_with(|| {
+            let spare = with_spares(|spares| spares.iter_mut().find_map(Option::take));
+            let mut copy = spare.unwrap_or_default();
+            copy.bytes.resize(len.max(copy.bytes.len()), 0);
+            copy.error = read(body, 0, (&mut copy.bytes[..len]).into()).err();
+            copy
+        });
+        copy.bytes.get(..len).filter(|_| copy.error.is_none())
+    }
+
+    #[inline]
+    pub fn error(&self) -> Option<Error> {
+        self.0.as_ref()?.error
+    }
+}
+
+impl Drop for Staged {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        fn keep(copy: Box<HostCopy>) {
+            with_spares(|spares| {
+                spares.iter_mut().find(|spare| spare.is_none()).map(|spare| *spare = Some(copy))
+            });
+        }
+        if let Some(copy) = self.0.take() {
+            keep(copy);
+        }
     }
 }
 

@@ -50,19 +50,19 @@ pub(super) struct Parcel {
     pub taken: Option<usize>,
     pub then: Then,
     /// This frame's part of a body in GPU memory.
-    pub staged: Option<Box<Staged>>,
+    pub staged: Staged,
 }
 
 impl Parcel {
     #[inline]
     pub fn new(header: Header, lead: Bytes, body: Buffer, then: Then) -> Self {
         let header = Header { len: (lead.len() + body.len()) as u32, ..header };
-        Self { header, lead, body, taken: None, then, staged: None }
+        Self { header, lead, body, taken: None, then, staged: Staged::default() }
     }
 
     #[inline]
     pub fn chunked(header: Header, lead: Bytes, body: Buffer, then: Then) -> Self {
-        let mut parcel = Self { header, lead, body, taken: None, then, staged: None };
+        let mut parcel = Self { header, lead, body, taken: None, then, staged: Staged::default() };
         parcel.cut_chunk();
         parcel
     }
@@ -89,7 +89,7 @@ impl Parcel {
         if sent == self.body.len() {
             return false;
         }
-        (self.body, self.staged) = (self.body.slice(sent, usize::MAX), None);
+        (self.body, self.staged) = (self.body.slice(sent, usize::MAX), Staged::default());
         (self.header.tag, self.taken) = (self.header.tag + sent as u64, None);
         self.cut_chunk();
         true
@@ -109,8 +109,9 @@ impl Parcel {
                 &sources[usize::from(lead.is_empty())..2]
             }
             None if self.body.has_device_memory() => {
-                let stage = || Staged::of(&self.body, len - self.lead.len());
-                let Ok(bytes) = &self.staged.get_or_insert_with(stage).0 else { return false };
+                let Some(bytes) = self.staged.bytes(&self.body, len - self.lead.len()) else {
+                    return false;
+                };
                 sources[1] = Source::from(&bytes[offset..]);
                 &sources[usize::from(lead.is_empty())..2]
             }
@@ -252,7 +253,7 @@ impl<T: Transport> Worker<T> {
             if !parcel.offer_to(&mut self.transport, id) {
                 moved |= parcel.taken != before;
                 // The protocol cannot take back bytes that were promised, so the link must go.
-                if let Some(Staged(Err(error))) = parcel.staged.as_deref() {
+                if let Some(error) = parcel.staged.error() {
                     self.events.push_back(Event::Down(id, Fault::System(error.code())));
                     moved = true;
                 }

@@ -112,7 +112,14 @@ impl<T: Transport> Worker<T> {
         link.allowance.spend(header.len as usize);
         link.launching = true;
         let then = Then::Launched(token);
-        link.parcels.push_back(Parcel { header, lead, body, taken, then, staged: None });
+        link.parcels.push_back(Parcel {
+            header,
+            lead,
+            body,
+            taken,
+            then,
+            staged: Default::default(),
+        });
     }
 }
 
