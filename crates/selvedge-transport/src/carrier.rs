@@ -22,6 +22,9 @@ pub trait Carrier: Links + Send {
     /// The carrier's name and sizes.
     fn traits(&self) -> Traits;
 
+    /// Comes before any link. Unless `may_sleep`, [`Links::arm`] will not be called.
+    fn enable(&mut self, _may_sleep: bool) {}
+
     /// Makes our half of a link, and returns a card for it. `local` is the socket's own address.
     fn propose(&mut self, link: LinkId, local: SocketAddr) -> io::Result<Vec<u8>>;
 

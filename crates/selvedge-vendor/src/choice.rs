@@ -35,6 +35,8 @@ pub struct Wishes {
     /// Chooses the adapter of one that does.
     pub source: Option<IpAddr>,
     pub gpu: bool,
+    /// A wait descriptor, which can cost the provider a system call for each message.
+    pub waits: bool,
 }
 
 /// A provider that has answered the carrier's hints.

@@ -325,6 +325,7 @@ impl Transport for Network {
     fn enable(&mut self, client: Weak<dyn Client>, may_sleep: bool) -> io::Result<()> {
         let ticket = Ticket::new(client)?;
         self.may_sleep = may_sleep;
+        self.carriers.iter_mut().for_each(|carrier| carrier.enable(may_sleep));
         if let Some(shm) = &mut self.shm {
             shm.may_sleep = may_sleep;
         }

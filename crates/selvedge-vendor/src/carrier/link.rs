@@ -73,6 +73,12 @@ impl Link {
         None
     }
 
+    /// Whether it has nothing to report.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.inbox.is_empty() && self.fault.is_none() && self.hung_up.is_none()
+    }
+
     /// The slots that it still holds.
     pub fn into_slots(self) -> impl Iterator<Item = u32> {
         self.inbox.into_iter().chain(self.early.into_values()).map(|packet| packet.slot)

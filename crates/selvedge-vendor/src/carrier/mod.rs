@@ -19,7 +19,9 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::Descriptor;
 use selvedge_protocol::frame::Header;
-use selvedge_transport::{Carrier, Direction, Event, Events, Fault, LinkId, Links, Offer, Traits};
+use selvedge_transport::{
+    Carrier, Direction, Event, Events, Fault, Glance, LinkId, Links, Offer, Traits,
+};
 use traffic::Traffic;
 use transfer::Transfer;
 
@@ -45,7 +47,7 @@ impl VendorCarrier {
     pub fn new(choice: &'static Choice, domain: &str, gpu: bool) -> io::Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = Descriptor::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags))?;
-        let wishes = Wishes { domain: CString::new(domain).ok(), source: None, gpu };
+        let wishes = Wishes { domain: CString::new(domain).ok(), gpu, ..Wishes::default() };
         Ok(Self { choice, wishes, traffic: None, lost: Vec::new(), timer })
     }
 
@@ -88,6 +90,10 @@ impl Carrier for VendorCarrier {
             direct_from: 32 * 1024,
             delivers_at_once: false,
         }
+    }
+
+    fn enable(&mut self, may_sleep: bool) {
+        self.wishes.waits = may_sleep;
     }
 
     fn propose(&mut self, link: LinkId, local: SocketAddr) -> io::Result<Vec<u8>> {
@@ -146,6 +152,25 @@ impl Carrier for VendorCarrier {
         }
     }
 
+    fn glance(&mut self) -> Glance {
+        match &mut self.traffic {
+            _ if !self.lost.is_empty() => Glance::Unsure,
+            Some(traffic) => traffic.glance(),
+            None => Glance::Quiet,
+        }
+    }
+
+    fn arrived(&mut self, link: LinkId, passed: usize) -> Source<'_> {
+        self.traffic.as_mut().map_or(Source::EMPTY, |traffic| traffic.arrived(link, passed))
+    }
+
+    fn send_short(&mut self, link: LinkId, frame: Source<'_>) -> bool {
+        self.traffic
+            .as_mut()
+            .and_then(|traffic| traffic.send(link, &[], &[frame], 0, false))
+            .is_some()
+    }
+
     fn wait_descriptors(&self) -> Vec<BorrowedFd<'_>> {
         let own = self.traffic.as_ref().and_then(|traffic| traffic.station.wait_descriptor);
         // SAFETY: the vendor's queue keeps it open while the station lasts.
@@ -178,8 +203,7 @@ impl Links for VendorCarrier {
             events.push_back(Event::Down(link, Fault::TimedOut));
         }
         if let Some(traffic) = &mut self.traffic {
-            traffic.progress();
-            traffic.report(events);
+            traffic.poll(events);
         }
     }
 

@@ -6,6 +6,7 @@ use selvedge_ffi::fi_context2;
 use selvedge_memory::pool::Pool;
 use selvedge_memory::{Source, Target};
 
+use super::link::Arrived;
 use super::regions::Region;
 use super::station::Station;
 
@@ -84,6 +85,11 @@ impl Packets {
     pub fn source(&self, slot: u32) -> Source<'_> {
         // SAFETY: the pool keeps the slot mapped.
         unsafe { Source::from_raw(self.locate(slot).0 as _, PACKET) }
+    }
+
+    #[inline]
+    pub fn unread(&self, packet: &Arrived) -> Source<'_> {
+        self.source(packet.slot).take(packet.end).skip(packet.start)
     }
 
     #[inline]

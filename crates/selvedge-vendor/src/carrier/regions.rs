@@ -38,13 +38,13 @@ pub struct Regions {
 }
 
 impl Regions {
-    pub fn new(domain: &fi_domain_attr, caps: u64) -> io::Result<Self> {
+    pub fn new(modes: i32, key_size: usize, caps: u64) -> io::Result<Self> {
         Ok(Self {
             table: Table::default(),
             last: Cell::new(u64::from_ne_bytes(selvedge_process::random()?)),
             // Without the top bit, which keeps clear of `FI_KEY_NOTAVAIL`.
-            key_mask: u64::MAX >> (65 - domain.mr_key_size.clamp(1, 8) * 8),
-            modes: match domain.mr_mode {
+            key_mask: u64::MAX >> (65 - key_size.clamp(1, 8) * 8),
+            modes: match modes {
                 FI_MR_BASIC => FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY,
                 modes => modes,
             },

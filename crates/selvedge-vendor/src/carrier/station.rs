@@ -32,67 +32,99 @@ pub struct Station {
     pub receive_depth: usize,
 }
 
+/// A completion queue, with a wait descriptor if one is wanted and the provider has them.
+fn open_queue(
+    domain: &Owned<fid_domain>,
+    waits: bool,
+) -> io::Result<(Owned<fid_cq>, Option<RawFd>)> {
+    let open = |wait_obj| {
+        let mut attr =
+            fi_cq_attr { size: 4096, format: FI_CQ_FORMAT_MSG, wait_obj, ..Zeroed::ZERO };
+        // SAFETY: the contract of fi_cq(3).
+        unsafe {
+            Owned::open("fi_cq_open", |out| {
+                ((*(*domain.get()).ops).cq_open)(domain.get(), &mut attr, out, null_mut())
+            })
+        }
+    };
+    let Some(Ok(queue)) = waits.then(|| open(FI_WAIT_FD)) else {
+        return Ok((open(FI_WAIT_NONE)?, None));
+    };
+    let mut fd: RawFd = -1;
+    // SAFETY: for this kind of wait object, the command writes one descriptor.
+    let answered = unsafe { queue.control(FI_GETWAIT, (&raw mut fd).cast()) }.is_ok();
+    Ok((queue, (answered && fd >= 0).then_some(fd)))
+}
+
+fn name_of(endpoint: &Owned<fid_ep>) -> io::Result<Vec<u8>> {
+    let (mut name, mut len) = (vec![0_u8; 1024], 1024);
+    // SAFETY: there is room for `len` bytes.
+    let code = enter(|| unsafe {
+        ((*(*endpoint.get()).cm).getname)(endpoint.fid(), name.as_mut_ptr().cast(), &mut len)
+    });
+    name.truncate(len);
+    check("fi_getname", code).map(|()| name)
+}
+
 impl Station {
     pub fn open(choice: &Choice, wishes: &Wishes) -> io::Result<Self> {
         let entries = choice.best_entries(wishes)?;
         let info = entries.iter().next().ok_or(io::ErrorKind::NotFound)?;
-        // SAFETY: the entry is the library's own, and each call is as its manual page says.
-        unsafe {
-            let fabric = Owned::open("fi_fabric", |out| {
+        // SAFETY: the entry is the library's own, and lasts while the list is held. Only fields that
+        // every layout has are read.
+        let (regions, av_type, inject_size, max_size, receive_depth) = unsafe {
+            let domain = (*info).domain_attr;
+            (
+                Regions::new((*domain).mr_mode, (*domain).mr_key_size, (*info).caps)?,
+                (*domain).av_type,
+                (*(*info).tx_attr).inject_size,
+                (*(*info).ep_attr).max_msg_size,
+                (*(*info).rx_attr).size,
+            )
+        };
+        // SAFETY: the contract of fi_fabric(3).
+        let fabric = unsafe {
+            Owned::open("fi_fabric", |out| {
                 choice.library.open_fabric((*info).fabric_attr, out, null_mut())
-            })?;
-            let domain = Owned::open("fi_domain", |out| {
-                ((*(*fabric.get()).ops).domain)(fabric.get(), info, out, null_mut())
-            })?;
-            let ops = (*domain.get()).ops;
-            let mut attr = fi_av_attr { r#type: (*(*info).domain_attr).av_type, ..Zeroed::ZERO };
-            let vector = Owned::open("fi_av_open", |out| {
-                ((*ops).av_open)(domain.get(), &mut attr, out, null_mut())
-            })?;
-            let open_queue = |wait_obj| {
-                let mut attr =
-                    fi_cq_attr { size: 4096, format: FI_CQ_FORMAT_MSG, wait_obj, ..Zeroed::ZERO };
-                Owned::open("fi_cq_open", |out| {
-                    ((*ops).cq_open)(domain.get(), &mut attr, out, null_mut())
-                })
-            };
-            let queue = open_queue(FI_WAIT_FD).or_else(|_| open_queue(FI_WAIT_NONE))?;
-            let mut fd: RawFd = -1;
-            let wait_descriptor =
-                queue.control(FI_GETWAIT, (&raw mut fd).cast()).ok().and((fd >= 0).then_some(fd));
-            let endpoint = Owned::open("fi_endpoint", |out| {
-                ((*ops).endpoint)(domain.get(), info, out, null_mut())
-            })?;
-            endpoint.bind(&vector, 0)?;
-            endpoint.bind(&queue, FI_SEND | FI_RECV)?;
-            endpoint.enable()?;
-            let (mut name, mut len) = (vec![0_u8; 1024], 1024);
-            check(
-                "fi_getname",
-                enter(|| {
-                    ((*(*endpoint.get()).cm).getname)(
-                        endpoint.fid(),
-                        name.as_mut_ptr().cast(),
-                        &mut len,
-                    )
-                }),
-            )?;
-            name.truncate(len);
-            Ok(Self {
-                endpoint,
-                regions: Regions::new(&*(*info).domain_attr, (*info).caps)?,
-                queue,
-                vector,
-                domain,
-                fabric,
-                peers: HashMap::new(),
-                name,
-                wait_descriptor,
-                inject_size: (*(*info).tx_attr).inject_size,
-                max_size: (*(*info).ep_attr).max_msg_size,
-                receive_depth: (*(*info).rx_attr).size,
             })
-        }
+        }?;
+        // SAFETY: the contract of fi_domain(3).
+        let domain = unsafe {
+            Owned::open("fi_domain", |out| {
+                ((*(*fabric.get()).ops).domain)(fabric.get(), info, out, null_mut())
+            })
+        }?;
+        let mut attr = fi_av_attr { r#type: av_type, ..Zeroed::ZERO };
+        // SAFETY: the contract of fi_av(3).
+        let vector = unsafe {
+            Owned::open("fi_av_open", |out| {
+                ((*(*domain.get()).ops).av_open)(domain.get(), &mut attr, out, null_mut())
+            })
+        }?;
+        let (queue, wait_descriptor) = open_queue(&domain, wishes.waits)?;
+        // SAFETY: the contract of fi_endpoint(3).
+        let endpoint = unsafe {
+            Owned::open("fi_endpoint", |out| {
+                ((*(*domain.get()).ops).endpoint)(domain.get(), info, out, null_mut())
+            })
+        }?;
+        endpoint.bind(&vector, 0)?;
+        endpoint.bind(&queue, FI_SEND | FI_RECV)?;
+        endpoint.enable()?;
+        Ok(Self {
+            name: name_of(&endpoint)?,
+            endpoint,
+            regions,
+            queue,
+            vector,
+            domain,
+            fabric,
+            peers: HashMap::new(),
+            wait_descriptor,
+            inject_size,
+            max_size,
+            receive_depth,
+        })
     }
 
     pub fn address_of(&mut self, name: &[u8]) -> io::Result<fi_addr_t> {

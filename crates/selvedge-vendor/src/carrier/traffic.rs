@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use selvedge_ffi::FI_EAGAIN;
 use selvedge_memory::{Source, Target};
-use selvedge_transport::{Event, Fault, LinkId, Outcome};
+use selvedge_transport::{Event, Events, Fault, Glance, LinkId, Outcome};
 
 use super::link::{self, Arrived, Link};
 use super::packets::{Context, PACKET, PREFIX, Packets, Purpose};
@@ -32,6 +32,8 @@ pub struct Traffic {
     pub copied: Vec<(u32, LinkId, Outcome)>,
     /// Whether the provider has turned something away since the last poll.
     pub was_busy: bool,
+    /// A glance has just driven the provider, and left what it found to a poll.
+    has_news: bool,
     posted: usize,
     ended: Vec<Ended>,
     packets: Packets,
@@ -57,6 +59,7 @@ impl Traffic {
             transfers: HashMap::new(),
             copied: Vec::new(),
             was_busy: false,
+            has_news: false,
             posted: 0,
             ended: Vec::new(),
             packets: Packets::new(),
@@ -157,15 +160,16 @@ impl Traffic {
         let Some(Some(state)) = self.links.get_mut(link as usize) else { return 0 };
         let mut done = 0;
         while let Some(packet) = state.inbox.front_mut() {
-            let count = target
-                .skip(done)
-                .copy_from(self.packets.source(packet.slot).take(packet.end).skip(packet.start));
+            let count = target.skip(done).copy_from(self.packets.unread(packet));
             (done, packet.start) = (done + count, packet.start + count);
             if packet.start < packet.end {
                 break;
             }
             self.packets.give_back(packet.slot);
             state.inbox.pop_front();
+        }
+        if state.is_quiet() {
+            self.attention.retain(|other| *other != link);
         }
         done
     }
@@ -272,9 +276,47 @@ impl Traffic {
         });
     }
 
+    /// See [`selvedge_transport::Carrier::glance`].
+    #[inline]
+    pub fn glance(&mut self) -> Glance {
+        if self.attention.is_empty() && self.copied.is_empty() {
+            self.progress();
+            self.has_news = !(self.attention.is_empty() && self.copied.is_empty());
+        }
+        match self.attention[..] {
+            _ if !self.copied.is_empty() => Glance::Unsure,
+            [] => Glance::Quiet,
+            [link] => self
+                .arrived(link, 0)
+                .first()
+                .map_or(Glance::Unsure, |[kind]| Glance::ready(link, kind)),
+            _ => Glance::Unsure,
+        }
+    }
+
+    /// See [`selvedge_transport::Carrier::arrived`].
+    #[inline]
+    pub fn arrived(&mut self, link: LinkId, passed: usize) -> Source<'_> {
+        let Some(Some(state)) = self.links.get_mut(link as usize) else { return Source::EMPTY };
+        if let Some(packet) = state.inbox.front_mut().filter(|_| passed > 0) {
+            (packet.start, self.has_news) = (packet.start + passed, false);
+            if packet.start >= packet.end {
+                self.packets.give_back(packet.slot);
+                state.inbox.pop_front();
+            }
+            if state.is_quiet() {
+                self.attention.retain(|other| *other != link);
+            }
+        }
+        state.inbox.front().map_or(Source::EMPTY, |packet| self.packets.unread(packet))
+    }
+
     /// Says what the engine should act on. Input is announced at every poll until it has been read.
     #[inline]
-    pub fn report(&mut self, events: &mut selvedge_transport::Events) {
+    pub fn poll(&mut self, events: &mut Events) {
+        if !std::mem::take(&mut self.has_news) {
+            self.progress();
+        }
         if !self.copied.is_empty() {
             events.extend(
                 self.copied.drain(..).map(|(token, _, outcome)| Event::Copied(token, outcome)),
