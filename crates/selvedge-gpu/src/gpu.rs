@@ -6,10 +6,10 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use selvedge_memory::{Segment, Source, Target};
+use selvedge_memory::Segment;
 use selvedge_process::{Descriptor, Generation};
 
-use crate::address::{COPIERS, Marked, Policy};
+use crate::address::{Marked, Policy};
 use crate::registration::Registration;
 use crate::runtime::{Runtime, locked};
 
@@ -30,7 +30,7 @@ impl Gpu {
         Runtime::get_or_start().map(Self::holding)
     }
 
-    fn holding(runtime: Arc<Runtime>) -> Self {
+    pub(crate) fn holding(runtime: Arc<Runtime>) -> Self {
         Self { runtime: ManuallyDrop::new(runtime), generation: Generation::current() }
     }
 
@@ -93,20 +93,6 @@ impl Gpu {
             gpu: Self::holding(runtime.clone()),
         }))
     }
-
-    /// Makes `copier` do the copies of every buffer whose policy has the result's number.
-    pub fn add_override(&self, copier: Arc<dyn Copier>) -> io::Result<Override> {
-        let runtime = self.runtime()?;
-        let mut copiers = locked(&runtime.copiers);
-        let index = copiers.iter().position(Option::is_none).unwrap_or(copiers.len());
-        if index + 1 >= COPIERS {
-            return Err(io::ErrorKind::OutOfMemory.into());
-        }
-        let len = copiers.len().max(index + 1);
-        copiers.resize(len, None);
-        copiers[index] = Some(copier);
-        Ok(Override { index, gpu: Self::holding(runtime.clone()) })
-    }
 }
 
 impl Drop for Gpu {
@@ -154,35 +140,6 @@ impl Drop for Claim {
         // Mappings made on the claim's word alone cannot be checked once it has gone.
         if !ours.allocation.shareable {
             runtime.forget(&ours.range);
-        }
-    }
-}
-
-/// The program's own way to copy between host and GPU memory.
-pub trait Copier: Send + Sync {
-    /// Fills `to` from the address `from` on GPU number `ordinal`.
-    fn load(&self, ordinal: i32, from: usize, to: Target<'_>) -> io::Result<()>;
-    /// Copies `from` to the address `to` on GPU number `ordinal`.
-    fn store(&self, ordinal: i32, to: usize, from: Source<'_>) -> io::Result<()>;
-}
-
-/// Keeps a [`Copier`] in use.
-pub struct Override {
-    index: usize,
-    gpu: Gpu,
-}
-
-impl Override {
-    /// The value for [`Policy::copier`].
-    pub fn number(&self) -> u16 {
-        self.index as u16 + 1
-    }
-}
-
-impl Drop for Override {
-    fn drop(&mut self) {
-        if let Ok(runtime) = self.gpu.runtime() {
-            locked(&runtime.copiers)[self.index] = None;
         }
     }
 }

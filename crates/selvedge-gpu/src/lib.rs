@@ -10,6 +10,7 @@
 mod adapter;
 mod address;
 mod cache;
+mod copier;
 mod cuda;
 mod device;
 mod gpu;
@@ -27,7 +28,8 @@ mod sync {
 
 pub use adapter::{Adapter, Reach, Reached};
 pub use address::Policy;
-pub use gpu::{Claim, Copier, Gpu, Override, availability};
+pub use copier::{Copier, Override};
+pub use gpu::{Claim, Gpu, availability};
 pub use owned::Owned;
 pub use registration::Registration;
 pub use statistics::{Statistics, statistics};
