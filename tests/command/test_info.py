@@ -24,6 +24,9 @@ class Info(Case):
             self.assertRegex(reasons, rf"(?m)^  {provider}: \S")
         self.assertEqual(json.loads(self.finish(self.start("info", "--json", "-p", "none"), 1)[0]), [])
 
+    def test_gpu_memory_with_no_gpu_names_cuda(self) -> None:
+        self.assertIn("CUDA is not usable", self.fails(1, "info", "--caps", "FI_HMEM", CUDA_VISIBLE_DEVICES=""))
+
     def test_slips_get_a_suggestion(self) -> None:
         self.assertRegex(self.fails(1, "info", "--provider", "selvege"), "(?i)did you mean .?selvedge")
         self.assertIn("did you mean FI_TAGGED", self.fails(2, "info", "--caps", "FI_TAGED"))

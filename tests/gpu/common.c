@@ -9,6 +9,8 @@ enum route route(void)
 	return on_provider("shm") ? BY_IPC : on_provider("verbs;ofi_rxm") ? BY_ADAPTER : BY_STAGING;
 }
 
+bool is_simulated(void) { return cuda_symbol("simulated_calls"); }
+
 static long ask(const char *function, const char *name, long skip_count, long count)
 {
 	long (*hook)(const char *, long, long) = cuda_symbol(function);
@@ -52,6 +54,16 @@ void exchange(struct pair p, struct buffer out, struct buffer in, unsigned seed)
 void exchange_size(struct pair p, size_t size)
 {
 	exchange(p, buffer_new(p.a, size, 0), buffer_new(p.b, size, 0), 1);
+}
+
+void swap(struct node *node, struct process other, struct buffer out, struct buffer in, unsigned seed)
+{
+	fill_pattern(out.data, out.size, seed + (getpid() < other.pid));
+	POST(fi_recv(node->ep, in.data, in.size, in.desc, FI_ADDR_UNSPEC, CTX(1)));
+	POST(fi_send(node->ep, out.data, out.size, out.desc, PEER, CTX(2)));
+	await(node, CTX(1));
+	await(node, CTX(2));
+	CHECK_PATTERN(in.data, in.size, seed + (getpid() > other.pid));
 }
 
 void access_remotely(struct pair p, struct buffer local, struct buffer remote, unsigned seed)

@@ -6,6 +6,7 @@
 /* Newer than Debian's headers. */
 enum { OPT_CUDA_API_PERMITTED = 10, OPT_SHARED_MEMORY_PERMITTED = 11 };
 #define MR_DMABUF (1ULL << 40)
+enum { DMA_BUF_SUPPORTED = 124 };
 
 /* One size for gdrcopy, one for staging, and one for the direct paths. */
 enum { SHORT = 100, MIDDLING = 12000, LONG = 700000 };
@@ -14,6 +15,7 @@ enum { SHORT = 100, MIDDLING = 12000, LONG = 700000 };
 enum route { BY_IPC, BY_ADAPTER, BY_STAGING };
 enum route route(void);
 
+bool is_simulated(void);
 /* These ask the simulated driver, and skip the case on a real one. A NULL call stands for all of them. */
 long driver_calls(const char *call);
 long driver_holds(const char *kind);
@@ -24,6 +26,8 @@ long costly_calls(void);
 /* Sends the pattern of `seed` from `out` to `in`, and checks it. */
 void exchange(struct pair, struct buffer out, struct buffer in, unsigned seed);
 void exchange_size(struct pair, size_t size);
+/* Both processes call it: each sends `out` to the other. */
+void swap(struct node *, struct process other, struct buffer out, struct buffer in, unsigned seed);
 /* Reads and writes all of a buffer of the peer's, and adds to its first word. */
 void access_remotely(struct pair, struct buffer local, struct buffer remote, unsigned seed);
 /* Runs `body` here and in a child, each with the other as its argument. */

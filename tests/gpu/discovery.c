@@ -19,7 +19,10 @@ TEST(no_context_is_created)
 	CHECK(p.a->info->caps & FI_HMEM);
 	CHECK(choose_memory("host"));
 	exchange_size(p, LONG);
-	CHECK_EQ(driver_calls("cuDevicePrimaryCtxRetain") + driver_calls("cuCtxPushCurrent_v2"), 0);
+	int flags, is_active;
+	CUDA(cuDevicePrimaryCtxGetState, 0, &flags, &is_active);
+	CHECK(!is_active);
+	CHECK(!is_simulated() || !driver_calls("cuDevicePrimaryCtxRetain"));
 }
 
 static void check_refusal(const char *variable, const char *value, const char *words)

@@ -9,17 +9,6 @@
 
 static const size_t sizes[] = { SHORT, MIDDLING, LONG };
 
-/* Both processes call it: each sends `out` to the other. */
-static void swap(struct node *node, struct process other, struct buffer out, struct buffer in, unsigned seed)
-{
-	fill_pattern(out.data, out.size, seed + (getpid() < other.pid));
-	POST(fi_recv(node->ep, in.data, in.size, in.desc, FI_ADDR_UNSPEC, CTX(1)));
-	POST(fi_send(node->ep, out.data, out.size, out.desc, PEER, CTX(2)));
-	await(node, CTX(1));
-	await(node, CTX(2));
-	CHECK_PATTERN(in.data, in.size, seed + (getpid() > other.pid));
-}
-
 static void repeat(struct process other)
 {
 	struct node *node = node_open(OPTIONS(0));
@@ -114,7 +103,7 @@ TEST_ON(staging_is_bounded, "tcp,shm")
 	}
 	await(p.b, NULL);
 	CHECK_PATTERN(in.data, SIZE, 1);
-	CHECK(driver_holds("pinned host byte") <= MIB);
+	CHECK(!is_simulated() || driver_holds("pinned host byte") <= MIB);
 }
 
 enum { THREADS = 6, AREAS = 5, SLICE = 40000 };
@@ -152,7 +141,7 @@ TEST(threads_race_to_release_while_the_cache_evicts)
 		CHECK(!pthread_create(thread, NULL, race, CTX(thread - threads)));
 	EACH(thread, threads)
 		CHECK(!pthread_join(*thread, NULL));
-	if (cuda_symbol("simulated_calls")) {
+	if (is_simulated()) {
 		CHECK(driver_calls("gdr_pin_buffer") > 10 * AREAS);
 		CHECK_EQ(driver_calls("gdr_unpin_buffer"), driver_calls("gdr_pin_buffer"));
 	}

@@ -25,7 +25,7 @@ static void open_plugin(struct client *c, uint64_t caps, enum fi_threading threa
 	CHECK(!shared || shared == -FI_EOPNOTSUPP || shared == -FI_ENOPROTOOPT);
 	int api = fi_setopt(&c->ep->fid, FI_OPT_ENDPOINT, OPT_CUDA_API_PERMITTED, &(bool){ false },
 			    sizeof(bool));
-	if (api == -FI_EOPNOTSUPP && !cuda_symbol("simulated_calls"))
+	if (api == -FI_EOPNOTSUPP && !is_simulated())
 		skip("the plugin needs gdrcopy");
 	OK(api);
 	connect_client(c, 56, FI_SEND | FI_RECV);

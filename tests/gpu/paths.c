@@ -18,21 +18,29 @@ static const char *close_for_statistics(void)
 	return captured_log();
 }
 
-TEST(the_best_is_chosen_and_counted)
+static void swap_and_count(struct process other)
 {
-	driver_calls(NULL);
-	setenv("SELVEDGE_STATS", "1", 1);
-	struct pair p = pair_open(OPTIONS(0));
-	exchange_size(p, SHORT);
-	exchange_size(p, LONG);
+	struct node *node = node_open(OPTIONS(0));
+	introduce(node, other);
+	swap(node, other, buffer_new(node, SHORT, 0), buffer_new(node, SHORT, 0), 1);
+	swap(node, other, buffer_new(node, LONG, 0), buffer_new(node, LONG, 0), 3);
+	meet(other);
 	const char *log = close_for_statistics();
-	CHECK(bytes_by(log, "gdrcopy") >= 2 * SHORT);
+	bool has_gdrcopy = is_simulated() || !access("/dev/gdrdrv", R_OK | W_OK);
+	CHECK(bytes_by(log, has_gdrcopy ? "gdrcopy" : "staged") >= 2 * SHORT);
 	if (route() == BY_IPC)
 		CHECK_EQ(bytes_by(log, "ipc"), LONG);
 	else if (route() == BY_ADAPTER)
-		CHECK(bytes_by(log, "gpudirect") == 2 * LONG && driver_calls("cuFlushGPUDirectRDMAWrites"));
+		CHECK(bytes_by(log, "gpudirect") == 2 * LONG &&
+		      (!is_simulated() || driver_calls("cuFlushGPUDirectRDMAWrites")));
 	else
 		CHECK(bytes_by(log, "staged") >= LONG);
+}
+
+TEST(the_best_is_chosen_and_counted)
+{
+	setenv("SELVEDGE_STATS", "1", 1);
+	in_two_processes(swap_and_count);
 }
 
 TEST_ON(peer_memory_stands_in_for_dma_buf, "verbs;ofi_rxm")
@@ -149,6 +157,10 @@ TEST(a_dma_buf_can_be_registered)
 		size_t len;
 		void *base_addr;
 	} dma_buf = { .offset = 5000, .len = LONG, .base_addr = base };
+	int is_supported;
+	CUDA(cuDeviceGetAttribute, &is_supported, DMA_BUF_SUPPORTED, 0);
+	if (!is_supported)
+		skip("this GPU has no dma-buf");
 	cuda_enter();
 	CUDA(cuMemGetHandleForAddressRange, &dma_buf.fd, base, MIB, 1, 0ULL);
 	cuda_leave();

@@ -58,6 +58,14 @@ int cuDevicePrimaryCtxRelease_v2(int device)
 	return RELEASED;
 }
 
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active)
+{
+	BEGIN;
+	*flags = 0;
+	*is_active = primary[device].references > 0;
+	return SUCCESS;
+}
+
 int cuCtxGetId(struct context *context, uint64_t *id)
 {
 	BEGIN;
