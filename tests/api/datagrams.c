@@ -122,10 +122,3 @@ TEST_ONCE(multicast_reaches_every_member_until_it_leaves)
 		CLOSED(m->events);
 	}
 }
-
-TEST_ONCE(reliable_endpoints_can_be_had_by_the_same_name)
-{
-	struct pair p = pair_open(OPTIONS(.provider = "udp"));
-	CHECK(!strcmp(p.a->info->fabric_attr->prov_name, "udp;ofi_rxd"));
-	pair_connect(p);
-}

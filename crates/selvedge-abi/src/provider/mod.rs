@@ -94,8 +94,9 @@ pub fn survey(query: &Query) -> Survey {
     let ports = LazyCell::new(|| selvedge_verbs::ports().map_err(|error| error.to_string()));
     let mut has_adapters = false;
     for provider in PROVIDERS {
-        let is_named = |(name, _)| provider.answers_to(name, query.hints.endpoint.r#type);
-        if provider.is_alias && !(asked.clone().any(is_named) && vendor::is_ours(provider.name)) {
+        if provider.is_alias
+            && !asked.clone().any(|(name, _)| name.eq_ignore_ascii_case(provider.name))
+        {
             continue;
         }
         let mut is_mistake = false;

@@ -45,9 +45,6 @@ const VERBS: Provider = Provider {
     ..TCP
 };
 
-/// What libfabric gives a program that asks `udp` for reliable endpoints. Ours is `tcp` by that name.
-pub const RELIABLE_UDP: &str = "udp;ofi_rxd";
-
 /// Best first.
 pub static PROVIDERS: &[Provider] = &[
     Provider {
@@ -75,13 +72,6 @@ pub static PROVIDERS: &[Provider] = &[
         interface_variables: &["FI_UDP_IFACE"],
     },
     Provider {
-        name: RELIABLE_UDP,
-        endpoints: &[(FI_EP_RDM, FI_PROTO_RXD)],
-        is_alias: true,
-        interface_variables: &["FI_UDP_IFACE"],
-        ..TCP
-    },
-    Provider {
         name: "sockets",
         endpoints: &[(FI_EP_RDM, FI_PROTO_SOCK_TCP), (FI_EP_MSG, FI_PROTO_SOCK_TCP)],
         is_alias: true,
@@ -99,14 +89,6 @@ pub static PROVIDERS: &[Provider] = &[
 impl Provider {
     pub fn named(name: &str) -> Option<&'static Self> {
         PROVIDERS.iter().find(|provider| provider.name.eq_ignore_ascii_case(name))
-    }
-
-    /// Whether `name` asks for this alias, in a request for this type of endpoint.
-    pub fn answers_to(&self, name: &str, endpoint_type: u32) -> bool {
-        name.eq_ignore_ascii_case(self.name)
-            || self.name == RELIABLE_UDP
-                && endpoint_type == FI_EP_RDM
-                && name.eq_ignore_ascii_case("udp")
     }
 
     pub fn has(&self, endpoint_type: u32) -> bool {

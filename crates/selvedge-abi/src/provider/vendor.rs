@@ -5,14 +5,11 @@ use std::ffi::CString;
 use selvedge_ffi::*;
 use selvedge_vendor::Library;
 
-use super::table::RELIABLE_UDP;
 use super::{Declined, Filter, PROVIDERS, Query, Survey};
 use crate::info::{Info, list};
 
-/// A vendor's library has the real `udp;ofi_rxd`, so our stand-in gives way to it.
 pub fn is_ours(name: &str) -> bool {
     PROVIDERS.iter().any(|provider| provider.name.eq_ignore_ascii_case(name))
-        && !(name.eq_ignore_ascii_case(RELIABLE_UDP) && Library::get().is_some())
 }
 
 fn ask(library: &'static Library, query: &Query) -> Vec<Info> {
