@@ -63,7 +63,7 @@ test-c: test-tools library target/tests/conformance target/tests/api target/test
 test-valgrind: test-tools library target/tests/conformance
 	@scripts/need-packages valgrind
 	printf '%s\n' selvedge tcp | $(on_ours) SELVEDGE_SHM_DIRECT=never xargs --max-procs 2 --max-args 1 \
-		valgrind --quiet --fair-sched=yes --error-exitcode=1 \
+		valgrind --quiet --fair-sched=yes --error-exitcode=1 --suppressions=tests/conformance/valgrind.supp \
 		--leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite \
 		target/tests/conformance --patience 60 --exclude allocation/ --provider
 
