@@ -37,8 +37,11 @@ pub fn check(library: &Library, path: &Path) -> Vec<Finding> {
 fn interface(offers: &[Offer]) -> Finding {
     const CHECK: &str = "interface";
     const CHOOSE: &str = "FI_TCP_IFACE=NAME chooses another";
+    // The domains of other providers may be adapters, which the variable does not choose.
+    let has_tcp = offers.iter().any(|offer| offer.provider == "tcp");
+    let offers = offers.iter().filter(|offer| !has_tcp || offer.provider == "tcp");
     let mut places =
-        offers.iter().filter_map(|offer| Some((offer.domain.as_str(), offer.address.as_deref()?)));
+        offers.filter_map(|offer| Some((offer.domain.as_str(), offer.address.as_deref()?)));
     let Some((chosen, address)) = places.next() else {
         return Status::Note.of(CHECK, "no provider on offer uses an IP interface");
     };
