@@ -166,6 +166,8 @@ static int describe(unsigned count, const int *attributes, void **values, uintpt
 {
 	const struct allocation *found = holding(address),
 				*one = found ?: &(struct allocation){ .kind = POOLED };
+	const struct allocation *around = simulated_find(address);
+	around = around && address - around->start < around->size ? around : NULL;
 	for (unsigned i = 0; i < count; i++)
 		switch (attributes[i]) {
 		case CONTEXT:
@@ -185,13 +187,16 @@ static int describe(unsigned count, const int *attributes, void **values, uintpt
 			*(int *)values[i] = found ? one->context->ordinal : -2;
 			break;
 		case IPC_CAPABLE:
-			*(bool *)values[i] = one->kind == PLAIN;
+			*(unsigned *)values[i] = one->kind == PLAIN;
 			break;
+		/* These two are not written for host memory, and are for a gap in a reservation. */
 		case RANGE_START:
-			*(uintptr_t *)values[i] = one->start;
+			if (around)
+				*(uintptr_t *)values[i] = around->start;
 			break;
 		case RANGE_SIZE:
-			*(size_t *)values[i] = one->size;
+			if (around)
+				*(size_t *)values[i] = around->size;
 			break;
 		default:
 			simulated_breach(__func__, "an attribute that it knows");
@@ -217,7 +222,10 @@ int cuPointerSetAttribute(const unsigned *value, int attribute, uintptr_t addres
 	struct allocation *one = simulated_find(address);
 	REQUIRE(one && attribute == SYNC_MEMOPS && *value == 1);
 	one->prepared = true;
-	return failing ? UNKNOWN : one->kind == POOLED || one->kind == VIRTUAL ? NOT_SUPPORTED : SUCCESS;
+	return failing                ? UNKNOWN
+	       : !holding(address)    ? INVALID_VALUE
+	       : one->kind == VIRTUAL ? NOT_SUPPORTED
+				      : SUCCESS;
 }
 
 int cuMemGetAddressRange_v2(uintptr_t *start, size_t *size, uintptr_t address)
