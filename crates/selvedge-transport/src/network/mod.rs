@@ -269,7 +269,9 @@ impl Transport for Network {
     fn can_leave_input(&self, link: LinkId) -> bool {
         match self.slots.get(link as usize) {
             Some(Slot::Tcp(stream)) => {
-                stream.fault.is_none() && self.hot_sockets.iter().any(|&(hot, _)| hot == link)
+                stream.fault.is_none()
+                    && !self.own_sockets.contains(&link)
+                    && self.hot_sockets.iter().any(|&(hot, _)| hot == link)
             }
             _ => self.keeps_input(link),
         }

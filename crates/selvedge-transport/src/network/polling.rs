@@ -113,6 +113,7 @@ impl Network {
         // Sockets that are only waiting for a peer to come or go are watched by the service thread.
         let stirred = std::mem::take(&mut self.pace.stirred) || woken || !self.meetings.is_empty();
         if stirred {
+            self.hear_itself(events);
             self.pace.asked = rough_nanos();
             self.ask_epoll(events);
             self.run_timers(events);

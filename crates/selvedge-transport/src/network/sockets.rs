@@ -27,7 +27,7 @@ impl Network {
             return;
         }
         self.tcp.epoch = self.tcp.epoch.wrapping_add(1);
-        if std::mem::take(&mut self.pace.wrote_to_itself) {
+        if self.pace.wrote_to_itself {
             self.hear_itself(events);
         }
         let now = rough_nanos();
@@ -60,7 +60,10 @@ impl Network {
 
     /// What an endpoint sent to itself is read before a peer's answer to something sent later.
     #[cold]
-    fn hear_itself(&mut self, events: &mut Events) {
+    pub(super) fn hear_itself(&mut self, events: &mut Events) {
+        if !std::mem::take(&mut self.pace.wrote_to_itself) {
+            return;
+        }
         for &link in &self.own_sockets {
             let Slot::Tcp(stream) = &mut self.slots[link as usize] else { continue };
             stream.flush(&mut self.tcp);

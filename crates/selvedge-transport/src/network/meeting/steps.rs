@@ -184,7 +184,9 @@ impl Network {
         (meeting.hello, meeting.step) = (Some(hello), Step::AwaitingTerms);
         if meeting.role == Role::Acceptor {
             let patience = self.settings.peer_timeout.max(super::HELLO_PATIENCE);
-            meeting.deadline = (!meeting.claimed).then(|| Instant::now() + patience);
+            // One of our own user's processes may wait long for its turn, and cannot die unseen.
+            let is_trusted = meeting.claimed || meeting.local_peer.is_some();
+            meeting.deadline = (!is_trusted).then(|| Instant::now() + patience);
             return self.say_hello(meeting).map(|()| None);
         }
         if let Some(shm) = self.shm.as_ref().filter(|_| meeting.local_peer.is_some()) {
