@@ -14,6 +14,8 @@ pub fn target(name: &str) -> Option<fn(&[u8])> {
     Some(match name {
         "frames" => frames::frames,
         "handshakes" => handshakes,
+        "rings" => selvedge_transport::fuzzing::ring,
+        "streams" => selvedge_transport::fuzzing::stream,
         "addresses" => c_api::addresses,
         "variables" => c_api::variables,
         _ => return None,
@@ -24,6 +26,8 @@ pub fn target(name: &str) -> Option<fn(&[u8])> {
 fn handshakes(stream: &[u8]) {
     greeting(stream);
     records(stream);
+    selvedge_verbs::fuzz_cards(stream);
+    selvedge_vendor::fuzz_cards(stream);
 }
 
 /// Reads a connected endpoint's greeting as a socket would give it.

@@ -13,6 +13,13 @@ pub mod simulation;
 mod skim;
 mod tcp;
 
+/// Fuzz targets for the decoders that are private to this crate.
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing {
+    pub use crate::shm::fuzzing::ring;
+    pub use crate::tcp::fuzzing::stream;
+}
+
 /// What the ring and the doorbell are built from. Their loom model supplies others.
 mod sync {
     pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};

@@ -7,5 +7,7 @@ mod library;
 mod objects;
 
 pub use carrier::VendorCarrier;
+#[cfg(feature = "fuzzing")]
+pub use carrier::wire::cards as fuzz_cards;
 pub use choice::Choice;
 pub use library::{Entries, Library};

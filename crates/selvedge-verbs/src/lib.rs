@@ -12,4 +12,6 @@ mod objects;
 mod port;
 
 pub use carrier::VerbsCarrier;
+#[cfg(feature = "fuzzing")]
+pub use carrier::fuzzing::cards as fuzz_cards;
 pub use port::{Gid, Network, Port, has_devices, ports};

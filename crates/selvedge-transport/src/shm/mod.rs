@@ -7,6 +7,8 @@
 
 mod direct;
 mod doorbell;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod link;
 mod placement;
 mod pool;

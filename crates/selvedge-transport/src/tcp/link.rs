@@ -200,9 +200,7 @@ impl Link {
     }
 
     fn refill(&mut self, tcp: &mut Tcp) -> bool {
-        // An engine that had stopped reading may have left the start of a payload in the stub.
-        let has_payload = self.left > 0 && self.stub.1 > 0;
-        if self.reads_left == 0 && !has_payload {
+        if self.reads_left == 0 {
             return false;
         }
         tcp.lend(&mut self.input);
@@ -216,7 +214,7 @@ impl Link {
         let count = self.receive(Target::from(&mut input.memory[input.end..]).take(reach));
         input.end += count;
         self.input = input;
-        count > 0 || has_payload
+        count > 0
     }
 
     /// Moves past `passed` bytes of whole frames, and gives the input that has been read after them.
@@ -267,11 +265,11 @@ impl Link {
         }
     }
 
-    /// The stage is kept only for an engine that has left a frame in it.
+    /// The stage is kept only for an engine that has left a header or some payload in it.
     #[inline]
     pub fn finish(&mut self, tcp: &mut Tcp) {
         self.reads_left = 0;
-        if self.input.bytes().len() >= Header::LEN {
+        if self.input.bytes().len() >= if self.left > 0 { 1 } else { Header::LEN } {
             return;
         }
         if !self.input.is_empty() {

@@ -3,6 +3,8 @@
 //! The first frame of a burst leaves at once and the rest are gathered into one write. Input is read
 //! a buffer at a time, except that a long payload goes straight into place.
 
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod link;
 pub(crate) mod socket;
 

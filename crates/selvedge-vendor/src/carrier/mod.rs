@@ -7,6 +7,7 @@ mod regions;
 mod station;
 mod traffic;
 mod transfer;
+pub mod wire;
 
 use std::ffi::CString;
 use std::io;
@@ -24,6 +25,7 @@ use selvedge_transport::{
 };
 use traffic::Traffic;
 use transfer::Transfer;
+use wire::Card;
 
 use crate::choice::{Choice, Wishes};
 
@@ -81,7 +83,6 @@ impl VendorCarrier {
     }
 }
 
-/// A card is a link's ticket, the provider's name with its terminator, and the endpoint's name.
 impl Carrier for VendorCarrier {
     fn traits(&self) -> Traits {
         Traits {
@@ -109,12 +110,8 @@ impl Carrier for VendorCarrier {
             })?),
         };
         let state = Link::new(link, selvedge_process::random()?);
-        let card = [
-            &state.ticket.to_le_bytes(),
-            self.choice.provider.as_bytes_with_nul(),
-            &traffic.station.name,
-        ]
-        .concat();
+        let card = Card { ticket: state.ticket, name: &traffic.station.name };
+        let card = card.encode(&self.choice.provider);
         traffic.links.resize_with(traffic.links.len().max(link as usize + 1), || None);
         traffic.links[link as usize] = Some(state);
         Ok(card)
@@ -126,10 +123,7 @@ impl Carrier for VendorCarrier {
     }
 
     fn confirm(&mut self, link: LinkId, card: &[u8]) -> io::Result<()> {
-        let parts = card.split_first_chunk().and_then(|(ticket, rest)| {
-            Some((ticket, rest.strip_prefix(self.choice.provider.as_bytes_with_nul())?))
-        });
-        let Some((ticket, name)) = parts else {
+        let Some(Card { ticket, name }) = Card::decode(card, &self.choice.provider) else {
             log::warn!(
                 "a peer does not use the vendor's provider {:?}, so traffic to it will not",
                 self.choice.provider
@@ -140,8 +134,7 @@ impl Carrier for VendorCarrier {
         let address = traffic.station.address_of(name).inspect_err(|error| {
             log::warn!("the vendor's provider cannot reach a peer: {error}")
         })?;
-        traffic.link(link).ok_or(io::ErrorKind::NotConnected)?.peer =
-            Some((address, u64::from_le_bytes(*ticket)));
+        traffic.link(link).ok_or(io::ErrorKind::NotConnected)?.peer = Some((address, ticket));
         Ok(())
     }
 

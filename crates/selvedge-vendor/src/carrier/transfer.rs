@@ -7,6 +7,7 @@ use selvedge_transport::{Direction, LinkId, Offer};
 use super::packets::{Context, Purpose};
 use super::regions::Pinned;
 use super::station::Station;
+use super::wire::Window;
 
 /// Registers a buffer for the peer. What is not offered goes as packets.
 pub fn expose(station: &Station, buffer: &Buffer, direction: Direction) -> Option<(Pinned, Offer)> {
@@ -17,7 +18,7 @@ pub fn expose(station: &Station, buffer: &Buffer, direction: Direction) -> Optio
     let access = if direction == Direction::Pull { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
     let pinned = Pinned::new(station, buffer, access)?;
     let (base, key) = pinned.remote()?;
-    let offer = Offer::new([base, buffer.len() as u64, key].map(u64::to_le_bytes).as_flattened())?;
+    let offer = Window { base, len: buffer.len() as u64, key }.encode()?;
     Some((pinned, offer))
 }
 
@@ -48,11 +49,8 @@ impl Transfer {
         offer: &[u8],
         direction: Direction,
     ) -> Option<Box<Self>> {
-        let ([base, len, key], []) = offer.as_chunks::<8>() else { return None };
-        let [base, len, key] = [base, len, key].map(|word| u64::from_le_bytes(*word));
-        if local.is_empty() || local.len() as u64 > len || base.checked_add(len).is_none() {
-            return None;
-        }
+        let Window { base, key, .. } =
+            Window::decode(offer, local.len()).filter(|_| !local.is_empty())?;
         let is_write = direction == Direction::Push;
         let pinned = Pinned::new(station, local, if is_write { FI_WRITE } else { FI_READ })?;
         let (address, descriptor) = pinned.local();

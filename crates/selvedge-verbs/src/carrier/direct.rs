@@ -107,7 +107,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    fn new(
+    pub fn new(
         local: impl Iterator<Item = (Segment, u32)>,
         offer: &[u8],
         largest: u32,

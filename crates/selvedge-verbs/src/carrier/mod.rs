@@ -8,6 +8,8 @@ mod card;
 mod connect;
 mod direct;
 mod express;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod inbox;
 mod link;
 mod outbox;

@@ -203,6 +203,15 @@ impl Link {
         done
     }
 
+    /// Publishes any cell at all, as a faulty peer might.
+    #[cfg(feature = "fuzzing")]
+    pub(in crate::shm) fn forge_cell(&mut self, sort: u32, bytes: &[u8]) {
+        let Some(body) = self.writer.reserve() else { return };
+        // SAFETY: a reserved body is ours for `BODY` bytes.
+        unsafe { Target::from_raw(body, BODY) }.copy_from(bytes.into());
+        self.writer.publish(sort);
+    }
+
     #[inline(always)]
     fn notify(&mut self) {
         if self.writer.finds_parked(self.peer_may_sleep) {

@@ -1,0 +1,57 @@
+//! A link whose peer writes arbitrary cells.
+
+use std::os::unix::net::UnixStream;
+
+use selvedge_memory::{Source, Target};
+use selvedge_process::Descriptor;
+use selvedge_protocol::handshake::Role;
+
+use super::ring::BODY;
+use super::{Card, Link, Shm};
+use crate::Inlet;
+
+fn pair(shm: &Shm) -> std::io::Result<(Link, Link)> {
+    let card = || Card::decode(&shm.card(0)).expect("our own card");
+    let (near, far) = UnixStream::pair()?;
+    let own = |socket: UnixStream| Descriptor::open(|| std::io::Result::Ok(socket.into()));
+    let (accepted, rings) = Link::create_parts(card(), shm.pool_file())?;
+    let dialled = Link::map_parts(card(), shm.pool_file(), rings)?;
+    let acceptor = Link::new(accepted, own(near)?, Role::Acceptor, 0);
+    Ok((acceptor, Link::new(dialled, own(far)?, Role::Dialler, 0)))
+}
+
+/// Each step is a byte that says who moves and how, and for the peer a cell's body. Whatever the cells
+/// say, the reader stays within its mappings and within the frame's length.
+pub fn ring(mut script: &[u8]) {
+    let _ = Card::decode(script);
+    let shm = Shm::new().expect("shared memory");
+    let (mut reader, mut peer) = pair(&shm).expect("a link");
+    let (mut room, mut left) = (vec![0; 32 << 10], 0);
+    while let Some((&step, rest)) = script.split_first().filter(|_| !reader.garbled) {
+        script = rest;
+        let amount = usize::from(step >> 2);
+        match step % 4 {
+            0 => {
+                let (body, rest) = script.split_at(BODY.min(script.len()));
+                peer.forge_cell(amount as u32 % 4, body);
+                script = rest;
+            }
+            _ if left > 0 => {
+                let wanted = left.min(8 * amount * amount + 1);
+                let count = reader.read(Target::from(&mut room[..wanted]));
+                assert!(count <= wanted);
+                left -= count;
+            }
+            1 => left = reader.header().map_or(0, |header| header.len as usize),
+            2 => _ = reader.skim(|header, payload| take(header.len, payload, &mut room)),
+            _ => reader.finish(),
+        }
+    }
+}
+
+fn take(len: u32, payload: Source<'_>, room: &mut [u8]) -> bool {
+    assert_eq!(payload.len(), len as usize);
+    let end = payload.skip(payload.len().saturating_sub(room.len()));
+    Target::from(room).copy_from(end);
+    len % 7 != 6
+}
