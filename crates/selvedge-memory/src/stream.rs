@@ -1,11 +1,57 @@
-//! A copy that goes past the cache to memory.
+//! Ways to store bytes that another core will read.
 
 use crate::{Source, Target};
 
 /// Whether [`Target::stream_from`] differs from an ordinary copy on this processor.
 pub const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
 
+/// A string instruction takes whole lines from another core's cache without fetching them first, as
+/// ordinary stores must. From this length on, that repays its slow start.
+const SHORTEST_STRING: usize = 1024;
+
 impl Target<'_> {
+    /// Whether string instructions are the quick way to fill this.
+    #[inline(always)]
+    pub fn suits_strings(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        let are_fast = || std::arch::is_x86_feature_detected!("ermsb");
+        #[cfg(not(target_arch = "x86_64"))]
+        let are_fast = || false;
+        self.len() >= SHORTEST_STRING && are_fast()
+    }
+
+    /// [`Target::copy_from`], into lines that another core may hold. The two must not overlap.
+    #[inline(always)]
+    pub fn overwrite_from(self, source: Source<'_>) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        if self.take(source.len()).suits_strings() {
+            let count = self.len().min(source.len());
+            // SAFETY: both views hold `count` bytes.
+            unsafe {
+                std::arch::asm!(
+                    "rep movsb",
+                    inout("rdi") self.as_ptr() => _, inout("rsi") source.as_ptr() => _,
+                    inout("rcx") count => _, options(nostack, preserves_flags),
+                );
+            }
+            return count;
+        }
+        self.copy_from(source)
+    }
+
+    /// Takes these lines from other cores, so that a later copy need not. Their bytes may be lost.
+    pub fn seize(self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the view holds that many bytes.
+        unsafe {
+            std::arch::asm!(
+                "rep stosb",
+                inout("rdi") self.as_ptr() => _, inout("rcx") self.len() => _, in("al") 0_u8,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+
     /// [`Target::copy_from`], for bytes that only a distant core will read. The two must not overlap.
     pub fn stream_from(self, source: Source<'_>) -> usize {
         let (count, mut done) = (self.len().min(source.len()), 0);
@@ -32,6 +78,20 @@ impl Target<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn strings_touch_only_their_own_bytes() {
+        let from: Vec<u8> = (0..1200).map(|index| (index % 255 + 1) as u8).collect();
+        for (len, room) in [(1023, 1100), (1024, 1100), (1200, 1100), (1100, 1023)] {
+            let (mut to, count) = ([0; 1300], len.min(room));
+            let target = Target::from(&mut to[7..][..room]);
+            assert_eq!(target.overwrite_from(from[..len].into()), count);
+            assert!(to[7..][..count] == from[..count] && to[6] == 0 && to[7 + count] == 0);
+            to.fill(1);
+            Target::from(&mut to[7..][..room]).seize();
+            assert!(to[6] == 1 && to[7 + room] == 1);
+        }
+    }
 
     #[test]
     fn every_length_and_alignment_is_copied_exactly() {

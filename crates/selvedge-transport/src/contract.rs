@@ -258,6 +258,9 @@ pub trait Transport: Links {
     fn start_short(&mut self, link: LinkId, header: &Header, fill: impl FnOnce(Target<'_>))
     -> bool;
 
+    /// The same for a longer payload.
+    fn start_whole(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool;
+
     /// Starts to make a link. [`Event::Up`] or [`Event::Down`] follows.
     fn dial(&mut self, name: &Name) -> io::Result<LinkId>;
 

@@ -363,6 +363,12 @@ impl Transport for Simulated {
             && state.write((self.host, link), Some(header), &[payload], true).is_some()
     }
 
+    fn start_whole(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool {
+        let mut state = self.world.state();
+        state.random.bool()
+            && state.write((self.host, link), Some(header), &[payload], true).is_some()
+    }
+
     fn dial(&mut self, name: &Name) -> io::Result<LinkId> {
         let mut state = self.world.state();
         let end = (self.host, state.add_link(self.host));

@@ -66,7 +66,8 @@ impl Endpoint {
     #[inline(always)]
     pub fn inject(&self, to: Peer, tag: u64, bytes: &[u8]) -> Result<()> {
         let tracker = &self.0.tracker;
-        let quick = || tracker.sender.try_send(bytes.into(), (to.0, tag, 0), 0, flags::TAGGED);
+        let quick =
+            || tracker.sender.try_send::<false>(bytes.into(), (to.0, tag, 0), 0, flags::TAGGED);
         if tracker.is_keeping_up() && quick() {
             return Ok(());
         }
@@ -101,7 +102,7 @@ impl Endpoint {
     ) -> Pending<'_, B> {
         let (buffer, flags) = (memory.lend(), flags::TAGGED | flags::COMPLETION | level);
         let started = self.0.tracker.transmit(to.0, move |sender, context| {
-            let quick = |bytes| sender.try_send(bytes, (to.0, tag, 0), context, flags);
+            let quick = |bytes| sender.try_send::<false>(bytes, (to.0, tag, 0), context, flags);
             if buffer.as_source().is_some_and(quick) {
                 return Ok(());
             }

@@ -9,27 +9,38 @@ use selvedge_process::seldom;
 use super::Context;
 use crate::endpoint::Endpoint;
 
-/// Defines an entry point that returns 0 if `quick` holds, and otherwise jumps to `general` with its
-/// arguments untouched. So the short cut saves no register and builds nothing for the general path.
+/// Defines an entry point that returns 0 if a short cut holds, and otherwise jumps to the next with its
+/// arguments untouched. The last is the general path. So a short cut saves no register and builds
+/// nothing for those that follow. `send(…)` stands for the two that messages have.
 macro_rules! entry {
-    (fn $name:ident($head:ident, $($argument:ident: $type:ty),*) |$ep:ident| $quick:expr, $general:expr) => {
+    (fn $name:ident $arguments:tt |$ep:ident| send $message:tt, $general:expr) => {
+        entry! {
+            fn $name $arguments
+            |$ep| $ep.try_send::<false> $message, $ep.try_send::<true> $message, $general
+        }
+    };
+    (fn $name:ident($head:ident, $($argument:ident: $type:ty),*) |$ep:ident| $general:expr) => {
+        #[inline(never)]
         unsafe extern "C" fn $name($head: *mut fid_ep, $($argument: $type),*) -> isize {
-            #[inline(never)]
-            unsafe extern "C" fn general($head: *mut fid_ep, $($argument: $type),*) -> isize {
-                // SAFETY: the contract of the call's manual page.
-                posted(|| unsafe {
-                    let $ep = endpoint($head);
-                    $general
-                })
-            }
-            // SAFETY: as above.
+            // SAFETY: the contract of the call's manual page.
+            posted(|| unsafe {
+                let $ep = endpoint($head);
+                $general
+            })
+        }
+    };
+    (fn $name:ident($head:ident, $($argument:ident: $type:ty),*) |$ep:ident| $quick:expr, $($rest:expr),+) => {
+        #[inline(never)]
+        unsafe extern "C" fn $name($head: *mut fid_ep, $($argument: $type),*) -> isize {
+            entry! { fn next($head, $($argument: $type),*) |$ep| $($rest),+ }
+            // SAFETY: the contract of the call's manual page.
             unsafe {
                 let $ep = endpoint($head);
                 match $crate::boundary::shielded(None, #[inline(always)] || Some($quick)) {
                     Some(true) => 0,
                     Some(false) => {
                         selvedge_process::seldom();
-                        general($head, $($argument),*)
+                        next($head, $($argument),*)
                     }
                     None => -(FI_EOTHER as isize),
                 }
@@ -58,7 +69,7 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    pub(super) unsafe fn try_send(
+    pub(super) unsafe fn try_send<const LONG: bool>(
         &self,
         (start, len): (*const c_void, usize),
         (to, tag, data): (fi_addr_t, u64, u64),
@@ -71,7 +82,7 @@ impl Endpoint {
             return false;
         };
         // SAFETY: the caller's promise.
-        sender.try_send(
+        sender.try_send::<LONG>(
             unsafe { Source::from_raw(start.cast(), len) },
             (to, tag, data),
             context as usize,

@@ -98,7 +98,7 @@ entry! {
         head, start: *const c_void, len: usize, descriptor: Descriptor,
         to: fi_addr_t, context: Context
     )
-    |ep| ep.try_send((start, len), (to, 0, 0), context, flags_of(ep.transmit.flags(), FI_MSG)),
+    |ep| send((start, len), (to, 0, 0), context, flags_of(ep.transmit.flags(), FI_MSG)),
     {
         let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
         let (context, flags) = (context as usize, ep.transmit.flags());
@@ -133,10 +133,10 @@ entry! {
         head, start: *const c_void, len: usize, descriptor: Descriptor,
         data: u64, to: fi_addr_t, context: Context
     )
-    |ep| {
-        let flags = flags_of(ep.transmit.flags(), FI_MSG | FI_REMOTE_CQ_DATA);
-        ep.try_send((start, len), (to, 0, data), context, flags)
-    },
+    |ep| send(
+        (start, len), (to, 0, data), context,
+        flags_of(ep.transmit.flags(), FI_MSG | FI_REMOTE_CQ_DATA)
+    ),
     {
         let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
         let (context, flags) = (context as usize, ep.transmit.flags() | FI_REMOTE_CQ_DATA);
@@ -146,12 +146,12 @@ entry! {
 
 entry! {
     fn inject(head, start: *const c_void, len: usize, to: fi_addr_t)
-    |ep| ep.try_send((start, len), (to, 0, 0), null_mut(), FI_MSG),
+    |ep| send((start, len), (to, 0, 0), null_mut(), FI_MSG),
     ep.inject(start, len, to, 0, 0, 0)
 }
 
 entry! {
     fn injectdata(head, start: *const c_void, len: usize, data: u64, to: fi_addr_t)
-    |ep| ep.try_send((start, len), (to, 0, data), null_mut(), FI_MSG | FI_REMOTE_CQ_DATA),
+    |ep| send((start, len), (to, 0, data), null_mut(), FI_MSG | FI_REMOTE_CQ_DATA),
     ep.inject(start, len, to, 0, data, FI_REMOTE_CQ_DATA)
 }

@@ -104,7 +104,7 @@ entry! {
         head, start: *const c_void, len: usize, descriptor: Descriptor,
         to: fi_addr_t, tag: u64, context: Context
     )
-    |ep| ep.try_send((start, len), (to, tag, 0), context, flags_of(ep.transmit.flags(), FI_TAGGED)),
+    |ep| send((start, len), (to, tag, 0), context, flags_of(ep.transmit.flags(), FI_TAGGED)),
     {
         let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
         let (context, flags) = (context as usize, ep.transmit.flags() | FI_TAGGED);
@@ -144,10 +144,10 @@ entry! {
         head, start: *const c_void, len: usize, descriptor: Descriptor,
         data: u64, to: fi_addr_t, tag: u64, context: Context
     )
-    |ep| {
-        let flags = flags_of(ep.transmit.flags(), FI_TAGGED | FI_REMOTE_CQ_DATA);
-        ep.try_send((start, len), (to, tag, data), context, flags)
-    },
+    |ep| send(
+        (start, len), (to, tag, data), context,
+        flags_of(ep.transmit.flags(), FI_TAGGED | FI_REMOTE_CQ_DATA)
+    ),
     {
         let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
         let (context, flags) =
@@ -158,12 +158,12 @@ entry! {
 
 entry! {
     fn inject(head, start: *const c_void, len: usize, to: fi_addr_t, tag: u64)
-    |ep| ep.try_send((start, len), (to, tag, 0), null_mut(), FI_TAGGED),
+    |ep| send((start, len), (to, tag, 0), null_mut(), FI_TAGGED),
     ep.inject(start, len, to, tag, 0, FI_TAGGED)
 }
 
 entry! {
     fn injectdata(head, start: *const c_void, len: usize, data: u64, to: fi_addr_t, tag: u64)
-    |ep| ep.try_send((start, len), (to, tag, data), null_mut(), FI_TAGGED | FI_REMOTE_CQ_DATA),
+    |ep| send((start, len), (to, tag, data), null_mut(), FI_TAGGED | FI_REMOTE_CQ_DATA),
     ep.inject(start, len, to, tag, data, FI_REMOTE_CQ_DATA | FI_TAGGED)
 }

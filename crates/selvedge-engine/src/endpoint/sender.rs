@@ -37,20 +37,22 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
         Ok(Self { core: endpoint.core.clone(), key, sinks, attachments })
     }
 
-    /// Sends and completes a short message if that can be done at once, and otherwise returns false. The
-    /// arguments are those of a [`Send`].
+    /// Sends and completes a message if that can be done at once, and otherwise returns false. It is for
+    /// messages of a few words, or with `LONG` for the others. The arguments are those of a [`Send`].
     #[inline(always)]
-    pub fn try_send(
+    pub fn try_send<const LONG: bool>(
         &self,
         bytes: Source<'_>,
         label: (Address, u64, u64),
         context: usize,
         flags: u64,
     ) -> bool {
-        bytes.len() <= FREE_BYTES
+        (bytes.len() > FREE_BYTES) == LONG
             && self.core.briefly(
                 #[inline(always)]
-                |worker| worker.send_short(self.sinks.as_ref(), bytes, label, context, flags),
+                |worker| {
+                    worker.send_whole::<LONG>(self.sinks.as_ref(), bytes, label, context, flags)
+                },
             )
     }
 

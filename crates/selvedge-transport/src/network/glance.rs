@@ -61,7 +61,8 @@ impl Network {
     fn glance_ahead(&mut self) -> Glance {
         if let [link] = self.hot_rings[..]
             && let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize)
-            && let Some(kind) = ring.expect_answer()
+            && let Some(shm) = &mut self.shm
+            && let Some(kind) = ring.expect_answer(shm)
         {
             return Glance::Next { link, kind, has_come: false };
         }

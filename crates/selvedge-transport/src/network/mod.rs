@@ -305,6 +305,14 @@ impl Transport for Network {
         }
     }
 
+    #[inline(always)]
+    fn start_whole(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool {
+        match (self.slots.get_mut(link as usize), &mut self.shm) {
+            (Some(Slot::Shm(ring)), Some(shm)) => ring.start_piece(shm, header, payload),
+            _ => false,
+        }
+    }
+
     fn dial(&mut self, name: &Name) -> io::Result<LinkId> {
         self.begin_dial(name)
     }

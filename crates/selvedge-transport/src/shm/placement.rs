@@ -8,7 +8,7 @@
 /// Shorter pieces are always left in the cache.
 pub(super) const SHORTEST: usize = 2048;
 /// One piece in this many is tried each way, after the first few.
-const PERIOD: u32 = 128;
+const PERIOD: u32 = 1024;
 const FIRST_FEW: u32 = 12;
 
 /// How one piece was written.

@@ -10,23 +10,37 @@ use selvedge_process::Descriptor;
 use super::doorbell::Doorbell;
 use super::ring::Writer;
 
-pub(super) const BLOCK: usize = 32 << 10;
+const BLOCK: usize = 32 << 10;
+/// A longer payload goes in pieces, so that the reader can start on the first.
+pub(super) const LONGEST: usize = BLOCK / 2;
 /// The first block holds the doorbell. A block gets its pages when it is first needed.
 const BLOCKS: usize = 256;
 const LEN: usize = BLOCK * BLOCKS;
 /// So that a peer that has stopped reading cannot hold the whole pool.
 const BLOCKS_PER_LINK: usize = 16;
 
+/// The processor fetches a longer piece ahead by itself.
+pub(super) const LONGEST_HINTED: usize = 512;
+/// It also fetches about this far past the end.
+const OVERSHOOT: usize = 1024;
+
 /// The lines of the piece that lies `pieces` further on than one at `start`, if all are `len` long. There
-/// are none for a long piece, which the processor fetches ahead by itself.
+/// are none for a long piece.
 #[inline(always)]
 pub(super) fn lines_ahead(
     start: *const u8,
     len: usize,
     pieces: u32,
 ) -> impl Iterator<Item = *const u8> {
-    let lines = if len <= 512 { len.div_ceil(64) } else { 0 };
+    let lines = if len <= LONGEST_HINTED { len.div_ceil(64) } else { 0 };
     (0..lines).map(move |line| start.wrapping_add(64 * (lines * pieces as usize + line)))
+}
+
+/// The lines of a piece's first page.
+#[inline(always)]
+pub(super) fn first_lines(piece: Source<'_>) -> impl Iterator<Item = *const u8> {
+    let start = piece.as_ptr();
+    (0..piece.len().min(4096).div_ceil(64)).map(move |line| start.wrapping_add(64 * line))
 }
 
 /// A pool's memory: ours, or a peer's.
@@ -113,7 +127,7 @@ pub(super) struct Leases {
 }
 
 impl Leases {
-    /// Up to `want` bytes for the ring's next cell, and their offset in the pool.
+    /// `want` bytes, or [`LONGEST`] if that is less, for the ring's next cell, and their offset in the pool.
     #[inline(always)]
     pub fn allocate<'a>(
         &mut self,
@@ -121,17 +135,31 @@ impl Leases {
         ring: &mut Writer,
         want: usize,
     ) -> Result<(u32, Target<'a>), Shortage> {
-        // A piece of up to a page is kept whole.
-        if self.room < want.min(4096) {
+        let len = want.min(LONGEST);
+        if self.room < len {
             self.add_block(pool, ring)?;
         }
         let (block, freed_by) = self.blocks.back_mut().ok_or(Shortage::Pool)?;
         *freed_by = ring.count().wrapping_add(1);
-        let (offset, len) = (*block as usize + BLOCK - self.room, want.min(self.room));
+        let offset = *block as usize + BLOCK - self.room;
         self.room -= len.next_multiple_of(64);
         // SAFETY: the range lies in a block that has pages and is leased to this link.
         let target = unsafe { Target::from_raw(pool.mapping.0.start().as_ptr().add(offset), len) };
         Ok((offset as u32, target))
+    }
+
+    /// Takes into our cache the lines that the next piece will have, if it is `len` long. They are kept
+    /// clear of the last piece, which the peer is reading.
+    pub fn prepare(&mut self, pool: &mut Pool, ring: &mut Writer, len: usize) {
+        self.room = self.room.saturating_sub(OVERSHOOT);
+        if self.room < len && self.add_block(pool, ring).is_err() {
+            return;
+        }
+        let Some(&(block, _)) = self.blocks.back() else { return };
+        let start =
+            pool.mapping.0.start().as_ptr().wrapping_add(block as usize + BLOCK - self.room);
+        // SAFETY: the range lies in the unused end of a block that has pages and is leased to this link.
+        unsafe { Target::from_raw(start, len.min(self.room)) }.seize();
     }
 
     #[inline(never)]

@@ -40,6 +40,10 @@ impl Turns {
         written.wrapping_sub(self.written)
     }
 
+    pub fn is_writing_burst(&self, written: u32) -> bool {
+        self.written_since(written) > FEW
+    }
+
     /// Notes that frames have come, of which the first is of this `kind`.
     #[inline(always)]
     pub fn note_input(&mut self, written: u32, read: u32, kind: u8) {

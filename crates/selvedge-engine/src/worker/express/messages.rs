@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use selvedge_memory::{Source, Target};
-use selvedge_protocol::credit::FREE_BYTES;
+use selvedge_protocol::credit::{FREE_BYTES, Manner};
 use selvedge_protocol::frame::{Header, kind};
 use selvedge_transport::{Inlet, LinkId, Skimmer, Transport};
 
@@ -21,10 +21,10 @@ pub(in crate::worker) struct Reader {
 }
 
 impl<T: Transport> Worker<T> {
-    /// Sends a message of at most [`FREE_BYTES`] and completes it: to `sinks`, or else by way of
-    /// [`super::Sent`].
+    /// Sends a message and completes it: to `sinks`, or else by way of [`super::Sent`]. Only a `LONG` one
+    /// may exceed [`FREE_BYTES`].
     #[inline(always)]
-    pub fn send_short(
+    pub fn send_whole<const LONG: bool>(
         &mut self,
         sinks: Option<&Sinks>,
         source: Source<'_>,
@@ -36,16 +36,22 @@ impl<T: Transport> Worker<T> {
         let Some(link) = self.links.get_mut(id as usize) else { return false };
         let len = source.len();
         let header = Header { len: len as u32, ..header_for(kind::MESSAGE, to, tag, data, asked) };
-        let is_sent = len <= FREE_BYTES
-            && link.completes_at_once(asked)
-            && self.transport.start_short(
-                id,
-                &header,
-                #[inline(always)]
-                |room| _ = room.copy_from(source),
-            );
+        let is_sent = link.completes_at_once(asked)
+            && if LONG {
+                link.allowance.manner(len, link.traits.eager_limit) == Manner::Eager
+                    && self.transport.start_whole(id, &header, source)
+            } else {
+                len <= FREE_BYTES
+                    && self.transport.start_short(
+                        id,
+                        &header,
+                        #[inline(always)]
+                        |room| _ = room.copy_from(source),
+                    )
+            };
         if is_sent {
             link.note_message(len);
+            link.allowance.spend(len);
             match sinks {
                 Some(sinks) => sinks.succeed(Completion::new(context, send_kind(asked)), asked),
                 None if asked & flags::COMPLETION != 0 => self.sent.push(context, send_kind(asked)),

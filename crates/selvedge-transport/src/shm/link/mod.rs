@@ -35,6 +35,8 @@ pub(crate) struct Link {
     turns: Turns,
     /// Long pieces written so far.
     pieces: u32,
+    /// The length of the last one, if another like it is worth making ready for.
+    to_prepare: u32,
     reader: Reader,
     /// The reader's count when it last found the ring empty.
     drained_at: u32,
@@ -100,6 +102,7 @@ impl Link {
             epoch: 0,
             turns: Turns::default(),
             pieces: 0,
+            to_prepare: 0,
             trial: None,
             timings: Timings::default(),
             reader,

@@ -8,8 +8,9 @@ use selvedge_process::clock::settled_nanos;
 use selvedge_process::seldom;
 
 use super::{HEAD, HEAD_ROOM, Link, POOLED};
+use crate::shm::Shm;
 use crate::shm::placement::{self, Trial};
-use crate::shm::pool::lines_ahead;
+use crate::shm::pool::{first_lines, lines_ahead};
 use crate::shm::ring::{BODY, CELLS};
 use crate::{Header, Inlet};
 
@@ -48,8 +49,13 @@ impl Link {
 
     /// The kind of frame that the next skim is to wait for, if it is to.
     #[inline(always)]
-    pub fn expect_answer(&mut self) -> Option<u8> {
-        self.turns.expect_answer(self.writer.count())
+    pub fn expect_answer(&mut self, shm: &mut Shm) -> Option<u8> {
+        let kind = self.turns.expect_answer(self.writer.count())?;
+        if self.to_prepare > 0 {
+            seldom();
+            self.prepare_piece(shm);
+        }
+        Some(kind)
     }
 
     /// # Safety
@@ -196,6 +202,9 @@ impl Inlet for &mut Link {
                     Some((piece, None)) if piece.len() == len => {
                         if self.turns.in_burst {
                             lines_ahead(piece.as_ptr(), len, READ_AHEAD).for_each(prefetch);
+                        } else {
+                            // These can be on their way while the frame is matched.
+                            first_lines(piece).for_each(prefetch);
                         }
                         piece
                     }

@@ -62,10 +62,10 @@ impl Link {
 
     /// Sends a frame whose payload is one piece of the pool, if there is room and it is no trial.
     #[inline(always)]
-    fn start_piece(&mut self, shm: &mut Shm, header: &Header, source: Source<'_>) -> bool {
+    pub fn start_piece(&mut self, shm: &mut Shm, header: &Header, source: Source<'_>) -> bool {
         let len = source.len();
         let Placement { in_memory, is_trial } = self.placement_of(len);
-        if len > SHORTEST_PIECE || is_trial {
+        if len > pool::LONGEST || is_trial {
             return false;
         }
         let Some(body) = self.writer.reserve() else { return false };
@@ -80,19 +80,32 @@ impl Link {
             body.add(Header::LEN).cast::<[u32; 2]>().write([offset, len as u32]);
         }
         self.writer.publish(HEAD | POOLED);
-        let start = target.as_ptr();
-        let claim_piece =
-            |ahead| pool::lines_ahead(start, len, ahead + 1).for_each(prefetch_for_write);
-        // No reader polls the pool, so the next piece's lines are worth claiming outside a burst too.
-        claim_piece(0);
-        self.claim_ahead(|writer, ahead| {
-            writer.prefetch(ahead);
-            claim_piece(ahead);
-        });
+        if len <= pool::LONGEST_HINTED {
+            let start = target.as_ptr();
+            let claim_piece =
+                |ahead| pool::lines_ahead(start, len, ahead + 1).for_each(prefetch_for_write);
+            // No reader polls the pool, so the next piece's lines are worth claiming outside a burst too.
+            claim_piece(0);
+            self.claim_ahead(|writer, ahead| {
+                writer.prefetch(ahead);
+                claim_piece(ahead);
+            });
+        } else if target.suits_strings() && !in_memory {
+            self.to_prepare = len as u32;
+        }
         self.pieces = self.pieces.wrapping_add((len >= placement::SHORTEST).into());
         (self.epoch, self.blocked) = (shm.epoch, false);
         self.notify();
         true
+    }
+
+    /// Uses the wait for an answer to make ready for another piece like the last.
+    #[inline(never)]
+    pub(super) fn prepare_piece(&mut self, shm: &mut Shm) {
+        let len = std::mem::take(&mut self.to_prepare) as usize;
+        if !self.turns.is_writing_burst(self.writer.count()) {
+            self.leases.prepare(&mut shm.pool, &mut self.writer, len);
+        }
     }
 
     /// In a burst, each store would wait for its line in turn. This has `claim` take the lines of the
@@ -166,11 +179,9 @@ impl Link {
                 if placement.in_memory || placement.is_trial { left } else { small.min(left) };
             let lease = match left {
                 ..=HEAD_ROOM => Err(Shortage::Pool),
-                _ => self.leases.allocate(
-                    &mut shm.pool,
-                    &mut self.writer,
-                    piece.min(pool::BLOCK / 2),
-                ),
+                _ => {
+                    self.leases.allocate(&mut shm.pool, &mut self.writer, piece.min(pool::LONGEST))
+                }
             };
             match lease {
                 Ok((offset, target)) => {
@@ -241,7 +252,11 @@ fn gather_from(target: Target<'_>, sources: &[Source<'_>], mut skip: usize, stre
 
 #[inline(always)]
 fn copy(target: Target<'_>, source: Source<'_>, stream: bool) -> usize {
-    if stream && !source.is_empty() { target.stream_from(source) } else { target.copy_from(source) }
+    if stream && !source.is_empty() {
+        target.stream_from(source)
+    } else {
+        target.overwrite_from(source)
+    }
 }
 
 /// The time, once every earlier store has been made.
