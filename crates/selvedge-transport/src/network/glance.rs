@@ -5,7 +5,7 @@ use selvedge_process::seldom;
 
 use super::polling::QUIET_EPOLL_NS;
 use super::{Network, Slot};
-use crate::Glance;
+use crate::{Glance, LinkId};
 
 /// Glances in a row that may find a ring ready before the other links get a poll.
 const STREAK: u32 = 32;
@@ -18,16 +18,16 @@ impl Network {
         }
         if let Some(shm) = &mut self.shm {
             shm.epoch = shm.epoch.wrapping_add(1);
-            for &link in &self.hot_rings {
-                if let Some(Slot::Shm(ring)) = self.slots.get(link as usize)
-                    && let Some(kind) = ring.upcoming()
-                {
-                    (self.pace.streak, self.pace.rings_used) = (self.pace.streak + 1, true);
-                    return match self.pace.streak {
-                        ..STREAK => Glance::ready(link, kind),
-                        _ => Glance::Unsure,
-                    };
-                }
+            let upcoming = |&link: &LinkId| match self.slots.get(link as usize) {
+                Some(Slot::Shm(ring)) => ring.upcoming().map(|kind| (link, kind)),
+                _ => None,
+            };
+            let mut rings = self.hot_rings.iter();
+            if let Some((link, kind)) = rings.find_map(upcoming) {
+                (self.pace.streak, self.pace.rings_used) = (self.pace.streak + 1, true);
+                // One poll reads every ring that is ready: the program may yield before its next.
+                let is_alone = self.pace.streak < STREAK && rings.find_map(upcoming).is_none();
+                return if is_alone { Glance::ready(link, kind) } else { Glance::Unsure };
             }
             if shm.doorbell().has_rung() {
                 return Glance::Unsure;
