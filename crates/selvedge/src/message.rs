@@ -66,11 +66,17 @@ impl Endpoint {
     #[inline(always)]
     pub fn inject(&self, to: Peer, tag: u64, bytes: &[u8]) -> Result<()> {
         let tracker = &self.0.tracker;
-        let quick =
-            || tracker.sender.try_send::<false>(bytes.into(), (to.0, tag, 0), 0, flags::TAGGED);
-        if tracker.is_keeping_up() && quick() {
+        if tracker.is_keeping_up()
+            && tracker.sender.try_send::<false>(bytes.into(), (to.0, tag, 0), 0, flags::TAGGED)
+        {
             return Ok(());
         }
+        self.inject_slowly(to, tag, bytes)
+    }
+
+    #[inline(never)]
+    fn inject_slowly(&self, to: Peer, tag: u64, bytes: &[u8]) -> Result<()> {
+        let tracker = &self.0.tracker;
         loop {
             match tracker.unless_refusing(to.0, || {
                 tracker.sender.inject(bytes.into(), to.0, tag, 0, flags::TAGGED)
@@ -112,19 +118,29 @@ impl Endpoint {
     }
 
     /// Receives into `buffer` the oldest message that `filter` accepts, now or when it comes.
-    #[inline]
+    #[inline(always)]
     pub fn receive<B: MemoryMut>(&self, filter: Filter, mut buffer: B) -> Pending<'_, Message<B>> {
         let (Filter { from, tag, ignore }, tracker) = (filter, &self.0.tracker);
-        let started = tracker.begin(|context| {
-            let (buffer, flags) = (buffer.lend(), flags::TAGGED | flags::COMPLETION);
-            let label = (Some(from).filter(|&from| from != ANY), tag, ignore);
-            if Run::of(&buffer)
-                .is_some_and(|run| tracker.receiver.try_post(run, label, context, flags))
-            {
-                return Ok(());
-            }
-            tracker.receiver.post(&engine::Receive { buffer, from, tag, ignore, context, flags })
-        });
+        let started = tracker.begin(
+            #[inline(always)]
+            |context| {
+                let (buffer, flags) = (buffer.lend(), flags::TAGGED | flags::COMPLETION);
+                let label = (Some(from).filter(|&from| from != ANY), tag, ignore);
+                if Run::of(&buffer)
+                    .is_some_and(|run| tracker.receiver.try_post(run, label, context, flags))
+                {
+                    return Ok(());
+                }
+                tracker.receiver.post(&engine::Receive {
+                    buffer,
+                    from,
+                    tag,
+                    ignore,
+                    context,
+                    flags,
+                })
+            },
+        );
         let message = Message { buffer, len: 0, tag: 0, from: Peer(ANY) };
         Pending::new(self, "receive", started, message).receiving(|message, done| {
             (message.len, message.tag, message.from) = (done.len, done.tag, Peer(done.source));

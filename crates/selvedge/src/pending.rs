@@ -1,17 +1,19 @@
 //! An operation in flight, which owns its buffer.
 
 use std::future::Future;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use selvedge_engine::{self as engine, Completion};
+use selvedge_engine as engine;
 
 use crate::error::During;
+use crate::tracker::Receipt;
 use crate::{Endpoint, Result};
 
 /// What an operation gives back: it holds the buffer all along, and takes in the result at the end.
-pub(crate) type Finish<T> = fn(&mut T, &Completion);
+pub(crate) type Finish<T> = fn(&mut T, Receipt);
 
 /// An operation that has been started, and that gives a `T` when it ends.
 ///
@@ -60,17 +62,9 @@ impl<'a, T: Send + 'static> Pending<'a, T> {
     }
 
     #[inline(always)]
-    fn check(&mut self, waker: Option<&std::task::Waker>) -> bool {
-        let State::Running(key) = self.state else { return true };
-        let Some(result) = self.endpoint.0.tracker.take(key, waker) else { return false };
-        self.end(result);
-        true
-    }
-
-    #[inline(always)]
-    fn end(&mut self, result: engine::Result<Completion>) {
-        if let (Ok(completion), Some(value)) = (&result, &mut self.value) {
-            (self.finish)(value, completion);
+    fn end(&mut self, result: engine::Result<Receipt>) {
+        if let (Ok(receipt), Some(value)) = (result, &mut self.value) {
+            (self.finish)(value, receipt);
         }
         self.state = State::Ended(result.map(drop));
     }
@@ -78,11 +72,7 @@ impl<'a, T: Send + 'static> Pending<'a, T> {
     #[inline(always)]
     fn advance(&mut self, waker: Option<&std::task::Waker>) -> bool {
         let State::Running(key) = self.state else { return true };
-        match self.endpoint.0.tracker.progress_for(Some(key)) {
-            Some(done) => self.end(Ok(done)),
-            None => return self.check(waker),
-        }
-        true
+        self.endpoint.0.tracker.poll(key, waker).map(|result| self.end(result)).is_some()
     }
 
     #[inline(always)]
@@ -101,31 +91,32 @@ impl<'a, T: Send + 'static> Pending<'a, T> {
     }
 
     /// Blocks until it ends. The thread spins for some microseconds, then sleeps.
-    #[inline]
-    pub fn wait(mut self) -> Result<T> {
-        self.block(None)?;
-        self.result()
+    #[inline(always)]
+    pub fn wait(self) -> Result<T> {
+        // With nothing to drop on a panic, the handle can stay in registers. Its buffer would be leaked.
+        let mut this = ManuallyDrop::new(self);
+        let result = match this.state {
+            State::Running(key) => this.endpoint.0.tracker.wait(key).map(Some),
+            State::Ended(result) => result.map(|()| None),
+        };
+        let value = std::mem::take(&mut this.landing).pop().or(this.value.take());
+        let receipt = result.during(this.action)?;
+        let mut value = value.ok_or(engine::Error::State).during(this.action)?;
+        if let Some(receipt) = receipt {
+            (this.finish)(&mut value, receipt);
+        }
+        Ok(value)
     }
 
     /// Blocks for at most `timeout`, and says whether it has ended.
     pub fn wait_for(&mut self, timeout: Duration) -> Result<bool> {
-        self.block(Instant::now().checked_add(timeout))
-    }
-
-    #[inline(always)]
-    fn block(&mut self, deadline: Option<Instant>) -> Result<bool> {
-        let mut spins = if deadline.is_none() { 256 } else { 1 };
-        while !self.advance(None) {
-            if let (0, State::Running(key)) = (spins, self.state) {
-                let left =
-                    deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-                if left == Some(Duration::ZERO) {
-                    return Ok(false);
-                }
-                self.endpoint.0.tracker.pause(Some(key), left).during(self.action)?;
-            } else {
-                spins -= 1;
+        let deadline = Instant::now().checked_add(timeout);
+        while let (false, State::Running(key)) = (self.advance(None), self.state) {
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if left == Some(Duration::ZERO) {
+                return Ok(false);
             }
+            self.endpoint.0.tracker.pause(Some(key), left).during(self.action)?;
         }
         Ok(true)
     }

@@ -19,9 +19,27 @@ const RETRY: Duration = Duration::from_micros(200);
 
 type Start = Box<dyn Fn(&Sender, usize) -> Result + Send>;
 
+/// Polls before a wait with no timeout starts to sleep.
+const SPINS: u32 = 256;
+
+/// What a receive learns of its message.
+#[derive(Clone, Copy)]
+pub(crate) struct Receipt {
+    pub len: usize,
+    pub tag: u64,
+    pub source: Address,
+}
+
+impl From<&Completion> for Receipt {
+    #[inline(always)]
+    fn from(&Completion { len, tag, source, .. }: &Completion) -> Self {
+        Self { len, tag, source }
+    }
+}
+
 enum Slot {
     Running(Option<Waker>),
-    Ended(Result<Completion>),
+    Ended(Result<Receipt>),
     /// Its handle was dropped, and this is what the operation is still using.
     Orphaned(
         #[expect(dead_code, reason = "it is kept only to be dropped later")] Box<dyn Any + Send>,
@@ -62,9 +80,16 @@ impl Tracker {
     #[inline(always)]
     pub fn begin(&self, start: impl FnOnce(usize) -> Result) -> Result<usize> {
         let key = self.slots.lock()?.insert(Slot::Running(None));
-        start(key)
-            .map(|()| key)
-            .inspect_err(|_| _ = self.slots.lock().map(|mut all| all.remove(key)))
+        match start(key) {
+            Ok(()) => Ok(key),
+            Err(error) => Err(self.abandon(key, error)),
+        }
+    }
+
+    #[cold]
+    fn abandon(&self, key: usize, error: Error) -> Error {
+        let _ = self.slots.lock().map(|mut slots| slots.remove(key));
+        error
     }
 
     /// Starts an operation towards `peer` now, or else behind the others that it has refused.
@@ -134,7 +159,7 @@ impl Tracker {
 
     /// The same, but the result for `key` is returned if it comes, which frees the key.
     #[inline(always)]
-    pub fn progress_for(&self, key: Option<usize>) -> Option<Completion> {
+    fn progress_for(&self, key: Option<usize>) -> Option<Receipt> {
         if self.any_refused.load(Relaxed) {
             self.retry();
         }
@@ -142,7 +167,7 @@ impl Tracker {
             Ok(done) if Some(done.context) == key => {
                 let waker = self.slots.lock().ok()?.remove(done.context);
                 drop(waker);
-                return Some(done);
+                return Some(Receipt::from(&done));
             }
             Ok(done) => self.distribute(Some(done)),
             Err(Error::Available) => self.distribute(None),
@@ -163,9 +188,13 @@ impl Tracker {
                 }
                 _ => displaced.extend(slots.try_remove(key)),
             };
-            first.into_iter().for_each(|done| end(done.context, Ok(done)));
+            first.into_iter().for_each(|done| end(done.context, Ok(Receipt::from(&done))));
             while !self.queue.is_empty() {
-                if self.queue.take(usize::MAX, |_, done| end(done.context, Ok(*done))).is_err() {
+                if self
+                    .queue
+                    .take(usize::MAX, |_, done| end(done.context, Ok(done.into())))
+                    .is_err()
+                {
                     let Ok(failure) = self.queue.read_failure() else { break };
                     end(failure.completion.context, Err(failure.error));
                 }
@@ -180,9 +209,29 @@ impl Tracker {
         }
     }
 
-    /// Takes an operation's result, which frees its key. With none yet, `waker` is woken when it has one.
+    /// Blocks until an operation has ended, even if the thread cannot sleep.
+    #[inline(never)]
+    pub fn wait(&self, key: usize) -> Result<Receipt> {
+        let mut spins = SPINS;
+        loop {
+            if let Some(result) = self.poll(key, None) {
+                return result;
+            }
+            if spins > 0 {
+                spins -= 1;
+            } else if self.pause(Some(key), None).is_err() {
+                std::thread::sleep(RETRY);
+            }
+        }
+    }
+
+    /// Makes progress and takes an operation's result, which frees its key. With none yet, `waker` is
+    /// woken when it has one.
     #[inline(always)]
-    pub fn take(&self, key: usize, waker: Option<&Waker>) -> Option<Result<Completion>> {
+    pub fn poll(&self, key: usize, waker: Option<&Waker>) -> Option<Result<Receipt>> {
+        if let Some(receipt) = self.progress_for(Some(key)) {
+            return Some(Ok(receipt));
+        }
         let mut slots = match self.slots.lock() {
             Ok(slots) => slots,
             Err(refused) => return Some(Err(refused.into())),

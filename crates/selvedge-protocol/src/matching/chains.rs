@@ -12,6 +12,9 @@ struct Place {
     newer: Slot,
 }
 
+/// Programs count their tags up, so this many in a row get buckets that share two cache lines.
+const NEIGHBOURS: u64 = 16;
+
 /// Spreads keys over buckets.
 #[derive(Clone, Copy)]
 pub(super) struct Scatter {
@@ -28,7 +31,7 @@ impl Default for Scatter {
 }
 
 impl Scatter {
-    /// `count` is a power of two.
+    /// `count` is a power of two, and at least [`NEIGHBOURS`].
     pub fn set_buckets(&mut self, count: usize) {
         self.shift = 64 - count.ilog2();
     }
@@ -36,8 +39,9 @@ impl Scatter {
     #[inline(always)]
     pub fn bucket(&self, key: Pattern) -> usize {
         let word = key.tag ^ key.source.map_or(0, Into::into) ^ key.ignore.rotate_left(29);
-        let mixed = word.wrapping_mul(self.multiplier);
-        ((mixed ^ mixed >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> self.shift) as usize
+        let mixed = (word / NEIGHBOURS).wrapping_mul(self.multiplier);
+        let spread = (mixed ^ mixed >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> self.shift;
+        (spread ^ (word % NEIGHBOURS)) as usize
     }
 }
 
@@ -58,7 +62,7 @@ impl Chains {
         if slots <= self.places.len() {
             return true;
         }
-        let slots = slots.next_power_of_two();
+        let slots = slots.max(NEIGHBOURS as usize).next_power_of_two();
         let fits = self.places.try_reserve_exact(slots - self.places.len()).is_ok()
             && self.buckets.try_reserve_exact(2 * slots - self.buckets.len()).is_ok();
         if fits {
