@@ -5,7 +5,7 @@ use selvedge_process::seldom;
 
 use super::polling::QUIET_EPOLL_NS;
 use super::{Network, Slot};
-use crate::{Glance, LinkId};
+use crate::Glance;
 
 /// Glances in a row that may find a ring ready before the other links get a poll.
 const STREAK: u32 = 32;
@@ -18,16 +18,20 @@ impl Network {
         }
         if let Some(shm) = &mut self.shm {
             shm.epoch = shm.epoch.wrapping_add(1);
-            let upcoming = |&link: &LinkId| match self.slots.get(link as usize) {
-                Some(Slot::Shm(ring)) => ring.upcoming().map(|kind| (link, kind)),
-                _ => None,
-            };
-            let mut rings = self.hot_rings.iter();
-            if let Some((link, kind)) = rings.find_map(upcoming) {
-                (self.pace.streak, self.pace.rings_used) = (self.pace.streak + 1, true);
-                // One poll reads every ring that is ready: the program may yield before its next.
-                let is_alone = self.pace.streak < STREAK && rings.find_map(upcoming).is_none();
-                return if is_alone { Glance::ready(link, kind) } else { Glance::Unsure };
+            for (index, &link) in self.hot_rings.iter().enumerate() {
+                if let Some(Slot::Shm(ring)) = self.slots.get(link as usize)
+                    && let Some(kind) = ring.upcoming()
+                {
+                    (self.pace.streak, self.pace.rings_used) = (self.pace.streak + 1, true);
+                    // One poll reads every ring that is ready: the program may yield before its next.
+                    let is_last = index + 1 == self.hot_rings.len();
+                    return match self.pace.streak {
+                        ..STREAK if is_last || !self.is_ring_ready_after(index) => {
+                            Glance::ready(link, kind)
+                        }
+                        _ => Glance::Unsure,
+                    };
+                }
             }
             if shm.doorbell().has_rung() {
                 return Glance::Unsure;
@@ -67,6 +71,13 @@ impl Network {
             return Glance::Next { link, kind, has_come: false };
         }
         Glance::Quiet
+    }
+
+    #[cold]
+    fn is_ring_ready_after(&self, index: usize) -> bool {
+        let mut rest =
+            self.hot_rings.iter().skip(index + 1).map(|&link| self.slots.get(link as usize));
+        rest.any(|slot| matches!(slot, Some(Slot::Shm(ring)) if ring.is_readable()))
     }
 
     #[inline(never)]
