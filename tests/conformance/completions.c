@@ -54,6 +54,26 @@ TEST(small_queue_never_overflows)
 		CHECK_EQ(await(p.b, ANY_CONTEXT).context, i + 1);
 }
 
+/* On a crowded host MPI yields the CPU after each read, so what a read leaves behind waits a time slice. */
+TEST_ON(one_read_hears_every_local_peer, "shm")
+{
+	enum { PEERS = 5 };
+	struct node *reader = node_open(OPTIONS(0)), *peers[PEERS];
+	struct fi_cq_tagged_entry entries[PEERS + 1];
+	EACH(peer, peers) {
+		*peer = node_open(OPTIONS(0));
+		flush(*peer, node_insert(*peer, node_name(reader)), reader);
+	}
+	for (int round = 0; round < 2000; round++) {
+		EACH(peer, peers) {
+			OK(fi_trecv(reader->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, round, 0, peer));
+			OK(fi_tinject((*peer)->ep, NULL, 0, PEER, round));
+		}
+		ssize_t count = POST(fi_cq_read(reader->cq, entries, COUNT(entries)));
+		CHECK_EQ(count, PEERS);
+	}
+}
+
 TEST(an_error_waits_its_turn)
 {
 	struct node *node = node_open(OPTIONS(0));
