@@ -157,6 +157,18 @@ TEST(a_subgroup_runs_beside_its_parent)
 	disband();
 }
 
+TEST(one_that_waits_for_a_lost_member_can_be_cancelled)
+{
+	struct member *m = members;
+	form_group(1);
+	POST(fi_broadcast(m->node->ep, m->out, 1, NULL, m->address, m->ranks[ROOT], FI_UINT64, 0, CTX(1)));
+	CHECK_QUIET(m->node);
+	OK(fi_cancel(&m->node->ep->fid, CTX(1)));
+	await_error(m->node, CTX(1), FI_ECANCELED);
+	CHECK_QUIET(m->node);
+	disband();
+}
+
 TEST(what_is_not_supported_is_refused)
 {
 	struct member *m = members;

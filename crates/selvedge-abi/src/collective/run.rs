@@ -129,6 +129,16 @@ impl Collectives {
         }
     }
 
+    /// Ends the collective with this context, once the messages that it has under way have ended.
+    pub fn cancel(&self, context: usize) {
+        let Ok(mut state) = self.state.lock() else { return };
+        let is_named = |running: &&mut Running| matches!(running.task.report, Report::Completion { context: own, .. } if own == context);
+        let Some(running) = state.running.values_mut().find(is_named) else { return };
+        running.error.get_or_insert(Error::Cancelled);
+        drop(state);
+        self.advance();
+    }
+
     pub fn start(&self, task: Task) -> Result {
         let len =
             task.plan.extent(Area::Scratch).checked_mul(task.block).ok_or(Code(FI_EMSGSIZE))?;

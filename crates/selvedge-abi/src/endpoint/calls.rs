@@ -50,13 +50,14 @@ pub static CM: fi_ops_cm = fi_ops_cm {
     join,
 };
 
-/// A receive or a trigger that is still waiting fails. Anything else is left to finish if it can.
+/// A receive, collective or trigger that is still waiting fails. Anything else is left to finish if it can.
 unsafe extern "C" fn cancel(head: *mut fid, context: *mut c_void) -> isize {
     posted(|| {
         // SAFETY: the contract of fi_endpoint(3).
         let (this, context) =
             (unsafe { Object::<Endpoint>::checked(head)? }.base(), context as usize);
         this.datagrams.get().inspect(|datagrams| datagrams.cancel(context));
+        this.root().collectives.get().inspect(|collectives| collectives.cancel(context));
         match this.receiver.get().map(|receiver| receiver.cancel(context)) {
             None | Some(Err(Error::NoMessage)) => {}
             Some(result) => return Ok(result?),

@@ -53,7 +53,6 @@ pub struct Slab<R> {
     /// Declared first, so that it is released before the memory is.
     registration: R,
     mapping: Mapping,
-    huge: bool,
 }
 
 impl<R> Slab<R> {
@@ -69,7 +68,7 @@ impl<R> Slab<R> {
         let mapping = Mapping::new(huge)?;
         mapping.hide_from_children()?;
         let registration = device.register(mapping.start..mapping.start + SLAB, Access::Local)?;
-        Ok(Self { registration, mapping, huge })
+        Ok(Self { registration, mapping })
     }
 
     /// The addresses of its bytes.
@@ -80,10 +79,5 @@ impl<R> Slab<R> {
     /// What the device returned for it.
     pub fn registration(&self) -> &R {
         &self.registration
-    }
-
-    /// Whether it lies on a huge page.
-    pub fn is_huge(&self) -> bool {
-        self.huge
     }
 }
