@@ -24,14 +24,11 @@ pub(super) const LONGEST_HINTED: usize = 512;
 /// It also fetches about this far past the end.
 const OVERSHOOT: usize = 1024;
 
-/// The lines of the piece that lies `pieces` further on than one at `start`, if all are `len` long. There
-/// are none for a long piece.
+/// The lines of the piece that lies `pieces` further on, if all are as long as this one. There are none
+/// for a long piece.
 #[inline(always)]
-pub(super) fn lines_ahead(
-    start: *const u8,
-    len: usize,
-    pieces: u32,
-) -> impl Iterator<Item = *const u8> {
+pub(super) fn lines_ahead(piece: Source<'_>, pieces: u32) -> impl Iterator<Item = *const u8> {
+    let (start, len) = (piece.as_ptr(), piece.len());
     let lines = if len <= LONGEST_HINTED { len.div_ceil(64) } else { 0 };
     (0..lines).map(move |line| start.wrapping_add(64 * (lines * pieces as usize + line)))
 }

@@ -37,6 +37,10 @@ pub(crate) struct Link {
     pieces: u32,
     /// The length of the last one, if another like it is worth making ready for.
     to_prepare: u32,
+    /// The pool pieces of the last turn each way, as hints that the next turn's will follow them. Their
+    /// lines then travel together with the cell's, and not after it.
+    last_written: Source<'static>,
+    last_read: Source<'static>,
     reader: Reader,
     /// The reader's count when it last found the ring empty.
     drained_at: u32,
@@ -103,6 +107,8 @@ impl Link {
             turns: Turns::default(),
             pieces: 0,
             to_prepare: 0,
+            last_written: Source::EMPTY,
+            last_read: Source::EMPTY,
             trial: None,
             timings: Timings::default(),
             reader,

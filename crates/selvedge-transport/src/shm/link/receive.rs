@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
-use selvedge_memory::{Source, Target, prefetch};
+use selvedge_memory::{Source, Target, prefetch, prefetch_for_write};
 use selvedge_process::clock::settled_nanos;
 use selvedge_process::seldom;
 
@@ -172,11 +172,18 @@ impl Inlet for &mut Link {
             || {
                 self.turns.wait(
                     #[inline(always)]
-                    || self.reader.peek(),
+                    || {
+                        if !self.last_read.is_empty() {
+                            seldom();
+                            lines_ahead(self.last_read, 1).for_each(prefetch);
+                        }
+                        self.reader.peek()
+                    },
                 )
             },
         );
         let Some((mut sort, mut body)) = cell else { return 0 };
+        self.last_read = self.last_read.take(0);
         // The peer has answered, so we may well be about to answer it.
         let (first, is_answer) =
             (self.reader.count(), self.turns.written_since(self.writer.count()) > 0);
@@ -201,10 +208,11 @@ impl Inlet for &mut Link {
                 match self.pooled(room).filter(|_| sort == HEAD | POOLED) {
                     Some((piece, None)) if piece.len() == len => {
                         if self.turns.in_burst {
-                            lines_ahead(piece.as_ptr(), len, READ_AHEAD).for_each(prefetch);
+                            lines_ahead(piece, READ_AHEAD).for_each(prefetch);
                         } else {
                             // These can be on their way while the frame is matched.
                             first_lines(piece).for_each(prefetch);
+                            self.last_read = piece;
                         }
                         piece
                     }
@@ -223,6 +231,11 @@ impl Inlet for &mut Link {
             self.finish();
             if is_answer {
                 self.writer.prefetch_next();
+                if !self.last_written.is_empty() {
+                    seldom();
+                    lines_ahead(self.last_written, 1).for_each(prefetch_for_write);
+                    self.last_written = Source::EMPTY;
+                }
             }
         }
         count

@@ -81,14 +81,11 @@ impl Link {
         }
         self.writer.publish(HEAD | POOLED);
         if len <= pool::LONGEST_HINTED {
-            let start = target.as_ptr();
-            let claim_piece =
-                |ahead| pool::lines_ahead(start, len, ahead + 1).for_each(prefetch_for_write);
-            // No reader polls the pool, so the next piece's lines are worth claiming outside a burst too.
-            claim_piece(0);
+            // SAFETY: the pool outlasts its links.
+            self.last_written = unsafe { Source::from_raw(target.as_ptr(), len) };
             self.claim_ahead(|writer, ahead| {
                 writer.prefetch(ahead);
-                claim_piece(ahead);
+                pool::lines_ahead(self.last_written, ahead + 1).for_each(prefetch_for_write);
             });
         } else if target.suits_strings() && !in_memory {
             self.to_prepare = len as u32;
