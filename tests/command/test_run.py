@@ -53,6 +53,15 @@ class Run(Case):
         self.assertEqual(plan["LD_PRELOAD"], f"libm.so.6:{LIBRARY}")
         self.assertEqual(plan["LD_LIBRARY_PATH"], f"{BUILD}:/x")
 
+    def test_a_parameter_file_is_read_as_open_mpi_reads_it(self) -> None:
+        (self.folder / ".openmpi").mkdir()
+        (self.folder / ".openmpi/mca-params.conf").write_bytes(
+            b'# caf\xe9\r\n--mca  pml ob1\r\n-mca btl "self,tcp"\r\n'
+        )
+        plan = self.plan()
+        self.assertIn("OMPI_MCA_osc", plan)
+        self.assertFalse({"OMPI_MCA_pml", "OMPI_MCA_btl"} & set(plan))
+
     def test_running_twice_changes_nothing_more(self) -> None:
         self.assertEqual(self.succeeds("run", "--", COMMAND, "run", "--", "env"), self.succeeds("run", "--", "env"))
 

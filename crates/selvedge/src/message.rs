@@ -71,12 +71,17 @@ impl Endpoint {
         {
             return Ok(());
         }
-        self.inject_slowly(to, tag, bytes)
+        self.inject_longer(to, tag, bytes)
     }
 
     #[inline(never)]
-    fn inject_slowly(&self, to: Peer, tag: u64, bytes: &[u8]) -> Result<()> {
+    fn inject_longer(&self, to: Peer, tag: u64, bytes: &[u8]) -> Result<()> {
         let tracker = &self.0.tracker;
+        if tracker.is_keeping_up()
+            && tracker.sender.try_send::<true>(bytes.into(), (to.0, tag, 0), 0, flags::TAGGED)
+        {
+            return Ok(());
+        }
         loop {
             match tracker.unless_refusing(to.0, || {
                 tracker.sender.inject(bytes.into(), to.0, tag, 0, flags::TAGGED)
@@ -112,7 +117,7 @@ impl Endpoint {
             if buffer.as_source().is_some_and(quick) {
                 return Ok(());
             }
-            sender.send(&engine::Send { buffer, to: to.0, tag, data: 0, context, flags })
+            send_longer(sender, &engine::Send { buffer, to: to.0, tag, data: 0, context, flags })
         });
         Pending::new(self, "send", started, memory)
     }
@@ -146,4 +151,11 @@ impl Endpoint {
             (message.len, message.tag, message.from) = (done.len, done.tag, Peer(done.source));
         })
     }
+}
+
+#[inline(never)]
+fn send_longer(sender: &engine::Sender, send: &engine::Send) -> engine::Result {
+    let quick =
+        |bytes| sender.try_send::<true>(bytes, (send.to, send.tag, 0), send.context, send.flags);
+    if send.buffer.as_source().is_some_and(quick) { Ok(()) } else { sender.send(send) }
 }

@@ -18,13 +18,23 @@ fn chosen(parameter: &str) -> Option<String> {
     variable(parameter).or_else(|| {
         let files = variable("mca_base_param_files")
             .or_else(|| Some(env::var("HOME").ok()? + "/.openmpi/mca-params.conf"))?;
-        let mut texts =
-            files.split([':', ',']).filter_map(|file| std::fs::read_to_string(file).ok());
-        texts.find_map(|text| {
-            let mut lines = text.lines().filter_map(|line| line.split('#').next()?.split_once('='));
-            lines.rfind(|(name, _)| name.trim() == parameter).map(|(_, value)| value.trim().into())
+        let mut contents = files.split([':', ',']).filter_map(|file| std::fs::read(file).ok());
+        contents.find_map(|bytes| {
+            let text = String::from_utf8_lossy(&bytes);
+            let mut pairs = text.lines().filter_map(assignment);
+            pairs.rfind(|(name, _)| *name == parameter).map(|(_, value)| value.into())
         })
     })
+}
+
+/// A parameter file's `NAME = VALUE`, or its `--mca NAME VALUE`.
+fn assignment(line: &str) -> Option<(&str, &str)> {
+    let line = line.split('#').next()?.trim();
+    let (name, value) = match line.split_once(char::is_whitespace) {
+        Some(("--mca" | "-mca", rest)) => rest.trim_start().split_once(char::is_whitespace)?,
+        _ => line.split_once('=')?,
+    };
+    Some((name.trim(), value.trim().trim_matches(['"', '\''])))
 }
 
 pub fn choose_libfabric(settings: &mut Settings) {
