@@ -20,6 +20,8 @@ use crate::{Direction, Event, Events, LinkId, Offer, Outcome};
 /// Two cores that each pass every byte through the pool beat two that each hand half to the kernel,
 /// once the kernel's copy is this much slower than ours.
 const BREAK_EVEN: f64 = 4.5;
+/// The same, for a burst of payloads that are short enough to stay in the cache.
+const BREAK_EVEN_IN_BURSTS: f64 = 2.5;
 const LARGEST_PIECE: usize = 256 << 10;
 const MOST_PIECES: usize = 1 << 15;
 /// Set in `helped` when a piece could not be copied.
@@ -103,13 +105,22 @@ impl Shared {
 
     /// Whether direct copies are allowed here, and faster than the pool.
     pub(super) fn pays(&self) -> bool {
-        static PAYS: PerProcess<bool> = PerProcess::new();
+        self.is_quicker_than(BREAK_EVEN)
+    }
+
+    pub(super) fn pays_in_bursts(&self) -> bool {
+        self.is_quicker_than(BREAK_EVEN_IN_BURSTS)
+    }
+
+    fn is_quicker_than(&self, break_even: f64) -> bool {
+        static SLOWDOWN: PerProcess<Option<f64>> = PerProcess::new();
         self.policy.unwrap_or_else(|| {
-            *PAYS.get_or_init(|| {
+            let slowdown = SLOWDOWN.get_or_init(|| {
                 let slowdown = remote::slowdown();
                 log::info!("cross-process copy takes {slowdown:.1?} times as long as memcpy");
-                slowdown.is_some_and(|slowdown| slowdown < BREAK_EVEN)
-            })
+                slowdown
+            });
+            slowdown.is_some_and(|slowdown| slowdown < break_even)
         })
     }
 }

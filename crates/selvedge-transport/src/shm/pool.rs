@@ -18,6 +18,12 @@ const BLOCKS: usize = 256;
 const LEN: usize = BLOCK * BLOCKS;
 /// So that a peer that has stopped reading cannot hold the whole pool.
 const BLOCKS_PER_LINK: usize = 16;
+/// A line is quicker to write once it has left the cache of the core that read it. So a run of pieces
+/// of this length or more cycles through 2 MiB, which is more than most cores keep to themselves.
+const SHORTEST_CYCLED: usize = 1024;
+const CYCLE: usize = (2 << 20) / BLOCK;
+/// New pages are dear, so the cycle gains a block only once in this many turns.
+const TURNS_TO_GROW: usize = 16;
 
 /// The processor fetches a longer piece ahead by itself.
 pub(super) const LONGEST_HINTED: usize = 512;
@@ -67,9 +73,10 @@ impl Mapping {
 pub(super) struct Pool {
     mapping: Mapping,
     file: Descriptor,
-    /// Offsets of blocks that have pages and no user.
-    free: Vec<u32>,
+    /// Offsets of blocks that have pages and no user, the longest idle first.
+    free: VecDeque<u32>,
     grown: usize,
+    turns: usize,
     warned: bool,
 }
 
@@ -77,8 +84,8 @@ impl Pool {
     pub fn new() -> io::Result<Self> {
         let (mapping, file) = SharedMapping::create("selvedge-pool", LEN, size_of::<Doorbell>())
             .inspect_err(|error| log::warn!("cannot open an endpoint: {error}"))?;
-        let free = Vec::with_capacity(BLOCKS);
-        Ok(Self { mapping: Mapping(mapping), file, free, grown: 1, warned: false })
+        let free = VecDeque::with_capacity(BLOCKS);
+        Ok(Self { mapping: Mapping(mapping), file, free, grown: 1, turns: 0, warned: false })
     }
 
     pub fn file(&self) -> &Descriptor {
@@ -90,20 +97,31 @@ impl Pool {
         self.mapping.doorbell()
     }
 
-    fn take(&mut self) -> Option<u32> {
-        if self.free.is_empty() && self.grown < BLOCKS {
-            match SharedMapping::reserve(&self.file, self.grown * BLOCK, BLOCK) {
-                Ok(()) => {
-                    self.free.push((self.grown * BLOCK) as u32);
-                    self.grown += 1;
-                }
-                Err(error) if !std::mem::replace(&mut self.warned, true) => {
-                    log::warn!("{error}; long messages will be slow until there is more");
-                }
-                Err(_) => {}
-            }
+    fn take_newest(&mut self) -> Option<u32> {
+        self.free.pop_back().or_else(|| self.grow())
+    }
+
+    fn take_oldest(&mut self) -> Option<u32> {
+        self.turns = self.turns.wrapping_add(1);
+        if self.free.len() < CYCLE
+            && self.turns.is_multiple_of(TURNS_TO_GROW)
+            && let Some(block) = self.grow()
+        {
+            return Some(block);
         }
-        self.free.pop()
+        self.free.pop_front().or_else(|| self.grow())
+    }
+
+    fn grow(&mut self) -> Option<u32> {
+        let offset = Some(self.grown * BLOCK).filter(|&offset| offset < LEN)?;
+        if let Err(error) = SharedMapping::reserve(&self.file, offset, BLOCK) {
+            if !std::mem::replace(&mut self.warned, true) {
+                log::warn!("{error}; long messages will be slow until there is more");
+            }
+            return None;
+        }
+        self.grown += 1;
+        Some(offset as u32)
     }
 }
 
@@ -134,7 +152,7 @@ impl Leases {
     ) -> Result<(u32, Target<'a>), Shortage> {
         let len = want.min(LONGEST);
         if self.room < len {
-            self.add_block(pool, ring)?;
+            self.add_block(pool, ring, len)?;
         }
         let (block, freed_by) = self.blocks.back_mut().ok_or(Shortage::Pool)?;
         *freed_by = ring.count().wrapping_add(1);
@@ -149,7 +167,7 @@ impl Leases {
     /// clear of the last piece, which the peer is reading.
     pub fn prepare(&mut self, pool: &mut Pool, ring: &mut Writer, len: usize) {
         self.room = self.room.saturating_sub(OVERSHOOT);
-        if self.room < len && self.add_block(pool, ring).is_err() {
+        if self.room < len && self.add_block(pool, ring, len).is_err() {
             return;
         }
         let Some(&(block, _)) = self.blocks.back() else { return };
@@ -160,13 +178,19 @@ impl Leases {
     }
 
     #[inline(never)]
-    fn add_block(&mut self, pool: &mut Pool, ring: &mut Writer) -> Result<(), Shortage> {
+    fn add_block(
+        &mut self,
+        pool: &mut Pool,
+        ring: &mut Writer,
+        len: usize,
+    ) -> Result<(), Shortage> {
+        let is_run = len >= SHORTEST_CYCLED && !self.blocks.is_empty();
         self.reclaim(pool, ring);
         if self.blocks.len() == BLOCKS_PER_LINK {
             return Err(Shortage::Link);
         }
         let shortage = if self.blocks.is_empty() { Shortage::Pool } else { Shortage::Link };
-        let block = pool.take().ok_or(shortage)?;
+        let block = if is_run { pool.take_oldest() } else { pool.take_newest() }.ok_or(shortage)?;
         self.blocks.reserve_exact(BLOCKS_PER_LINK - self.blocks.len());
         self.blocks.push_back((block, ring.count()));
         self.room = BLOCK;
@@ -179,7 +203,7 @@ impl Leases {
             ring.look();
         }
         while let Some(&(block, _)) = self.blocks.front().filter(|(_, by)| ring.has_consumed(*by)) {
-            pool.free.push(block);
+            pool.free.push_back(block);
             self.blocks.pop_front();
         }
         if self.blocks.is_empty() {
@@ -191,5 +215,38 @@ impl Leases {
     pub fn forfeit(&mut self, pool: &mut Pool) {
         pool.free.extend(self.blocks.drain(..).map(|(block, _)| block));
         self.room = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    /// The blocks that `count` turns use, when each is given back before the next.
+    fn used(pool: &mut Pool, take: fn(&mut Pool) -> Option<u32>, count: usize) -> usize {
+        let turn = |_| take(pool).inspect(|&block| pool.free.push_back(block)).unwrap();
+        (0..count).map(turn).collect::<BTreeSet<_>>().len()
+    }
+
+    #[test]
+    fn only_a_long_run_grows_the_pool_and_only_to_its_cycle() {
+        let mut pool = Pool::new().unwrap();
+        assert_eq!(used(&mut pool, Pool::take_newest, 5000), 1);
+        assert_eq!(used(&mut pool, Pool::take_oldest, TURNS_TO_GROW - 1), 1);
+        assert_eq!(used(&mut pool, Pool::take_oldest, 5000), CYCLE);
+        assert_eq!(used(&mut pool, Pool::take_oldest, CYCLE), CYCLE);
+    }
+
+    #[test]
+    fn no_block_is_given_twice_and_none_is_the_doorbell() {
+        let mut pool = Pool::new().unwrap();
+        used(&mut pool, Pool::take_oldest, 100);
+        let blocks: Vec<_> = std::iter::from_fn(|| pool.take_oldest()).collect();
+        assert_eq!((blocks.len(), pool.take_newest()), (BLOCKS - 1, None));
+        assert!(
+            BTreeSet::from_iter(blocks).into_iter().eq((BLOCK as u32..LEN as u32).step_by(BLOCK))
+        );
     }
 }

@@ -9,7 +9,7 @@ use crate::shm::direct::{Boards, Direct};
 use crate::shm::placement::Placement;
 use crate::{Direction, Events, LinkId, Offer};
 
-/// Below this size, one of a burst of payloads that are better sent through memory is not worth a direct copy.
+/// Below this size, one of a burst of payloads gets a direct copy only between near cores, with a quick kernel.
 const STREAM_BELOW: usize = 256 << 10;
 
 impl Link {
@@ -49,7 +49,7 @@ impl Link {
             && !shm.direct.is_forced()
         {
             let placement = Placement::of(self.pieces, self.writer.reader_prefers_memory());
-            if placement.in_memory || placement.is_trial {
+            if placement.in_memory || placement.is_trial || !shm.direct.pays_in_bursts() {
                 return None;
             }
             self.pieces = self.pieces.wrapping_add(1);
