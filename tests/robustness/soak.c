@@ -146,7 +146,11 @@ static int run_for(struct node *node, double seconds)
 				client->reading = true;
 			}
 			if (now() > client->doom) {
+				double start = now();
 				bury(node, client);
+				/* Nobody was served meanwhile, so that time does not count against the others. */
+				EACH(other, clients)
+					other->doom += now() - start;
 				spawn(node, client);
 				kills++;
 			}

@@ -6,7 +6,7 @@
 //! sides time their copy, and the reader compares the sums.
 
 /// Shorter pieces are always left in the cache.
-pub(super) const SHORTEST: usize = 2048;
+pub(super) const SHORTEST: usize = 1024;
 /// One piece in this many is tried each way, after the first few.
 const PERIOD: u32 = 1024;
 const FIRST_FEW: u32 = 12;
