@@ -155,6 +155,26 @@ impl Writer {
         selvedge_memory::prefetch_for_write(std::ptr::from_ref(self.at.cell()).cast());
     }
 
+    /// Takes the lines of the next `cells` cells from the reader, all at once, as far as there is room.
+    ///
+    /// A prefetch is not enough: after one, Zen 4 still waits for each line when it comes to write it.
+    #[inline(never)]
+    pub fn claim(&mut self, cells: u32) {
+        if self.room() < cells {
+            self.look();
+        }
+        for ahead in 0..cells.min(self.room()) {
+            // SAFETY: the body of a cell that has been released is ours until we publish it.
+            unsafe { self.at.address_ahead(ahead).cast_mut().write_volatile(0) };
+        }
+    }
+
+    /// How many cells were free when we last looked.
+    #[inline(always)]
+    pub fn room(&self) -> u32 {
+        CELLS.saturating_sub(self.at.count.wrapping_sub(self.consumed))
+    }
+
     /// After publishing: whether the reader needs its doorbell rung.
     ///
     /// With no fence this can miss a reader that has just parked the ring. So one that never sleeps

@@ -23,6 +23,8 @@ pub(super) struct Turns {
     opening: u8,
     /// Many frames have come in this turn, or did in the last.
     pub in_burst: bool,
+    /// We last left frames of a burst unread.
+    pub is_behind: bool,
     pub is_far: bool,
     may_wait: bool,
     is_waiting: bool,

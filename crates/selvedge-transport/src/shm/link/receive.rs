@@ -194,8 +194,8 @@ impl Inlet for &mut Link {
         self.turns.note_input(self.writer.count(), first, unsafe { body.read_volatile() });
         // A ringful at most, since none of it is released until the end.
         loop {
-            // Reading ahead of a writer that is not in a burst would only take lines that it needs.
-            if self.turns.in_burst {
+            // Reading ahead would otherwise only take lines that the writer needs.
+            if self.turns.is_behind {
                 self.reader.prefetch(READ_AHEAD);
             }
             // SAFETY: a published body is readable for `BODY` bytes.
@@ -220,10 +220,14 @@ impl Inlet for &mut Link {
                 }
             };
             if !take(&header, payload) {
+                self.turns.is_behind = self.turns.in_burst;
                 break;
             }
             self.reader.advance();
-            let Some(next) = self.reader.peek() else { break };
+            let Some(next) = self.reader.peek() else {
+                self.turns.is_behind = false;
+                break;
+            };
             (sort, body) = next;
         }
         let count = self.reader.count().wrapping_sub(first);

@@ -12,11 +12,11 @@ use crate::Header;
 use crate::shm::Shm;
 use crate::shm::placement::{self, Placement, Trial};
 use crate::shm::pool::{self, Shortage};
-use crate::shm::ring::{BODY, Writer};
+use crate::shm::ring::BODY;
 
 /// A reader that is waiting starts sooner on a long frame that comes in pieces, down to this size.
 const SHORTEST_PIECE: usize = 4096;
-/// How many cells ahead lines are claimed during a burst.
+/// How many frames ahead lines are claimed during a burst.
 const WRITE_AHEAD: u32 = 8;
 const ROOM_PATIENCE_NS: u64 = 25_000;
 
@@ -55,7 +55,7 @@ impl Link {
             fill(Target::from_raw(body.add(Header::LEN), HEAD_ROOM));
         }
         self.writer.publish(HEAD);
-        self.claim_ahead(|writer, ahead| writer.prefetch(ahead));
+        self.claim_cells();
         self.notify();
         true
     }
@@ -83,10 +83,7 @@ impl Link {
         if len <= pool::LONGEST_HINTED {
             // SAFETY: the pool outlasts its links.
             self.last_written = unsafe { Source::from_raw(target.as_ptr(), len) };
-            self.claim_ahead(|writer, ahead| {
-                writer.prefetch(ahead);
-                pool::lines_ahead(self.last_written, ahead + 1).for_each(prefetch_for_write);
-            });
+            self.prefetch_pieces();
         } else if target.suits_strings() && !in_memory {
             self.to_prepare = len as u32;
         }
@@ -105,17 +102,34 @@ impl Link {
         }
     }
 
-    /// In a burst, each store would wait for its line in turn. This has `claim` take the lines of the
-    /// frame that is so many after the next.
+    /// In a burst, each frame would wait for its cell's line in turn. This takes several at once.
     #[inline(always)]
-    fn claim_ahead(&self, claim: impl Fn(&Writer, u32)) {
+    fn claim_cells(&mut self) {
+        if let Some(sent) = self.turns.written_since(self.writer.count()).checked_sub(2) {
+            // A cell that is still unread is best left with the reader.
+            if self.writer.room() > 2 * WRITE_AHEAD {
+                self.writer.prefetch(2 * WRITE_AHEAD);
+            }
+            if sent.is_multiple_of(WRITE_AHEAD) {
+                self.writer.claim(WRITE_AHEAD);
+            }
+        }
+    }
+
+    /// The same for a burst of short pieces. These get only hints: storing to so many lines is slower.
+    #[inline(always)]
+    fn prefetch_pieces(&self) {
+        let prefetch = |ahead| {
+            self.writer.prefetch(ahead);
+            pool::lines_ahead(self.last_written, ahead + 1).for_each(prefetch_for_write);
+        };
         match self.turns.written_since(self.writer.count()) {
             ..2 => {}
-            2 => (0..=WRITE_AHEAD).for_each(|ahead| claim(&self.writer, ahead)),
+            2 => (0..=WRITE_AHEAD).for_each(prefetch),
             _ => {
-                claim(&self.writer, WRITE_AHEAD);
+                prefetch(WRITE_AHEAD);
                 // A reader that has caught up will have taken some of them back.
-                claim(&self.writer, 1);
+                prefetch(1);
             }
         }
     }
