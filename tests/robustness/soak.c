@@ -148,7 +148,7 @@ static int run_for(struct node *node, double seconds)
 			if (now() > client->doom) {
 				double start = now();
 				bury(node, client);
-				/* Nobody was served meanwhile, so that time does not count against the others. */
+				/* Nobody was served meanwhile, so the others get that time back. */
 				EACH(other, clients)
 					other->doom += now() - start;
 				spawn(node, client);

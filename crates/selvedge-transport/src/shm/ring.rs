@@ -1,7 +1,7 @@
 //! A ring of cache lines with one writer and one reader.
 //!
 //! A cell's stamp is written last and says which cell of the stream it is, so the reader polls the
-//! very line that brings the data. The writer looks at the reader's count only when it seems full.
+//! very line that brings the data. The writer looks at the reader's count only when it seems nearly full.
 
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;

@@ -108,6 +108,27 @@ fn a_cell_is_not_reused_while_it_is_read() {
     check(model, [Weaken::Stores, Weaken::Loads]);
 }
 
+#[test]
+fn claiming_ahead_spares_cells_that_are_unread() {
+    fn model() {
+        let (_shared, mut writer, mut reader) = link();
+        for _ in 0..CELLS {
+            // SAFETY: a reserved body is ours.
+            unsafe { writer.reserve().unwrap().write(7) };
+            writer.publish(0);
+            writer.claim(8);
+        }
+        for _ in 0..CELLS {
+            // SAFETY: a published body is readable.
+            assert_eq!(unsafe { reader.peek().unwrap().1.read() }, 7);
+            reader.advance();
+            reader.release();
+            writer.claim(8);
+        }
+    }
+    assert!(holds(model, Weaken::Nothing));
+}
+
 const EITHER_FENCE: [Weaken; 2] = [Weaken::Fences { main: true }, Weaken::Fences { main: false }];
 
 #[test]
