@@ -12,9 +12,12 @@ use crate::{Fault, Header};
 
 /// From this size up, a payload's own system call costs less than copying it through a stage.
 const IN_PLACE: usize = 16 << 10;
-/// Zeroes between a long frame's header and its payload, which then starts a cache line. The kernel's copy
-/// is several times slower on Zen 3 when its target is a few bytes ahead of its source within a page.
-const PADDING: usize = 64 - Header::LEN;
+/// Zeroes between a long frame's header and its payload, which then starts a cache line.
+///
+/// On Zen 3 the kernel's copy is several times slower when its target is under 32 bytes ahead of its source
+/// within a page, and an idle socket's buffer starts a page. So the payload starts clear of the first lines,
+/// where large allocations put their data.
+const PADDING: usize = 3 * 64 - Header::LEN;
 /// Reads in one turn, so that a fast writer cannot keep the reader from everything else.
 const READS_A_TURN: u8 = 16;
 
