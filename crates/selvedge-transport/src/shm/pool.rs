@@ -77,6 +77,8 @@ pub(super) struct Pool {
     free: VecDeque<u32>,
     grown: usize,
     turns: usize,
+    /// The block that was leased last.
+    latest: u32,
     warned: bool,
 }
 
@@ -85,7 +87,15 @@ impl Pool {
         let (mapping, file) = SharedMapping::create("selvedge-pool", LEN, size_of::<Doorbell>())
             .inspect_err(|error| log::warn!("cannot open an endpoint: {error}"))?;
         let free = VecDeque::with_capacity(BLOCKS);
-        Ok(Self { mapping: Mapping(mapping), file, free, grown: 1, turns: 0, warned: false })
+        Ok(Self {
+            mapping: Mapping(mapping),
+            file,
+            free,
+            grown: 1,
+            turns: 0,
+            latest: 0,
+            warned: false,
+        })
     }
 
     pub fn file(&self) -> &Descriptor {
@@ -184,7 +194,9 @@ impl Leases {
         ring: &mut Writer,
         len: usize,
     ) -> Result<(), Shortage> {
-        let is_run = len >= SHORTEST_CYCLED && !self.blocks.is_empty();
+        // Links that take turns are better off with blocks that are still in the cache.
+        let is_run = len >= SHORTEST_CYCLED
+            && self.blocks.back().is_some_and(|&(block, _)| block == pool.latest);
         self.reclaim(pool, ring);
         if self.blocks.len() == BLOCKS_PER_LINK {
             return Err(Shortage::Link);
@@ -193,7 +205,7 @@ impl Leases {
         let block = if is_run { pool.take_oldest() } else { pool.take_newest() }.ok_or(shortage)?;
         self.blocks.reserve_exact(BLOCKS_PER_LINK - self.blocks.len());
         self.blocks.push_back((block, ring.count()));
-        self.room = BLOCK;
+        (self.room, pool.latest) = (BLOCK, block);
         Ok(())
     }
 
@@ -223,6 +235,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
+    use crate::shm::ring::{Reader, Ring};
 
     /// The blocks that `count` turns use, when each is given back before the next.
     fn used(pool: &mut Pool, take: fn(&mut Pool) -> Option<u32>, count: usize) -> usize {
@@ -237,6 +250,27 @@ mod tests {
         assert_eq!(used(&mut pool, Pool::take_oldest, TURNS_TO_GROW - 1), 1);
         assert_eq!(used(&mut pool, Pool::take_oldest, 5000), CYCLE);
         assert_eq!(used(&mut pool, Pool::take_oldest, CYCLE), CYCLE);
+    }
+
+    #[test]
+    fn links_that_take_turns_keep_to_a_block_each() {
+        let blocks_for = |links| {
+            // SAFETY: all zeroes is an empty ring, which outlives its two ends.
+            let ring: Box<Ring> = Box::new(unsafe { std::mem::zeroed() });
+            // SAFETY: as above.
+            let (mut writer, mut reader) =
+                unsafe { (Writer::new((&*ring).into()), Reader::new((&*ring).into())) };
+            let mut pool = Pool::new().unwrap();
+            let mut leases: Vec<_> = (0..links).map(|_| Leases::default()).collect();
+            for turn in 0..5000 {
+                assert!(leases[turn % links].allocate(&mut pool, &mut writer, LONGEST).is_ok());
+                writer.publish(0);
+                reader.advance();
+                reader.release();
+            }
+            pool.grown - 1
+        };
+        assert_eq!([1, 3].map(blocks_for), [CYCLE, 3]);
     }
 
     #[test]
