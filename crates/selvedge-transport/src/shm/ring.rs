@@ -125,9 +125,9 @@ impl Writer {
     /// The next cell's body, if the ring has room.
     #[inline(always)]
     pub fn reserve(&mut self) -> Option<*mut u8> {
-        if self.at.count.wrapping_sub(self.consumed) >= CELLS {
+        if self.room() == 0 {
             self.look();
-            if self.at.count.wrapping_sub(self.consumed) >= CELLS {
+            if self.room() == 0 {
                 return None;
             }
         }

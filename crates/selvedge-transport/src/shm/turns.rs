@@ -42,6 +42,12 @@ impl Turns {
         written.wrapping_sub(self.written)
     }
 
+    /// How many cells we have written beyond a few, once we have written that many.
+    #[inline(always)]
+    pub fn written_beyond_few(&self, written: u32) -> Option<u32> {
+        self.written_since(written).checked_sub(FEW)
+    }
+
     pub fn is_writing_burst(&self, written: u32) -> bool {
         self.written_since(written) > FEW
     }

@@ -105,7 +105,7 @@ impl Link {
     /// In a burst, each frame would wait for its cell's line in turn. This takes several at once.
     #[inline(always)]
     fn claim_cells(&mut self) {
-        if let Some(sent) = self.turns.written_since(self.writer.count()).checked_sub(2) {
+        if let Some(sent) = self.turns.written_beyond_few(self.writer.count()) {
             // A cell that is still unread is best left with the reader.
             if self.writer.room() > 2 * WRITE_AHEAD {
                 self.writer.prefetch(2 * WRITE_AHEAD);
@@ -123,10 +123,10 @@ impl Link {
             self.writer.prefetch(ahead);
             pool::lines_ahead(self.last_written, ahead + 1).for_each(prefetch_for_write);
         };
-        match self.turns.written_since(self.writer.count()) {
-            ..2 => {}
-            2 => (0..=WRITE_AHEAD).for_each(prefetch),
-            _ => {
+        match self.turns.written_beyond_few(self.writer.count()) {
+            None => {}
+            Some(0) => (0..=WRITE_AHEAD).for_each(prefetch),
+            Some(_) => {
                 prefetch(WRITE_AHEAD);
                 // A reader that has caught up will have taken some of them back.
                 prefetch(1);
