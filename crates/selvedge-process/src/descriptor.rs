@@ -6,14 +6,23 @@ use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-use crate::fork::{Generation, between_forks};
+use rustix::fs::FileType;
+
+use crate::fork::{Generation, gate};
+use crate::stdio::{self, Placeholders};
+
+/// `fcntl` commands, with the same numbers on every architecture that Rust has for Linux.
+const F_SETSIG: i32 = 10;
+const F_GETSIG: i32 = 11;
+/// Noted in each of our open files as the signal for `O_ASYNC`, which none of them has.
+const TAG: i32 = 59;
 
 const CHUNK: usize = 1024;
 type Chunk = [AtomicU64; CHUNK];
 
-/// For each of our descriptors, its inode plus one. A child that runs no fork handler may reuse the
-/// numbers before it first calls us, and the inode tells its files from ours. No lock guards the
-/// table, because a child may read it at any moment.
+/// For each of our descriptors, its [`mark_of`]. A child may reuse the numbers before it first calls
+/// us, and the mark tells its files from ours. No lock guards the table, because a child may read it
+/// at any moment.
 static OURS: [AtomicPtr<Chunk>; 4096] = [const { AtomicPtr::new(ptr::null_mut()) }; 4096];
 
 fn entry(fd: RawFd) -> Option<&'static AtomicU64> {
@@ -29,8 +38,21 @@ fn entry(fd: RawFd) -> Option<&'static AtomicU64> {
     Some(unsafe { &(*slot.load(Acquire))[fd as usize % CHUNK] })
 }
 
-fn mark_of(fd: BorrowedFd<'_>) -> u64 {
-    rustix::fs::fstat(fd).map_or(0, |status| status.st_ino.wrapping_add(1))
+/// A file's device and inode in one word, or 0 if it cannot be ours. Every eventfd, epoll and timerfd
+/// shares one inode, so those count only with our tag.
+fn mark_of(fd: BorrowedFd<'_>, is_new: bool) -> u64 {
+    let Ok(status) = rustix::fs::fstat(fd) else { return 0 };
+    // SAFETY: neither command takes a pointer.
+    let is_tagged = || unsafe {
+        if is_new {
+            libc::fcntl(fd.as_raw_fd(), F_SETSIG, TAG);
+        }
+        libc::fcntl(fd.as_raw_fd(), F_GETSIG) == TAG
+    };
+    if FileType::from_raw_mode(status.st_mode) == FileType::Unknown && !is_tagged() {
+        return 0;
+    }
+    status.st_dev.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(status.st_ino).max(1)
 }
 
 /// Closes what the parent had open. It allocates nothing, so a fork handler may call it.
@@ -41,15 +63,16 @@ pub(crate) fn close_inherited() {
         for (offset, entry) in chunk.iter().enumerate().filter(|(_, e)| e.load(Relaxed) != 0) {
             let fd = (index * CHUNK + offset) as RawFd;
             // SAFETY: `fstat` of a number that is no longer open only fails.
-            if entry.swap(0, Relaxed) == mark_of(unsafe { BorrowedFd::borrow_raw(fd) }) {
+            if entry.swap(0, Relaxed) == mark_of(unsafe { BorrowedFd::borrow_raw(fd) }, false) {
                 // SAFETY: its `Descriptor` is of the parent's generation, and will not close it.
-                unsafe { libc::close(fd) };
+                unsafe { libc::syscall(libc::SYS_close, fd) };
             }
         }
     }
 }
 
-/// An open file that belongs to the process that opened it. Open it close-on-exec.
+/// An open file that belongs to the process that opened it. Its number is never 0, 1 or 2. Open it
+/// close-on-exec.
 #[derive(Debug)]
 pub struct Descriptor {
     fd: RawFd,
@@ -63,10 +86,11 @@ impl Descriptor {
         io::Error: From<E>,
     {
         let generation = Generation::current();
-        between_forks(|| {
-            let fd = open()?;
+        gate().briefly(|| {
+            let _placeholders = Placeholders::new();
+            let fd = stdio::move_clear(open()?)?;
             if let Some(entry) = entry(fd.as_raw_fd()) {
-                entry.store(mark_of(fd.as_fd()), Relaxed);
+                entry.store(mark_of(fd.as_fd(), true), Relaxed);
             }
             Ok(Self { fd: fd.into_raw_fd(), generation })
         })
@@ -92,12 +116,12 @@ impl AsRawFd for Descriptor {
 impl Drop for Descriptor {
     fn drop(&mut self) {
         if self.generation.is_current() {
-            between_forks(|| {
+            gate().briefly(|| {
                 if let Some(entry) = entry(self.fd) {
                     entry.store(0, Relaxed);
                 }
-                // SAFETY: this value owns the descriptor.
-                unsafe { libc::close(self.fd) };
+                // SAFETY: this value owns the descriptor. libc's `close` is a cancellation point.
+                unsafe { libc::syscall(libc::SYS_close, self.fd) };
             });
         }
     }

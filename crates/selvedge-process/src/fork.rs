@@ -7,27 +7,21 @@ use std::marker::PhantomData;
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::gate::Gate;
 
 /// Generations count in the bits above any address, so that a lock can fold one into a thread's id.
 const STEP: u64 = 1 << 48;
 const UNSET: u64 = 0;
 const STARTING: u64 = STEP / 2;
 
-/// How long a fork and a [`between_forks`] wait for each other. The bound rules out deadlock with
-/// the program's own fork handlers; running past it can only leave one descriptor open in a child.
-const GATE_PATIENCE: Duration = Duration::from_secs(1);
-
 #[repr(C)]
 struct Wiped {
     generation: AtomicU64,
-    forks: AtomicU32,
-    descriptor_changes: AtomicU32,
-    /// The thread that last began a fork. The program's own handlers run on it, and may call us.
-    forker: AtomicU64,
+    gate: Gate,
 }
 
 static WIPED: AtomicPtr<Wiped> = AtomicPtr::new(ptr::null_mut());
@@ -64,20 +58,16 @@ fn install_page() -> *mut Wiped {
     page.cast()
 }
 
-fn this_thread() -> u64 {
-    // SAFETY: the call has no precondition.
-    unsafe { libc::pthread_self() as u64 }
+pub(crate) fn gate() -> &'static Gate {
+    &wiped().gate
 }
 
 extern "C" fn before_fork() {
-    wiped().forker.store(this_thread(), SeqCst);
-    wiped().forks.fetch_add(1, SeqCst);
-    wait_for_zero(&wiped().descriptor_changes);
+    gate().begin_fork();
 }
 
 extern "C" fn in_parent() {
-    wiped().forker.store(0, SeqCst);
-    wiped().forks.fetch_sub(1, SeqCst);
+    gate().end_fork();
 }
 
 extern "C" fn in_child() {
@@ -86,37 +76,9 @@ extern "C" fn in_child() {
 
 /// Linux before 4.14, and some sandboxes, leave the wiping to us.
 extern "C" fn in_child_without_wipe() {
-    let page = wiped();
-    page.forks.store(0, SeqCst);
-    page.descriptor_changes.store(0, SeqCst);
-    page.generation.store(UNSET, SeqCst);
+    gate().wipe();
+    wiped().generation.store(UNSET, SeqCst);
     in_child();
-}
-
-fn wait_for_zero(count: &AtomicU32) {
-    if count.load(SeqCst) != 0 {
-        let start = Instant::now();
-        while count.load(SeqCst) != 0 && start.elapsed() < GATE_PATIENCE {
-            std::thread::yield_now();
-        }
-    }
-}
-
-/// Runs `change` while no thread forks, so that a child never sees it half done: its list of our
-/// descriptors is exact, and a library's locks are free. Calls must not be nested.
-pub fn between_forks<T>(change: impl FnOnce() -> T) -> T {
-    let page = wiped();
-    page.descriptor_changes.fetch_add(1, SeqCst);
-    let start = Instant::now();
-    let forking = || page.forks.load(SeqCst) != 0 && page.forker.load(SeqCst) != this_thread();
-    while forking() && start.elapsed() < GATE_PATIENCE {
-        page.descriptor_changes.fetch_sub(1, SeqCst);
-        wait_for_zero(&page.forks);
-        page.descriptor_changes.fetch_add(1, SeqCst);
-    }
-    let result = change();
-    page.descriptor_changes.fetch_sub(1, SeqCst);
-    result
 }
 
 /// The process that made an object. It stops being current in a forked child.

@@ -4,17 +4,22 @@
 //! [`PerProcess`] state, closes its copies of our [`Descriptor`]s, and is refused by every inherited
 //! [`Lock`], so it can neither use nor release what its parent holds.
 
+pub mod blocking;
 pub mod clock;
 mod descriptor;
 mod fork;
+mod gate;
 mod lock;
 pub mod reserve;
 pub mod service;
 pub mod settings;
+pub mod stdio;
+mod sync;
 mod thread;
 
 pub use descriptor::Descriptor;
-pub use fork::{Generation, PerProcess, between_forks};
+pub use fork::{Generation, PerProcess};
+pub use gate::between_forks;
 pub use lock::{Guard, Lock, Refused};
 
 /// Bytes from the kernel's generator, fit for keys and nonces.
@@ -33,3 +38,8 @@ pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
 #[cold]
 #[inline(always)]
 pub fn seldom() {}
+
+/// No mutex here guards anything that a panic could leave half changed.
+fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

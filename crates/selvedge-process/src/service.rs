@@ -1,27 +1,32 @@
 //! The one background thread. It does what cannot wait for a program that has gone off to compute:
 //! answering a peer that dials, and sending what was gathered or queued.
 //!
-//! It sleeps without a timeout unless some client has asked for a visit lately.
+//! It sleeps without a timeout unless some client has asked for a visit lately. With no client it
+//! holds no descriptor, so a program that has closed everything may close every descriptor too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
+use crate::thread::Duty;
 pub use crate::thread::spawn;
-use crate::{Descriptor, PerProcess};
+use crate::{Descriptor, PerProcess, blocking, locked, sync};
 
 /// The longest wait for a requested visit: a millisecond, less the time that waking takes.
 pub const TICK: Duration = Duration::from_micros(800);
 /// Ticks go on this long after the last request, so that a busy client need not wake the thread.
 const LINGER: Duration = Duration::from_millis(20);
+/// The wait before trying again what has failed.
+const RETRY: Duration = Duration::from_millis(100);
 const WAKE_TOKEN: u64 = 0;
 
 const QUIET: u8 = 0;
@@ -35,95 +40,73 @@ pub trait Client: Send + Sync {
     /// watched descriptor became ready.
     fn visit(&self, stirred: bool) -> Option<Duration>;
 
-    /// The process is exiting with this client still open.
+    /// A visit has panicked, and may have left work half done. Visits go on afterwards.
+    fn panicked(&self) {}
+
+    /// The process is exiting with this client still open. This runs on a thread of ours, and the
+    /// exit goes ahead without it if it sleeps for a second at a stretch.
     fn exiting(&self);
+}
+
+#[derive(Default)]
+struct Request {
+    how: AtomicU8,
+    /// Its token is in [`Seats::asking`].
+    is_listed: AtomicBool,
 }
 
 struct Seat {
     client: Weak<dyn Client>,
-    request: Arc<AtomicU8>,
+    request: Arc<Request>,
     due: Option<Instant>,
 }
 
-struct Service {
+/// A round costs in proportion to the clients that it visits, however many are idle.
+#[derive(Default)]
+struct Seats {
+    by_token: BTreeMap<u64, Seat>,
+    last_token: u64,
+    asking: Vec<u64>,
+    by_due: BTreeSet<(Instant, u64)>,
+    /// Present while there is a client.
+    files: Option<Arc<Files>>,
+    has_thread: bool,
+}
+
+impl Seats {
+    fn set_due(&mut self, token: u64, due: Option<Instant>) {
+        let Some(seat) = self.by_token.get_mut(&token) else { return };
+        if let Some(before) = std::mem::replace(&mut seat.due, due) {
+            self.by_due.remove(&(before, token));
+        }
+        self.by_due.extend(due.map(|due| (due, token)));
+    }
+}
+
+struct Files {
     epoll: Descriptor,
     wake: Descriptor,
-    ticking: AtomicBool,
-    seats: Mutex<BTreeMap<u64, Seat>>,
-    last_token: AtomicU64,
 }
 
-/// Empty until a start succeeds, so that one which fails for lack of descriptors can be retried.
-static SERVICE: PerProcess<Mutex<Option<Arc<Service>>>> = PerProcess::new();
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Service {
-    fn get() -> io::Result<Arc<Self>> {
-        let mut slot = locked(SERVICE.get_or_init(Mutex::default));
-        if let Some(service) = &*slot {
-            return Ok(service.clone());
-        }
-        let service = Arc::new(Self {
+impl Files {
+    fn open() -> io::Result<Self> {
+        let files = Self {
             epoll: Descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?,
             wake: Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?,
-            ticking: AtomicBool::new(false),
-            seats: Mutex::default(),
-            last_token: AtomicU64::new(WAKE_TOKEN),
-        });
+        };
         let edge = EventFlags::IN | EventFlags::ET;
-        epoll::add(&service.epoll, &service.wake, EventData::new_u64(WAKE_TOKEN), edge)?;
-        let running = service.clone();
-        spawn("selvedge", move || running.run())?;
-        crate::lock::prepare_bias();
-        // SAFETY: a plain function of a library that is never unloaded.
-        unsafe { libc::atexit(at_exit) };
-        Ok(slot.insert(service).clone())
+        epoll::add(&files.epoll, &files.wake, EventData::new_u64(WAKE_TOKEN), edge)?;
+        // The last wake-up may have gone to files that have since been closed.
+        files.wake();
+        Ok(files)
     }
 
-    fn run(&self) {
-        ask_for_short_slices();
-        let mut last_request = None;
-        let mut timeout = None;
-        let (mut stirred, mut visits) = (Vec::new(), Vec::new());
-        loop {
-            if let Err(error) = self.wait(timeout, &mut stirred) {
-                return log::error!("the service thread stopped: {error}");
-            }
-            let now = Instant::now();
-            let lingering = |last: Option<Instant>| last.is_some_and(|last| now - last < LINGER);
-            // Cleared before the requests are read: one that comes later sees it, and wakes us.
-            self.ticking.store(lingering(last_request), SeqCst);
-            for (&token, seat) in locked(&self.seats).iter() {
-                let request = seat.request.swap(QUIET, SeqCst);
-                if matches!(request, WITHDRAWN | REQUESTED) {
-                    last_request = Some(now);
-                }
-                let due = seat.due.is_some_and(|due| due <= now);
-                if request >= REQUESTED || due || stirred.contains(&token) {
-                    visits.push((token, seat.client.clone()));
-                }
-            }
-            if lingering(last_request) {
-                self.ticking.store(true, SeqCst);
-            }
-            for (token, client) in visits.drain(..) {
-                let again = client.upgrade().and_then(|c| c.visit(stirred.contains(&token)));
-                if let Some(seat) = locked(&self.seats).get_mut(&token) {
-                    seat.due = again.map(|delay| now + delay);
-                }
-            }
-            let tick = lingering(last_request).then_some(now + TICK);
-            let next = locked(&self.seats).values().filter_map(|seat| seat.due).chain(tick).min();
-            timeout = next.map(|next| next.saturating_duration_since(Instant::now()));
-        }
+    fn wake(&self) {
+        let _ = rustix::io::write(&self.wake, &1_u64.to_ne_bytes());
     }
 
     /// `epoll_wait` counts whole milliseconds, so the waiting is done by `ppoll`.
     fn wait(&self, timeout: Option<Duration>, stirred: &mut Vec<u64>) -> io::Result<()> {
-        stirred.clear();
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let mut ready = [PollFd::new(&self.epoll, PollFlags::IN)];
         if rustix::io::retry_on_intr(|| poll(&mut ready, timeout.as_ref()))? > 0 {
@@ -135,10 +118,165 @@ impl Service {
     }
 }
 
+#[derive(Default)]
+struct Service {
+    ticking: AtomicBool,
+    seats: Mutex<Seats>,
+    /// Counts the times that the files were opened. With none open, the thread sleeps on this.
+    openings: AtomicU32,
+    /// Odd while the thread holds a client or the files.
+    rounds: AtomicU64,
+    thread: Duty,
+    /// A thread is in `exit`, and waits for the clients to be told.
+    is_exiting: AtomicBool,
+    /// The thread that tells them.
+    announcer: Duty,
+    has_announced: AtomicBool,
+}
+
+static SERVICE: PerProcess<Service> = PerProcess::new();
+
+impl Service {
+    /// The files, opened if need be. A start that fails, as for lack of descriptors, can be retried.
+    fn start(&'static self, seats: &mut Seats) -> io::Result<Arc<Files>> {
+        if let Some(files) = &seats.files {
+            return Ok(files.clone());
+        }
+        let files = Arc::new(Files::open()?);
+        if !seats.has_thread {
+            spawn("selvedge", || self.run())?;
+            seats.has_thread = true;
+            sync::prepare_heavy_fence();
+            // SAFETY: a plain function of a library that is never unloaded.
+            unsafe { libc::atexit(at_exit) };
+        }
+        self.openings.fetch_add(1, SeqCst);
+        sync::wake_one(&self.openings);
+        Ok(seats.files.insert(files).clone())
+    }
+
+    fn run(&'static self) {
+        self.thread.take();
+        ask_for_short_slices();
+        let (mut last_request, mut timeout) = (None, None);
+        let (mut stirred, mut tokens) = (Vec::new(), Vec::new());
+        loop {
+            stirred.clear();
+            self.wait(timeout, &mut stirred);
+            self.rounds.fetch_add(1, SeqCst);
+            let now = Instant::now();
+            let lingering = |last: Option<Instant>| last.is_some_and(|last| now - last < LINGER);
+            // Cleared before the requests are read: one that comes later sees it, and wakes us.
+            self.ticking.store(lingering(last_request), SeqCst);
+            if self.choose(now, &mut tokens) {
+                last_request = Some(now);
+                self.ticking.store(true, SeqCst);
+            }
+            tokens.extend(&stirred);
+            tokens.sort_unstable();
+            tokens.dedup();
+            for token in tokens.drain(..) {
+                let again = self.call(token, |client| client.visit(stirred.contains(&token)));
+                locked(&self.seats).set_due(token, again.map(|delay| now + delay));
+            }
+            // On a thread of its own, since one client's last flush may need visits to another.
+            if self.is_exiting.swap(false, SeqCst)
+                && spawn("selvedge-exit", || self.announce_exit()).is_err()
+            {
+                self.announce_exit();
+            }
+            self.rounds.fetch_add(1, SeqCst);
+            let tick = lingering(last_request).then_some(now + TICK);
+            let due = locked(&self.seats).by_due.first().map(|&(due, _)| due);
+            let next = due.into_iter().chain(tick).min();
+            timeout = next.map(|next| next.saturating_duration_since(Instant::now()));
+        }
+    }
+
+    fn wait(&self, timeout: Option<Duration>, stirred: &mut Vec<u64>) {
+        let openings = self.openings.load(SeqCst);
+        let Some(files) = locked(&self.seats).files.clone() else {
+            return sync::sleep_while(&self.openings, openings);
+        };
+        if let Err(error) = files.wait(timeout, stirred) {
+            drop(files);
+            let _ = catch_unwind(AssertUnwindSafe(|| {
+                log::error!("the service thread cannot wait: {error}");
+            }));
+            blocking::sleep(RETRY);
+        }
+    }
+
+    /// Lists the clients that have asked for a visit, or are due one. True if any wants ticks.
+    fn choose(&self, now: Instant, tokens: &mut Vec<u64>) -> bool {
+        let Seats { by_token, asking, by_due, .. } = &mut *locked(&self.seats);
+        let mut wants_ticks = false;
+        for token in asking.drain(..) {
+            let Some(Seat { request, .. }) = by_token.get(&token) else { continue };
+            request.is_listed.store(false, SeqCst);
+            let how = request.how.swap(QUIET, SeqCst);
+            wants_ticks |= matches!(how, WITHDRAWN | REQUESTED);
+            tokens.extend((how >= REQUESTED).then_some(token));
+        }
+        tokens.extend(by_due.range(..=(now, u64::MAX)).map(|&(_, token)| token));
+        wants_ticks
+    }
+
+    /// One client's panic, or its logger's, must not end the service of the others.
+    fn call(
+        &self,
+        token: u64,
+        work: impl FnOnce(&dyn Client) -> Option<Duration>,
+    ) -> Option<Duration> {
+        let client = locked(&self.seats).by_token.get(&token)?.client.clone();
+        catch_unwind(AssertUnwindSafe(|| work(&*client.upgrade()?))).unwrap_or_else(|_| {
+            let _ = catch_unwind(AssertUnwindSafe(|| client.upgrade().map(|one| one.panicked())));
+            Some(RETRY)
+        })
+    }
+
+    fn announce_exit(&self) {
+        self.announcer.take();
+        let tokens: Vec<u64> = locked(&self.seats).by_token.keys().copied().collect();
+        for token in tokens {
+            self.call(token, |client| {
+                client.exiting();
+                None
+            });
+        }
+        self.has_announced.store(true, SeqCst);
+    }
+}
+
+/// `exit` may have been called by a signal handler, from anywhere in this library or in `malloc`. So
+/// its thread allocates nothing, waits for no lock, and leaves the work to others.
 extern "C" fn at_exit() {
-    let Some(service) = SERVICE.get().and_then(|slot| locked(slot).clone()) else { return };
-    let clients: Vec<_> = locked(&service.seats).values().map(|seat| seat.client.clone()).collect();
-    clients.iter().filter_map(Weak::upgrade).for_each(|client| client.exiting());
+    let Some(service) = SERVICE.get() else { return };
+    if service.thread.is_ours() || service.announcer.is_ours() {
+        return;
+    }
+    let was_told = std::cell::Cell::new(false);
+    let is_done = || {
+        if !was_told.get() {
+            let Ok(seats) = service.seats.try_lock() else { return false };
+            let Some(files) = &seats.files else { return true };
+            service.is_exiting.store(true, SeqCst);
+            files.wake();
+            was_told.set(true);
+        }
+        service.has_announced.load(SeqCst)
+    };
+    sync::while_exiting(|| _ = service.announcer.wait_while_it_runs(is_done));
+}
+
+/// Waits until the service thread has let go of the clients that it is visiting, which may be all
+/// that keeps their descriptors open. Call it with no lock held.
+pub fn settle() {
+    let Some(service) = SERVICE.get() else { return };
+    let round = service.rounds.load(SeqCst);
+    if round % 2 == 1 && !service.thread.is_ours() {
+        service.thread.wait_while_it_runs(|| service.rounds.load(SeqCst) != round);
+    }
 }
 
 /// Since Linux 6.12 a thread with a short slice pre-empts one that spins on the same core as soon as
@@ -159,20 +297,26 @@ fn ask_for_short_slices() {
 
 /// A client's place with the service thread, given up on drop.
 pub struct Ticket {
-    service: Arc<Service>,
+    service: &'static Service,
+    files: Arc<Files>,
     token: u64,
-    request: Arc<AtomicU8>,
+    request: Arc<Request>,
 }
 
 impl Ticket {
     /// Starts the thread if this process has none yet. Keep the ticket inside a [`crate::Lock`],
     /// which stops a forked child from using or dropping it.
     pub fn new(client: Weak<dyn Client>) -> io::Result<Self> {
-        let service = Service::get()?;
-        let token = service.last_token.fetch_add(1, Relaxed) + 1;
-        let request = Arc::new(AtomicU8::new(QUIET));
-        locked(&service.seats).insert(token, Seat { client, request: request.clone(), due: None });
-        Ok(Self { service, token, request })
+        let service = SERVICE.get_or_init(Service::default);
+        let seats = &mut *locked(&service.seats);
+        let (files, request) = (service.start(seats)?, Arc::<Request>::default());
+        seats.last_token += 1;
+        seats
+            .by_token
+            .insert(seats.last_token, Seat { client, request: request.clone(), due: None });
+        // So that asking never allocates.
+        seats.asking.reserve(seats.by_token.len());
+        Ok(Self { service, files, token: seats.last_token, request })
     }
 
     /// Asks for a visit within a [`TICK`].
@@ -188,10 +332,20 @@ impl Ticket {
 
     #[inline]
     fn ask(&self, how: u8) {
-        if self.request.load(Relaxed) != how {
-            self.request.store(how, SeqCst);
-            if !self.service.ticking.load(SeqCst) && !self.service.ticking.swap(true, SeqCst) {
-                let _ = rustix::io::write(&self.service.wake, &1_u64.to_ne_bytes());
+        if self.request.how.load(Relaxed) != how {
+            self.request.how.store(how, SeqCst);
+            if !self.request.is_listed.load(SeqCst) {
+                self.join_list();
+            }
+        }
+    }
+
+    #[cold]
+    fn join_list(&self) {
+        if !self.request.is_listed.swap(true, SeqCst) {
+            locked(&self.service.seats).asking.push(self.token);
+            if !self.service.ticking.swap(true, SeqCst) {
+                self.files.wake();
             }
         }
     }
@@ -199,8 +353,8 @@ impl Ticket {
     /// Takes back a request, because the client has done the work itself.
     #[inline]
     pub fn withdraw(&self) {
-        if self.request.load(Relaxed) == REQUESTED {
-            self.request.store(WITHDRAWN, Relaxed);
+        if self.request.how.load(Relaxed) == REQUESTED {
+            self.request.how.store(WITHDRAWN, Relaxed);
         }
     }
 
@@ -222,17 +376,26 @@ impl Ticket {
 
     fn watch_for(&self, fd: impl AsFd, edges: EventFlags) -> io::Result<()> {
         let token = EventData::new_u64(self.token);
-        Ok(epoll::add(&self.service.epoll, fd, token, edges | EventFlags::ET)?)
+        Ok(epoll::add(&self.files.epoll, fd, token, edges | EventFlags::ET)?)
     }
 
     /// Ends a watch.
     pub fn unwatch(&self, fd: impl AsFd) {
-        let _ = epoll::delete(&self.service.epoll, fd);
+        let _ = epoll::delete(&self.files.epoll, fd);
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        locked(&self.service.seats).remove(&self.token);
+        let mut seats = locked(&self.service.seats);
+        seats.set_due(self.token, None);
+        seats.by_token.remove(&self.token);
+        if seats.by_token.is_empty() {
+            seats.files = None;
+            drop(seats);
+            // The files must be closed when this returns, and the thread may be asleep on them.
+            self.files.wake();
+            self.service.thread.wait_while_it_runs(|| Arc::strong_count(&self.files) == 1);
+        }
     }
 }

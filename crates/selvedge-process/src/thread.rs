@@ -5,6 +5,9 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 const STACK: usize = 1 << 20;
 
@@ -56,5 +59,54 @@ fn least_stack(attributes: &libc::pthread_attr_t) -> usize {
     unsafe {
         let found = libc::dlsym(libc::RTLD_DEFAULT, c"__pthread_get_minstack".as_ptr());
         std::mem::transmute::<*mut c_void, Option<Ask>>(found).map_or(0, |ask| ask(attributes))
+    }
+}
+
+/// Which thread has some duty, by the clock of the CPU time that it has used. All zeroes is none.
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct Duty(AtomicI32);
+
+fn own_clock() -> libc::clockid_t {
+    let mut clock = 0;
+    // SAFETY: the thread is alive, and the call writes one integer.
+    unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) };
+    clock
+}
+
+impl Duty {
+    pub fn take(&self) {
+        self.0.store(own_clock(), SeqCst);
+    }
+
+    pub fn is_ours(&self) -> bool {
+        self.0.load(SeqCst) == own_clock()
+    }
+
+    fn cpu_time(&self) -> (libc::time_t, libc::c_long) {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        if let clock @ ..0 = self.0.load(SeqCst) {
+            // SAFETY: the call writes one value, or fails if the thread has ended.
+            unsafe { libc::clock_gettime(clock, &mut time) };
+        }
+        (time.tv_sec, time.tv_nsec)
+    }
+
+    /// Waits until `is_done`, or returns false once the thread has stood still for a second: it may be
+    /// waiting for us. The second is counted in our own naps, so it is longer on a crowded host.
+    pub fn wait_while_it_runs(&self, is_done: impl Fn() -> bool) -> bool {
+        const LONGEST_NAP: Duration = Duration::from_millis(10);
+        let (mut used, mut still) = (self.cpu_time(), Duration::ZERO);
+        let mut nap = Duration::from_micros(20);
+        while still < Duration::from_secs(1) {
+            if is_done() {
+                return true;
+            }
+            crate::blocking::sleep(nap);
+            let before = std::mem::replace(&mut used, self.cpu_time());
+            still = if before == used { still + nap } else { Duration::ZERO };
+            nap = (nap * 3 / 2).min(LONGEST_NAP);
+        }
+        false
     }
 }

@@ -68,3 +68,33 @@ fn a_child_closes_our_descriptors_and_no_others() {
     }));
     assert!(open(our_number));
 }
+
+#[test]
+fn a_child_keeps_an_eventfd_of_its_own_that_has_the_number_of_ours() {
+    let open = || rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
+    let (kept, replaced) = (Descriptor::open(open).unwrap(), Descriptor::open(open).unwrap());
+    let (kept, replaced, theirs) = (kept.as_raw_fd(), replaced.as_raw_fd(), open().unwrap());
+    // SAFETY: the child takes our number before it first calls us, and then only asks about it.
+    assert!(holds_in_child(true, || unsafe {
+        libc::dup2(theirs.as_raw_fd(), replaced);
+        selvedge_process::Generation::current();
+        libc::fcntl(replaced, libc::F_GETFD) >= 0 && libc::fcntl(kept, libc::F_GETFD) < 0
+    }));
+}
+
+#[test]
+fn a_fork_waits_for_a_slow_call_into_another_library() {
+    static IS_INSIDE: AtomicBool = AtomicBool::new(false);
+    let call = std::thread::spawn(|| {
+        selvedge_process::between_forks(|| {
+            IS_INSIDE.store(true, Ordering::SeqCst);
+            std::thread::sleep(std::time::Duration::from_millis(1500));
+            IS_INSIDE.store(false, Ordering::SeqCst);
+        })
+    });
+    while !IS_INSIDE.load(Ordering::SeqCst) && !call.is_finished() {
+        std::thread::yield_now();
+    }
+    assert!(holds_in_child(false, || !IS_INSIDE.load(Ordering::SeqCst)));
+    call.join().unwrap();
+}

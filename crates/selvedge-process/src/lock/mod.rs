@@ -6,7 +6,6 @@
 //! mutex, withdraws the bias, and pays for both with one process-wide barrier. Every threading level
 //! therefore gets the same code, and the service thread can visit an endpoint at any time.
 
-mod barrier;
 mod mutex;
 
 use std::cell::UnsafeCell;
@@ -14,15 +13,10 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, compiler_fence};
-use std::time::Duration;
 
+use crate::sync::{self, AtomicBool, AtomicU64, STREAK, thread_pointer};
 use crate::{Generation, seldom};
-pub(crate) use barrier::prepare as prepare_bias;
 
-/// Acquisitions in a row that earn the bias. Withdrawing it takes microseconds, so threads that
-/// take turns lose at most a few nanoseconds an acquisition.
-const STREAK: u32 = 1024;
 /// Each thread that was ever favoured keeps a seat: it may be about to write its `inside` flag when
 /// it loses the bias, so no other thread can be given that flag.
 const SEATS: usize = 8;
@@ -34,7 +28,8 @@ const NOBODY: u64 = 0;
 pub enum Refused {
     /// It belongs to the parent of this forked process.
     Inherited,
-    /// This thread holds it already, as when a callback calls back in.
+    /// This thread holds it already, as when a callback calls back in. Or its holder has called
+    /// `exit` from a signal handler, and so will never let go.
     Reentered,
 }
 
@@ -49,12 +44,13 @@ pub struct Lock<T> {
     mutex: mutex::Mutex,
     /// The thread that holds the mutex.
     holder: AtomicU64,
+    /// The thread that each of the `inside` flags belongs to. Written under the mutex.
+    seats: [AtomicU64; SEATS],
     history: UnsafeCell<History>,
 }
 
 #[derive(Default)]
 struct History {
-    seats: [u64; SEATS],
     last: u64,
     streak: u32,
 }
@@ -72,6 +68,7 @@ impl<T> Lock<T> {
             value: ManuallyDrop::new(UnsafeCell::new(value)),
             mutex: mutex::Mutex::default(),
             holder: AtomicU64::new(NOBODY),
+            seats: Default::default(),
             history: UnsafeCell::default(),
         }
     }
@@ -85,10 +82,15 @@ impl<T> Lock<T> {
         }
     }
 
-    /// Takes the lock unless some thread is seen to hold it.
+    /// Takes the lock unless some thread holds it. It never waits for longer than a moment.
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         self.enter_if_favoured().or_else(|| self.try_mutex().then(|| self.guard(None)))
+    }
+
+    /// Whether this thread holds the lock.
+    pub fn is_held_here(&self) -> bool {
+        self.generation.is_current() && self.is_held_by(self.this_thread())
     }
 
     /// A forked thread keeps its thread pointer, so the generation is part of the id.
@@ -112,8 +114,8 @@ impl<T> Lock<T> {
             return None;
         };
         inside.store(true, Relaxed);
-        // The other half of this fence is the barrier in `withdraw_bias`.
-        compiler_fence(SeqCst);
+        // The other half of this fence is the heavy one in `withdraw_bias`.
+        sync::light_fence();
         if self.favoured.load(Acquire) != favoured {
             seldom();
             inside.store(false, Release);
@@ -128,52 +130,55 @@ impl<T> Lock<T> {
             return Err(Refused::Inherited);
         }
         let me = self.this_thread();
-        if self.holder.load(Relaxed) == me || self.favoured_thread_inside() == Some(me) {
+        let is_abandoned = || sync::exiting_thread().is_some_and(|thread| self.is_held_by(thread));
+        if self.is_held_by(me) || is_abandoned() {
             return Err(Refused::Reentered);
         }
         self.mutex.lock();
-        self.take_over(me);
-        Ok(())
+        self.take_over(me, |_| is_abandoned()).then_some(()).ok_or(Refused::Reentered)
     }
 
     #[cold]
     fn try_mutex(&self) -> bool {
-        let free = self.generation.is_current()
-            && self.favoured_thread_inside().is_none()
-            && self.mutex.try_lock();
-        if free {
-            self.take_over(self.this_thread());
-        }
-        free
-    }
-
-    fn favoured_thread_inside(&self) -> Option<u64> {
         let favoured = self.favoured.load(Relaxed);
-        let inside = self.inside[(favoured & SEAT_BITS) as usize].load(Relaxed);
-        (favoured != NOBODY && inside).then_some(favoured & !SEAT_BITS)
+        self.generation.is_current()
+            && (favoured == NOBODY || !self.inside[(favoured & SEAT_BITS) as usize].load(Relaxed))
+            && self.mutex.try_lock()
+            && self.take_over(self.this_thread(), |pauses| pauses > sync::SPINS)
     }
 
-    fn take_over(&self, me: u64) {
+    /// Exact for the calling thread. It asks the seats, because a thread that is inside may have
+    /// lost the bias since it entered.
+    fn is_held_by(&self, thread: u64) -> bool {
+        let mut seats = self.seats.iter().zip(&self.inside);
+        self.holder.load(Relaxed) == thread
+            || seats.any(|(seat, inside)| seat.load(Relaxed) == thread && inside.load(Relaxed))
+    }
+
+    /// With the mutex just taken, waits for the favoured thread to leave. If `gives_up` first, the
+    /// lock is left as it was found.
+    fn take_over(&self, me: u64, gives_up: impl Fn(u32) -> bool) -> bool {
         self.holder.store(me, Relaxed);
         let favoured = self.favoured.load(Relaxed);
-        if favoured != NOBODY {
-            self.withdraw_bias(favoured);
-        }
+        favoured == NOBODY || self.withdraw_bias(favoured, &gives_up)
     }
 
     #[cold]
-    fn withdraw_bias(&self, favoured: u64) {
+    fn withdraw_bias(&self, favoured: u64, gives_up: &dyn Fn(u32) -> bool) -> bool {
         self.favoured.store(NOBODY, SeqCst);
-        barrier::run_on_every_thread();
-        let mut spins = 0;
+        sync::heavy_fence();
+        let mut pauses = 0;
         while self.inside[(favoured & SEAT_BITS) as usize].load(Acquire) {
-            spins += 1;
-            if spins < 200 {
-                std::hint::spin_loop();
-            } else {
-                std::thread::sleep(Duration::from_micros(20));
+            if gives_up(pauses) {
+                self.favoured.store(favoured, Release);
+                self.holder.store(NOBODY, Relaxed);
+                self.mutex.unlock();
+                return false;
             }
+            sync::pause(pauses);
+            pauses = pauses.saturating_add(1);
         }
+        true
     }
 
     #[cold]
@@ -185,9 +190,10 @@ impl<T> Lock<T> {
         history.last = me;
         if history.streak == STREAK {
             history.streak = 0;
-            let seat = history.seats.iter().position(|&seat| seat == me || seat == NOBODY);
-            if let Some(seat) = seat.filter(|_| barrier::is_ready()) {
-                history.seats[seat] = me;
+            let seat =
+                self.seats.iter().position(|seat| [me, NOBODY].contains(&seat.load(Relaxed)));
+            if let Some(seat) = seat.filter(|_| sync::has_heavy_fence()) {
+                self.seats[seat].store(me, Relaxed);
                 self.favoured.store(me | seat as u64, Release);
             }
         }
@@ -242,75 +248,6 @@ impl<T> Drop for Guard<'_, T> {
         match self.inside {
             Some(inside) => inside.store(false, Release),
             None => self.lock.unlock_mutex(),
-        }
-    }
-}
-
-/// An address that only this thread has, aligned to 8 bytes. A thread-local in a shared library
-/// costs a function call, so it is the last resort.
-#[inline(always)]
-fn thread_pointer() -> u64 {
-    let pointer: u64;
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: the ELF TLS ABI keeps the thread's control block, which points to itself, at fs:0.
-    unsafe {
-        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, pure, nomem, preserves_flags));
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: reading the thread register has no effect.
-    unsafe {
-        std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, pure, nomem, preserves_flags));
-    }
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    {
-        thread_local!(static ANCHOR: u64 = const { 0 });
-        pointer = ANCHOR.with(|anchor| std::ptr::from_ref(anchor) as u64);
-    }
-    pointer
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn bias_to_this_thread<T>(lock: &Lock<T>) {
-        prepare_bias();
-        while lock.favoured.load(Relaxed) == NOBODY {
-            drop(lock.lock());
-        }
-    }
-
-    #[test]
-    fn no_update_is_lost_while_the_bias_moves() {
-        let lock = Lock::new((0_u64, 0_u64));
-        bias_to_this_thread(&lock);
-        std::thread::scope(|scope| {
-            for _ in 0..12 {
-                scope.spawn(|| {
-                    for round in 0..100_000 {
-                        let mut pair = lock.lock().unwrap();
-                        pair.0 = std::hint::black_box(pair.0) + 1;
-                        pair.1 = std::hint::black_box(pair.0);
-                        drop(pair);
-                        if round % 5000 == 0 {
-                            std::thread::sleep(Duration::from_micros(300));
-                        }
-                    }
-                });
-            }
-        });
-        assert_eq!(*lock.lock().unwrap(), (1_200_000, 1_200_000));
-    }
-
-    #[test]
-    fn taking_it_twice_is_refused_in_both_modes() {
-        let lock = Lock::new(());
-        for _ in 0..2 {
-            let held = lock.lock().unwrap();
-            assert_eq!(lock.lock().err(), Some(Refused::Reentered));
-            assert!(lock.try_lock().is_none());
-            drop(held);
-            bias_to_this_thread(&lock);
         }
     }
 }

@@ -1,9 +1,8 @@
 //! A futex mutex with no guard and no global table of waiters, which a fork could leave locked.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rustix::thread::futex;
+use crate::sync::{self, AtomicU32};
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
@@ -18,20 +17,20 @@ impl Mutex {
     }
 
     pub fn lock(&self) {
-        for _ in 0..100 {
+        for pauses in 0..sync::SPINS / 2 {
             if self.0.load(Relaxed) == FREE && self.try_lock() {
                 return;
             }
-            std::hint::spin_loop();
+            sync::pause(pauses);
         }
         while self.0.swap(CONTENDED, Acquire) != FREE {
-            let _ = futex::wait(&self.0, futex::Flags::PRIVATE, CONTENDED, None);
+            sync::sleep_while(&self.0, CONTENDED);
         }
     }
 
     pub fn unlock(&self) {
         if self.0.swap(FREE, Release) == CONTENDED {
-            let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);
+            sync::wake_one(&self.0);
         }
     }
 }

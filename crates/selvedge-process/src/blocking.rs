@@ -1,0 +1,188 @@
+//! Blocking on one of the program's threads, which a signal handler or `pthread_cancel` may end.
+//!
+//! Cancellation unwinds the stack, and Rust aborts if that passes a frame which catches panics. So a
+//! wait is a series of steps, during which cancellation is put off, and the sleeps between them are
+//! the only cancellation points.
+
+use std::ffi::{c_int, c_void};
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ops::ControlFlow;
+use std::os::fd::RawFd;
+use std::ptr::{null, null_mut};
+use std::time::Duration;
+
+const CANCEL_DISABLE: c_int = 1;
+/// A sleep that finds a descriptor ready delivers no signal, so one in this many leaves them out.
+const SIGNAL_CHECK: u32 = 16;
+
+/// `struct _pthread_cleanup_buffer`.
+type CleanupBuffer = MaybeUninit<[usize; 4]>;
+
+unsafe extern "C" {
+    safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
+    fn _pthread_cleanup_push(
+        buffer: *mut CleanupBuffer,
+        routine: unsafe extern "C" fn(*mut c_void),
+        argument: *mut c_void,
+    );
+    fn _pthread_cleanup_pop(buffer: *mut CleanupBuffer, execute: c_int);
+}
+
+unsafe extern "C-unwind" {
+    fn ppoll(
+        files: *mut libc::pollfd,
+        count: libc::nfds_t,
+        timeout: *const libc::timespec,
+        mask: *const libc::sigset_t,
+    ) -> c_int;
+}
+
+/// Like `std::thread::sleep`, but no cancellation point. A signal may cut it short.
+pub fn sleep(time: Duration) {
+    if let Ok(time) = time.try_into() {
+        let _ = rustix::thread::nanosleep(&time);
+    }
+}
+
+/// Puts off this thread's cancellation for as long as it lives.
+pub struct Uncancellable {
+    before: c_int,
+    stays_on_thread: std::marker::PhantomData<*const ()>,
+}
+
+impl Uncancellable {
+    #[allow(clippy::new_without_default)]
+    pub fn new() -> Self {
+        let mut before = CANCEL_DISABLE;
+        pthread_setcancelstate(CANCEL_DISABLE, &mut before);
+        Self { before, stays_on_thread: std::marker::PhantomData }
+    }
+}
+
+impl Drop for Uncancellable {
+    fn drop(&mut self) {
+        pthread_setcancelstate(self.before, &mut 0);
+    }
+}
+
+/// A sleep until a descriptor is readable, or the time is up.
+#[derive(Clone, Copy, Debug)]
+pub struct Sleep {
+    /// Whoever asks for the sleep keeps them open.
+    pub files: [Option<RawFd>; 2],
+    /// `None` for no limit.
+    pub timeout: Option<Duration>,
+}
+
+impl Sleep {
+    /// One that only lets a signal or a cancellation in.
+    pub const NONE: Self = Self { files: [None; 2], timeout: Some(Duration::ZERO) };
+}
+
+/// What a step of a wait comes to: its result, or a sleep before the next step.
+pub type Step<T> = ControlFlow<T, Sleep>;
+
+/// A wait in progress. Dropping it ends the wait, and gives the thread its signals back.
+struct Waiting<F> {
+    step: F,
+    /// The thread's own mask. From the first sleep on, signals arrive only during sleeps, since one
+    /// that came during a step would go unnoticed.
+    mask: Option<libc::sigset_t>,
+    sleeps: u32,
+}
+
+impl<F> Waiting<F> {
+    /// Says whether a signal handler ran. It has nothing to drop, so it can be cancelled.
+    fn sleep(&mut self, sleep: Sleep) -> bool {
+        let mask = self.mask.get_or_insert_with(hold_signals_back);
+        self.sleeps = self.sleeps.wrapping_add(1);
+        let file = |fd: Option<RawFd>| libc::pollfd {
+            fd: fd.unwrap_or(-1),
+            events: libc::POLLIN,
+            revents: 0,
+        };
+        let mut files = sleep.files.map(file);
+        let limit = |time: Duration| libc::timespec {
+            tv_sec: time.as_secs().min(i32::MAX as u64) as _,
+            tv_nsec: time.subsec_nanos().into(),
+        };
+        let timeout = sleep.timeout.map(limit);
+        // The count may not pass `ulimit -n`, even in unused entries.
+        let count = sleep.files.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        // SAFETY: every pointer is null or to a local, and there are at least `count` entries.
+        unsafe {
+            let timeout = timeout.as_ref().map_or(null(), std::ptr::from_ref);
+            (self.sleeps.is_multiple_of(SIGNAL_CHECK)
+                && ppoll(null_mut(), 0, &limit(Duration::ZERO), mask) < 0
+                || ppoll(files.as_mut_ptr(), count as _, timeout, mask) < 0)
+                && *libc::__errno_location() == libc::EINTR
+        }
+    }
+}
+
+impl<F> Drop for Waiting<F> {
+    fn drop(&mut self) {
+        if let Some(mask) = &self.mask {
+            // SAFETY: the mask is one that the thread had.
+            unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, mask, null_mut()) };
+        }
+    }
+}
+
+/// Blocks all but the signals that a step itself may cause, and returns the mask from before.
+fn hold_signals_back() -> libc::sigset_t {
+    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+    // SAFETY: all zeroes is a valid set.
+    unsafe {
+        let [mut held, mut before] = std::mem::zeroed::<[libc::sigset_t; 2]>();
+        libc::sigfillset(&mut held);
+        for signal in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP] {
+            libc::sigdelset(&mut held, signal);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &held, &mut before);
+        before
+    }
+}
+
+/// Runs `step` until it has a result, and sleeps as it asks. Its argument says whether a signal
+/// handler ran during the last sleep.
+pub fn wait<T>(step: impl FnMut(bool) -> Step<T>) -> T {
+    let _uncancellable = Uncancellable::new();
+    let (mut waiting, mut was_interrupted) = (Waiting { step, mask: None, sleeps: 0 }, false);
+    loop {
+        match (waiting.step)(was_interrupted) {
+            Step::Break(result) => return result,
+            Step::Continue(sleep) => was_interrupted = waiting.sleep(sleep),
+        }
+    }
+}
+
+/// [`wait`], with each sleep a cancellation point. A cancellation drops `step`.
+///
+/// # Safety
+/// `step` does not unwind. No Rust frame above this call catches panics, or has anything to drop.
+pub unsafe fn wait_cancellably<T: Copy, F: FnMut(bool) -> Step<T>>(step: F) -> T {
+    unsafe extern "C" fn end<F>(waiting: *mut c_void) {
+        let _uncancellable = Uncancellable::new();
+        // SAFETY: it runs once, while the frame that holds the wait is still there.
+        unsafe { waiting.cast::<Waiting<F>>().drop_in_place() }
+    }
+    let mut waiting = ManuallyDrop::new(Waiting { step, mask: None, sleeps: 0 });
+    let (waiting, mut cleanup) = (&raw mut *waiting, CleanupBuffer::uninit());
+    let mut was_interrupted = false;
+    // SAFETY: the buffer and the wait outlive the pop, and after that nothing uses either.
+    unsafe {
+        _pthread_cleanup_push(&mut cleanup, end::<F>, waiting.cast());
+        let result = loop {
+            let uncancellable = Uncancellable::new();
+            let next = ((*waiting).step)(was_interrupted);
+            drop(uncancellable);
+            match next {
+                Step::Break(result) => break result,
+                Step::Continue(sleep) => was_interrupted = (*waiting).sleep(sleep),
+            }
+        };
+        _pthread_cleanup_pop(&mut cleanup, 1);
+        result
+    }
+}

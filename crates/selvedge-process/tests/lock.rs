@@ -1,0 +1,61 @@
+//! The lock on real threads, with the kernel's barrier. `lock_model.rs` tries every interleaving.
+
+use std::sync::Weak;
+use std::time::Duration;
+
+use selvedge_process::service::{Client, Ticket};
+use selvedge_process::{Lock, Refused};
+
+struct Nobody;
+
+impl Client for Nobody {
+    fn visit(&self, _: bool) -> Option<Duration> {
+        None
+    }
+
+    fn exiting(&self) {}
+}
+
+fn bias_to_this_thread<T>(lock: &Lock<T>) {
+    // No lock is biased until there has been a service thread.
+    drop(Ticket::new(Weak::<Nobody>::new()).unwrap());
+    while lock.enter_if_favoured().is_none() {
+        drop(lock.lock());
+    }
+}
+
+#[test]
+fn no_update_is_lost_while_the_bias_moves() {
+    let lock = Lock::new((0_u64, 0_u64));
+    bias_to_this_thread(&lock);
+    std::thread::scope(|scope| {
+        for _ in 0..12 {
+            scope.spawn(|| {
+                for round in 0..100_000 {
+                    let mut pair = lock.lock().unwrap();
+                    pair.0 = std::hint::black_box(pair.0) + 1;
+                    pair.1 = std::hint::black_box(pair.0);
+                    drop(pair);
+                    if round % 5000 == 0 {
+                        std::thread::sleep(Duration::from_micros(300));
+                    }
+                }
+            });
+        }
+    });
+    assert_eq!(*lock.lock().unwrap(), (1_200_000, 1_200_000));
+}
+
+#[test]
+fn taking_it_twice_is_refused_in_both_modes() {
+    let lock = Lock::new(());
+    for _ in 0..2 {
+        let held = lock.lock().unwrap();
+        assert_eq!(lock.lock().err(), Some(Refused::Reentered));
+        assert!(lock.try_lock().is_none());
+        assert!(lock.is_held_here());
+        drop(held);
+        assert!(!lock.is_held_here());
+        bias_to_this_thread(&lock);
+    }
+}
