@@ -59,11 +59,24 @@ TEST_ONCE(hints_may_be_on_the_stack_with_a_blank_nic)
 	OK(fi_getinfo(API_VERSION, NULL, NULL, 0, &hints, &found));
 	for (struct fi_info *entry = found; entry; entry = entry->next) {
 		struct fi_info *copy = fi_dupinfo(entry);
-		CHECK(copy->nic != entry->nic &&
-		      !strcmp(copy->nic->device_attr->name, entry->domain_attr->name));
+		CHECK(!entry->nic || (copy->nic != entry->nic &&
+				      !strcmp(copy->nic->device_attr->name, entry->domain_attr->name)));
 		fi_freeinfo(copy);
 	}
 	fi_freeinfo(fi_dupinfo(&hints));
+	fi_freeinfo(found);
+}
+
+/* Sandia OpenSHMEM deals out each distinct `nic` to its ranks as a rail. */
+TEST_ONCE(every_nic_is_the_first_entrys)
+{
+	struct fi_info hints = { .caps = FI_RMA | FI_ATOMIC }, *found;
+	OK(fi_getinfo(API_VERSION, NULL, NULL, 0, &hints, &found));
+	CHECK_EQ(!found->nic, !strcmp(found->domain_attr->name, "lo"));
+	for (struct fi_info *entry = found; entry; entry = entry->next)
+		if (entry->nic && strncmp(entry->fabric_attr->prov_name, "verbs", 5))
+			CHECK(found->nic &&
+			      !strcmp(entry->nic->device_attr->name, found->nic->device_attr->name));
 	fi_freeinfo(found);
 }
 

@@ -118,9 +118,10 @@ struct options {
 	enum fi_progress progress;   /* FI_PROGRESS_MANUAL */
 	uint64_t order;              /* Besides FI_ORDER_SAS. */
 	int mr_mode;
-	bool selective; /* Binds the queue with FI_SELECTIVE_COMPLETION. */
-	bool counters;  /* Binds `sent`, `received`, `reads` and `writes`. */
-	bool disabled;  /* Leaves fi_enable to the case. */
+	bool selective;            /* Binds the queue with FI_SELECTIVE_COMPLETION. */
+	bool counters;             /* Binds `sent`, `received`, `reads` and `writes`. */
+	bool disabled;             /* Leaves fi_enable to the case. */
+	struct fid_fabric *fabric; /* One that is open already, and that the node leaves open. */
 	void (*adjust)(struct fi_info *hints);
 };
 #define OPTIONS(...) ((struct options){ __VA_ARGS__ })
@@ -149,6 +150,7 @@ struct node {
 	struct fid_cntr *sent, *received, *reads, *writes;
 	bool paused; /* progress() leaves it alone. */
 
+	bool borrows_fabric;
 	struct completion *backlog; /* Read from the queue, and not yet taken by the case. */
 	size_t first, end, room;
 	struct owned *owned;

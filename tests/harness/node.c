@@ -41,7 +41,9 @@ static int open_objects(struct node *node, struct options options)
 				 .wait_obj = options.wait };
 	uint64_t sides = FI_TRANSMIT | FI_RECV | (options.selective ? FI_SELECTIVE_COMPLETION : 0);
 	int result;
-	if ((result = fi_fabric(node->info->fabric_attr, &node->fabric, NULL)) ||
+	node->fabric = options.fabric;
+	node->borrows_fabric = options.fabric != NULL;
+	if ((!node->fabric && (result = fi_fabric(node->info->fabric_attr, &node->fabric, NULL))) ||
 	    (result = fi_domain(node->fabric, node->info, &node->domain, NULL)) ||
 	    (result = fi_av_open(node->domain, &av, &node->av, NULL)) ||
 	    (result = fi_cq_open(node->domain, &cq, &node->cq, NULL)) ||
@@ -103,7 +105,8 @@ void node_close(struct node *node)
 	CLOSE(node->cq);
 	CLOSE(node->av);
 	CLOSE(node->domain);
-	CLOSE(node->fabric);
+	if (!node->borrows_fabric)
+		CLOSE(node->fabric);
 	fi_freeinfo(node->info);
 	free(node->backlog);
 	free(node);

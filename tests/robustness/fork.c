@@ -60,6 +60,47 @@ TEST(in_a_busy_threaded_process)
 		CHECK_EQ(pthread_join(*thread, NULL), 0);
 }
 
+static struct node *reborn;
+
+/* What Mercury does when DAOS starts a second class in a child: it has one fabric for the whole process. */
+static void open_on_inherited_fabric(void)
+{
+	node_forget_all();
+	reborn = node_open(OPTIONS(.fabric = inherited.a->fabric, .wait = FI_WAIT_FD));
+}
+
+static void write_to_parent(struct process parent)
+{
+	struct fid_fabric *fabric = reborn->fabric;
+	struct fi_cq_tagged_entry entry;
+	struct fid_wait *set;
+	struct fid_eq *events;
+	OK(fi_wait_open(fabric, &(struct fi_wait_attr){ FI_WAIT_UNSPEC }, &set));
+	OK(fi_eq_open(fabric, &(struct fi_eq_attr){ .wait_obj = FI_WAIT_FD }, &events, NULL));
+	UNTIL(!fi_trywait(fabric, (struct fid *[]){ &reborn->cq->fid, &set->fid, &events->fid }, 3));
+	FAILS(fi_trywait(fabric, &(struct fid *){ &inherited.a->cq->fid }, 1), FI_EOPBADSTATE);
+	POST(try_send(reborn, introduce(reborn, parent), "child", 6, 5, CTX(1), FI_DELIVERY_COMPLETE));
+	CHECK_EQ(fi_cq_sread(reborn->cq, &entry, 1, NULL, patience * 1000), 1);
+	OK(fi_close(&set->fid) ?: fi_close(&events->fid));
+	node_close(reborn);
+	node_close(inherited.a);
+}
+
+TEST(child_opens_a_domain_on_its_parents_fabric)
+{
+	char text[6];
+	/* Installed before the library's own handler can be, so that it runs first in the child. */
+	CHECK_EQ(pthread_atfork(NULL, NULL, open_on_inherited_fabric), 0);
+	inherited = pair_open(OPTIONS(0));
+	struct process child = process_start(write_to_parent);
+	introduce(inherited.a, child);
+	POST(fi_trecv(inherited.a->ep, text, sizeof text, NULL, FI_ADDR_UNSPEC, 5, 0, CTX(1)));
+	await(inherited.a, CTX(1));
+	CHECK(!strcmp(text, "child"));
+	process_join(child);
+	transfer(inherited, 100000);
+}
+
 static void accept_then_fork(struct process parent)
 {
 	struct node *node = node_open(OPTIONS(0));

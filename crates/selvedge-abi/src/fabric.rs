@@ -19,8 +19,13 @@ pub struct Fabric {
 identity!(Fabric, fid_fabric);
 
 impl Kind for Fabric {
+    /// Mercury keeps one fabric for the whole process, and opens a child's domains on it.
+    const SERVES_CHILDREN: bool = true;
+
     fn closing(this: &Object<Self>) {
         connection::refuse_all_of(this.fid() as usize);
+        // With its last fabric closed, a program may close every descriptor.
+        selvedge_process::service::settle();
     }
 }
 

@@ -14,6 +14,9 @@ use super::{Code, INVALID, Result, given, put, require, status, text};
 
 /// What an object is and does, apart from its C head.
 pub trait Kind: Identity + Send + Sync + Sized + 'static {
+    /// Whether a forked child may go on using it, because it holds nothing that is the parent's alone.
+    const SERVES_CHILDREN: bool = false;
+
     /// `fi_close` has been granted. Nothing else refers to the object, and it is about to be dropped.
     fn closing(_this: &Object<Self>) {}
 
@@ -124,7 +127,7 @@ impl<K: Kind> Object<K> {
             require(std::ptr::eq(given(head.cast::<fid>())?.ops, K::table()), FI_EINVAL)?;
             Self::own(head)
         };
-        require(object.generation.is_current(), FI_EOPBADSTATE)?;
+        require(K::SERVES_CHILDREN || object.generation.is_current(), FI_EOPBADSTATE)?;
         Ok(object)
     }
 
@@ -167,6 +170,9 @@ unsafe extern "C" fn close<K: Kind>(head: *mut fid) -> i32 {
             require(Arc::strong_count(&object) == 1, FI_EBUSY)?;
             K::closing(&object);
             drop(std::mem::ManuallyDrop::into_inner(object));
+        } else if K::SERVES_CHILDREN {
+            // The parent's objects hold references that are never given up, so it stays allocated.
+            K::closing(&object);
         }
         Ok(())
     })

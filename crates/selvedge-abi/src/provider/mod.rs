@@ -5,6 +5,7 @@ mod filter;
 mod negotiate;
 pub mod offer;
 pub mod place;
+mod rails;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -145,6 +146,13 @@ pub fn survey(query: &Query) -> Survey {
     let vendors = vendor::extend(&mut survey, query, &filter);
     if has_adapters && query.hints.caps & FI_HMEM != 0 && asked.clone().next().is_none() {
         adapters::leave_out_the_rest(&mut survey);
+    }
+    // NVSHMEM asks for `FI_HMEM`, and skips every entry that has no `nic`.
+    if query.hints.caps & FI_HMEM == 0 {
+        rails::keep_only_rails(&mut survey.entries, |name| {
+            let (_, interfaces) = network.as_ref().ok()?;
+            interfaces.iter().filter(|one| one.name() == name).map(|one| one.kind).min()
+        });
     }
     let known: Vec<&str> = PROVIDERS
         .iter()

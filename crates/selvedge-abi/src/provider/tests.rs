@@ -22,7 +22,7 @@ fn selvedge_comes_first_and_aliases_only_by_name() {
     let all = ask(|_| ());
     assert_eq!(names(&all)[0], "selvedge");
     assert!(!names(&all).contains(&"sockets"));
-    assert!(all.entries.iter().all(|entry| entry.nic.is_some() && !entry.source.is_empty()));
+    assert!(all.entries.iter().all(|entry| !entry.source.is_empty()));
     assert_eq!(names(&ask(|query| query.providers = Some("sockets".into()))), ["sockets"]);
     assert_eq!(names(&ask(|query| query.hints.provider = Some("net".into()))), ["net"]);
 }
