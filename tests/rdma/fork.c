@@ -2,6 +2,7 @@
  * parent carries on. Each case runs with every kind of fork protection. */
 #include "common.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/wait.h>
@@ -13,11 +14,13 @@ static struct pair parents;
 static char *out, *in;
 static void (*child_behaviour)(void), (*handler_behaviour)(void);
 
+static bool reuses_fabric;
+
 static void use_own_endpoints(void)
 {
 	node_forget_all();
 	CHECK_PATTERN(out, SIZE, 2);
-	struct pair own = pair_open(PLAIN());
+	struct pair own = pair_open(PLAIN(.fabric = reuses_fabric ? parents.a->fabric : NULL));
 	exchange(own.a, PEER, out, own.b, in, 100, 8);
 	exchange(own.a, PEER, out, own.b, in, SIZE, 9);
 	node_close_all();
@@ -82,6 +85,8 @@ TEST(child_opens_endpoints) { with_each_protection(parent, use_own_endpoints); }
 
 TEST(child_opens_endpoints_in_its_fork_handler)
 {
+	/* As Mercury does. */
+	reuses_fabric = true;
 	handler_behaviour = use_own_endpoints;
 	with_each_protection(parent, do_nothing);
 }
@@ -162,3 +167,16 @@ static void talking_parent(void)
 }
 
 TEST(child_talks_to_its_parent) { with_each_protection(talking_parent, NULL); }
+
+/* The device's descriptors and the cache's userfaultfd among them. */
+TEST(no_descriptor_is_standard_or_outlives_the_last_object)
+{
+	int before = open_descriptors();
+	close(STDIN_FILENO);
+	for (int round = 0; round < 3; round++) {
+		exchange_size(pair_open(PLAIN()), SIZE);
+		UNTIL(fcntl(STDIN_FILENO, F_GETFD) < 0);
+		node_close_all();
+		CHECK_EQ(open_descriptors(), before - 1);
+	}
+}

@@ -66,6 +66,7 @@ pub unsafe extern "C" fn fi_getinfo<const ABI: u32>(
         require(api_version <= API_VERSION, FI_ENOSYS)?;
         require(!reserve::is_short(), FI_ENOMEM)?;
         only(flags, FI_SOURCE | FI_NUMERICHOST | FI_PROV_ATTR_ONLY | FI_RESCAN)?;
+        let _placeholders = selvedge_process::stdio::Placeholders::new();
         let (layout, has_hints) = (called_at(ABI), !hints.is_null());
         let (node, service, hints) = (text(node), text(service), Info::read(hints, layout));
         let survey = survey(&Query {

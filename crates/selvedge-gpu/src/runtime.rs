@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use selvedge_process::{PerProcess, settings};
+use selvedge_process::{PerProcess, settings, stdio};
 
 use crate::address::Marked;
 use crate::cache::Cache;
@@ -160,7 +160,7 @@ impl Runtime {
 impl Drop for Runtime {
     fn drop(&mut self) {
         if settings::switch("SELVEDGE_STATS") == Some(true) {
-            eprintln!("selvedge: {}", crate::statistics());
+            stdio::print_error(&format!("selvedge: {}\n", crate::statistics()));
         }
     }
 }

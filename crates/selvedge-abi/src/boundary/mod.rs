@@ -67,9 +67,10 @@ pub fn posted(body: impl FnOnce() -> Result) -> isize {
     counted(|| body().map(|()| 0))
 }
 
-/// The result of a control operation: zero or a negated code.
+/// The result of a control operation: zero or a negated code. None is a cancellation point.
 #[inline(always)]
 pub fn status(body: impl FnOnce() -> Result) -> i32 {
+    let _uncancellable = selvedge_process::blocking::Uncancellable::new();
     posted(body) as i32
 }
 

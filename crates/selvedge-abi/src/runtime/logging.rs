@@ -1,7 +1,6 @@
 //! Sends the `log` crate's records, and `fi_log`'s, to standard error or to the program's callbacks.
 
 use std::ffi::{CString, c_char};
-use std::io::Write;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
@@ -9,7 +8,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use log::{Level, LevelFilter};
 use selvedge_ffi::*;
-use selvedge_process::{PerProcess, settings};
+use selvedge_process::blocking::Uncancellable;
+use selvedge_process::{PerProcess, settings, stdio};
 
 use crate::boundary::unsupported::unsupported;
 use crate::boundary::{Code, Result, given, heap, prefix, require, status, text};
@@ -129,6 +129,7 @@ impl Origin {
         // SAFETY: the caller's promise, and the callback takes these arguments.
         unsafe {
             if let Some(log) = callbacks().log {
+                let _uncancellable = Uncancellable::new();
                 let message = CString::new(message.replace('\0', " ")).unwrap_or_default();
                 return log(
                     self.provider,
@@ -149,11 +150,7 @@ impl Origin {
                 log_word(LOG_LEVELS, self.level),
                 message.trim_end(),
             );
-            // Not `io::stderr`, whose lock a forked child could inherit held.
-            let mut stderr = std::mem::ManuallyDrop::new(
-                <std::fs::File as std::os::fd::FromRawFd>::from_raw_fd(libc::STDERR_FILENO),
-            );
-            let _ = stderr.write_all(line.as_bytes());
+            stdio::print_error(&line);
         }
     }
 }

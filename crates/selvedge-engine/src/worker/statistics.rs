@@ -1,6 +1,5 @@
 //! Which way the traffic went.
 
-use std::io::Write;
 use std::time::Instant;
 
 use crate::Error;
@@ -70,7 +69,6 @@ impl Statistics {
                  reads={reads} writes={writes} atomics={atomics}\n"
             )
         };
-        let _ = std::io::stderr()
-            .write_all(self.totals.iter().map(line).collect::<String>().as_bytes());
+        selvedge_process::stdio::print_error(&self.totals.iter().map(line).collect::<String>());
     }
 }

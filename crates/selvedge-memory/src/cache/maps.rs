@@ -7,8 +7,24 @@ use std::ops::Range;
 /// The whole mappings that hold `range`, if they are all private and anonymous. The pages of any
 /// other kind can be replaced through its file, with no event in this process.
 pub fn private_anonymous_around(range: &Range<usize>) -> Option<Range<usize>> {
+    find(lines()?, range)
+}
+
+/// Every mapping of this process.
+pub fn all() -> Vec<Range<usize>> {
+    let range = |line: Vec<u8>| bounds(String::from_utf8_lossy(&line).split(' ').next()?);
+    lines().into_iter().flatten().filter_map(range).collect()
+}
+
+fn lines() -> Option<impl Iterator<Item = Vec<u8>>> {
     let maps = BufReader::new(File::open("/proc/thread-self/maps").ok()?);
-    find(maps.split(b'\n').map_while(Result::ok), range)
+    Some(maps.split(b'\n').map_while(Result::ok))
+}
+
+fn bounds(field: &str) -> Option<Range<usize>> {
+    let (start, end) = field.split_once('-')?;
+    let [start, end] = [start, end].map(|number| usize::from_str_radix(number, 16).ok());
+    Some(start?..end?)
 }
 
 fn find(lines: impl Iterator<Item = Vec<u8>>, range: &Range<usize>) -> Option<Range<usize>> {
@@ -16,9 +32,7 @@ fn find(lines: impl Iterator<Item = Vec<u8>>, range: &Range<usize>) -> Option<Ra
     for line in lines {
         let line = String::from_utf8_lossy(&line);
         let mut fields = line.split_ascii_whitespace();
-        let (start, end) = fields.next()?.split_once('-')?;
-        let [start, end] = [start, end].map(|number| usize::from_str_radix(number, 16).ok());
-        let (start, end) = (start?, end?);
+        let Range { start, end } = bounds(fields.next()?)?;
         let needed = found.as_ref().map_or(range.start, |found| found.end);
         if end <= needed {
             continue;

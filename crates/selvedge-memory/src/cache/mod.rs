@@ -16,16 +16,16 @@ mod watcher;
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use selvedge_process::Lock;
 
 use crate::{Access, Registrar};
 pub use limits::Limits;
 use table::Table;
-use watcher::Watcher;
+use watcher::Lease;
 
 /// What a [`Cache`] holds, and what it has done.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,6 +43,7 @@ pub struct Statistics {
 /// Registrations of the program's memory with one device, kept for use again.
 pub struct Cache<D: Registrar> {
     table: Lock<Table<D::Registration>>,
+    watcher: OnceLock<Option<Arc<Lease>>>,
     device: D,
     limits: Limits,
     hits: AtomicU64,
@@ -59,8 +60,8 @@ enum Lookup<R> {
 impl<D: Registrar> Cache<D> {
     /// An empty cache. No thread starts until it is used.
     pub fn new(device: D, limits: Limits) -> Self {
-        let table = Lock::new(Table::new());
-        Self { table, device, limits, hits: AtomicU64::new(0), misses: AtomicU64::new(0) }
+        let (table, watcher) = (Lock::new(Table::new()), OnceLock::new());
+        Self { table, watcher, device, limits, hits: AtomicU64::new(0), misses: AtomicU64::new(0) }
     }
 
     /// The device that it registers with.
@@ -77,7 +78,8 @@ impl<D: Registrar> Cache<D> {
         let end = range.end.checked_next_multiple_of(page).ok_or(io::ErrorKind::InvalidInput)?;
         let pages = range.start - range.start % page..end;
         let fits = self.limits.count > 0 && (1..=self.limits.bytes).contains(&pages.len());
-        let watcher = fits.then(Watcher::get).flatten().filter(|watcher| watcher.settle());
+        let watcher = fits.then(|| self.watcher.get_or_init(Lease::get).as_ref()).flatten();
+        let watcher = watcher.filter(|watcher| watcher.settle());
         let Some(watcher) = watcher else { return self.register(pages, access) };
 
         let lookup = self.with_table(|table| {
@@ -133,7 +135,7 @@ impl<D: Registrar> Cache<D> {
     /// Releases what pins memory that the program has freed. Lookups do this too.
     pub fn sweep(&self) {
         if self.with_table(|table| table.count() > 0) == Some(true)
-            && let Some(watcher) = Watcher::get()
+            && let Some(Some(watcher)) = self.watcher.get()
         {
             self.with_table(|table| table.catch_up(&watcher.journal));
         }

@@ -17,6 +17,7 @@ const MODE_WRITE_PROTECT: u64 = 2;
 
 const API: u32 = 0x3f;
 const REGISTER: u32 = 0x00;
+const UNREGISTER: u32 = 0x01;
 const WRITE_PROTECT: u32 = 0x06;
 
 const EVENT_REMAP: u8 = 0x14;
@@ -54,6 +55,17 @@ impl Userfault {
     /// Asks for events about whole pages. It fails for memory that another userfaultfd watches.
     pub fn watch(&self, pages: &Range<usize>) -> io::Result<()> {
         self.control(REGISTER, [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0])
+    }
+
+    /// Stops events about whole pages, unless they are another userfaultfd's, which older kernels
+    /// would let us take.
+    pub fn unwatch(&self, pages: &Range<usize>) {
+        let range = [pages.start as u64, pages.len() as u64];
+        let request = libc::_IOR::<[u64; 2]>(API_VERSION as u32, UNREGISTER);
+        if self.watch(pages).is_ok() {
+            // SAFETY: the kernel reads the two words.
+            unsafe { libc::ioctl(self.0.as_raw_fd(), request, range.as_ptr()) };
+        }
     }
 
     /// Whether watched memory has changed, or is changing, and the event has not yet been read. The

@@ -6,14 +6,15 @@
 use std::io;
 use std::ops::Range;
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
-use selvedge_process::{PerProcess, service};
+use selvedge_process::{Generation, PerProcess, service};
 
 use super::journal::Journal;
+use super::maps;
 use super::userfault::Userfault;
 
 /// Yields that a lookup spends on events in flight, before it does without the cache.
@@ -23,59 +24,121 @@ pub struct Watcher {
     file: Userfault,
     pub journal: Journal,
     running: AtomicBool,
+    stopping: AtomicBool,
     /// The kernel did say that the first event was on its way.
     announces: AtomicBool,
 }
 
-static WATCHER: PerProcess<Option<Arc<Watcher>>> = PerProcess::new();
+/// Keeps this process's watcher running. With none left, there is no thread and no descriptor.
+pub struct Lease {
+    watcher: Arc<Watcher>,
+    /// A watched page, whose unmapping wakes the thread.
+    bell: usize,
+    generation: Generation,
+}
 
-impl Watcher {
-    /// This process's watcher, unless the kernel refuses one.
-    pub fn get() -> Option<&'static Self> {
+static CURRENT: PerProcess<Mutex<Weak<Lease>>> = PerProcess::new();
+
+impl Lease {
+    /// `None` if the kernel refuses a watcher.
+    pub fn get() -> Option<Arc<Self>> {
+        let current = CURRENT.get_or_init(Mutex::default);
+        let mut current = current.lock().unwrap_or_else(PoisonError::into_inner);
         let refused = |error: &io::Error| {
             log::warn!("registrations are not cached, because userfaultfd failed: {error}");
         };
-        WATCHER.get_or_init(|| Self::start().inspect_err(refused).ok()).as_deref()
+        let lease = current.upgrade().or_else(|| Self::start().inspect_err(refused).ok())?;
+        *current = Arc::downgrade(&lease);
+        Some(lease)
     }
 
     fn start() -> io::Result<Arc<Self>> {
-        let watcher = Arc::new(Self {
+        let watcher = Arc::new(Watcher {
             file: Userfault::open()?,
             journal: Journal::new(),
             running: AtomicBool::new(false),
+            stopping: AtomicBool::new(false),
             announces: AtomicBool::new(false),
         });
-        let shared = watcher.clone();
-        service::spawn("selvedge-memory", move || shared.run())?;
-        // Starting a thread allocates and may unmap, which must be over before anything is watched.
-        while !watcher.running.load(Relaxed) {
+        let (bell, shared) = (watcher.watched_page()?, watcher.clone());
+        let lease = Self { watcher, bell, generation: Generation::current() };
+        service::spawn("selvedge-memory", move || shared.run(bell))?;
+        // Starting a thread allocates and may unmap, which must be over before more is watched.
+        while !lease.running.load(Relaxed) {
             std::thread::yield_now();
         }
-        watcher.test()?;
-        Ok(watcher)
+        lease.test()?;
+        Ok(Arc::new(lease))
     }
+}
 
-    fn run(&self) {
+impl std::ops::Deref for Lease {
+    type Target = Watcher;
+
+    fn deref(&self) -> &Watcher {
+        &self.watcher
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if !self.generation.is_current() {
+            return;
+        }
+        // Closing would do this, but not while a child that ran no fork handler has a copy.
+        let bell = self.bell..self.bell + rustix::param::page_size();
+        for mapping in maps::all() {
+            let parts = [
+                mapping.start..mapping.end.min(bell.start),
+                mapping.start.max(bell.end)..mapping.end,
+            ];
+            parts.iter().filter(|part| !part.is_empty()).for_each(|part| self.file.unwatch(part));
+        }
+        if !self.running.load(Relaxed) {
+            self.file.unwatch(&bell);
+        }
+        self.stopping.store(true, SeqCst);
+        unmap_page(self.bell);
+        while Arc::strong_count(&self.watcher) > 1 {
+            std::thread::yield_now();
+        }
+    }
+}
+
+fn unmap_page(page: usize) {
+    // SAFETY: each caller has the page from `watched_page`, and is done with it.
+    let _ = unsafe { mm::munmap(ptr::without_provenance_mut(page), rustix::param::page_size()) };
+}
+
+impl Watcher {
+    fn run(&self, bell: usize) {
+        let bell = bell..bell + rustix::param::page_size();
         self.running.store(true, Relaxed);
         if self.file.wait() {
             self.announces.store(self.file.is_changing(), Relaxed);
         }
-        while self.file.wait() {
-            self.journal.record(|| self.file.read());
+        let mut has_rung = false;
+        while !has_rung && self.file.wait() {
+            // The bell is the last event: nothing else is watched by the time it is unmapped.
+            let is_bell = |range: &Range<usize>| *range == bell && self.stopping.load(SeqCst);
+            self.journal.record(|| self.file.read().inspect(|range| has_rung |= is_bell(range)));
         }
         self.running.store(false, Relaxed);
     }
 
-    /// Unmaps a watched page, and checks both things that the cache needs the kernel to do.
-    fn test(&self) -> io::Result<()> {
+    fn watched_page(&self) -> io::Result<usize> {
         let (len, access) = (rustix::param::page_size(), ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: a fresh mapping at an address of the kernel's choice aliases nothing.
         let page = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }?;
-        let range = page.addr()..page.addr() + len;
-        let watched = self.file.watch(&range);
-        // SAFETY: the page is ours, and unused.
-        unsafe { mm::munmap(page, len) }?;
-        watched?;
+        let page = page.addr();
+        self.file.watch(&(page..page + len)).map(|()| page).inspect_err(|_| unmap_page(page))
+    }
+
+    /// Unmaps a watched page, and checks both things that the cache needs the kernel to do.
+    fn test(&self) -> io::Result<()> {
+        let page = self.watched_page()?;
+        let range = page..page + rustix::param::page_size();
+        unmap_page(page);
         while !self.journal.is_settled() {
             std::thread::yield_now();
         }

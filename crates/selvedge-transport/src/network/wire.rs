@@ -10,6 +10,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 use selvedge_process::Descriptor;
+use selvedge_process::stdio::Placeholders;
 use selvedge_protocol::handshake::{Malformed, Record};
 
 const MOST_FILES: usize = 2;
@@ -68,6 +69,7 @@ impl Wire {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let (mut bytes, flags) = (vec![0; most], RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC);
+        let _placeholders = Placeholders::new();
         let got =
             net::recvmsg(&self.socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)?;
         for message in control.drain() {

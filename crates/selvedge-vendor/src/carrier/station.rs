@@ -7,6 +7,7 @@ use std::os::fd::RawFd;
 use std::ptr::null_mut;
 
 use selvedge_ffi::*;
+use selvedge_process::stdio::Placeholders;
 
 use super::regions::Regions;
 use crate::choice::{Choice, Wishes};
@@ -30,6 +31,8 @@ pub struct Station {
     pub inject_size: usize,
     pub max_size: usize,
     pub receive_depth: usize,
+    /// A provider may open a file at any time, even on a thread of its own.
+    _placeholders: Placeholders,
 }
 
 /// A completion queue, with a wait descriptor if one is wanted and the provider has them.
@@ -68,6 +71,7 @@ fn name_of(endpoint: &Owned<fid_ep>) -> io::Result<Vec<u8>> {
 
 impl Station {
     pub fn open(choice: &Choice, wishes: &Wishes) -> io::Result<Self> {
+        let _placeholders = Placeholders::new();
         let entries = choice.best_entries(wishes)?;
         let info = entries.iter().next().ok_or(io::ErrorKind::NotFound)?;
         // SAFETY: the entry is the library's own, and lasts while the list is held. Only fields that
@@ -124,6 +128,7 @@ impl Station {
             inject_size,
             max_size,
             receive_depth,
+            _placeholders,
         })
     }
 
