@@ -53,3 +53,16 @@ TEST(a_mismatched_gdrcopy_is_named_and_done_without)
 	CHECK(strstr(log, "version 2.5") && strstr(log, "version 3.4"));
 	CHECK_EQ(driver_calls("gdr_pin_buffer"), 0);
 }
+
+TEST(gdrcopy_works_without_its_kernel_module)
+{
+	driver_calls(NULL);
+	setenv("SIMULATED_GDRDRV_MAJOR", "0", 1);
+	exchange_size(pair_open(OPTIONS(0)), SHORT);
+	CHECK(driver_calls("gdr_copy_to_mapping") && driver_calls("gdr_copy_from_mapping"));
+	/* It then pins by calling CUDA. */
+	struct node *node = node_open(OPTIONS(.disabled = true));
+	FAILS(fi_setopt(&node->ep->fid, FI_OPT_ENDPOINT, OPT_CUDA_API_PERMITTED, &(bool){ false },
+			sizeof(bool)),
+	      FI_EOPNOTSUPP);
+}

@@ -28,14 +28,19 @@ pub struct Allocation {
 /// A GPU driver. Each copy has landed by the time its call returns, and no call changes the calling
 /// thread's state.
 pub trait Device: Send + Sync {
-    /// The allocation that holds `address`, or `None` for host memory.
+    /// The allocation that holds `address`, or `None` for memory that the CPU can reach itself.
     fn locate(&self, address: usize) -> io::Result<Option<Allocation>>;
 
     /// Allocates `len` bytes, which is not 0, on GPU number `ordinal`.
     fn allocate(&self, ordinal: i32, len: usize) -> io::Result<Box<dyn Block>>;
 
-    /// Readies an allocation to be read and written behind its owner's back.
-    fn adopt(&self, allocation: &Allocation);
+    /// Readies an allocation to be read and written behind its owner's back: the owner's blocking copies
+    /// have landed, and later ones will have when they return. If this says false, they may not, and
+    /// each use must follow [`Device::await_copies`].
+    fn adopt(&self, allocation: &Allocation) -> bool;
+
+    /// Waits for the blocking copies that the allocation's owner has started.
+    fn await_copies(&self, allocation: &Allocation);
 
     /// Fills `to` from the device, through a bounded amount of host memory.
     fn load(&self, within: &Allocation, from: usize, to: Target<'_>) -> io::Result<()>;
@@ -49,8 +54,11 @@ pub trait Device: Send + Sync {
     /// Whether [`Device::map`] can work at all.
     fn can_map(&self) -> bool;
 
-    /// Pins `range` and lets the CPU reach it. Neither this nor the window calls the compute API.
-    fn map(&self, range: Range<usize>) -> io::Result<Box<dyn Window>>;
+    /// Whether it also needs no call of the compute API. A window never makes one.
+    fn maps_without_api(&self) -> bool;
+
+    /// Pins `range` and lets the CPU reach it.
+    fn map(&self, within: &Allocation, range: Range<usize>) -> io::Result<Box<dyn Window>>;
 
     fn export(&self, allocation: &Allocation) -> io::Result<Handle>;
 

@@ -41,7 +41,7 @@ impl Gpu {
 
     /// Whether data can move under [`Policy::no_api`].
     pub fn works_without_api(&self) -> bool {
-        self.runtime().is_ok_and(|runtime| runtime.device.can_map())
+        self.runtime().is_ok_and(|runtime| runtime.device.maps_without_api())
     }
 
     /// Marks a piece that came with no descriptor, if it is in GPU memory.
@@ -72,7 +72,7 @@ impl Gpu {
             return Ok(None);
         }
         let (allocation, _) = runtime.locate(&range)?;
-        runtime.device.adopt(&allocation);
+        let is_ordered = runtime.device.adopt(&allocation);
         let place = Marked { address: range.start, policy: Policy::default(), claimed: false };
         let registration = match dma_buf {
             Some((_, base)) if base > range.start => return Err(io::ErrorKind::InvalidInput.into()),
@@ -81,11 +81,12 @@ impl Gpu {
                 Arc::new(Registration::new(
                     runtime.device.clone(),
                     allocation,
+                    is_ordered,
                     range,
                     Some((file, base)),
                 ))
             }
-            None => runtime.register(place, piece.len, crate::runtime::Use::Direct)?,
+            None => runtime.find_or_make(place, piece.len, crate::runtime::Use::Direct)?,
         };
         locked(&runtime.claims).push(registration.clone());
         Ok(Some(Claim {

@@ -53,6 +53,8 @@ pub struct Registration {
     /// A dma-buf that the program supplied, and the address of its first byte.
     pub(crate) supplied: Option<(Descriptor, usize)>,
     pub(crate) allocation: Allocation,
+    /// What [`Device::adopt`] said.
+    pub(crate) is_ordered: bool,
     pub(crate) range: Range<usize>,
     pub(crate) device: Arc<dyn Device>,
 }
@@ -61,11 +63,12 @@ impl Registration {
     pub(crate) fn new(
         device: Arc<dyn Device>,
         allocation: Allocation,
+        is_ordered: bool,
         range: Range<usize>,
         supplied: Option<(Descriptor, usize)>,
     ) -> Self {
         let (attachments, window, handle) = Default::default();
-        Self { attachments, window, handle, supplied, allocation, range, device }
+        Self { attachments, window, handle, supplied, allocation, is_ordered, range, device }
     }
 
     pub(crate) fn holds(&self, range: &Range<usize>) -> bool {
@@ -73,7 +76,7 @@ impl Registration {
     }
 
     pub(crate) fn window(&self) -> Option<&dyn Window> {
-        let map = || optional("gdrcopy", self.device.map(self.range.clone()));
+        let map = || optional("gdrcopy", self.device.map(&self.allocation, self.range.clone()));
         self.window.get_or_init(|| self.allocation.resident.then(map)?).as_deref()
     }
 

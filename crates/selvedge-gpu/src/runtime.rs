@@ -90,6 +90,7 @@ impl Runtime {
         }
         let last = self.device.locate(range.end.max(range.start + 1) - 1)?.ok_or_else(outside)?;
         first.range.end = last.range.end;
+        first.resident &= last.resident;
         let uniform = first.id == last.id;
         Ok((first, uniform))
     }
@@ -105,8 +106,22 @@ impl Runtime {
         GRAIN - address % GRAIN
     }
 
-    /// A registration of the memory that is at `place` now.
+    /// [`Runtime::find_or_make`], for a transfer that is about to start.
     pub fn register(
+        &self,
+        place: Marked,
+        len: usize,
+        purpose: Use,
+    ) -> io::Result<Arc<Registration>> {
+        let registration = self.find_or_make(place, len, purpose)?;
+        if !registration.is_ordered && !place.policy.no_api {
+            self.device.await_copies(&registration.allocation);
+        }
+        Ok(registration)
+    }
+
+    /// A registration of the memory that is at `place` now.
+    pub fn find_or_make(
         &self,
         place: Marked,
         len: usize,
@@ -133,10 +148,16 @@ impl Runtime {
         }
         if !place.policy.no_api {
             self.sweep();
-            self.device.adopt(&allocation);
         }
+        let is_ordered = !place.policy.no_api && self.device.adopt(&allocation);
         let wide = Self::widen(&range, &allocation);
-        let new = Registration::new(self.device.clone(), allocation.clone(), wide.clone(), None);
+        let new = Registration::new(
+            self.device.clone(),
+            allocation.clone(),
+            is_ordered,
+            wide.clone(),
+            None,
+        );
         Ok(if uniform { cache.insert(new, wide.len(), wanted) } else { Arc::new(new) })
     }
 

@@ -3,7 +3,7 @@
 
 enum { FLUSH_OPTIONS = 117, WRITES_ORDERING = 118, DMA_BUF_SUPPORTED = 124 };
 
-static struct context primary[GPUS] = { { 0 }, { 1 } };
+static struct context primary[GPUS] = { { 0, 0, BLOCKING_SYNC }, { 1, 0, BLOCKING_SYNC } };
 static __thread struct context *stack[8];
 static __thread int depth, capture_mode;
 
@@ -90,9 +90,9 @@ int cuCtxPopCurrent_v2(struct context **context)
 	return RELEASED;
 }
 
+/* The harness calls it too, so it is never made to fail. */
 int cuCtxGetCurrent(struct context **context)
 {
-	BEGIN;
 	*context = depth ? stack[depth - 1] : NULL;
 	return SUCCESS;
 }
@@ -106,7 +106,30 @@ int cuCtxSetCurrent(struct context *context)
 	return SUCCESS;
 }
 
-int cuCtxSynchronize(void) { return SUCCESS; }
+int cuCtxSynchronize(void)
+{
+	BEGIN;
+	finish_default_stream();
+	return SUCCESS;
+}
+
+int cuCtxGetFlags(unsigned *flags)
+{
+	BEGIN;
+	*flags = current_context(__func__)->flags | MAP_HOST;
+	return SUCCESS;
+}
+
+/* It overwrites every flag, and the program's own must survive. */
+int cuCtxSetFlags(unsigned flags)
+{
+	BEGIN;
+	if (simulated_setting("SIMULATED_GPU_VERSION", 12090) < 12010)
+		return NOT_SUPPORTED;
+	REQUIRE(flags == (BLOCKING_SYNC | CONTEXT_SYNC_MEMOPS));
+	current_context(__func__)->flags = flags;
+	return SUCCESS;
+}
 
 int cuThreadExchangeStreamCaptureMode(int *mode)
 {

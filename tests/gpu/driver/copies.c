@@ -34,14 +34,73 @@ static void check_stream(const char *call, const struct stream *stream)
 		simulated_breach(call, "a live stream of the current context, and not the default one");
 }
 
+static bool is_in_host(uintptr_t address)
+{
+	const struct allocation *one = simulated_find(address);
+	REQUIRE(!one || !one->in_host || one->open_to == current_context(__func__)->ordinal);
+	return one && one->in_host;
+}
+
 static int enqueue(const char *call, struct stream *stream, struct copy copy, bool to_device,
 		   bool from_device)
 {
 	check_stream(call, stream);
-	if (is_device_address(copy.to) != to_device || is_device_address(copy.from) != from_device)
+	if (is_device_address(copy.to) != to_device || is_device_address(copy.from) != from_device ||
+	    is_in_host(copy.to) || is_in_host(copy.from))
 		simulated_breach(call, "the kinds of memory that its name says");
 	REQUIRE(stream->count < PENDING);
 	stream->pending[stream->count++] = copy;
+	return SUCCESS;
+}
+
+/* The default stream: a blocking copy that has returned, and how often it has been found unfinished. */
+static struct copy unfinished;
+static int queries;
+
+void finish_default_stream(void)
+{
+	if (unfinished.size)
+		perform(__func__, unfinished);
+	unfinished.size = queries = 0;
+}
+
+/* It returns before the bytes have moved, unless SYNC_MEMOPS covers them. */
+int cuMemcpyDtoD_v2(uintptr_t to, uintptr_t from, size_t size)
+{
+	BEGIN;
+	finish_default_stream();
+	unfinished = (struct copy){ to, from, size };
+	if (current_context(__func__)->flags & CONTEXT_SYNC_MEMOPS || simulated_find(to)->synchronous ||
+	    simulated_find(from)->synchronous)
+		finish_default_stream();
+	return SUCCESS;
+}
+
+int cuStreamQuery(struct stream *stream)
+{
+	BEGIN;
+	REQUIRE(!stream && current_context(__func__));
+	if (simulated_setting("SIMULATED_GPU_KERNEL", 0) || (unfinished.size && ++queries < 3))
+		return NOT_READY;
+	finish_default_stream();
+	return SUCCESS;
+}
+
+int cuStreamIsCapturing(struct stream *stream, int *status)
+{
+	BEGIN;
+	REQUIRE(!stream && current_context(__func__));
+	*status = 0;
+	return SUCCESS;
+}
+
+int cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t size, struct stream *stream)
+{
+	BEGIN;
+	check_stream(__func__, stream);
+	is_in_host(to), is_in_host(from);
+	REQUIRE(stream->count < PENDING);
+	stream->pending[stream->count++] = (struct copy){ to, from, size };
 	return SUCCESS;
 }
 
@@ -49,6 +108,7 @@ int cuMemcpy(uintptr_t to, uintptr_t from, size_t size)
 {
 	BEGIN;
 	REQUIRE(current_context(__func__));
+	finish_default_stream();
 	return perform(__func__, (struct copy){ to, from, size });
 }
 

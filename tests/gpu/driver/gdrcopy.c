@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 struct session {
 	bool open;
@@ -40,10 +41,12 @@ static void step_out(const int *unused) { inside--; }
 	BEGIN_RELEASE
 #define STATUS (failing ? EIO : 0)
 
+static bool has_module(void) { return simulated_setting("SIMULATED_GDRDRV_MAJOR", 2); }
+
 void gdr_runtime_get_version(int *major, int *minor)
 {
 	*major = 2;
-	*minor = 5;
+	*minor = has_module() ? simulated_setting("SIMULATED_GDRCOPY_MINOR", 5) : 6;
 }
 
 struct session *gdr_open(void)
@@ -60,9 +63,18 @@ struct session *gdr_open(void)
 int gdr_driver_get_version(struct session *session, int *major, int *minor)
 {
 	ALONE;
-	REQUIRE(session->open);
+	REQUIRE(session->open && has_module());
 	*major = simulated_setting("SIMULATED_GDRDRV_MAJOR", 2);
 	*minor = 4;
+	return STATUS;
+}
+
+int gdr_get_attribute(struct session *session, int attribute, int *value)
+{
+	ALONE;
+	const int using_dma_buf_mmap = 3;
+	REQUIRE(session->open && attribute == using_dma_buf_mmap);
+	*value = !has_module();
 	return STATUS;
 }
 
@@ -81,9 +93,10 @@ int gdr_pin_buffer(struct session *session, uintptr_t address, size_t size, uint
 	ALONE;
 	struct allocation *one = simulated_find(address);
 	REQUIRE(session->open && one && size <= one->pages + one->pages_size - address);
-	REQUIRE(one->kind != MANAGED && one->kind != IMPORTED);
+	REQUIRE(one->kind != MANAGED && one->kind != IMPORTED && !one->in_host);
+	REQUIRE(has_module() || current_context(__func__) == one->context);
 	/* A caller that could not enter a context could not prepare the memory either. */
-	REQUIRE(one->prepared || getenv("SIMULATED_GPU_FAIL"));
+	REQUIRE(one->prepared || one->kind != PLAIN || getenv("SIMULATED_GPU_FAIL"));
 	if (failing)
 		return ENOMEM;
 	*made = malloc(sizeof **made);
@@ -116,7 +129,7 @@ int gdr_map(struct session *session, struct pin *pin, char **mapping, size_t siz
 {
 	ALONE;
 	REQUIRE(session->open && pin->pinned && !pin->mapping);
-	REQUIRE(pin->address % GPU_PAGE == 0 && size == pin->size);
+	REQUIRE(pin->address % (has_module() ? GPU_PAGE : getpagesize()) == 0 && size == pin->size);
 	if (!failing)
 		*mapping = pin->mapping = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED,
 					       simulated_memory_file(), pin->offset);

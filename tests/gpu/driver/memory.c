@@ -77,7 +77,8 @@ char *simulated_reach(const char *call, uintptr_t address, size_t size, int dma_
 {
 	bool failing = simulated_enter(call);
 	struct allocation *one = simulated_find(address);
-	REQUIRE(one && one->kind != MANAGED && size <= one->pages + one->pages_size - address);
+	REQUIRE(one && one->kind != MANAGED && !one->in_host &&
+		size <= one->pages + one->pages_size - address);
 	size_t inside = address - one->pages;
 	REQUIRE(dma_buf < 0 || lseek(dma_buf, 0, SEEK_CUR) + offset == one->offset + inside);
 	char *backing = failing ? NULL : one->backing + inside;
@@ -175,7 +176,10 @@ static int describe(unsigned count, const int *attributes, void **values, uintpt
 				one->kind == POOLED || one->kind == VIRTUAL ? NULL : one->context;
 			break;
 		case MEMORY_TYPE:
-			*(unsigned *)values[i] = found ? 2 : 0;
+			*(unsigned *)values[i] = !found ? 0 : one->in_host ? 1 : 2;
+			break;
+		case SYNC_MEMOPS:
+			*(unsigned *)values[i] = one->synchronous;
 			break;
 		case BUFFER_ID:
 			*(uint64_t *)values[i] = id_at(one, address);
@@ -184,7 +188,7 @@ static int describe(unsigned count, const int *attributes, void **values, uintpt
 			*(unsigned *)values[i] = one->kind == MANAGED;
 			break;
 		case ORDINAL:
-			*(int *)values[i] = found ? one->context->ordinal : -2;
+			*(int *)values[i] = found && !one->in_host ? one->context->ordinal : -2;
 			break;
 		case IPC_CAPABLE:
 			*(unsigned *)values[i] = one->kind == PLAIN;
@@ -222,10 +226,10 @@ int cuPointerSetAttribute(const unsigned *value, int attribute, uintptr_t addres
 	struct allocation *one = simulated_find(address);
 	REQUIRE(one && attribute == SYNC_MEMOPS && *value == 1);
 	one->prepared = true;
-	return failing                ? UNKNOWN
-	       : !holding(address)    ? INVALID_VALUE
-	       : one->kind == VIRTUAL ? NOT_SUPPORTED
-				      : SUCCESS;
+	if (failing || !holding(address))
+		return failing ? UNKNOWN : INVALID_VALUE;
+	one->synchronous = one->kind != VIRTUAL && one->kind != POOLED;
+	return one->synchronous ? SUCCESS : NOT_SUPPORTED;
 }
 
 int cuMemGetAddressRange_v2(uintptr_t *start, size_t *size, uintptr_t address)
@@ -244,7 +248,7 @@ int cuMemGetHandleForAddressRange(int *handle, uintptr_t address, size_t size, i
 	BEGIN;
 	char path[40];
 	struct allocation *one = simulated_find(address);
-	REQUIRE(one && one->kind != MANAGED && type == 1 && !flags);
+	REQUIRE(one && one->kind != MANAGED && !one->in_host && type == 1 && !flags);
 	REQUIRE(current_context(__func__) == one->context);
 	REQUIRE((address | size) % getpagesize() == 0 && size <= one->pages + one->pages_size - address);
 	snprintf(path, sizeof path, "/proc/self/fd/%d", file);

@@ -4,8 +4,11 @@
  * waited for. A breach of the driver's contract aborts the process, and so does a leak at exit.
  *
  *	SIMULATED_GPU_FAIL=NAME,...     these calls always fail
- *	SIMULATED_GPU_VERSION=N         what cuDriverGetVersion says (12090)
- *	SIMULATED_GDRDRV_MAJOR=N        the version of gdrcopy's kernel module (2)
+ *	SIMULATED_GPU_VERSION=N         what cuDriverGetVersion says (12090). Before 12010, cuCtxSetFlags is
+ *refused SIMULATED_GPU_KERNEL=1          a kernel that never ends is on the default stream
+ *	SIMULATED_GDRDRV_MAJOR=N        the version of gdrcopy's kernel module (2). With 0 there is none, and
+ *gdrcopy is version 2.6, on its dma-buf backend SIMULATED_GDRCOPY_MINOR=N       the version of gdrcopy beside
+ *a module (5)
  */
 #pragma once
 
@@ -22,6 +25,7 @@ enum {
 	OUT_OF_MEMORY,
 	NOT_INITIALIZED,
 	ALREADY_MAPPED = 208,
+	NOT_READY = 600,
 	NOT_SUPPORTED = 801,
 	UNKNOWN = 999
 };
@@ -63,9 +67,15 @@ long simulated_fail(const char *call, long skip, long count);
 
 struct context {
 	int ordinal, references;
+	unsigned flags;
 };
+enum { BLOCKING_SYNC = 0x04, MAP_HOST = 0x08, CONTEXT_SYNC_MEMOPS = 0x80 };
 /* This thread's, which it must have. */
 struct context *current_context(const char *call);
+
+/* copies.c */
+
+void finish_default_stream(void);
 
 /* memory.c */
 
@@ -83,9 +93,12 @@ struct allocation {
 	uint64_t *pieces; /* Of a reservation: the id of what is mapped at each PIECE, or 0. */
 	enum kind kind;
 	struct context *context;
-	bool prepared; /* CU_POINTER_ATTRIBUTE_SYNC_MEMOPS has been asked for. */
-	char *backing; /* Where the bytes at `pages` really are. */
-	size_t offset; /* The same, in the memory file. */
+	bool prepared;    /* CU_POINTER_ATTRIBUTE_SYNC_MEMOPS has been asked for. */
+	bool synchronous; /* It was granted. */
+	bool in_host;     /* Of a reservation: its pages are the host's, though the CPU has no access. */
+	int open_to;      /* The GPU that has. */
+	char *backing;    /* Where the bytes at `pages` really are. */
+	size_t offset;    /* The same, in the memory file. */
 	struct {
 		int process, opens;
 		uint64_t id;

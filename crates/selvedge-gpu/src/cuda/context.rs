@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::io;
 
+use selvedge_process::stdio::Placeholders;
+
 use super::driver::{Context, Driver, Entered, call};
 use crate::device::Allocation;
 
@@ -31,7 +33,8 @@ impl Home {
     fn new(driver: &'static Driver, ordinal: c_int, mut context: Context) -> io::Result<Self> {
         let mut retained = None;
         if context == 0 {
-            let device = retained.insert(0);
+            // Starting a context opens the GPU's files.
+            let (device, _placeholders) = (retained.insert(0), Placeholders::new());
             // SAFETY: each call writes one value.
             unsafe {
                 call!(driver, cuDeviceGet(device, ordinal))?;
@@ -39,6 +42,10 @@ impl Home {
             }
         }
         Ok(Self { driver, context, id: id_of(driver, context), retained })
+    }
+
+    pub fn context(&self) -> Context {
+        self.context
     }
 
     /// Fails if the context has gone, and taken everything in it along. `cudaDeviceReset` leaves a new

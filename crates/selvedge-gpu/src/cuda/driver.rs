@@ -5,6 +5,7 @@ use std::io;
 use std::marker::PhantomData;
 
 use selvedge_process::PerProcess;
+use selvedge_process::stdio::Placeholders;
 
 use super::library::library;
 
@@ -33,9 +34,16 @@ pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const HOST_REGISTER_PORTABLE: c_uint = 1;
 pub const IPC_LAZY_PEER_ACCESS: c_uint = 1;
 pub const CAPTURE_MODE_RELAXED: c_int = 2;
+pub const CONTEXT_MAP_HOST: c_uint = 0x08;
+pub const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
+pub const LOCATION_DEVICE: c_int = 1;
+/// The legacy one, which is the null stream of the names that we load.
+pub const DEFAULT_STREAM: Stream = 0;
 
 const INVALID_VALUE: Status = 1;
 const NO_DEVICE: Status = 100;
+pub const NOT_READY: Status = 600;
+pub const CAPTURE_IMPLICIT: Status = 906;
 
 type Status = c_int;
 pub type Context = usize;
@@ -43,6 +51,12 @@ pub type Stream = usize;
 
 #[repr(C)]
 pub struct IpcHandle(pub [u8; 64]);
+
+#[repr(C)]
+pub struct Location {
+    pub kind: c_int,
+    pub id: c_int,
+}
 
 library! {
     Driver = "libcuda.so.1";
@@ -54,17 +68,23 @@ library! {
         cuDevicePrimaryCtxRetain(*mut Context, c_int) -> Status;
         cuCtxPushCurrent_v2(Context) -> Status;
         cuCtxPopCurrent_v2(*mut Context) -> Status;
+        cuCtxGetCurrent(*mut Context) -> Status;
+        cuCtxGetFlags(*mut c_uint) -> Status;
         cuPointerGetAttributes(c_uint, *const c_int, *const *mut c_void, usize) -> Status;
         cuPointerGetAttribute(*mut c_void, c_int, usize) -> Status;
         cuPointerSetAttribute(*const c_void, c_int, usize) -> Status;
         cuMemGetAddressRange_v2(*mut usize, *mut usize, usize) -> Status;
+        cuMemGetAccess(*mut u64, *const Location, usize) -> Status;
         cuMemAlloc_v2(*mut usize, usize) -> Status;
         cuMemFree_v2(usize) -> Status;
         cuStreamCreate(*mut Stream, c_uint) -> Status;
         cuStreamDestroy_v2(Stream) -> Status;
         cuStreamSynchronize(Stream) -> Status;
-        cuMemcpyHtoDAsync_v2(usize, *const u8, usize, Stream) -> Status;
-        cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Stream) -> Status;
+        cuStreamQuery(Stream) -> Status;
+        cuStreamIsCapturing(Stream, *mut c_int) -> Status;
+        cuMemcpyAsync(usize, usize, usize, Stream) -> Status;
+        cuMemcpyHtoDAsync_v2(usize, usize, usize, Stream) -> Status;
+        cuMemcpyDtoHAsync_v2(usize, usize, usize, Stream) -> Status;
         cuMemcpyDtoDAsync_v2(usize, usize, usize, Stream) -> Status;
         cuMemHostRegister_v2(*mut u8, usize, c_uint) -> Status;
         cuMemHostUnregister(*mut u8) -> Status;
@@ -76,6 +96,7 @@ library! {
         cuDevicePrimaryCtxRelease_v2(c_int) -> Status;
         cuIpcOpenMemHandle_v2(*mut usize, IpcHandle, c_uint) -> Status;
         cuCtxGetId(Context, *mut u64) -> Status;
+        cuCtxSetFlags(c_uint) -> Status;
         cuThreadExchangeStreamCaptureMode(*mut c_int) -> Status;
         cuMemGetHandleForAddressRange(*mut c_int, usize, usize, c_int, u64) -> Status;
         cuFlushGPUDirectRDMAWrites(c_int, c_int) -> Status;
@@ -100,6 +121,7 @@ impl Driver {
     }
 
     fn start() -> Result<Self, String> {
+        let _placeholders = Placeholders::new();
         let (driver, mut version) = (Self::load()?, 0);
         // SAFETY: the call writes one integer. A driver that does not answer has our symbols all the same.
         if unsafe { (driver.cuDriverGetVersion)(&mut version) } == 0 && version < OLDEST {

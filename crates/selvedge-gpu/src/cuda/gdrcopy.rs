@@ -8,12 +8,16 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use selvedge_memory::{Source, Target};
 use selvedge_process::PerProcess;
+use selvedge_process::stdio::Placeholders;
 
 use super::library::library;
 use crate::device::Window;
 use crate::runtime::locked;
 
 const GPU_PAGE: usize = 64 << 10;
+const USING_DMA_BUF_MMAP: c_int = 3;
+/// The first version with that attribute, and with the backend that it tells of.
+const FIRST_WITH_DMA_BUF: (c_int, c_int) = (2, 6);
 
 type Session = usize;
 
@@ -45,6 +49,7 @@ library! {
     }
     optional {
         gdr_driver_get_version(Session, *mut c_int, *mut c_int) -> c_int;
+        gdr_get_attribute(Session, c_int, *mut c_int) -> c_int;
         gdr_get_info_v2(Session, Pin, *mut Info) -> c_int;
         gdr_get_info(Session, Pin, *mut Info) -> c_int;
     }
@@ -64,6 +69,8 @@ fn check(call: &str, status: c_int) -> io::Result<()> {
 pub struct Gdrcopy {
     functions: Functions,
     session: Session,
+    /// It works with no kernel module, and pins by calling the GPU's driver in the current context.
+    pub uses_dma_buf: bool,
 }
 
 impl Gdrcopy {
@@ -72,16 +79,27 @@ impl Gdrcopy {
         let functions =
             Functions::load().inspect_err(|e| log::info!("gdrcopy is not used: {e}")).ok()?;
         let (mut library, mut module) = ((0, 0), (0, 0));
-        let guard = alone();
-        // SAFETY: the calls write two integers each.
-        let (session, asked) = unsafe {
+        let guards = (alone(), Placeholders::new());
+        // SAFETY: the calls write one or two integers each.
+        let (session, uses_dma_buf, asked) = unsafe {
             (functions.gdr_runtime_get_version)(&mut library.0, &mut library.1);
-            let session = (functions.gdr_open)();
-            let ask = functions.gdr_driver_get_version.filter(|_| session != 0);
-            (session, ask.is_some_and(|ask| ask(session, &mut module.0, &mut module.1) == 0))
+            let (session, mut answer) = ((functions.gdr_open)(), 0);
+            let has_module = library < FIRST_WITH_DMA_BUF
+                || functions.gdr_get_attribute.is_some_and(|ask| {
+                    session != 0
+                        && ask(session, USING_DMA_BUF_MMAP, &mut answer) == 0
+                        && answer == 0
+                });
+            // Asking the version of a module that is not there aborts the process.
+            let ask = functions.gdr_driver_get_version.filter(|_| session != 0 && has_module);
+            (
+                session,
+                !has_module,
+                ask.is_some_and(|ask| ask(session, &mut module.0, &mut module.1) == 0),
+            )
         };
-        drop(guard);
-        let open = (session != 0).then(|| Self { functions, session });
+        drop(guards);
+        let open = (session != 0).then(|| Self { functions, session, uses_dma_buf });
         if open.is_some() && (!asked || module.0 == library.0) {
             return open.map(Arc::new);
         }
@@ -101,7 +119,8 @@ impl Gdrcopy {
 
     pub fn map(self: &Arc<Self>, range: Range<usize>) -> io::Result<Mapping> {
         let (calls, session) = (&self.functions, self.session);
-        let pages = range.start - range.start % GPU_PAGE..range.end.next_multiple_of(GPU_PAGE);
+        let page = if self.uses_dma_buf { rustix::param::page_size() } else { GPU_PAGE };
+        let pages = range.start - range.start % page..range.end.next_multiple_of(page);
         let (mut pin, mut info) = (Pin(0), Info::default());
         let describe =
             calls.gdr_get_info_v2.or(calls.gdr_get_info).ok_or(io::ErrorKind::Unsupported)?;
@@ -109,7 +128,8 @@ impl Gdrcopy {
         // a pin, `mapping` owns it.
         unsafe {
             let pinned = {
-                let _alone = alone();
+                // A dma-buf is a file.
+                let _guards = (alone(), self.uses_dma_buf.then(Placeholders::new));
                 (calls.gdr_pin_buffer)(session, pages.start as c_ulong, pages.len(), 0, 0, &mut pin)
             };
             check("gdr_pin_buffer", pinned)?;

@@ -19,19 +19,29 @@ pub struct Lane {
     pinned: bool,
     /// A wait has failed, so the GPU may still be using the memory.
     unsettled: bool,
+    /// It serves virtual or pooled memory, whose pages may be the host's.
+    has_any_pages: bool,
     pub home: Home,
+}
+
+#[derive(Clone, Copy)]
+enum Direction {
+    ToHost,
+    ToDevice,
+    OnDevice,
 }
 
 /// Every method that copies must be called with the lane's context current.
 impl Lane {
-    pub fn new(home: Home) -> io::Result<Self> {
+    pub fn new(home: Home, has_any_pages: bool) -> io::Result<Self> {
         let (driver, _entered) = (home.driver, home.enter()?);
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a fresh mapping at an address of the kernel's choice aliases nothing.
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), 2 * HALF, access, MapFlags::PRIVATE) }?;
         let memory = start.expose_provenance();
-        let mut lane = Self { stream: 0, memory, pinned: false, unsettled: false, home };
+        let mut lane =
+            Self { stream: 0, memory, pinned: false, unsettled: false, has_any_pages, home };
         // SAFETY: the mapping is the lane's, and a forked child never uses a lane.
         unsafe {
             mm::madvise(start, 2 * HALF, Advice::LinuxDontFork)?;
@@ -62,16 +72,27 @@ impl Lane {
         result
     }
 
+    /// # Safety
+    /// A half that is named stays untouched until the next wait has returned. The driver checks the rest.
+    unsafe fn start(&self, way: Direction, to: usize, from: usize, len: usize) -> io::Result<()> {
+        let (driver, stream) = (self.home.driver, self.stream);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match way {
+                _ if self.has_any_pages => call!(driver, cuMemcpyAsync(to, from, len, stream)),
+                Direction::ToHost => call!(driver, cuMemcpyDtoHAsync_v2(to, from, len, stream)),
+                Direction::ToDevice => call!(driver, cuMemcpyHtoDAsync_v2(to, from, len, stream)),
+                Direction::OnDevice => call!(driver, cuMemcpyDtoDAsync_v2(to, from, len, stream)),
+            }
+        }
+    }
+
     pub fn load(&mut self, from: usize, to: Target<'_>) -> io::Result<()> {
-        let driver = self.home.driver;
         let fetch = |lane: &Self, offset: usize| match to.skip(offset).take(HALF).len() {
             0 => Ok(()),
             // SAFETY: that half is idle, and the driver checks the device address.
             len => unsafe {
-                call!(
-                    driver,
-                    cuMemcpyDtoHAsync_v2(lane.half(offset), from + offset, len, lane.stream)
-                )
+                lane.start(Direction::ToHost, lane.half(offset).addr(), from + offset, len)
             },
         };
         fetch(self, 0)?;
@@ -85,7 +106,6 @@ impl Lane {
     }
 
     pub fn store(&mut self, to: usize, from: Source<'_>) -> io::Result<()> {
-        let driver = self.home.driver;
         for offset in (0..from.len()).step_by(HALF) {
             // SAFETY: the GPU is at the other half, if at either.
             let len =
@@ -94,19 +114,14 @@ impl Lane {
                 self.wait()?;
             }
             // SAFETY: the half stays untouched until the next wait has returned.
-            unsafe {
-                call!(
-                    driver,
-                    cuMemcpyHtoDAsync_v2(to + offset, self.half(offset), len, self.stream)
-                )
-            }?;
+            unsafe { self.start(Direction::ToDevice, to + offset, self.half(offset).addr(), len) }?;
         }
         self.wait()
     }
 
     pub fn copy(&mut self, to: usize, from: usize, len: usize) -> io::Result<()> {
         // SAFETY: the driver checks both device addresses.
-        unsafe { call!(self.home.driver, cuMemcpyDtoDAsync_v2(to, from, len, self.stream)) }?;
+        unsafe { self.start(Direction::OnDevice, to, from, len) }?;
         self.wait()
     }
 }

@@ -3,8 +3,10 @@
 mod context;
 mod driver;
 mod gdrcopy;
+mod host;
 mod lane;
 mod library;
+mod ordering;
 
 use std::ffi::{c_int, c_void};
 use std::io;
@@ -21,6 +23,7 @@ use context::Home;
 use driver::{Driver, IpcHandle, call};
 use gdrcopy::Gdrcopy;
 use lane::Lane;
+use ordering::Ordering;
 
 /// Idle lanes that are kept. Beyond them there is only one for each thread that is copying.
 const SPARE_LANES: usize = 16;
@@ -34,13 +37,19 @@ pub struct Cuda {
     /// Each with the GPU and the context that it serves.
     lanes: Mutex<Vec<((i32, usize), Lane)>>,
     gdrcopy: OnceLock<Option<Arc<Gdrcopy>>>,
+    ordering: Ordering,
 }
 
 impl Cuda {
     pub fn new() -> io::Result<Self> {
         let driver =
             Driver::get().map_err(|reason| io::Error::new(io::ErrorKind::NotFound, reason))?;
-        Ok(Self { driver, lanes: Mutex::default(), gdrcopy: OnceLock::new() })
+        Ok(Self {
+            driver,
+            lanes: Mutex::default(),
+            gdrcopy: OnceLock::new(),
+            ordering: Ordering::default(),
+        })
     }
 
     fn gdrcopy(&self) -> Option<&Arc<Gdrcopy>> {
@@ -62,7 +71,7 @@ impl Cuda {
         {
             Some(ready) => ready,
             None => {
-                let lane = Lane::new(Home::of(self.driver, allocation)?)?;
+                let lane = Lane::new(Home::of(self.driver, allocation)?, allocation.context == 0)?;
                 (lane.home.enter()?, lane)
             }
         };
@@ -118,7 +127,22 @@ impl Device for Cuda {
         let (resident, shareable) = (managed == 0, shareable != 0);
         let allocation =
             Allocation { range: start..start + len, id, ordinal, context, resident, shareable };
-        Ok((kind == driver::MEMORY_TYPE_DEVICE || !resident).then_some(allocation))
+        if kind == driver::MEMORY_TYPE_DEVICE || !resident {
+            return Ok(Some(allocation));
+        }
+        // Pinned memory has a context, and is the CPU's to read, or to write if it ever could.
+        let is_the_drivers = kind != 0 || id != 0;
+        if !is_the_drivers || host::cpu_can_reach(address, context == 0) {
+            return Ok(None);
+        }
+        let ordinal = host::gpu_with_access(self.driver, address).unwrap_or(ordinal.max(0));
+        Ok(Some(Allocation {
+            ordinal,
+            context: 0,
+            resident: false,
+            shareable: false,
+            ..allocation
+        }))
     }
 
     fn allocate(&self, ordinal: i32, len: usize) -> io::Result<Box<dyn Block>> {
@@ -129,20 +153,12 @@ impl Device for Cuda {
         Ok(Box::new(Opened { home, start, len, release: self.driver.cuMemFree_v2 }))
     }
 
-    fn adopt(&self, allocation: &Allocation) {
-        // Without this, the program's own `cudaMemcpy` may return before its bytes have landed. Memory
-        // from the virtual-memory API refuses it, and its owner must wait for its copies itself.
-        let (on, at) = (1_u32, allocation.range.start);
-        // SAFETY: the call reads one integer.
-        let set = || unsafe {
-            call!(
-                self.driver,
-                cuPointerSetAttribute((&raw const on).cast(), driver::POINTER_SYNC_MEMOPS, at)
-            )
-        };
-        if let Err(error) = self.in_context(allocation, set) {
-            log::debug!("{error}");
-        }
+    fn adopt(&self, allocation: &Allocation) -> bool {
+        self.ordering.adopt(self.driver, allocation)
+    }
+
+    fn await_copies(&self, allocation: &Allocation) {
+        self.ordering.await_copies(self.driver, allocation);
     }
 
     fn load(&self, within: &Allocation, from: usize, to: Target<'_>) -> io::Result<()> {
@@ -161,8 +177,16 @@ impl Device for Cuda {
         self.gdrcopy().is_some()
     }
 
-    fn map(&self, range: Range<usize>) -> io::Result<Box<dyn Window>> {
-        Ok(Box::new(self.gdrcopy().ok_or(io::ErrorKind::Unsupported)?.map(range)?))
+    fn maps_without_api(&self) -> bool {
+        self.gdrcopy().is_some_and(|gdrcopy| !gdrcopy.uses_dma_buf)
+    }
+
+    fn map(&self, within: &Allocation, range: Range<usize>) -> io::Result<Box<dyn Window>> {
+        let gdrcopy = self.gdrcopy().ok_or(io::ErrorKind::Unsupported)?;
+        Ok(Box::new(match gdrcopy.uses_dma_buf {
+            true => self.in_context(within, || gdrcopy.map(range)),
+            false => gdrcopy.map(range),
+        }?))
     }
 
     fn export(&self, allocation: &Allocation) -> io::Result<Handle> {
