@@ -6,6 +6,8 @@ use std::ffi::CStr;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use selvedge_process::settings::List;
+
 use crate::{Adapter, sockaddr};
 
 /// How likely an address is to reach the other hosts of a cluster. Earlier is likelier.
@@ -50,24 +52,23 @@ impl Interface {
 
     fn matches(&self, pattern: &str) -> bool {
         if let Some(start) = pattern.strip_suffix('*') {
-            return self.name().starts_with(start);
+            return self.name().to_lowercase().starts_with(start);
         }
         let (address, length) = pattern.split_once('/').unwrap_or((pattern, "128"));
         match (address.parse(), length.parse()) {
             (Ok(address), Ok(length)) => {
                 masked(address, length) == masked(self.address.ip(), length)
             }
-            _ => self.name() == pattern,
+            _ => self.name().to_lowercase() == pattern,
         }
     }
 }
 
 /// Whether a list such as `FI_TCP_IFACE` admits `interface`.
 ///
-/// The list is names (`ib0`, `eth*`), addresses or subnets, between commas. A leading `^` inverts it.
+/// It is a [`List`] of names (`ib0`, `eth*`), addresses or subnets.
 pub fn is_selected(interface: &Interface, list: &str) -> bool {
-    let (excludes, list) = list.strip_prefix('^').map_or((false, list), |rest| (true, rest));
-    list.split(',').any(|pattern| interface.matches(pattern.trim())) != excludes
+    List::new(list).admits_by(|pattern| interface.matches(pattern))
 }
 
 /// Every address of every interface that is up and has a carrier, best first.
@@ -230,10 +231,10 @@ mod tests {
     fn lists_select_by_name_prefix_address_and_subnet() {
         let eth = interface("eth1", "mlx5", 1, "192.0.2.9", false);
         assert_eq!(eth.network(), "192.0.2.0/24");
-        for list in ["eth1", "ib0, eth*", "192.0.2.9", "192.0.0.0/16", "^lo,docker0"] {
+        for list in ["eth1", "ib0, eth*", "ETH1,", "192.0.2.9", "192.0.0.0/16", "^lo,docker0"] {
             assert!(is_selected(&eth, list), "{list}");
         }
-        for list in ["eth", "eth10", "192.0.2.8", "10.0.0.0/8", "::/0", "^eth*"] {
+        for list in ["eth", "eth10", "192.0.2.8", "10.0.0.0/8", "::/0", "^eth*", " ^ Eth*, "] {
             assert!(!is_selected(&eth, list), "{list}");
         }
     }

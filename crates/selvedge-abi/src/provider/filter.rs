@@ -1,18 +1,14 @@
 //! Lists of names such as `FI_PROVIDER`, and the `prov_name` of hints.
 
-use selvedge_process::settings;
+use selvedge_process::settings::{self, List};
 
-/// Names between commas. A leading `^` makes it a list of names to leave out.
+/// A [`List`] whose names select by layer.
 #[derive(Debug, Default)]
-pub struct Filter {
-    excludes: bool,
-    names: Vec<String>,
-}
+pub struct Filter(List);
 
 impl Filter {
     pub fn new(list: &str) -> Self {
-        let names = list.split(',').map(|name| name.trim().trim_start_matches('^').to_lowercase());
-        Self { excludes: list.starts_with('^'), names: names.filter(|n| !n.is_empty()).collect() }
+        Self(List::new(list))
     }
 
     pub fn from_variable(variable: &str) -> Self {
@@ -20,13 +16,12 @@ impl Filter {
     }
 
     pub fn admits(&self, name: &str) -> bool {
-        self.names.is_empty()
-            || self.names.iter().any(|asked| selects(asked, name)) != self.excludes
+        self.0.admits_by(|asked| selects(asked, name))
     }
 
     /// The names that the list asks for.
     pub fn wanted(&self) -> &[String] {
-        if self.excludes { &[] } else { &self.names }
+        self.0.wanted()
     }
 }
 
