@@ -10,7 +10,7 @@ build := $(CARGO) build --profile $(PROFILE:debug=dev) --target-dir target
 export SELVEDGE_BUILD := $(abspath $(out))
 export PYTHONDONTWRITEBYTECODE := 1
 
-.PHONY: all library install deb lint format clean bench soak fuzz test test-tools test-rust test-c test-command \
+.PHONY: all library install deb lint format clean bench soak fuzz test test-tools test-rust test-sanitizer test-c test-command \
 	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64 test-crowd
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -53,6 +53,13 @@ test-rust: test-tools
 	$(CARGO) fetch --quiet
 	scripts/isolated $(CARGO) test --workspace
 	for example in ping_pong rpc forked_workers; do scripts/isolated target/debug/examples/$$example || exit; done
+
+# The sanitizer's runtime comes with the toolchain, behind an unstable flag. One test forgets a buffer on purpose.
+test-sanitizer: test-tools
+	$(CARGO) fetch --quiet
+	RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=address ASAN_OPTIONS=detect_leaks=0 CARGO_PROFILE_DEV_OPT_LEVEL=0 \
+		scripts/isolated $(CARGO) test --target "$$(rustc --print host-tuple)" --target-dir target/sanitizer --package selvedge \
+		--test api --test dropped --test soundness
 
 test-c: test-tools library target/tests/conformance target/tests/api target/tests/robustness
 	$(on_ours) target/tests/conformance $(providers)

@@ -54,6 +54,10 @@ impl Region {
 }
 
 impl Kind for Region {
+    fn is_calling_back(this: &Object<Self>) -> bool {
+        this.engine.is_calling_back()
+    }
+
     fn closing(this: &Object<Self>) {
         if let Ok(Some((queue, true))) = this.domain.events.lock().as_deref() {
             queue.events.forget(this.fid() as usize);

@@ -11,11 +11,12 @@ const INLINE: usize = 38;
 /// What one set of spares keeps for reuse.
 const MOST_KEPT: usize = 8 << 20;
 
-pub(crate) const NO_MEMORY: Error = Error::System(selvedge_ffi::FI_ENOMEM);
+/// How a call fails for lack of memory.
+pub const NO_MEMORY: Error = Error::System(selvedge_ffi::FI_ENOMEM);
 
 /// Whether there is memory for one more entry. A slab has no way to fail, so we try its next size first.
 #[inline]
-pub(crate) fn can_grow<T>(slab: &slab::Slab<T>) -> bool {
+pub fn can_grow<T>(slab: &slab::Slab<T>) -> bool {
     slab.len() < slab.capacity() || slab.len() < 64 || {
         let mut trial = Vec::<(T, usize)>::new();
         std::hint::black_box(&mut trial).try_reserve_exact(2 * slab.capacity()).is_ok()

@@ -51,6 +51,8 @@ pub enum Error {
     Denied,
     #[error("the peer could not finish the operation")]
     Remote,
+    #[error("Selvedge met a fault of its own, and has closed the endpoint")]
+    Panicked,
     #[error("{0}")]
     Link(Fault),
     #[error("{}", io::Error::from_raw_os_error(*.0))]
@@ -78,6 +80,7 @@ impl Error {
             Self::Truncated => ffi::FI_ETRUNC,
             Self::Cancelled => ffi::FI_ECANCELED,
             Self::Denied | Self::Link(Fault::Refused) => ffi::FI_EACCES,
+            Self::Panicked => ffi::FI_EOTHER,
             Self::Remote => ffi::FI_EREMOTEIO,
             Self::Link(Fault::Closed) => ffi::FI_ECONNRESET,
             Self::Link(Fault::Unreachable) => ffi::FI_ECONNREFUSED,

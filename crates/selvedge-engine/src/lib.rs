@@ -17,6 +17,7 @@ mod bytes;
 mod completion;
 mod endpoint;
 mod error;
+mod logging;
 mod operation;
 mod receive;
 mod region;
@@ -24,13 +25,15 @@ pub mod staging;
 mod worker;
 
 pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};
+pub use bytes::{NO_MEMORY, can_grow};
 pub use completion::{
-    Attachment, Completion, CompletionQueue, Counter, Failure, Outlet, Progress, Sinks, Sleeper,
+    Attachment, Completion, CompletionQueue, Counter, Failure, Outlet, Progress, Reservation,
+    Sinks, Sleeper,
 };
-pub use endpoint::{Config, Endpoint, Sender, ShortCut, Transports};
+pub use endpoint::{Config, Endpoint, Gate, Sender, ShortCut, Transports};
 pub use error::{Error, Result};
 pub use operation::{Atomic, INJECT_SIZE, MAX_ATOMIC_BYTES, Receive, Rma, Send, flags};
-pub use receive::Receiver;
+pub use receive::{Receiver, Withdrawal};
 pub use region::{Domain, Region};
 pub use selvedge_memory::{Buffer, Run, Segment, Source, Target};
 pub use selvedge_protocol::Name;

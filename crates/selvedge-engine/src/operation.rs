@@ -23,7 +23,7 @@ pub mod flags {
         FI_TRANSMIT_COMPLETE as TRANSMIT_COMPLETE, FI_WRITE as WRITE,
     };
 
-    /// The operation has no context, so a failure is logged and counted but never queued.
+    /// The operation has no context, and only a failure is reported.
     pub const SILENT: u64 = 1 << 63;
 }
 

@@ -8,10 +8,11 @@ use selvedge_memory::{Buffer, Target};
 use selvedge_process::Lock;
 use selvedge_protocol::frame::Span;
 
+use crate::logging::Locked;
 use crate::{Counter, Error, Result, flags};
 
 /// An endpoint that may be using a region.
-pub(crate) trait Revoke: Send + Sync {
+pub(crate) trait Revoke: Locked {
     /// Returns once nothing that came by this endpoint can touch the region.
     fn revoke(&self, key: u64);
 }
@@ -110,6 +111,14 @@ impl Region {
     /// What a peer names it by.
     pub fn key(&self) -> u64 {
         self.key
+    }
+
+    /// Whether the caller is a callback of an endpoint that serves the region. Dropping it then would
+    /// leave it open to peers.
+    pub fn is_calling_back(&self) -> bool {
+        let users = |_| Some(self.domain.regions.lock().ok()?.get(&self.key)?.users.clone());
+        let users = self.exposed.as_ref().and_then(users).unwrap_or_default();
+        users.iter().filter_map(Weak::upgrade).any(|user| user.is_held_here())
     }
 
     /// Counts each remote write or atomic that changes the region. It takes one counter.

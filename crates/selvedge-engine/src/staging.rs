@@ -34,6 +34,18 @@ pub fn write(buffer: &Buffer, offset: usize, source: Source<'_>) -> Result<usize
     }
 }
 
+/// Copies all of `from` to the start of `to`, whatever kind of memory each is.
+pub fn copy(from: &Buffer, to: &Buffer) -> Result {
+    if let Some(source) = from.as_source() {
+        return write(to, 0, source).map(drop);
+    }
+    let mut bounce = vec![0; from.len().min(FRAME)];
+    (0..from.len()).step_by(FRAME).try_for_each(|offset| {
+        let count = read(from, offset, bounce.as_mut_slice().into())?;
+        write(to, offset, bounce[..count].into()).map(drop)
+    })
+}
+
 /// Lets `change` work on `buffer`, or on a host copy of it that is then written back.
 #[inline]
 pub(crate) fn update(buffer: &Buffer, change: impl FnOnce(&Buffer)) -> Result {

@@ -137,6 +137,24 @@ impl<'a> Target<'a> {
         count
     }
 
+    /// [`Target::copy_from`], for memory that another process or a device may be using meanwhile. The
+    /// two must not overlap.
+    pub fn copy_volatile_from(self, source: Source<'_>) -> usize {
+        #[repr(C, packed)]
+        struct Unaligned(u64);
+
+        let count = self.len.min(source.len);
+        let (from, to) = (source.start.cast::<Unaligned>(), self.start.cast::<Unaligned>());
+        // SAFETY: both views are valid for `count` bytes.
+        unsafe {
+            (0..count / 8).for_each(|at| to.add(at).write_volatile(from.add(at).read_volatile()));
+            for at in count & !7..count {
+                self.start.add(at).write_volatile(source.start.add(at).read_volatile());
+            }
+        }
+        count
+    }
+
     /// Writes `words` at the start, if they fit.
     #[inline(always)]
     pub fn put_words<const N: usize>(self, words: [u64; N]) {
@@ -179,10 +197,12 @@ mod tests {
     fn every_short_length_is_copied_exactly() {
         let from: Vec<u8> = (1..=80).collect();
         for len in 0..80 {
-            let mut to = [0; 80];
-            assert_eq!(Target::from(&mut to[..]).copy_from(Source::from(&from[..len])), len);
+            let (mut to, mut volatile, source) = ([0; 80], [0; 80], Source::from(&from[..len]));
+            assert_eq!(Target::from(&mut to[..]).copy_from(source), len);
             assert_eq!(to[..len], from[..len]);
             assert!(to[len..].iter().all(|&byte| byte == 0));
+            assert_eq!(Target::from(&mut volatile[..]).copy_volatile_from(source), len);
+            assert_eq!(volatile, to);
         }
     }
 }

@@ -1,14 +1,15 @@
 //! Connections: an endpoint with exactly one peer, for programs that are clients and servers.
 
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock, mpsc};
 
 use selvedge_engine::{self as engine, Fault};
-use selvedge_process::Descriptor;
+use selvedge_process::{Descriptor, Generation};
 
 use crate::error::During;
-use crate::{Builder, Endpoint, Peer, Result};
+use crate::{Builder, Endpoint, Peer, Result, socket};
 
 /// An [`Endpoint`] that is linked to one peer and listens for no other. It uses RDMA or TCP.
 ///
@@ -20,10 +21,11 @@ pub struct Connection {
     ended: Arc<OnceLock<Fault>>,
 }
 
-/// Accepts [`Connection`]s.
+/// Accepts [`Connection`]s. Like an endpoint, it belongs to the process that made it.
 #[derive(Debug)]
 pub struct Listener {
-    socket: TcpListener,
+    socket: Descriptor,
+    generation: Generation,
     builder: Builder,
 }
 
@@ -31,7 +33,7 @@ impl Builder {
     /// Connects to a [`Listener`], and blocks until it has accepted.
     pub fn connect(self, address: impl ToSocketAddrs) -> Result<Connection> {
         let (connection, outcome) =
-            self.adopt(TcpStream::connect(address).during("connect")?, true)?;
+            self.adopt(socket::connect(address).during("connect")?, true)?;
         outcome
             .recv()
             .unwrap_or(Err(Fault::Closed))
@@ -42,19 +44,18 @@ impl Builder {
 
     /// Listens at `address` for connections, which get these settings.
     pub fn listener(self, address: impl ToSocketAddrs) -> Result<Listener> {
-        Ok(Listener { socket: TcpListener::bind(address).during("listen")?, builder: self })
+        let socket = socket::listen(address).during("listen")?;
+        Ok(Listener { socket, generation: Generation::current(), builder: self })
     }
 
     /// The service thread runs the handshake, and the channel tells how it went.
     fn adopt(
         self,
-        socket: TcpStream,
+        socket: Descriptor,
         dialled: bool,
     ) -> Result<(Connection, mpsc::Receiver<Outcome>)> {
-        socket.set_nonblocking(true).during("connect")?;
-        let endpoint = self.open_at(socket.local_addr().during("connect")?, false)?;
-        endpoint.peer(socket.peer_addr().during("connect")?)?;
-        let socket = Descriptor::open(|| std::io::Result::Ok(socket.into())).during("connect")?;
+        let endpoint = self.open_at(socket::local_address(&socket).during("connect")?, false)?;
+        endpoint.peer(socket::peer_address(&socket).during("connect")?)?;
         let (ended, (report, outcome)) = (Arc::new(OnceLock::new()), mpsc::channel());
         let (record, receiver) = (ended.clone(), endpoint.0.tracker.receiver.clone());
         let watcher = Box::new(move |state: Outcome| {
@@ -73,14 +74,25 @@ type Outcome = std::result::Result<(), Fault>;
 impl Listener {
     /// Where it listens.
     pub fn address(&self) -> Result<SocketAddr> {
-        self.socket.local_addr().during("find the listener's address")
+        self.use_socket(socket::local_address).during("find the listener's address")
     }
 
     /// Blocks until someone calls. The caller's key is checked in the background, so that a slow one
     /// holds up nobody; if it is wrong, the connection ends before any message passes.
     pub fn accept(&self) -> Result<Connection> {
-        let (socket, _) = self.socket.accept().during("accept a connection")?;
-        Ok(self.builder.clone().adopt(socket, false)?.0)
+        loop {
+            let socket = self.use_socket(socket::accept).during("accept a connection")?;
+            match self.builder.clone().adopt(socket, false) {
+                // A caller that has hung up already is no reason for a server to stop.
+                Err(error) if error.is_hang_up() => {}
+                adopted => return Ok(adopted?.0),
+            }
+        }
+    }
+
+    fn use_socket<T>(&self, call: fn(&Descriptor) -> io::Result<T>) -> engine::Result<T> {
+        self.generation.is_current().then_some(()).ok_or(engine::Error::Inherited)?;
+        Ok(call(&self.socket)?)
     }
 }
 

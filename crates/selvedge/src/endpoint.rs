@@ -71,10 +71,28 @@ impl Endpoint {
         }
     }
 
-    /// Frees the hundred bytes that are kept for a peer that has gone for good. Its number may then be
-    /// given to another.
+    /// Parts from a peer that has gone, or is to be given up. Whatever is under way with it ends at
+    /// once with [`crate::ErrorKind::Cancelled`], and the buffers of dropped operations are freed. What
+    /// was injected still goes, and whole messages from it can still be received. Its number may then
+    /// be given to another.
     pub fn forget(&self, peer: Peer) -> Result<()> {
-        self.0.addresses.remove(peer.0).during("forget a peer")
+        let forget = || {
+            self.0.addresses.lookup(peer.0).ok_or(engine::Error::UnknownAddress)?;
+            self.0.tracker.forget(peer.0)?;
+            self.0.tracker.receiver.cancel_from(peer.0)?;
+            self.0.engine.abandon_peer(peer.0)?;
+            self.0.addresses.remove(peer.0)?;
+            self.0.tracker.forget(peer.0)
+        };
+        forget().during("forget a peer")
+    }
+
+    /// Blocks until what was injected no longer depends on this process, and fails if any of it may be
+    /// lost. Dropping the endpoint does the same, but cannot tell.
+    pub fn flush(&self) -> Result<()> {
+        let flushed = self.0.engine.flush();
+        self.progress();
+        flushed.and_then(|()| self.0.tracker.tell_loss()).during("flush")
     }
 
     /// Moves whatever traffic can move without waiting, peers' reads and writes included.

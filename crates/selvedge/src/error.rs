@@ -27,7 +27,7 @@ pub enum ErrorKind {
     Denied,
     /// The message was longer than the buffer.
     Truncated,
-    /// The receive was cancelled before a message matched it.
+    /// The receive was cancelled before a message matched it, or the peer was forgotten.
     Cancelled,
     /// The time given ran out.
     TimedOut,
@@ -42,6 +42,10 @@ pub enum ErrorKind {
 impl Error {
     pub(crate) fn new(action: &'static str, cause: impl Into<engine::Error>) -> Self {
         Self { action, cause: cause.into() }
+    }
+
+    pub(crate) fn is_hang_up(&self) -> bool {
+        self.cause == engine::Error::System(rustix::io::Errno::NOTCONN.raw_os_error())
     }
 
     /// Its sort.

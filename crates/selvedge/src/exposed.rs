@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use selvedge_engine::{self as engine, Attachment, Buffer, Counter, Region, Span, flags, staging};
+use selvedge_engine::{
+    self as engine, Attachment, Buffer, Counter, Gate, Region, Span, flags, staging,
+};
 
 use crate::error::During;
 use crate::{Endpoint, Memory, MemoryMut, Peer, Pending, Result};
@@ -62,6 +64,7 @@ pub struct Exposed<B> {
     region: Region,
     view: Buffer,
     memory: B,
+    gate: Gate,
     writes: std::sync::Arc<Counter>,
     _driven: Attachment,
 }
@@ -72,24 +75,35 @@ impl<B: MemoryMut> Exposed<B> {
         RemoteMemory { key: self.region.key(), len: self.view.len() as u64 }
     }
 
-    fn part(&self, offset: usize, len: usize) -> engine::Result<Buffer> {
-        Some(self.view.slice(offset, len))
-            .filter(|part| part.len() == len)
-            .ok_or(engine::Error::Lengths)
+    /// Runs `copy` on a part, while no thread here serves a peer. A peer's own process or adapter may
+    /// still reach host memory meanwhile, so copies of that are volatile.
+    fn with_part(
+        &self,
+        (offset, len): (usize, usize),
+        copy: impl FnOnce(&Buffer) -> engine::Result<usize>,
+    ) -> engine::Result {
+        let part = Some(self.view.slice(offset, len)).filter(|part| part.len() == len);
+        let part = part.filter(|_| offset <= self.view.len()).ok_or(engine::Error::Lengths)?;
+        self.gate.exclusively(|| copy(&part))?.map(drop)
     }
 
     /// Fills `bytes` from `offset` on.
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let read =
-            self.part(offset, bytes.len()).and_then(|part| staging::read(&part, 0, bytes.into()));
-        read.map(drop).during("copy out of exposed memory")
+        let read = self.with_part((offset, bytes.len()), |part| match part.as_source() {
+            Some(source) => Ok(engine::Target::from(bytes).copy_volatile_from(source)),
+            None => staging::read(part, 0, bytes.into()),
+        });
+        read.during("copy out of exposed memory")
     }
 
     /// Puts `bytes` at `offset`.
     pub fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         let written =
-            self.part(offset, bytes.len()).and_then(|part| staging::write(&part, 0, bytes.into()));
-        written.map(drop).during("copy into exposed memory")
+            self.with_part((offset, bytes.len()), |part| match part.first_target(part.len()) {
+                Some(target) => Ok(target.copy_volatile_from(bytes.into())),
+                None => staging::write(part, 0, bytes.into()),
+            });
+        written.during("copy into exposed memory")
     }
 
     /// Makes progress, and returns how many writes and atomics peers have finished here.
@@ -127,11 +141,12 @@ impl Endpoint {
             Access::Write => flags::REMOTE_WRITE,
             Access::ReadWrite => flags::REMOTE_READ | flags::REMOTE_WRITE,
         };
-        let (view, writes) = (buffer.lend(), Counter::new(true));
+        // SAFETY: the value that is returned keeps the buffer until its region has closed.
+        let (view, writes) = (unsafe { buffer.lend() }, Counter::new(true));
         let _driven = writes.attach(self.0.engine.driver()).during("expose memory")?;
         let region = self.0.domain.register(view, 0, rights, None).during("expose memory")?;
         region.bind_counter(writes.clone()).during("expose memory")?;
-        Ok(Exposed { region, view, memory: buffer, writes, _driven })
+        Ok(Exposed { region, view, memory: buffer, gate: self.0.engine.gate(), writes, _driven })
     }
 
     /// Fills `buffer` from the peer's memory at `offset`.
@@ -142,7 +157,9 @@ impl Endpoint {
         offset: usize,
         mut buffer: B,
     ) -> Pending<'_, B> {
-        let started = self.access(from, memory, offset, buffer.lend(), engine::Sender::read);
+        // SAFETY: the operation keeps the buffer until it has ended.
+        let view = unsafe { buffer.lend() };
+        let started = self.access(from, memory, offset, view, engine::Sender::read);
         Pending::new(self, "read a peer's memory", started, buffer)
     }
 
@@ -154,7 +171,9 @@ impl Endpoint {
         offset: usize,
         mut buffer: B,
     ) -> Pending<'_, B> {
-        let started = self.access(to, memory, offset, buffer.lend(), engine::Sender::write);
+        // SAFETY: the operation keeps the buffer until it has ended, and only reads it.
+        let view = unsafe { buffer.lend() };
+        let started = self.access(to, memory, offset, view, engine::Sender::write);
         Pending::new(self, "write a peer's memory", started, buffer)
     }
 

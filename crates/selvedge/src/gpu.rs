@@ -63,7 +63,7 @@ impl std::fmt::Debug for GpuBuffer {
 
 // SAFETY: the bytes are on the GPU, and this value is their only owner.
 unsafe impl Lend for GpuBuffer {
-    fn lend(&mut self) -> Buffer {
+    unsafe fn lend(&mut self) -> Buffer {
         self.0.buffer()
     }
 }

@@ -45,6 +45,7 @@ mod gpu;
 mod memory;
 mod message;
 mod pending;
+mod socket;
 mod tracker;
 
 pub use atomic::{Element, Update};

@@ -11,7 +11,10 @@ pub(crate) mod sealed {
     /// The bytes stay where they are, and stay valid, until the value is dropped or used again, however
     /// it is moved. For a [`super::MemoryMut`] nothing else can reach them meanwhile.
     pub unsafe trait Lend {
-        fn lend(&mut self) -> Buffer;
+        /// # Safety
+        /// The value is kept, and left alone, for as long as the buffer is used. Only the buffer of a
+        /// [`super::MemoryMut`] is written.
+        unsafe fn lend(&mut self) -> Buffer;
     }
 }
 
@@ -30,8 +33,8 @@ macro_rules! memory {
         // SAFETY: the bytes are on the heap or static, and moving the value does not touch them.
         unsafe impl sealed::Lend for $type {
             #[inline(always)]
-            fn lend(&mut self) -> Buffer {
-                // SAFETY: whoever calls this keeps the value until the operation has ended.
+            unsafe fn lend(&mut self) -> Buffer {
+                // SAFETY: the caller's promise.
                 unsafe { Buffer::new(self.$pointer(), self.len()) }
             }
         }

@@ -3,6 +3,8 @@
 use selvedge_engine::{self as engine, ANY, Run, flags};
 
 use crate::error::During;
+use crate::pending::Receiving;
+use crate::tracker::Tracker;
 use crate::{Endpoint, Memory, MemoryMut, Peer, Pending, Result};
 
 /// The longest message that [`Endpoint::inject`] takes.
@@ -47,8 +49,19 @@ pub struct Message<B> {
     pub len: usize,
     /// Its tag.
     pub tag: u64,
-    /// Its sender, who need not have been named before.
+    /// Its sender, who need not have been named before. If that has been [forgotten](Endpoint::forget)
+    /// since the message came, nothing can be sent to this.
     pub from: Peer,
+}
+
+impl<B: MemoryMut> Message<B> {
+    const RECEIVING: Receiving<Self> = Receiving {
+        finish: |message, done| {
+            (message.len, message.tag, message.from) = (done.len, done.tag, Peer(done.source));
+        },
+        // SAFETY: the promise of whoever calls this.
+        lend: |message| unsafe { message.buffer.lend() },
+    };
 }
 
 impl<B: AsRef<[u8]>> Message<B> {
@@ -60,9 +73,10 @@ impl<B: AsRef<[u8]>> Message<B> {
 
 /// Messages from one endpoint to another are matched in the order in which they were sent.
 impl Endpoint {
-    /// Sends a copy of up to [`MAX_INJECT`] bytes. Nothing tells whether they arrive.
+    /// Sends a copy of up to [`MAX_INJECT`] bytes. If they are lost on the way, the next operation for
+    /// that peer fails, or [`Endpoint::flush`] does.
     ///
-    /// It blocks only while the peer is thousands of messages behind.
+    /// It blocks while a peer is first contacted, and while it has no room.
     #[inline(always)]
     pub fn inject(&self, to: Peer, tag: u64, bytes: &[u8]) -> Result<()> {
         let tracker = &self.0.tracker;
@@ -82,13 +96,14 @@ impl Endpoint {
         {
             return Ok(());
         }
+        let inject = || tracker.sender.inject(bytes.into(), to.0, tag, 0, flags::TAGGED);
+        let mut refusals = 0_u32;
         loop {
-            match tracker.unless_refusing(to.0, || {
-                tracker.sender.inject(bytes.into(), to.0, tag, 0, flags::TAGGED)
-            }) {
-                Err(engine::Error::Again) => self.progress(),
+            match tracker.in_turn(to.0, inject) {
+                Err(engine::Error::Again) => tracker.back_off(refusals),
                 sent => return sent.during("send"),
             }
+            refusals = refusals.saturating_add(1);
         }
     }
 
@@ -111,7 +126,8 @@ impl Endpoint {
         mut memory: B,
         level: u64,
     ) -> Pending<'_, B> {
-        let (buffer, flags) = (memory.lend(), flags::TAGGED | flags::COMPLETION | level);
+        // SAFETY: the operation keeps the memory until it has ended, and only reads it.
+        let (buffer, flags) = (unsafe { memory.lend() }, flags::TAGGED | flags::COMPLETION | level);
         let started = self.0.tracker.transmit(to.0, move |sender, context| {
             let quick = |bytes| sender.try_send::<false>(bytes, (to.0, tag, 0), context, flags);
             if buffer.as_source().is_some_and(quick) {
@@ -129,28 +145,35 @@ impl Endpoint {
         let started = tracker.begin(
             #[inline(always)]
             |context| {
-                let (buffer, flags) = (buffer.lend(), flags::TAGGED | flags::COMPLETION);
+                // SAFETY: the operation keeps the memory until it has ended.
+                let (buffer, flags) = (unsafe { buffer.lend() }, flags::TAGGED | flags::COMPLETION);
                 let label = (Some(from).filter(|&from| from != ANY), tag, ignore);
-                if Run::of(&buffer)
-                    .is_some_and(|run| tracker.receiver.try_post(run, label, context, flags))
-                {
-                    return Ok(());
+                let post = |run| tracker.receiver.try_post(run, label, context, flags);
+                if tracker.has_returned() || !Run::of(&buffer).is_some_and(post) {
+                    let receive = engine::Receive { buffer, from, tag, ignore, context, flags };
+                    return receive_slowly(tracker, &receive);
                 }
-                tracker.receiver.post(&engine::Receive {
-                    buffer,
-                    from,
-                    tag,
-                    ignore,
-                    context,
-                    flags,
-                })
+                if tracker.has_returned() {
+                    tracker.rehome_all();
+                }
+                Ok(())
             },
         );
         let message = Message { buffer, len: 0, tag: 0, from: Peer(ANY) };
-        Pending::new(self, "receive", started, message).receiving(|message, done| {
-            (message.len, message.tag, message.from) = (done.len, done.tag, Peer(done.source));
-        })
+        Pending::new(self, "receive", started, message).receiving(&Message::RECEIVING)
     }
+}
+
+#[inline(never)]
+fn receive_slowly(tracker: &Tracker, receive: &engine::Receive) -> engine::Result {
+    if tracker.has_returned() && tracker.patiently(|| tracker.receive_returned(receive))? {
+        return Ok(());
+    }
+    tracker.patiently(|| tracker.receiver.post(receive))?;
+    if tracker.has_returned() {
+        tracker.rehome_all();
+    }
+    Ok(())
 }
 
 #[inline(never)]

@@ -6,35 +6,35 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use selvedge_engine as engine;
+use selvedge_engine::{self as engine, Buffer};
 
 use crate::error::During;
-use crate::tracker::Receipt;
+use crate::tracker::{Key, Receipt};
 use crate::{Endpoint, Result};
 
-/// What an operation gives back: it holds the buffer all along, and takes in the result at the end.
-pub(crate) type Finish<T> = fn(&mut T, Receipt);
+/// What only a receive does with its value.
+pub(crate) struct Receiving<T> {
+    /// Takes in the result.
+    pub finish: fn(&mut T, Receipt),
+    /// Gives the buffer. It may be used for as long as the value is kept and left alone.
+    pub lend: unsafe fn(&mut T) -> Buffer,
+}
 
 /// An operation that has been started, and that gives a `T` when it ends.
 ///
-/// Poll it with [`Pending::is_done`], block with [`Pending::wait`], or `.await` it. If it is dropped, a
-/// receive is cancelled and anything else runs to its end unseen.
+/// Poll it with [`Pending::is_done`], block with [`Pending::wait`], or `.await` it. It may be dropped at
+/// any moment, as `select!` does. A receive is then cancelled, and a message that had matched it goes to
+/// the next receive that accepts it. Anything else runs to its end unseen.
 #[must_use = "an operation that is dropped gives no result, and a receive is cancelled"]
 pub struct Pending<'a, T: Send + 'static> {
     endpoint: &'a Endpoint,
     action: &'static str,
-    state: State,
+    /// Its key, or why it has none.
+    state: engine::Result<Key>,
     value: Option<T>,
     /// Where a fetched value lands, since `value` moves with this handle.
     landing: Vec<T>,
-    finish: Finish<T>,
-    cancellable: bool,
-}
-
-#[derive(Clone, Copy)]
-enum State {
-    Running(usize),
-    Ended(engine::Result),
+    receiving: Option<&'static Receiving<T>>,
 }
 
 impl<'a, T: Send + 'static> Pending<'a, T> {
@@ -42,17 +42,15 @@ impl<'a, T: Send + 'static> Pending<'a, T> {
     pub(crate) fn new(
         endpoint: &'a Endpoint,
         action: &'static str,
-        started: engine::Result<usize>,
+        state: engine::Result<Key>,
         value: T,
     ) -> Self {
-        let state = started.map_or_else(|error| State::Ended(Err(error)), State::Running);
-        let (value, landing) = (Some(value), Vec::new());
-        Self { endpoint, action, state, value, landing, finish: |_, _| (), cancellable: false }
+        Self { endpoint, action, state, value: Some(value), landing: Vec::new(), receiving: None }
     }
 
     #[inline(always)]
-    pub(crate) fn receiving(mut self, finish: Finish<T>) -> Self {
-        (self.finish, self.cancellable) = (finish, true);
+    pub(crate) fn receiving(mut self, receiving: &'static Receiving<T>) -> Self {
+        self.receiving = Some(receiving);
         self
     }
 
@@ -62,32 +60,23 @@ impl<'a, T: Send + 'static> Pending<'a, T> {
     }
 
     #[inline(always)]
-    fn end(&mut self, result: engine::Result<Receipt>) {
-        if let (Ok(receipt), Some(value)) = (result, &mut self.value) {
-            (self.finish)(value, receipt);
+    fn end(&mut self, result: engine::Result<Receipt>) -> Result<T> {
+        let (mut landing, value) = (std::mem::take(&mut self.landing), self.value.take());
+        let had_started = std::mem::replace(&mut self.state, Err(engine::Error::State)).is_ok();
+        if had_started && matches!(result, Err(engine::Error::Reentered)) {
+            // The result could not be looked at, so the operation may still be running.
+            std::mem::forget((landing, value));
+            return Err(engine::Error::Reentered).during(self.action);
         }
-        self.state = State::Ended(result.map(drop));
-    }
-
-    #[inline(always)]
-    fn advance(&mut self, waker: Option<&std::task::Waker>) -> bool {
-        let State::Running(key) = self.state else { return true };
-        self.endpoint.0.tracker.poll(key, waker).map(|result| self.end(result)).is_some()
-    }
-
-    #[inline(always)]
-    fn result(&mut self) -> Result<T> {
-        let State::Ended(result) = self.state else {
-            return Err(engine::Error::State).during(self.action);
-        };
-        let value = self.landing.pop().or(self.value.take());
-        result.and(value.ok_or(engine::Error::State)).during(self.action)
+        let receipt = result.during(self.action)?;
+        let mut value = landing.pop().or(value).ok_or(engine::Error::State).during(self.action)?;
+        self.receiving.inspect(|receiving| (receiving.finish)(&mut value, receipt));
+        Ok(value)
     }
 
     /// Makes progress, and says whether [`Pending::wait`] would now return at once.
-    #[inline(always)]
     pub fn is_done(&mut self) -> bool {
-        self.advance(None)
+        self.state.map_or(true, |key| self.endpoint.0.tracker.is_done(key))
     }
 
     /// Blocks until it ends. The thread spins for some microseconds, then sleeps.
@@ -95,23 +84,14 @@ impl<'a, T: Send + 'static> Pending<'a, T> {
     pub fn wait(self) -> Result<T> {
         // With nothing to drop on a panic, the handle can stay in registers. Its buffer would be leaked.
         let mut this = ManuallyDrop::new(self);
-        let result = match this.state {
-            State::Running(key) => this.endpoint.0.tracker.wait(key).map(Some),
-            State::Ended(result) => result.map(|()| None),
-        };
-        let value = std::mem::take(&mut this.landing).pop().or(this.value.take());
-        let receipt = result.during(this.action)?;
-        let mut value = value.ok_or(engine::Error::State).during(this.action)?;
-        if let Some(receipt) = receipt {
-            (this.finish)(&mut value, receipt);
-        }
-        Ok(value)
+        let result = this.state.and_then(|key| this.endpoint.0.tracker.wait(key));
+        this.end(result)
     }
 
     /// Blocks for at most `timeout`, and says whether it has ended.
     pub fn wait_for(&mut self, timeout: Duration) -> Result<bool> {
         let deadline = Instant::now().checked_add(timeout);
-        while let (false, State::Running(key)) = (self.advance(None), self.state) {
+        while let (false, Ok(key)) = (self.is_done(), self.state) {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             if left == Some(Duration::ZERO) {
                 return Ok(false);
@@ -122,10 +102,23 @@ impl<'a, T: Send + 'static> Pending<'a, T> {
     }
 
     /// Asks for a receive to end with [`crate::ErrorKind::Cancelled`]. If a message has matched it
-    /// already it ends as usual, so that waiting after this loses nothing. Other operations go on.
+    /// already it ends as usual. Other operations go on.
     pub fn cancel(&mut self) {
-        if let (State::Running(key), true) = (self.state, self.cancellable) {
+        if let (Ok(key), Some(_)) = (self.state, self.receiving) {
             let _ = self.endpoint.0.tracker.receiver.cancel(key);
+        }
+    }
+
+    #[inline(never)]
+    fn leave(&mut self, key: Key) {
+        let mut holding = Box::new((self.value.take(), std::mem::take(&mut self.landing)));
+        match (self.receiving, &mut holding.0) {
+            (Some(receiving), Some(value)) => {
+                // SAFETY: the tracker keeps the value for as long as it uses the view.
+                let view = unsafe { (receiving.lend)(value) };
+                self.endpoint.0.tracker.give_up(key, holding, view);
+            }
+            _ => self.endpoint.0.tracker.orphan(key, holding),
         }
     }
 }
@@ -134,21 +127,25 @@ impl<T: Send + Unpin + 'static> Future for Pending<'_, T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        if self.advance(Some(context.waker())) {
-            return Poll::Ready(self.result());
+        let tracker = &self.endpoint.0.tracker;
+        let result = self
+            .state
+            .map_or_else(|error| Some(Err(error)), |key| tracker.poll(key, Some(context.waker())));
+        match result {
+            Some(result) => Poll::Ready(self.end(result)),
+            None => tracker
+                .ensure_reactor()
+                .during("start a thread")
+                .map_or_else(|error| Poll::Ready(Err(error)), |()| Poll::Pending),
         }
-        self.endpoint.0.tracker.ensure_reactor().during("start a thread")?;
-        Poll::Pending
     }
 }
 
 impl<T: Send + 'static> Drop for Pending<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let State::Running(key) = self.state {
-            self.cancel();
-            let holding = (self.value.take(), std::mem::take(&mut self.landing));
-            self.endpoint.0.tracker.orphan(key, Box::new(holding));
+        if let Ok(key) = self.state {
+            self.leave(key);
         }
     }
 }

@@ -1,31 +1,11 @@
 //! The API as a program uses it, over shared memory and over TCP.
 
+mod common;
+
 use std::time::Duration;
 
+use common::*;
 use selvedge::*;
-
-const PATIENCE: Duration = Duration::from_secs(60);
-
-fn local() -> Builder {
-    Endpoint::builder().listen(([127, 0, 0, 1], 0)).without(Transport::Verbs)
-}
-
-/// Both ends make progress by themselves, so that one thread can play both.
-fn each_transport(test: impl Fn(Endpoint, Peer, Endpoint)) {
-    for builder in [local(), local().without(Transport::Shm)] {
-        let [here, there] = [(); 2].map(|()| builder.clone().background_progress().open().unwrap());
-        let peer = here.peer(there.address()).unwrap();
-        test(here, peer, there);
-    }
-}
-
-fn bytes(len: usize) -> Vec<u8> {
-    (0..len).map(|index| (index % 251) as u8).collect()
-}
-
-fn kind<T>(result: Result<T>) -> Option<ErrorKind> {
-    result.err().map(|error| error.kind())
-}
 
 #[test]
 fn messages_of_every_size_arrive_and_name_their_sender() {

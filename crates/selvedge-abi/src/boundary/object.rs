@@ -17,6 +17,11 @@ pub trait Kind: Identity + Send + Sync + Sized + 'static {
     /// Whether a forked child may go on using it, because it holds nothing that is the parent's alone.
     const SERVES_CHILDREN: bool = false;
 
+    /// Whether the caller is a callback from work that is using the object, so that it cannot be closed.
+    fn is_calling_back(_this: &Object<Self>) -> bool {
+        false
+    }
+
     /// `fi_close` has been granted. Nothing else refers to the object, and it is about to be dropped.
     fn closing(_this: &Object<Self>) {}
 
@@ -167,7 +172,7 @@ unsafe extern "C" fn close<K: Kind>(head: *mut fid) -> i32 {
         let object = std::mem::ManuallyDrop::new(Arc::from_raw(head.cast::<Object<K>>()));
         // A forked child has a copy of something that is still its parent's, and leaves it be.
         if object.generation.is_current() {
-            require(Arc::strong_count(&object) == 1, FI_EBUSY)?;
+            require(Arc::strong_count(&object) == 1 && !K::is_calling_back(&object), FI_EBUSY)?;
             K::closing(&object);
             drop(std::mem::ManuallyDrop::into_inner(object));
         } else if K::SERVES_CHILDREN {

@@ -293,11 +293,8 @@ impl Running {
             (Report::Completion { sinks, context, flags }, None) => {
                 sinks.succeed(Completion::new(*context, FI_COLLECTIVE | FI_SEND), *flags)
             }
-            (Report::Completion { sinks, context, flags }, Some(error)) => {
-                sinks.fail(
-                    Failure::new(Completion::new(*context, FI_COLLECTIVE | FI_SEND), error),
-                    *flags,
-                );
+            (Report::Completion { sinks, context, .. }, Some(error)) => {
+                sinks.fail(Failure::new(Completion::new(*context, FI_COLLECTIVE | FI_SEND), error));
             }
             (Report::Join(events, subject), None) => {
                 events.completed(FI_JOIN_COMPLETE, *subject, 0)

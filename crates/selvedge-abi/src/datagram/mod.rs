@@ -109,10 +109,10 @@ impl Datagrams {
             if let Some((_, enabled)) =
                 index.and_then(|index| state.posted.remove(index)).zip(state.enabled.as_ref())
             {
-                enabled.receive.fail(
-                    Failure::new(Completion::new(context, FI_RECV | FI_MSG), Error::Cancelled),
-                    0,
-                );
+                enabled.receive.fail(Failure::new(
+                    Completion::new(context, FI_RECV | FI_MSG),
+                    Error::Cancelled,
+                ));
             }
             Ok(())
         });
@@ -182,16 +182,13 @@ impl State {
             ..Completion::new(receive.context, FI_RECV | FI_MSG)
         };
         if len > completion.len {
-            enabled.receive.fail(
-                Failure {
-                    overflow: len - completion.len,
-                    ..Failure::new(completion, Error::Truncated)
-                },
-                receive.flags,
-            );
+            enabled.receive.fail(Failure {
+                overflow: len - completion.len,
+                ..Failure::new(completion, Error::Truncated)
+            });
         } else if source == Some(None) && enabled.caps & FI_SOURCE_ERR != 0 {
             let failure = Failure::new(completion, Error::System(FI_EADDRNOTAVAIL));
-            enabled.receive.fail(Failure { source_name: Some(from), ..failure }, receive.flags);
+            enabled.receive.fail(Failure { source_name: Some(from), ..failure });
         } else {
             enabled.receive.succeed(completion, receive.flags);
         }

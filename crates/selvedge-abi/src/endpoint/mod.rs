@@ -88,6 +88,11 @@ pub struct Endpoint {
 identity!(Endpoint, fid_ep);
 
 impl Kind for Endpoint {
+    fn is_calling_back(this: &Object<Self>) -> bool {
+        this.engine().is_ok_and(|engine| engine.is_calling_back())
+            || this.receiver.get().is_some_and(|receiver| receiver.is_calling_back())
+    }
+
     fn closing(this: &Object<Self>) {
         let _ = this.domain.schedule.withdraw(|job| job.is_on(this));
         let _ = this.engine.get().map(|engine| this.domain.endpoints.remove(&engine.driver()));

@@ -94,7 +94,7 @@ pub unsafe extern "C" fn open(
     // SAFETY: the contract of fi_cq(3).
     status(|| unsafe {
         require(!attr.is_null(), FI_EINVAL)?;
-        let (domain, fi_cq_attr { flags, format, wait_obj, wait_cond, wait_set, .. }) =
+        let (domain, fi_cq_attr { size, flags, format, wait_obj, wait_cond, wait_set, .. }) =
             (Object::<Domain>::checked(domain)?.hold(), *attr);
         only(flags, FI_AFFINITY)?;
         require(wait_cond <= FI_CQ_COND_THRESHOLD, FI_EINVAL)?;
@@ -105,7 +105,7 @@ pub unsafe extern "C" fn open(
             FI_CQ_FORMAT_TAGGED => &const { table::<fi_cq_tagged_entry>() },
             _ => return Err(INVALID),
         };
-        let engine = selvedge_engine::CompletionQueue::new(wait_obj != FI_WAIT_NONE);
+        let engine = selvedge_engine::CompletionQueue::with_size(wait_obj != FI_WAIT_NONE, size);
         let waiting = Waiting::new(wait_obj, wait_set, engine.clone())?;
         let queue = CompletionQueue {
             engine,

@@ -58,7 +58,7 @@ impl Job {
     pub fn fail(self, error: Error) {
         if let Action::Transfer { mut operation, sinks, .. } = self.action {
             let completion = Completion::new(operation.marks().1, operation.kind());
-            sinks.fail(Failure::new(completion, error), 0);
+            sinks.fail(Failure::new(completion, error));
         }
     }
 }

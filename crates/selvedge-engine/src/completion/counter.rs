@@ -27,6 +27,14 @@ struct Due {
 static DUE: PerProcess<Due> = PerProcess::new();
 static ANY_DUE: AtomicBool = AtomicBool::new(false);
 
+/// Has [`run_due_actions`] run `action`.
+pub(crate) fn run_when_unlocked(action: Action) {
+    if let Ok(mut due) = DUE.get_or_init(Due::default).actions.lock() {
+        due.push_back(action);
+        ANY_DUE.store(true, SeqCst);
+    }
+}
+
 /// Call with no lock held.
 #[inline(always)]
 pub(crate) fn run_due_actions() {

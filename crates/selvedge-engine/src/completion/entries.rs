@@ -6,20 +6,26 @@ use super::{Completion, Failure};
 
 /// Stands in the queue for the next failure. No real completion has every flag.
 pub(super) const FAILED: u64 = u64::MAX;
-/// Stands in the queue for completions that there was no memory for. One place is kept free for it.
-pub(super) const OVERRUN: Completion = Completion::new(usize::MAX, FAILED);
 /// A queue that empties keeps room for this many.
 pub(super) const KEPT: usize = 1 << 16;
+/// Room that is always kept, for results that follow their admission at once or in a short batch.
+const SLACK: usize = 72;
 
-#[derive(Default)]
 pub(super) struct Entries {
     pub completions: Vec<Completion>,
     /// How many of them have been read.
     pub head: usize,
     pub failures: VecDeque<Failure>,
+    /// Room in both that is kept for operations under way, and used only when memory runs out.
+    pub reserved: usize,
 }
 
 impl Entries {
+    pub fn new() -> Self {
+        let (completions, failures) = (Vec::with_capacity(256), VecDeque::with_capacity(SLACK + 8));
+        Self { completions, head: 0, failures, reserved: SLACK }
+    }
+
     #[inline(always)]
     pub fn unread(&self) -> &[Completion] {
         self.completions.get(self.head..).unwrap_or_default()
@@ -27,7 +33,7 @@ impl Entries {
 
     #[inline(always)]
     pub fn has_room(&self) -> bool {
-        self.completions.capacity() - self.completions.len() > 1
+        self.completions.capacity() - self.completions.len() > self.reserved
     }
 
     /// Passes `count` entries, and returns how many are left.
@@ -45,30 +51,32 @@ impl Entries {
         self.unread().len()
     }
 
-    /// Makes room for one more, in ever smaller steps, or notes that it is lost.
-    #[cold]
-    pub fn grow(&mut self) -> bool {
-        let completions = &mut self.completions;
-        if completions.try_reserve(2).is_err() && completions.try_reserve_exact(64).is_err() {
-            completions.drain(..std::mem::take(&mut self.head));
+    /// Gets the memory for `count` entries of either kind besides the reserved ones, if there is any.
+    pub fn make_room(&mut self, count: usize) -> bool {
+        let Self { completions, failures, head, reserved } = self;
+        let wanted = *reserved + count;
+        if completions.try_reserve(wanted).is_err() {
+            completions.drain(..std::mem::take(head));
+            if completions.try_reserve_exact(wanted + SLACK).is_err() {
+                return completions.capacity() - completions.len() >= wanted;
+            }
         }
-        let has_room = self.has_room();
-        if !has_room {
-            self.note_overrun();
-        }
-        has_room
+        failures.try_reserve(wanted).is_ok() || failures.try_reserve_exact(wanted).is_ok()
     }
 
-    pub fn note_overrun(&mut self) {
-        let completions = &self.completions;
-        if self.unread().last() != Some(&OVERRUN) && completions.len() < completions.capacity() {
-            self.completions.push(OVERRUN);
+    pub fn take_failure(&mut self) -> Option<Failure> {
+        let failure = self.failures.pop_front();
+        // Starting again at the front leaves the reserved pages untouched.
+        if self.failures.is_empty() {
+            self.failures.clear();
         }
+        failure
     }
 
     #[cold]
     fn compact(&mut self) {
         self.completions.drain(..std::mem::take(&mut self.head));
-        self.completions.shrink_to(KEPT.max(4 * self.completions.len()));
+        self.completions.shrink_to(KEPT.max(4 * self.completions.len()) + self.reserved);
+        self.failures.shrink_to(KEPT.max(4 * self.failures.len()) + self.reserved);
     }
 }

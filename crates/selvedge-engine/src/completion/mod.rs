@@ -6,15 +6,17 @@ mod entries;
 mod idle;
 mod outlet;
 mod queue;
+mod reservation;
 mod sleeper;
 
 use std::sync::Arc;
 
 pub use counter::Counter;
-pub(crate) use counter::run_due_actions;
+pub(crate) use counter::{run_due_actions, run_when_unlocked};
 pub use drivers::{Attachment, Progress};
 pub use outlet::Outlet;
 pub use queue::CompletionQueue;
+pub use reservation::Reservation;
 use selvedge_memory::Target;
 use selvedge_protocol::Name;
 pub use sleeper::Sleeper;
@@ -121,6 +123,18 @@ impl Sinks {
         }
     }
 
+    /// [`CompletionQueue::admit`], if there is a queue.
+    #[inline(always)]
+    pub fn admit(&self) -> Result {
+        self.queue.as_ref().map_or(Ok(()), |queue| queue.admit())
+    }
+
+    /// Whether there is a queue, and it is full.
+    #[inline(always)]
+    pub(crate) fn is_full(&self) -> bool {
+        self.queue.as_ref().is_some_and(|queue| queue.is_full())
+    }
+
     /// Reports a success of an operation that had the flags `asked`.
     #[inline(always)]
     pub fn succeed(&self, completion: Completion, asked: u64) {
@@ -132,11 +146,11 @@ impl Sinks {
         }
     }
 
-    /// Reports a failure of an operation that had the flags `asked`.
+    /// Reports a failure, whatever the operation asked for. That of an inject has no context.
     #[cold]
-    pub fn fail(&self, failure: Failure, asked: u64) {
+    pub fn fail(&self, failure: Failure) {
         let counter = self.counter(failure.completion.flags);
-        if let Some(queue) = self.queue.as_ref().filter(|_| asked & flags::SILENT == 0) {
+        if let Some(queue) = &self.queue {
             queue.push_failure(failure);
         }
         if let Some(counter) = counter {

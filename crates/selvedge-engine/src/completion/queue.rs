@@ -1,4 +1,5 @@
-//! Completion queues. They grow as needed, for as long as the process can get memory.
+//! Completion queues. None ever drops an entry: a queue grows as needed, keeps room for the operations
+//! under way, and when it is full or memory is short, refuses new ones.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -10,14 +11,23 @@ use selvedge_memory::Target;
 use selvedge_process::{Lock, seldom};
 
 use super::drivers::Drivers;
-use super::entries::{Entries, FAILED, KEPT, OVERRUN};
+use super::entries::{Entries, FAILED, KEPT};
 use super::{Attachment, Completion, Failure, Outlet, Progress};
+use crate::bytes::NO_MEMORY;
 use crate::{Error, Result};
+
+/// With this many entries unread, 28 MiB of them, the program's own operations are refused. It is far
+/// beyond the sizes that programs ask for, because many take those for a batch and not for a limit.
+const FULL: usize = 1 << 19;
 
 /// Successes and failures, in the order in which they happened.
 pub struct CompletionQueue {
     /// A copy of the length, which saves taking the lock to find it empty.
     len: AtomicUsize,
+    /// The length at which it is full, which is 0 while it has no memory to grow.
+    most: AtomicUsize,
+    /// What the program asked for. It raises the thresholds.
+    size: usize,
     /// Reads in a row that were answered without progress.
     skipped: AtomicU32,
     signalled: AtomicBool,
@@ -28,15 +38,19 @@ pub struct CompletionQueue {
 impl CompletionQueue {
     /// An empty queue. Only a `waitable` one lets its endpoints' threads sleep; others spin.
     pub fn new(waitable: bool) -> Arc<Self> {
+        Self::with_size(waitable, 0)
+    }
+
+    /// One that holds nobody back before it has `size` entries.
+    pub fn with_size(waitable: bool, size: usize) -> Arc<Self> {
         Arc::new(Self {
             len: AtomicUsize::new(0),
+            most: AtomicUsize::new(FULL.max(size)),
+            size,
             skipped: AtomicU32::new(0),
             signalled: AtomicBool::new(false),
             drivers: Drivers::new(waitable),
-            entries: Lock::new(Entries {
-                completions: Vec::with_capacity(64),
-                ..Entries::default()
-            }),
+            entries: Lock::new(Entries::new()),
         })
     }
 
@@ -47,6 +61,53 @@ impl CompletionQueue {
     /// Has reads and waits drive `driver`.
     pub fn attach(&self, driver: Arc<dyn Progress>) -> Result<Attachment> {
         self.drivers.attach(driver)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_full(&self) -> bool {
+        self.len() >= self.most.load(Relaxed)
+    }
+
+    /// Whether an operation that reports here may start. [`Error::Again`] means that the queue must be
+    /// read first.
+    #[inline(always)]
+    pub fn admit(&self) -> Result {
+        if self.is_full() { self.review() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn review(&self) -> Result {
+        if self.len() >= FULL.max(self.size) {
+            log::warn!("a completion queue is full: operations are refused until it is read");
+            return Err(Error::Again);
+        }
+        match self.has_memory() {
+            true => Ok(()),
+            false => Err(if self.is_empty() { NO_MEMORY } else { Error::Again }),
+        }
+    }
+
+    /// Whether there is memory for an entry that has no room reserved.
+    pub(crate) fn has_memory(&self) -> bool {
+        self.most.load(Relaxed) != 0
+            || self.entries.lock().is_ok_and(|mut entries| self.grow(&mut entries))
+    }
+
+    fn grow(&self, entries: &mut Entries) -> bool {
+        let has_room = entries.make_room(1);
+        self.most.store(if has_room { FULL.max(self.size) } else { 0 }, Relaxed);
+        has_room
+    }
+
+    pub(super) fn reserve(&self, count: usize) -> Result {
+        let mut entries = self.entries.lock()?;
+        entries.make_room(count + 1).then(|| entries.reserved += count).ok_or(NO_MEMORY)
+    }
+
+    pub(super) fn release(&self, count: usize) {
+        if let Ok(mut entries) = self.entries.lock() {
+            entries.reserved -= count;
+        }
     }
 
     /// Adds a success.
@@ -66,9 +127,10 @@ impl CompletionQueue {
     fn push_slowly(&self, words: [u64; 7]) {
         let completion = Completion::from_words(words);
         if let Ok(mut entries) = self.entries.lock() {
-            if entries.has_room() || entries.grow() {
-                entries.completions.push(completion);
+            if !entries.has_room() {
+                self.grow(&mut entries);
             }
+            entries.completions.push(completion);
             self.note_added(&entries);
         }
     }
@@ -82,12 +144,9 @@ impl CompletionQueue {
     /// Adds a failure.
     pub fn push_failure(&self, failure: Failure) {
         if let Ok(mut entries) = self.entries.lock() {
-            if entries.failures.try_reserve(1).is_err() {
-                entries.note_overrun();
-            } else if entries.grow() {
-                entries.failures.push_back(failure);
-                entries.completions.push(Completion::new(0, FAILED));
-            }
+            self.grow(&mut entries);
+            entries.failures.push_back(failure);
+            entries.completions.push(Completion::new(0, FAILED));
             self.note_added(&entries);
         }
     }
@@ -231,14 +290,9 @@ impl CompletionQueue {
     /// Takes the failure that comes next, if one does.
     pub fn read_failure(&self) -> Result<Failure> {
         let entries = &mut *self.entries.lock()?;
-        let next = entries.unread().first().filter(|next| next.flags == FAILED);
-        let is_overrun = *next.ok_or(Error::Again)? == OVERRUN;
+        entries.unread().first().filter(|next| next.flags == FAILED).ok_or(Error::Again)?;
         self.len.store(entries.pass(1), Relaxed);
-        if is_overrun {
-            let error = Error::System(selvedge_ffi::FI_EOVERRUN);
-            return Ok(Failure::new(Completion::new(0, 0), error));
-        }
-        entries.failures.pop_front().ok_or(Error::Again)
+        entries.take_failure().ok_or(Error::Again)
     }
 
     /// The lock orders this against a push on another thread, which then sees that we wait.

@@ -24,10 +24,10 @@ pub struct Transports {
 impl Transports {
     /// Whether `SELVEDGE_TRANSPORTS` lets the combined provider use the transport `name`.
     pub fn is_allowed(name: &str) -> bool {
-        let parse = |list: &str| {
-            let names: Vec<_> = list.trim_start_matches('^').split(',').map(str::trim).collect();
-            let known = names.iter().all(|name| ["shm", "tcp", "verbs", "vendor"].contains(name));
-            known.then(|| names.contains(&name) != list.starts_with('^'))
+        let parse = |text: &str| {
+            let list = settings::List::new(text);
+            let is_known = |name: &String| ["shm", "tcp", "verbs", "vendor"].contains(&&**name);
+            list.names.iter().all(is_known).then(|| list.admits(name))
         };
         let expected = "a list of shm, tcp, verbs and vendor, after ^ to leave them out";
         settings::parsed("SELVEDGE_TRANSPORTS", expected, parse).unwrap_or(true)

@@ -1,16 +1,19 @@
 //! A worker under its lock, and everything that calls back into it.
 
 use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
+use scopeguard::ScopeGuard;
 use selvedge_process::Lock;
 use selvedge_process::service::{Client, TICK};
 use selvedge_transport::{Network, Transport};
 
 use crate::completion::run_due_actions;
+use crate::logging::Locked;
 use crate::receive::{Holder, Matched};
 use crate::region::Revoke;
 use crate::worker::Worker;
@@ -25,6 +28,25 @@ pub(super) struct Core<T> {
     worker: Lock<Option<Worker<T>>>,
 }
 
+/// Runs `work` on the worker, unless it has closed. A panic may leave it half changed, and so ends it.
+#[inline(always)]
+fn enter<T: Transport, R>(
+    slot: &mut Option<Worker<T>>,
+    work: impl FnOnce(&mut Worker<T>) -> R,
+) -> Option<R> {
+    let mut slot = scopeguard::guard(slot, wreck);
+    let result = (**slot).as_mut().map(work);
+    ScopeGuard::into_inner(slot);
+    result
+}
+
+#[cold]
+#[inline(never)]
+fn wreck<T: Transport>(slot: &mut Option<Worker<T>>) {
+    slot.iter_mut().for_each(Worker::fail);
+    let _ = catch_unwind(AssertUnwindSafe(|| *slot = None));
+}
+
 impl<T: Transport> Core<T> {
     pub fn new(worker: Worker<T>) -> Self {
         Self {
@@ -36,21 +58,25 @@ impl<T: Transport> Core<T> {
 
     #[inline(always)]
     pub fn with<R>(&self, work: impl FnOnce(&mut Worker<T>) -> R) -> Result<R> {
-        let mut guard = self.worker.lock()?;
-        let worker = guard.as_mut().ok_or(Error::State)?;
-        worker.sent.flush();
-        let result = work(worker);
-        drop(guard);
+        let result = enter(
+            &mut *self.worker.lock()?,
+            #[inline(always)]
+            |worker| {
+                worker.sent.flush();
+                let result = work(worker);
+                worker.note_unattended_work();
+                result
+            },
+        );
         run_due_actions();
-        Ok(result)
+        result.ok_or(Error::State)
     }
 
     /// Runs a short cut, if this thread can have the worker at no cost.
     #[inline(always)]
     pub fn briefly(&self, work: impl FnOnce(&mut Worker<T>) -> bool) -> bool {
         let Some(mut guard) = self.worker.enter_if_favoured() else { return false };
-        let Some(worker) = &mut *guard else { return false };
-        let done = work(worker);
+        let done = enter(&mut guard, work).unwrap_or(false);
         drop(guard);
         if done {
             run_due_actions();
@@ -59,22 +85,51 @@ impl<T: Transport> Core<T> {
     }
 
     #[inline(always)]
-    fn drive(&self, worker: &mut Option<Worker<T>>, outlet: &mut Outlet<'_>) -> bool {
-        let Some(worker) = worker else { return false };
-        if self.stirred.load(Relaxed) {
-            selvedge_process::seldom();
-            self.stirred.store(false, Relaxed);
-            worker.transport.stir();
-        }
-        worker.progress(outlet)
+    fn drive(&self, slot: &mut Option<Worker<T>>, outlet: &mut Outlet<'_>) -> bool {
+        let moved = enter(
+            slot,
+            #[inline(always)]
+            |worker| {
+                if self.stirred.load(Relaxed) {
+                    selvedge_process::seldom();
+                    self.stirred.store(false, Relaxed);
+                    worker.transport.stir();
+                }
+                worker.progress(outlet)
+            },
+        );
+        moved.unwrap_or(false)
     }
 
     pub fn close(&self) {
-        if let Ok(mut worker) = self.worker.lock() {
-            worker.iter_mut().for_each(Worker::close);
-            *worker = None;
+        if let Ok(mut slot) = self.worker.lock() {
+            enter(&mut slot, Worker::close);
+            *slot = None;
         }
         run_due_actions();
+    }
+
+    /// Runs `work` while no other thread can be serving a peer.
+    pub fn exclusively<R>(&self, work: impl FnOnce() -> R) -> Result<R> {
+        let result = self.worker.lock().map(|_held| work());
+        run_due_actions();
+        Ok(result?)
+    }
+}
+
+impl<T: Send> Locked for Core<T> {
+    fn is_held_here(&self) -> bool {
+        self.worker.is_held_here()
+    }
+}
+
+/// A hold on an endpoint's lock that does not keep the endpoint open.
+pub struct Gate(pub(super) Arc<Core<Network>>);
+
+impl Gate {
+    /// Runs `work` while no thread of this process is touching a region for a peer.
+    pub fn exclusively<R>(&self, work: impl FnOnce() -> R) -> Result<R> {
+        self.0.exclusively(work)
     }
 }
 
@@ -107,12 +162,13 @@ impl<T: Transport + Send + 'static> Progress for Core<T> {
     }
 
     fn arm(&self, sleeper: &Arc<Sleeper>) -> bool {
-        self.worker.lock().is_ok_and(|mut worker| worker.as_mut().is_none_or(|w| w.arm(sleeper)))
+        let arm = |worker: &mut Worker<T>| worker.arm(sleeper);
+        self.worker.lock().is_ok_and(|mut slot| enter(&mut slot, arm).unwrap_or(true))
     }
 
     fn forget(&self, sleeper: &Arc<Sleeper>) {
-        if let Ok(mut worker) = self.worker.lock() {
-            worker.iter_mut().for_each(|worker| worker.forget(sleeper));
+        if let Ok(mut slot) = self.worker.lock() {
+            enter(&mut slot, |worker| worker.forget(sleeper));
         }
     }
 }
@@ -127,29 +183,28 @@ impl<T: Transport + Send> Client for Core<T> {
         };
         self.misses.store(0, Relaxed);
         // A hang-up is reported once, and shows only after the input before it has been read.
-        let again = worker.as_mut()?.visit().or(stirred.then_some(TICK));
+        let again = enter(&mut worker, Worker::visit)?.or(stirred.then_some(TICK));
         drop(worker);
         run_due_actions();
         again
     }
 
     fn exiting(&self) {
-        if let Ok(mut worker) = self.worker.lock()
-            && let Some(worker) = worker.as_mut()
-        {
+        let _ = self.with(|worker| {
             worker.linger();
             worker.report();
-        }
+        });
     }
 }
 
 impl<T: Transport + Send> Holder for Core<T> {
-    fn deliver(&self, token: u32, matched: Option<Matched>) -> Option<Matched> {
-        let Ok(mut worker) = self.worker.lock() else { return matched };
-        let Some(worker) = worker.as_mut() else { return matched };
-        let returned = worker.deliver(token, matched);
-        worker.note_unattended_work();
-        returned
+    fn deliver(&self, token: u32, mut matched: Option<Matched>) -> Option<Matched> {
+        let Ok(mut slot) = self.worker.lock() else { return matched };
+        enter(&mut slot, |worker| {
+            matched = worker.deliver(token, matched.take());
+            worker.note_unattended_work();
+        });
+        matched
     }
 }
 

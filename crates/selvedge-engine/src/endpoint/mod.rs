@@ -12,7 +12,8 @@ use selvedge_transport::{Network, Transport};
 pub use sender::Sender;
 
 use self::core::Core;
-pub use self::core::ShortCut;
+pub use self::core::{Gate, ShortCut};
+use crate::logging::{self, Locked};
 use crate::worker::Worker;
 use crate::{
     AddressVector, Attachment, Domain, Error, Name, Options, Progress, Receiver, Result, Sinks,
@@ -42,6 +43,11 @@ impl Endpoint {
     /// Where peers reach it.
     pub fn name(&self) -> Result<Name> {
         self.core.with(|worker| worker.transport.name().clone())
+    }
+
+    /// Its lock, for a program that copies in or out of a region.
+    pub fn gate(&self) -> Gate {
+        Gate(self.core.clone())
     }
 
     /// Takes another name. It must not be enabled yet.
@@ -78,6 +84,7 @@ impl<T: Transport + Send + 'static> Endpoint<T> {
         let core = Arc::new_cyclic(|core| {
             Core::new(Worker::new(transport, domain.clone(), options, core.clone(), transports))
         });
+        logging::defer_under(Arc::downgrade(&core) as _);
         Self { core, attachments: Lock::default() }
     }
 
@@ -103,12 +110,27 @@ impl<T: Transport + Send + 'static> Endpoint<T> {
         Ok(())
     }
 
+    /// Ends at once whatever is under way with `peer` and uses the program's buffers.
+    pub fn abandon_peer(&self, peer: crate::Address) -> Result {
+        self.core.with(|worker| worker.abandon_peer(peer))
+    }
+
+    /// Blocks until what was injected no longer depends on this endpoint.
+    pub fn flush(&self) -> Result {
+        self.core.with(Worker::linger)
+    }
+
     /// Flushes what was injected, then ends an adopted link and cancels what is still on it.
     pub fn disconnect(&self) -> Result {
         self.core.with(|worker| {
             worker.linger();
             worker.disconnect();
         })
+    }
+
+    /// Whether the caller is a callback of this endpoint's, from which it cannot be closed.
+    pub fn is_calling_back(&self) -> bool {
+        self.core.is_held_here()
     }
 
     /// What drives it, for attaching to a queue or counter that it does not report to.

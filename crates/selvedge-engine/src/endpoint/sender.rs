@@ -31,9 +31,10 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
     pub fn new(endpoint: &Endpoint<T>, sinks: Sinks) -> Result<Self> {
         let attachments = sinks.attach(&endpoint.driver())?;
         let (key, sinks) = endpoint.core.with(|worker| {
+            worker.reservation.include(&sinks)?;
             let copy = (!worker.sent.admit(&sinks)).then(|| sinks.clone());
-            (worker.senders.insert(sinks) as u32, copy)
-        })?;
+            Result::<_>::Ok((worker.senders.insert(sinks) as u32, copy))
+        })??;
         Ok(Self { core: endpoint.core.clone(), key, sinks, attachments })
     }
 

@@ -3,15 +3,20 @@
 //! A receiver holds short and whole messages itself. One that is still arriving, or whose bytes are
 //! with its sender, is *held* by the worker that it came to, and the receiver keeps only its place.
 
+mod cancel;
 mod matched;
 mod posted;
+mod reversible;
 mod state;
 mod unexpected;
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 pub(crate) use matched::{Envelope, Matched};
 pub(crate) use posted::{Entry, Sort, Waiting};
+pub use reversible::Withdrawal;
+use scopeguard::ScopeGuard;
 use selvedge_memory::Run;
 use selvedge_process::Lock;
 use selvedge_protocol::matching::{Label, Pattern};
@@ -19,6 +24,7 @@ pub(crate) use state::{Member, State};
 pub(crate) use unexpected::{Body, Message};
 
 use crate::completion::run_due_actions;
+use crate::logging::{self, Locked};
 use crate::{Address, Completion, Error, Failure, Receive, Result, Sinks, flags};
 
 const SPECIAL: u64 = flags::MULTI_RECV | flags::PEEK | flags::CLAIM | flags::DISCARD;
@@ -30,6 +36,13 @@ pub(crate) trait Holder: Send + Sync {
     fn deliver(&self, token: u32, matched: Option<Matched>) -> Option<Matched>;
 }
 
+/// A held message and its receive, to be given to its holder once the receiver's lock is released.
+pub(crate) struct HandOver {
+    holder: Option<Arc<dyn Holder>>,
+    token: u32,
+    matched: Option<Matched>,
+}
+
 /// A receive context. It may be added to several endpoints, and takes receives before it has any.
 pub struct Receiver {
     pub(crate) state: Lock<State>,
@@ -39,7 +52,25 @@ impl Receiver {
     /// `sinks` gets what belongs to no one endpoint: peeks and cancellations. If it has no queue,
     /// those go to the first endpoint's.
     pub fn new(sinks: Sinks) -> Arc<Self> {
-        Arc::new(Self { state: Lock::new(State::new(sinks)) })
+        Self::with_state(State::new(sinks))
+    }
+
+    fn with_state(state: State) -> Arc<Self> {
+        let receiver = Arc::new(Self { state: Lock::new(state) });
+        logging::defer_under(Arc::downgrade(&receiver) as _);
+        receiver
+    }
+
+    /// Runs `work`. A panic may leave the queues half changed, and so shuts the receiver.
+    #[inline(always)]
+    fn enter<R>(&self, work: impl FnOnce() -> R) -> R {
+        let guard = scopeguard::guard(self, |receiver| {
+            let _ = std::panic::catch_unwind(AssertUnwindSafe(|| receiver.shut()));
+        });
+        let result = work();
+        ScopeGuard::into_inner(guard);
+        run_due_actions();
+        result
     }
 
     /// A multi-receive buffer posted from now on is given back once it has less room than this.
@@ -66,7 +97,7 @@ impl Receiver {
         if flags & SPECIAL != 0 {
             return false;
         }
-        let Some(mut state) = self.state.enter_if_favoured().filter(|state| !state.is_shut) else {
+        let Some(mut state) = self.state.enter_if_favoured().filter(|state| !state.is_wary) else {
             return false;
         };
         let source = match from {
@@ -87,22 +118,22 @@ impl Receiver {
     #[inline(always)]
     fn post_plain(&self, run: Run, receive: &Receive) -> Result<bool> {
         let mut state = self.state.lock()?;
+        if state.is_wary {
+            return Ok(false);
+        }
         let (pattern, tagged) = (state.pattern(receive)?, receive.flags & flags::TAGGED != 0);
         let plain = Entry::plain(run, receive.context, receive.flags);
-        let Some(slot) = state.queues(tagged).unexpected.find(&pattern) else {
-            return Ok(!state.is_shut && state.queues(tagged).posted.push(pattern, plain));
-        };
-        let is_done = state.collect(tagged, slot, plain);
-        drop(state);
-        run_due_actions();
-        Ok(is_done)
+        Ok(match state.queues(tagged).unexpected.find(&pattern) {
+            Some(slot) => state.collect(tagged, slot, plain),
+            None => state.queues(tagged).posted.push(pattern, plain),
+        })
     }
 
     /// Posts a receive, or with `PEEK` or `CLAIM` looks for a message that has already come.
     #[inline(never)]
     pub fn post(&self, receive: &Receive) -> Result {
         if let Some(run) = Run::of(&receive.buffer).filter(|_| receive.flags & SPECIAL == 0)
-            && self.post_plain(run, receive)?
+            && self.enter(|| self.post_plain(run, receive))?
         {
             return Ok(());
         }
@@ -112,32 +143,30 @@ impl Receiver {
     /// As [`Receiver::post`], and with `sinks` the result goes there instead.
     #[inline(never)]
     pub fn post_reporting(&self, receive: Receive, sinks: Option<Arc<Sinks>>) -> Result {
-        let result = match receive.flags & (flags::PEEK | flags::CLAIM | flags::DISCARD) {
+        self.enter(|| match receive.flags & (flags::PEEK | flags::CLAIM | flags::DISCARD) {
             0 => self.seek_or_wait(&receive, sinks),
             _ if receive.flags & flags::MULTI_RECV != 0 => Err(Error::Flags),
             flags::DISCARD => Err(Error::Flags),
             special if special & flags::PEEK != 0 => self.peek(&receive),
-            _ => self.collect_claimed(&receive, sinks),
-        };
-        run_due_actions();
-        result
+            _ => self.collect_claimed(receive.context, &receive, sinks),
+        })
     }
 
     fn seek_or_wait(&self, receive: &Receive, sinks: Option<Arc<Sinks>>) -> Result {
         let mut state = self.state.lock()?;
         let (pattern, tagged) = (state.pattern(receive)?, receive.flags & flags::TAGGED != 0);
-        state.make_room_to_post(tagged)?;
+        state.admit(tagged)?;
         let mut waiting = Waiting::new(receive, sinks);
         if receive.flags & flags::MULTI_RECV != 0 {
             waiting.share = Some(state.open_share());
         }
         // Held messages are handed over with the lock released. No other receive can have come between
         // for this thread, and no order is promised between threads.
-        while let Some((label, message)) = state.take_unexpected(tagged, &pattern) {
-            let (matched, has_room) = state.carve(&mut waiting, message.envelope(label));
-            if let Some((holder, token, matched)) = state.consume(message, Some(matched)) {
+        while let Some(found) = state.take_unexpected(tagged, &pattern) {
+            let (has_room, held) = state.give(&mut waiting, found);
+            if let Some(held) = held {
                 drop(state);
-                self.hand_over(holder, token, matched);
+                self.hand_over(held);
                 if !has_room {
                     return Ok(());
                 }
@@ -152,7 +181,7 @@ impl Receiver {
         state.add_posted(tagged, pattern, waiting)
     }
 
-    fn hand_over(&self, holder: Option<Arc<dyn Holder>>, token: u32, matched: Option<Matched>) {
+    fn hand_over(&self, HandOver { holder, token, matched }: HandOver) {
         let returned = match holder {
             Some(holder) => holder.deliver(token, matched),
             None => matched,
@@ -169,6 +198,7 @@ impl Receiver {
         if claims && state.claimed.contains_key(&receive.context) {
             return Err(Error::Flags);
         }
+        state.reservation.admit()?;
         let unexpected = &mut state.queues(tagged).unexpected;
         let Some(slot) = unexpected.find(&pattern) else {
             state.refuse(receive, &pattern);
@@ -184,9 +214,9 @@ impl Receiver {
         match taken {
             Some(entry) if claims => drop(state.claimed.insert(receive.context, entry)),
             Some((_, message)) => {
-                if let Some((holder, token, _)) = state.consume(message, None) {
+                if let Some(held) = state.consume(message, None) {
                     drop(state);
-                    self.hand_over(holder, token, None);
+                    self.hand_over(held);
                 }
             }
             None => {}
@@ -195,10 +225,16 @@ impl Receiver {
     }
 
     /// A claimed message is found by its context alone: callers do not repeat its source or tag.
-    fn collect_claimed(&self, receive: &Receive, sinks: Option<Arc<Sinks>>) -> Result {
+    fn collect_claimed(
+        &self,
+        claim: usize,
+        receive: &Receive,
+        sinks: Option<Arc<Sinks>>,
+    ) -> Result {
         let mut state = self.state.lock()?;
+        state.admit(receive.flags & flags::TAGGED != 0)?;
         let (label, message): (Label, Message) =
-            state.claimed.remove(&receive.context).ok_or(Error::NoMessage)?;
+            state.claimed.remove(&claim).ok_or(Error::NoMessage)?;
         let envelope = message.envelope(label);
         let matched = if receive.flags & flags::DISCARD == 0 {
             Some(state.carve(&mut Waiting::new(receive, sinks), envelope).0)
@@ -206,36 +242,53 @@ impl Receiver {
             state.describe(receive, &envelope, message.member);
             None
         };
-        if let Some((holder, token, matched)) = state.consume(message, matched) {
+        if let Some(held) = state.consume(message, matched) {
             drop(state);
-            self.hand_over(holder, token, matched);
+            self.hand_over(held);
         }
         Ok(())
     }
 
     /// Fails the oldest waiting receive that has this context, or gives [`Error::NoMessage`].
     pub fn cancel(&self, context: usize) -> Result {
-        let found = self.state.lock()?.cancel(Some(context));
-        run_due_actions();
-        if found { Ok(()) } else { Err(Error::NoMessage) }
+        self.enter(|| self.state.lock()?.cancel(context).then_some(()).ok_or(Error::NoMessage))
     }
 
     /// Fails every waiting receive, and refuses later ones that find no message. It may be called from
     /// a [`crate::Watcher`].
     pub fn shut(&self) -> Result {
         let mut state = self.state.lock()?;
-        state.is_shut = true;
-        while state.cancel(None) {}
+        (state.is_shut, state.is_wary) = (true, true);
+        state.cancel_all();
         Ok(())
+    }
+
+    /// Whether the caller is a callback from a copy into one of its buffers.
+    pub fn is_calling_back(&self) -> bool {
+        self.is_held_here()
+    }
+
+    /// [`Receiver::shut`], unless it serves several endpoints.
+    pub(crate) fn shut_if_alone(&self) {
+        if self.state.lock().is_ok_and(|state| state.members.len() == 1) {
+            let _ = self.shut();
+        }
+    }
+
+    /// Fails every waiting receive that accepts only `peer`'s messages.
+    pub fn cancel_from(&self, peer: Address) -> Result {
+        self.enter(|| self.state.lock()?.cancel_from(peer))
     }
 
     /// Fails every waiting receive.
     pub fn cancel_all(&self) -> Result {
-        let mut state = self.state.lock()?;
-        while state.cancel(None) {}
-        drop(state);
-        run_due_actions();
-        Ok(())
+        self.enter(|| Ok(self.state.lock().map(|mut state| state.cancel_all())?))
+    }
+}
+
+impl Locked for Receiver {
+    fn is_held_here(&self) -> bool {
+        self.state.is_held_here()
     }
 }
 

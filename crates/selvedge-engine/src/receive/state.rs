@@ -10,12 +10,14 @@ use selvedge_protocol::matching::{Label, Pattern, Posted, Slot, Unexpected};
 use selvedge_protocol::{Fingerprint, Name};
 use slab::Slab;
 
-use super::matched::kind_of;
-use super::{Body, Entry, Envelope, Holder, Matched, Message, Sort, Waiting};
+use super::cancel::ByContext;
+use super::reversible::Reversible;
+use super::{Body, Entry, Envelope, HandOver, Holder, Matched, Message, Sort, Waiting};
 use crate::address::Memo;
 use crate::bytes::{Bytes, NO_MEMORY, Spares, can_grow};
 use crate::{
-    ANY, Address, AddressVector, Completion, Error, Failure, Receive, Result, Sinks, flags,
+    ANY, Address, AddressVector, Completion, Error, Failure, Receive, Reservation, Result, Sinks,
+    flags,
 };
 
 /// One endpoint's use of a receiver.
@@ -35,41 +37,51 @@ impl Member {
 }
 
 /// A multi-receive buffer. Whichever of its messages ends last says that it is free.
-struct Share {
+pub(super) struct Share {
     min_room: usize,
-    unfinished: usize,
-    full: bool,
-    cancellation: Option<(Failure, Option<Arc<Sinks>>)>,
+    pub unfinished: usize,
+    pub full: bool,
+    pub cancellation: Option<(Failure, Option<Arc<Sinks>>)>,
 }
 
 #[derive(Default)]
 pub(crate) struct Queues {
     pub posted: Posted<Entry>,
     pub unexpected: Unexpected<Message>,
+    pub(super) by_context: ByContext,
 }
 
 #[derive(Default)]
 pub(crate) struct State {
     /// Untagged, then tagged.
-    queues: [Queues; 2],
+    pub(super) queues: [Queues; 2],
     /// What directed receives name their source by.
     pub addresses: Option<Arc<AddressVector>>,
     fingerprints: Memo<Fingerprint>,
     pub claimed: HashMap<usize, (Label, Message)>,
-    others: Slab<Waiting>,
-    shares: Slab<Share>,
+    pub(super) others: Slab<Waiting>,
+    pub(super) shares: Slab<Share>,
     pub members: Slab<Member>,
     own_sinks: Sinks,
     pub spares: Spares,
-    unexpected_bytes: usize,
+    pub(super) unexpected_bytes: usize,
     pub min_multi_receive: usize,
     /// No more messages will come.
     pub is_shut: bool,
+    /// A receive may have to be refused, so none takes a short cut.
+    pub is_wary: bool,
+    /// Room in the queues for each posted receive, and for each match that has not finished.
+    pub reservation: Reservation,
+    unfinished: usize,
+    pub(super) reversible: Option<Box<Reversible>>,
 }
 
 impl State {
     pub fn new(own_sinks: Sinks) -> Self {
-        Self { own_sinks, min_multi_receive: 16 << 10, ..Self::default() }
+        let mut reservation = Reservation::default();
+        // It takes no room yet, and so cannot fail.
+        let _ = reservation.include(&own_sinks);
+        Self { own_sinks, reservation, min_multi_receive: 16 << 10, ..Self::default() }
     }
 
     #[inline(always)]
@@ -108,7 +120,7 @@ impl State {
     }
 
     #[cold]
-    fn look_up(&mut self, from: Address) -> Result<Fingerprint> {
+    pub(super) fn look_up(&mut self, from: Address) -> Result<Fingerprint> {
         let vector = self.addresses.as_ref().ok_or(Error::UnknownAddress)?;
         let version = vector.version();
         let fingerprint = vector.lookup(from).ok_or(Error::UnknownAddress)?.fingerprint();
@@ -125,24 +137,69 @@ impl State {
     /// Gives a message its buffer, and says whether the receive has room for more.
     #[inline]
     pub fn carve(&mut self, waiting: &mut Waiting, envelope: Envelope) -> (Matched, bool) {
-        carve(&mut self.shares, waiting, envelope)
+        let (matched, has_room) = carve(&mut self.shares, waiting, envelope, &self.reservation);
+        self.note_match(&matched);
+        (matched, has_room)
+    }
+
+    #[inline]
+    fn note_match(&mut self, matched: &Matched) {
+        self.unfinished += 1;
+        if let Some(reversible) = &mut self.reversible {
+            reversible.note_match(matched);
+        }
+    }
+
+    /// Gives an unexpected message to a receive, and says whether that has room for more.
+    pub fn give(
+        &mut self,
+        waiting: &mut Waiting,
+        (label, message): (Label, Message),
+    ) -> (bool, Option<HandOver>) {
+        let envelope = message.envelope(label);
+        if self.reversible.is_some() && envelope.len > waiting.buffer.len() {
+            self.set_aside(waiting.context, label, message);
+            return (false, None);
+        }
+        let (matched, has_room) = self.carve(waiting, envelope);
+        (has_room, self.consume(message, Some(matched)))
+    }
+
+    /// The oldest receive that accepts a message, unless the message is to be set aside.
+    #[inline]
+    fn receive_for(&mut self, envelope: &Envelope) -> Option<Slot> {
+        let posted = &mut self.queues[usize::from(envelope.is_tagged())].posted;
+        let slot = posted.find(envelope.label)?;
+        let room = |entry: &Entry| match entry.sort {
+            Sort::Other => self.others[entry.context].buffer.len(),
+            _ => entry.run.target().len(),
+        };
+        (self.reversible.is_none() || room(posted.get(slot)?) >= envelope.len).then_some(slot)
+    }
+
+    pub fn has_receive_for(&mut self, envelope: &Envelope) -> bool {
+        self.receive_for(envelope).is_some()
     }
 
     /// Matches a message with the oldest receive that accepts it, which is taken out if that uses it up.
     pub fn take_posted(&mut self, envelope: Envelope) -> Option<Matched> {
-        let tagged = envelope.is_tagged();
-        let slot = self.queues(tagged).posted.find(envelope.label)?;
-        if let Entry { context: key, sort: Sort::Other, .. } =
-            *self.queues(tagged).posted.get(slot)?
-        {
-            let (matched, has_room) = carve(&mut self.shares, &mut self.others[key], envelope);
-            if !has_room {
-                self.withdraw(tagged, slot);
+        let (tagged, slot) = (envelope.is_tagged(), self.receive_for(&envelope)?);
+        let matched = match *self.queues(tagged).posted.get(slot)? {
+            Entry { context: key, sort: Sort::Other, .. } => {
+                let (matched, has_room) =
+                    carve(&mut self.shares, &mut self.others[key], envelope, &self.reservation);
+                if !has_room {
+                    self.withdraw(tagged, slot);
+                }
+                matched
             }
-            return Some(matched);
-        }
-        let Waiting { buffer, context, flags, .. } = self.withdraw(tagged, slot)?;
-        Some(Matched { buffer, envelope, context, flags, share: None, sinks: None })
+            _ => {
+                let Waiting { buffer, context, flags, .. } = self.withdraw(tagged, slot)?;
+                Matched { buffer, envelope, context, flags, share: None, sinks: None }
+            }
+        };
+        self.note_match(&matched);
+        Some(matched)
     }
 
     /// Adds a receive behind the others.
@@ -159,13 +216,35 @@ impl State {
 
     /// Gets the memory for one more receive.
     #[inline]
-    pub fn make_room_to_post(&mut self, tagged: bool) -> Result {
-        let has_room = self.queues(tagged).posted.make_room() && can_grow(&self.others);
+    fn make_room_to_post(&mut self, tagged: bool) -> Result {
+        let has_room = self.queues(tagged).posted.make_room()
+            && can_grow(&self.others)
+            && self.make_room_to_match();
+        self.is_wary = self.is_shut || !has_room;
         has_room.then_some(()).ok_or(NO_MEMORY)
     }
 
+    /// The same, unless a queue must be read first.
+    pub fn admit(&mut self, tagged: bool) -> Result {
+        self.reservation.admit()?;
+        self.make_room_to_post(tagged)
+    }
+
+    /// Gets the memory for the result of one more match.
     #[inline]
-    fn withdraw(&mut self, tagged: bool, slot: Slot) -> Option<Waiting> {
+    pub fn make_room_to_match(&mut self) -> bool {
+        let posted: usize = self.queues.iter().map(|queues| queues.posted.capacity()).sum();
+        self.reservation.cover(posted + (self.unfinished | 15) + 1).is_ok()
+    }
+
+    /// Call after reporting to `sinks`.
+    #[inline(always)]
+    pub fn note_results(&mut self, sinks: &Sinks) {
+        self.is_wary |= sinks.is_full();
+    }
+
+    #[inline]
+    pub(super) fn withdraw(&mut self, tagged: bool, slot: Slot) -> Option<Waiting> {
         let entry @ Entry { run, context, sort } = self.queues(tagged).posted.remove(slot)?;
         Some(match sort {
             Sort::Other => self.others.remove(context),
@@ -188,7 +267,13 @@ impl State {
     /// Keeps a message that has just come, and past the ceiling keeps its credit too.
     #[inline(always)]
     pub fn hold(&mut self, label: Label, message: Message, account: &mut Account) {
-        self.add_unexpected(label, message);
+        match self.take_too_short(label, &message) {
+            None => self.add_unexpected(label, message),
+            Some(context) => {
+                self.unexpected_bytes += message.cost();
+                self.set_aside(context, label, message);
+            }
+        }
         if self.is_over_ceiling() {
             account.withhold();
         }
@@ -210,13 +295,16 @@ impl State {
             return false;
         };
         let has_room = receive.takes(bytes.len());
-        let Some(member) = self.member(message.member).filter(|_| has_room) else { return false };
+        let Some(member) = self.members.get(message.member as usize).filter(|_| has_room) else {
+            return false;
+        };
         receive.run.target().copy_from(bytes[..].into());
         let completion =
             message.envelope(*label).completion(receive.context, member.source_of(label.source));
         member
             .sinks
             .succeed(Completion { buf: receive.run.address(), ..completion }, receive.asked());
+        self.is_wary |= member.sinks.is_full();
         self.unexpected_bytes -= message.cost();
         if let Some((_, Message { body: Body::Whole(bytes), .. })) =
             self.queues(tagged).unexpected.remove(slot)
@@ -266,13 +354,8 @@ impl State {
 
     /// Gives an unexpected message to a receive, or drops it. A held one is left to the caller, to hand
     /// over once this lock is released.
-    #[expect(clippy::type_complexity, reason = "the arguments of one call")]
     #[inline]
-    pub fn consume(
-        &mut self,
-        message: Message,
-        matched: Option<Matched>,
-    ) -> Option<(Option<Arc<dyn Holder>>, u32, Option<Matched>)> {
+    pub fn consume(&mut self, message: Message, matched: Option<Matched>) -> Option<HandOver> {
         self.unexpected_bytes -= message.cost();
         match message.body {
             Body::Whole(bytes) => {
@@ -281,7 +364,7 @@ impl State {
             }
             Body::Held { token, .. } => {
                 let holder = self.member(message.member).and_then(|member| member.holder.upgrade());
-                Some((holder, token, matched))
+                Some(HandOver { holder, token, matched })
             }
         }
     }
@@ -299,6 +382,10 @@ impl State {
     /// Reports a receive. A success may name a sender, to be reported if it is a stranger.
     pub fn finish(&mut self, member: Option<u32>, matched: Matched, result: Result<Option<Name>>) {
         let (Matched { envelope, context, .. }, mut asked) = (&matched, matched.flags);
+        self.unfinished -= 1;
+        if let Some(reversible) = &mut self.reversible {
+            reversible.note_finish(*context);
+        }
         let via = member.and_then(|member| self.member(member));
         let source = via.and_then(|member| member.source_of(envelope.label.source));
         let mut completion = envelope.completion(*context, source);
@@ -318,62 +405,39 @@ impl State {
         let sinks = matched.sinks.as_deref().unwrap_or_else(|| self.sinks(member));
         match (result, envelope.len - completion.len) {
             (Err(error), _) => {
-                sinks.fail(Failure::new(Completion { len: 0, ..completion }, error), asked);
+                sinks.fail(Failure::new(Completion { len: 0, ..completion }, error));
             }
             (Ok(_), overflow @ 1..) => {
-                sinks.fail(
-                    Failure { overflow, ..Failure::new(completion, Error::Truncated) },
-                    asked,
-                );
+                sinks.fail(Failure { overflow, ..Failure::new(completion, Error::Truncated) });
             }
             (Ok(source_name @ Some(_)), _) if source.is_none() => {
                 let error = Error::System(selvedge_ffi::FI_EADDRNOTAVAIL);
-                sinks.fail(Failure { source_name, ..Failure::new(completion, error) }, asked);
+                sinks.fail(Failure { source_name, ..Failure::new(completion, error) });
             }
             (Ok(_), _) => sinks.succeed(completion, asked),
         }
         if let Some((failure, sinks)) = cancellation {
-            sinks.as_deref().unwrap_or_else(|| self.sinks(None)).fail(failure, 0);
+            sinks.as_deref().unwrap_or_else(|| self.sinks(None)).fail(failure);
         }
-    }
-
-    /// Cancels the oldest receive that has `context`, or with none the oldest of all.
-    pub fn cancel(&mut self, context: Option<usize>) -> bool {
-        let found = [true, false].into_iter().find_map(|tagged| {
-            let context_of = |entry: &Entry| match entry.sort {
-                Sort::Other => self.others[entry.context].context,
-                _ => entry.context,
-            };
-            let mut posted = self.queues[usize::from(tagged)].posted.iter();
-            let (slot, _) =
-                posted.find(|(_, entry)| context.is_none_or(|c| c == context_of(entry)))?;
-            drop(posted);
-            Some((kind_of(tagged), self.withdraw(tagged, slot)?))
-        });
-        let Some((kind, waiting)) = found else { return false };
-        let completion = Completion::new(waiting.context, kind | waiting.flags & flags::MULTI_RECV);
-        let failure = Failure::new(completion, Error::Cancelled);
-        if let Some(key) = waiting.share.map(|share| share as usize) {
-            if self.shares[key].unfinished > 0 {
-                self.shares[key].full = true;
-                self.shares[key].cancellation = Some((failure, waiting.sinks));
-                return true;
-            }
-            self.shares.remove(key);
-        }
-        waiting.sinks.as_deref().unwrap_or_else(|| self.sinks(None)).fail(failure, 0);
-        true
+        self.is_wary |= self.sinks(member).is_full();
     }
 }
 
+/// A multi-receive buffer is given back early if a queue is full, since it could take any number of
+/// empty messages.
 #[inline]
-fn carve(shares: &mut Slab<Share>, waiting: &mut Waiting, envelope: Envelope) -> (Matched, bool) {
+fn carve(
+    shares: &mut Slab<Share>,
+    waiting: &mut Waiting,
+    envelope: Envelope,
+    reservation: &Reservation,
+) -> (Matched, bool) {
     let &mut Waiting { mut buffer, context, flags, share, .. } = waiting;
     let mut has_room = false;
     if let Some(share) = share.map(|key| &mut shares[key as usize]) {
         waiting.buffer = buffer.slice(envelope.len, usize::MAX);
         buffer = buffer.slice(0, envelope.len.max(1));
-        has_room = waiting.buffer.len() >= share.min_room;
+        has_room = waiting.buffer.len() >= share.min_room && !reservation.is_full();
         share.unfinished += 1;
         share.full = !has_room;
     }

@@ -7,19 +7,18 @@ use selvedge_transport::{LinkId, Transport};
 
 use super::request::{MOST_QUEUED, Request, header_for};
 use super::{Word, Worker};
-use crate::bytes::{NO_MEMORY, can_grow};
 use crate::{Address, Atomic, Error, INJECT_SIZE, MAX_ATOMIC_BYTES, Result, Rma, flags};
 
 impl<T: Transport> Worker<T> {
     /// Checks a one-sided request's spans, and finds it a link with room.
     #[inline]
-    fn admit(&mut self, to: Address, spans: &[Span], len: usize) -> Result<LinkId> {
+    fn admit(&mut self, sender: u32, to: Address, spans: &[Span], len: usize) -> Result<LinkId> {
         let total = spans.iter().try_fold(0_u64, |total, span| total.checked_add(span.len));
         if spans.len() > Access::MAX_SPANS || total != Some(len as u64) {
             return Err(Error::Lengths);
         }
         let link = self.route(to)?;
-        can_grow(&self.requests).then_some(()).ok_or(NO_MEMORY)?;
+        self.make_room_for_request(sender)?;
         if self.links[link as usize].queued.len() >= MOST_QUEUED {
             self.refuse(link)?;
         }
@@ -54,7 +53,7 @@ impl<T: Transport> Worker<T> {
         ) {
             return Ok(());
         }
-        let link = self.admit(rma.to, rma.spans, rma.buffer.len())?;
+        let link = self.admit(sender, rma.to, rma.spans, rma.buffer.len())?;
         let access = Access { spans: rma.spans.len() as u8, ..Access::default() };
         let header = header_for(kind::READ, rma.to, access.encode(), 0, 0);
         let request = Request {
@@ -78,7 +77,7 @@ impl<T: Transport> Worker<T> {
         if injected && rma.buffer.len() > INJECT_SIZE {
             return Err(Error::TooLong);
         }
-        let link = self.admit(rma.to, rma.spans, rma.buffer.len())?;
+        let link = self.admit(sender, rma.to, rma.spans, rma.buffer.len())?;
         let access = Access { spans: rma.spans.len() as u8, ..Access::default() };
         let header = header_for(kind::WRITE, rma.to, access.encode(), rma.data, rma.flags);
         let request = Request {
@@ -115,7 +114,7 @@ impl<T: Transport> Worker<T> {
         if arrays.iter().any(|array| array.len() != len) || !spans.iter().all(is_whole) {
             return Err(Error::Lengths);
         }
-        let link = self.admit(atomic.to, spans, len)?;
+        let link = self.admit(sender, atomic.to, spans, len)?;
         let access = Access {
             spans: spans.len() as u8,
             operation: operation as u8,

@@ -157,7 +157,8 @@ impl<T: Transport> Worker<T> {
         }
     }
 
-    /// Work has been started outside a round of progress.
+    /// Work may have been started outside a round of progress, while another thread sleeps.
+    #[inline(always)]
     pub fn note_unattended_work(&mut self) {
         if self.attention.armed {
             self.keep_promises();
@@ -196,9 +197,7 @@ impl<T: Transport> Worker<T> {
     pub(super) fn refuse(&mut self, link: LinkId) -> Result {
         self.attention.refused = Some(link);
         self.ensure_visits();
-        let moved = self.step();
-        self.note_unattended_work();
-        if !moved {
+        if !self.step() {
             std::thread::yield_now();
         }
         Err(Error::Again)
@@ -263,7 +262,7 @@ impl<T: Transport> Worker<T> {
                 doors.get(knocks % doors.len().max(1)).inspect(|&&link| self.transport.knock(link));
                 (last_knock, knocks) = (Instant::now(), knocks + 1);
             }
-            std::thread::sleep(SOON.max(last_move.elapsed() / 16).min(KNOCK));
+            selvedge_process::blocking::sleep(SOON.max(last_move.elapsed() / 16).min(KNOCK));
         }
         self.rearm();
     }
@@ -301,6 +300,21 @@ impl<T: Transport> Worker<T> {
         (0..self.contexts.len() as u16).for_each(|index| self.remove_receiver(index));
         self.linger();
         self.report();
+    }
+
+    /// Ends everything in flight after a panic, as far as what is left of the worker allows.
+    pub fn fail(&mut self) {
+        fn attempt(step: impl FnOnce()) {
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(step));
+        }
+        self.attention.closing = true;
+        attempt(|| self.sent.flush());
+        (0..self.links.len() as LinkId).for_each(|id| attempt(|| self.cut(id, Error::Panicked)));
+        for index in 0..self.contexts.len() as u16 {
+            attempt(|| self.context(index).iter().for_each(|c| c.receiver.shut_if_alone()));
+            attempt(|| self.remove_receiver(index));
+        }
+        log::error!("{}", Error::Panicked);
     }
 
     /// Prints the statistics, once, if they are wanted.

@@ -163,7 +163,7 @@ impl<T: Transport> Worker<T> {
         }
         // Nothing will say when there is memory again, and those who wait for it must not spin.
         if !self.hungry.is_empty() {
-            std::thread::sleep(std::time::Duration::from_micros(100));
+            selvedge_process::blocking::sleep(std::time::Duration::from_micros(100));
         }
     }
 

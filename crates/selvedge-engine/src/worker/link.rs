@@ -184,6 +184,13 @@ impl<T: Transport> Worker<T> {
         }
     }
 
+    pub fn abandon_peer(&mut self, peer: Address) {
+        let name = self.addresses.as_ref().and_then(|addresses| addresses.lookup(peer));
+        if let Some(&link) = name.and_then(|name| self.by_name.get(&name.fingerprint())) {
+            self.cut(link, Error::Cancelled);
+        }
+    }
+
     pub(super) fn link_up(&mut self, id: LinkId) {
         let Some(peer) = self.transport.peer(id) else { return };
         if self.links.get(id as usize).is_none_or(|link| link.name.is_none()) {

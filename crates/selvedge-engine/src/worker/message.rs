@@ -41,8 +41,9 @@ impl<T: Transport> Worker<T> {
         let state = context.and_then(|context| context.receiver.state.lock().ok());
         can_grow(&self.arrivals)
             && state.is_none_or(|mut state| {
-                state.queues(envelope.is_tagged()).posted.find(envelope.label).is_some()
-                    || self.cushion.hold() && state.make_room_to_hold(&envelope)
+                state.make_room_to_match()
+                    && (state.has_receive_for(&envelope)
+                        || self.cushion.hold() && state.make_room_to_hold(&envelope))
             })
     }
 
@@ -90,7 +91,10 @@ impl<T: Transport> Worker<T> {
             && let Some(context) = &self.contexts[usize::from(header.context)]
             && let Ok(mut state) = context.receiver.state.lock()
         {
-            if let Some(matched) = state.take_posted(envelope) {
+            let envelope = state.numbered(envelope);
+            if !state.make_room_to_match() {
+                Err(NO_MEMORY)
+            } else if let Some(matched) = state.take_posted(envelope) {
                 let target = matched.buffer.first_target(len).filter(|_| is_simple);
                 got = target.map_or(0, |target| self.transport.read(link, target));
                 if target.is_some() && got == len {
@@ -150,6 +154,7 @@ impl<T: Transport> Worker<T> {
             && let Some(context) = &self.contexts[usize::from(header.context)]
             && let Ok(mut state) = context.receiver.state.lock()
         {
+            let envelope = state.numbered(envelope);
             state.take_posted(envelope).map(Goal::Receive).unwrap_or_else(|| {
                 let body = Body::Held { token: self.arrivals.vacant_key() as u32, len, cost: 0 };
                 let message = Message::new(&envelope, context.key, body);
@@ -252,6 +257,7 @@ impl<T: Transport> Worker<T> {
         let sources = self.addresses.clone().filter(|_| self.options.report_sources);
         let member = Member { sinks, holder: self.as_holder.clone(), sources };
         let mut state = receiver.state.lock()?;
+        state.reservation.include(&member.sinks)?;
         let key = state.members.insert(member.clone()) as u32;
         state.addresses = state.addresses.take().or_else(|| self.addresses.clone());
         if self.contexts.len() <= usize::from(index) {

@@ -41,7 +41,7 @@ use crate::bytes::{Cushion, Spares};
 use crate::completion::Outlet;
 use crate::receive::{Holder, Member};
 use crate::region::{Exposed, Revoke};
-use crate::{AddressVector, Domain, Receiver, Sinks, flags};
+use crate::{AddressVector, Domain, Receiver, Reservation, Sinks, flags};
 pub(crate) use send::Payload;
 
 /// How an endpoint behaves, whatever its transport.
@@ -104,6 +104,8 @@ pub(crate) struct Worker<T> {
     pub sent: express::Sent,
     reader: Option<express::Reader>,
     requests: Slab<request::Request>,
+    /// Room for a result of each, in every sender's queue.
+    pub reservation: Reservation,
     arrivals: Slab<arrival::Arrival>,
     /// Links with something to send that they have had no room for.
     backlog: Vec<LinkId>,
@@ -149,7 +151,8 @@ impl<T: Transport> Worker<T> {
             contexts: Vec::new(),
             sent: express::Sent::default(),
             reader: None,
-            requests: Slab::with_capacity(16),
+            requests: Slab::new(),
+            reservation: Reservation::default(),
             arrivals: Slab::with_capacity(16),
             backlog: Vec::with_capacity(16),
             starved: Vec::with_capacity(16),

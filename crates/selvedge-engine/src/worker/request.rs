@@ -6,7 +6,7 @@ use selvedge_transport::{Fault, LinkId, Transport};
 
 use super::Worker;
 use super::outbound::{Parcel, Then};
-use crate::bytes::Bytes;
+use crate::bytes::{Bytes, NO_MEMORY, can_grow};
 use crate::{Address, CONTEXT_SHIFT, Completion, Error, Failure, Result, flags};
 
 /// Requests that may wait for one link before more are refused.
@@ -95,6 +95,20 @@ impl<T: Transport> Worker<T> {
         }
     }
 
+    /// Gets the memory for one more request of `sender`'s, and for its result.
+    #[inline]
+    pub(super) fn make_room_for_request(&mut self, sender: u32) -> Result {
+        self.senders.get(sender as usize).map_or(Ok(()), crate::Sinks::admit)?;
+        self.sent.reopen();
+        if self.requests.len() == self.requests.capacity() {
+            let wanted = 16.max(2 * self.requests.capacity());
+            can_grow(&self.requests).then_some(()).ok_or(NO_MEMORY)?;
+            self.reservation.cover(wanted)?;
+            self.requests.reserve_exact(wanted - self.requests.len());
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     pub(super) fn request(link: LinkId, sender: u32, header: Header) -> Request {
         Request {
@@ -180,7 +194,7 @@ impl<T: Transport> Worker<T> {
                 Err(error) => {
                     let error =
                         if request.asked & CANCELLED != 0 { Error::Cancelled } else { error };
-                    sinks.fail(Failure::new(completion, error), request.asked);
+                    sinks.fail(Failure::new(completion, error));
                 }
             }
         }
@@ -198,7 +212,7 @@ impl<T: Transport> Worker<T> {
         let doomed: Vec<_> =
             doomed.map(|(token, r)| (token, r.asked & flags::SILENT != 0)).collect();
         doomed.iter().for_each(|&(token, _)| self.complete(token as u32, Err(error)));
-        if self.requests.is_empty() {
+        if self.requests.is_empty() && self.requests.capacity() > 1024 {
             self.requests.shrink_to_fit();
         }
         doomed.iter().filter(|(_, silent)| *silent).count()

@@ -8,7 +8,7 @@ use selvedge_transport::{LinkId, Transport};
 use super::Worker;
 use super::outbound::{Parcel, Then};
 use super::request::{LEVELS, MOST_QUEUED, Request, Stage, header_for, send_kind};
-use crate::bytes::{Bytes, NO_MEMORY, can_grow};
+use crate::bytes::Bytes;
 use crate::{Address, Completion, Result, flags};
 
 /// A message's bytes.
@@ -31,6 +31,7 @@ impl<T: Transport> Worker<T> {
         context: usize,
         asked: u64,
     ) -> Result {
+        self.make_room_for_request(sender)?;
         let mut header = header_for(kind::MESSAGE, to, tag, data, asked);
         let source = match payload {
             Payload::Passing(source) => Some(source),
@@ -70,7 +71,6 @@ impl<T: Transport> Worker<T> {
         taken: Option<usize>,
     ) -> Result {
         let id = self.route(to)?;
-        (taken.is_some() || can_grow(&self.requests)).then_some(()).ok_or(NO_MEMORY)?;
         let link = &self.links[id as usize];
         if link.allowance.messages == 0 || link.queued.len() >= MOST_QUEUED {
             return self.refuse(id);

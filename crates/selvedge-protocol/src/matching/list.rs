@@ -143,7 +143,8 @@ impl<T> List<T> {
         self.iter_from(first)
     }
 
-    fn iter_from(&self, mut slot: Slot) -> impl Iterator<Item = (Slot, &T)> {
+    /// Oldest first, starting at `slot`.
+    pub fn iter_from(&self, mut slot: Slot) -> impl Iterator<Item = (Slot, &T)> {
         std::iter::from_fn(move || {
             let node = self.nodes.get(slot as usize)?;
             Some((std::mem::replace(&mut slot, node.newer), node.value.as_ref()?))

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::chains::Scatter;
 use super::list::NONE;
 use super::{Class, Label, Pattern, SCAN, Slot};
+use crate::Fingerprint;
 
 const FIRST_ROOM: usize = 16;
 /// A collision costs a mispredicted branch, which is worth more than the memory.
@@ -42,7 +43,11 @@ pub struct Posted<T> {
     tail: usize,
     /// The oldest and the newest entry of each bucket. The index always holds the oldest entries.
     buckets: Vec<(Slot, Slot)>,
+    /// By slot, the entry before it in its bucket. It means nothing for a bucket's oldest.
+    before: Vec<Slot>,
     scatter: Scatter,
+    /// See [`Posted::changes`].
+    changes: usize,
     /// The classes in the index, and some that have left it.
     classes: Vec<Class>,
     /// A copy of it, if there is just one.
@@ -58,7 +63,9 @@ impl<T> Default for Posted<T> {
             head: 0,
             tail: 0,
             buckets: Vec::new(),
+            before: Vec::new(),
             scatter: Scatter::default(),
+            changes: 0,
             classes: Vec::new(),
             sole_class: None,
             most_classes: 4,
@@ -83,6 +90,21 @@ impl<T: Copy> Posted<T> {
         self.tail - self.head < self.nodes.len()
     }
 
+    /// How many receives it has memory for.
+    pub fn capacity(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// How many receives there are, with the gaps between them.
+    pub fn span(&self) -> usize {
+        self.tail - self.head
+    }
+
+    /// A wrapping count. If it has risen by `n`, only the [newest](Posted::newest) `n` are new in their slots.
+    pub fn changes(&self) -> usize {
+        self.changes
+    }
+
     /// Gets the memory for one more receive, if there is any. Slots may change.
     #[inline]
     pub fn make_room(&mut self) -> bool {
@@ -96,6 +118,7 @@ impl<T: Copy> Posted<T> {
         self.nodes.rotate_left(oldest);
         self.nodes.retain(|node| node.receive.is_some());
         (self.head, self.tail) = (0, self.nodes.len());
+        self.changes = self.changes.wrapping_add(self.tail);
         let wanted = FIRST_ROOM.max(2 * len);
         if 2 * self.tail >= len && self.nodes.try_reserve_exact(wanted - self.tail).is_ok() {
             len = wanted;
@@ -111,7 +134,7 @@ impl<T: Copy> Posted<T> {
         let (slot, has_room) = (self.slot_of(self.tail), self.has_room());
         let Some(node) = self.nodes.get_mut(slot).filter(|_| has_room) else { return false };
         *node = Node { pattern, receive: Some(receive), ..Node::VACANT };
-        self.tail += 1;
+        (self.tail, self.changes) = (self.tail + 1, self.changes.wrapping_add(1));
         true
     }
 
@@ -188,9 +211,12 @@ impl<T: Copy> Posted<T> {
     fn fit_index(&mut self) -> bool {
         let wanted = BUCKETS_A_NODE * self.nodes.len();
         if self.buckets.len() < wanted {
-            if self.buckets.try_reserve_exact(wanted - self.buckets.len()).is_err() {
+            if self.buckets.try_reserve_exact(wanted - self.buckets.len()).is_err()
+                || self.before.try_reserve_exact(self.nodes.len() - self.before.len()).is_err()
+            {
                 return false;
             }
+            self.before.resize(self.nodes.len(), NONE);
             self.buckets.resize(wanted, (NONE, NONE));
             self.scatter.set_buckets(wanted);
         }
@@ -233,7 +259,7 @@ impl<T: Copy> Posted<T> {
             let before = std::mem::replace(newest, slot as Slot);
             match *oldest {
                 NONE => *oldest = slot as Slot,
-                _ => nodes[before as usize].next = slot as Slot,
+                _ => (nodes[before as usize].next, self.before[slot]) = (slot as Slot, before),
             }
             if known != Some(class) {
                 known = Some(class);
@@ -271,13 +297,11 @@ impl<T: Copy> Posted<T> {
     /// Takes out of its bucket an entry that is not the first there.
     #[cold]
     fn unchain(&mut self, bucket: usize, slot: Slot, next: Slot) {
-        let (mut before, newest) = self.buckets[bucket];
-        while self.nodes[before as usize].next != slot {
-            before = self.nodes[before as usize].next;
-        }
+        let before = self.before[slot as usize];
         self.nodes[before as usize].next = next;
-        if newest == slot {
-            self.buckets[bucket].1 = before;
+        match self.before.get_mut(next as usize) {
+            Some(theirs) => *theirs = before,
+            None => self.buckets[bucket].1 = before,
         }
     }
 
@@ -298,6 +322,18 @@ impl<T: Copy> Posted<T> {
     fn entries(&self) -> impl Iterator<Item = (Slot, &Node<T>)> {
         let slots = (self.head..self.tail).map(|number| self.slot_of(number));
         slots.map(|slot| (slot as Slot, &self.nodes[slot])).filter(|e| e.1.receive.is_some())
+    }
+
+    /// The receives in the last `count` places.
+    pub fn newest(&self, count: usize) -> impl Iterator<Item = (Slot, &T)> {
+        let slots =
+            (self.tail - count.min(self.span())..self.tail).map(|n| self.slot_of(n) as Slot);
+        slots.filter_map(|slot| Some((slot, self.get(slot)?)))
+    }
+
+    /// The receives that accept only messages from `source`.
+    pub fn directed_at(&self, source: Fingerprint) -> impl Iterator<Item = Slot> {
+        self.entries().filter(move |(_, node)| node.pattern.source == Some(source)).map(|e| e.0)
     }
 
     /// Every receive, oldest first.

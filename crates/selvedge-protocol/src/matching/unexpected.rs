@@ -98,6 +98,11 @@ impl<T> Unexpected<T> {
         Some((label, message))
     }
 
+    /// The message in `slot` and every later one.
+    pub fn iter_from(&self, slot: Slot) -> impl Iterator<Item = (Slot, &(Label, T))> {
+        self.list.iter_from(slot)
+    }
+
     /// Every message, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = (Slot, &T)> {
         self.list.iter().map(|(slot, (_, message))| (slot, message))

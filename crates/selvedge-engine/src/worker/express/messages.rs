@@ -36,7 +36,10 @@ impl<T: Transport> Worker<T> {
         let Some(link) = self.links.get_mut(id as usize) else { return false };
         let len = source.len();
         let header = Header { len: len as u32, ..header_for(kind::MESSAGE, to, tag, data, asked) };
+        let can_report = asked & flags::COMPLETION == 0
+            || sinks.map_or_else(|| self.sent.has_room(), |sinks| !sinks.is_full());
         let is_sent = link.completes_at_once(asked)
+            && can_report
             && if LONG {
                 link.allowance.manner(len, link.traits.eager_limit) == Manner::Eager
                     && self.transport.start_whole(id, &header, source)
@@ -125,7 +128,7 @@ impl<T: Transport> Worker<T> {
                 {
                     return false;
                 }
-                let envelope = Envelope::of(header, link.source, payload.len());
+                let envelope = state.numbered(Envelope::of(header, link.source, payload.len()));
                 let posted = &mut state.queues(envelope.is_tagged()).posted;
                 if let Some(slot) = posted.find(envelope.label) {
                     let plain =
@@ -150,6 +153,7 @@ impl<T: Transport> Worker<T> {
                 link.account.admit(header.len)
             },
         );
+        state.note_results(&context.member.sinks);
         drop(state);
         link.counts.received += u64::from(count);
         self.settle_account(id);
@@ -200,7 +204,11 @@ fn deliver<const WORDS: usize>(
                 selvedge_process::seldom();
                 return false;
             }
-            let envelope = Envelope::of(header, link.source, payload.len());
+            let mut envelope = Envelope::of(header, link.source, payload.len());
+            // Only a reader of whole completions has a reversible receiver.
+            if 8 * WORDS == size_of::<Completion>() {
+                envelope = state.numbered(envelope);
+            }
             let taken = state.queues(envelope.is_tagged()).posted.take(
                 envelope.label,
                 #[inline(always)]

@@ -9,11 +9,19 @@ use crate::{Completion, CompletionQueue, Outlet, Sinks};
 
 const MOST: usize = 64;
 
-#[derive(Default)]
 pub(crate) struct Sent {
     queue: Option<Arc<CompletionQueue>>,
     /// Each one's context and flags.
-    unreported: Vec<(usize, u64)>,
+    unreported: [(usize, u64); MOST],
+    len: usize,
+    /// How many may be kept: none while the queue is full.
+    limit: usize,
+}
+
+impl Default for Sent {
+    fn default() -> Self {
+        Self { queue: None, unreported: [(0, 0); MOST], len: 0, limit: 0 }
+    }
 }
 
 impl Sent {
@@ -22,44 +30,48 @@ impl Sent {
         let is_plain =
             |queue: &&Arc<CompletionQueue>| !queue.is_waitable() && sinks.messages.is_none();
         let Some(queue) = sinks.queue.as_ref().filter(is_plain) else { return false };
-        self.unreported.reserve_exact(MOST - self.unreported.len());
         Arc::ptr_eq(self.queue.get_or_insert_with(|| queue.clone()), queue)
     }
 
     #[inline(always)]
-    pub fn push(&mut self, context: usize, flags: u64) {
-        if self.unreported.len() == self.unreported.capacity() {
-            return self.push_after_flush(context, flags);
-        }
-        self.unreported.push((context, flags));
+    pub fn has_room(&self) -> bool {
+        self.len < self.limit
     }
 
-    #[cold]
-    fn push_after_flush(&mut self, context: usize, flags: u64) {
-        self.queue_all();
-        self.unreported.push((context, flags));
+    /// Looks again at whether the queue is full, if it was.
+    #[inline(always)]
+    pub fn reopen(&mut self) {
+        if self.limit == 0 {
+            self.queue_all();
+        }
+    }
+
+    /// There must be room.
+    #[inline(always)]
+    pub fn push(&mut self, context: usize, flags: u64) {
+        self.unreported[self.len % MOST] = (context, flags);
+        self.len += 1;
     }
 
     /// Call before anything else can complete, so that the order is kept.
     #[inline(always)]
     pub fn report(&mut self, outlet: &mut Outlet<'_>) {
-        if self.unreported.is_empty() {
+        if self.len == 0 {
             return;
         }
-        let has_room = self.unreported.len() * outlet.entry_size <= outlet.room.len();
+        let has_room = self.len * outlet.entry_size <= outlet.room.len();
         if !(has_room && self.queue.as_ref().is_some_and(|queue| outlet.is_next_for(queue))) {
             return self.queue_all();
         }
-        for &(context, flags) in &self.unreported {
+        for &(context, flags) in self.unreported.iter().take(std::mem::take(&mut self.len)) {
             outlet.room = Completion::new(context, flags).put(outlet.room, outlet.entry_size);
         }
-        self.unreported.clear();
     }
 
     /// [`Sent::report`], with nobody reading.
     #[inline(always)]
     pub fn flush(&mut self) {
-        if !self.unreported.is_empty() {
+        if self.len > 0 {
             self.queue_all();
         }
     }
@@ -67,8 +79,9 @@ impl Sent {
     #[cold]
     fn queue_all(&mut self) {
         let Some(queue) = &self.queue else { return };
-        for (context, flags) in self.unreported.drain(..) {
+        for &(context, flags) in self.unreported.iter().take(std::mem::take(&mut self.len)) {
             queue.push(Completion::new(context, flags));
         }
+        self.limit = if queue.is_full() { 0 } else { MOST };
     }
 }

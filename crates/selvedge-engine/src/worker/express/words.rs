@@ -61,8 +61,9 @@ impl<T: Transport> Worker<T> {
             && operand.len() == usize::from(takes_operand) * len
             && result.is_none_or(|result| result.source().len() == len);
         let is_plain = asked & (flags::FENCE | flags::REMOTE_CQ_DATA) == 0;
-        let has_room =
-            link.unanswered < MOST_UNANSWERED && self.requests.len() < self.requests.capacity();
+        let has_room = link.unanswered < MOST_UNANSWERED
+            && self.requests.len() < self.requests.capacity()
+            && self.senders.get(sender as usize).is_some_and(|sinks| !sinks.is_full());
         if !(fits && is_plain && link.clear && has_room) {
             return false;
         }
