@@ -46,13 +46,52 @@ pub fn copy(from: &Buffer, to: &Buffer) -> Result {
     })
 }
 
+/// The bytes that an [`update`] works on.
+#[derive(Clone, Copy)]
+pub(crate) enum Updated<'a> {
+    InPlace(&'a Buffer),
+    HostCopy(Target<'a>),
+}
+
+impl<'a> Updated<'a> {
+    pub fn len(self) -> usize {
+        match self {
+            Self::InPlace(buffer) => buffer.len(),
+            Self::HostCopy(copy) => copy.len(),
+        }
+    }
+
+    /// From `offset` to the end of its piece.
+    pub fn target_at(self, offset: usize) -> Target<'a> {
+        match self {
+            Self::InPlace(buffer) => buffer.target_at(offset),
+            Self::HostCopy(copy) => copy.skip(offset),
+        }
+    }
+
+    pub fn read(self, offset: usize, target: Target<'_>) -> usize {
+        match self {
+            Self::InPlace(buffer) => buffer.read(offset, target),
+            Self::HostCopy(copy) => target.copy_from(copy.skip(offset).as_source()),
+        }
+    }
+
+    pub fn write(self, offset: usize, source: Source<'_>) -> usize {
+        match self {
+            Self::InPlace(buffer) => buffer.write(offset, source),
+            Self::HostCopy(copy) => copy.skip(offset).copy_from(source),
+        }
+    }
+}
+
 /// Lets `change` work on `buffer`, or on a host copy of it that is then written back.
 #[inline]
-pub(crate) fn update(buffer: &Buffer, change: impl FnOnce(&Buffer)) -> Result {
+pub(crate) fn update(buffer: &Buffer, change: impl FnOnce(Updated<'_>)) -> Result {
     if buffer.has_device_memory() {
-        return selvedge_gpu::update(buffer, change).map_err(|_| FAILED);
+        return selvedge_gpu::update(buffer, |copy| change(Updated::HostCopy(copy)))
+            .map_err(|_| FAILED);
     }
-    change(buffer);
+    change(Updated::InPlace(buffer));
     Ok(())
 }
 

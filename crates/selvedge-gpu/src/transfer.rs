@@ -47,16 +47,19 @@ pub fn store(buffer: &Buffer, offset: usize, source: Source<'_>) -> io::Result<u
 }
 
 /// Lets `change` work on a host copy of `buffer`, and writes back what it changed. Updates in one
-/// process do not overlap in time. The copy is aligned for any element.
-pub fn update<T>(buffer: &Buffer, change: impl FnOnce(&Buffer) -> T) -> io::Result<T> {
+/// process do not overlap in time. The copy is aligned for any element, and is gone afterwards:
+///
+/// ```compile_fail
+/// let _ = selvedge_gpu::update(&selvedge_memory::Buffer::default(), |copy| copy);
+/// ```
+pub fn update<T>(buffer: &Buffer, change: impl FnOnce(Target<'_>) -> T) -> io::Result<T> {
     let runtime = Runtime::current()?;
     let mut words = vec![0_u128; buffer.len().div_ceil(16)];
     let bytes = &mut zerocopy::IntoBytes::as_mut_bytes(words.as_mut_slice())[..buffer.len()];
     let _alone = locked(&runtime.updating);
     load(buffer, 0, (&mut *bytes).into())?;
     let before = bytes.to_vec();
-    // SAFETY: `bytes` outlives the call, and is not otherwise used during it.
-    let result = change(&unsafe { Buffer::new(bytes.as_mut_ptr(), bytes.len()) });
+    let result = change((&mut *bytes).into());
     if *bytes != *before {
         store(buffer, 0, (&*bytes).into())?;
     }

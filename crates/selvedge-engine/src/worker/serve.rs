@@ -222,7 +222,7 @@ impl<T: Transport> Worker<T> {
         }
         let mut old = self.spares.take(grant.len).map_err(Self::shortage)?;
         let mut at = 0;
-        let mut apply = |buffer: &Buffer| {
+        let mut apply = |buffer: staging::Updated<'_>| {
             for offset in (0..buffer.len()).step_by(size) {
                 let element = |array: usize| {
                     arrays.get(array * grant.len + at..).and_then(|rest| rest.get(..size))
