@@ -22,6 +22,7 @@ static struct fid_domain *domain;
 static struct fid_pep *passive;
 static struct fid_eq *requests;
 static struct name address;
+static struct fid_cq *shared_queue;
 
 static void start_listening(void)
 {
@@ -50,7 +51,7 @@ static void finish(void)
 
 static struct side open_side(struct fi_info *from)
 {
-	struct side side = { open_events(fabric), open_queue(domain, FI_WAIT_UNSPEC, NULL) };
+	struct side side = { open_events(fabric), shared_queue ?: open_queue(domain, FI_WAIT_UNSPEC, NULL) };
 	OK(fi_endpoint(domain, from, &side.ep, CTX(77)));
 	OK(fi_ep_bind(side.ep, &side.events->fid, 0));
 	OK(fi_ep_bind(side.ep, &side.queue->fid, FI_TRANSMIT | FI_RECV));
@@ -61,7 +62,8 @@ static struct side open_side(struct fi_info *from)
 static void close_side(struct side side)
 {
 	CLOSED(side.ep);
-	CLOSED(side.queue);
+	if (!shared_queue)
+		CLOSED(side.queue);
 	CLOSED(side.events);
 }
 
@@ -304,5 +306,31 @@ TEST_ON(a_caller_waits_while_there_are_no_descriptors, CONNECTED_PROVIDERS)
 	OK(dup2(terminal, STDERR_FILENO));
 	CHECK(!served && strstr(text, "open files") && strchr(text, '\n') == strrchr(text, '\n'));
 	CHECK(is_readable(caller, MILLISECONDS));
+	finish();
+}
+
+/* Beyond a few, idle ones are not polled, and must be heard all the same. */
+TEST_ON(many_idle_ones_share_a_queue, CONNECTED_PROVIDERS)
+{
+	enum { PAIRS = 12 };
+	struct side clients[PAIRS], servers[PAIRS];
+	start_listening();
+	shared_queue = open_queue(domain, FI_WAIT_NONE, NULL);
+	for (int i = 0; i < PAIRS; i++)
+		establish(&clients[i], &servers[i]);
+	for (int i = PAIRS; i--;) {
+		char in[4];
+		OK(fi_recv(servers[i].ep, in, 4, NULL, 0, CTX(1)));
+		for (double end = now() + 0.005; now() < end;)
+			FAILS(fi_cq_read(shared_queue, &(struct fi_cq_tagged_entry){ 0 }, 1), FI_EAGAIN);
+		OK(fi_send(clients[i].ep, "wake", 4, NULL, 0, CTX(2)));
+		CHECK_EQ((uintptr_t)next_entry(shared_queue).op_context +
+				 (uintptr_t)next_entry(shared_queue).op_context,
+			 3);
+		CHECK(!memcmp(in, "wake", 4));
+		close_side(clients[i]);
+		close_side(servers[i]);
+	}
+	CLOSED(shared_queue);
 	finish();
 }

@@ -13,7 +13,6 @@ use crate::fabric::Fabric;
 use crate::hmem::DomainMemory;
 use crate::provider::Path;
 use crate::queue::events::EventQueue;
-use crate::queue::everyone::Everyone;
 use crate::queue::{completions, counter, poll};
 use crate::work::{Schedule, deferred};
 use crate::{Info, address, collective, data, endpoint, region};
@@ -22,7 +21,9 @@ pub struct Domain {
     pub engine: Arc<selvedge_engine::Domain>,
     pub info: Info,
     pub schedule: Arc<Schedule>,
-    pub endpoints: Arc<Everyone>,
+    /// A counter that is bound only to a region can be moved by a write that arrives at any endpoint,
+    /// so reading it drives them all.
+    pub endpoints: Arc<selvedge_engine::Group>,
     /// Whether a counter that can be slept on has been opened. It may never be bound to an endpoint.
     pub has_sleepers: AtomicBool,
     /// The event queue of endpoints that have none, and whether registrations report to it.

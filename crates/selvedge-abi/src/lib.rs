@@ -22,7 +22,6 @@ pub mod entry;
 mod fabric;
 mod hmem;
 mod info;
-mod mpi;
 mod print;
 mod provider;
 mod queue;

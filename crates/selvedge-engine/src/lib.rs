@@ -27,8 +27,8 @@ mod worker;
 pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};
 pub use bytes::{NO_MEMORY, can_grow};
 pub use completion::{
-    Attachment, Completion, CompletionQueue, Counter, Failure, Outlet, Progress, Reservation,
-    Sinks, Sleeper,
+    Attachment, Completion, CompletionQueue, Counter, Failure, Group, Outlet, Progress,
+    Reservation, Sinks, Sleeper,
 };
 pub use endpoint::{Config, Endpoint, Gate, Sender, ShortCut, Transports};
 pub use error::{Error, Result};

@@ -12,7 +12,7 @@ use std::ptr::{null, null_mut};
 use std::time::Duration;
 
 const CANCEL_DISABLE: c_int = 1;
-/// A sleep that finds a descriptor ready delivers no signal, so one in this many leaves them out.
+/// A sleep that finds a descriptor ready delivers no signal, so one in this many first looks with none.
 const SIGNAL_CHECK: u32 = 16;
 
 /// `struct _pthread_cleanup_buffer`.
@@ -68,15 +68,23 @@ impl Drop for Uncancellable {
 /// A sleep until a descriptor is readable, or the time is up.
 #[derive(Clone, Copy, Debug)]
 pub struct Sleep {
-    /// Whoever asks for the sleep keeps them open.
-    pub files: [Option<RawFd>; 2],
-    /// `None` for no limit.
-    pub timeout: Option<Duration>,
+    file: Option<RawFd>,
+    timeout: Option<Duration>,
 }
 
 impl Sleep {
     /// One that only lets a signal or a cancellation in.
-    pub const NONE: Self = Self { files: [None; 2], timeout: Some(Duration::ZERO) };
+    pub const NONE: Self = Self::time(Duration::ZERO);
+
+    /// Whoever asks for it keeps `file` open. With no timeout there is no limit.
+    pub const fn on(file: RawFd, timeout: Option<Duration>) -> Self {
+        Self { file: Some(file), timeout }
+    }
+
+    /// One with no descriptor.
+    pub const fn time(time: Duration) -> Self {
+        Self { file: None, timeout: Some(time) }
+    }
 }
 
 /// What a step of a wait comes to: its result, or a sleep before the next step.
@@ -96,25 +104,19 @@ impl<F> Waiting<F> {
     fn sleep(&mut self, sleep: Sleep) -> bool {
         let mask = self.mask.get_or_insert_with(hold_signals_back);
         self.sleeps = self.sleeps.wrapping_add(1);
-        let file = |fd: Option<RawFd>| libc::pollfd {
-            fd: fd.unwrap_or(-1),
-            events: libc::POLLIN,
-            revents: 0,
-        };
-        let mut files = sleep.files.map(file);
+        let mut file =
+            libc::pollfd { fd: sleep.file.unwrap_or(-1), events: libc::POLLIN, revents: 0 };
         let limit = |time: Duration| libc::timespec {
             tv_sec: time.as_secs().min(i32::MAX as u64) as _,
             tv_nsec: time.subsec_nanos().into(),
         };
         let timeout = sleep.timeout.map(limit);
-        // The count may not pass `ulimit -n`, even in unused entries.
-        let count = sleep.files.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
-        // SAFETY: every pointer is null or to a local, and there are at least `count` entries.
+        // SAFETY: every pointer is null or to a local.
         unsafe {
             let timeout = timeout.as_ref().map_or(null(), std::ptr::from_ref);
             (self.sleeps.is_multiple_of(SIGNAL_CHECK)
                 && ppoll(null_mut(), 0, &limit(Duration::ZERO), mask) < 0
-                || ppoll(files.as_mut_ptr(), count as _, timeout, mask) < 0)
+                || ppoll(&mut file, sleep.file.is_some().into(), timeout, mask) < 0)
                 && *libc::__errno_location() == libc::EINTR
         }
     }
@@ -160,7 +162,8 @@ pub fn wait<T>(step: impl FnMut(bool) -> Step<T>) -> T {
 /// [`wait`], with each sleep a cancellation point. A cancellation drops `step`.
 ///
 /// # Safety
-/// `step` does not unwind. No Rust frame above this call catches panics, or has anything to drop.
+/// `step` does not unwind. No Rust frame above this call catches panics, has anything to drop, or
+/// is `extern "C"`.
 pub unsafe fn wait_cancellably<T: Copy, F: FnMut(bool) -> Step<T>>(step: F) -> T {
     unsafe extern "C" fn end<F>(waiting: *mut c_void) {
         let _uncancellable = Uncancellable::new();

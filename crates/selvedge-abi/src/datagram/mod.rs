@@ -211,6 +211,14 @@ impl Progress for Datagrams {
         });
         true
     }
+
+    fn forget(&self, sleeper: &Arc<Sleeper>) {
+        let _ = self.with(|state| {
+            state.sleepers.retain(|known| !Arc::ptr_eq(known, sleeper));
+            state.sockets().for_each(|socket| sleeper.unwatch(socket.as_fd()));
+            Ok(())
+        });
+    }
 }
 
 impl Client for Datagrams {

@@ -16,11 +16,13 @@ fn header(buffer: &Buffer, name: *const u8, name_len: usize) -> libc::msghdr {
     header
 }
 
+/// libc's own `sendmsg` and `recvmsg` are cancellation points.
 pub fn send(socket: &Descriptor, buffer: &Buffer, to: SocketAddr) -> Result {
     let name = sockaddr::encode(to);
     // SAFETY: the buffer's pieces are valid, and are laid out like `iovec`s.
     if unsafe {
-        libc::sendmsg(
+        libc::syscall(
+            libc::SYS_sendmsg,
             socket.as_raw_fd(),
             &header(buffer, name.as_ptr(), name.len()),
             libc::MSG_NOSIGNAL,
@@ -40,7 +42,8 @@ pub fn receive(socket: &Descriptor, buffer: &Buffer) -> Option<(usize, SocketAdd
     let mut name = [0_u8; size_of::<libc::sockaddr_in6>()];
     // SAFETY: as for sending, and the kernel writes no more of the name than there is room for.
     let len = unsafe {
-        libc::recvmsg(
+        libc::syscall(
+            libc::SYS_recvmsg,
             socket.as_raw_fd(),
             &mut header(buffer, name.as_mut_ptr(), name.len()),
             libc::MSG_TRUNC,

@@ -160,7 +160,7 @@ impl Object<Endpoint> {
         let engine = self.opened(&*self.setup.lock()?)?;
         prepare(engine)?;
         engine.enable(vector)?;
-        self.domain.endpoints.add(engine.driver())
+        Ok(self.domain.endpoints.add(&engine.driver())?)
     }
 
     fn add_receiver(

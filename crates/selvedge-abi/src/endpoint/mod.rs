@@ -4,7 +4,7 @@
 
 mod bindings;
 mod calls;
-pub mod defaults;
+mod defaults;
 mod enable;
 pub mod open;
 mod options;

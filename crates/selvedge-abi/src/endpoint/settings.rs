@@ -77,6 +77,8 @@ pub fn config(endpoint: &Endpoint, name: Name, may_use_shm: bool) -> Result<Conf
         enrol_peers: false,
         auto_progress: domain.domain.data_progress == FI_PROGRESS_AUTO,
         may_block: matches!(endpoint.role, Role::Scalable)
+            || matches!(endpoint.role, Role::Connected(_))
+                && endpoint.domain.endpoints.is_crowded()
             || caps & (FI_RMA_EVENT | FI_TRIGGER) != 0
                 && endpoint.domain.has_sleepers.load(Relaxed),
     };

@@ -9,12 +9,12 @@ use std::sync::Arc;
 use selvedge_engine::{Completion, Error, Failure};
 use selvedge_ffi::*;
 use selvedge_process::Lock;
+use selvedge_process::blocking::{Sleep, Step};
 
-use super::wait::{Deadline, Waitable, Waiting};
+use super::wait::{self, Waitable, Waiting, cancellable};
 use crate::boundary::object::{Held, Kind, Object};
 use crate::boundary::{Code, INVALID, Result, counted, only, put_prefix, require, status};
 use crate::domain::Domain;
-use crate::mpi::open_mpi;
 use crate::runtime::errors;
 
 pub struct CompletionQueue {
@@ -124,8 +124,8 @@ const fn table<Entry>() -> fi_ops_cq {
         read: read::<Entry>,
         readfrom: read_from::<Entry>,
         readerr: read_error,
-        sread: wait_and_read::<Entry>,
-        sreadfrom: wait_and_read_from::<Entry>,
+        sread: cancellable!(wait_and_read::<Entry>, _ _ _ _ _),
+        sreadfrom: cancellable!(wait_and_read_from::<Entry>, _ _ _ _ _ _),
         signal,
         strerror,
     }
@@ -150,7 +150,7 @@ unsafe extern "C" fn read_from<Entry>(
     })
 }
 
-unsafe extern "C" fn wait_and_read<Entry>(
+unsafe extern "C-unwind" fn wait_and_read<Entry>(
     queue: *mut fid_cq,
     entries: *mut c_void,
     count: usize,
@@ -161,7 +161,7 @@ unsafe extern "C" fn wait_and_read<Entry>(
     unsafe { wait_and_read_from::<Entry>(queue, entries, count, null_mut(), condition, timeout) }
 }
 
-unsafe extern "C" fn wait_and_read_from<Entry>(
+unsafe extern "C-unwind" fn wait_and_read_from<Entry>(
     head: *mut fid_cq,
     entries: *mut c_void,
     count: usize,
@@ -170,28 +170,31 @@ unsafe extern "C" fn wait_and_read_from<Entry>(
     timeout: i32,
 ) -> isize {
     // SAFETY: the contract of fi_cq(3).
-    counted(|| unsafe {
-        let (queue, deadline) = (Object::<CompletionQueue>::own(head), Deadline::after(timeout));
-        queue.waiting.require_blocking()?;
-        // Some programs pass the threshold and some a pointer to it. It is only a hint, so any will do.
-        let threshold = if queue.has_threshold && condition.addr() <= count {
-            condition.addr().max(1)
-        } else {
-            1
+    let queue = unsafe { Object::<CompletionQueue>::own(head) };
+    if let Err(Code(code)) = queue.waiting.require_blocking() {
+        return -code as isize;
+    }
+    // Some programs pass the threshold and some a pointer to it. It is only a hint, so any will do.
+    let is_threshold = queue.has_threshold && condition.addr() <= count;
+    let threshold = if is_threshold { condition.addr().max(1) } else { 1 };
+    let mut waiting = queue.engine.waiting(threshold, wait::timeout(timeout));
+    let step = move |was_interrupted| {
+        let has_ended = match waiting(was_interrupted) {
+            Step::Continue(sleep) => return Step::Continue(sleep),
+            Step::Break(Ok(())) => was_interrupted,
+            Step::Break(Err(Error::TimedOut | Error::Interrupted)) => true,
+            Step::Break(Err(error)) => return Step::Break(Err(error.into())),
         };
-        loop {
-            let has_ended = match queue.engine.wait(threshold, deadline.left()) {
-                Err(Error::TimedOut | Error::Interrupted) => true,
-                result => result.map(|()| false)?,
-            };
-            match -read_from::<Entry>(head, entries, count, sources) as i32 {
-                // Another thread took what there was.
-                FI_EAGAIN if !has_ended => {}
-                code @ 1.. => return Err(Code(code)),
-                negated => return Ok(-negated as usize),
-            }
+        // SAFETY: as above.
+        match -unsafe { read_from::<Entry>(head, entries, count, sources) } as i32 {
+            // Another thread took what there was.
+            FI_EAGAIN if !has_ended => Step::Continue(Sleep::NONE),
+            code @ 1.. => Step::Break(Err(Code(code))),
+            negated => Step::Break(Ok(-negated as usize)),
         }
-    })
+    };
+    // SAFETY: the steps are moved, and all else is a reference.
+    unsafe { wait::blocked(step) }
 }
 
 unsafe extern "C" fn read_error(
@@ -214,7 +217,6 @@ unsafe extern "C" fn read_error(
             _ => (size_of::<fi_cq_err_entry>(), ((*entry).err_data, (*entry).err_data_size)),
         };
         let Failure { completion, error, overflow, source_name } = queue.engine.read_failure()?;
-        require(!open_mpi::would_overlook(completion.context, &error), error.code())?;
         let name = source_name.map(|name| queue.domain.names().encode(&name)).unwrap_or_default();
         let (err_data, err_data_size) = super::error_data(&name, offered, &mut *queue.lent.lock()?);
         let filled = fi_cq_err_entry {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use selvedge_ffi::*;
 
-use super::wait::{self, Waitable, Waiting};
+use super::wait::{self, Waitable, Waiting, cancellable};
 use crate::boundary::object::{Held, Kind, Object};
 use crate::boundary::{Result, given, only, require, shielded, status};
 use crate::domain::Domain;
@@ -69,8 +69,16 @@ pub unsafe extern "C" fn open(
     })
 }
 
-static OPS: fi_ops_cntr =
-    fi_ops_cntr { size: size_of::<fi_ops_cntr>(), read, readerr, add, set, wait, adderr, seterr };
+static OPS: fi_ops_cntr = fi_ops_cntr {
+    size: size_of::<fi_ops_cntr>(),
+    read,
+    readerr,
+    add,
+    set,
+    wait: cancellable!(wait, _ _ _),
+    adderr,
+    seterr,
+};
 
 macro_rules! readers {
     ($($slot:ident => $method:ident),*) => {$(
@@ -93,8 +101,12 @@ macro_rules! writers {
 writers!(add => add, set => set, adderr => add_errors, seterr => set_errors);
 
 /// Works without a wait object too, by polling, because fabtests and others rely on that.
-unsafe extern "C" fn wait(counter: *mut fid_cntr, threshold: u64, timeout: i32) -> i32 {
+unsafe extern "C-unwind" fn wait(counter: *mut fid_cntr, threshold: u64, timeout: i32) -> i32 {
     // SAFETY: the contract of fi_cntr(3).
     let counter = unsafe { Object::<Counter>::own(counter) };
-    status(|| Ok(counter.engine.wait(threshold, wait::timeout(timeout))?))
+    let mut step = counter.engine.waiting(threshold, wait::timeout(timeout));
+    // SAFETY: the steps are moved, and all else is a reference.
+    unsafe {
+        wait::blocked(move |signalled| step(signalled).map_break(|end| Ok(end.map(|()| 0)?))) as i32
+    }
 }

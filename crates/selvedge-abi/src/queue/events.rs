@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use rustix::event::{EventfdFlags, eventfd};
 use selvedge_ffi::*;
+use selvedge_process::blocking::Step;
 use selvedge_process::{Descriptor, Lock};
 
-use super::wait::{Deadline, Waitable, Waiting};
+use super::wait::{Deadline, Waitable, Waiting, blocked, cancellable};
 use crate::boundary::object::{Held, Kind, Object};
 use crate::boundary::{
     Code, Result, array, counted, given, only, put, put_prefix, require, status,
@@ -202,8 +203,14 @@ pub unsafe extern "C" fn open(
     })
 }
 
-static OPS: fi_ops_eq =
-    fi_ops_eq { size: size_of::<fi_ops_eq>(), read, readerr, write, sread, strerror };
+static OPS: fi_ops_eq = fi_ops_eq {
+    size: size_of::<fi_ops_eq>(),
+    read,
+    readerr,
+    write,
+    sread: cancellable!(sread, _ _ _ _ _ _),
+    strerror,
+};
 
 impl EventQueue {
     unsafe fn read(
@@ -244,7 +251,7 @@ unsafe extern "C" fn read(
     counted(|| unsafe { Object::<EventQueue>::own(queue).read(kind, buffer, room, flags) })
 }
 
-unsafe extern "C" fn sread(
+unsafe extern "C-unwind" fn sread(
     queue: *mut fid_eq,
     kind: *mut u32,
     buffer: *mut c_void,
@@ -253,16 +260,20 @@ unsafe extern "C" fn sread(
     flags: u64,
 ) -> isize {
     // SAFETY: the contract of fi_eq(3).
-    counted(|| unsafe {
-        let (queue, deadline) = (Object::<EventQueue>::own(queue), Deadline::after(timeout));
+    let (queue, deadline) = (unsafe { Object::<EventQueue>::own(queue) }, Deadline::after(timeout));
+    let attempt = |was_interrupted: bool| {
         queue.waiting.require_blocking()?;
-        loop {
-            match queue.read(kind, buffer, room, flags) {
-                Err(Code(FI_EAGAIN)) if deadline.sleep_on(queue.events.descriptor()?) => {}
-                result => return result,
+        // SAFETY: as above.
+        match unsafe { queue.read(kind, buffer, room, flags) } {
+            Err(Code(FI_EAGAIN)) if !was_interrupted => {
+                let sleep = deadline.sleep_on(queue.events.descriptor()?);
+                sleep.map(Step::Continue).ok_or(Code(FI_EAGAIN))
             }
+            read => Ok(Step::Break(read)),
         }
-    })
+    };
+    // SAFETY: there are only references here.
+    unsafe { blocked(|signalled| attempt(signalled).unwrap_or_else(|code| Step::Break(Err(code)))) }
 }
 
 unsafe extern "C" fn readerr(queue: *mut fid_eq, entry: *mut fi_eq_err_entry, flags: u64) -> isize {

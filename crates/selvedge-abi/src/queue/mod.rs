@@ -3,7 +3,6 @@
 pub mod completions;
 pub mod counter;
 pub mod events;
-pub mod everyone;
 pub mod poll;
 pub mod wait;
 

@@ -7,13 +7,16 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
 use selvedge_ffi::*;
+use selvedge_process::blocking::{self, Sleep, Step};
 use selvedge_process::{Descriptor, Lock};
 
 use super::completions::CompletionQueue;
 use super::counter::Counter;
 use super::events::EventQueue;
 use crate::boundary::object::{Held, Kind, Object};
-use crate::boundary::{Code, INVALID, Result, array, given, only, put, require, status};
+use crate::boundary::{
+    Code, INVALID, Result, array, counted, given, only, put, require, shielded, status,
+};
 use crate::fabric::Fabric;
 
 /// Something that a program can sleep on.
@@ -34,17 +37,48 @@ impl Deadline {
         Self(timeout(milliseconds).map(|timeout| Instant::now() + timeout))
     }
 
-    pub fn left(self) -> Option<Duration> {
+    fn left(self) -> Option<Duration> {
         self.0.map(|end| end.saturating_duration_since(Instant::now()))
     }
 
-    /// False if the time ran out, or a signal came, before `fd` was readable.
-    pub fn sleep_on(self, fd: RawFd) -> bool {
-        let milliseconds = self.left().map_or(-1, |left| left.as_micros().div_ceil(1000) as i32);
-        let mut watch = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
-        // SAFETY: one valid entry.
-        milliseconds != 0 && unsafe { libc::poll(&mut watch, 1, milliseconds) } > 0
+    /// A sleep until `fd` is readable, unless the time is up.
+    pub fn sleep_on(self, fd: RawFd) -> Option<Sleep> {
+        Some(self.left())
+            .filter(|left| *left != Some(Duration::ZERO))
+            .map(|left| Sleep::on(fd, left))
     }
+}
+
+/// The table's slot for a blocking call. Cancellation unwinds through such a function, which Rust
+/// allows only if it is `"C-unwind"`. Each `_` stands for a parameter.
+macro_rules! cancellable {
+    ($function:expr, $($parameter:tt)*) => {{
+        let function = $function as unsafe extern "C-unwind" fn($($parameter),*) -> _;
+        // SAFETY: the two kinds of function are called alike, and only C cancels.
+        unsafe { $crate::queue::wait::retype(function) }
+    }};
+}
+
+pub(super) use cancellable;
+
+/// # Safety
+/// Both are pointers to functions with the same parameters and result.
+pub const unsafe fn retype<From: Copy, To>(function: From) -> To {
+    // SAFETY: the caller's promise.
+    unsafe { std::mem::transmute_copy(&function) }
+}
+
+/// The result of a blocking call: a count or a negated code. `pthread_cancel` can end it.
+///
+/// # Safety
+/// The caller is a [`cancellable!`] entry point, and has nothing to drop.
+pub unsafe fn blocked(mut step: impl FnMut(bool) -> Step<Result<usize>>) -> isize {
+    let step = move |was_interrupted| {
+        let next = shielded(Step::Break(Err(Code(FI_EOTHER))), || step(was_interrupted));
+        next.map_break(|result| counted(|| result))
+    };
+    // SAFETY: the caller's promise, and the step stops its panics.
+    unsafe { blocking::wait_cancellably(step) }
 }
 
 pub fn timeout(milliseconds: i32) -> Option<Duration> {
@@ -171,7 +205,8 @@ pub unsafe extern "C" fn open(
     attr: *mut fi_wait_attr,
     result: *mut *mut fid_wait,
 ) -> i32 {
-    static OPS: fi_ops_wait = fi_ops_wait { size: size_of::<fi_ops_wait>(), wait };
+    static OPS: fi_ops_wait =
+        fi_ops_wait { size: size_of::<fi_ops_wait>(), wait: cancellable!(wait, _ _) };
     // SAFETY: the contract of fi_poll(3).
     status(|| unsafe {
         let (fabric, attr) = (Object::<Fabric>::checked(fabric)?.hold(), given(attr)?);
@@ -189,19 +224,20 @@ pub unsafe extern "C" fn open(
     })
 }
 
-unsafe extern "C" fn wait(set: *mut fid_wait, timeout: i32) -> i32 {
-    status(|| {
-        // SAFETY: the contract of fi_poll(3).
-        let (members, deadline) =
-            (&unsafe { Object::<WaitSet>::own(set) }.members, Deadline::after(timeout));
-        loop {
-            match members.try_wait() {
-                Err(Code(FI_EAGAIN)) => return Ok(()),
-                armed => armed?,
-            }
-            require(deadline.sleep_on(members.epoll.as_raw_fd()), FI_ETIMEDOUT)?;
-        }
-    })
+unsafe extern "C-unwind" fn wait(set: *mut fid_wait, timeout: i32) -> i32 {
+    // SAFETY: the contract of fi_poll(3).
+    let members = &unsafe { Object::<WaitSet>::own(set) }.members;
+    let deadline = Deadline::after(timeout);
+    let step = |was_interrupted| match members.try_wait() {
+        Err(Code(FI_EAGAIN)) => Step::Break(Ok(0)),
+        Err(code) => Step::Break(Err(code)),
+        Ok(()) if was_interrupted => Step::Break(Err(Code(FI_EINTR))),
+        Ok(()) => deadline
+            .sleep_on(members.epoll.as_raw_fd())
+            .map_or(Step::Break(Err(Code(FI_ETIMEDOUT))), Step::Continue),
+    };
+    // SAFETY: there are only references here.
+    unsafe { blocked(step) as i32 }
 }
 
 pub unsafe extern "C" fn try_wait(_: *mut fid_fabric, objects: *mut *mut fid, count: i32) -> i32 {

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use selvedge_process::blocking::{self, Step};
 use selvedge_process::{Lock, PerProcess};
 
 use super::drivers::Drivers;
@@ -81,7 +82,7 @@ impl Counter {
     }
 
     pub(crate) fn is_waitable(&self) -> bool {
-        self.drivers.waitable
+        self.drivers.may_sleep()
     }
 
     /// Has reads and waits drive `driver`.
@@ -187,11 +188,24 @@ impl Counter {
     }
 
     /// Blocks until the successes reach `threshold`. It gives [`Error::Available`] if the failures
-    /// change meanwhile, or [`Error::TimedOut`].
+    /// change meanwhile, [`Error::Interrupted`] after a signal handler, or [`Error::TimedOut`].
     pub fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result {
-        let (_, errors) = self.peek();
-        self.drivers.wait(timeout, || self.peek().0 >= threshold || self.peek().1 != errors)?;
-        if self.peek().0 >= threshold { Ok(()) } else { Err(Error::Available) }
+        blocking::wait(self.waiting(threshold, timeout))
+    }
+
+    /// The steps of [`Counter::wait`].
+    pub fn waiting(
+        &self,
+        threshold: u64,
+        timeout: Option<Duration>,
+    ) -> impl FnMut(bool) -> Step<Result> {
+        let ((_, errors), is_reached) = (self.peek(), move || self.peek().0 >= threshold);
+        let mut step =
+            self.drivers.waiting(timeout, move || is_reached() || self.peek().1 != errors);
+        move |was_interrupted| {
+            let outcome = |()| if is_reached() { Ok(()) } else { Err(Error::Available) };
+            step(was_interrupted).map_break(|waited| waited.and_then(outcome))
+        }
     }
 
     /// The descriptor to block on after [`Counter::try_wait`]. The counter owns it.

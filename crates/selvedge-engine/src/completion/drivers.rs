@@ -1,14 +1,16 @@
 //! The endpoints behind a queue or a counter: polling them, and sleeping until they have work.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use selvedge_process::{Generation, Lock};
+use selvedge_process::Generation;
+use selvedge_process::blocking::{self, Sleep, Step};
 
 use super::idle::Idle;
-use super::{Outlet, Sleeper, run_due_actions};
+use super::sleeper::{Berths, Taken};
+use super::{Group, Outlet, Sleeper, run_due_actions};
 use crate::{Error, Result, ShortCut};
 
 /// A wait polls for this long before it sleeps, since waking costs about as much.
@@ -38,22 +40,19 @@ pub trait Progress: Send + Sync {
     fn forget(&self, _sleeper: &Arc<Sleeper>) {}
 }
 
-#[derive(Default)]
-struct List {
-    drivers: Vec<Arc<dyn Progress>>,
-    /// For each, how many attachments it has.
-    uses: Vec<usize>,
-}
-
 pub(super) struct Drivers {
-    /// Whether the driver behind `short_cut` is the only one, so that a poll need not lock the list.
+    /// Whether the driver behind `short_cut` is the only one, so that a poll need not lock the group.
     is_alone: AtomicBool,
     /// That of the first driver to offer one.
     short_cut: OnceLock<ShortCut>,
     idle: Idle,
-    list: Lock<List>,
-    pub sleeper: OnceLock<Arc<Sleeper>>,
-    pub waitable: bool,
+    /// Whether any sleeper may be waiting.
+    is_awaited: AtomicBool,
+    group: Group,
+    /// The one whose descriptor the program has.
+    sleeper: OnceLock<Arc<Sleeper>>,
+    berths: Berths,
+    waitable: bool,
     generation: Generation,
 }
 
@@ -70,40 +69,34 @@ impl Drivers {
             is_alone: AtomicBool::new(false),
             short_cut: OnceLock::new(),
             idle: Idle::default(),
-            list: Lock::default(),
+            is_awaited: AtomicBool::new(false),
+            group: Group::default(),
+            berths: Berths::default(),
             sleeper: OnceLock::new(),
             waitable,
             generation,
         })
     }
 
+    /// Whether an endpoint that is enabled now must be able to wake whoever drives it.
+    pub fn may_sleep(&self) -> bool {
+        self.waitable || self.group.is_crowded()
+    }
+
     pub fn attach(self: &Arc<Self>, driver: Arc<dyn Progress>) -> Result<Attachment> {
-        let mut list = self.list.lock()?;
-        match list.drivers.iter().position(|other| Arc::ptr_eq(other, &driver)) {
-            Some(index) => list.uses[index] += 1,
-            None => {
-                list.drivers.push(driver.clone());
-                list.uses.push(1);
-            }
-        }
         if let Some(short_cut) = driver.clone().short_cut() {
             let _ = self.short_cut.set(short_cut);
         }
-        self.note_change(&list);
-        if let Some(sleeper) = self.sleeper.get().filter(|sleeper| sleeper.is_waiting())
-            && !driver.arm(sleeper)
-        {
-            sleeper.wake();
-        }
+        self.update(&driver, true)?;
         Ok(Attachment { drivers: self.clone(), driver })
     }
 
-    fn note_change(&self, list: &List) {
-        let is_alone = match (&list.drivers[..], self.short_cut.get()) {
-            ([only], Some(short_cut)) => short_cut.leads_to(only),
-            _ => false,
-        };
-        self.is_alone.store(is_alone, Relaxed);
+    fn update(&self, driver: &Arc<dyn Progress>, is_added: bool) -> Result {
+        self.group.update(driver, is_added, |only| {
+            let short_cut = self.short_cut.get();
+            let is_alone = only.zip(short_cut).is_some_and(|(only, way)| way.leads_to(only));
+            self.is_alone.store(is_alone, Relaxed);
+        })
     }
 
     /// Polls every driver, unless another thread is doing so. `satisfied` says whether the caller has
@@ -130,12 +123,7 @@ impl Drivers {
 
     #[cold]
     fn drive_each(&self, outlet: &mut Outlet<'_>) -> bool {
-        let Some(list) = self.list.try_lock() else {
-            // The thread that is polling may have lost its CPU to this one.
-            std::thread::yield_now();
-            return false;
-        };
-        list.drivers.iter().fold(false, |busy, driver| busy | driver.progress_into(outlet))
+        self.group.progress_into(outlet)
     }
 
     #[inline(always)]
@@ -149,70 +137,96 @@ impl Drivers {
             return Ok(sleeper);
         }
         let sleeper = Sleeper::new()?;
-        Ok(self.sleeper.get_or_init(|| sleeper.into()))
+        Ok(self.sleeper.get_or_init(|| sleeper))
     }
 
     #[inline(always)]
     pub fn wake(&self) {
-        if let Some(sleeper) = self.sleeper.get() {
-            sleeper.wake();
+        if self.is_awaited.load(SeqCst) {
+            self.wake_each();
         }
     }
 
-    /// True if it is safe to block on the sleeper: `ready` is false, and will not change unheard.
+    #[cold]
+    fn wake_each(&self) {
+        self.is_awaited.store(false, SeqCst);
+        self.berths.iter().chain(self.sleeper.get()).for_each(|sleeper| sleeper.wake());
+    }
+
+    /// Wakes blocked threads, and makes the program's descriptor readable even if nobody waits on it.
+    pub fn signal(&self) -> Result {
+        self.check_process()?;
+        self.wake_each();
+        self.sleeper.get().inspect(|sleeper| sleeper.signal());
+        Ok(())
+    }
+
+    /// True if it is safe to block on the program's descriptor: `ready` is false, and will not change
+    /// unheard.
     pub fn arm(&self, ready: impl Fn() -> bool) -> Result<bool> {
-        let sleeper = self.sleeper()?;
+        Ok(self.arm_for(self.sleeper()?, &ready))
+    }
+
+    fn arm_for(&self, sleeper: &Arc<Sleeper>, ready: &dyn Fn() -> bool) -> bool {
         if ready() {
-            return Ok(false);
+            return false;
         }
         sleeper.begin_waiting();
-        let armed = self.list.lock()?.drivers.iter().all(|driver| driver.arm(sleeper));
+        self.is_awaited.store(true, SeqCst);
+        let armed = self.group.arm(sleeper);
         run_due_actions();
-        Ok(armed && !ready())
+        armed && !ready()
     }
 
     /// Drives until `ready`.
     pub fn wait(&self, timeout: Option<Duration>, ready: impl Fn() -> bool) -> Result {
-        self.check_process()?;
+        blocking::wait(self.waiting(timeout, ready))
+    }
+
+    /// The steps of [`Drivers::wait`].
+    pub fn waiting(
+        &self,
+        timeout: Option<Duration>,
+        ready: impl Fn() -> bool,
+    ) -> impl FnMut(bool) -> Step<Result> {
         let start = Instant::now();
         let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
-        let mut round = None;
-        loop {
-            self.progress(&ready);
-            if ready() {
-                return Ok(());
+        let mut berth: Option<Taken<'_>> = None;
+        move |was_interrupted| {
+            if let Err(error) = self.check_process() {
+                return Step::Break(Err(error));
             }
-            let now = Instant::now();
-            if deadline.is_some_and(|deadline| deadline <= now) {
-                return Err(Error::TimedOut);
-            }
-            if now - start > SPIN {
-                let Ok(sleeper) = self.sleeper() else {
-                    // With no descriptor to sleep on, it looks now and then.
-                    let left = deadline.map_or(NAP, |deadline| deadline - now);
-                    std::thread::sleep(((now - start) / 4).min(NAP).min(left));
-                    continue;
-                };
-                if let Some(round) = round {
-                    sleeper.sleep(round, deadline, || self.arm(&ready))?;
+            drop(berth.take());
+            let now = loop {
+                self.progress(&ready);
+                if ready() {
+                    return Step::Break(Ok(()));
                 }
-                round = Some(sleeper.round());
-            }
+                match Instant::now() {
+                    _ if was_interrupted => return Step::Break(Err(Error::Interrupted)),
+                    now if deadline.is_some_and(|deadline| deadline <= now) => {
+                        return Step::Break(Err(Error::TimedOut));
+                    }
+                    now if now - start > SPIN => break now,
+                    _ => {}
+                }
+            };
+            let left = deadline.map(|deadline| deadline - now);
+            berth = self.berths.take().ok();
+            Step::Continue(match berth.as_ref().map(Taken::sleeper) {
+                Some(sleeper) if self.arm_for(sleeper, &ready) => {
+                    Sleep::on(sleeper.descriptor(), left)
+                }
+                Some(_) => Sleep::NONE,
+                // With no descriptor to sleep on, it looks now and then.
+                None => Sleep::time(((now - start) / 4).min(NAP).min(left.unwrap_or(NAP))),
+            })
         }
     }
 }
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        let Ok(mut list) = self.drivers.list.lock() else { return };
-        if let Some(index) = list.drivers.iter().position(|d| Arc::ptr_eq(d, &self.driver)) {
-            list.uses[index] -= 1;
-            if list.uses[index] == 0 {
-                list.uses.remove(index);
-                list.drivers.remove(index);
-                self.drivers.note_change(&list);
-                self.drivers.sleeper.get().inspect(|sleeper| self.driver.forget(sleeper));
-            }
-        }
+        let _ = self.drivers.update(&self.driver, false);
     }
 }

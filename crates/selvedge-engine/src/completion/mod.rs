@@ -3,8 +3,10 @@
 mod counter;
 mod drivers;
 mod entries;
+mod group;
 mod idle;
 mod outlet;
+mod parking;
 mod queue;
 mod reservation;
 mod sleeper;
@@ -14,6 +16,7 @@ use std::sync::Arc;
 pub use counter::Counter;
 pub(crate) use counter::{run_due_actions, run_when_unlocked};
 pub use drivers::{Attachment, Progress};
+pub use group::Group;
 pub use outlet::Outlet;
 pub use queue::CompletionQueue;
 pub use reservation::Reservation;

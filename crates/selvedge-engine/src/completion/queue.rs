@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 use selvedge_memory::Target;
+use selvedge_process::blocking::{self, Step};
 use selvedge_process::{Lock, seldom};
 
 use super::drivers::Drivers;
@@ -55,7 +56,7 @@ impl CompletionQueue {
     }
 
     pub(crate) fn is_waitable(&self) -> bool {
-        self.drivers.waitable
+        self.drivers.may_sleep()
     }
 
     /// Has reads and waits drive `driver`.
@@ -306,11 +307,24 @@ impl CompletionQueue {
     /// Blocks until there are `count` entries or a failure. It gives [`Error::TimedOut`], or
     /// [`Error::Interrupted`] after [`CompletionQueue::signal`] or a signal handler.
     pub fn wait(&self, count: usize, timeout: Option<Duration>) -> Result {
-        self.drivers.wait(timeout, || self.signalled.load(SeqCst) || self.holds(count))?;
-        if !self.holds(count) && self.signalled.swap(false, SeqCst) {
-            return Err(Error::Interrupted);
+        blocking::wait(self.waiting(count, timeout))
+    }
+
+    /// The steps of [`CompletionQueue::wait`].
+    pub fn waiting(
+        &self,
+        count: usize,
+        timeout: Option<Duration>,
+    ) -> impl FnMut(bool) -> Step<Result> {
+        let is_over = move || self.signalled.load(SeqCst) || self.holds(count);
+        let mut step = self.drivers.waiting(timeout, is_over);
+        move |was_interrupted| {
+            step(was_interrupted).map_break(|waited| {
+                waited?;
+                let is_signalled = !self.holds(count) && self.signalled.swap(false, SeqCst);
+                if is_signalled { Err(Error::Interrupted) } else { Ok(()) }
+            })
         }
-        Ok(())
     }
 
     /// Blocks until there is an entry or `done`. Whoever makes that true calls [`CompletionQueue::wake`].
@@ -326,11 +340,7 @@ impl CompletionQueue {
     /// Ends one wait, now or the next that would block.
     pub fn signal(&self) -> Result {
         self.signalled.store(true, SeqCst);
-        // If there can be no sleeper, a waiter finds the flag by itself.
-        self.drivers
-            .sleeper()
-            .map(|sleeper| sleeper.signal())
-            .or_else(|_| self.drivers.check_process())
+        self.drivers.signal()
     }
 
     /// The descriptor to block on after [`CompletionQueue::try_wait`]. The queue owns it.

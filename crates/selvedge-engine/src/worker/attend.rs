@@ -114,6 +114,9 @@ impl<T: Transport> Worker<T> {
 
     /// One thread has polled while another may be asleep.
     fn rearm(&mut self) {
+        if self.is_behind() {
+            self.unpark();
+        }
         self.attention.sleepers.retain(|sleeper| sleeper.is_waiting());
         if !self.attention.sleepers.is_empty() && !self.transport.arm() {
             self.attention.sleepers.drain(..).for_each(|sleeper| sleeper.wake());
@@ -121,8 +124,18 @@ impl<T: Transport> Worker<T> {
         self.attention.armed = self.attention.watched || !self.attention.sleepers.is_empty();
     }
 
+    /// Has the queues that parked this endpoint poll it again.
+    #[cold]
+    fn unpark(&self) {
+        let sleepers = self.attention.sleepers.iter();
+        sleepers.filter(|sleeper| sleeper.is_parking()).for_each(|sleeper| sleeper.wake());
+    }
+
     /// See [`crate::Progress::arm`].
     pub fn arm(&mut self, sleeper: &Arc<Sleeper>) -> bool {
+        if sleeper.is_parking() && (self.is_behind() || !self.attention.may_sleep) {
+            return false;
+        }
         let mut watched = self.attention.watchers.iter().any(|other| Arc::ptr_eq(other, sleeper));
         if !watched && self.transport.wait_descriptor().is_some_and(|fd| sleeper.watch(fd).is_ok())
         {
@@ -161,6 +174,7 @@ impl<T: Transport> Worker<T> {
     #[inline(always)]
     pub fn note_unattended_work(&mut self) {
         if self.attention.armed {
+            self.unpark();
             self.keep_promises();
         }
     }
