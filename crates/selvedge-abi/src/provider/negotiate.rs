@@ -5,6 +5,7 @@ use selvedge_ffi::names::{self, names_in};
 use selvedge_ffi::*;
 
 use super::offer::*;
+use super::{Path, Provider};
 use crate::{Info, print};
 
 /// The error is the reason, in words.
@@ -57,15 +58,7 @@ pub fn negotiate(mut offer: Info, hints: &Info, api_version: u32) -> Result<Info
     capabilities(&mut offer, hints)?;
     transmit(&mut offer.tx, &hints.tx)?;
     receive(&mut offer.rx, &hints.rx)?;
-    // These cost speed, so a program that says what it wants gets only those. libfabric's tcp always
-    // gives them, though, and programs written on it may not know that they rely on them.
-    if hints.caps != 0
-        && !offer
-            .provider
-            .as_deref()
-            .and_then(super::Provider::named)
-            .is_some_and(|own| own.path == super::Path::Tcp)
-    {
+    if hints.caps != 0 && !orders_writes_unasked(&offer, hints) {
         let unasked = WRITE_ORDERS & !(hints.tx.msg_order | hints.rx.msg_order);
         offer.tx.msg_order &= !unasked;
         offer.rx.msg_order &= !unasked;
@@ -77,6 +70,16 @@ pub fn negotiate(mut offer: Info, hints: &Info, api_version: u32) -> Result<Info
     offer.fabric.fabric = hints.fabric.fabric;
     offer.handle = hints.handle;
     Ok(offer)
+}
+
+/// Ordering writes costs speed, so a program that says what it wants gets only that. But where
+/// libfabric's provider of the same name orders them unasked, programs may rely on it unawares.
+fn orders_writes_unasked(offer: &Info, hints: &Info) -> bool {
+    match offer.provider.as_deref().and_then(Provider::named).map(|own| own.path) {
+        Some(Path::Tcp | Path::Verbs) => true,
+        Some(Path::Shm) => hints.domain.mr_mode & FI_MR_VIRT_ADDR == 0,
+        Some(Path::Best | Path::Udp) | None => false,
+    }
 }
 
 /// What a request for `asked` is given out of `offered`.

@@ -86,3 +86,21 @@ fn we_choose_keys_when_allowed_unless_remote_access_is_counted() {
     };
     assert_eq!((mode(FI_RMA), mode(FI_RMA | FI_RMA_EVENT)), (FI_MR_PROV_KEY, 0));
 }
+
+#[test]
+fn a_stock_name_orders_writes_where_stock_does() {
+    let is_ordered = |name, mr_mode| {
+        let provider = Provider::named(name).unwrap();
+        let (kind, protocol) = provider.endpoints[0];
+        let mut hints = Info { caps: FI_MSG | FI_RMA, ..Info::default() };
+        hints.domain.mr_mode = mr_mode;
+        let entry =
+            negotiate::negotiate(offer::offer(provider, kind, protocol), &hints, API_VERSION);
+        entry.unwrap().tx.msg_order & offer::WRITE_ORDERS == offer::WRITE_ORDERS
+    };
+    for name in ["tcp", "tcp;ofi_rxm", "sockets", "verbs", "verbs;ofi_rxm"] {
+        assert!(is_ordered(name, 0) && is_ordered(name, FI_MR_VIRT_ADDR), "{name}");
+    }
+    assert!(is_ordered("shm", 0) && !is_ordered("shm", FI_MR_VIRT_ADDR));
+    assert!(!is_ordered("selvedge", 0));
+}
