@@ -122,3 +122,18 @@ TEST_ONCE(multicast_reaches_every_member_until_it_leaves)
 		CLOSED(m->events);
 	}
 }
+
+TEST_ONCE(an_unread_queue_refuses_more_and_loses_nothing)
+{
+	struct node *node = node_open(DATAGRAM(0));
+	fi_addr_t self = node_insert(node, node_name(node));
+	long cancelled = 0, result;
+	for (; !(result = fi_recv(node->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, CTX(1))); cancelled++)
+		CHECK(cancelled < 1 << 20 && !fi_cancel(&node->ep->fid, CTX(1)));
+	FAILS(result, FI_EAGAIN);
+	FAILS(fi_send(node->ep, NULL, 0, NULL, self, NULL), FI_EAGAIN);
+	while (cancelled--)
+		CHECK_EQ(fi_cq_readerr(node->cq, &(struct fi_cq_err_entry){ 0 }, 0), 1);
+	OK(fi_send(node->ep, NULL, 0, NULL, self, CTX(2)));
+	await(node, CTX(2));
+}

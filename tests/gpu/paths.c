@@ -113,6 +113,8 @@ TEST(it_cannot_be_forbidden_without_gdrcopy)
 }
 
 static size_t overridden;
+/* What each copy to the GPU tries to close. */
+static struct fid *in_use[2];
 
 static ssize_t copy_from(void *to, size_t size, enum fi_hmem_iface iface, uint64_t device,
 			 const struct iovec *from, size_t count, uint64_t offset)
@@ -127,6 +129,9 @@ static ssize_t copy_to(enum fi_hmem_iface iface, uint64_t device, const struct i
 		       uint64_t offset, const void *from, size_t size)
 {
 	CHECK(iface == FI_HMEM_CUDA && device == 0 && count == 1 && offset + size <= to->iov_len);
+	EACH(object, in_use)
+		if (*object)
+			FAILS(fi_close(*object), FI_EBUSY);
 	memory->store((char *)to->iov_base + offset, from, size);
 	overridden += size;
 	return size;
@@ -144,6 +149,23 @@ TEST(copies_can_be_overridden)
 	CHECK_EQ(overridden, MIDDLING);
 	exchange_size((struct pair){ p.b, p.a }, MIDDLING);
 	CHECK_EQ(overridden, 2 * MIDDLING);
+}
+
+TEST(an_override_cannot_close_what_it_is_copying_for)
+{
+	struct pair p = pair_open(OPTIONS(0));
+	struct fi_hmem_override_ops ops = { sizeof ops, copy_from, copy_to };
+	pair_connect(p);
+	OK(fi_set_ops(&p.b->domain->fid, FI_SET_OPS_HMEM_OVERRIDE, 0, &ops, NULL));
+	struct buffer out = buffer_new(p.a, MIDDLING, 1), in = buffer_new(p.b, MIDDLING, 0);
+	struct window w = buffer_expose(p.b, in, FI_REMOTE_WRITE);
+	in_use[0] = &w.mr->fid, in_use[1] = &p.b->ep->fid;
+	POST(fi_write(p.a->ep, out.data, MIDDLING, out.desc, PEER, w.address, w.key, CTX(1)));
+	await(p.a, CTX(1));
+	CHECK_EQ(overridden, MIDDLING);
+	CHECK_PATTERN(in.data, MIDDLING, 1);
+	in_use[0] = NULL;
+	exchange(p, out, in, 2);
 }
 
 TEST(a_dma_buf_can_be_registered)

@@ -6,6 +6,7 @@ use std::io;
 use std::ptr::null_mut;
 
 use selvedge_ffi::*;
+use selvedge_process::blocking::Uncancellable;
 use selvedge_process::{Lock, PerProcess};
 
 /// Runs `calls` while no other thread is in the vendor's library on our behalf.
@@ -14,6 +15,8 @@ pub fn enter<T>(calls: impl FnOnce() -> T) -> T {
     static GATE: PerProcess<Lock<()>> = PerProcess::new();
     // This process's own lock is refused only to a thread that is inside already.
     let _inside = GATE.get_or_init(|| Lock::new(())).lock();
+    // Its system calls are cancellation points.
+    let _uncancellable = Uncancellable::new();
     calls()
 }
 

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use rustix::net::{self, SocketType};
 use selvedge_engine::{
-    AddressVector, Attachment, Completion, Error, Failure, Name, Progress, Receive, Send, Sinks,
-    Sleeper,
+    AddressVector, Attachment, Completion, Error, Failure, Name, Progress, Receive, Reservation,
+    Send, Sinks, Sleeper,
 };
 use selvedge_ffi::*;
 use selvedge_process::service::{Client, Ticket};
@@ -27,6 +27,8 @@ struct Enabled {
     vector: Arc<AddressVector>,
     transmit: Sinks,
     receive: Sinks,
+    /// Room for the results of posted receives.
+    reservation: Reservation,
     caps: u64,
     /// With automatic progress.
     ticket: Option<Ticket>,
@@ -81,9 +83,11 @@ impl Datagrams {
     ) -> Result {
         *self.attachments.lock()? = receive.attach(&(self.clone() as _))?;
         let ticket = is_automatic.then(|| Ticket::new(Arc::downgrade(self) as _)).transpose()?;
+        let mut reservation = Reservation::default();
+        reservation.include(&receive)?;
         Ok(self.with(|state| {
             ticket.iter().try_for_each(|ticket| ticket.watch(&state.socket))?;
-            state.enabled = Some(Enabled { vector, transmit, receive, caps, ticket });
+            state.enabled = Some(Enabled { vector, transmit, receive, reservation, caps, ticket });
             Ok(())
         })?)
     }
@@ -137,6 +141,7 @@ impl State {
             (Some(&(address, _)), _) | (_, Some(Name::Ip(address))) => address,
             _ => return Err(Error::UnknownAddress),
         };
+        enabled.transmit.admit()?;
         wire::send(&self.socket, &send.buffer, to)?;
         enabled.transmit.succeed(Completion::new(send.context, FI_SEND | FI_MSG), send.flags);
         Ok(())
@@ -146,6 +151,9 @@ impl State {
         if receive.flags & (FI_MULTI_RECV | FI_PEEK | FI_CLAIM | FI_DISCARD) != 0 {
             return Err(Error::Flags);
         }
+        let enabled = self.enabled.as_mut().ok_or(Error::State)?;
+        enabled.receive.admit()?;
+        enabled.reservation.cover((self.posted.len() + 1).next_power_of_two())?;
         self.posted.push_back(*receive);
         if self.posted.len() == 1 {
             self.sleepers
