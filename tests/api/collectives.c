@@ -29,42 +29,65 @@ static void await_join(struct member *m, struct fid_mc *group)
 	CHECK(kind == FI_JOIN_COMPLETE && entry.fid == &group->fid && entry.context == m);
 }
 
+static void open_member(struct member *m, const char *node, const char *service)
+{
+	m->node = node_open(OPTIONS(.caps = FI_MSG | FI_TAGGED | FI_COLLECTIVE, .disabled = true,
+				    .node = node, .service = service));
+	OK(fi_ep_bind(m->node->ep, &(m->events = open_events(m->node->fabric))->fid, 0));
+	OK(fi_enable(m->node->ep));
+	m->in = calloc(SIZE * count, 8), m->out = calloc(SIZE * count, 8);
+	for (size_t i = 0; i < SIZE * count; i++)
+		m->in[i] = value(RANK(m), i);
+}
+
+static void learn_names(struct member *m)
+{
+	for (int i = 0; i < SIZE; i++)
+		m->ranks[(i + RANK(m)) % SIZE] =
+			node_insert(m->node, node_name(members[(i + RANK(m)) % SIZE].node));
+	OK(fi_av_set(m->node->av, NO_ADDRESSES, &m->set, NULL));
+	EACH(address, m->ranks)
+		OK(fi_av_set_insert(m->set, *address));
+}
+
+static void begin_join(struct member *m)
+{
+	OK(fi_av_set_addr(m->set, &m->address));
+	OK(fi_join_collective(m->node->ep, m->address, m->set, 0, &m->group, m));
+	m->address = fi_mc_addr(m->group);
+}
+
+static void join_all(void)
+{
+	EACH(m, members)
+		begin_join(m);
+	EACH(m, members)
+		await_join(m, m->group);
+}
+
 static void form_group(size_t elements)
 {
 	count = elements;
-	EACH(m, members) {
-		m->node = node_open(OPTIONS(.caps = FI_MSG | FI_TAGGED | FI_COLLECTIVE, .disabled = true));
-		OK(fi_ep_bind(m->node->ep, &(m->events = open_events(m->node->fabric))->fid, 0));
-		OK(fi_enable(m->node->ep));
-		m->in = calloc(SIZE * count, 8), m->out = calloc(SIZE * count, 8);
-		for (size_t i = 0; i < SIZE * count; i++)
-			m->in[i] = value(RANK(m), i);
-	}
-	EACH(m, members) {
-		for (int i = 0; i < SIZE; i++)
-			m->ranks[(i + RANK(m)) % SIZE] =
-				node_insert(m->node, node_name(members[(i + RANK(m)) % SIZE].node));
-		OK(fi_av_set(m->node->av, NO_ADDRESSES, &m->set, NULL));
-		EACH(address, m->ranks)
-			OK(fi_av_set_insert(m->set, *address));
-		OK(fi_av_set_addr(m->set, &m->address));
-		OK(fi_join_collective(m->node->ep, m->address, m->set, 0, &m->group, m));
-	}
-	EACH(m, members) {
-		await_join(m, m->group);
-		m->address = fi_mc_addr(m->group);
-	}
+	EACH(m, members)
+		open_member(m, NULL, NULL);
+	EACH(m, members)
+		learn_names(m);
+	join_all();
+}
+
+static void close_member(struct member *m)
+{
+	CLOSED(m->group);
+	CLOSED(m->set);
+	node_close_endpoint(m->node);
+	CLOSED(m->events);
+	free(m->in), free(m->out);
 }
 
 static void disband(void)
 {
-	EACH(m, members) {
-		CLOSED(m->group);
-		CLOSED(m->set);
-		node_close_endpoint(m->node);
-		CLOSED(m->events);
-		free(m->in), free(m->out);
-	}
+	EACH(m, members)
+		close_member(m);
 }
 
 /* Every member makes the call. Then, on those that `has_result`, the first `blocks` must be `expected`. */
@@ -166,6 +189,115 @@ TEST(one_that_waits_for_a_lost_member_can_be_cancelled)
 	OK(fi_cancel(&m->node->ep->fid, CTX(1)));
 	await_error(m->node, CTX(1), FI_ECANCELED);
 	CHECK_QUIET(m->node);
+	disband();
+}
+
+#define SUM_AT_ALL COLLECTIVE(fi_allreduce(DATA, FI_UINT64, FI_SUM, 0, m), true, 1, SUM(i))
+
+/* The first `starters` begin with other data, and one of them cancels. The rest never begin. */
+static void cancel_and_repeat(size_t elements)
+{
+	form_group(elements);
+	for (int starters = 1; starters < SIZE; starters++) {
+		struct member *last = members + starters - 1;
+		for (struct member *m = members; m <= last; m++)
+			POST(fi_alltoall(m->node->ep, m->out, count, NULL, m->out, NULL, m->address,
+					 FI_UINT64, 0, CTX(1)));
+		progress_for(0.01);
+		OK(fi_cancel(&last->node->ep->fid, CTX(1)));
+		for (struct member *m = members; m <= last; m++)
+			await_error(m->node, CTX(1), FI_ECANCELED);
+		EACH(m, members)
+			CHECK_QUIET(m->node);
+		COLLECTIVE(fi_alltoall(DATA, FI_UINT64, 0, m), true, SIZE,
+			   value(i / count, RANK(m) * count + i % count));
+	}
+	disband();
+}
+
+TEST(a_short_one_that_was_cancelled_can_be_done_again) { cancel_and_repeat(3); }
+TEST(so_can_a_long_one) { cancel_and_repeat(200000); }
+
+TEST(one_members_failure_is_everyones)
+{
+	form_group(4);
+	EACH(m, members)
+		POST(fi_allreduce(m->node->ep, m->in, RANK(m) == 1 ? 3 : 4, NULL, m->out, NULL, m->address,
+				  FI_UINT64, FI_SUM, 0, m));
+	EACH(m, members)
+		await_error(m->node, m, FI_ETRUNC);
+	SUM_AT_ALL;
+	disband();
+}
+
+TEST_ON(a_member_that_restarts_can_join_again, "selvedge,tcp")
+{
+	form_group(3);
+	for (struct member *lost = members; lost < members + 2; lost++) {
+		struct name name = node_name(lost->node);
+		struct sockaddr_in address;
+		char port[8];
+		memcpy(&address, name.bytes, sizeof address);
+		snprintf(port, sizeof port, "%d", ntohs(address.sin_port));
+		SUM_AT_ALL;
+		close_member(lost);
+		node_close(lost->node);
+		progress_for(0.05);
+		open_member(lost, inet_ntoa(address.sin_addr), port);
+		learn_names(lost);
+		EACH(m, members)
+			if (m != lost)
+				CLOSED(m->group);
+		join_all();
+	}
+	SUM_AT_ALL;
+	disband();
+}
+
+TEST(a_join_that_was_given_up_can_be_done_again)
+{
+	form_group(3);
+	for (int quitter = 0; quitter < 2; quitter++) {
+		struct member *late = members + SIZE - 1;
+		EACH(m, members)
+			CLOSED(m->group);
+		for (struct member *m = members; m < late; m++)
+			begin_join(m);
+		progress_for(0.02);
+		CLOSED(members[quitter].group);
+		progress_for(0.02);
+		begin_join(late);
+		progress_for(0.02);
+		EACH(m, members)
+			if (RANK(m) != quitter)
+				FAILS(fi_barrier(m->node->ep, m->address, NULL), FI_EAGAIN);
+		begin_join(members + quitter);
+		EACH(m, members)
+			await_join(m, m->group);
+		SUM_AT_ALL;
+	}
+	disband();
+}
+
+TEST_ON(cancelled_ones_leave_nothing, "shm")
+{
+	enum { CROWD = 5000 };
+	struct member *m = members;
+	size_t before;
+	form_group(3);
+	for (int round = 0; round < 3; round++) {
+		before = allocated_bytes();
+		for (int i = 1; i <= CROWD; i++)
+			POST(fi_barrier(m->node->ep, m->address, CTX(i)));
+		for (int i = CROWD; i; i--) {
+			OK(fi_cancel(&m->node->ep->fid, CTX(i)));
+			await_error(m->node, CTX(i), FI_ECANCELED);
+		}
+		progress_for(0.1);
+		SUM_AT_ALL;
+	}
+	note("%zu bytes, and then %zu", before, allocated_bytes());
+	CHECK(allocated_bytes() < before + 25 * CROWD);
 	disband();
 }
 

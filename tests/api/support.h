@@ -4,6 +4,7 @@
 #include "harness.h"
 
 #include <arpa/inet.h>
+#include <malloc.h>
 #include <poll.h>
 #include <pthread.h>
 
@@ -81,3 +82,5 @@ static inline void enable_pair(struct pair p)
 	CHECK_EQ(node_insert(p.a, node_name(p.b)), PEER);
 	CHECK_EQ(node_insert(p.b, node_name(p.a)), PEER);
 }
+
+static inline size_t allocated_bytes(void) { return mallinfo2().uordblks + mallinfo2().hblkhd; }

@@ -114,3 +114,39 @@ TEST(deferred_work_can_report_be_cancelled_and_be_flushed)
 	FAILS(queue_work(p.a, &work[0]), FI_ENOSYS);
 	CLOSED(gate);
 }
+
+static void post_trigger(struct node *node, struct fi_triggered_context *context, struct fid_cntr *gate)
+{
+	*context = (struct fi_triggered_context){ FI_TRIGGER_THRESHOLD, { .threshold = { gate, 1 } } };
+	OK(fi_sendmsg(node->ep, &(struct fi_msg){ .addr = PEER, .context = context }, FI_TRIGGER));
+}
+
+TEST(closing_its_counter_fails_a_trigger)
+{
+	struct pair p = pair_open(TRIGGERED);
+	struct fid_cntr *gate = open_counter(p.a->domain, FI_WAIT_NONE, NULL);
+	struct fi_triggered_context context;
+	post_trigger(p.a, &context, gate);
+	CLOSED(gate);
+	await_error(p.a, &context, FI_ECANCELED);
+}
+
+TEST_ON(cancelled_ones_leave_nothing, "shm")
+{
+	enum { CROWD = 50000 };
+	static struct fi_triggered_context contexts[CROWD];
+	struct pair p = pair_open(TRIGGERED);
+	struct fid_cntr *gate = open_counter(p.a->domain, FI_WAIT_NONE, NULL);
+	size_t before;
+	for (int round = 0; round < 3; round++) {
+		before = allocated_bytes();
+		EACH(context, contexts)
+			post_trigger(p.a, context, gate);
+		for (int i = CROWD; i--;) {
+			OK(fi_cancel(&p.a->ep->fid, &contexts[i]));
+			await_error(p.a, &contexts[i], FI_ECANCELED);
+		}
+	}
+	CHECK(allocated_bytes() < before + CROWD);
+	CLOSED(gate);
+}

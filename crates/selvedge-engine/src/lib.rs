@@ -27,7 +27,7 @@ mod worker;
 pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};
 pub use bytes::{NO_MEMORY, can_grow};
 pub use completion::{
-    Attachment, Completion, CompletionQueue, Counter, Failure, Group, Outlet, Progress,
+    Attachment, Completion, CompletionQueue, Counter, Failure, Group, Outlet, Place, Progress,
     Reservation, Sinks, Sleeper,
 };
 pub use endpoint::{Config, Endpoint, Gate, Sender, ShortCut, Transports};

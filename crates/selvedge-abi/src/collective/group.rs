@@ -1,19 +1,34 @@
 //! Joining a group. Members number each other differently, so they know a group by its names.
 
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use selvedge_engine::Buffer;
 use selvedge_ffi::*;
 
-use super::plan::Plan;
-use super::run::{Collectives, Group, Report, Task};
+use super::notice;
+use super::run::Collectives;
 use crate::address::set::AddressSet;
 use crate::address::{self, Format};
 use crate::boundary::object::{Held, Kind, Object};
-use crate::boundary::{INVALID, Result, given, require};
+use crate::boundary::{Code, INVALID, Result, given, require};
 use crate::endpoint::Endpoint;
 use crate::queue::events::Subject;
+
+/// One member's view of a group.
+pub struct Group {
+    pub members: Vec<fi_addr_t>,
+    pub rank: usize,
+    /// The same at every member. It is agreed in a join, and is otherwise a fingerprint of their names.
+    pub identity: u64,
+    pub is_joined: bool,
+}
+
+impl Group {
+    /// The tag of the messages of one collective.
+    pub fn tag(identity: u64, turn: u64) -> u64 {
+        identity.wrapping_add(turn.wrapping_mul(0x9e37_79b9_7f4a_7c15)) & !notice::TAG
+    }
+}
 
 /// FNV-1a, which is the same in every build.
 fn hash(start: u64, bytes: &[u8]) -> u64 {
@@ -40,7 +55,7 @@ fn view(endpoint: &Object<Endpoint>, members: Vec<fi_addr_t>) -> Result<Option<G
     }
     let rank =
         vector.engine.find(&own).and_then(|own| members.iter().position(|member| *member == own));
-    Ok(rank.map(|rank| Group { members, rank, identity }))
+    Ok(rank.map(|rank| Group { members, rank, identity, is_joined: false }))
 }
 
 /// The group at `address`: one that was joined, or the present members of a set.
@@ -49,8 +64,8 @@ pub fn find(
     address: fi_addr_t,
 ) -> Result<(&Arc<Collectives>, Arc<Group>)> {
     let collectives = collectives(endpoint)?;
-    if let Some(group) = collectives.groups.lock()?.get(&address) {
-        return Ok((collectives, group.clone()));
+    if let Some(group) = collectives.joined(address)? {
+        return Ok((collectives, group));
     }
     let members = endpoint.vector()?.sets.lock()?.get(&address).ok_or(INVALID)?.lock()?.clone();
     Ok((collectives, Arc::new(view(endpoint, members)?.ok_or(INVALID)?)))
@@ -58,6 +73,8 @@ pub fn find(
 
 pub struct Joined {
     address: fi_addr_t,
+    /// That of its join, if this endpoint is a member.
+    number: OnceLock<usize>,
     endpoint: Held<Endpoint>,
 }
 
@@ -65,15 +82,16 @@ identity!(Joined, fid_mc);
 
 impl Kind for Joined {
     fn closing(this: &Object<Self>) {
-        if let Some(collectives) = this.endpoint.root().collectives.get() {
-            collectives.forget(this.fid() as usize);
-            let _ = collectives.groups.lock().map(|mut groups| groups.remove(&this.address));
+        if let Some((collectives, &number)) =
+            this.endpoint.root().collectives.get().zip(this.number.get())
+        {
+            collectives.leave(this.address, number);
         }
         let _ = this.endpoint.events().map(|events| events.forget(this.fid() as usize));
     }
 }
 
-/// The join is a barrier among the members. One who is not among them has nothing to wait for.
+/// The join ends once every member has begun it. One who is not among them has nothing to wait for.
 ///
 /// # Safety
 /// `request` and `result` are valid.
@@ -88,31 +106,20 @@ pub unsafe fn join(
     let (events, collectives) = (endpoint.events()?, collectives(endpoint)?);
     require(Arc::ptr_eq(&set.vector, &endpoint.vector()?), FI_EINVAL)?;
     let (group, address) = (view(endpoint, set.members()?)?, address::group_address());
-    let joined = Joined { address, endpoint: endpoint.hold() };
+    let random = u64::from_ne_bytes(selvedge_process::random()?);
+    let joined = Joined { address, number: OnceLock::new(), endpoint: endpoint.hold() };
     // SAFETY: the caller's promise.
-    let subject = Subject::of(unsafe {
+    let joined = unsafe {
         Object::publish(joined, FI_CLASS_MC, context, result, |fid| fid_mc {
             fid,
             fi_addr: address,
         })?
-    });
-    let Some(mut group) = group else {
-        events.completed(FI_JOIN_COMPLETE, subject, 0);
-        return Ok(());
     };
-    let turn =
-        *collectives.joins.lock()?.entry(group.identity).and_modify(|turn| *turn += 1).or_default();
-    group.identity = hash(group.identity, &turn.to_le_bytes());
-    let plan = Plan::new(FI_BARRIER, group.rank, group.members.len(), 0).ok_or(INVALID)?;
-    let (group, nothing) = (Arc::new(group), Buffer::default());
-    collectives.groups.lock()?.insert(address, group.clone());
-    collectives.start(Task {
-        group,
-        plan,
-        input: nothing,
-        output: nothing,
-        block: 0,
-        reduction: None,
-        report: Report::Join(events, subject),
-    })
+    let subject = Subject::of(joined);
+    match group.map(|group| collectives.join(group, address, random, (events.clone(), subject))) {
+        None => events.completed(FI_JOIN_COMPLETE, subject, 0),
+        Some(Ok(number)) => _ = joined.number.set(number),
+        Some(Err(Code(code))) => events.failed(subject, code, &[]),
+    }
+    Ok(())
 }

@@ -1,9 +1,13 @@
 //! Collectives: fi_collective(3). `count` is what each member gives to or gets from each other one.
 
+mod agreement;
 mod calls;
 mod group;
+mod notice;
 mod plan;
 mod run;
+mod task;
+mod turns;
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -12,9 +16,9 @@ pub use calls::OPS;
 pub use group::join;
 use plan::{Area, Plan};
 pub use run::Collectives;
-use run::{Report, Task};
 use selvedge_engine::{Buffer, Datatype, Operation};
 use selvedge_ffi::*;
+use task::Task;
 
 use crate::boundary::object::Object;
 use crate::boundary::{Code, INVALID, Result, only, posted, require, status};
@@ -115,12 +119,19 @@ impl Call {
             };
             let (input, output) =
                 (buffer(self.input, Area::Input)?, buffer(self.output, Area::Output)?);
-            let report = Report::Completion {
-                sinks: endpoint.sinks(false)?,
-                context: self.context as usize,
+            let (sinks, context) = (endpoint.sinks(false)?, self.context as usize);
+            require(sinks.queue.is_some() || sinks.messages.is_some(), FI_ENOCQ)?;
+            collectives.start(Task {
+                group,
+                plan,
+                input,
+                output,
+                block,
+                reduction,
+                sinks,
+                context,
                 flags,
-            };
-            collectives.start(Task { group, plan, input, output, block, reduction, report })
+            })
         })
     }
 }

@@ -1,79 +1,113 @@
-//! Carries plans out as tagged messages, on a receive context that programs cannot name.
+//! One endpoint's collectives and joins, on a receive context that programs cannot name. Each event
+//! costs what the collective that it concerns does, however many others are waiting.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use selvedge_engine::{
-    Buffer, CONTEXT_SHIFT, Completion, CompletionQueue, Counter, Datatype, Error, Failure,
-    Operation, Receive, Receiver, Send, Sender, Sinks,
+    ANY, Buffer, CONTEXT_SHIFT, Completion, CompletionQueue, Counter, Error, Failure, Receive,
+    Receiver, Reservation, Send, Sender, Sinks,
 };
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 use selvedge_process::service::{Client, Ticket};
 
-use super::plan::{Area, Plan, Span, Step};
-use crate::boundary::{Code, Result};
+use super::agreement::{Agreement, Outbox};
+use super::group::Group;
+use super::notice::{self, Notice};
+use super::task::{Running, STEP_BITS, Task};
+use super::turns::Turns;
+use crate::boundary::{Code, Result, require};
 use crate::provider::offer::MAX_CONTEXTS;
 use crate::queue::events::{Events, Subject};
 
 const CONTEXT: u16 = MAX_CONTEXTS as u16;
-/// A tag is a group's identity above, and the number of its collective in these bits.
-const SEQUENCE_BITS: u32 = 20;
 
-/// One member's view of a group.
-pub struct Group {
-    pub members: Vec<fi_addr_t>,
-    pub rank: usize,
-    /// The same at every member, and different for each of their groups.
-    pub identity: u64,
+/// The contexts of messages that belong to no collective. That of a notice which is sent also holds
+/// the number of its join, if it has one.
+const NOTICE_SENT: usize = 1 << 63;
+const NOTICE_HEARD: usize = usize::MAX;
+const DISCARDED: usize = usize::MAX - 1;
+const NUMBERS: usize = 1 << (63 - STEP_BITS);
+
+/// With this many held up by peers that take nothing, no more collectives start.
+const MOST_HELD_UP: usize = 1 << 20;
+/// How many address sets' groups peers can have us remember.
+const MOST_GROUPS: usize = 1 << 16;
+/// After this long with no event, a cancellation may be waiting unread. A transport looks at its quiet
+/// sockets once in this many polls.
+const STALE: (Duration, usize) = (Duration::from_millis(1), 17);
+
+/// Where a member's collectives are sent.
+pub fn address_of(member: fi_addr_t) -> fi_addr_t {
+    u64::from(CONTEXT) << CONTEXT_SHIFT | member
 }
 
-pub enum Report {
-    Completion { sinks: Sinks, context: usize, flags: u64 },
-    Join(Arc<Events>, Subject),
-    Nothing,
+struct Join {
+    /// Its identity is still the fingerprint of its members.
+    group: Group,
+    address: fi_addr_t,
+    agreement: Agreement,
+    events: Arc<Events>,
+    subject: Subject,
 }
 
-/// A collective as the program asked for it.
-pub struct Task {
-    pub group: Arc<Group>,
-    pub plan: Plan,
-    pub input: Buffer,
-    pub output: Buffer,
-    /// A block's length in bytes.
-    pub block: usize,
-    pub reduction: Option<(Operation, Datatype)>,
-    pub report: Report,
-}
-
-struct Running {
-    task: Task,
-    scratch: Buffer,
-    /// What `scratch` points to.
-    _memory: Vec<u8>,
-    tag: u64,
-    /// The next round and step.
-    next: (usize, usize),
-    outstanding: usize,
-    error: Option<Error>,
+/// What waits for the engine to have room for a peer.
+#[derive(Clone, Copy)]
+enum HeldUp {
+    Notice(Notice, usize),
+    Collective(usize),
 }
 
 #[derive(Default)]
 struct State {
-    running: BTreeMap<usize, Running>,
     last_number: usize,
-    /// How many collectives each identity has started.
-    started: HashMap<u64, u64>,
-    /// Results taken from the queue so far.
-    consumed: u64,
+    running: BTreeMap<usize, Running>,
+    /// The program's context of each, and its number.
+    contexts: BTreeSet<(usize, usize)>,
+    /// Room for their results.
+    reservation: Reservation,
+    /// Those that may be able to go on.
+    stirred: VecDeque<usize>,
+    /// By the group's identity.
+    turns: HashMap<u64, Turns>,
+    joins: HashMap<usize, Join>,
+    /// The joins of each membership. They are agreed one at a time, in order.
+    lines: HashMap<u64, VecDeque<usize>>,
+    /// By address: each open group, or the error code for using one that is not joined.
+    groups: HashMap<fi_addr_t, std::result::Result<Arc<Group>, i32>>,
+    held_up: HashMap<fi_addr_t, VecDeque<HeldUp>>,
+    held_up_count: usize,
+    notices_under_way: usize,
+    inbox: Box<notice::Bytes>,
+    is_listening: bool,
+    last_event: Option<Instant>,
     ticket: Option<Ticket>,
     is_stopped: bool,
 }
 
-/// One endpoint's collectives. They advance whenever one of their messages completes.
+impl State {
+    fn new_number(&mut self) -> usize {
+        loop {
+            self.last_number = self.last_number % (NUMBERS - 1) + 1;
+            if !self.running.contains_key(&self.last_number)
+                && !self.joins.contains_key(&self.last_number)
+            {
+                return self.last_number;
+            }
+        }
+    }
+
+    fn hold_up(&mut self, peer: fi_addr_t, what: HeldUp) {
+        self.held_up.entry(peer).or_default().push_back(what);
+        self.held_up_count += 1;
+    }
+}
+
+/// They advance whenever one of their messages completes.
 pub struct Collectives {
     itself: Weak<Self>,
     sender: Sender,
@@ -82,10 +116,6 @@ pub struct Collectives {
     counter: Arc<Counter>,
     is_armed: AtomicBool,
     state: Lock<State>,
-    /// The groups that are open, by their address.
-    pub groups: Lock<HashMap<fi_addr_t, Arc<Group>>>,
-    /// How many times each membership has been joined.
-    pub joins: Lock<HashMap<u64, u64>>,
 }
 
 impl Collectives {
@@ -106,8 +136,6 @@ impl Collectives {
             counter,
             is_armed: false.into(),
             state: Lock::default(),
-            groups: Lock::default(),
-            joins: Lock::default(),
         });
         this.state.lock()?.ticket = Some(Ticket::new(Arc::downgrade(&this) as _)?);
         endpoint.add_receiver(CONTEXT, &this.receiver, sinks)?;
@@ -119,213 +147,371 @@ impl Collectives {
         let _ = self.state.lock().map(|mut state| state.is_stopped = true);
     }
 
-    /// Keeps a group that is closing from being reported.
-    pub fn forget(&self, group: usize) {
-        let Ok(mut state) = self.state.lock() else { return };
-        for report in state.running.values_mut().map(|running| &mut running.task.report) {
-            if matches!(report, Report::Join(_, subject) if subject.fid == group) {
-                *report = Report::Nothing;
-            }
-        }
-    }
-
-    /// Ends the collective with this context, once the messages that it has under way have ended.
-    pub fn cancel(&self, context: usize) {
-        let Ok(mut state) = self.state.lock() else { return };
-        let is_named = |running: &&mut Running| matches!(running.task.report, Report::Completion { context: own, .. } if own == context);
-        let Some(running) = state.running.values_mut().find(is_named) else { return };
-        running.error.get_or_insert(Error::Cancelled);
-        drop(state);
-        self.advance();
+    /// The group that was joined at `address`, if one was.
+    pub fn joined(&self, address: fi_addr_t) -> Result<Option<Arc<Group>>> {
+        self.state.lock()?.groups.get(&address).cloned().transpose().map_err(Code)
     }
 
     pub fn start(&self, task: Task) -> Result {
-        let len =
-            task.plan.extent(Area::Scratch).checked_mul(task.block).ok_or(Code(FI_EMSGSIZE))?;
-        let mut memory = Vec::new();
-        memory.try_reserve_exact(len).map_err(|_| Code(FI_ENOMEM))?;
-        memory.resize(len, 0);
-        // SAFETY: the memory is kept beside the buffer until no message uses it.
-        let scratch = unsafe { Buffer::new(memory.as_mut_ptr(), len) };
-        let mut state = self.state.lock()?;
-        let started = state.started.entry(task.group.identity).or_default();
-        let tag = task.group.identity << SEQUENCE_BITS | *started & ((1 << SEQUENCE_BITS) - 1);
-        *started += 1;
-        state.last_number += 1;
-        let number = state.last_number;
-        state.running.insert(
-            number,
-            Running {
-                task,
-                scratch,
-                _memory: memory,
-                tag,
-                next: (0, 0),
-                outstanding: 0,
-                error: None,
-            },
-        );
-        drop(state);
-        self.advance();
-        Ok(())
+        let mut running = Running::new(task)?;
+        if self.state.lock()?.last_event.is_none_or(|last| last.elapsed() > STALE.0) {
+            (0..STALE.1).for_each(|_| self.queue.progress());
+        }
+        self.change(|state| {
+            self.take_results(state);
+            require(state.held_up_count < MOST_HELD_UP, FI_EAGAIN)?;
+            running.task.sinks.admit()?;
+            state.reservation.include(&running.task.sinks)?;
+            state.reservation.cover((state.running.len() + 1).next_power_of_two())?;
+            let (number, identity) = (state.new_number(), running.task.group.identity);
+            let turns = state.turns.entry(identity).or_default();
+            let (turn, code) = turns.take();
+            turns.running.insert(turn, number);
+            (running.number, running.turn, running.error) = (number, turn, code.map(Error::System));
+            state.contexts.insert((running.task.context, number));
+            state.running.insert(number, running);
+            state.stirred.push_back(number);
+            Ok(())
+        })?
     }
 
-    /// Does all that can be done, and asks to be called again at the next completion.
-    fn advance(&self) {
-        // Refused to a call from inside this one, which then asks again for both.
-        let Ok(mut guard) = self.state.lock() else { return };
-        let state = &mut *guard;
-        if state.is_stopped {
-            return;
-        }
-        while let Some((number, error)) = self.next_result() {
-            state.consumed += 1;
-            if let Some(running) = state.running.get_mut(&number) {
-                running.outstanding -= 1;
-                running.error = running.error.or(error);
+    /// Ends the collective with this context, here and at the other members.
+    pub fn cancel(&self, context: usize) {
+        let _ = self.change(|state| {
+            let mut named = state.contexts.range((context, 0)..=(context, usize::MAX));
+            if let Some(&(_, number)) = named.find(|(_, n)| state.running[n].error.is_none()) {
+                self.fail_everywhere(state, number, Error::Cancelled);
             }
-        }
-        let mut needs_visit = false;
-        state.running.retain(|&number, running| {
-            // A program that waits for a join reads only its event queue, which drives nothing.
-            needs_visit |=
-                !self.step(number, running) || matches!(running.task.report, Report::Join(..));
-            !running.finish()
         });
-        state.ticket.iter().filter(|_| needs_visit).for_each(Ticket::request);
-        let (is_idle, threshold) = (state.running.is_empty(), state.consumed + 1);
+    }
+
+    /// Begins a join, which is reported to `events`. Returns what [`Collectives::leave`] knows it by.
+    pub fn join(
+        &self,
+        group: Group,
+        address: fi_addr_t,
+        random: u64,
+        (events, subject): (Arc<Events>, Subject),
+    ) -> Result<usize> {
+        self.change(|state| {
+            // Steps that came before this join began are not meant for it.
+            self.take_results(state);
+            let (number, membership) = (state.new_number(), group.identity);
+            let agreement = Agreement::new(group.rank, group.members.len(), random);
+            state.joins.insert(number, Join { group, address, agreement, events, subject });
+            state.groups.insert(address, Err(FI_EAGAIN));
+            let line = state.lines.entry(membership).or_default();
+            line.push_back(number);
+            if line.len() == 1 {
+                self.negotiate(state, membership, Agreement::begin);
+            }
+            number
+        })
+    }
+
+    /// A group is closing. Its join is not reported after this, and its collectives go on.
+    pub fn leave(&self, address: fi_addr_t, number: usize) {
+        let _ = self.change(|state| match state.groups.remove(&address) {
+            Some(Ok(group)) => self.abandon_group(state, group.identity),
+            Some(Err(FI_EAGAIN)) => {
+                let Some(join) = state.joins.remove(&number) else { return };
+                let mut out = Outbox::new();
+                join.agreement.leave(&mut out);
+                self.send_steps(state, &join.group, 0, out);
+                join.agreement.identity.inspect(|&identity| self.abandon_group(state, identity));
+                if state.lines[&join.group.identity].front() == Some(&number) {
+                    self.negotiate(state, join.group.identity, Agreement::begin);
+                }
+            }
+            _ => {}
+        });
+    }
+
+    /// Makes a change, does all that can be done, and asks to be called again at the next completion.
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> Result<T> {
+        // Refused to a call from inside this one, which then asks again for both.
+        let mut guard = self.state.lock()?;
+        let state = &mut *guard;
+        require(!state.is_stopped, FI_EOPBADSTATE)?;
+        let result = change(state);
+        self.retry_held_up(state);
+        let counted = loop {
+            let (successes, failures) = self.counter.peek();
+            self.take_results(state);
+            if state.stirred.is_empty() {
+                break successes + failures;
+            }
+            while let Some(number) = state.stirred.pop_front() {
+                self.advance(state, number);
+            }
+        };
+        // A program that waits for a join reads only its event queue, which drives nothing.
+        let is_unattended = state.joins.len() + state.held_up_count + state.notices_under_way > 0;
+        if is_unattended || !state.is_listening {
+            state.ticket.iter().for_each(Ticket::request);
+        }
         drop(guard);
-        if !is_idle && !self.is_armed.swap(true, SeqCst) {
+        self.resume_after(counted);
+        Ok(result)
+    }
+
+    fn resume_after(&self, counted: u64) {
+        if !self.is_armed.swap(true, SeqCst) {
             let this = self.itself.clone();
             let resume = move || {
                 if let Some(this) = this.upgrade() {
                     this.is_armed.store(false, SeqCst);
-                    this.advance();
+                    let _ = this.change(|state| state.last_event = Some(Instant::now()));
                 }
             };
-            let _ = self.counter.when(threshold, Box::new(resume));
+            let _ = self.counter.when(counted + 1, Box::new(resume));
         }
     }
 
-    fn next_result(&self) -> Option<(usize, Option<Error>)> {
-        let mut number = 0;
-        match (!self.queue.is_empty())
-            .then(|| self.queue.read(1, |_, completion| number = completion.context))?
-        {
-            Ok(_) => Some((number, None)),
-            Err(_) => self
-                .queue
-                .read_failure()
-                .ok()
-                .map(|failure| (failure.completion.context, Some(failure.error))),
+    fn take_results(&self, state: &mut State) {
+        loop {
+            self.listen(state);
+            let Some((message, error)) = self.next_result() else { return };
+            match message.context {
+                DISCARDED if error.is_none() => self.discard(message.tag),
+                DISCARDED => {}
+                NOTICE_HEARD => {
+                    state.is_listening = false;
+                    let is_whole = error.is_none() && message.len == size_of::<notice::Bytes>();
+                    if let Some(notice) = Notice::decode(*state.inbox).filter(|_| is_whole) {
+                        self.hear(state, notice);
+                    }
+                }
+                context @ NOTICE_SENT.. => {
+                    state.notices_under_way -= 1;
+                    error.inspect(|&error| self.fail_join(state, context - NOTICE_SENT, error));
+                }
+                context => {
+                    let number = context >> STEP_BITS;
+                    let Some(running) = state.running.get_mut(&number) else { continue };
+                    if let Some(error) = running.ended(&message, error) {
+                        self.fail_everywhere(state, number, error);
+                    }
+                    state.stirred.push_back(number);
+                }
+            }
         }
     }
 
-    /// Goes on until it must wait for a message. False if the engine had no room.
-    fn step(&self, number: usize, running: &mut Running) -> bool {
-        while running.error.is_none() {
-            let (round, index) = running.next;
-            let Some(steps) = running.task.plan.rounds.get(round) else { return true };
-            match steps.get(index).copied().map(|step| self.take(number, running, step)) {
-                None if running.outstanding > 0 => return true,
-                None => running.next = (round + 1, 0),
-                Some(Ok(())) => running.next = (round, index + 1),
-                Some(Err(Error::Again)) => return false,
-                Some(Err(error)) => running.error = Some(error),
+    fn next_result(&self) -> Option<(Completion, Option<Error>)> {
+        let mut success = None;
+        match self.queue.take(1, |_, completion| success = Some((*completion, None))) {
+            Err(Error::Available) => {
+                self.queue.read_failure().ok().map(|failed| (failed.completion, Some(failed.error)))
             }
+            _ => success,
         }
-        while self.receiver.cancel(number).is_ok() {}
-        true
     }
 
-    fn take(&self, context: usize, running: &mut Running, step: Step) -> selvedge_engine::Result {
-        let (members, tag, flags) =
-            (&running.task.group.members, running.tag, FI_TAGGED | FI_COMPLETION);
-        match step {
-            Step::Send(rank, span) => {
-                let to = u64::from(CONTEXT) << CONTEXT_SHIFT | members[rank];
-                self.sender.send(&Send {
-                    buffer: running.buffer(span),
-                    to,
-                    tag,
-                    data: 0,
-                    context,
-                    flags,
-                })?;
-            }
-            Step::Receive(rank, span) => {
-                self.receiver.post(&Receive {
-                    buffer: running.buffer(span),
-                    from: members[rank],
-                    tag,
-                    ignore: 0,
-                    context,
-                    flags,
-                })?;
-            }
-            Step::Copy { from, to } => combine(running.buffer(from), running.buffer(to), None),
-            Step::Reduce { from, to } => {
-                combine(running.buffer(from), running.buffer(to), running.task.reduction)
+    fn advance(&self, state: &mut State, number: usize) {
+        let Some(running) = state.running.get_mut(&number) else { return };
+        if !running.is_held_up {
+            match running.step(&self.sender, &self.receiver) {
+                Ok(None) => {}
+                Ok(Some(peer)) => {
+                    running.is_held_up = true;
+                    return state.hold_up(peer, HeldUp::Collective(number));
+                }
+                Err(error) => return self.fail_everywhere(state, number, error),
             }
         }
-        running.outstanding += usize::from(matches!(step, Step::Send(..) | Step::Receive(..)));
-        Ok(())
+        if running.is_over() {
+            running.report();
+            let (identity, turn) = (running.task.group.identity, running.turn);
+            state.contexts.remove(&(running.task.context, number));
+            state.running.remove(&number);
+            state.turns.entry(identity).and_modify(|turns| _ = turns.running.remove(&turn));
+            self.tidy(state, identity);
+        }
     }
-}
 
-impl Running {
-    fn buffer(&self, span: Span) -> Buffer {
-        let area = match span.area {
-            Area::Input => &self.task.input,
-            Area::Output => &self.task.output,
-            Area::Scratch => &self.scratch,
+    /// Tries each peer's line, as far as the engine now has room.
+    fn retry_held_up(&self, state: &mut State) {
+        for peer in state.held_up.keys().copied().collect::<Vec<_>>() {
+            let mut line = state.held_up.remove(&peer).unwrap_or_default();
+            while !state.held_up.contains_key(&peer)
+                && let Some(first) = line.pop_front()
+            {
+                state.held_up_count -= 1;
+                match first {
+                    HeldUp::Notice(notice, join) => self.send(state, peer, notice, join),
+                    HeldUp::Collective(number) => {
+                        state.running.entry(number).and_modify(|one| one.is_held_up = false);
+                        self.advance(state, number);
+                    }
+                }
+            }
+            for refused in state.held_up.remove(&peer).into_iter().flatten().rev() {
+                line.push_front(refused);
+            }
+            state.held_up.extend((!line.is_empty()).then_some((peer, line)));
+        }
+    }
+
+    /// Fails a collective, and tells the other members, who would otherwise wait for ever.
+    fn fail_everywhere(&self, state: &mut State, number: usize, error: Error) {
+        let Some(running) = state.running.get(&number).filter(|one| one.error.is_none()) else {
+            return;
         };
-        area.slice(span.first * self.task.block, span.blocks * self.task.block)
+        let (group, turn, code) = (running.task.group.clone(), running.turn, error.code());
+        let Group { identity, is_joined, .. } = *group;
+        self.lose_turn(state, identity, turn, code);
+        for (_, &member) in group.members.iter().enumerate().filter(|(r, _)| *r != group.rank) {
+            self.send(state, member, Notice::Abort { identity, is_joined, turn, code }, 0);
+        }
     }
 
-    /// Reports the collective if it is over, and says whether it is.
-    fn finish(&self) -> bool {
-        if self.outstanding > 0 || self.error.is_none() && self.next.0 < self.task.plan.rounds.len()
-        {
-            return false;
+    fn lose_turn(&self, state: &mut State, identity: u64, turn: u64, code: i32) {
+        if let Some(turns) = state.turns.get_mut(&identity) {
+            turns.lose(turn, code);
+            let running = turns.running.get(&turn).and_then(|number| state.running.get_mut(number));
+            if let Some(running) = running.filter(|running| running.error.is_none()) {
+                running.error = Some(Error::System(code));
+                running.withdraw(&self.sender, &self.receiver);
+                state.stirred.push_back(running.number);
+            }
         }
-        match (&self.task.report, self.error) {
-            (Report::Completion { sinks, context, flags }, None) => {
-                sinks.succeed(Completion::new(*context, FI_COLLECTIVE | FI_SEND), *flags)
-            }
-            (Report::Completion { sinks, context, .. }, Some(error)) => {
-                sinks.fail(Failure::new(Completion::new(*context, FI_COLLECTIVE | FI_SEND), error));
-            }
-            (Report::Join(events, subject), None) => {
-                events.completed(FI_JOIN_COMPLETE, *subject, 0)
-            }
-            (Report::Join(events, subject), Some(error)) => {
-                events.failed(*subject, error.code(), &[])
-            }
-            (Report::Nothing, _) => {}
-        }
-        true
+        self.discard(Group::tag(identity, turn));
+        self.tidy(state, identity);
     }
-}
 
-/// Copies `from` to `to`, or reduces it into `to`, a piece at a time.
-fn combine(from: Buffer, to: Buffer, reduction: Option<(Operation, Datatype)>) {
-    let (mut operand, mut total) = ([0; 4096], [0; 4096]);
-    for offset in (0..from.len()).step_by(operand.len()) {
-        let len = from.read(offset, operand.as_mut_slice().into());
-        let result = reduction.map_or(&operand[..len], |(operation, datatype)| {
-            to.read(offset, total.as_mut_slice().into());
-            operation.apply(datatype, &mut total[..len], &operand[..len], &[]);
-            &total[..len]
-        });
-        to.write(offset, result.into());
+    fn abandon_group(&self, state: &mut State, identity: u64) {
+        state.turns.entry(identity).and_modify(|turns| turns.is_left = true);
+        self.tidy(state, identity);
+    }
+
+    fn tidy(&self, state: &mut State, identity: u64) {
+        let Some(turns) = state.turns.get_mut(&identity) else { return };
+        while let Some(turn) = turns.retire() {
+            self.discard(Group::tag(identity, turn));
+        }
+        if turns.is_over() {
+            state.turns.remove(&identity);
+        }
+    }
+
+    /// Throws away a message that has come with this tag. Its result has the next one thrown away.
+    fn discard(&self, tag: u64) {
+        let (buffer, flags) = (Buffer::default(), FI_TAGGED | FI_PEEK | FI_DISCARD | FI_COMPLETION);
+        let peek = Receive { buffer, from: ANY, tag, ignore: 0, context: DISCARDED, flags };
+        let _ = self.receiver.post(&peek);
+    }
+
+    fn listen(&self, state: &mut State) {
+        if !state.is_listening {
+            let inbox = state.inbox.as_flattened_mut();
+            // SAFETY: the box is read only between receives, and lasts until the engine has let go.
+            let buffer = unsafe { Buffer::new(inbox.as_mut_ptr(), inbox.len()) };
+            let (tag, flags) = (notice::TAG, FI_TAGGED | FI_COMPLETION);
+            let receive =
+                Receive { buffer, from: ANY, tag, ignore: 0, context: NOTICE_HEARD, flags };
+            state.is_listening = self.receiver.post(&receive).is_ok();
+        }
+    }
+
+    /// `join` is the number of the join that fails if the notice does, or 0.
+    fn send(&self, state: &mut State, peer: fi_addr_t, notice: Notice, join: usize) {
+        let bytes = notice.encode();
+        let send = Send {
+            // SAFETY: with `FI_INJECT`, the bytes are copied during the call.
+            buffer: unsafe { Buffer::new(bytes.as_ptr().cast(), size_of_val(&bytes)) },
+            to: address_of(peer),
+            tag: notice::TAG,
+            data: 0,
+            context: NOTICE_SENT + join,
+            flags: FI_TAGGED | FI_INJECT | FI_COMPLETION,
+        };
+        match (!state.held_up.contains_key(&peer)).then(|| self.sender.send(&send)) {
+            Some(Ok(())) => state.notices_under_way += 1,
+            None | Some(Err(Error::Again)) => state.hold_up(peer, HeldUp::Notice(notice, join)),
+            Some(Err(error)) => {
+                state.notices_under_way += 1;
+                self.queue.push_failure(Failure::new(Completion::new(send.context, 0), error));
+            }
+        }
+    }
+
+    fn hear(&self, state: &mut State, notice: Notice) {
+        match notice {
+            Notice::Join { membership, step } => {
+                self.negotiate(state, membership, |agreement, out| agreement.hear(step, out));
+            }
+            Notice::Abort { identity, is_joined, turn, code } => {
+                if !is_joined && state.turns.len() < MOST_GROUPS {
+                    state.turns.entry(identity).or_default();
+                }
+                self.lose_turn(state, identity, turn, code);
+            }
+        }
+    }
+
+    fn fail_join(&self, state: &mut State, number: usize, error: Error) {
+        if let Some(membership) = state.joins.get(&number).map(|join| join.group.identity) {
+            self.negotiate(state, membership, |agreement, out| agreement.fail(error.code(), out));
+        }
+    }
+
+    /// Lets `act` work on the first join of a membership. If that ends it, the next one begins.
+    fn negotiate(
+        &self,
+        state: &mut State,
+        membership: u64,
+        act: impl FnOnce(&mut Agreement, &mut Outbox),
+    ) {
+        let mut act = Some(act);
+        while let Some(line) = state.lines.get_mut(&membership) {
+            let Some(&number) = line.front() else { return drop(state.lines.remove(&membership)) };
+            let Some(mut join) = state.joins.remove(&number) else {
+                line.pop_front();
+                continue;
+            };
+            let (before, mut out) = (join.agreement.identity, Outbox::new());
+            match act.take() {
+                Some(act) => act(&mut join.agreement, &mut out),
+                None => join.agreement.begin(&mut out),
+            }
+            self.send_steps(state, &join.group, number, out);
+            // A member that has its confirmation may cancel a collective before we have ours.
+            let Agreement { identity, outcome, .. } = join.agreement;
+            identity.inspect(|&identity| _ = state.turns.entry(identity).or_default());
+            before.filter(|_| before != identity).inspect(|&old| self.abandon_group(state, old));
+            match outcome {
+                None => return drop(state.joins.insert(number, join)),
+                Some(Ok(identity)) => {
+                    let group = Group { identity, is_joined: true, ..join.group };
+                    state.groups.insert(join.address, Ok(Arc::new(group)));
+                    join.events.completed(FI_JOIN_COMPLETE, join.subject, 0);
+                }
+                Some(Err(code)) => {
+                    identity.inspect(|&identity| self.abandon_group(state, identity));
+                    state.groups.insert(join.address, Err(FI_ENOTCONN));
+                    join.events.failed(join.subject, code, &[]);
+                }
+            }
+        }
+    }
+
+    fn send_steps(&self, state: &mut State, group: &Group, join: usize, steps: Outbox) {
+        for (rank, step) in steps {
+            self.send(
+                state,
+                group.members[rank],
+                Notice::Join { membership: group.identity, step },
+                join,
+            );
+        }
     }
 }
 
 impl Client for Collectives {
     fn visit(&self, _: bool) -> Option<Duration> {
         self.queue.progress();
-        self.advance();
+        let _ = self.change(|_| ());
         None
     }
 

@@ -13,6 +13,7 @@ use crate::boundary::{
 };
 use crate::connection::active::Connection;
 use crate::connection::connection_data;
+use crate::work::By;
 use crate::{collective, datagram};
 
 pub const NO_OPERATIONS: fi_ops_ep = fi_ops_ep {
@@ -63,7 +64,7 @@ unsafe extern "C" fn cancel(head: *mut fid, context: *mut c_void) -> isize {
             Some(result) => return Ok(result?),
         }
         this.sender.get().map(|sender| sender.cancel(context)).transpose()?;
-        let jobs = this.domain.schedule.withdraw(|job| job.is_on(this) && job.handle == context)?;
+        let jobs = this.domain.schedule.withdraw(By::Handle(context), |job| job.is_on(this))?;
         jobs.into_iter().for_each(|job| job.fail(Error::Cancelled));
         Ok(())
     })

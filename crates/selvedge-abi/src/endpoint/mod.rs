@@ -94,7 +94,7 @@ impl Kind for Endpoint {
     }
 
     fn closing(this: &Object<Self>) {
-        let _ = this.domain.schedule.withdraw(|job| job.is_on(this));
+        let _ = this.domain.schedule.withdraw(work::By::endpoint(this), |_| true);
         let _ = this.engine.get().map(|engine| this.domain.endpoints.remove(&engine.driver()));
         this.collectives.get().inspect(|collectives| collectives.stop());
         this.datagrams.get().inspect(|datagrams| datagrams.stop());

@@ -21,6 +21,10 @@ pub struct Counter {
 identity!(Counter, fid_cntr);
 
 impl Kind for Counter {
+    fn closing(this: &Object<Self>) {
+        this.domain.schedule.orphan(&this.engine);
+    }
+
     unsafe fn control(this: &Object<Self>, command: i32, argument: *mut c_void) -> Result {
         // SAFETY: the caller's promise.
         unsafe { this.waiting.control(command, argument) }

@@ -1,10 +1,8 @@
 //! The domain's deferred work queue.
 
-use std::sync::Arc;
-
 use selvedge_ffi::*;
 
-use super::Action;
+use super::{Action, By, Job};
 use crate::boundary::object::Object;
 use crate::boundary::{Code, Result, given, require};
 use crate::data::atomic::{Form, to_update};
@@ -89,7 +87,10 @@ unsafe fn transfer<'a>(work: &fi_deferred_work) -> Result<(&'a Object<Endpoint>,
 }
 
 pub fn cancel(domain: &Domain, work: *const fi_deferred_work) -> Result {
-    require(!domain.schedule.withdraw(|job| job.handle == work as usize)?.is_empty(), FI_ENOENT)
+    require(
+        !domain.schedule.withdraw(By::Handle(work as usize), Job::is_deferred)?.is_empty(),
+        FI_ENOENT,
+    )
 }
 
 /// Cancels all work, or that which waits for the counter that `work` names.
@@ -100,13 +101,7 @@ pub unsafe fn flush(domain: &Domain, work: *const fi_deferred_work) -> Result {
         named
             .map(|head| Object::<Counter>::checked(head))
             .transpose()?
-            .map(|counter| Arc::as_ptr(&counter.engine) as usize)
+            .map(|counter| By::counter(&counter.engine))
     };
-    let is_triggered = |action: &Action| matches!(action, Action::Transfer { outlet: None, .. });
-    domain
-        .schedule
-        .withdraw(|job| {
-            !is_triggered(&job.action) && counter.is_none_or(|counter| job.counter == counter)
-        })
-        .map(drop)
+    domain.schedule.withdraw(counter.unwrap_or(By::Deferred), Job::is_deferred).map(drop)
 }

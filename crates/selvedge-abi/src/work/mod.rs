@@ -2,11 +2,11 @@
 
 pub mod deferred;
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use selvedge_engine::{Completion, Counter, Error, Failure, Sinks};
+use selvedge_engine::{Completion, Counter, Error, Failure, Place, Reservation, Sinks};
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 use selvedge_process::service::{Client, Ticket};
@@ -31,15 +31,49 @@ pub enum Action {
 
 pub struct Job {
     /// What the program cancels it by: its context, or its `fi_deferred_work`.
-    pub handle: usize,
-    /// The address of the counter that it waits for.
-    pub counter: usize,
-    pub action: Action,
+    handle: usize,
+    /// The counter that it waits for, and its place there.
+    counter: Weak<Counter>,
+    place: Option<Place>,
+    action: Action,
+}
+
+/// A way to find jobs without looking at the rest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum By {
+    Handle(usize),
+    Endpoint(usize),
+    Counter(usize),
+    /// Every job that is in the deferred work queue.
+    Deferred,
+}
+
+impl By {
+    pub fn endpoint(endpoint: &Object<Endpoint>) -> Self {
+        Self::Endpoint(endpoint.fid() as usize)
+    }
+
+    pub fn counter(counter: &Arc<Counter>) -> Self {
+        Self::Counter(Arc::as_ptr(counter).addr())
+    }
 }
 
 impl Job {
     pub fn is_on(&self, own: &Object<Endpoint>) -> bool {
-        matches!(self.action, Action::Transfer { endpoint, .. } if endpoint == own.fid() as usize)
+        self.keys().any(|key| key == By::endpoint(own))
+    }
+
+    pub fn is_deferred(&self) -> bool {
+        !matches!(self.action, Action::Transfer { outlet: None, .. })
+    }
+
+    fn keys(&self) -> impl Iterator<Item = By> + use<> {
+        let endpoint = match self.action {
+            Action::Transfer { endpoint, .. } => Some(By::Endpoint(endpoint)),
+            Action::Set(..) | Action::Add(..) => None,
+        };
+        let always = [By::Handle(self.handle), By::Counter(self.counter.as_ptr().addr())];
+        always.into_iter().chain(endpoint).chain(self.is_deferred().then_some(By::Deferred))
     }
 
     fn run(&self) -> Result {
@@ -65,12 +99,28 @@ impl Job {
 
 #[derive(Default)]
 struct Jobs {
-    waiting: HashMap<u64, Job>,
-    /// Those whose time has come, in order.
-    due: VecDeque<Job>,
+    all: BTreeMap<u64, Job>,
+    index: BTreeSet<(By, u64)>,
+    /// Those whose time has come, in order. Some may have been withdrawn since.
+    due: VecDeque<u64>,
+    /// Room for their failures.
+    reservation: Reservation,
     last_number: u64,
     /// Brings the service thread to a job that the engine had no room for.
     ticket: Option<Ticket>,
+}
+
+impl Jobs {
+    fn insert(&mut self, number: u64, job: Job) {
+        self.index.extend(job.keys().map(|key| (key, number)));
+        self.all.insert(number, job);
+    }
+
+    fn remove(&mut self, number: u64) -> Option<Job> {
+        let job = self.all.remove(&number)?;
+        job.keys().for_each(|key| _ = self.index.remove(&(key, number)));
+        Some(job)
+    }
 }
 
 /// One domain's waiting operations.
@@ -97,21 +147,29 @@ impl Schedule {
         if jobs.ticket.is_none() {
             jobs.ticket = Some(Ticket::new(Arc::downgrade(self) as _)?);
         }
+        if let Action::Transfer { sinks, .. } = &action {
+            sinks.admit()?;
+            let count = (jobs.all.len() + 1).next_power_of_two();
+            jobs.reservation.include(sinks)?;
+            jobs.reservation.cover(count)?;
+        }
         jobs.last_number += 1;
         let (number, schedule) = (jobs.last_number, Arc::downgrade(self));
-        jobs.waiting.insert(number, Job { handle, counter: Arc::as_ptr(counter) as usize, action });
+        jobs.insert(number, Job { handle, counter: Arc::downgrade(counter), place: None, action });
         drop(jobs);
-        Ok(counter.when(
-            threshold,
-            Box::new(move || _ = schedule.upgrade().map(|schedule| schedule.release(number))),
-        )?)
+        let release = move || _ = schedule.upgrade().map(|schedule| schedule.release(number));
+        let placed = counter.when(threshold, Box::new(release));
+        let mut jobs = self.jobs.lock()?;
+        let place = placed.inspect_err(|_| drop(jobs.remove(number)))?;
+        match jobs.all.get_mut(&number) {
+            Some(job) => job.place = Some(place),
+            None => _ = counter.withdraw(place),
+        }
+        Ok(())
     }
 
     fn release(&self, number: u64) -> Result {
-        let mut jobs = self.jobs.lock()?;
-        let job = jobs.waiting.remove(&number);
-        jobs.due.extend(job);
-        drop(jobs);
+        self.jobs.lock()?.due.push_back(number);
         self.run_due()
     }
 
@@ -119,12 +177,16 @@ impl Schedule {
     fn run_due(&self) -> Result {
         let _running = self.running.lock()?;
         loop {
-            let Some(job) = self.jobs.lock()?.due.pop_front() else { return Ok(()) };
+            let mut jobs = self.jobs.lock()?;
+            let Some(number) = jobs.due.pop_front() else { return Ok(()) };
+            let Some(job) = jobs.remove(number) else { continue };
+            drop(jobs);
             match job.run() {
                 Ok(()) => {}
                 Err(Code(FI_EAGAIN)) => {
                     let mut jobs = self.jobs.lock()?;
-                    jobs.due.push_front(job);
+                    jobs.insert(number, job);
+                    jobs.due.push_front(number);
                     jobs.ticket.iter().for_each(Ticket::request);
                     return Ok(());
                 }
@@ -133,15 +195,27 @@ impl Schedule {
         }
     }
 
-    /// Takes away the jobs that `is_chosen` picks. None of them is running when this returns.
-    pub fn withdraw(&self, is_chosen: impl Fn(&Job) -> bool) -> Result<Vec<Job>> {
+    /// Takes away those of the jobs with this key that `is_chosen` picks. None of them is running when
+    /// this returns, and their counters keep nothing of them.
+    pub fn withdraw(&self, key: By, is_chosen: impl Fn(&Job) -> bool) -> Result<Vec<Job>> {
         let (_running, mut jobs) = (self.running.lock()?, self.jobs.lock()?);
-        let (chosen, rest): (VecDeque<_>, _) = jobs.due.drain(..).partition(&is_chosen);
-        jobs.due = rest;
-        Ok(chosen
-            .into_iter()
-            .chain(jobs.waiting.extract_if(|_, job| is_chosen(job)).map(|(_, job)| job))
-            .collect())
+        let numbers = jobs.index.range((key, 0)..=(key, u64::MAX)).map(|&(_, number)| number);
+        let numbers: Vec<u64> = numbers.filter(|number| is_chosen(&jobs.all[number])).collect();
+        let chosen: Vec<Job> =
+            numbers.into_iter().filter_map(|number| jobs.remove(number)).collect();
+        for (counter, place) in chosen.iter().filter_map(|job| job.counter.upgrade().zip(job.place))
+        {
+            counter.withdraw(place);
+        }
+        Ok(chosen)
+    }
+
+    /// Fails what still waits for a counter that is closing.
+    pub fn orphan(&self, counter: &Arc<Counter>) {
+        let jobs = self.withdraw(By::counter(counter), |job| {
+            job.place.is_some_and(|place| counter.withdraw(place))
+        });
+        jobs.into_iter().flatten().for_each(|job| job.fail(Error::Cancelled));
     }
 }
 

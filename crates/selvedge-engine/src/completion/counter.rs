@@ -65,8 +65,18 @@ pub struct Counter {
     /// The sum when [`Counter::try_wait`] or a read last saw it.
     seen: AtomicU64,
     drivers: Arc<Drivers>,
-    actions: Lock<BTreeMap<u64, Vec<Action>>>,
+    actions: Lock<Actions>,
 }
+
+#[derive(Default)]
+struct Actions {
+    waiting: BTreeMap<Place, Action>,
+    arrivals: u64,
+}
+
+/// Where an action waits: by its threshold, then by its arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place(u64, u64);
 
 impl Counter {
     /// A counter at zero. Only a `waitable` one lets its endpoints' threads sleep; others spin.
@@ -138,15 +148,16 @@ impl Counter {
     #[cold]
     fn release_actions(&self) {
         let Ok(mut actions) = self.actions.lock() else { return };
-        while let Some(first) = actions.first_entry().filter(|first| *first.key() <= self.sum()) {
+        let actions = &mut actions.waiting;
+        while let Some(first) = actions.first_entry().filter(|first| first.key().0 <= self.sum()) {
             if let Ok(mut due) = DUE.get_or_init(Due::default).actions.lock() {
-                due.extend(first.remove());
+                due.push_back(first.remove());
                 ANY_DUE.store(true, SeqCst);
             } else {
                 break;
             }
         }
-        let next = actions.first_key_value().map_or(u64::MAX, |(threshold, _)| *threshold);
+        let next = actions.first_key_value().map_or(u64::MAX, |(place, _)| place.0);
         self.next_threshold.store(next, SeqCst);
     }
 
@@ -178,13 +189,20 @@ impl Counter {
 
     /// Runs `action`, with no lock held, once successes and failures add up to `threshold`. Actions run
     /// in order of threshold, then of arrival.
-    pub fn when(&self, threshold: u64, action: Box<dyn FnOnce() + Send>) -> Result {
+    pub fn when(&self, threshold: u64, action: Box<dyn FnOnce() + Send>) -> Result<Place> {
         let mut actions = self.actions.lock()?;
-        actions.entry(threshold).or_default().push(action);
+        actions.arrivals += 1;
+        let place = Place(threshold, actions.arrivals);
+        actions.waiting.insert(place, action);
         self.next_threshold.fetch_min(threshold, SeqCst);
         drop(actions);
         self.change(|| ());
-        Ok(())
+        Ok(place)
+    }
+
+    /// Drops the action that waits at `place`, or returns false if its time has come.
+    pub fn withdraw(&self, place: Place) -> bool {
+        self.actions.lock().is_ok_and(|mut actions| actions.waiting.remove(&place).is_some())
     }
 
     /// Blocks until the successes reach `threshold`. It gives [`Error::Available`] if the failures

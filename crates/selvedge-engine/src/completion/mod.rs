@@ -13,7 +13,7 @@ mod sleeper;
 
 use std::sync::Arc;
 
-pub use counter::Counter;
+pub use counter::{Counter, Place};
 pub(crate) use counter::{run_due_actions, run_when_unlocked};
 pub use drivers::{Attachment, Progress};
 pub use group::Group;
