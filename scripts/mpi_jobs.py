@@ -11,6 +11,8 @@ from pathlib import Path
 SCRIPTS = Path(__file__).resolve().parent
 ROOT = SCRIPTS.parent
 BUILD = Path(os.environ.get("SELVEDGE_BUILD", ROOT / "target/release"))
+# Jobs keep their key here, and find no parameter file of the user's.
+HOME = ROOT / "target/tests/home"
 NAMES = {"debian": "Debian's Open MPI 4.1", "ompi5": "Open MPI 5", "mpich": "MPICH 5"}
 
 
@@ -33,15 +35,15 @@ class Mpi:
             return Path(f"/usr/bin/{tool}.openmpi")
         return conda_prefix(self.name) / "bin" / tool
 
-    def compile(self, source: Path) -> Path:
+    def compile(self, source: Path, *libraries: str) -> Path:
         program = ROOT / "target/tests/mpi" / f"{source.stem}-{self.name}"
         if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
             program.parent.mkdir(parents=True, exist_ok=True)
-            flags = ["-O2", "-Wall", "-Werror", "-pthread"]
+            flags = ["-O2", "-Wall", "-Werror", "-pthread", "-rdynamic"]
             if self.name == "mpich":
                 flags.append(f"-Wl,-rpath,{conda_prefix(self.name)}/lib")
             environment = {**os.environ, "OMPI_CC": "cc", "MPICH_CC": "cc"}
-            subprocess.run([self.tool("mpicc"), *flags, "-o", program, source], env=environment, check=True)
+            subprocess.run([self.tool("mpicc"), *flags, "-o", program, source, *libraries], env=environment, check=True)
         return program
 
     def launcher(self, ranks: int, hosts: int, crowded: bool = True) -> list[str]:
@@ -58,7 +60,7 @@ class Mpi:
 
 def clean_environment() -> dict[str, str]:
     """The caller's environment without its fabric settings."""
-    foreign = ("FI_", "SELVEDGE_", "OMPI_", "MPIR_", "UCX_", "LD_")
+    foreign = ("FI_", "SELVEDGE_", "OMPI_", "PRTE_", "MPIR_", "UCX_", "LD_")
     return {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
 
 
@@ -66,6 +68,7 @@ def launch(
     command: Sequence[str | Path], hosts: int = 1, settings: Mapping[str, str] | None = None, limit: float = 120
 ) -> subprocess.CompletedProcess[str]:
     """Runs a command on one or two hosts that reach nothing else."""
+    HOME.mkdir(parents=True, exist_ok=True)
     wrapper: list[str | Path] = [SCRIPTS / "loopback-only"] if has_namespaces() else []
     if hosts > 1:
         agents = ["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "HYDRA_LAUNCHER_EXEC"]
@@ -73,7 +76,7 @@ def launch(
         wrapper = [SCRIPTS / "two-hosts", "sh", "-c", f'{exports} exec "$@"', "sh"]
     with subprocess.Popen(
         [*wrapper, *command],
-        env={**clean_environment(), **(settings or {})},
+        env={**clean_environment(), "HOME": str(HOME), **(settings or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -1,6 +1,7 @@
 """What the tests of the command share."""
 
 import os
+import shlex
 import subprocess
 import tempfile
 import unittest
@@ -45,6 +46,19 @@ class Case(unittest.TestCase):
     def fails(self, status: int, *words: str | Path, **settings: str) -> str:
         """Returns both outputs."""
         return "".join(self.finish(self.start(*words, **settings), status))
+
+    def plan(self, *command: str | Path, **settings: str) -> dict[str, str]:
+        """The variables that `run` would set. What it says is left in `self.said`."""
+        output, errors = self.finish(self.start("run", "--dry-run", "--", *command, **settings))
+        self.said = [line for line in errors.splitlines() if not line.startswith("selvedge: would run")]
+        return dict(line.split("=", 1) for line in shlex.split(output))
+
+    def write(self, name: str, content: bytes, mode: int = 0o600) -> Path:
+        file = self.folder / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content)
+        file.chmod(mode)
+        return file
 
     def compile(self, name: str, source: str, *flags: str | Path) -> Path:
         file = self.folder / name

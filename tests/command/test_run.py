@@ -1,11 +1,13 @@
 """selvedge run."""
 
-import shlex
+import json
+import os
+import resource
 import shutil
 import signal
 
-from mpi_jobs import BUILD
-from support import COMMAND, LIBRARY, Case
+from mpi_jobs import BUILD, has_namespaces
+from support import COMMAND, LIBRARY, STOCK, Case
 
 VENDOR = r"""
 #include <rdma/fabric.h>
@@ -30,10 +32,6 @@ UNUSED = ["fi_fabric", "fi_strerror", "fi_getparams", "fi_freeparams"]
 
 
 class Run(Case):
-    def plan(self, *command: str, **settings: str) -> dict[str, str]:
-        lines = shlex.split(self.succeeds("run", "--dry-run", "--", *command, **settings))
-        return dict(line.split("=", 1) for line in lines)
-
     def test_dry_run_prints_what_a_run_sets(self) -> None:
         plan = self.plan("touch", "started")
         self.assertFalse((self.folder / "started").exists())
@@ -43,31 +41,28 @@ class Run(Case):
         for name, value in plan.items():
             self.assertIn(f"{name}={value}", actual)
 
-    def test_settings_of_the_user_are_kept(self) -> None:
-        own = {"OMPI_MCA_pml": "ob1", "MPICH_CH4_NETMOD": "ucx", "LD_PRELOAD": "libm.so.6", "LD_LIBRARY_PATH": "/x"}
-        (self.folder / ".openmpi").mkdir()
-        (self.folder / ".openmpi/mca-params.conf").write_text("btl = self,tcp\n# osc = sm\n")
-        plan = self.plan(**own)
-        self.assertLessEqual({"OMPI_MCA_mtl", "OMPI_MCA_osc"}, set(plan))
-        self.assertFalse({"OMPI_MCA_pml", "OMPI_MCA_btl", "MPIR_CVAR_CH4_NETMOD"} & set(plan))
+    def test_the_users_libraries_are_kept(self) -> None:
+        plan = self.plan(LD_PRELOAD="libm.so.6", LD_LIBRARY_PATH="/x")
         self.assertEqual(plan["LD_PRELOAD"], f"libm.so.6:{LIBRARY}")
         self.assertEqual(plan["LD_LIBRARY_PATH"], f"{BUILD}:/x")
-
-    def test_a_parameter_file_is_read_as_open_mpi_reads_it(self) -> None:
-        (self.folder / ".openmpi").mkdir()
-        (self.folder / ".openmpi/mca-params.conf").write_bytes(
-            b'# caf\xe9\r\n--mca  pml ob1\r\n-mca btl "self,tcp"\r\n'
-        )
-        plan = self.plan()
-        self.assertIn("OMPI_MCA_osc", plan)
-        self.assertFalse({"OMPI_MCA_pml", "OMPI_MCA_btl"} & set(plan))
 
     def test_running_twice_changes_nothing_more(self) -> None:
         self.assertEqual(self.succeeds("run", "--", COMMAND, "run", "--", "env"), self.succeeds("run", "--", "env"))
 
-    def test_an_existing_forwarding_list_is_extended(self) -> None:
-        plan = self.plan("mpirun.openmpi", "app", OMPI_MCA_mca_base_env_list="A=1")
-        self.assertEqual(plan["OMPI_MCA_mca_base_env_list"], "LD_PRELOAD;LD_LIBRARY_PATH;A=1")
+    def test_soft_limits_are_raised(self) -> None:
+        line = f"ulimit -Sn 100; exec {COMMAND} run -- sh -c 'ulimit -Sn'"
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        self.assertEqual(int(self.succeeds("run", "--", "sh", "-c", line)), min(hard, 1 << 20))
+
+    def test_an_argument_that_is_a_pipe_is_left_unread(self) -> None:
+        os.mkfifo(self.folder / "pipe", 0o700)
+        self.assertEqual(self.succeeds("run", "--", "echo", "./pipe"), "./pipe\n")
+
+    def test_intels_providers_are_replaced_unless_its_library_is_named(self) -> None:
+        self.assertEqual(self.plan(FI_PROVIDER="MLX, tcp")["FI_PROVIDER"], "selvedge,tcp")
+        self.assertRegex("\n".join(self.said), "^selvedge: FI_PROVIDER=mlx .*$")
+        self.assertEqual(self.plan(I_MPI_OFI_PROVIDER="psm3")["I_MPI_OFI_PROVIDER"], "selvedge")
+        self.assertNotIn("FI_PROVIDER", self.plan(FI_PROVIDER="psm3", SELVEDGE_VENDOR_LIBRARY=str(STOCK)))
 
     def test_arguments_and_status_pass_through(self) -> None:
         self.assertEqual(self.fails(7, "run", "sh", "-c", 'echo "$@"; exit 7', "sh", "--help", "a b"), "--help a b\n")
@@ -92,6 +87,18 @@ class Run(Case):
             library = self.compile(f"{provider}/libfabric.so.1", VENDOR + stubs, *flags)
             source = "int fi_version(void); int main(void) { return !fi_version(); }"
             program = self.compile(f"{provider}/app", source, library, f"-Wl,-rpath,{library.parent}")
-            found = self.plan("mpirun", "-n", "2", str(program)).get("SELVEDGE_VENDOR_LIBRARY")
-            self.assertEqual(found, str(library) if provider == "cxi" else None)
+            plan = self.plan("srun", "-n", "2", program)
+            variable = "SELVEDGE_VENDOR_LIBRARY" if provider == "cxi" else "SELVEDGE_PROGRAM_LIBRARY"
+            self.assertEqual({name: plan[name] for name in plan if "SELVEDGE" in name}, {variable: str(library)})
             self.assertNotIn("SELVEDGE_VENDOR_LIBRARY", self.plan(str(program), SELVEDGE_VENDOR_LIBRARY=""))
+
+    def test_a_rank_loads_the_programs_libfabric_only_beside_an_adapter(self) -> None:
+        if not has_namespaces():
+            self.assertNotIn("CI", os.environ)
+            self.skipTest("namespaces cannot be made here")
+        unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+        adapter = "mount -t tmpfs none /sys/class; cd /sys/class; mkdir -p cxi/0/device; ln -s cxi cxi/0/device/driver"
+        info = f"{COMMAND} info --json --provider 'udp;ofi_rxd'"
+        self.assertIn("[]", self.fails(1, "run", "--", *unshare, f"mount -t tmpfs none /sys/class; {info}"))
+        offers = json.loads(self.succeeds("run", "--", *unshare, f"{adapter}; {info}"))
+        self.assertTrue(STOCK.samefile(offers[0]["library"]))

@@ -20,7 +20,7 @@ enum { KIB = 1 << 10, MIB = 1 << 20, MAX_RANKS = 64 };
 
 static int rank, ranks, next, previous;
 static char hosts[MAX_RANKS][MPI_MAX_PROCESSOR_NAME];
-static atomic_ullong sent_near, sent_far;
+static atomic_ullong sent_near, sent_far, messages_far;
 
 static void fail(int line, const char *condition)
 {
@@ -53,8 +53,12 @@ static int holds(const unsigned char *data, size_t size, unsigned seed)
 /* Counts a message, and returns where it goes. */
 static int to(int destination, size_t size)
 {
-	if (destination != rank)
-		*(strcmp(hosts[rank], hosts[destination]) ? &sent_far : &sent_near) += size;
+	if (strcmp(hosts[rank], hosts[destination])) {
+		sent_far += size;
+		messages_far++;
+	} else if (destination != rank) {
+		sent_near += size;
+	}
 	return destination;
 }
 
@@ -331,8 +335,8 @@ int main(int argc, char **argv)
 	MPI_Comm_size(host, &sharing);
 	MPI_Comm_free(&host);
 	find_library(library);
-	printf("check: rank=%d sharing=%d near=%llu far=%llu library=%s\n", rank, sharing, sent_near,
-	       sent_far, library);
+	printf("check: rank=%d sharing=%d near=%llu far=%llu messages_far=%llu library=%s\n", rank, sharing,
+	       sent_near, sent_far, messages_far, library);
 	fflush(stdout);
 	return MPI_Finalize();
 }

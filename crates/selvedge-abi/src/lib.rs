@@ -22,6 +22,7 @@ pub mod entry;
 mod fabric;
 mod hmem;
 mod info;
+mod mpi;
 mod print;
 mod provider;
 mod queue;

@@ -1,13 +1,16 @@
 //! Finds the `libfabric.so.1` that belongs to this command.
 
 use std::hash::{DefaultHasher, Hasher};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf, absolute};
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
 pub const NAME: &str = "libfabric.so.1";
+
+/// The loader splits a list at the first three. Open MPI puts its settings in double quotes for a shell.
+const SPECIAL: [char; 8] = [' ', ':', ';', '"', '$', '`', '\\', '\n'];
 
 /// Empty unless `build.rs` built the library.
 static CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/carried"));
@@ -21,7 +24,7 @@ pub fn locate(chosen: Option<&Path>) -> Result<PathBuf> {
     let command = env::current_exe().context("cannot find this command's own file")?;
     let beside = command.with_file_name(NAME);
     if !CARRIED.is_empty() {
-        return if holds(&beside, CARRIED) { Ok(beside) } else { unpack(CARRIED) };
+        return if holds(&beside, CARRIED) { Ok(beside) } else { unpack(NAME, CARRIED) };
     }
     let prefix = command.ancestors().nth(2).unwrap_or(Path::new("/"));
     // Cargo alone leaves the library without its version number.
@@ -44,16 +47,17 @@ pub fn named(path: &Path) -> Result<PathBuf> {
     Ok(absolute(file)?)
 }
 
-/// A path to the same library that `LD_PRELOAD` can hold: the loader splits it at spaces and colons.
-pub fn preloadable(library: &Path) -> Result<PathBuf> {
-    let usable = |path: &Path| !path.to_string_lossy().contains([' ', ':', ';']);
-    if usable(library) {
-        return Ok(library.to_owned());
+/// A path to the same file that `LD_PRELOAD` or a launcher's setting can hold: both are split at spaces.
+/// Any copy that this takes is called `name`.
+pub fn plain_path(file: &Path, name: &str) -> Result<PathBuf> {
+    let usable = |path: &Path| !path.to_string_lossy().contains(SPECIAL);
+    if usable(file) {
+        return Ok(file.to_owned());
     }
-    let copy = unpack(&fs::read(library)?)?;
+    let copy = unpack(name, &fs::read(file)?)?;
     ensure!(
         usable(&copy),
-        "cannot preload {}; set XDG_CACHE_HOME to a path without spaces or colons",
+        "cannot use {}; set XDG_CACHE_HOME to a path without spaces or punctuation",
         copy.display()
     );
     Ok(copy)
@@ -63,23 +67,23 @@ fn holds(file: &Path, bytes: &[u8]) -> bool {
     fs::read(file).is_ok_and(|found| found == bytes)
 }
 
-/// Keeps a library in the user's cache, which a cluster's hosts usually share, or else in the
+/// Keeps a file of code in the user's cache, which a cluster's hosts usually share, or else in the
 /// temporary folder.
-fn unpack(bytes: &[u8]) -> Result<PathBuf> {
+fn unpack(name: &str, bytes: &[u8]) -> Result<PathBuf> {
     let folder = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     // SAFETY: the call has no preconditions.
     let user = unsafe { libc::geteuid() };
     let cache = folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")));
     cache
-        .and_then(|cache| unpack_in(&cache.join("selvedge"), user, bytes).ok())
+        .and_then(|cache| unpack_in(&cache.join("selvedge"), user, name, bytes).ok())
         .map_or_else(
-            || unpack_in(&env::temp_dir().join(format!("selvedge-{user}")), user, bytes),
+            || unpack_in(&env::temp_dir().join(format!("selvedge-{user}")), user, name, bytes),
             Ok,
         )
         .context("cannot unpack the library; set XDG_CACHE_HOME to a folder that you can write in")
 }
 
-fn unpack_in(cache: &Path, user: u32, bytes: &[u8]) -> Result<PathBuf> {
+fn unpack_in(cache: &Path, user: u32, name: &str, bytes: &[u8]) -> Result<PathBuf> {
     let mut hasher = DefaultHasher::new();
     hasher.write(bytes);
     let folder = cache.join(format!("{}-{:016x}", env!("CARGO_PKG_VERSION"), hasher.finish()));
@@ -94,12 +98,13 @@ fn unpack_in(cache: &Path, user: u32, bytes: &[u8]) -> Result<PathBuf> {
     );
     create(&folder)?;
 
-    let library = folder.join(NAME);
+    let library = folder.join(name);
     if !holds(&library, bytes) {
         // Every rank of a job may be doing this at once, on any host.
         let unique = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
         let partial = folder.join(format!("partial-{unique:x}"));
         let written = fs::write(&partial, bytes).and_then(|()| {
+            fs::set_permissions(&partial, fs::Permissions::from_mode(0o700))?;
             // A link never replaces a copy that another host has already mapped.
             match fs::hard_link(&partial, &library) {
                 Err(_) if !holds(&library, bytes) => fs::rename(&partial, &library),

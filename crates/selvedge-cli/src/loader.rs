@@ -10,9 +10,9 @@ use anyhow::{Context, Result};
 use crate::library::NAME;
 use crate::run::Settings;
 
-/// The parts of a variable such as `PATH`.
-pub fn list(variable: &str) -> Vec<OsString> {
-    let value = env::var_os(variable).filter(|value| !value.is_empty());
+/// The parts of a value such as that of `PATH`.
+pub fn parts(value: Option<&OsStr>) -> Vec<OsString> {
+    let value = value.filter(|value| !value.is_empty());
     value.iter().flat_map(env::split_paths).map(PathBuf::into_os_string).collect()
 }
 
@@ -21,7 +21,8 @@ pub fn find_program(word: &OsStr) -> Option<PathBuf> {
     if word.as_encoded_bytes().contains(&b'/') {
         return Path::new(word).canonicalize().ok();
     }
-    let mut places = list("PATH").into_iter().map(|folder| Path::new(&folder).join(word));
+    let folders = parts(env::var_os("PATH").as_deref());
+    let mut places = folders.into_iter().map(|folder| Path::new(&folder).join(word));
     places.find(|place| place.is_file())?.canonicalize().ok()
 }
 
@@ -36,14 +37,15 @@ pub fn libraries(file: &Path, settings: &Settings) -> Result<Vec<Needed>> {
     trace(Command::new("ldd").arg(file).envs(settings)).context("cannot run ldd")
 }
 
-/// The libfabric that a program with no search path of its own would load.
-pub fn default_libfabric() -> Option<PathBuf> {
-    let settings = [("LD_TRACE_LOADED_OBJECTS", "1"), ("LD_PRELOAD", NAME)];
-    libfabric_among(trace(Command::new(env::current_exe().ok()?).envs(settings)).ok()?)
+/// The libfabric that a program with no search path of its own would load, with `settings`.
+pub fn default_libfabric(settings: &Settings) -> Option<PathBuf> {
+    let tracing = [("LD_TRACE_LOADED_OBJECTS", "1"), ("LD_PRELOAD", NAME)];
+    let mut command = Command::new(env::current_exe().ok()?);
+    libfabric_among(&trace(command.envs(settings).envs(tracing)).ok()?)
 }
 
-pub fn libfabric_among(libraries: Vec<Needed>) -> Option<PathBuf> {
-    libraries.into_iter().find(|library| library.name == NAME)?.path
+pub fn libfabric_among(libraries: &[Needed]) -> Option<PathBuf> {
+    libraries.iter().find(|library| library.name == NAME)?.path.clone()
 }
 
 /// Reads lines of the forms "NAME => PATH (ADDRESS)", "PATH (ADDRESS)" and "NAME => not found".

@@ -1,6 +1,6 @@
 //! The `selvedge` command.
 //!
-//! It links none of the library. It finds `libfabric.so.1` ([`library`]) and loads it as any program
+//! It links no provider. It finds `libfabric.so.1` ([`library`]) and loads it as any program
 //! would ([`fabric`]), so what it shows and measures is what programs get.
 
 mod bench;
@@ -44,6 +44,9 @@ enum Action {
     Manual {
         folder: Option<PathBuf>,
     },
+    /// What Open MPI's launcher starts each rank through, under `run`
+    #[command(hide = true)]
+    Rank(run::agent::Arguments),
     /// One side of a measurement, driven over standard input and output
     #[command(hide = true)]
     Worker,
@@ -53,6 +56,7 @@ fn perform(Arguments { library, action }: Arguments) -> Result<ExitCode> {
     let library = || library::locate(library.as_deref());
     match action {
         Action::Run(arguments) => return run::run(arguments, &library()?),
+        Action::Rank(arguments) => return run::agent::run(arguments, &library()?),
         Action::Doctor(arguments) => return doctor::run(arguments, &library()?),
         Action::Info(arguments) => info::run(arguments, &library()?)?,
         Action::Bench(arguments) => bench::run(arguments, &library()?)?,

@@ -7,7 +7,9 @@ mod adapter;
 mod interface;
 mod resolve;
 pub mod sockaddr;
+mod vendor;
 
 pub use adapter::{Adapter, PciAddress};
 pub use interface::{Interface, Kind, interfaces, is_selected};
 pub use resolve::{resolve, source_for};
+pub use vendor::vendor_network;

@@ -9,6 +9,7 @@ pub mod clock;
 mod descriptor;
 mod fork;
 mod gate;
+pub mod limits;
 mod lock;
 pub mod reserve;
 pub mod service;

@@ -45,7 +45,10 @@ pub enum Refusal {
     #[error("the two endpoints are already linked")]
     Duplicate = 0,
     /// The proofs differ.
-    #[error("the two endpoints have different authorization keys (auth_key or SELVEDGE_AUTH_KEY)")]
+    #[error(
+        "the two endpoints have different keys; give both the same auth_key or SELVEDGE_AUTH_KEY, \
+         or for an MPI job copy ~/.config/selvedge/job-key to every host"
+    )]
     Key = 1,
     /// One end wants a transport that the other lacks.
     #[error("the two endpoints have no transport in common")]

@@ -55,7 +55,14 @@ impl Choice {
             let Some(name) = settings::text("SELVEDGE_VENDOR_PROVIDER") else {
                 let mut choices =
                     HARDWARE.into_iter().map(|name| Self { library, provider: name.into() });
-                return choices.find(|choice| choice.entries(&Wishes::default()).is_ok());
+                let found = choices.find(|choice| choice.entries(&Wishes::default()).is_ok());
+                if let (None, Some(network)) = (&found, selvedge_discovery::vendor_network()) {
+                    log::warn!(
+                        "{} does not drive this host's {network} adapter; set SELVEDGE_VENDOR_LIBRARY to the vendor's libfabric.so.1",
+                        library.path
+                    );
+                }
+                return found;
             };
             let choice = Self { library, provider: CString::new(&*name).ok()? };
             let refusal = choice.entries(&Wishes::default()).err();

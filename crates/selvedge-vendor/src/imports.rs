@@ -39,7 +39,7 @@ struct LinkMap {
 /// Rebinds the library's own `fi_*` symbols, and gives each import in `replaced` a new address.
 ///
 /// # Safety
-/// `handle` is from `dlopen` with `RTLD_NOW`, and no other thread is running the library's code.
+/// `handle` is from `dlopen`, and no other thread is calling what is rebound.
 pub unsafe fn rebind(handle: *mut c_void, replaced: &[(&CStr, usize)]) -> io::Result<()> {
     let mut map: *const LinkMap = std::ptr::null();
     // SAFETY: the loader has checked and mapped every table that is read here.

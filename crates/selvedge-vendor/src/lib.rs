@@ -10,4 +10,5 @@ pub use carrier::VendorCarrier;
 #[cfg(feature = "fuzzing")]
 pub use carrier::wire::cards as fuzz_cards;
 pub use choice::Choice;
+pub use imports::rebind;
 pub use library::{Entries, Library};

@@ -49,12 +49,20 @@ unsafe extern "C" fn filtered_getenv(name: *const c_char) -> *mut c_char {
 }
 
 impl Library {
-    /// The library that `SELVEDGE_VENDOR_LIBRARY` names, if it names one. The error is for the user.
+    /// The library that `SELVEDGE_VENDOR_LIBRARY` names, or else the program's own if this host has an
+    /// adapter that needs it. The error is for the user.
     pub fn get() -> Option<Result<&'static Self, &'static str>> {
         static LOADED: PerProcess<Result<Library, String>> = PerProcess::new();
-        let path = settings::text("SELVEDGE_VENDOR_LIBRARY")?;
+        static IS_NEEDED: PerProcess<bool> = PerProcess::new();
+        let is_named = std::env::var_os("SELVEDGE_VENDOR_LIBRARY").is_some();
+        let variable =
+            if is_named { "SELVEDGE_VENDOR_LIBRARY" } else { "SELVEDGE_PROGRAM_LIBRARY" };
+        let path = settings::text(variable)?;
+        if !is_named && !IS_NEEDED.get_or_init(|| selvedge_discovery::vendor_network().is_some()) {
+            return None;
+        }
         let loaded = LOADED.get_or_init(|| {
-            let problem = |problem| format!("cannot use SELVEDGE_VENDOR_LIBRARY={path}: {problem}");
+            let problem = |problem| format!("cannot use {variable}={path}: {problem}");
             Self::load(&path).map_err(problem).inspect_err(|message| log::warn!("{message}"))
         });
         Some(loaded.as_ref().map_err(String::as_str))

@@ -98,10 +98,10 @@ entry! {
         head, start: *const c_void, len: usize, descriptor: Descriptor,
         to: fi_addr_t, context: Context
     )
-    |ep| send((start, len), (to, 0, 0), context, flags_of(ep.transmit.flags(), FI_MSG)),
+    |ep| send((start, len), (to, 0, 0), context, flags_of(ep.transmit.of_send(), FI_MSG)),
     {
         let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
-        let (context, flags) = (context as usize, ep.transmit.flags());
+        let (context, flags) = (context as usize, ep.transmit.of_send());
         ep.post(Operation::Send(Send { buffer, to, tag: 0, data: 0, context, flags }))
     }
 }

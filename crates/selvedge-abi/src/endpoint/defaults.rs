@@ -15,11 +15,25 @@ pub struct Defaults {
     /// `FI_COMPLETION`, unless the queue is bound for selective completion.
     forced: AtomicU64,
     both: AtomicU64,
+    /// What `fi_send` does without.
+    spared: u64,
+    of_send: AtomicU64,
 }
 
 impl Defaults {
     pub fn new(asked: u64, forced: u64) -> Self {
-        Self { asked: asked.into(), forced: forced.into(), both: (asked | forced).into() }
+        let (both, of_send) = ((asked | forced).into(), (asked | forced).into());
+        Self { asked: asked.into(), forced: forced.into(), both, spared: 0, of_send }
+    }
+
+    pub fn spare_sends(&mut self, flags: u64) {
+        self.spared = flags;
+        self.set(self.asked(), self.forced());
+    }
+
+    #[inline(always)]
+    pub fn of_send(&self) -> u64 {
+        self.of_send.load(Relaxed)
     }
 
     /// For a call that takes no flags.
@@ -41,6 +55,7 @@ impl Defaults {
         self.asked.store(asked, Relaxed);
         self.forced.store(forced, Relaxed);
         self.both.store(asked | forced, Relaxed);
+        self.of_send.store(asked & !self.spared | forced, Relaxed);
     }
 }
 

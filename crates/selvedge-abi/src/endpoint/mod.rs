@@ -4,7 +4,7 @@
 
 mod bindings;
 mod calls;
-mod defaults;
+pub mod defaults;
 mod enable;
 pub mod open;
 mod options;

@@ -14,11 +14,13 @@ use crate::boundary::{INVALID, Result, only, prefix, require, status};
 use crate::connection::active::Connection;
 use crate::domain::Domain;
 use crate::provider::offer::{MAX_AUTH_KEY, MAX_CONTEXTS, RECEIVE_DEFAULTS, TRANSMIT_DEFAULTS};
-use crate::{Info, collective, data};
+use crate::{Info, collective, data, mpi};
 
 impl Endpoint {
-    pub(super) fn new(domain: &Object<Domain>, info: Info, role: Role) -> Result<Self> {
+    pub(super) fn new(domain: &Object<Domain>, mut info: Info, role: Role) -> Result<Self> {
         require(info.endpoint_key.len() <= MAX_AUTH_KEY, FI_EINVAL)?;
+        let mut transmit = Defaults::new(info.tx.op_flags & TRANSMIT_DEFAULTS, FI_COMPLETION);
+        mpi::prepare(&domain.info, &mut info, &mut transmit);
         let setup = Setup {
             bindings: Default::default(),
             is_enabled: false,
@@ -40,7 +42,7 @@ impl Endpoint {
             engine: OnceLock::new(),
             sender: OnceLock::new(),
             receiver: OnceLock::new(),
-            transmit: Defaults::new(info.tx.op_flags & TRANSMIT_DEFAULTS, FI_COMPLETION),
+            transmit,
             receive: Defaults::new(info.rx.op_flags & RECEIVE_DEFAULTS, FI_COMPLETION),
             route: Route::new(info.endpoint.r#type, info.caps | info.rx.caps),
             datagrams: OnceLock::new(),

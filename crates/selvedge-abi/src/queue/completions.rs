@@ -15,6 +15,7 @@ use super::wait::{self, Waitable, Waiting, cancellable};
 use crate::boundary::object::{Held, Kind, Object};
 use crate::boundary::{Code, INVALID, Result, counted, only, put_prefix, require, status};
 use crate::domain::Domain;
+use crate::mpi::open_mpi;
 use crate::runtime::errors;
 
 pub struct CompletionQueue {
@@ -217,6 +218,7 @@ unsafe extern "C" fn read_error(
             _ => (size_of::<fi_cq_err_entry>(), ((*entry).err_data, (*entry).err_data_size)),
         };
         let Failure { completion, error, overflow, source_name } = queue.engine.read_failure()?;
+        require(!open_mpi::would_overlook(completion.context, &error), error.code())?;
         let name = source_name.map(|name| queue.domain.names().encode(&name)).unwrap_or_default();
         let (err_data, err_data_size) = super::error_data(&name, offered, &mut *queue.lent.lock()?);
         let filled = fi_cq_err_entry {

@@ -36,6 +36,8 @@ const BUILT_IN: &[(&str, u32, &str)] = &[
     ("SELVEDGE_SHM_DIR", FI_PARAM_STRING, "A directory where processes meet when they share no network namespace"),
     ("SELVEDGE_SHM_DIRECT", FI_PARAM_STRING, "Copy large messages between processes directly: auto, always or never"),
     ("SELVEDGE_AUTH_KEY", FI_PARAM_STRING, "A secret that every peer of a job must share"),
+    ("SELVEDGE_JOB_KEY", FI_PARAM_STRING, "The secret of the endpoints that an MPI opens, which selvedge run sets"),
+    ("SELVEDGE_PROGRAM_LIBRARY", FI_PARAM_STRING, "The program's own libfabric.so.1, which is the vendor's on a host with such an adapter"),
     ("SELVEDGE_VENDOR_LIBRARY", FI_PARAM_STRING, "Another libfabric.so.1, for the networks that only it can drive"),
     ("SELVEDGE_VENDOR_PROVIDER", FI_PARAM_STRING, "The provider of that library that carries selvedge traffic between hosts"),
     ("SELVEDGE_STATS", FI_PARAM_BOOL, "Print each transport's traffic as an endpoint closes"),
@@ -106,10 +108,11 @@ fn parse_integer(text: &str) -> Option<i128> {
     text.strip_prefix("0x").map_or(text.parse(), |digits| i128::from_str_radix(digits, 16)).ok()
 }
 
-/// The value to list. People paste these lists into reports, so the secret is left out.
+/// The value to list. People paste these lists into reports, so secrets are left out.
 fn shown(variable: &str) -> Option<String> {
     let value = std::env::var(variable).ok()?;
-    Some(if variable == "SELVEDGE_AUTH_KEY" { "(hidden)".into() } else { value })
+    let is_secret = ["SELVEDGE_AUTH_KEY", "SELVEDGE_JOB_KEY"].contains(&variable);
+    Some(if is_secret { "(hidden)".into() } else { value })
 }
 
 /// Every parameter, in an array that ends with a blank one, and their number.

@@ -4,7 +4,12 @@ use std::io::Error;
 
 use super::{Finding, Status, read};
 
+const ELSEWHERE: &str = "Ranks have their own hosts' hard limits, which `srun selvedge doctor` shows. \
+    Slurm's --propagate=NONE keeps this shell's soft limits from them.";
+
 pub fn check(has_rdma: bool) -> Vec<Finding> {
+    // A rank under `selvedge run` does the same.
+    selvedge_process::limits::raise();
     vec![
         locked_memory(has_rdma),
         descriptors(),
@@ -32,19 +37,19 @@ fn locked_memory(has_rdma: bool) -> Finding {
         libc::RLIM_INFINITY => Status::Ok.of(CHECK, "unlimited"),
         bytes => for_rdma(has_rdma)
             .of(CHECK, format!("limited to {} KiB, which only RDMA draws on", bytes >> 10))
-            .advise("For RDMA, set memlock to unlimited in /etc/security/limits.conf and for the batch daemon."),
+            .advise(format!("For RDMA, set memlock to unlimited in /etc/security/limits.conf and for the batch daemon.\n{ELSEWHERE}")),
     }
 }
 
 fn descriptors() -> Finding {
     const CHECK: &str = "descriptors";
-    let libc::rlimit { rlim_cur: soft, rlim_max: hard } = limit(libc::RLIMIT_NOFILE as _);
-    let detail = format!("limited to {soft} (hard limit {hard}); each peer in contact takes one");
-    match soft {
+    let most = limit(libc::RLIMIT_NOFILE as _).rlim_cur;
+    let detail = format!("a rank may have {most}; each peer in contact takes one");
+    match most {
         1024.. => Status::Ok.of(CHECK, detail),
-        _ => Status::Warning
-            .of(CHECK, detail)
-            .advise("Raise it with `ulimit -n`, above the number of ranks."),
+        _ => Status::Warning.of(CHECK, detail).advise(format!(
+            "Raise the hard limit (`ulimit -Hn`) above the number of ranks.\n{ELSEWHERE}"
+        )),
     }
 }
 

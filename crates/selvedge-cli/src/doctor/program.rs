@@ -154,8 +154,8 @@ fn examine(word: &OsStr, library: &Path) -> Result<Vec<Finding>> {
         .or_else(|| Path::new(word).canonicalize().ok())
         .context("there is no such file")?;
     ensure!(program.is_file(), "it is not a file");
-    let settings = run::settings(library)?;
-    let ours = Object::read(&crate::library::preloadable(library)?)?;
+    let settings = run::loader_settings(library)?;
+    let ours = Object::read(&crate::library::plain_path(library, NAME)?)?;
     let (alone, under_run) =
         (Image::of(&program, &Settings::new())?, Image::of(&program, &settings)?);
     let mut findings = vec![Status::Ok.of("program", program.display().to_string())];
@@ -183,7 +183,11 @@ fn examine(word: &OsStr, library: &Path) -> Result<Vec<Finding>> {
         ),
         (true, Some(_)) => Status::Warning
             .of("libfabric", "this MPI does not link libfabric, so Selvedge would carry nothing")
-            .advise("Use a build with it: Open MPI --with-ofi, or MPICH --with-device=ch4:ofi."),
+            .advise(format!(
+                "Use a build with it: {}, or {}.",
+                run::OPEN_MPI_BUILD,
+                run::MPICH_BUILD
+            )),
         (true, None) => Status::Note.of(
             "libfabric",
             "none is linked; one opened at run time as libfabric.so.1 would be Selvedge",

@@ -73,7 +73,9 @@ impl Library {
             unsafe {
                 let name = (*(*entry).fabric_attr).prov_name;
                 let library = match self.has_provider.is_some_and(|has| has(name) == 0) {
-                    true => std::env::var("SELVEDGE_VENDOR_LIBRARY").unwrap_or_default(),
+                    true => std::env::var("SELVEDGE_VENDOR_LIBRARY")
+                        .or_else(|_| std::env::var("SELVEDGE_PROGRAM_LIBRARY"))
+                        .unwrap_or_default(),
                     false => self.path.clone(),
                 };
                 offers.push(describe(entry, library));

@@ -1,128 +1,194 @@
-//! What Open MPI 4 and 5 need in order to use libfabric, on every host of a job.
+//! The settings that put Open MPI's traffic on Selvedge and leave its behaviour alone.
+//!
+//! Open MPI has two ways to libfabric. The `cm` layer with the `ofi` mtl uses tagged messages, but has
+//! faults of its own in matched probes, cancelling and fault tolerance. So a job keeps the `ob1` layer,
+//! and the `ofi` btl takes the place of Open MPI's TCP transport.
 
-use std::env;
-use std::ffi::{OsStr, OsString};
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 
-use super::Settings;
-use crate::loader::find_program;
+use selvedge_process::settings::List;
 
-const FORWARDED: &str = "mca_base_env_list";
+use super::job::{Job, Mpi};
+use super::ompi_info::{self, Answer};
+use super::plan::Plan;
+use super::{providers, quoted};
 
-/// The user's own value for a parameter, from the environment or from their parameter files.
-///
-/// The command line needs no look, since it outranks the environment. The site's file gets none, since
-/// its settings are what has to be overridden: Debian's turns libfabric off.
-fn chosen(parameter: &str) -> Option<String> {
-    let variable = |name| env::var(format!("OMPI_MCA_{name}")).ok();
-    variable(parameter).or_else(|| {
-        let files = variable("mca_base_param_files")
-            .or_else(|| Some(env::var("HOME").ok()? + "/.openmpi/mca-params.conf"))?;
-        let mut contents = files.split([':', ',']).filter_map(|file| std::fs::read(file).ok());
-        contents.find_map(|bytes| {
-            let text = String::from_utf8_lossy(&bytes);
-            let mut pairs = text.lines().filter_map(assignment);
-            pairs.rfind(|(name, _)| *name == parameter).map(|(_, value)| value.into())
-        })
-    })
+pub const BUILD: &str = "Open MPI 4.1 or later, configured --with-ofi";
+
+/// Without these a job stops if libfabric is unusable, and has no port that a stranger can use.
+const OTHER_BTLS: &str = "^tcp,uct,openib,usnic";
+
+/// The launcher's options that set a parameter.
+pub const OPTIONS: [&str; 8] =
+    ["--mca", "-mca", "--gmca", "-gmca", "--omca", "--gomca", "--prtemca", "-prtemca"];
+
+/// Open MPI's parameters, as the user chose them and as we add to them.
+struct Parameters<'a> {
+    plan: &'a mut Plan,
+    on_command_line: BTreeMap<String, String>,
+    /// `None` for an Open MPI that a script has yet to load. Its ranks will ask it.
+    answer: Option<Answer>,
 }
 
-/// A parameter file's `NAME = VALUE`, or its `--mca NAME VALUE`.
-fn assignment(line: &str) -> Option<(&str, &str)> {
-    let line = line.split('#').next()?.trim();
-    let (name, value) = match line.split_once(char::is_whitespace) {
-        Some(("--mca" | "-mca", rest)) => rest.trim_start().split_once(char::is_whitespace)?,
-        _ => line.split_once('=')?,
+/// Gives the agent that the user's files have Open MPI 4 start ranks through.
+pub fn configure(job: &Job, plan: &mut Plan) -> Option<String> {
+    let answer = match &job.mpi {
+        Some(Mpi::Open(tool)) => ompi_info::ask(tool, plan),
+        _ => None,
     };
-    Some((name.trim(), value.trim().trim_matches(['"', '\''])))
-}
-
-pub fn choose_libfabric(settings: &mut Settings) {
-    let mut suggest = |parameter: &str, value: &str| {
-        if chosen(parameter).is_none() {
-            settings.insert(format!("OMPI_MCA_{parameter}"), value.into());
+    let is_certain = job.is_mpi && answer.is_some();
+    let mut parameters = Parameters { plan, on_command_line: given(&job.words), answer };
+    if let Err(reason) = parameters.choose(is_certain) {
+        // Left alone, Open MPI takes the `cm` layer as soon as it finds the `selvedge` provider.
+        if parameters.chosen("pml").is_none_or(|list| List::new(&list).wanted() != ["cm"]) {
+            parameters.suggest("mtl", "^ofi");
         }
-    };
-    // Naming the components makes a job stop, and not fall back in silence, if libfabric is unusable.
-    if chosen("mtl").is_none_or(|list| list.starts_with('^') != list.contains("ofi")) {
-        suggest("pml", "cm");
-    }
-    suggest("mtl", "ofi");
-    // One-sided calls go through a btl.
-    suggest("btl", "^uct,openib,usnic");
-    suggest("osc", "^ucx");
-    // Below that of the shared-memory component. Version 4.1 otherwise uses the btl for a window that it
-    // allocated on one host, and crashes in compare-and-swap for want of a registration.
-    suggest("osc_rdma_priority", "90");
-
-    // Open MPI refuses tcp and shm unless they are on its list.
-    let filters = [
-        "opal_common_ofi_provider_exclude",
-        "mtl_ofi_provider_include",
-        "mtl_ofi_provider_exclude",
-    ];
-    if let Ok(providers) = env::var("FI_PROVIDER")
-        && !providers.is_empty()
-        && filters.iter().all(|filter| chosen(filter).is_none())
-    {
-        match providers.strip_prefix('^') {
-            Some(unwanted) => suggest("opal_common_ofi_provider_exclude", unwanted),
-            None => suggest("opal_common_ofi_provider_include", &providers),
+        if is_certain {
+            parameters.plan.say(format!("this job's messages will not use Selvedge: {reason}"));
         }
     }
+    parameters.answer?.chosen.remove("orte_fork_agent")
 }
 
-fn is_launcher(word: &OsStr) -> bool {
-    let stem = Path::new(word).file_stem().unwrap_or_default();
-    ["mpirun", "mpiexec", "orterun", "oshrun"].iter().any(|known| stem == *known)
-        && find_program(word).is_some_and(|file| {
-            // Debian keeps MPICH's launchers in the same folder.
-            let of_mpich =
-                file.extension().is_some_and(|kind| kind == "hydra" || kind == "gforker");
-            !of_mpich && file.with_file_name("ompi_info").exists()
-        })
+/// The parameters on a launcher's command line.
+fn given(words: &[OsString]) -> BTreeMap<String, String> {
+    let options = words.windows(3).filter(|three| OPTIONS.iter().any(|option| three[0] == *option));
+    let text = |word: &OsString| word.to_string_lossy().into_owned();
+    options.map(|three| (text(&three[1]), text(&three[2]))).collect()
 }
 
-/// Makes Open MPI's launcher hand the library and its variables to other hosts. Left alone, it hands
-/// on only those that start with `OMPI_`.
-pub fn forward(command: &mut Vec<OsString>, settings: &mut Settings) {
-    if !command.first().is_some_and(|program| is_launcher(program)) {
-        return;
+impl Parameters<'_> {
+    fn chosen(&self, name: &str) -> Option<String> {
+        let in_files = || self.answer.as_ref()?.chosen.get(name).cloned();
+        let variable =
+            || Some(self.plan.get(&format!("OMPI_MCA_{name}"))?.to_string_lossy().into());
+        self.on_command_line.get(name).cloned().or_else(variable).or_else(in_files)
     }
-    let ours = env::vars_os()
-        .filter_map(|(name, _)| name.into_string().ok())
-        .chain(settings.keys().cloned());
-    let mut names: Vec<String> =
-        ours.filter(|name| name.starts_with("SELVEDGE_") || name.starts_with("FI_")).collect();
-    names.extend(["LD_PRELOAD".into(), "LD_LIBRARY_PATH".into()]);
-    names.retain(|name| {
-        let exports = |pair: &[OsString]| {
-            pair[0] == "-x" && pair[1].to_string_lossy().split('=').next() == Some(name)
-        };
-        !command.windows(2).any(exports)
-    });
 
-    // The launcher refuses -x beside a list in a parameter, so an existing list is extended.
-    let separator = chosen("mca_base_env_list_delimiter").unwrap_or(";".into());
-    let extended = |list: &str| -> OsString {
-        let listed =
-            |name: &str| list.split(&separator).any(|item| item.split('=').next() == Some(name));
-        let added = names.iter().map(String::as_str).filter(|name| !listed(name));
-        added.chain([list]).collect::<Vec<_>>().join(&separator).into()
-    };
-    if let Some(at) = command.windows(2).position(|pair| pair[0] == FORWARDED) {
-        command[at + 1] = extended(&command[at + 1].to_string_lossy());
-    } else if let Some(list) = chosen(FORWARDED) {
-        settings.insert(format!("OMPI_MCA_{FORWARDED}"), extended(&list));
-    } else {
-        // A colon starts another program of the same job, which has its own options.
-        let exports = names.iter().flat_map(|name| ["-x".into(), OsString::from(name)]);
-        for (at, word) in std::mem::take(command).into_iter().enumerate() {
-            let starts_program = at == 0 || word == ":";
-            command.push(word);
-            if starts_program {
-                command.extend(exports.clone());
+    fn list(&self, name: &str) -> List {
+        List::new(&self.chosen(name).unwrap_or_default())
+    }
+
+    fn set(&mut self, name: &str, value: &str) {
+        self.plan.suggest(&format!("OMPI_MCA_{name}"), value);
+    }
+
+    fn suggest(&mut self, name: &str, value: &str) {
+        if self.chosen(name).is_none() {
+            self.set(name, value);
+        }
+    }
+
+    /// Fails, and names the user's setting, unless `holds`.
+    fn require(&self, name: &str, holds: bool) -> Result<(), String> {
+        let value = quoted(self.chosen(name).unwrap_or_default());
+        if holds { Ok(()) } else { Err(format!("Open MPI's setting {name}={value} rules it out")) }
+    }
+
+    fn require_component(&self, framework: &str) -> Result<(), String> {
+        let has_ofi = |answer: &Answer| answer.has_ofi.iter().any(|has| has == framework);
+        if !self.answer.as_ref().is_none_or(has_ofi) {
+            return Err(format!(
+                "this Open MPI has no ofi {framework} for libfabric; it takes {BUILD}"
+            ));
+        }
+        self.require(framework, self.list(framework).admits("ofi"))
+    }
+
+    /// The error says why Selvedge will carry nothing.
+    fn choose(&mut self, is_certain: bool) -> Result<(), String> {
+        let (pml, mtl) = (self.list("pml"), self.list("mtl"));
+        let is_on = |value: String| !["0", "f", "false", "no", "disabled", ""].contains(&&*value);
+        if self.chosen("mpi_ft_enable").is_some_and(is_on) {
+            self.suggest("btl", "^ofi,uct,openib,usnic");
+            return Err(
+                "fault tolerance is on, and Open MPI's ofi btl exits when a peer dies".into()
+            );
+        }
+        // A vendor's provider is passed through, and is made for the tagged path.
+        let asks_for_tags = !mtl.wanted().is_empty() || providers::are_a_vendors(self.plan);
+        if pml.admits("ob1") && !(asks_for_tags && pml.admits("cm")) {
+            self.take_btl(is_certain)
+        } else {
+            self.require("pml", pml.admits("cm"))?;
+            self.take_mtl()
+        }
+    }
+
+    fn take_btl(&mut self, is_certain: bool) -> Result<(), String> {
+        self.require_component("btl")?;
+        self.require("btl_ofi_mode", self.chosen("btl_ofi_mode").is_none_or(|mode| mode != "0"))?;
+        // This narrows any list of the user's, in which `cm` or `ucx` would win.
+        if self.list("pml").wanted() != ["ob1"] {
+            self.set("pml", "ob1");
+        }
+        self.suggest("btl", OTHER_BTLS);
+        self.choose_windows();
+        // Mode 1 is messages, and mode 2 adds RMA, which windows then use too. Up to 4.1.4 those hang if
+        // they are dynamic, and go wrong if the hosts have unequal numbers of ranks.
+        let has_sound_rma = self.answer.as_ref().is_some_and(|answer| answer.version >= [4, 1, 5]);
+        self.suggest("btl_ofi_mode", if has_sound_rma { "2" } else { "1" });
+        if self.chosen("btl_ofi_mode").is_some_and(|mode| mode == "1") {
+            // A long message goes in pieces of 4 KiB, and by default only three at a time.
+            self.suggest("pml_ob1_send_pipeline_depth", "16");
+            // Windows between hosts go as messages. With more receives than one, a compare-and-swap
+            // starts the next request while it waits for this btl, and they wait for each other.
+            self.suggest("osc_pt2pt_receive_count", "1");
+        } else {
+            self.progress_unattended();
+            // On one host Open MPI is the faster for short messages, and Selvedge for long ones.
+            // Version 4 has no `smsc`, and lets the two take turns.
+            if providers::have_shared_memory(self.plan) {
+                self.suggest("pml_ob1_use_all_rdma", "1");
+                self.suggest("smsc", "^cma");
             }
+        }
+        match providers::for_btl(self.plan, is_certain) {
+            Some(provider) => self.admit(&List::new(provider)),
+            None => self.admit(&providers::listed(self.plan)),
+        }
+        Ok(())
+    }
+
+    fn take_mtl(&mut self) -> Result<(), String> {
+        self.require_component("mtl")?;
+        self.suggest("pml", "cm");
+        self.suggest("mtl", "ofi");
+        // One-sided calls go through a btl, which must be `tcp` if `ofi` cannot use the provider.
+        let needs_tcp =
+            providers::are_a_vendors(self.plan) || providers::are_refused_by_btl(self.plan);
+        self.suggest("btl", if needs_tcp { "^uct,openib,usnic" } else { OTHER_BTLS });
+        self.choose_windows();
+        self.progress_unattended();
+        self.admit(&providers::listed(self.plan));
+        Ok(())
+    }
+
+    fn choose_windows(&mut self) {
+        self.suggest("osc", "^ucx");
+        // Below that of the shared-memory component. Version 4.1 otherwise uses a btl for a window that
+        // it allocated on one host, and crashes in compare-and-swap.
+        self.suggest("osc_rdma_priority", "90");
+    }
+
+    /// A passive target computes, and does not call MPI. A vendor's provider may have no such mode.
+    fn progress_unattended(&mut self) {
+        if !providers::are_a_vendors(self.plan) {
+            self.suggest("btl_ofi_progress_mode", "auto");
+        }
+    }
+
+    /// Open MPI refuses `tcp` and `shm` unless they are on its own list, which takes no spaces.
+    fn admit(&mut self, providers: &List) {
+        let is_filtered = ["opal_common", "mtl", "btl"].iter().any(|part| {
+            ["in", "ex"]
+                .iter()
+                .any(|way| self.chosen(&format!("{part}_ofi_provider_{way}clude")).is_some())
+        });
+        if !is_filtered && !providers.names.is_empty() {
+            let way = if providers.excludes { "exclude" } else { "include" };
+            self.set(&format!("opal_common_ofi_provider_{way}"), &providers.names.join(","));
         }
     }
 }

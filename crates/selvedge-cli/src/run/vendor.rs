@@ -1,64 +1,51 @@
 //! Finds a vendor's libfabric for a network that Selvedge does not drive itself.
 
-use std::ffi::OsString;
-use std::io::Read;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::env;
+use std::path::{Path, absolute};
 use std::process::Command;
-use std::{env, fs};
 
-use super::Settings;
-use crate::loader;
+use selvedge_discovery::vendor_network;
 
-const VARIABLE: &str = "SELVEDGE_VENDOR_LIBRARY";
+use super::job::Job;
+use super::plan::Plan;
+
+pub const VARIABLE: &str = "SELVEDGE_VENDOR_LIBRARY";
 /// `psm3` is left out: it offers itself on verbs devices and plain Ethernet, which Selvedge drives.
-const PROVIDERS: [&str; 4] = ["cxi", "efa", "opx", "psm2"];
-/// Kernel drivers, and the networks that they mean.
-const DRIVERS: [(&str, &str); 3] = [("cxi", "Slingshot"), ("efa", "EFA"), ("hfi1", "Omni-Path")];
+pub const PROVIDERS: [&str; 4] = ["cxi", "efa", "opx", "psm2"];
 
-/// Names the libfabric that `command` would have loaded, if that one offers such a network.
-pub fn choose(command: &[OsString], settings: &mut Settings) {
-    if env::var_os(VARIABLE).is_some() {
+/// Names the program's own libfabric, which a rank loads if its host has such an adapter. This host
+/// may be a login node that has none.
+pub fn pass_on(job: &Job, plan: &mut Plan) {
+    const PROGRAMS: &str = "SELVEDGE_PROGRAM_LIBRARY";
+    if plan.get(VARIABLE).is_some() || plan.get(PROGRAMS).is_some() {
         return;
     }
-    let network = vendor_network();
-    let linked = |word: &OsString| {
-        let program = loader::find_program(word).filter(|file| is_executable(file))?;
-        loader::libfabric_among(loader::libraries(&program, &Settings::new()).ok()?)
-    };
-    // Asking takes a good part of a second, which the distribution's own library is worth only when
-    // there is an adapter to ask about.
-    let of_system = |path: &PathBuf| {
-        ["/lib", "/lib64", "/usr/lib", "/usr/lib64"].iter().any(|top| path.starts_with(top))
-    };
-    let library = command.iter().rev().find_map(linked).or_else(loader::default_libfabric);
-    let library = library
-        .filter(|path| (network.is_some() || !of_system(path)) && offers_vendor_network(path));
-    match (library.and_then(|path| std::path::absolute(path).ok()), network) {
-        (Some(library), _) => drop(settings.insert(VARIABLE.into(), library.into())),
-        (None, Some(network)) => eprintln!(
-            "selvedge: this host has a {network} adapter, but no libfabric that drives it was found, so it \
+    match (job.libfabric.as_ref().and_then(|path| absolute(path).ok()), vendor_network()) {
+        (Some(library), _) => plan.suggest(PROGRAMS, library),
+        (None, Some(network)) => plan.say(format!(
+            "this host has a {network} adapter, but no libfabric that drives it was found, so it \
              goes unused. Set {VARIABLE} to the vendor's libfabric.so.1, or to nothing to silence this."
-        ),
+        )),
         (None, None) => {}
     }
 }
 
-fn is_executable(file: &Path) -> bool {
-    let mut magic = [0; 4];
-    file.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
-        && fs::File::open(file).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
-        && magic == *b"\x7fELF"
-}
-
-/// The name of such a network, if this host has an adapter for one.
-fn vendor_network() -> Option<&'static str> {
-    let devices = ["/sys/class/cxi", "/sys/class/infiniband"].into_iter().flat_map(fs::read_dir);
-    devices.flatten().flatten().find_map(|device| {
-        let driver = fs::read_link(device.path().join("device/driver")).ok()?;
-        let driver = driver.file_name()?.to_str()?;
-        DRIVERS.iter().find(|(name, _)| driver.starts_with(name)).map(|(_, network)| *network)
-    })
+/// Names the program's libfabric as the vendor's if it finds an adapter that `/sys` does not show, as
+/// in some containers.
+pub fn look_for_hardware(job: &Job, plan: &mut Plan) {
+    // Asking takes a good part of a second, which the distribution's own library is not worth.
+    let of_system = |path: &Path| {
+        ["/lib", "/lib64", "/usr/lib", "/usr/lib64"].iter().any(|top| path.starts_with(top))
+    };
+    if plan.get(VARIABLE).is_none()
+        && vendor_network().is_none()
+        && let Some(library) = job.libfabric.as_ref().and_then(|path| absolute(path).ok())
+        && !of_system(&library)
+        && offers_vendor_network(&library)
+    {
+        plan.suggest(VARIABLE, &library);
+        plan.keep(VARIABLE);
+    }
 }
 
 /// Asks in another process: a library's start-up code may change signal handlers and more.

@@ -1,0 +1,82 @@
+//! Finds the executable or library that is calling this one.
+
+use std::ffi::{CStr, CString, c_void};
+use std::ops::Range;
+
+use libc::{PF_R, PF_W, PF_X, PT_LOAD, dl_phdr_info};
+
+/// Our own frames between an entry point and here are far fewer.
+const DEPTH: usize = 32;
+
+/// A loaded object, which stays loaded because one of its calls is under way.
+pub struct Caller {
+    /// Empty for the executable.
+    pub path: CString,
+    /// Its read-only segments, with those that hold no code first.
+    constant: Vec<Range<usize>>,
+}
+
+impl Caller {
+    /// The nearest object on this thread's stack that is not this library.
+    pub fn find() -> Option<Self> {
+        let mut frames = [std::ptr::null_mut(); DEPTH];
+        // SAFETY: the array has room for as many as are asked for.
+        let found = unsafe { libc::backtrace(frames.as_mut_ptr(), DEPTH as i32) };
+        let ours = Self::at(Self::find as *const () as usize)?;
+        let frames = frames.iter().take(found as usize).map(|frame| frame.addr());
+        // A sanitizer's wrapper of `backtrace` comes before our own frames.
+        let mut frames = frames.skip_while(|frame| !ours.contains(*frame));
+        Self::at(frames.find(|frame| !ours.contains(*frame))?)
+    }
+
+    /// Whether any of `marks` is among the object's strings.
+    pub fn holds(&self, marks: &[&str]) -> bool {
+        // SAFETY: the loader mapped the segment readable, and nothing writes to it.
+        let has = |part: &Range<usize>, mark: &str| unsafe {
+            !libc::memmem(part.start as _, part.len(), mark.as_ptr().cast(), mark.len()).is_null()
+        };
+        self.constant.iter().any(|part| marks.iter().any(|mark| has(part, mark)))
+    }
+
+    fn contains(&self, address: usize) -> bool {
+        self.constant.iter().any(|part| part.contains(&address))
+    }
+
+    fn at(address: usize) -> Option<Self> {
+        unsafe extern "C" fn visit(
+            object: *mut dl_phdr_info,
+            _: usize,
+            search: *mut c_void,
+        ) -> i32 {
+            // SAFETY: the loader describes a loaded object, and `search` is the pair below.
+            unsafe {
+                let (address, found) = &mut *search.cast::<(usize, Option<Caller>)>();
+                *found = Some(Caller::of(&*object)).filter(|object| object.contains(*address));
+                found.is_some().into()
+            }
+        }
+        let mut search = (address, None::<Self>);
+        // SAFETY: `search` outlives the call.
+        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+        search.1
+    }
+
+    /// # Safety
+    /// `object` is from `dl_iterate_phdr`.
+    unsafe fn of(object: &dl_phdr_info) -> Self {
+        // SAFETY: the caller's promise.
+        let (path, headers) = unsafe {
+            let headers = std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into());
+            (CStr::from_ptr(object.dlpi_name).into(), headers.iter())
+        };
+        let mut headers: Vec<_> = headers
+            .filter(|header| header.p_type == PT_LOAD && header.p_flags & (PF_R | PF_W) == PF_R)
+            .collect();
+        headers.sort_by_key(|header| header.p_flags & PF_X);
+        let constant = headers.iter().map(|header| {
+            let start = object.dlpi_addr.wrapping_add(header.p_vaddr) as usize;
+            start..start + header.p_filesz as usize
+        });
+        Self { path, constant: constant.collect() }
+    }
+}

@@ -1,0 +1,98 @@
+"""What selvedge run sets for each MPI. The jobs in tests/mpi show that the settings work."""
+
+import shutil
+from pathlib import Path
+
+from support import COMMAND, LIBRARY, Case
+
+MPIRUN = "mpirun.openmpi"
+UNUSED = "^selvedge: this job's messages will not use Selvedge: [^\n]*"
+
+
+class Settings(Case):
+    def parameters(self, *command: str | Path, **settings: str) -> dict[str, str]:
+        plan = self.plan(*command or [MPIRUN], **settings)
+        return {name.removeprefix("OMPI_MCA_"): value for name, value in plan.items() if name.startswith("OMPI_MCA_")}
+
+    def says_unused(self, reason: str) -> None:
+        self.assertRegex("\n".join(self.said), f"{UNUSED}{reason}[^\n]*$")
+
+    def open_mpi(self, version: str, *components: str) -> Path:
+        """The launcher of an Open MPI that is no more than its description."""
+        lines = [f"ompi:version:full:{version}", *(f"mca:{name}:version:api" for name in components)]
+        self.write(f"{version}/ompi_info", "\necho ".join(["#!/bin/sh", *lines]).encode(), 0o700)
+        return self.write(f"{version}/mpirun", b"#!/bin/sh\n", 0o700)
+
+    def test_the_sites_file_is_overridden(self) -> None:
+        found = self.parameters()
+        self.assertEqual((found["pml"], found["btl"], self.said), ("ob1", "^tcp,uct,openib,usnic", []))
+
+    def test_the_version_decides_whether_the_btl_has_rma(self) -> None:
+        for version, mode in [("4.1.4", "1"), ("4.1.10rc1", "2"), ("5.0.0", "2")]:
+            launcher = self.open_mpi(version, "btl:ofi")
+            script = self.write("job", f"#!/bin/sh\n# {MPIRUN}\ntime {launcher} app\n".encode(), 0o700)
+            self.assertEqual(self.parameters("nice", launcher)["btl_ofi_mode"], mode)
+            self.assertEqual(self.parameters(script)["btl_ofi_mode"], mode)
+
+    def test_a_parameter_file_is_read_as_open_mpi_reads_it(self) -> None:
+        forms = [b"osc = sm\n", b"\xef\xbb\xbfosc = sm\r\n", b'# caf\xe9\n--mca pml ob1 -mca osc "sm"\n']
+        for content in [*forms, b"/*\nosc = sm\n*/\n"]:
+            self.write(".openmpi/mca-params.conf", content)
+            self.assertEqual("osc" not in self.parameters(), content in forms, content)
+
+    def test_the_tagged_path_is_there_for_the_asking(self) -> None:
+        self.assertEqual(self.parameters(OMPI_MCA_pml="cm")["mtl"], "ofi")
+        self.assertEqual(self.parameters(MPIRUN, "--mca", "mtl", "ofi")["pml"], "cm")
+        self.assertEqual(self.parameters(FI_PROVIDER="cxi")["pml"], "cm")
+        self.assertEqual(self.parameters(OMPI_MCA_pml="^ucx")["pml"], "ob1")
+
+    def test_a_setting_that_leaves_selvedge_out_is_kept_and_named(self) -> None:
+        for name, value in [("pml", "ucx"), ("mtl", "psm2"), ("btl", "self,tcp"), ("btl_ofi_mode", "0")]:
+            found = self.parameters(**{f"OMPI_MCA_{name}": value})
+            self.assertFalse({"pml", "btl", name} & set(found))
+            self.says_unused(f"{name}={value}")
+        self.parameters(OMPI_MCA_btl="tcp\n\x1b[2J")
+        self.says_unused(r"btl=\$'tcp\\n\\x1b")
+
+    def test_an_open_mpi_without_libfabric_is_left_alone(self) -> None:
+        self.assertFalse({"pml", "btl"} & set(self.parameters(self.open_mpi("4.1.6"))))
+        self.says_unused("--with-ofi")
+
+    def test_an_mpich_is_told_to_use_libfabric_only_if_it_can(self) -> None:
+        for kind, flags in [("ucx", []), ("ofi", ["-Wl,--no-as-needed", "-lfabric"])]:
+            mpi = self.compile(f"{kind}/libmpi.so.12", "int MPI_Init;", "-shared", "-fPIC", *flags)
+            app = self.compile(
+                f"{kind}/app",
+                "int main(void) {}",
+                "-Wl,--no-as-needed",
+                f"-L{mpi.parent}",
+                "-l:libmpi.so.12",
+                f"-Wl,-rpath,{mpi.parent}",
+            )
+            self.assertEqual("MPIR_CVAR_CH4_NETMOD" in self.plan("srun", app), kind == "ofi")
+            self.assertEqual(len(self.said), kind == "ucx")
+        self.assertNotIn("MPIR_CVAR_CH4_NETMOD", self.plan(app, MPICH_CH4_NETMOD="ucx"))
+        self.says_unused("MPICH_CH4_NETMOD=ucx")
+        self.plan(app, MPICH_CH4_NETMOD="ucx", PMI_RANK="1")
+        self.assertEqual(self.said, [])
+
+    def test_open_mpi_gets_the_provider_list_in_its_own_form(self) -> None:
+        self.assertEqual(self.parameters(FI_PROVIDER=" TCP, shm,")["opal_common_ofi_provider_include"], "tcp,shm")
+        self.assertEqual(self.parameters(FI_PROVIDER=" ^ Shm")["opal_common_ofi_provider_exclude"], "shm")
+        plan = self.plan(MPIRUN, FI_PROVIDER="verbs")
+        self.assertEqual((plan["FI_PROVIDER"], plan["SELVEDGE_TRANSPORTS"]), ("verbs,selvedge", "verbs"))
+
+    def test_the_users_own_agent_still_starts_each_rank(self) -> None:
+        job = ["--allow-run-as-root", "-n", "1", "sh", "-c", 'echo "$OWN $LD_PRELOAD"']
+        expected, agent = f"yes {LIBRARY}\n", "env OWN=yes"
+        self.assertEqual(self.succeeds("run", "--", MPIRUN, *job, OMPI_MCA_orte_fork_agent=agent), expected)
+        without = ["-x", "LD_PRELOAD=", "--mca", "orte_fork_agent", agent]
+        self.assertEqual(self.succeeds("run", "--", MPIRUN, *without, *job), expected)
+        self.write(".openmpi/mca-params.conf", f"orte_fork_agent = {agent}\n".encode())
+        self.assertEqual(self.succeeds("run", "--", MPIRUN, *job), expected)
+
+    def test_a_command_in_a_folder_with_a_space_can_be_the_agent(self) -> None:
+        (self.folder / "a b").mkdir()
+        command = shutil.copy(COMMAND, self.folder / "a b")
+        job = [MPIRUN, "--allow-run-as-root", "-x", "LD_PRELOAD=", "-n", "1", "printenv", "LD_PRELOAD"]
+        self.assertEqual(self.succeeds("run", "--", command, "--library", LIBRARY, "run", "--", *job), f"{LIBRARY}\n")

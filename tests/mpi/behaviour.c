@@ -1,0 +1,192 @@
+/* What a program may count on from its MPI, and loses with the wrong settings: behaviour SECTION...
+ *
+ * It takes two ranks or more, and each prints "behaviour: done" after MPI_Finalize.
+ */
+#include <mpi.h>
+#ifdef OPEN_MPI
+#include <mpi-ext.h>
+#endif
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define CHECK(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
+#define WORLD MPI_COMM_WORLD
+
+static int rank, ranks, last;
+static unsigned slept;
+
+static void fail(int line, const char *condition)
+{
+	fprintf(stderr, "behaviour.c:%d: rank %d: %s is false\n", line, rank, condition);
+	exit(1);
+}
+
+/* The MPI's own calls come here. */
+unsigned sleep(unsigned seconds) { return slept += seconds, 0; }
+
+/* A synchronous send, taken by a matched probe into every other element. */
+static void matched(void)
+{
+	enum { MOST = 100000 };
+	static int out[MOST], in[2 * MOST];
+	for (int count = 10; count <= MOST; count *= 100) {
+		MPI_Datatype alternate;
+		MPI_Message message;
+		MPI_Type_vector(count, 1, 2, MPI_INT, &alternate);
+		MPI_Type_commit(&alternate);
+		for (int i = 0; i < count; i++)
+			out[i] = i + count, in[2 * i] = in[2 * i + 1] = -1;
+		if (rank == 0)
+			MPI_Ssend(out, count, MPI_INT, last, 0, WORLD);
+		if (rank == last) {
+			MPI_Mprobe(0, 0, WORLD, &message, MPI_STATUS_IGNORE);
+			MPI_Mrecv(in, 1, alternate, &message, MPI_STATUS_IGNORE);
+			for (int i = 0; i < count; i++)
+				CHECK(in[2 * i] == out[i] && in[2 * i + 1] == -1);
+		}
+		MPI_Type_free(&alternate);
+	}
+}
+
+/* A send is either cancelled or received. */
+static void cancel(void)
+{
+	int value = 7, cancelled = 0;
+	MPI_Request request;
+	MPI_Status status;
+	if (rank == 0) {
+		MPI_Isend(&value, 1, MPI_INT, last, 1, WORLD, &request);
+		MPI_Cancel(&request);
+		MPI_Wait(&request, &status);
+		MPI_Test_cancelled(&status, &cancelled);
+	}
+	MPI_Bcast(&cancelled, 1, MPI_INT, 0, WORLD);
+	if (rank == last && !cancelled) {
+		value = 0;
+		MPI_Recv(&value, 1, MPI_INT, 0, 1, WORLD, MPI_STATUS_IGNORE);
+		CHECK(value == 7);
+	}
+}
+
+static long fetch(MPI_Win window, int target, MPI_Aint place)
+{
+	long seen = 0;
+	MPI_Win_lock(MPI_LOCK_SHARED, target, 0, window);
+	MPI_Get(&seen, 1, MPI_LONG, target, place, 1, MPI_LONG, window);
+	MPI_Win_unlock(target, window);
+	return seen;
+}
+
+/* As a coarray with an allocatable component does. */
+static void dynamic(void)
+{
+	static long cell;
+	MPI_Aint place;
+	MPI_Win window;
+	cell = 40 + rank;
+	MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &window);
+	MPI_Win_attach(window, &cell, sizeof cell);
+	MPI_Get_address(&cell, &place);
+	MPI_Bcast(&place, 1, MPI_AINT, last, WORLD);
+	CHECK(fetch(window, last, place) == 40 + last);
+	MPI_Barrier(WORLD);
+	MPI_Win_detach(window, &cell);
+	MPI_Win_free(&window);
+}
+
+/* The target stays out of MPI until the origin's epoch is over, and learns of that through a file. */
+static void passive_among(MPI_Comm among)
+{
+	static long cell = 42;
+	char flag[] = "/tmp/selvedge-epoch-XXXXXX";
+	int me, size;
+	MPI_Win window;
+	MPI_Comm_rank(among, &me);
+	MPI_Comm_size(among, &size);
+	CHECK(size > 1);
+	MPI_Win_create(&cell, sizeof cell, 1, MPI_INFO_NULL, among, &window);
+	CHECK(me || (!close(mkstemp(flag)) && !truncate(flag, 1)));
+	MPI_Bcast(flag, sizeof flag, MPI_CHAR, 0, among);
+	/* The target empties the file as it leaves MPI, and the origin removes it. */
+	for (struct stat found; me == 0 && !stat(flag, &found) && found.st_size;)
+		MPI_Iprobe(MPI_ANY_SOURCE, 99, among, &(int){ 0 }, MPI_STATUS_IGNORE);
+	CHECK(me || (fetch(window, size - 1, 0) == 42 && !unlink(flag)));
+	CHECK(me != size - 1 || !truncate(flag, 0));
+	while (me == size - 1 && !access(flag, F_OK))
+		usleep(1000);
+	MPI_Win_free(&window);
+}
+
+static void passive(void) { passive_among(WORLD); }
+
+static void passive_on_host(void)
+{
+	MPI_Comm host;
+	MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
+	passive_among(host);
+	MPI_Comm_free(&host);
+}
+
+static void limits(void)
+{
+	struct rlimit descriptors, locked;
+	CHECK(!getrlimit(RLIMIT_NOFILE, &descriptors) && !getrlimit(RLIMIT_MEMLOCK, &locked));
+	CHECK(descriptors.rlim_cur == descriptors.rlim_max || descriptors.rlim_cur >= 1 << 20);
+	CHECK(locked.rlim_cur == locked.rlim_max);
+}
+
+/* The last rank dies, and the others carry on. It comes last among the sections. */
+static void survive(void)
+{
+#ifdef MPIX_ERR_PROC_FAILED
+	int one = 1, sum, class;
+	MPI_Comm survivors;
+	MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+	MPI_Barrier(WORLD);
+	if (rank == last)
+		raise(SIGKILL);
+	MPI_Error_class(MPI_Ssend(&one, 1, MPI_INT, last, 2, WORLD), &class);
+	CHECK(class == MPIX_ERR_PROC_FAILED);
+	CHECK(MPIX_Comm_shrink(WORLD, &survivors) == MPI_SUCCESS);
+	MPI_Allreduce(&one, &sum, 1, MPI_INT, MPI_SUM, survivors);
+	CHECK(sum == ranks - 1);
+#else
+	fail(__LINE__, "this MPI tolerates faults");
+#endif
+}
+
+int main(int argc, char **argv)
+{
+	const struct {
+		const char *name;
+		void (*run)(void);
+	} sections[] = {
+		{ "matched", matched },
+		{ "cancel", cancel },
+		{ "dynamic", dynamic },
+		{ "passive", passive },
+		{ "passive-on-host", passive_on_host },
+		{ "limits", limits },
+		{ "survive", survive },
+	};
+	MPI_Init(&argc, &argv);
+	MPI_Comm_rank(WORLD, &rank);
+	MPI_Comm_size(WORLD, &ranks);
+	last = ranks - 1;
+	int done = 0;
+	for (int word = 1; word < argc; word++)
+		for (size_t i = 0; i < COUNT(sections); i++)
+			if (!strcmp(argv[word], sections[i].name))
+				sections[i].run(), done++;
+	CHECK(last && done == argc - 1);
+	slept = 0;
+	MPI_Finalize();
+	CHECK(!slept);
+	puts("behaviour: done");
+}
