@@ -32,7 +32,8 @@ class Settings(Case):
             launcher = self.open_mpi(version, "btl:ofi")
             script = self.write("job", f"#!/bin/sh\n# {MPIRUN}\ntime {launcher} app\n".encode(), 0o700)
             self.assertEqual(self.parameters("nice", launcher)["btl_ofi_mode"], mode)
-            self.assertEqual(self.parameters(script)["btl_ofi_mode"], mode)
+            found = self.parameters(script)
+            self.assertEqual((found["btl_ofi_mode"], "osc_rdma_acc_use_amo" in found), (mode, version == "4.1.10rc1"))
 
     def test_a_parameter_file_is_read_as_open_mpi_reads_it(self) -> None:
         forms = [b"osc = sm\n", b"\xef\xbb\xbfosc = sm\r\n", b'# caf\xe9\n--mca pml ob1 -mca osc "sm"\n']

@@ -136,7 +136,7 @@ impl Parameters<'_> {
             // starts the next request while it waits for this btl, and they wait for each other.
             self.suggest("osc_pt2pt_receive_count", "1");
         } else {
-            self.progress_unattended();
+            self.tune_rma();
             // On one host Open MPI is the faster for short messages, and Selvedge for long ones.
             // Version 4 has no `smsc`, and lets the two take turns.
             if providers::have_shared_memory(self.plan) {
@@ -160,7 +160,7 @@ impl Parameters<'_> {
             providers::are_a_vendors(self.plan) || providers::are_refused_by_btl(self.plan);
         self.suggest("btl", if needs_tcp { "^uct,openib,usnic" } else { OTHER_BTLS });
         self.choose_windows();
-        self.progress_unattended();
+        self.tune_rma();
         self.admit(&providers::listed(self.plan));
         Ok(())
     }
@@ -172,8 +172,13 @@ impl Parameters<'_> {
         self.suggest("osc_rdma_priority", "90");
     }
 
-    /// A passive target computes, and does not call MPI. A vendor's provider may have no such mode.
-    fn progress_unattended(&mut self) {
+    /// For windows that go through the btl.
+    fn tune_rma(&mut self) {
+        // Version 4 hands the btl operations such as MPI_MAX, and the btl then exits.
+        if self.answer.as_ref().is_none_or(|answer| answer.version < [5, 0, 0]) {
+            self.suggest("osc_rdma_acc_use_amo", "0");
+        }
+        // A passive target computes, and does not call MPI. A vendor's provider may have no such mode.
         if !providers::are_a_vendors(self.plan) {
             self.suggest("btl_ofi_progress_mode", "auto");
         }
