@@ -1,6 +1,9 @@
 //! One endpoint's collectives and joins, on a receive context that programs cannot name. Each event
 //! costs what the collective that it concerns does, however many others are waiting.
 
+mod joins;
+mod notices;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -8,21 +11,20 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use selvedge_engine::{
-    ANY, Buffer, CONTEXT_SHIFT, Completion, CompletionQueue, Counter, Error, Failure, Receive,
-    Receiver, Reservation, Send, Sender, Sinks,
+    CONTEXT_SHIFT, Completion, CompletionQueue, Counter, Error, Receiver, Reservation, Sender,
+    Sinks,
 };
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 use selvedge_process::service::{Client, Ticket};
 
-use super::agreement::{Agreement, Outbox};
+use self::joins::Join;
 use super::group::Group;
 use super::notice::{self, Notice};
 use super::task::{Running, STEP_BITS, Task};
 use super::turns::Turns;
-use crate::boundary::{Code, Result, require};
+use crate::boundary::{Result, require};
 use crate::provider::offer::MAX_CONTEXTS;
-use crate::queue::events::{Events, Subject};
 
 const CONTEXT: u16 = MAX_CONTEXTS as u16;
 
@@ -35,8 +37,6 @@ const NUMBERS: usize = 1 << (63 - STEP_BITS);
 
 /// With this many held up by peers that take nothing, no more collectives start.
 const MOST_HELD_UP: usize = 1 << 20;
-/// How many address sets' groups peers can have us remember.
-const MOST_GROUPS: usize = 1 << 16;
 /// After this long with no event, a cancellation may be waiting unread. A transport looks at its quiet
 /// sockets once in this many polls.
 const STALE: (Duration, usize) = (Duration::from_millis(1), 17);
@@ -44,15 +44,6 @@ const STALE: (Duration, usize) = (Duration::from_millis(1), 17);
 /// Where a member's collectives are sent.
 pub fn address_of(member: fi_addr_t) -> fi_addr_t {
     u64::from(CONTEXT) << CONTEXT_SHIFT | member
-}
-
-struct Join {
-    /// Its identity is still the fingerprint of its members.
-    group: Group,
-    address: fi_addr_t,
-    agreement: Agreement,
-    events: Arc<Events>,
-    subject: Subject,
 }
 
 /// What waits for the engine to have room for a peer.
@@ -147,11 +138,6 @@ impl Collectives {
         let _ = self.state.lock().map(|mut state| state.is_stopped = true);
     }
 
-    /// The group that was joined at `address`, if one was.
-    pub fn joined(&self, address: fi_addr_t) -> Result<Option<Arc<Group>>> {
-        self.state.lock()?.groups.get(&address).cloned().transpose().map_err(Code)
-    }
-
     pub fn start(&self, task: Task) -> Result {
         let mut running = Running::new(task)?;
         if self.state.lock()?.last_event.is_none_or(|last| last.elapsed() > STALE.0) {
@@ -182,48 +168,6 @@ impl Collectives {
             if let Some(&(_, number)) = named.find(|(_, n)| state.running[n].error.is_none()) {
                 self.fail_everywhere(state, number, Error::Cancelled);
             }
-        });
-    }
-
-    /// Begins a join, which is reported to `events`. Returns what [`Collectives::leave`] knows it by.
-    pub fn join(
-        &self,
-        group: Group,
-        address: fi_addr_t,
-        random: u64,
-        (events, subject): (Arc<Events>, Subject),
-    ) -> Result<usize> {
-        self.change(|state| {
-            // Steps that came before this join began are not meant for it.
-            self.take_results(state);
-            let (number, membership) = (state.new_number(), group.identity);
-            let agreement = Agreement::new(group.rank, group.members.len(), random);
-            state.joins.insert(number, Join { group, address, agreement, events, subject });
-            state.groups.insert(address, Err(FI_EAGAIN));
-            let line = state.lines.entry(membership).or_default();
-            line.push_back(number);
-            if line.len() == 1 {
-                self.negotiate(state, membership, Agreement::begin);
-            }
-            number
-        })
-    }
-
-    /// A group is closing. Its join is not reported after this, and its collectives go on.
-    pub fn leave(&self, address: fi_addr_t, number: usize) {
-        let _ = self.change(|state| match state.groups.remove(&address) {
-            Some(Ok(group)) => self.abandon_group(state, group.identity),
-            Some(Err(FI_EAGAIN)) => {
-                let Some(join) = state.joins.remove(&number) else { return };
-                let mut out = Outbox::new();
-                join.agreement.leave(&mut out);
-                self.send_steps(state, &join.group, 0, out);
-                join.agreement.identity.inspect(|&identity| self.abandon_group(state, identity));
-                if state.lines[&join.group.identity].front() == Some(&number) {
-                    self.negotiate(state, join.group.identity, Agreement::begin);
-                }
-            }
-            _ => {}
         });
     }
 
@@ -350,160 +294,6 @@ impl Collectives {
                 line.push_front(refused);
             }
             state.held_up.extend((!line.is_empty()).then_some((peer, line)));
-        }
-    }
-
-    /// Fails a collective, and tells the other members, who would otherwise wait for ever.
-    fn fail_everywhere(&self, state: &mut State, number: usize, error: Error) {
-        let Some(running) = state.running.get(&number).filter(|one| one.error.is_none()) else {
-            return;
-        };
-        let (group, turn, code) = (running.task.group.clone(), running.turn, error.code());
-        let Group { identity, is_joined, .. } = *group;
-        self.lose_turn(state, identity, turn, code);
-        for (_, &member) in group.members.iter().enumerate().filter(|(r, _)| *r != group.rank) {
-            self.send(state, member, Notice::Abort { identity, is_joined, turn, code }, 0);
-        }
-    }
-
-    fn lose_turn(&self, state: &mut State, identity: u64, turn: u64, code: i32) {
-        if let Some(turns) = state.turns.get_mut(&identity) {
-            turns.lose(turn, code);
-            let running = turns.running.get(&turn).and_then(|number| state.running.get_mut(number));
-            if let Some(running) = running.filter(|running| running.error.is_none()) {
-                running.error = Some(Error::System(code));
-                running.withdraw(&self.sender, &self.receiver);
-                state.stirred.push_back(running.number);
-            }
-        }
-        self.discard(Group::tag(identity, turn));
-        self.tidy(state, identity);
-    }
-
-    fn abandon_group(&self, state: &mut State, identity: u64) {
-        state.turns.entry(identity).and_modify(|turns| turns.is_left = true);
-        self.tidy(state, identity);
-    }
-
-    fn tidy(&self, state: &mut State, identity: u64) {
-        let Some(turns) = state.turns.get_mut(&identity) else { return };
-        while let Some(turn) = turns.retire() {
-            self.discard(Group::tag(identity, turn));
-        }
-        if turns.is_over() {
-            state.turns.remove(&identity);
-        }
-    }
-
-    /// Throws away a message that has come with this tag. Its result has the next one thrown away.
-    fn discard(&self, tag: u64) {
-        let (buffer, flags) = (Buffer::default(), FI_TAGGED | FI_PEEK | FI_DISCARD | FI_COMPLETION);
-        let peek = Receive { buffer, from: ANY, tag, ignore: 0, context: DISCARDED, flags };
-        let _ = self.receiver.post(&peek);
-    }
-
-    fn listen(&self, state: &mut State) {
-        if !state.is_listening {
-            let inbox = state.inbox.as_flattened_mut();
-            // SAFETY: the box is read only between receives, and lasts until the engine has let go.
-            let buffer = unsafe { Buffer::new(inbox.as_mut_ptr(), inbox.len()) };
-            let (tag, flags) = (notice::TAG, FI_TAGGED | FI_COMPLETION);
-            let receive =
-                Receive { buffer, from: ANY, tag, ignore: 0, context: NOTICE_HEARD, flags };
-            state.is_listening = self.receiver.post(&receive).is_ok();
-        }
-    }
-
-    /// `join` is the number of the join that fails if the notice does, or 0.
-    fn send(&self, state: &mut State, peer: fi_addr_t, notice: Notice, join: usize) {
-        let bytes = notice.encode();
-        let send = Send {
-            // SAFETY: with `FI_INJECT`, the bytes are copied during the call.
-            buffer: unsafe { Buffer::new(bytes.as_ptr().cast(), size_of_val(&bytes)) },
-            to: address_of(peer),
-            tag: notice::TAG,
-            data: 0,
-            context: NOTICE_SENT + join,
-            flags: FI_TAGGED | FI_INJECT | FI_COMPLETION,
-        };
-        match (!state.held_up.contains_key(&peer)).then(|| self.sender.send(&send)) {
-            Some(Ok(())) => state.notices_under_way += 1,
-            None | Some(Err(Error::Again)) => state.hold_up(peer, HeldUp::Notice(notice, join)),
-            Some(Err(error)) => {
-                state.notices_under_way += 1;
-                self.queue.push_failure(Failure::new(Completion::new(send.context, 0), error));
-            }
-        }
-    }
-
-    fn hear(&self, state: &mut State, notice: Notice) {
-        match notice {
-            Notice::Join { membership, step } => {
-                self.negotiate(state, membership, |agreement, out| agreement.hear(step, out));
-            }
-            Notice::Abort { identity, is_joined, turn, code } => {
-                if !is_joined && state.turns.len() < MOST_GROUPS {
-                    state.turns.entry(identity).or_default();
-                }
-                self.lose_turn(state, identity, turn, code);
-            }
-        }
-    }
-
-    fn fail_join(&self, state: &mut State, number: usize, error: Error) {
-        if let Some(membership) = state.joins.get(&number).map(|join| join.group.identity) {
-            self.negotiate(state, membership, |agreement, out| agreement.fail(error.code(), out));
-        }
-    }
-
-    /// Lets `act` work on the first join of a membership. If that ends it, the next one begins.
-    fn negotiate(
-        &self,
-        state: &mut State,
-        membership: u64,
-        act: impl FnOnce(&mut Agreement, &mut Outbox),
-    ) {
-        let mut act = Some(act);
-        while let Some(line) = state.lines.get_mut(&membership) {
-            let Some(&number) = line.front() else { return drop(state.lines.remove(&membership)) };
-            let Some(mut join) = state.joins.remove(&number) else {
-                line.pop_front();
-                continue;
-            };
-            let (before, mut out) = (join.agreement.identity, Outbox::new());
-            match act.take() {
-                Some(act) => act(&mut join.agreement, &mut out),
-                None => join.agreement.begin(&mut out),
-            }
-            self.send_steps(state, &join.group, number, out);
-            // A member that has its confirmation may cancel a collective before we have ours.
-            let Agreement { identity, outcome, .. } = join.agreement;
-            identity.inspect(|&identity| _ = state.turns.entry(identity).or_default());
-            before.filter(|_| before != identity).inspect(|&old| self.abandon_group(state, old));
-            match outcome {
-                None => return drop(state.joins.insert(number, join)),
-                Some(Ok(identity)) => {
-                    let group = Group { identity, is_joined: true, ..join.group };
-                    state.groups.insert(join.address, Ok(Arc::new(group)));
-                    join.events.completed(FI_JOIN_COMPLETE, join.subject, 0);
-                }
-                Some(Err(code)) => {
-                    identity.inspect(|&identity| self.abandon_group(state, identity));
-                    state.groups.insert(join.address, Err(FI_ENOTCONN));
-                    join.events.failed(join.subject, code, &[]);
-                }
-            }
-        }
-    }
-
-    fn send_steps(&self, state: &mut State, group: &Group, join: usize, steps: Outbox) {
-        for (rank, step) in steps {
-            self.send(
-                state,
-                group.members[rank],
-                Notice::Join { membership: group.identity, step },
-                join,
-            );
         }
     }
 }
