@@ -1,5 +1,6 @@
 """What selvedge run sets for each MPI. The jobs in tests/mpi show that the settings work."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -82,6 +83,13 @@ class Settings(Case):
         self.assertEqual(self.parameters(FI_PROVIDER=" ^ Shm")["opal_common_ofi_provider_exclude"], "shm")
         plan = self.plan(MPIRUN, FI_PROVIDER="verbs")
         self.assertEqual((plan["FI_PROVIDER"], plan["SELVEDGE_TRANSPORTS"]), ("verbs,selvedge", "verbs"))
+
+    def test_open_mpis_choice_of_interface_holds_for_selvedge_alone(self) -> None:
+        self.write(".openmpi/mca-params.conf", b"btl_tcp_if_include = lo\n")
+        offers = json.loads(self.succeeds("run", "--", COMMAND, "info", "--json"))
+        self.assertEqual({offer["domain"] for offer in offers if offer["provider"] == "selvedge"}, {"lo"})
+        self.assertNotIn("FI_TCP_IFACE", self.plan(MPIRUN))
+        self.assertNotIn("FI_SELVEDGE_IFACE", self.plan(MPIRUN, FI_TCP_IFACE="eth0"))
 
     def test_the_users_own_agent_still_starts_each_rank(self) -> None:
         job = ["--allow-run-as-root", "-n", "1", "sh", "-c", 'echo "$OWN $LD_PRELOAD"']

@@ -131,6 +131,24 @@ static void dynamic(void)
 	MPI_Win_free(&window);
 }
 
+/* As a coarray's lock does, in a program that has threads. The target is in a barrier meanwhile. */
+static void swap(void)
+{
+	static int cell;
+	int mine = rank + 1, none = 0, old = -1, winners;
+	MPI_Win window;
+	MPI_Win_create(&cell, sizeof cell, 1, MPI_INFO_NULL, WORLD, &window);
+	if (rank != 0) {
+		MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window);
+		MPI_Compare_and_swap(&mine, &none, &old, MPI_INT, 0, 0, window);
+		MPI_Win_unlock(0, window);
+	}
+	MPI_Barrier(WORLD);
+	MPI_Allreduce(&(int){ old == 0 }, &winners, 1, MPI_INT, MPI_SUM, WORLD);
+	CHECK(winners == 1);
+	MPI_Win_free(&window);
+}
+
 /* The target stays out of MPI until the origin's epoch is over, and learns of that through a file. */
 static void passive_among(MPI_Comm among)
 {
@@ -198,11 +216,17 @@ int main(int argc, char **argv)
 		const char *name;
 		void (*run)(void);
 	} sections[] = {
-		{ "matched", matched }, { "cancel", cancel },   { "lean", lean },
-		{ "dynamic", dynamic }, { "passive", passive }, { "passive-on-host", passive_on_host },
-		{ "limits", limits },   { "survive", survive },
+		{ "matched", matched },
+		{ "cancel", cancel },
+		{ "lean", lean },
+		{ "dynamic", dynamic },
+		{ "swap", swap },
+		{ "passive", passive },
+		{ "passive-on-host", passive_on_host },
+		{ "limits", limits },
+		{ "survive", survive },
 	};
-	MPI_Init(&argc, &argv);
+	MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &(int){ 0 });
 	MPI_Comm_rank(WORLD, &rank);
 	MPI_Comm_size(WORLD, &ranks);
 	last = ranks - 1;

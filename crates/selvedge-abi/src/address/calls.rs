@@ -14,6 +14,7 @@ use crate::boundary::{
     text,
 };
 use crate::info::address::fits;
+use crate::mpi::open_mpi;
 use crate::provider::place;
 
 pub static OPS: fi_ops_av = fi_ops_av {
@@ -108,6 +109,7 @@ unsafe extern "C" fn insert(
     counted(|| unsafe {
         require(!next.is_null() || count == 0, FI_EINVAL)?;
         let vector = Object::<AddressVector>::checked(vector)?;
+        open_mpi::note_peers();
         let format = vector.domain.names();
         let names = (0..count).map(|_| {
             let bytes = format.bytes_at(next);

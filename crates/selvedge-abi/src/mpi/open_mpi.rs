@@ -1,7 +1,9 @@
-//! Three habits of Open MPI's `ofi` transport (its btl) that no setting changes.
+//! Habits of Open MPI's `ofi` transport (its btl) that no setting changes.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::ffi::{CStr, c_void};
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr};
 
 use selvedge_engine::{Error, Fault};
 use selvedge_ffi::FI_DELIVERY_COMPLETE;
@@ -15,6 +17,7 @@ pub(super) const BTL_MARK: &str = "btl_ofi_";
 const BTL_FILES: [&str; 2] = ["/mca_btl_ofi.so", "/libopen-pal"];
 
 static HAS_BTL: AtomicBool = AtomicBool::new(false);
+static AWAITS_PEERS: AtomicBool = AtomicBool::new(false);
 static SKIPS_SLEEP: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn prepare(caller: &Caller, transmit: &mut Defaults) {
@@ -29,6 +32,32 @@ pub(super) fn prepare(caller: &Caller, transmit: &mut Defaults) {
     transmit.spare_sends(FI_DELIVERY_COMPLETE);
     if !SKIPS_SLEEP.swap(true, Relaxed) {
         shorten_finalize(caller);
+        AWAITS_PEERS.store(true, Relaxed);
+    }
+}
+
+/// Open MPI loads the layers above the btl after the btl has started, and before it names any peer.
+pub fn note_peers() {
+    if AWAITS_PEERS.load(Relaxed) && AWAITS_PEERS.swap(false, Relaxed) {
+        allow_nested_sends();
+    }
+}
+
+/// Points one import of a loaded object at a function of ours, which is never unloaded.
+///
+/// # Safety
+/// `function` has the import's type, and no other thread is calling the import.
+unsafe fn replace(object: &CStr, import: &CStr, function: *const ()) {
+    // SAFETY: the caller's promise, and the handle is open while it is used.
+    unsafe {
+        let handle = libc::dlopen(object.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        if handle.is_null() {
+            return;
+        }
+        if let Err(error) = selvedge_vendor::rebind(handle, &[(import, function as usize)]) {
+            log::warn!("cannot replace {import:?} in {object:?}: {error}");
+        }
+        libc::dlclose(handle);
     }
 }
 
@@ -41,18 +70,45 @@ fn shorten_finalize(btl: &Caller) {
         // SAFETY: the call has no preconditions.
         unsafe { libc::sleep(seconds) }
     }
-    // SAFETY: the object is loaded, the replacement has the import's type and is never unloaded, and
-    // no thread calls the import while MPI starts.
+    // SAFETY: the types agree, and no thread calls the import while MPI starts.
+    unsafe { replace(&btl.path, c"sleep", sleep as _) }
+}
+
+/// Version 4 answers a compare-and-swap with a blocking send from inside another wait. Its own
+/// transports complete that at once, but this btl cannot. In a program that has threads, the inner wait
+/// then sleeps until the outer one makes progress, which is never. If only one thread at a time calls
+/// MPI, as such windows demand, `ob1` can wait as it does in a program with no threads.
+fn allow_nested_sends() {
+    static PROGRESS: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+    /// The start of `ompi_wait_sync_t`.
+    #[repr(C)]
+    struct Wait {
+        outstanding: AtomicI32,
+        status: AtomicI32,
+    }
+    extern "C" fn wait(wait: &Wait) -> i32 {
+        // SAFETY: it is `opal_progress`, found before this function was installed.
+        let progress: extern "C" fn() = unsafe { std::mem::transmute(PROGRESS.load(Relaxed)) };
+        while wait.outstanding.load(Acquire) > 0 {
+            progress();
+        }
+        if wait.status.load(Relaxed) == 0 { 0 } else { -1 }
+    }
+    // SAFETY: each symbol has this type in every version that has the `pt2pt` component, and no other
+    // thread is in MPI.
     unsafe {
-        let handle = libc::dlopen(btl.path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        if handle.is_null() {
-            return;
+        let find = |name: &CStr| NonNull::new(libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()));
+        if find(c"mca_osc_pt2pt_component").is_some()
+            && find(c"ompi_mpi_thread_multiple").is_some_and(|flag| flag.cast::<u8>().read() == 0)
+            && let Some(progress) = find(c"opal_progress")
+            && let Some(ob1) = find(c"mca_pml_ob1_component")
+        {
+            let mut object: libc::Dl_info = std::mem::zeroed();
+            PROGRESS.store(progress.as_ptr(), Relaxed);
+            if libc::dladdr(ob1.as_ptr(), &mut object) != 0 {
+                replace(CStr::from_ptr(object.dli_fname), c"ompi_sync_wait_mt", wait as _);
+            }
         }
-        let replaced = [(c"sleep", sleep as *const () as usize)];
-        if let Err(error) = selvedge_vendor::rebind(handle, &replaced) {
-            log::info!("MPI_Finalize will sleep for a second: {error}");
-        }
-        libc::dlclose(handle);
     }
 }
 

@@ -51,6 +51,7 @@ pub static PROVIDERS: &[Provider] = &[
         name: "selvedge",
         path: Path::Best,
         endpoints: &[(FI_EP_RDM, PROTOCOL_SELVEDGE)],
+        interface_variables: &["FI_SELVEDGE_IFACE", "FI_TCP_IFACE"],
         ..TCP
     },
     VERBS,

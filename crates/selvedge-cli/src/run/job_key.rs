@@ -29,9 +29,13 @@ pub fn provide(plan: &mut Plan) -> Result<()> {
     // No XDG variable moves it, since a login shell and a batch job must agree on the place.
     let home = std::env::home_dir().filter(|home| home.is_absolute() && home.is_dir());
     let in_home = home.map(|home| home.join(".config/selvedge/job-key"));
-    let places = in_home.into_iter().chain([format!("/tmp/selvedge-{user}-job-key").into()]);
+    // In the temporary folder another user may have left a link or a pipe.
+    let in_temporary = format!("/tmp/selvedge-{user}-job-key").into();
+    let places = in_home.map(|path| (path, 0)).into_iter();
+    let places = places.chain([(in_temporary, libc::O_NOFOLLOW | libc::O_NONBLOCK)]);
     let is_ours = |file: &File| file.metadata().is_ok_and(|found| found.uid() == user);
-    let mut files = places.filter_map(|path| Some((open(&path).ok().filter(is_ours)?, path)));
+    let mut files =
+        places.filter_map(|(path, flags)| Some((open(&path, flags).ok().filter(is_ours)?, path)));
     let key = match files.next() {
         Some((file, path)) => read(file).with_context(|| format!("cannot use {}", quoted(path)))?,
         None => fresh()?,
@@ -45,9 +49,8 @@ fn fresh() -> io::Result<String> {
 }
 
 /// Makes the file if need be. Every rank of a job may be doing so at once, on any host.
-fn open(path: &Path) -> io::Result<File> {
-    // Another user may have left a pipe in the temporary folder.
-    let existing = || File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+fn open(path: &Path, flags: i32) -> io::Result<File> {
+    let existing = || File::options().read(true).custom_flags(flags).open(path);
     match existing() {
         Err(error) if error.kind() == ErrorKind::NotFound => {}
         found => return found,

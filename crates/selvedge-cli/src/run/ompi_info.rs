@@ -22,7 +22,7 @@ pub struct Answer {
     pub version: [u32; 3],
     /// Which of `btl` and `mtl` have an `ofi` component.
     pub has_ofi: Vec<String>,
-    /// What the user's files set, and what the site does not let them change.
+    /// What the user's files set, what the site does not let them change, and the site's interfaces.
     pub chosen: BTreeMap<String, String>,
 }
 
@@ -63,7 +63,8 @@ fn read(asked: (PathBuf, Vec<String>), listing: &str) -> Option<Answer> {
             ["mca", framework, "ofi", "version", ..] => has_ofi.push(framework.into()),
             ["mca", _, _, "param", _, "value", text] => value = text.trim_matches('"'),
             ["mca", _, _, "param", name, "source", source] => {
-                let is_from_file = source.contains("file (") && !source.contains(SITE_FILE);
+                let is_overridden = source.contains(SITE_FILE) && !name.starts_with("btl_tcp_if_");
+                let is_from_file = source.contains("file (") && !is_overridden;
                 if is_of_interest(name) && (is_from_file || source.contains("override")) {
                     chosen.insert(name.into(), value.into());
                 }

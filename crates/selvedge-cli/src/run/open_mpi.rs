@@ -148,6 +148,13 @@ impl Parameters<'_> {
             Some(provider) => self.admit(&List::new(provider)),
             None => self.admit(&providers::listed(self.plan)),
         }
+        // These are set where only some interfaces reach the other hosts.
+        for (name, sign) in [("btl_tcp_if_include", ""), ("btl_tcp_if_exclude", "^")] {
+            if !self.list(name).names.is_empty() {
+                let interfaces = format!("{sign}{}", self.list(name).names.join(","));
+                providers::steer(self.plan, &interfaces);
+            }
+        }
         Ok(())
     }
 

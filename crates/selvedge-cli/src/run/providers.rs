@@ -73,11 +73,18 @@ pub fn for_btl(plan: &mut Plan, is_open_mpi: bool) -> Option<&'static str> {
     if plan.text(TRANSPORTS).is_none() {
         plan.suggest(TRANSPORTS, transports.join(","));
     }
-    if let Some(interfaces) = plan.text("FI_VERBS_IFACE")
-        && plan.text("FI_TCP_IFACE").is_none()
-    {
-        plan.suggest("FI_TCP_IFACE", interfaces);
+    if let Some(interfaces) = plan.text("FI_VERBS_IFACE") {
+        steer(plan, &interfaces);
     }
     plan.suggest(VARIABLE, format!("{},selvedge", names.join(",")));
     Some("selvedge")
+}
+
+/// Holds the `selvedge` provider to a list of interfaces, unless it has one. A storage client's
+/// provider is left free.
+pub fn steer(plan: &mut Plan, interfaces: &str) {
+    let variables = ["FI_SELVEDGE_IFACE", "FI_TCP_IFACE"];
+    if variables.iter().all(|variable| plan.text(variable).is_none()) {
+        plan.suggest(variables[0], interfaces);
+    }
 }
