@@ -46,7 +46,11 @@ class Settings(Case):
         self.assertEqual(self.parameters(OMPI_MCA_pml="cm")["mtl"], "ofi")
         self.assertEqual(self.parameters(MPIRUN, "--mca", "mtl", "ofi")["pml"], "cm")
         self.assertEqual(self.parameters(FI_PROVIDER="cxi")["pml"], "cm")
-        self.assertEqual(self.parameters(OMPI_MCA_pml="^ucx")["pml"], "ob1")
+        self.assertEqual(self.parameters(OMPI_MCA_mtl_ofi_provider_include="efa")["pml"], "cm")
+
+    def test_a_list_of_what_to_leave_out_is_narrowed(self) -> None:
+        found = self.parameters(OMPI_MCA_pml="^ucx", OMPI_MCA_btl="^openib,smcuda")
+        self.assertEqual((found["pml"], found["btl"]), ("ob1", "^smcuda,tcp,uct,openib,usnic"))
 
     def test_a_setting_that_leaves_selvedge_out_is_kept_and_named(self) -> None:
         for name, value in [("pml", "ucx"), ("mtl", "psm2"), ("btl", "self,tcp"), ("btl_ofi_mode", "0")]:

@@ -17,7 +17,7 @@ use super::{providers, quoted};
 pub const BUILD: &str = "Open MPI 4.1 or later, configured --with-ofi";
 
 /// Without these a job stops if libfabric is unusable, and has no port that a stranger can use.
-const OTHER_BTLS: &str = "^tcp,uct,openib,usnic";
+const OTHER_BTLS: &str = "tcp,uct,openib,usnic";
 
 /// The launcher's options that set a parameter.
 pub const OPTIONS: [&str; 8] =
@@ -101,13 +101,13 @@ impl Parameters<'_> {
         let (pml, mtl) = (self.list("pml"), self.list("mtl"));
         let is_on = |value: String| !["0", "f", "false", "no", "disabled", ""].contains(&&*value);
         if self.chosen("mpi_ft_enable").is_some_and(is_on) {
-            self.suggest("btl", "^ofi,uct,openib,usnic");
+            self.exclude_btls("ofi,uct,openib,usnic");
             return Err(
                 "fault tolerance is on, and Open MPI's ofi btl exits when a peer dies".into()
             );
         }
         // A vendor's provider is passed through, and is made for the tagged path.
-        let asks_for_tags = !mtl.wanted().is_empty() || providers::are_a_vendors(self.plan);
+        let asks_for_tags = !mtl.wanted().is_empty() || self.asks_for_vendor();
         if pml.admits("ob1") && !(asks_for_tags && pml.admits("cm")) {
             self.take_btl(is_certain)
         } else {
@@ -123,7 +123,7 @@ impl Parameters<'_> {
         if self.list("pml").wanted() != ["ob1"] {
             self.set("pml", "ob1");
         }
-        self.suggest("btl", OTHER_BTLS);
+        self.exclude_btls(OTHER_BTLS);
         self.choose_windows();
         // Mode 1 is messages, and mode 2 adds RMA, which windows then use too. Up to 4.1.4 those hang if
         // they are dynamic, and go wrong if the hosts have unequal numbers of ranks.
@@ -163,13 +163,28 @@ impl Parameters<'_> {
         self.suggest("pml", "cm");
         self.suggest("mtl", "ofi");
         // One-sided calls go through a btl, which must be `tcp` if `ofi` cannot use the provider.
-        let needs_tcp =
-            providers::are_a_vendors(self.plan) || providers::are_refused_by_btl(self.plan);
-        self.suggest("btl", if needs_tcp { "^uct,openib,usnic" } else { OTHER_BTLS });
+        let needs_tcp = self.asks_for_vendor() || providers::are_refused_by_btl(self.plan);
+        self.exclude_btls(if needs_tcp { "uct,openib,usnic" } else { OTHER_BTLS });
         self.choose_windows();
         self.tune_rma();
         self.admit(&providers::listed(self.plan));
         Ok(())
+    }
+
+    fn asks_for_vendor(&self) -> bool {
+        let included = |part| self.list(&format!("{part}_ofi_provider_include"));
+        let lists = [providers::listed(self.plan), included("opal_common"), included("mtl")];
+        lists.iter().any(providers::are_a_vendors)
+    }
+
+    /// Adds to any that the user leaves out. A list of those to use is kept as it is.
+    fn exclude_btls(&mut self, btls: &str) {
+        let mut list = self.list("btl");
+        if list.wanted().is_empty() {
+            list.names.retain(|name| !btls.split(',').any(|btl| btl == name));
+            list.names.push(btls.into());
+            self.set("btl", &format!("^{}", list.names.join(",")));
+        }
     }
 
     fn choose_windows(&mut self) {
@@ -186,7 +201,7 @@ impl Parameters<'_> {
             self.suggest("osc_rdma_acc_use_amo", "0");
         }
         // A passive target computes, and does not call MPI. A vendor's provider may have no such mode.
-        if !providers::are_a_vendors(self.plan) {
+        if !self.asks_for_vendor() {
             self.suggest("btl_ofi_progress_mode", "auto");
         }
     }

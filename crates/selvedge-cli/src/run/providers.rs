@@ -20,10 +20,9 @@ pub fn listed(plan: &Plan) -> List {
 }
 
 /// Whether only a vendor's providers are asked for.
-pub fn are_a_vendors(plan: &Plan) -> bool {
+pub fn are_a_vendors(list: &List) -> bool {
     let is_a_vendors =
         |name: &String| vendor::PROVIDERS.contains(&&**name) || INTELS.contains(&&**name);
-    let list = listed(plan);
     !list.wanted().is_empty() && list.wanted().iter().all(is_a_vendors)
 }
 
