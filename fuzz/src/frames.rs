@@ -2,6 +2,7 @@
 
 use selvedge_engine::flags::*;
 use selvedge_engine::*;
+use selvedge_protocol::frame::{Header, kind};
 use selvedge_transport::simulation::World;
 
 /// Each buffer is the start of a cell, and the rest of the cell must never change.
@@ -76,6 +77,15 @@ pub fn frames(input: &[u8]) {
     };
     post(6, 20, flags | TAGGED);
     post(7, 1500, flags);
+    let (window, messages) = (1 << 16, 64);
+    let credit = Header {
+        kind: kind::CREDIT,
+        id: window,
+        tag: window.into(),
+        data: messages,
+        ..Header::default()
+    };
+    world.forge(0, &credit.encode());
     poll();
 
     let (first, second) = input.split_at(input.len() / 2);

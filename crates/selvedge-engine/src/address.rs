@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::net::{SocketAddr, SocketAddrV4};
 use std::num::NonZeroU32;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use hashbrown::HashTable;
@@ -28,17 +28,24 @@ pub(crate) fn index_of(address: Address) -> usize {
     (address & ((1 << CONTEXT_SHIFT) - 1)) as usize
 }
 
+/// An endpoint that may have a link to a name in the vector.
+pub(crate) trait Retire: Send + Sync {
+    /// The name has been removed.
+    fn retire(&self, name: Fingerprint);
+}
+
 /// A table of peers. Inserting one contacts nobody.
 pub struct AddressVector {
     /// Changes whenever an index loses its meaning.
     version: AtomicU32,
     table: Lock<Table>,
+    users: Lock<Vec<Weak<dyn Retire>>>,
 }
 
 impl Default for AddressVector {
     /// Nothing is remembered under the stamp 0.
     fn default() -> Self {
-        Self { version: AtomicU32::new(1), table: Lock::default() }
+        Self { version: AtomicU32::new(1), table: Lock::default(), users: Lock::default() }
     }
 }
 
@@ -132,19 +139,34 @@ impl AddressVector {
         Ok(index.into())
     }
 
-    /// Undoes one insertion. Operations already started go on.
+    /// Undoes one insertion. Operations already started go on, and the link is closed once it is idle.
     pub fn remove(&self, address: Address) -> Result {
+        let Some(name) = self.unlist(address)? else { return Ok(()) };
+        let users: Vec<_> = self.users.lock()?.iter().filter_map(Weak::upgrade).collect();
+        users.iter().for_each(|user| user.retire(name));
+        Ok(())
+    }
+
+    fn unlist(&self, address: Address) -> Result<Option<Fingerprint>> {
         let table = &mut *self.table.lock()?;
         let entry = table.entries.get_mut(address as usize).ok_or(Error::UnknownAddress)?;
         entry.as_mut().ok_or(Error::UnknownAddress)?.insertions -= 1;
-        if let Some(Entry { fingerprint, .. }) = entry.take_if(|entry| entry.insertions == 0) {
-            let listed =
-                table.indexes.find_entry(fingerprint.get(), |&index| index == address as u32);
-            listed.into_iter().for_each(|listed| _ = listed.remove());
-            table.aliases.remove(&(address as u32));
-            table.free.push(Reverse(address as u32));
-            self.version.fetch_add(1, Relaxed);
-        }
+        let Some(Entry { fingerprint, .. }) = entry.take_if(|entry| entry.insertions == 0) else {
+            return Ok(None);
+        };
+        let listed = table.indexes.find_entry(fingerprint.get(), |&index| index == address as u32);
+        listed.into_iter().for_each(|listed| _ = listed.remove());
+        table.aliases.remove(&(address as u32));
+        table.free.push(Reverse(address as u32));
+        self.version.fetch_add(1, Relaxed);
+        Ok(Some(fingerprint))
+    }
+
+    /// Has `user` hear of each removal.
+    pub(crate) fn add_user(&self, user: Weak<dyn Retire>) -> Result {
+        let mut users = self.users.lock()?;
+        users.retain(|user| user.strong_count() > 0);
+        users.push(user);
         Ok(())
     }
 

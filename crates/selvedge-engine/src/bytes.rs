@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use selvedge_memory::{Source, Target};
+use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::reserve;
 
 use crate::{Error, Result};
@@ -115,7 +115,8 @@ impl Spares {
         Ok(bytes)
     }
 
-    fn take_memory(&mut self, len: usize) -> Result<Box<[u8]>> {
+    /// At least `len` bytes, which is more than fit inline.
+    pub fn take_memory(&mut self, len: usize) -> Result<Box<[u8]>> {
         let (class, size) = class_of(len);
         if let Some(memory) = self.classes.get_mut(class).and_then(Vec::pop) {
             self.kept -= size;
@@ -127,6 +128,15 @@ impl Spares {
         }
         memory.resize(size, 0);
         Ok(memory.into())
+    }
+
+    /// `lead`, and then all of `body`.
+    pub fn copy_behind(&mut self, lead: &[u8], body: &Buffer) -> Result<Bytes> {
+        let mut bytes = self.take(lead.len() + body.len())?;
+        let (front, back) = bytes.split_at_mut(lead.len());
+        front.copy_from_slice(lead);
+        crate::staging::read(body, 0, back.into())?;
+        Ok(bytes)
     }
 
     /// `pieces`, one after another. They are short, like any other allocation that must not fail.
@@ -149,7 +159,7 @@ impl Spares {
         }
     }
 
-    fn keep(&mut self, memory: Box<[u8]>) {
+    pub fn keep(&mut self, memory: Box<[u8]>) {
         let (class, size) = class_of(memory.len());
         if self.kept + size > MOST_KEPT {
             // Sizes that the program no longer uses must not keep out the ones that it does.

@@ -82,7 +82,7 @@ impl Error {
             Self::Denied | Self::Link(Fault::Refused) => ffi::FI_EACCES,
             Self::Panicked => ffi::FI_EOTHER,
             Self::Remote => ffi::FI_EREMOTEIO,
-            Self::Link(Fault::Closed) => ffi::FI_ECONNRESET,
+            Self::Link(Fault::Closed | Fault::Reset | Fault::Forgotten) => ffi::FI_ECONNRESET,
             Self::Link(Fault::Unreachable) => ffi::FI_ECONNREFUSED,
             Self::Link(Fault::Garbled) => ffi::FI_EPROTO,
             Self::Link(Fault::System(errno)) | Self::System(errno) => errno,

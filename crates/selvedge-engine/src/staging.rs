@@ -126,6 +126,11 @@ impl Staged {
         copy.bytes.get(..len).filter(|_| copy.error.is_none())
     }
 
+    /// What [`Staged::bytes`] last read, and perhaps more.
+    pub fn bytes_so_far(&self) -> Option<&[u8]> {
+        Some(&self.0.as_ref()?.bytes)
+    }
+
     #[inline]
     pub fn error(&self) -> Option<Error> {
         self.0.as_ref()?.error

@@ -22,6 +22,7 @@ pub use descriptor::Descriptor;
 pub use fork::{Generation, PerProcess};
 pub use gate::between_forks;
 pub use lock::{Guard, Lock, Refused};
+pub use sync::allow_bias;
 
 /// Bytes from the kernel's generator, fit for keys and nonces.
 pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {

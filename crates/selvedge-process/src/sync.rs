@@ -21,14 +21,19 @@ static EXITING: AtomicU64 = AtomicU64::new(0);
 /// short-lived thread does it. Until then, and where it is refused, no lock is biased.
 pub fn prepare_heavy_fence() {
     let mut first = false;
-    let ready = READY.get_or_init(|| {
+    READY.get_or_init(|| {
         first = true;
         AtomicBool::new(false)
     });
     if first {
-        let register = || membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
-        let _ = crate::service::spawn("selvedge-start", move || ready.store(register(), Release));
+        let _ = crate::service::spawn("selvedge-start", allow_bias);
     }
+}
+
+/// Lets locks be biased from now on, if the kernel agrees. It may take tens of milliseconds.
+pub fn allow_bias() {
+    let is_ready = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
+    READY.get_or_init(AtomicBool::default).store(is_ready, Release);
 }
 
 pub fn has_heavy_fence() -> bool {

@@ -3,16 +3,23 @@
 //! A sender spends one credit on each message, and one on each byte that it sends unasked. The
 //! receiver gives them back as it reads, until it holds too much that nobody has asked for:
 //!
-//! 1. Past [`BYTE_BUDGET`] it keeps the byte credits and *throttles* the sender, who then only
-//!    announces its messages. Matching goes on.
-//! 2. Past [`MESSAGE_CEILING`] it keeps the message credits too, and sends are refused.
+//! 1. Past [`BYTE_BUDGET`] it *throttles* the sender, who then only announces its messages. Matching
+//!    goes on. Injects still bring their bytes, since their sender may leave at any moment.
+//! 2. Past [`BYTE_CEILING`] it keeps the byte credits, which stops injects too.
+//! 3. Past [`MESSAGE_CEILING`] it keeps the message credits, and sends are refused.
+//!
+//! A new link has no credit until its first `CREDIT` frame, so senders that come and go add nothing.
 
 use crate::frame::{Header, flag, kind};
 
 /// Bytes of unexpected messages that an endpoint buffers before it throttles senders.
 pub const BYTE_BUDGET: usize = 64 << 20;
+/// The same, before it takes no more at all.
+pub const BYTE_CEILING: usize = 80 << 20;
 /// Unexpected messages that a receive context holds before senders are stopped.
 pub const MESSAGE_CEILING: usize = 1 << 20;
+/// The same, before a new link gets no credit. Its messages may be the ones that receives wait for.
+pub const NEWCOMER_CEILING: usize = MESSAGE_CEILING + (1 << 16);
 /// Messages that a sender may have on their way to one peer.
 pub const MESSAGE_WINDOW: u32 = 4096;
 /// A message this short costs no more than its header, and so needs no byte credit.
@@ -22,6 +29,43 @@ pub const WINDOW_POOL: usize = 64 << 20;
 
 const FIRST_WINDOW: u32 = 256 << 10;
 const WIDEST_WINDOW: u32 = 16 << 20;
+
+/// Which of the limits a receiver is past.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Strain {
+    throttles: bool,
+    keeps_bytes: bool,
+    keeps_messages: bool,
+    refuses_newcomers: bool,
+}
+
+impl Strain {
+    /// That of holding this many unexpected messages, with this many bytes.
+    #[inline]
+    pub fn of(messages: usize, bytes: usize) -> Self {
+        Self {
+            throttles: bytes >= BYTE_BUDGET,
+            keeps_bytes: bytes >= BYTE_CEILING,
+            keeps_messages: messages >= MESSAGE_CEILING,
+            refuses_newcomers: messages >= NEWCOMER_CEILING,
+        }
+    }
+
+    /// The greater of the two in each respect.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            throttles: self.throttles | other.throttles,
+            keeps_bytes: self.keeps_bytes | other.keeps_bytes,
+            keeps_messages: self.keeps_messages | other.keeps_messages,
+            refuses_newcomers: self.refuses_newcomers | other.refuses_newcomers,
+        }
+    }
+
+    /// Whether all credit can be given.
+    pub fn is_none(self) -> bool {
+        self == Self::default()
+    }
+}
 
 /// How a message may be sent now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +83,8 @@ pub enum Manner {
 pub struct Allowance {
     /// Taken when a send is accepted.
     pub messages: u32,
+    /// Whether the first `CREDIT` has come. No message leaves before.
+    pub is_open: bool,
     bytes: u32,
     window: u32,
     throttled: bool,
@@ -48,7 +94,8 @@ impl Default for Allowance {
     fn default() -> Self {
         Self {
             messages: MESSAGE_WINDOW,
-            bytes: FIRST_WINDOW,
+            is_open: false,
+            bytes: 0,
             window: FIRST_WINDOW,
             throttled: false,
         }
@@ -70,7 +117,13 @@ impl Allowance {
         }
     }
 
-    /// Pays for a message that [`Allowance::manner`] called eager.
+    /// Whether `len` bytes of an inject can go now.
+    #[inline(always)]
+    pub fn covers(&self, len: usize) -> bool {
+        len <= FREE_BYTES || len <= self.bytes as usize
+    }
+
+    /// Pays for a message that brings its bytes.
     #[inline(always)]
     pub fn spend(&mut self, len: usize) {
         if len > FREE_BYTES {
@@ -83,7 +136,7 @@ impl Allowance {
         self.window = credit.id.clamp(FIRST_WINDOW, WIDEST_WINDOW);
         self.bytes = self.bytes.saturating_add(credit.tag as u32).min(self.window);
         self.messages = self.messages.saturating_add(credit.data as u32).min(MESSAGE_WINDOW);
-        self.throttled = credit.has(flag::THROTTLED);
+        (self.throttled, self.is_open) = (credit.has(flag::THROTTLED), true);
     }
 }
 
@@ -99,12 +152,15 @@ pub struct Account {
     throttled: bool,
     /// The sender has announced something that a wider window would have let it send.
     cramped: bool,
+    /// Whether the first `CREDIT` has gone.
+    is_open: bool,
 }
 
 impl Default for Account {
     fn default() -> Self {
         let window = FIRST_WINDOW;
-        Self { messages: 0, bytes: 0, withheld: 0, window, throttled: false, cramped: false }
+        let (throttled, cramped, is_open) = (false, false, false);
+        Self { messages: 0, bytes: window, withheld: 0, window, throttled, cramped, is_open }
     }
 }
 
@@ -151,11 +207,6 @@ impl Account {
         self.withheld += 1;
     }
 
-    /// Lets the credits that were kept back go with the next grant.
-    pub fn relent(&mut self) {
-        self.withheld = 0;
-    }
-
     /// Whether [`Account::grant`] is worth a call.
     #[inline(always)]
     pub fn is_due(&self) -> bool {
@@ -164,10 +215,19 @@ impl Account {
 
     /// The `CREDIT` frame to send, if it would tell the sender anything. A window that is being used
     /// grows at the cost of `pool`.
-    pub fn grant(&mut self, over_budget: bool, pool: &mut usize) -> Option<Header> {
-        let pressed = std::mem::take(&mut self.cramped) || self.bytes >= self.window / 4;
+    pub fn grant(&mut self, strain: Strain, pool: &mut usize) -> Option<Header> {
+        let is_first = !self.is_open;
+        if is_first && strain.refuses_newcomers {
+            return None;
+        }
+        self.is_open = true;
+        if !strain.keeps_messages {
+            self.withheld = 0;
+        }
+        let pressed = (std::mem::take(&mut self.cramped) || self.bytes >= self.window / 4)
+            && !(is_first || strain.throttles);
         let (mut bytes, messages) = (0, self.messages - self.withheld);
-        if !over_budget {
+        if !strain.keeps_bytes {
             bytes = std::mem::take(&mut self.bytes);
             if pressed && self.window < WIDEST_WINDOW && *pool >= self.window as usize {
                 *pool -= self.window as usize;
@@ -175,15 +235,15 @@ impl Account {
                 self.window *= 2;
             }
         }
-        let changed = std::mem::replace(&mut self.throttled, over_budget) != over_budget;
+        let changed = std::mem::replace(&mut self.throttled, strain.throttles) != strain.throttles;
         let worth_it = messages >= MESSAGE_WINDOW / 4 || messages > 0 && self.withheld > 0;
-        if !(changed || bytes > 0 || worth_it) {
+        if !(is_first || changed || bytes > 0 || worth_it) {
             return None;
         }
         self.messages = self.withheld;
         Some(Header {
             kind: kind::CREDIT,
-            flags: if over_budget { flag::THROTTLED } else { 0 },
+            flags: if strain.throttles { flag::THROTTLED } else { 0 },
             id: self.window,
             tag: bytes.into(),
             data: messages.into(),
@@ -205,8 +265,10 @@ mod tests {
     fn a_sender_whose_messages_were_all_read_never_waits() {
         let (mut sender, mut receiver) = (Allowance::default(), Account::default());
         let mut pool = 1 << 20;
+        sender.refill(&receiver.grant(Strain::default(), &mut pool).unwrap());
         for round in 0..50_000_usize {
-            let (len, over_budget) = ((round * 7919) % (1 << (round % 21)), round % 3000 > 2500);
+            let len = (round * 7919) % (1 << (round % 21));
+            let strain = Strain::of(0, round % 3000 * (32 << 10));
             sender.messages -= 1;
             match sender.manner(len, 1 << 20) {
                 Manner::Wait => panic!("stuck in round {round}"),
@@ -217,7 +279,7 @@ mod tests {
                 Manner::Announce => assert!(receiver.admit(0)),
             }
             if receiver.is_due()
-                && let Some(credit) = receiver.grant(over_budget, &mut pool)
+                && let Some(credit) = receiver.grant(strain, &mut pool)
             {
                 sender.refill(&credit);
             }
@@ -227,8 +289,23 @@ mod tests {
 
     #[test]
     fn spending_more_than_was_given_is_caught() {
-        assert!(!Account::default().admit(FIRST_WINDOW + 1));
-        let mut account = Account::default();
+        let open = || {
+            let mut account = Account::default();
+            account.grant(Strain::default(), &mut 0).unwrap();
+            account
+        };
+        assert!(open().admit(FIRST_WINDOW) && !open().admit(FIRST_WINDOW + 1));
+        let mut account = open();
         assert_eq!((0..=MESSAGE_WINDOW).filter(|_| !account.admit(0)).count(), 1);
+    }
+
+    #[test]
+    fn a_newcomer_gets_nothing_that_the_receiver_has_no_room_for() {
+        let (mut sender, mut receiver) = (Allowance::default(), Account::default());
+        assert_eq!(receiver.grant(Strain::of(NEWCOMER_CEILING, 0), &mut 0), None);
+        sender.refill(&receiver.grant(Strain::of(0, BYTE_CEILING), &mut 0).unwrap());
+        assert!(sender.is_open && !sender.covers(FREE_BYTES + 1));
+        sender.refill(&receiver.grant(Strain::of(0, BYTE_BUDGET), &mut 0).unwrap());
+        assert!(sender.covers(4096) && sender.manner(4096, 1 << 20) == Manner::Announce);
     }
 }

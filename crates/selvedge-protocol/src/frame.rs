@@ -10,6 +10,17 @@
 //! | `DONE` | the request | a [`Status`] | | |
 //! | `CREDIT` | the byte window | bytes | messages | |
 //! | `WRITE`, `READ`, `ATOMIC` | the request | | queue data | [`Access`], then operands or an offer |
+//! | `WITHDRAW` | the send or write | | | |
+//! | `PART` | the proposal | a [`Parting`] | | |
+//! | `REST` | that of the frame that was cut | | that frame's kind | the rest of its payload |
+//! | `ASK` | | | | |
+//! | `ACK` | frames read whole | | | |
+//! | `RESUME` | frames begun | bytes missing from the last | the number of the new connection | |
+//!
+//! A link between hosts outlives its connections. Each end numbers its frames, apart from the last three
+//! kinds, and keeps them until they are acknowledged. On a new connection each end first sends `RESUME`,
+//! and the other goes on from that byte. There an offer starts with its connection's number (4 bytes),
+//! since it is void on any later one.
 
 /// The start of every frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,6 +63,20 @@ pub mod kind {
     pub const READ: u8 = 9;
     /// Updates registered memory element by element.
     pub const ATOMIC: u8 = 10;
+    /// Takes back an announced message or write. No more of its bytes will come.
+    pub const WITHDRAW: u8 = 11;
+    /// A step in closing an idle link with nothing in flight either way.
+    pub const PART: u8 = 12;
+    /// Finishes a frame that a broken connection cut short.
+    pub const REST: u8 = 13;
+    /// Asks for `ACK`.
+    pub const ASK: u8 = 14;
+    /// Says how many frames need not be kept any longer.
+    pub const ACK: u8 = 15;
+    /// The first frame on a connection that replaces another.
+    pub const RESUME: u8 = 16;
+    /// Added to a kind, it does the work of `ASK` too.
+    pub const ASKING: u8 = 128;
 }
 
 /// The bits of [`Header::flags`].
@@ -66,6 +91,8 @@ pub mod flag {
     pub const ON_MATCH: u8 = 8;
     /// A write whose bytes stay with the initiator until the target asks for them.
     pub const ANNOUNCED: u8 = 16;
+    /// With `ANNOUNCED`: it takes effect after earlier writes that have this flag.
+    pub const ORDERED: u8 = 4;
     /// A `REPLY` that also ends its request, with success.
     pub const LAST: u8 = 32;
     /// An atomic that returns the old values.
@@ -149,6 +176,25 @@ impl Status {
             2 => Self::Unsupported,
             _ => Self::Failed,
         }
+    }
+}
+
+/// The steps of `PART`. The end that proposed closes the link once it has the agreement, which comes behind
+/// all the other's frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parting {
+    /// The sender has no more use for the link. A busy peer ignores this.
+    Propose = 0,
+    /// The sender starts nothing more on the link, unless it hears [`Parting::Stay`].
+    Agree = 1,
+    /// The proposal is void.
+    Stay = 2,
+}
+
+impl Parting {
+    /// `None` for a value that we do not know.
+    pub fn decode(value: u64) -> Option<Self> {
+        [Self::Propose, Self::Agree, Self::Stay].into_iter().find(|step| *step as u64 == value)
     }
 }
 

@@ -13,13 +13,13 @@
 //! length and a body. That prefix never changes, so that any two versions can tell each other apart.
 
 use hmac::{Hmac, Mac};
-use sha2::Sha256;
+use sha2::{Digest, Sha256};
 
 use crate::Name;
 
 const MAGIC: [u8; 4] = *b"SLVG";
 /// The version of the handshake, the frames and the shared-memory layout together.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 /// The bytes before a record's body.
 pub const PREFIX_LEN: usize = 8;
 const MAX_BODY: usize = 8192;
@@ -56,6 +56,12 @@ pub enum Refusal {
     /// The refuser could not read our record.
     #[error("the peer could not read our handshake")]
     Unreadable = 3,
+    /// The refuser has yet to let go of an earlier connection. The caller tries again soon.
+    #[error("the peer still has an earlier connection")]
+    Early = 4,
+    /// The refuser has no link with the token that was to be resumed.
+    #[error("the peer has given up the link")]
+    Forgotten = 5,
 }
 
 /// Who is speaking.
@@ -78,10 +84,21 @@ pub struct Terms {
     pub proof: [u8; 32],
     /// The dialler wants this link even if there is another.
     pub insist: bool,
+    /// Present if the connection is to carry on a link whose last one broke.
+    pub resumption: Option<Resumption>,
     /// The transport's name.
     pub transport: String,
     /// Whatever that transport needs to reach the speaker.
     pub card: Vec<u8>,
+}
+
+/// Which link a connection is to carry on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Resumption {
+    /// The speaker's [`Transcript::token`] from the link's first handshake.
+    pub token: u64,
+    /// How many connections the link has had. It shows up a call that a later one has overtaken.
+    pub connections: u32,
 }
 
 /// One step of the handshake.
@@ -117,6 +134,11 @@ impl Record {
             Self::Terms(terms) => {
                 body.extend(terms.proof);
                 body.push(terms.insist.into());
+                body.push(terms.resumption.is_some().into());
+                if let Some(Resumption { token, connections }) = terms.resumption {
+                    body.extend(token.to_le_bytes());
+                    body.extend(connections.to_le_bytes());
+                }
                 put_field(&mut body, terms.transport.as_bytes());
                 put_field(&mut body, &terms.card);
                 1
@@ -182,6 +204,13 @@ impl<'a> Body<'a> {
             1 => Record::Terms(Terms {
                 proof: self.array()?,
                 insist: self.array()? != [0],
+                resumption: match self.array()? {
+                    [0] => None,
+                    _ => Some(Resumption {
+                        token: u64::from_le_bytes(self.array()?),
+                        connections: u32::from_le_bytes(self.array()?),
+                    }),
+                },
                 transport: self.text()?.into(),
                 card: self.field()?.into(),
             }),
@@ -190,6 +219,8 @@ impl<'a> Body<'a> {
                 [0] => Refusal::Duplicate,
                 [1] => Refusal::Key,
                 [2] => Refusal::Transport,
+                [4] => Refusal::Early,
+                [5] => Refusal::Forgotten,
                 _ => Refusal::Unreadable,
             }),
             _ => return None,
@@ -230,6 +261,11 @@ impl Transcript {
         self.0.extend(record);
     }
 
+    /// What the end in `role` knows the link by. The two ends' tokens differ in their lowest bit.
+    pub fn token(&self, role: Role) -> u64 {
+        crate::frame::word(&Sha256::digest(&self.0), 0).unwrap_or(0) & !1 | role as u64
+    }
+
     /// What the end in `role` sends to show that it has `key`.
     pub fn prove(&self, key: &[u8], role: Role) -> [u8; 32] {
         self.mac(key, role).finalize().into_bytes().into()
@@ -261,7 +297,8 @@ mod tests {
 
     #[test]
     fn records_survive_the_wire_and_no_part_of_one_passes_for_whole() {
-        let terms = Terms { proof: [9; 32], insist: true, transport: "shm".into(), card: vec![1] };
+        let (transport, resumption) = ("shm".into(), Some(Resumption { token: 5, connections: 2 }));
+        let terms = Terms { proof: [9; 32], insist: true, resumption, transport, card: vec![1] };
         for record in [
             hello(Name::Ip("[::1]:80".parse().unwrap())),
             hello(Name::Local("fi_shm://a".into())),
@@ -282,7 +319,7 @@ mod tests {
     fn strangers_and_other_versions_are_told_apart() {
         assert_eq!(Record::missing(b"G"), Err(Malformed::Stranger));
         assert_eq!(Record::missing(b"SLVG\x09\0\0\0"), Err(Malformed::Version(9)));
-        assert_eq!(Record::missing(b"SLVG\x01\0\xff\xff"), Err(Malformed::Body));
+        assert_eq!(Record::missing(b"SLVG\x02\0\xff\xff"), Err(Malformed::Body));
     }
 
     #[test]

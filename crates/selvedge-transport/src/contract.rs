@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Weak;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::service::Client;
@@ -24,9 +24,11 @@ pub type Events = VecDeque<Event>;
 pub enum Event {
     /// The engine reads until nothing more is given, then calls [`Links::finish`].
     Readable(LinkId),
-    /// Frames can now go either way. A link that a peer dialled is first heard of here.
+    /// Frames can now go either way. A link that a peer dialled is first heard of here. It comes again
+    /// after each [`Transport::redial`].
     Up(LinkId),
-    /// Nothing more will arrive or leave. The engine answers with [`Links::close`].
+    /// Nothing more will arrive or leave. The engine answers with [`Transport::redial`] or
+    /// [`Links::close`].
     Down(LinkId, Fault),
     /// The [`Links::copy`] with this token has ended.
     Copied(u32, Outcome),
@@ -37,6 +39,10 @@ pub enum Event {
 pub enum Fault {
     /// The peer closed or died.
     Closed,
+    /// The connection was reset, and the peer may well live.
+    Reset,
+    /// The peer lives, and has given up the link.
+    Forgotten,
     /// Nobody listens at that name.
     Unreachable,
     /// The peer's host fell silent.
@@ -53,6 +59,8 @@ impl std::fmt::Display for Fault {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match *self {
             Self::Closed => f.write_str("the peer closed its endpoint or died"),
+            Self::Reset => f.write_str("the connection was reset"),
+            Self::Forgotten => f.write_str("the connection broke, and the peer has given it up"),
             Self::Unreachable => f.write_str("nobody listens at that address"),
             Self::TimedOut => f.write_str("the peer's host is silent (SELVEDGE_PEER_TIMEOUT)"),
             Self::Refused => f.write_str("the peer refused us"),
@@ -89,7 +97,7 @@ pub struct Offer {
 
 impl Offer {
     /// The longest offer, in bytes.
-    pub const MAX: usize = 103;
+    pub const MAX: usize = 111;
 
     /// `None` if `content` is empty or too long.
     pub fn new(content: &[u8]) -> Option<Self> {
@@ -115,6 +123,8 @@ pub struct Traits {
     pub direct_from: usize,
     /// Bytes that the link has taken are already at the peer's host.
     pub delivers_at_once: bool,
+    /// Copies into host memory take effect, and end, in the order in which they were started.
+    pub copies_in_order: bool,
 }
 
 /// The other end of a link.
@@ -126,7 +136,14 @@ pub struct Peer {
     pub instance: u64,
     /// The kind of link.
     pub traits: Traits,
+    /// Whether we dialled it.
+    pub is_dialled: bool,
+    /// Whether [`Transport::redial`] can work.
+    pub can_resume: bool,
 }
+
+/// A wrapping count of what one connection has taken, in the transport's own units.
+pub type Mark = u32;
 
 /// Frames and direct copies on links that are up. No call waits for a peer unless it says so.
 ///
@@ -143,6 +160,13 @@ pub trait Links {
 
     /// Pushes out whatever was gathered. Called at the end of each round of progress.
     fn flush(&mut self);
+
+    /// The mark of all that a link has taken so far.
+    fn taken(&mut self, link: LinkId) -> Mark;
+
+    /// The mark of what no longer needs this process in order to arrive. If that is not all, the rest is
+    /// hurried along, and [`Links::arm`] covers its leaving. It may be asked until the link is closed.
+    fn departed(&mut self, link: LinkId) -> Mark;
 
     /// Looks for input, finished copies and failures. The engine handles every event before it
     /// polls again.
@@ -171,6 +195,12 @@ pub trait Links {
     /// Ends an offer that the peer has said it is done with.
     fn withdraw(&mut self, link: LinkId, token: u32);
 
+    /// Makes void every offer on a link, and waits until the peer touches none. They are still to be
+    /// withdrawn. False means that only the end of the connection can do that.
+    fn revoke(&mut self, _link: LinkId) -> bool {
+        false
+    }
+
     /// Starts to copy all of `local` from or to the start of what the peer offered, or returns false.
     /// `offer` is unchecked input. [`Event::Copied`] follows, from a later poll, unless the copy is
     /// cancelled or the link is closed first.
@@ -186,7 +216,8 @@ pub trait Links {
     /// Stops a copy, and waits until nothing touches its local buffer.
     fn cancel(&mut self, link: LinkId, token: u32);
 
-    /// Frees a link with its offers and copies, and waits until nothing touches their buffers.
+    /// Frees a link with its offers and copies, and waits until nothing touches their buffers. A peer that
+    /// can resume does not take it for our death.
     fn close(&mut self, link: LinkId);
 
     /// Whether everything taken so far would still reach its peer if all links closed now.
@@ -253,13 +284,24 @@ pub trait Transport: Links {
     /// is reading.
     fn await_room(&mut self, link: LinkId) -> bool;
 
-    /// As [`Links::start`] for a payload of at most 32 bytes, which `fill` writes at the start of room for
-    /// that many. It takes all or nothing, and only if that is quick.
+    /// As [`Links::start`], on a link that delivers at once, for a payload of at most 32 bytes. `fill` writes
+    /// that at the start of room for that many. It takes all or nothing, and only if that is quick.
     fn start_short(&mut self, link: LinkId, header: &Header, fill: impl FnOnce(Target<'_>))
     -> bool;
 
     /// The same for a longer payload.
     fn start_whole(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool;
+
+    /// The same as [`Transport::start_short`] on any other link, for the frame in its wire form.
+    fn start_frame(&mut self, link: LinkId, frame: Source<'_>) -> bool;
+
+    /// Drops a link's connection with its offers and copies, and starts to make another to the same
+    /// endpoint. [`Event::Up`] or [`Event::Down`] follows. False means that the peer is gone, and that
+    /// nothing was done.
+    fn redial(&mut self, link: LinkId, fault: Fault) -> bool;
+
+    /// [`Links::close`], for a link that the peer expects to end.
+    fn release(&mut self, link: LinkId);
 
     /// Starts to make a link. [`Event::Up`] or [`Event::Down`] follows.
     fn dial(&mut self, name: &Name) -> io::Result<LinkId>;
@@ -275,6 +317,14 @@ pub trait Transport: Links {
 
     /// Asks the service thread for a visit soon.
     fn remind(&mut self);
+
+    /// The time.
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    /// Asks the service thread for one visit, by `due` at the latest.
+    fn visit_by(&mut self, due: Instant);
 
     /// Has the service thread visit whenever [`Transport::wait_descriptor`] turns readable, or not.
     fn set_watched(&self, watched: bool);

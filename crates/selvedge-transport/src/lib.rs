@@ -27,8 +27,9 @@ mod sync {
 
 pub use carrier::Carrier;
 pub use contract::{
-    Direction, Event, Events, Fault, Glance, LinkId, Links, Offer, Outcome, Peer, Traits, Transport,
+    Direction, Event, Events, Fault, Glance, LinkId, Links, Mark, Offer, Outcome, Peer, Traits,
+    Transport,
 };
 pub use network::{Network, Settings};
-pub use selvedge_protocol::frame::Header;
+pub use selvedge_protocol::frame::{Header, kind};
 pub use skim::{Inlet, Skimmer};

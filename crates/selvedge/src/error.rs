@@ -73,7 +73,9 @@ impl Error {
         match self.cause {
             Link(Fault::Unreachable) => "; check that the peer is running and its port is open",
             Link(Fault::Refused) => "; give both ends the same key and a transport in common",
-            Link(Fault::Closed) => "; a later operation dials it again",
+            Link(Fault::Closed | Fault::Reset | Fault::Forgotten) => {
+                "; a later operation dials it again"
+            }
             Denied => "; check the offset and length, and that the peer still exposes the memory",
             Truncated => "; receive into a longer buffer",
             TooLong => "; use `send`, which takes any length",

@@ -25,6 +25,11 @@ pub trait Kind: Identity + Send + Sync + Sized + 'static {
     /// `fi_close` has been granted. Nothing else refers to the object, and it is about to be dropped.
     fn closing(_this: &Object<Self>) {}
 
+    /// The last step before it is dropped. It is closed even if this fails.
+    fn flush(_this: &Object<Self>) -> Result {
+        Ok(())
+    }
+
     /// # Safety
     /// `other` is a valid object, which need not be ours.
     unsafe fn bind(_this: &Object<Self>, _other: *mut fid, _flags: u64) -> Result {
@@ -166,6 +171,21 @@ pub const fn table<K: Kind>() -> fi_ops {
     }
 }
 
+/// The table of an object whose closing reported a loss.
+static CLOSED: fi_ops = fi_ops {
+    size: size_of::<fi_ops>(),
+    close: close_again,
+    bind: unsupported(),
+    control: unsupported(),
+    ops_open: unsupported(),
+    tostr: unsupported(),
+    ops_set: unsupported(),
+};
+
+extern "C" fn close_again(_head: *mut fid) -> i32 {
+    0
+}
+
 unsafe extern "C" fn close<K: Kind>(head: *mut fid) -> i32 {
     // SAFETY: the program gives up its reference, unless it is told that the object is busy.
     status(|| unsafe {
@@ -174,7 +194,14 @@ unsafe extern "C" fn close<K: Kind>(head: *mut fid) -> i32 {
         if object.generation.is_current() {
             require(Arc::strong_count(&object) == 1 && !K::is_calling_back(&object), FI_EBUSY)?;
             K::closing(&object);
+            let flushed = K::flush(&object);
+            if flushed.is_err() {
+                // A program may well try again after an error, so the head stays behind to answer it.
+                (*head).ops = &CLOSED;
+                std::mem::forget(Arc::downgrade(&object));
+            }
             drop(std::mem::ManuallyDrop::into_inner(object));
+            return flushed;
         } else if K::SERVES_CHILDREN {
             // The parent's objects hold references that are never given up, so it stays allocated.
             K::closing(&object);

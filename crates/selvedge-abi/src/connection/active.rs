@@ -197,11 +197,9 @@ impl Connection {
         let was_adopted =
             matches!(std::mem::replace(&mut state.stage, Stage::Over), Stage::Adopted);
         drop(state);
-        if was_adopted {
-            endpoint.engine()?.disconnect()?;
-        }
+        let flushed = if was_adopted { endpoint.engine()?.disconnect() } else { Ok(()) };
         self.report(|reporter| reporter.down(FI_ECONNABORTED, &[]));
-        Ok(())
+        Ok(flushed?)
     }
 
     /// The endpoint is closing. A request that it never accepted is refused.

@@ -116,6 +116,10 @@ impl Kind for Endpoint {
         let _ = this.events().map(|events| events.forget(this.fid() as usize));
     }
 
+    fn flush(this: &Object<Self>) -> Result {
+        Ok(this.engine.get().map_or(Ok(()), |engine| engine.close())?)
+    }
+
     unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
         // SAFETY: the caller's promise.
         unsafe { bindings::bind(this, other, flags) }

@@ -20,6 +20,8 @@ use crate::{Error, Result};
 /// With this many entries unread, 28 MiB of them, the program's own operations are refused. It is far
 /// beyond the sizes that programs ask for, because many take those for a batch and not for a limit.
 const FULL: usize = 1 << 19;
+/// With this many, peers that write with completion data are held back.
+const CROWDED: usize = 1 << 16;
 
 /// Successes and failures, in the order in which they happened.
 pub struct CompletionQueue {
@@ -67,6 +69,11 @@ impl CompletionQueue {
     #[inline(always)]
     pub(crate) fn is_full(&self) -> bool {
         self.len() >= self.most.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.len() >= CROWDED.max(self.size)
     }
 
     /// Whether an operation that reports here may start. [`Error::Again`] means that the queue must be

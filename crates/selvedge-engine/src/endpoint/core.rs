@@ -10,8 +10,10 @@ use std::time::Duration;
 use scopeguard::ScopeGuard;
 use selvedge_process::Lock;
 use selvedge_process::service::{Client, TICK};
+use selvedge_protocol::Fingerprint;
 use selvedge_transport::{Network, Transport};
 
+use crate::address::Retire;
 use crate::completion::run_due_actions;
 use crate::logging::Locked;
 use crate::receive::{Holder, Matched};
@@ -101,12 +103,14 @@ impl<T: Transport> Core<T> {
         moved.unwrap_or(false)
     }
 
-    pub fn close(&self) {
-        if let Ok(mut slot) = self.worker.lock() {
-            enter(&mut slot, Worker::close);
+    pub fn close(&self) -> Result {
+        let closed = self.worker.lock().ok().and_then(|mut slot| {
+            let closed = enter(&mut slot, Worker::close);
             *slot = None;
-        }
+            closed
+        });
         run_due_actions();
+        closed.unwrap_or(Ok(()))
     }
 
     /// Runs `work` while no other thread can be serving a peer.
@@ -190,10 +194,7 @@ impl<T: Transport + Send> Client for Core<T> {
     }
 
     fn exiting(&self) {
-        let _ = self.with(|worker| {
-            worker.linger();
-            worker.report();
-        });
+        let _ = self.with(Worker::prepare_for_exit);
     }
 }
 
@@ -211,5 +212,11 @@ impl<T: Transport + Send> Holder for Core<T> {
 impl<T: Transport + Send> Revoke for Core<T> {
     fn revoke(&self, key: u64) {
         let _ = self.with(|worker| worker.revoke(key));
+    }
+}
+
+impl<T: Transport + Send> Retire for Core<T> {
+    fn retire(&self, name: Fingerprint) {
+        let _ = self.with(|worker| worker.retire(name));
     }
 }

@@ -91,7 +91,8 @@ impl<T: Transport + Send + 'static> Endpoint<T> {
     /// Starts to answer peers and to accept operations. `addresses` is what an [`crate::Address`] means.
     pub fn enable(&self, addresses: Arc<AddressVector>) -> Result {
         let client: Weak<Core<T>> = Arc::downgrade(&self.core);
-        self.core.with(|worker| worker.enable(addresses, client))?
+        self.core.with(|worker| worker.enable(addresses.clone(), client.clone()))??;
+        addresses.add_user(client)
     }
 
     /// Has `receiver` take the messages for context `index`, and report them to `sinks`.
@@ -115,17 +116,27 @@ impl<T: Transport + Send + 'static> Endpoint<T> {
         self.core.with(|worker| worker.abandon_peer(peer))
     }
 
-    /// Blocks until what was injected no longer depends on this endpoint.
+    /// Blocks until what was injected no longer depends on this endpoint. It fails if some of that is
+    /// lost, or if a peer takes nothing for ten seconds.
     pub fn flush(&self) -> Result {
-        self.core.with(Worker::linger)
+        self.core.with(Worker::flush)?
     }
 
     /// Flushes what was injected, then ends an adopted link and cancels what is still on it.
     pub fn disconnect(&self) -> Result {
         self.core.with(|worker| {
-            worker.linger();
+            let flushed = worker.flush();
             worker.disconnect();
-        })
+            flushed
+        })?
+    }
+
+    /// Closes it as dropping does, and fails as [`Endpoint::flush`] does.
+    pub fn close(&self) -> Result {
+        if let Ok(mut attachments) = self.attachments.lock() {
+            attachments.clear();
+        }
+        self.core.close()
     }
 
     /// Whether the caller is a callback of this endpoint's, from which it cannot be closed.
@@ -141,9 +152,6 @@ impl<T: Transport + Send + 'static> Endpoint<T> {
 
 impl<T: Transport + Send + 'static> Drop for Endpoint<T> {
     fn drop(&mut self) {
-        if let Ok(mut attachments) = self.attachments.lock() {
-            attachments.clear();
-        }
-        self.core.close();
+        let _ = self.close();
     }
 }

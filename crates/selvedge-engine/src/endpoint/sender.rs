@@ -16,7 +16,8 @@ use crate::{
 /// Starts operations on an endpoint, and has them reported to its own sinks.
 ///
 /// An operation that is accepted gets exactly one result. [`Error::Again`] means that the peer is too
-/// far behind, and that nothing was done.
+/// far behind or the queue is full, and that nothing was done. An inject also gets it until its link is
+/// up and has room, since nothing would tell its program to stay.
 pub struct Sender<T: Transport + std::marker::Send + 'static = Network> {
     core: Arc<Core<T>>,
     key: u32,
@@ -105,6 +106,12 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
         self.core.with(|worker| worker.cancel(self.key, context))
     }
 
+    /// Ends the operation with this context at once, with [`Error::Cancelled`], whatever its peer does.
+    /// It may or may not have taken effect.
+    pub fn abandon(&self, context: usize) -> Result {
+        self.core.with(|worker| worker.abandon_context(self.key, context))
+    }
+
     /// Writes a peer's memory.
     pub fn write(&self, rma: &Rma<'_>) -> Result {
         self.core.with(|worker| worker.write(self.key, rma))?
@@ -122,7 +129,7 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
 }
 
 impl<T: Transport + std::marker::Send + 'static> Drop for Sender<T> {
-    /// Nothing touches its buffers afterwards. If one is still in use, that costs the link it is on.
+    /// Nothing touches its buffers afterwards, and what it injected still goes.
     fn drop(&mut self) {
         self.attachments.clear();
         let _ = self.core.with(|worker| worker.remove_sender(self.key));

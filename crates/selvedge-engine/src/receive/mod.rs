@@ -20,7 +20,7 @@ use scopeguard::ScopeGuard;
 use selvedge_memory::Run;
 use selvedge_process::Lock;
 use selvedge_protocol::matching::{Label, Pattern};
-pub(crate) use state::{Member, State};
+pub(crate) use state::{Member, NOWHERE, Place, State};
 pub(crate) use unexpected::{Body, Message};
 
 use crate::completion::run_due_actions;

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use selvedge_memory::Run;
-use selvedge_protocol::credit::{Account, BYTE_BUDGET, MESSAGE_CEILING};
+use selvedge_protocol::credit::{Account, MESSAGE_CEILING, Strain};
 use selvedge_protocol::frame::flag;
 use selvedge_protocol::matching::{Label, Pattern, Posted, Slot, Unexpected};
 use selvedge_protocol::{Fingerprint, Name};
@@ -19,6 +19,10 @@ use crate::{
     ANY, Address, AddressVector, Completion, Error, Failure, Receive, Reservation, Result, Sinks,
     flags,
 };
+
+/// Where an unexpected message was put: whether it is tagged, and its slot.
+pub(crate) type Place = (bool, Slot);
+pub(crate) const NOWHERE: Place = (false, Slot::MAX);
 
 /// One endpoint's use of a receiver.
 #[derive(Clone)]
@@ -266,23 +270,26 @@ impl State {
 
     /// Keeps a message that has just come, and past the ceiling keeps its credit too.
     #[inline(always)]
-    pub fn hold(&mut self, label: Label, message: Message, account: &mut Account) {
-        match self.take_too_short(label, &message) {
+    pub fn hold(&mut self, label: Label, message: Message, account: &mut Account) -> Place {
+        let place = match self.take_too_short(label, &message) {
             None => self.add_unexpected(label, message),
             Some(context) => {
                 self.unexpected_bytes += message.cost();
                 self.set_aside(context, label, message);
+                NOWHERE
             }
-        }
-        if self.is_over_ceiling() {
+        };
+        if self.held_count() >= MESSAGE_CEILING {
             account.withhold();
         }
+        place
     }
 
     #[inline(always)]
-    pub fn add_unexpected(&mut self, label: Label, message: Message) {
+    pub fn add_unexpected(&mut self, label: Label, message: Message) -> Place {
         self.unexpected_bytes += message.cost();
-        self.queues(message.flags & flag::TAGGED != 0).unexpected.push(label, message);
+        let tagged = message.flags & flag::TAGGED != 0;
+        (tagged, self.queues(tagged).unexpected.push(label, message))
     }
 
     /// Completes a plain receive with the unexpected message in `slot`, if that is whole and fits.
@@ -343,13 +350,29 @@ impl State {
         self.members.try_remove(member as usize);
     }
 
-    pub fn is_over_budget(&self) -> bool {
-        self.unexpected_bytes >= BYTE_BUDGET
+    #[inline(always)]
+    fn held_count(&self) -> usize {
+        self.queues.iter().map(|queues| queues.unexpected.len()).sum::<usize>() + self.claimed.len()
     }
 
-    pub fn is_over_ceiling(&self) -> bool {
-        let queued: usize = self.queues.iter().map(|queues| queues.unexpected.len()).sum();
-        queued + self.claimed.len() >= MESSAGE_CEILING
+    pub fn strain(&self) -> Strain {
+        Strain::of(self.held_count(), self.unexpected_bytes)
+    }
+
+    /// Takes out the held message `token` of `member`'s, if it still waits at `place`.
+    pub fn drop_held(&mut self, (tagged, slot): Place, member: u32, token: u32) -> bool {
+        let unexpected = &mut self.queues[usize::from(tagged)].unexpected;
+        let is_it = |(_, message): &&(Label, Message)| {
+            message.member == member
+                && matches!(message.body, Body::Held { token: t, .. } if t == token)
+        };
+        let Some(cost) = unexpected.get(slot).filter(is_it).map(|(_, message)| message.cost())
+        else {
+            return false;
+        };
+        unexpected.remove(slot);
+        self.unexpected_bytes -= cost;
+        true
     }
 
     /// Gives an unexpected message to a receive, or drops it. A held one is left to the caller, to hand

@@ -2,27 +2,54 @@
 
 use selvedge_memory::{Buffer, Run};
 use selvedge_protocol::atomic::{Datatype, Operation};
-use selvedge_protocol::frame::{Access, Span, flag, kind};
-use selvedge_transport::{LinkId, Transport};
+use selvedge_protocol::frame::{Access, Header, Span, flag, kind};
+use selvedge_transport::Transport;
 
-use super::request::{MOST_QUEUED, Request, header_for};
+use super::request::{Request, header_for};
+use super::send::Demand;
 use super::{Word, Worker};
-use crate::{Address, Atomic, Error, INJECT_SIZE, MAX_ATOMIC_BYTES, Result, Rma, flags};
+use crate::bytes::Bytes;
+use crate::{Atomic, Error, INJECT_SIZE, MAX_ATOMIC_BYTES, Result, Rma, flags};
 
 impl<T: Transport> Worker<T> {
-    /// Checks a one-sided request's spans, and finds it a link with room.
+    /// Checks a one-sided request's spans, and finds it a link with room. `kind` is that of its completion.
     #[inline]
-    fn admit(&mut self, sender: u32, to: Address, spans: &[Span], len: usize) -> Result<LinkId> {
+    fn prepare(
+        &mut self,
+        sender: u32,
+        rma: &Rma<'_>,
+        len: usize,
+        kind: u64,
+        header: Header,
+    ) -> Result<Request> {
+        let &Rma { to, spans, context, flags: asked, .. } = rma;
         let total = spans.iter().try_fold(0_u64, |total, span| total.checked_add(span.len));
         if spans.len() > Access::MAX_SPANS || total != Some(len as u64) {
             return Err(Error::Lengths);
         }
-        let link = self.route(to)?;
         self.make_room_for_request(sender)?;
-        if self.links[link as usize].queued.len() >= MOST_QUEUED {
-            self.refuse(link)?;
-        }
-        Ok(link)
+        let is_copied = asked & flags::INJECT != 0 && kind & flags::WRITE != 0;
+        let is_watched = self.is_watched(sender, kind, asked);
+        let link = self.admit(to, Demand { message: None, asked, is_copied, is_watched })?;
+        let expected = if kind & flags::READ != 0 { len } else { 0 };
+        Ok(Request {
+            is_copied,
+            is_watched,
+            expected,
+            kind,
+            asked,
+            context,
+            ..Self::request(link, sender, header)
+        })
+    }
+
+    /// Accepts a prepared request, whose frame starts with `lead`.
+    #[inline]
+    fn start_access(&mut self, request: Request, lead: Bytes, buffer: Buffer) {
+        let link = &mut self.links[request.link as usize];
+        link.copies += u32::from(request.is_copied);
+        *link.counts.of(request.header.kind) += 1;
+        self.submit(Request { lead, buffer, ..request });
     }
 
     /// Tries the short cut, for a request that may be of one word.
@@ -53,19 +80,12 @@ impl<T: Transport> Worker<T> {
         ) {
             return Ok(());
         }
-        let link = self.admit(sender, rma.to, rma.spans, rma.buffer.len())?;
         let access = Access { spans: rma.spans.len() as u8, ..Access::default() };
         let header = header_for(kind::READ, rma.to, access.encode(), 0, 0);
-        let request = Request {
-            lead: self.copy_of(rma.spans, &[])?,
-            buffer: rma.buffer,
-            kind: flags::RMA | flags::READ,
-            asked: rma.flags,
-            context: rma.context,
-            ..Self::request(link, sender, header)
-        };
-        self.links[link as usize].counts.reads += 1;
-        self.submit(request);
+        let request =
+            self.prepare(sender, rma, rma.buffer.len(), flags::RMA | flags::READ, header)?;
+        let lead = self.copy_of(rma.spans, &[])?;
+        self.start_access(request, lead, rma.buffer);
         Ok(())
     }
 
@@ -77,20 +97,12 @@ impl<T: Transport> Worker<T> {
         if injected && rma.buffer.len() > INJECT_SIZE {
             return Err(Error::TooLong);
         }
-        let link = self.admit(sender, rma.to, rma.spans, rma.buffer.len())?;
         let access = Access { spans: rma.spans.len() as u8, ..Access::default() };
         let header = header_for(kind::WRITE, rma.to, access.encode(), rma.data, rma.flags);
-        let request = Request {
-            injected,
-            lead: self.copy_of(rma.spans, &[&rma.buffer][..usize::from(injected)])?,
-            buffer: if injected { Buffer::default() } else { rma.buffer },
-            kind: flags::RMA | flags::WRITE,
-            asked: rma.flags,
-            context: rma.context,
-            ..Self::request(link, sender, header)
-        };
-        self.links[link as usize].counts.writes += 1;
-        self.submit(request);
+        let request =
+            self.prepare(sender, rma, rma.buffer.len(), flags::RMA | flags::WRITE, header)?;
+        let lead = self.copy_of(rma.spans, &[&rma.buffer][..usize::from(injected)])?;
+        self.start_access(request, lead, if injected { Buffer::default() } else { rma.buffer });
         Ok(())
     }
 
@@ -114,7 +126,6 @@ impl<T: Transport> Worker<T> {
         if arrays.iter().any(|array| array.len() != len) || !spans.iter().all(is_whole) {
             return Err(Error::Lengths);
         }
-        let link = self.admit(sender, atomic.to, spans, len)?;
         let access = Access {
             spans: spans.len() as u8,
             operation: operation as u8,
@@ -123,17 +134,10 @@ impl<T: Transport> Worker<T> {
         let mut header =
             header_for(kind::ATOMIC, atomic.to, access.encode(), atomic.data, atomic.flags);
         header.flags |= u8::from(result.is_some()) * flag::FETCH;
-        let request = Request {
-            injected: atomic.flags & flags::INJECT != 0 && result.is_none(),
-            lead: self.copy_of(spans, arrays)?,
-            buffer: result.unwrap_or_default(),
-            kind: flags::ATOMIC | if result.is_some() { flags::READ } else { flags::WRITE },
-            asked: atomic.flags,
-            context: atomic.context,
-            ..Self::request(link, sender, header)
-        };
-        self.links[link as usize].counts.atomics += 1;
-        self.submit(request);
+        let kind = flags::ATOMIC | if result.is_some() { flags::READ } else { flags::WRITE };
+        let request = self.prepare(sender, &as_write, len, kind, header)?;
+        let lead = self.copy_of(spans, arrays)?;
+        self.start_access(request, lead, result.unwrap_or_default());
         Ok(())
     }
 }

@@ -6,14 +6,16 @@
 use selvedge_memory::{Buffer, Target};
 use selvedge_protocol::Name;
 use selvedge_protocol::frame::{Header, Status, kind};
-use selvedge_transport::{Direction, Fault, LinkId, Outcome, Transport};
+use selvedge_transport::{Direction, Event, Fault, LinkId, Outcome, Transport};
 
 use super::Worker;
 use super::inbound::{Cursor, read_into};
-use super::outbound::Then;
+use super::journal::Phase;
+use super::parcel::Then;
 use super::serve::Grant;
+use super::table::Keyed;
 use crate::bytes::Bytes;
-use crate::receive::{Body, Matched};
+use crate::receive::{Matched, NOWHERE, Place};
 use crate::staging::{self, Taken};
 use crate::{Error, Result};
 
@@ -58,13 +60,52 @@ pub(super) struct Arrival {
     pub goal: Goal,
     /// The sender, if strangers are reported.
     pub sender: Option<Box<Name>>,
+    /// Where its receiver put a held message.
+    pub place: Place,
+    /// It is among its link's ordered writes.
+    pub is_ordered: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum ArrivalKey {
+    Link(LinkId),
+    /// A link, and the peer's request.
+    Answer(LinkId, u32),
+    Region(u64),
+}
+
+impl Keyed for Arrival {
+    type Key = ArrivalKey;
+
+    fn keys(&self) -> impl Iterator<Item = ArrivalKey> {
+        let grant = if let Goal::Write(grant) | Goal::Read(grant) = &self.goal {
+            Some(grant)
+        } else {
+            None
+        };
+        let answer = self.answer.map(|id| ArrivalKey::Answer(self.link, id));
+        let regions = grant.into_iter().flat_map(Grant::keys).map(ArrivalKey::Region);
+        answer.into_iter().chain([ArrivalKey::Link(self.link)]).chain(regions)
+    }
 }
 
 impl Arrival {
     #[inline]
     pub fn new(link: LinkId, header: &Header, len: usize, stage: Stage, goal: Goal) -> Self {
         let (context, answer) = (header.context, Some(header.id));
-        Self { link, context, answer, on_match: false, len, got: 0, stage, goal, sender: None }
+        Self {
+            link,
+            context,
+            answer,
+            on_match: false,
+            len,
+            got: 0,
+            stage,
+            goal,
+            sender: None,
+            place: NOWHERE,
+            is_ordered: false,
+        }
     }
 }
 
@@ -121,42 +162,73 @@ impl<T: Transport> Worker<T> {
     /// Sets about getting an announced arrival's bytes, now that they have a place.
     pub(super) fn fetch(&mut self, token: u32) {
         let arrival = &mut self.arrivals[token as usize];
-        let Stage::Announced(offer) = std::mem::replace(&mut arrival.stage, Stage::Copying) else {
-            return;
-        };
-        let (local, direction): (Option<Buffer>, _) = match &arrival.goal {
-            Goal::Receive(matched) => {
-                arrival.len = matched.wanted();
-                (Some(matched.buffer.slice(0, arrival.len)), Direction::Pull)
-            }
-            Goal::Write(grant) => (grant.only_buffer(), Direction::Pull),
-            Goal::Read(grant) => (grant.only_buffer(), Direction::Push),
-            Goal::Hold(_) | Goal::Discard(..) => {
-                arrival.len = 0;
-                (None, Direction::Pull)
-            }
-        };
-        let link = arrival.link;
+        match &arrival.goal {
+            _ if !matches!(arrival.stage, Stage::Announced(_)) => return,
+            Goal::Receive(matched) => arrival.len = matched.wanted(),
+            Goal::Write(_) | Goal::Read(_) => {}
+            Goal::Hold(_) | Goal::Discard(..) => arrival.len = 0,
+        }
+        self.attention.has_work = true;
         if arrival.len == 0 {
             self.arrive(token);
-        } else if !local.is_some_and(|local| {
-            !offer.is_empty() && self.transport.copy(link, token, &local, &offer, direction)
-        }) {
-            self.fall_back(token);
+        } else if !self.start_copy(token) {
+            self.ask_for_frames(token);
         }
-        self.spares.give(offer);
+    }
+
+    /// Starts a direct copy for an announced arrival, if the peer's offer allows one.
+    pub(super) fn start_copy(&mut self, token: u32) -> bool {
+        let arrival = &mut self.arrivals[token as usize];
+        let (Stage::Announced(offer), Some(link)) =
+            (&arrival.stage, self.links.get(arrival.link as usize))
+        else {
+            return false;
+        };
+        let offer = match &link.journal {
+            None => Some(&offer[..]),
+            Some(journal) => offer
+                .strip_prefix(&journal.peer_connection.to_le_bytes())
+                .filter(|_| journal.phase == Phase::Open),
+        };
+        let (local, direction): (Option<Buffer>, _) = match &arrival.goal {
+            Goal::Receive(matched) => (Some(matched.buffer.slice(0, arrival.len)), Direction::Pull),
+            Goal::Write(grant) => (grant.only_buffer(), Direction::Pull),
+            Goal::Read(grant) => (grant.only_buffer(), Direction::Push),
+            Goal::Hold(_) | Goal::Discard(..) => (None, Direction::Pull),
+        };
+        let is_started = local.zip(offer).is_some_and(|(local, offer)| {
+            !(offer.is_empty() || local.is_empty())
+                && self.transport.copy(arrival.link, token, &local, offer, direction)
+        });
+        if is_started
+            && let Stage::Announced(offer) = std::mem::replace(&mut arrival.stage, Stage::Copying)
+        {
+            self.spares.give(offer);
+        }
+        is_started
     }
 
     pub(super) fn copied(&mut self, token: u32, outcome: Outcome) {
         match outcome {
-            _ if !self.arrivals.contains(token as usize) => {}
+            _ if !self
+                .arrivals
+                .get(token as usize)
+                .is_some_and(|it| matches!(it.stage, Stage::Copying)) => {}
             Outcome::Done => self.arrive(token),
             Outcome::Declined => self.fall_back(token),
         }
     }
 
+    /// Goes on without a direct copy that has ended unfinished.
+    pub(super) fn fall_back(&mut self, token: u32) {
+        let arrival = &self.arrivals[token as usize];
+        if !arrival.is_ordered || self.restart_writes_from(arrival.link, token) {
+            self.ask_for_frames(token);
+        }
+    }
+
     /// Moves the bytes as frames.
-    fn fall_back(&mut self, token: u32) {
+    fn ask_for_frames(&mut self, token: u32) {
         let arrival = &mut self.arrivals[token as usize];
         let (link, id) = (arrival.link, arrival.answer.unwrap_or(0));
         if let Goal::Read(grant) = &mut arrival.goal {
@@ -164,7 +236,9 @@ impl<T: Transport> Worker<T> {
             self.arrivals.remove(token as usize);
             return self.reply(link, id, &grant);
         }
-        arrival.stage = Stage::Cleared;
+        if let Stage::Announced(offer) = std::mem::replace(&mut arrival.stage, Stage::Cleared) {
+            self.spares.give(offer);
+        }
         let (tag, data) = (arrival.len as u64, token.into());
         self.signal(
             link,
@@ -184,21 +258,23 @@ impl<T: Transport> Worker<T> {
             }
             return;
         }
-        let Arrival { context, answer, goal, sender, .. } = self.arrivals.remove(token as usize);
-        let (status, then) = match goal {
-            Goal::Receive(matched) => {
+        let Arrival { context, answer, goal, sender, is_ordered, .. } =
+            self.arrivals.remove(token as usize);
+        match (goal, answer) {
+            (Goal::Receive(matched), _) => {
                 self.finish_receive(context, matched, Ok(sender.map(|name| *name)));
-                (Status::Done, Then::Nothing)
+                answer
+                    .into_iter()
+                    .for_each(|id| self.answer(link, id, Status::Done, Then::Nothing));
             }
-            Goal::Write(grant) | Goal::Read(grant) => {
-                self.report_access(link, &grant);
-                (Status::Done, Then::Answered)
+            (Goal::Write(grant) | Goal::Read(grant), Some(id)) => {
+                self.finish_access(link, id, &grant, None)
             }
-            Goal::Discard(status, then) => (status, then),
-            Goal::Hold(_) => return,
-        };
-        if let Some(id) = answer {
-            self.answer(link, id, status, then);
+            (Goal::Discard(status, then), Some(id)) => self.answer(link, id, status, then),
+            _ => {}
+        }
+        if is_ordered {
+            self.unqueue_write(link, token);
         }
     }
 
@@ -240,9 +316,7 @@ impl<T: Transport> Worker<T> {
         if let Some(mut state) = self.context(context).and_then(|c| c.receiver.state.lock().ok()) {
             state.spares.give(bytes);
         }
-        if self.arrivals.is_empty() && self.arrivals.capacity() > 1 << 16 {
-            self.arrivals.shrink_to_fit();
-        }
+        self.arrivals.trim(1 << 16);
         None
     }
 
@@ -255,38 +329,31 @@ impl<T: Transport> Worker<T> {
 
     /// Ends what was arriving on a closed link. A message that had come whole can still be received.
     pub(super) fn fail_arrivals(&mut self, link: LinkId, error: Error) {
-        let (mut doomed, mut contexts) = (Vec::new(), Vec::new());
-        for (token, arrival) in self.arrivals.iter_mut().filter(|(_, a)| a.link == link) {
+        for token in self.arrivals.find(ArrivalKey::Link(link), usize::MAX) {
+            let arrival = &mut self.arrivals[token as usize];
             (arrival.link, arrival.answer) = (NO_LINK, None);
             match (&arrival.goal, &arrival.stage) {
                 (Goal::Hold(_), Stage::Whole) => {}
+                // No receive may take a lost message. One that is claimed stays, and fails its receive.
                 (Goal::Hold(_), _) => {
                     arrival.stage = Stage::Lost(error);
-                    contexts.push(arrival.context);
+                    if self.unlist_held(token) {
+                        self.arrivals.remove(token as usize);
+                    }
                 }
-                _ => doomed.push(token as u32),
+                _ => self.fail_arrival(token, error),
             }
         }
-        doomed.into_iter().for_each(|token| self.fail_arrival(token, error));
-        contexts.sort_unstable();
-        contexts.dedup();
-        // No receive may take a lost message. One that is claimed stays, and fails its receive.
-        for context in
-            contexts.iter().filter_map(|&index| self.contexts[usize::from(index)].as_ref())
-        {
-            let Ok(mut state) = context.receiver.state.lock() else { continue };
-            let lost = state.extract(|message| match message.body {
-                Body::Held { token, .. } if message.member == context.key => {
-                    matches!(self.arrivals[token as usize].stage, Stage::Lost(_))
-                }
-                _ => false,
-            });
-            for (_, message) in lost {
-                if let Body::Held { token, .. } = message.body {
-                    self.arrivals.remove(token as usize);
-                }
-            }
-        }
+        self.arrivals.trim(1 << 16);
+    }
+
+    /// Takes a held message out of its receiver's queue, unless a receive or a claim has it already.
+    pub(super) fn unlist_held(&self, token: u32) -> bool {
+        let arrival = &self.arrivals[token as usize];
+        self.context(arrival.context).is_some_and(|context| {
+            let state = context.receiver.state.lock();
+            state.is_ok_and(|mut state| state.drop_held(arrival.place, context.key, token))
+        })
     }
 
     /// Takes an arrival's memory away from it at once. What is still to come is thrown away, and the
@@ -309,6 +376,8 @@ impl<T: Transport> Worker<T> {
             Stage::Attached | Stage::Cleared => {}
             Stage::Copying => {
                 self.transport.cancel(link, token);
+                self.events
+                    .retain(|event| !matches!(*event, Event::Copied(other, _) if other == token));
                 self.arrive(token);
             }
             Stage::Announced(_) | Stage::Whole | Stage::Lost(_) => self.arrive(token),

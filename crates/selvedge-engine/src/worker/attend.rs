@@ -1,4 +1,4 @@
-//! Who drives a worker and when: the program, the service thread, a wake-up, and the last flush.
+//! Who drives a worker and when: the program, the service thread, and a wake-up.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -8,15 +8,12 @@ use selvedge_protocol::frame::kind;
 use selvedge_transport::{Glance, LinkId, Transport};
 
 use super::Worker;
-use super::request::Stage;
 use crate::{AddressVector, Error, Outlet, Result, Sleeper};
 
-/// How long a close waits for peers that take nothing of what was injected.
-const LINGER: Duration = Duration::from_secs(10);
-/// How often a peer that is not reading is asked to, meanwhile.
-const KNOCK: Duration = Duration::from_millis(5);
 /// How long a peer may take nothing before its service thread is asked to read for it.
 const STALL: Duration = Duration::from_millis(100);
+/// The same while the program is being refused. It doubles with each knock.
+const REFUSED_STALL: Duration = Duration::from_millis(2);
 const SOON: Duration = Duration::from_micros(100);
 const SELDOM: Duration = Duration::from_millis(32);
 
@@ -34,12 +31,23 @@ pub(super) struct Attention {
     watched: bool,
     /// The service thread will come back after this long without being asked.
     interval: Option<Duration>,
-    /// A link that had no credit for a send.
-    refused: Option<LinkId>,
+    /// Work has been started or done that those who sleep know nothing of.
+    pub has_work: bool,
     /// Since when links that are behind have taken nothing, and how many have been knocked on.
     pub stall: Option<(Instant, usize)>,
-    closing: bool,
-    reported: bool,
+    pub closing: bool,
+    pub reported: bool,
+    /// Why something that the program takes to be sent has been lost, since a flush began.
+    pub loss: Option<Error>,
+}
+
+/// A run of refusals during which a link has not moved.
+#[derive(Clone, Copy)]
+pub(super) struct Refusals {
+    /// A sum that changes when the link does.
+    traffic: u64,
+    since: Instant,
+    patience: Duration,
 }
 
 impl<T: Transport> Worker<T> {
@@ -100,6 +108,7 @@ impl<T: Transport> Worker<T> {
     /// Progress for nobody in particular.
     pub(super) fn step(&mut self) -> bool {
         self.sent.flush();
+        self.attention.has_work = true;
         self.advance(&mut Outlet::none())
     }
 
@@ -114,10 +123,14 @@ impl<T: Transport> Worker<T> {
 
     /// One thread has polled while another may be asleep.
     fn rearm(&mut self) {
+        self.attention.sleepers.retain(|sleeper| sleeper.is_waiting());
+        if !self.attention.sleepers.is_empty() {
+            self.settle_links(true);
+        }
         if self.is_behind() {
             self.unpark();
         }
-        self.attention.sleepers.retain(|sleeper| sleeper.is_waiting());
+        self.attention.has_work = false;
         if !self.attention.sleepers.is_empty() && !self.transport.arm() {
             self.attention.sleepers.drain(..).for_each(|sleeper| sleeper.wake());
         }
@@ -145,10 +158,11 @@ impl<T: Transport> Worker<T> {
         if !self.is_enabled() {
             return watched;
         }
-        // Credit that a receive has freed is given back only by progress.
-        if !self.starved.is_empty() {
+        // What a receive or a read of the queue has made room for is sent only by progress.
+        if !(self.starved.is_empty() && self.held_back.is_empty()) {
             self.step();
         }
+        self.settle_links(true);
         if !self.attention.sleepers.iter().any(|other| Arc::ptr_eq(other, sleeper)) {
             self.attention.sleepers.push(sleeper.clone());
         }
@@ -175,7 +189,9 @@ impl<T: Transport> Worker<T> {
     pub fn note_unattended_work(&mut self) {
         if self.attention.armed {
             self.unpark();
-            self.keep_promises();
+            if self.attention.has_work {
+                self.keep_promises();
+            }
         }
     }
 
@@ -185,8 +201,12 @@ impl<T: Transport> Worker<T> {
             (std::mem::take(&mut self.attention.polled), self.attention.interval);
         self.attention.interval = Some(TICK);
         self.transport.stir();
-        let moved = self.step();
-        let waiting = self.rouse_stalled_peer() || self.is_behind() && self.options.auto_progress;
+        let moved = self.step() | (!attended && self.settle_links(true));
+        let timer = self.run_timer();
+        let waiting = self.rouse_stalled_peer()
+            || !(self.starved.is_empty() && self.held_back.is_empty())
+            || self.is_behind() && self.options.auto_progress
+            || before.is_some_and(|before| before < SELDOM) && !self.retired.is_empty();
         let longer = before.map_or(TICK, |before| (2 * before).min(SELDOM));
         let mut again = match moved && !attended {
             true => Some(SOON),
@@ -203,144 +223,41 @@ impl<T: Transport> Worker<T> {
         }
         self.attention.interval = again;
         self.rearm();
-        again.into_iter().chain(self.transport.visited()).min()
+        again.into_iter().chain(timer).chain(self.transport.visited()).min()
     }
 
     /// Refuses an operation for now. A caller that only retries must get through in the end.
     #[cold]
-    pub(super) fn refuse(&mut self, link: LinkId) -> Result {
-        self.attention.refused = Some(link);
-        self.ensure_visits();
+    pub(super) fn refuse(&mut self, id: LinkId) -> Result {
+        let (link, now) = (&mut self.links[id as usize], self.transport.now());
+        let traffic = link.counts.operations() + u64::from(link.unanswered);
+        let fresh = Refusals { traffic, since: now, patience: REFUSED_STALL };
+        let refusals =
+            link.refusals.insert(link.refusals.filter(|it| it.traffic == traffic).unwrap_or(fresh));
+        // The peer may be waiting, by other means, to hear that everything has been sent.
+        if link.up && now - refusals.since > refusals.patience {
+            (refusals.since, refusals.patience) = (now, (2 * refusals.patience).min(40 * STALL));
+            self.transport.knock(id);
+        }
         if !self.step() {
             std::thread::yield_now();
         }
         Err(Error::Again)
     }
 
-    /// A program may send thousands of messages to a peer that is waiting, by other means, to hear that
-    /// they have all gone. This knocks on one such peer, and says whether any link is behind.
+    /// Knocks on one peer that has long taken nothing, and says whether any link is behind.
     fn rouse_stalled_peer(&mut self) -> bool {
-        self.attention.refused.take_if(|link| self.links[*link as usize].allowance.messages > 0);
-        let mut behind = self.backlog.iter().chain(&self.attention.refused).peekable();
+        let mut behind = self.backlog.iter().chain(&self.leaving).peekable();
         if behind.peek().is_none() {
             self.attention.stall = None;
             return false;
         }
-        let (since, knocks) = self.attention.stall.get_or_insert((Instant::now(), 0));
-        if let Some(&link) = behind.nth(*knocks).filter(|_| since.elapsed() > STALL) {
+        let now = self.transport.now();
+        let (since, knocks) = self.attention.stall.get_or_insert((now, 0));
+        if let Some(&link) = behind.nth(*knocks).filter(|_| now - *since > STALL) {
             *knocks += 1;
             self.transport.knock(link);
         }
         true
-    }
-
-    /// The links that have yet to take something that the program or a peer counts on.
-    fn owing_links(&self) -> Vec<LinkId> {
-        let unsent = self.requests.iter().filter(|(_, r)| r.injected && r.stage != Stage::Sent);
-        let answers = self.backlog.iter().copied().filter(|&link| {
-            self.links[link as usize].parcels.iter().any(|parcel| parcel.is_answer())
-        });
-        let mut links: Vec<_> = unsent.map(|(_, request)| request.link).chain(answers).collect();
-        links.sort_unstable();
-        links.dedup();
-        links
-    }
-
-    /// Sends what was injected, for as long as peers keep taking it.
-    pub fn linger(&mut self) {
-        // At exit, buffers that are still posted may be gone, so progress is made only if it must be.
-        self.transport.flush();
-        if !self.is_enabled() || self.owing_links().is_empty() && self.transport.is_drained() {
-            return;
-        }
-        let (mut last_move, mut last_knock, mut knocks) = (Instant::now(), Instant::now(), 0);
-        let mut debt = usize::MAX;
-        loop {
-            self.transport.stir();
-            self.step();
-            let owing = self.owing_links();
-            if owing.is_empty() && self.transport.is_drained() {
-                break;
-            }
-            // Only what leaves counts: a peer that sends without end must not keep us here.
-            if self.requests.len() < debt {
-                (debt, last_move) = (self.requests.len(), Instant::now());
-            } else if last_move.elapsed() > LINGER {
-                log::warn!("closing with data unsent: a peer took nothing for {LINGER:?}");
-                break;
-            }
-            if last_move.elapsed().min(last_knock.elapsed()) > KNOCK {
-                let up =
-                    (0..self.links.len() as LinkId).filter(|&link| self.links[link as usize].up);
-                let doors = if owing.is_empty() { up.collect() } else { owing };
-                doors.get(knocks % doors.len().max(1)).inspect(|&&link| self.transport.knock(link));
-                (last_knock, knocks) = (Instant::now(), knocks + 1);
-            }
-            selvedge_process::blocking::sleep(SOON.max(last_move.elapsed() / 16).min(KNOCK));
-        }
-        self.rearm();
-    }
-
-    /// Parts from a transmit context. Nothing touches its buffers afterwards, and for that a link on
-    /// which it still has one in use is closed.
-    pub fn remove_sender(&mut self, sender: u32) {
-        self.senders.try_remove(sender as usize);
-        let mut in_use = Vec::new();
-        for (token, request) in self.requests.iter_mut().filter(|(_, r)| r.sender == sender) {
-            request.sender = u32::MAX;
-            if !request.buffer.is_empty() {
-                in_use.push(token);
-            }
-        }
-        if !in_use.is_empty() {
-            self.linger();
-        }
-        for token in in_use {
-            let is_in_use = |stage, kind| stage != Stage::Sent || kind & crate::flags::READ != 0;
-            if let Some(request) = self.requests.get(token)
-                && (request.offered || is_in_use(request.stage, request.kind))
-            {
-                self.link_down(request.link, selvedge_transport::Fault::Closed);
-            }
-        }
-    }
-
-    /// The last thing that a worker does. Operations in flight get no completion.
-    pub fn close(&mut self) {
-        self.sent.flush();
-        self.attention.closing = true;
-        self.connection = super::link::Connection::Ended;
-        self.senders.clear();
-        (0..self.contexts.len() as u16).for_each(|index| self.remove_receiver(index));
-        self.linger();
-        self.report();
-    }
-
-    /// Ends everything in flight after a panic, as far as what is left of the worker allows.
-    pub fn fail(&mut self) {
-        fn attempt(step: impl FnOnce()) {
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(step));
-        }
-        self.attention.closing = true;
-        attempt(|| self.sent.flush());
-        (0..self.links.len() as LinkId).for_each(|id| attempt(|| self.cut(id, Error::Panicked)));
-        for index in 0..self.contexts.len() as u16 {
-            attempt(|| self.context(index).iter().for_each(|c| c.receiver.shut_if_alone()));
-            attempt(|| self.remove_receiver(index));
-        }
-        log::error!("{}", Error::Panicked);
-    }
-
-    /// Prints the statistics, once, if they are wanted.
-    pub fn report(&mut self) {
-        let first = !std::mem::replace(&mut self.attention.reported, true);
-        if first
-            && self.is_enabled()
-            && selvedge_process::settings::switch("SELVEDGE_STATS") == Some(true)
-        {
-            let mut statistics = self.statistics.clone();
-            self.links.iter().for_each(|link| statistics.add(link.traits.name, &link.counts));
-            statistics.print();
-        }
     }
 }

@@ -12,12 +12,17 @@ use crate::{Error, MAX_ATOMIC_BYTES, Outlet, Result, flags};
 /// Room for the longest prefix, and for bytes that are being thrown away.
 pub(super) const SCRATCH: usize = 16 << 10;
 
+/// With the number of its connection.
+const LONGEST_OFFER: usize = 4 + Offer::MAX;
+
 /// So that a fast writer cannot keep the reader from everything else.
 const SKIMS_A_TURN: u32 = 64;
 
 /// Where a link is in its stream of frames.
 pub(super) enum Cursor {
     Between,
+    /// At the start of a new connection, before the frame that was cut goes on.
+    Resuming,
     /// A message that has been counted, and has no place yet.
     Message(Header),
     /// Collecting the part of a payload that says what to do with the rest.
@@ -39,16 +44,28 @@ pub(super) enum Cursor {
     },
 }
 
+impl Cursor {
+    /// How many bytes of its frame's payload are unread.
+    pub fn missing(&self) -> usize {
+        match *self {
+            Self::Between | Self::Resuming => 0,
+            Self::Message(header) => header.len as usize,
+            Self::Prefix { header, have, .. } => header.len as usize - have,
+            Self::Arrival { left, .. } | Self::Reply { left, .. } => left,
+        }
+    }
+}
+
 /// How much of a frame's payload is prefix.
 fn prefix_len(header: &Header) -> Option<usize> {
     let len = header.len as usize;
     let spans = || Some(usize::from(Access::decode(header.tag)?.spans) * Span::LEN);
     let (least, most) = match header.kind {
-        kind::ANNOUNCE => (8, Offer::MAX),
+        kind::ANNOUNCE => (8, LONGEST_OFFER),
         kind::WRITE if !header.has(flag::ANNOUNCED) => {
             return spans().filter(|&spans| spans <= len);
         }
-        kind::WRITE | kind::READ => (spans()?, Offer::MAX),
+        kind::WRITE | kind::READ => (spans()?, LONGEST_OFFER),
         kind::ATOMIC => (spans()?, 2 * MAX_ATOMIC_BYTES),
         _ => return None,
     };
@@ -76,6 +93,23 @@ pub(super) fn read_into(
         done += count;
         if count < target.len() || done == most {
             return Taken { count: done, placed: true };
+        }
+    }
+}
+
+#[cold]
+fn throw_away(
+    (transport, scratch): (&mut impl Transport, &mut Box<[u8]>),
+    link: LinkId,
+    most: usize,
+) -> Taken {
+    let mut count = 0;
+    loop {
+        let target = Target::from(&mut scratch[..]).take(most - count);
+        let read = transport.read(link, target);
+        count += read;
+        if read < target.len() || count == most {
+            return Taken { count, placed: true };
         }
     }
 }
@@ -145,7 +179,7 @@ impl<T: Transport> Worker<T> {
     #[cold]
     pub(super) fn go_hungry(&mut self, link: LinkId, cursor: Cursor) -> Result<bool, Fault> {
         self.cushion.let_go();
-        self.statistics.note_shortage();
+        log::warn!("out of memory for unexpected messages: their senders must wait");
         self.links[link as usize].cursor = cursor;
         if !self.hungry.contains(&link) {
             self.hungry.push(link);
@@ -155,11 +189,10 @@ impl<T: Transport> Worker<T> {
 
     pub(super) fn retry_hungry(&mut self) {
         for _ in 0..self.hungry.len() {
-            let link = self.hungry.remove(0);
-            match self.drain(link, &mut Outlet::none()) {
-                Ok(()) => self.transport.finish(link, &mut self.events),
-                Err(fault) => self.abandon(link, fault),
-            }
+            let Some(link) = (!self.hungry.is_empty()).then(|| self.hungry.remove(0)) else {
+                break;
+            };
+            self.read_link(link, &mut Outlet::none());
         }
         // Nothing will say when there is memory again, and those who wait for it must not spin.
         if !self.hungry.is_empty() {
@@ -169,14 +202,37 @@ impl<T: Transport> Worker<T> {
 
     /// Starts on any frame but a message, and says whether it is all done with.
     #[inline(never)]
-    fn hear(&mut self, link: LinkId, header: Header) -> Result<bool, Fault> {
-        let left = header.len as usize;
+    fn hear(&mut self, link: LinkId, mut header: Header) -> Result<bool, Fault> {
+        if header.kind & kind::ASKING != 0 {
+            header.kind &= !kind::ASKING;
+            self.hear_ask(link)?;
+        }
+        let (left, heard) = (header.len as usize, &mut self.links[link as usize].heard);
+        *heard = heard
+            .wrapping_add(u32::from(!matches!(header.kind, kind::MESSAGE | kind::ASK | kind::ACK)));
         match header.kind {
-            kind::DONE | kind::CLEAR | kind::CREDIT if left > 0 => return Err(Fault::Garbled),
+            kind::MESSAGE => return self.hear_message(link, &header),
+            kind::DONE
+            | kind::CLEAR
+            | kind::CREDIT
+            | kind::WITHDRAW
+            | kind::PART
+            | kind::ASK
+            | kind::ACK
+                if left > 0 =>
+            {
+                return Err(Fault::Garbled);
+            }
+            kind::ASK => self.hear_ask(link)?,
+            kind::ACK => self.acknowledge(link, header.id)?,
+            kind::WITHDRAW => self.hear_withdrawal(link, header.id),
+            kind::PART => self.hear_parting(link, &header)?,
             kind::DONE => self.hear_done(link, &header)?,
             kind::CLEAR => self.hear_clear(link, &header)?,
             kind::CREDIT => {
-                self.links[link as usize].allowance.refill(&header);
+                let state = &mut self.links[link as usize];
+                state.allowance.refill(&header);
+                state.review_clearance();
                 self.attention.stall = None;
             }
             kind::DATA => {
@@ -185,8 +241,7 @@ impl<T: Transport> Worker<T> {
             }
             kind::REPLY => {
                 let request = self.awaited(link, header.id)?;
-                let (room, last) =
-                    (request.buffer.len() - request.received, header.has(flag::LAST));
+                let (room, last) = (request.expected - request.received, header.has(flag::LAST));
                 let fits = if last { left == room } else { left <= room };
                 if request.kind & flags::READ == 0 || header.tag != request.received as u64 || !fits
                 {
@@ -209,9 +264,10 @@ impl<T: Transport> Worker<T> {
 
     /// Goes on with a frame, and says whether it is all done with.
     #[inline(never)]
-    fn resume(&mut self, link: LinkId) -> Result<bool, Fault> {
+    pub(super) fn resume(&mut self, link: LinkId) -> Result<bool, Fault> {
         match std::mem::replace(&mut self.links[link as usize].cursor, Cursor::Between) {
             Cursor::Between => Ok(true),
+            Cursor::Resuming => self.hear_resumption(link),
             Cursor::Message(header) => self.place_message(link, header),
             Cursor::Prefix { header, bytes, have } => self.fill_prefix(link, header, bytes, have),
             Cursor::Arrival { token, left } => Ok(self.fill_arrival(link, token, left)),
@@ -247,8 +303,10 @@ impl<T: Transport> Worker<T> {
     fn fill_reply(&mut self, link: LinkId, token: u32, mut left: usize, last: bool) -> bool {
         let request = &mut self.requests[token as usize];
         let from = (&mut self.transport, &mut self.scratch);
-        let Taken { count, placed } =
-            read_into(from, link, (&request.buffer, request.received), left);
+        let Taken { count, placed } = match request.is_abandoned {
+            false => read_into(from, link, (&request.buffer, request.received), left),
+            true => throw_away(from, link, left),
+        };
         request.spoiled |= !placed;
         request.received += count;
         left -= count;

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use selvedge_memory::Target;
+use selvedge_protocol::credit::Strain;
 use selvedge_protocol::frame::{Header, Status, flag, word};
 use selvedge_transport::{Fault, LinkId, Transport};
 
 use super::arrival::{Arrival, Goal, Stage};
 use super::inbound::Cursor;
-use super::outbound::Then;
+use super::parcel::Then;
 use super::{Context, Worker};
 use crate::bytes::{NO_MEMORY, can_grow};
-use crate::receive::{Body, Envelope, Member, Message};
+use crate::receive::{Body, Envelope, Member, Message, NOWHERE, Place};
 use crate::{CONTEXT_SHIFT, Error, Receiver, Result, Sinks};
 
 const CONTEXTS: usize = 1 << (64 - CONTEXT_SHIFT);
@@ -30,7 +31,8 @@ impl<T: Transport> Worker<T> {
         if !link.account.admit(header.len) {
             return Err(Fault::Garbled);
         }
-        link.counts.received += 1;
+        link.note_received(self.addresses.as_deref());
+        link.heard = link.heard.wrapping_add(1);
         self.place_message(id, *header)
     }
 
@@ -68,10 +70,17 @@ impl<T: Transport> Worker<T> {
 
     /// Makes an arrival of a message of which `got` bytes are in place.
     #[inline(never)]
-    fn go_on_with(&mut self, link: LinkId, header: Header, goal: Goal, got: usize) -> bool {
+    fn go_on_with(
+        &mut self,
+        link: LinkId,
+        header: Header,
+        (goal, place): (Goal, Place),
+        got: usize,
+    ) -> bool {
         let len = header.len as usize;
-        let arrival = Arrival { got, ..self.arrival_of(link, &header, len, Stage::Attached, goal) };
-        let token = self.arrivals.insert(arrival) as u32;
+        let arrival =
+            Arrival { got, place, ..self.arrival_of(link, &header, len, Stage::Attached, goal) };
+        let token = self.arrivals.insert(arrival);
         self.fill_arrival(link, token, len - got)
     }
 
@@ -84,7 +93,7 @@ impl<T: Transport> Worker<T> {
     }
 
     pub(super) fn place_message(&mut self, link: LinkId, header: Header) -> Result<bool, Fault> {
-        let (len, mut got) = (header.len as usize, 0);
+        let (len, mut got, mut place) = (header.len as usize, 0, NOWHERE);
         let envelope = Envelope::of(&header, self.links[link as usize].source, len);
         let is_simple = !self.options.report_strangers;
         let goal = if self.has_room_for(header.context)
@@ -116,7 +125,8 @@ impl<T: Transport> Worker<T> {
                         (Body::Held { token, len, cost: len }, Some(Goal::Hold(bytes)))
                     };
                     let message = Message::new(&envelope, context.key, body);
-                    state.hold(envelope.label, message, &mut self.links[link as usize].account);
+                    place =
+                        state.hold(envelope.label, message, &mut self.links[link as usize].account);
                     goal
                 })
             } else {
@@ -127,7 +137,7 @@ impl<T: Transport> Worker<T> {
         };
         match goal {
             Err(_) => return self.go_hungry(link, Cursor::Message(header)),
-            Ok(Some(goal)) => return Ok(self.go_on_with(link, header, goal, got)),
+            Ok(Some(goal)) => return Ok(self.go_on_with(link, header, (goal, place), got)),
             Ok(None) if header.has(flag::ACKNOWLEDGE) => {
                 self.answer(link, header.id, Status::Done, Then::Nothing)
             }
@@ -148,7 +158,8 @@ impl<T: Transport> Worker<T> {
         if len <= link.traits.eager_limit {
             link.account.note_cramped();
         }
-        link.counts.received += 1;
+        link.note_received(self.addresses.as_deref());
+        let mut place = NOWHERE;
         let envelope = Envelope::of(header, link.source, len);
         let goal = if self.has_room_for(header.context)
             && let Some(context) = &self.contexts[usize::from(header.context)]
@@ -158,7 +169,7 @@ impl<T: Transport> Worker<T> {
             state.take_posted(envelope).map(Goal::Receive).unwrap_or_else(|| {
                 let body = Body::Held { token: self.arrivals.vacant_key() as u32, len, cost: 0 };
                 let message = Message::new(&envelope, context.key, body);
-                state.hold(envelope.label, message, &mut self.links[id as usize].account);
+                place = state.hold(envelope.label, message, &mut self.links[id as usize].account);
                 Goal::Hold(Default::default())
             })
         } else {
@@ -166,44 +177,42 @@ impl<T: Transport> Worker<T> {
         };
         let held = matches!(goal, Goal::Hold(_));
         let stage = Stage::Announced(self.spares.join(&[&payload[8..]]));
-        let token = self.arrivals.insert(self.arrival_of(id, header, len, stage, goal)) as u32;
+        let token = self
+            .arrivals
+            .insert(Arrival { place, ..self.arrival_of(id, header, len, stage, goal) });
         if !held {
             self.fetch(token);
         }
         Ok(())
     }
 
-    /// Whether any context is over its byte budget, and whether any is over its ceiling.
-    fn strain(&self) -> (bool, bool) {
+    /// That of the context which is worst off.
+    fn strain(&self) -> Strain {
         let states = self.contexts.iter().flatten().filter_map(|c| c.receiver.state.lock().ok());
-        states.fold((false, false), |(budget, ceiling), state| {
-            (budget || state.is_over_budget(), ceiling || state.is_over_ceiling())
-        })
+        states.fold(Strain::default(), |strain, state| strain.or(state.strain()))
     }
 
     #[inline(never)]
     pub(super) fn grant_credit(&mut self, link: LinkId) {
         let strain = self.strain();
-        self.last_strain = (self.last_strain.0 || strain.0, self.last_strain.1 || strain.1);
+        self.last_strain = self.last_strain.or(strain);
         if !self.grant_under(link, strain) && !self.links[link as usize].starved {
             self.links[link as usize].starved = true;
             self.starved.push(link);
+            self.ensure_visits();
         }
     }
 
     /// Gives what credit can be given, and says whether that was all of it.
-    fn grant_under(&mut self, id: LinkId, (over_budget, over_ceiling): (bool, bool)) -> bool {
+    fn grant_under(&mut self, id: LinkId, strain: Strain) -> bool {
         let link = &mut self.links[id as usize];
         if link.parcels.len() > MOST_PARCELS {
             return false;
         }
-        if !over_ceiling {
-            link.account.relent();
-        }
-        if let Some(credit) = link.account.grant(over_budget, &mut self.window_pool) {
+        if let Some(credit) = link.account.grant(strain, &mut self.window_pool) {
             self.signal(id, credit, Then::Nothing);
         }
-        !(over_budget || over_ceiling)
+        strain.is_none()
     }
 
     /// Receives may have made room since credit was kept back.
@@ -212,7 +221,7 @@ impl<T: Transport> Worker<T> {
             return;
         }
         let strain = self.strain();
-        if std::mem::replace(&mut self.last_strain, strain) == strain && strain != (false, false) {
+        if std::mem::replace(&mut self.last_strain, strain) == strain && !strain.is_none() {
             return;
         }
         let mut starved = std::mem::take(&mut self.starved);
@@ -236,7 +245,12 @@ impl<T: Transport> Worker<T> {
         for (label, message) in early {
             let (message, mut state) = (Message { member: key, ..message }, receiver.state.lock()?);
             match (state.take_posted(message.envelope(label)), message.body) {
-                (None, body) => state.add_unexpected(label, Message { body, ..message }),
+                (None, body) => {
+                    let token =
+                        if let Body::Held { token, .. } = body { Some(token) } else { None };
+                    let place = state.add_unexpected(label, Message { body, ..message });
+                    token.into_iter().for_each(|token| self.arrivals[token as usize].place = place);
+                }
                 (matched, Body::Whole(bytes)) => state.fill(key, matched, bytes),
                 (matched, Body::Held { token, .. }) => {
                     drop(state);

@@ -5,34 +5,49 @@
 //! | [`link`] | A link's state, routes to links, and links coming up and going down |
 //! | [`send`], [`access`] | Accepting messages, and one-sided operations |
 //! | [`request`] | What is kept of one of those until it completes |
-//! | [`outbound`] | Getting frames onto a link, in order, when it has room |
+//! | [`outbound`], [`parcel`] | Getting frames onto a link, in order, when it has room |
+//! | [`journal`], [`keep`] | Keeping the frames of a link between hosts until the peer has them |
+//! | [`resume`] | Carrying on such a link over a new connection |
+//! | [`abandon`] | Taking an operation's buffer back at once |
+//! | [`part`] | Closing the link to an address that has been removed |
 //! | [`inbound`] | Taking frames off a link, which may give them in any number of pieces |
 //! | [`arrival`] | Bytes on their way to their place: a receive, a region or a holding buffer |
 //! | [`message`] | Matching messages as they come, and credits |
-//! | [`serve`] | Peers' reads, writes and atomics |
+//! | [`serve`], [`ordered`] | Peers' reads, writes and atomics |
 //! | [`express`] | Short cuts past all of the above, for frames that are whole and plain |
-//! | [`attend`] | Sleeping, the service thread's visits, and closing |
+//! | [`attend`] | Sleeping, and the service thread's visits |
+//! | [`closing`] | The last flush |
 
+mod abandon;
 mod access;
 mod arrival;
 mod attend;
+mod closing;
 mod express;
 mod inbound;
+mod journal;
+mod keep;
 mod link;
 mod message;
+mod ordered;
 mod outbound;
+mod parcel;
+mod part;
 mod request;
+mod resume;
 mod send;
 mod serve;
 mod statistics;
+mod table;
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
 pub use express::Word;
 use foldhash::HashMap;
 pub use link::Watcher;
 use selvedge_protocol::Fingerprint;
-use selvedge_protocol::credit::WINDOW_POOL;
+use selvedge_protocol::credit::{Strain, WINDOW_POOL};
 use selvedge_transport::{Event, Events, Fault, LinkId, Transport};
 use slab::Slab;
 
@@ -41,7 +56,7 @@ use crate::bytes::{Cushion, Spares};
 use crate::completion::Outlet;
 use crate::receive::{Holder, Member};
 use crate::region::{Exposed, Revoke};
-use crate::{AddressVector, Domain, Receiver, Reservation, Sinks, flags};
+use crate::{AddressVector, Domain, Error, Receiver, Reservation, Sinks, flags};
 pub(crate) use send::Payload;
 
 /// How an endpoint behaves, whatever its transport.
@@ -98,23 +113,34 @@ pub(crate) struct Worker<T> {
     addresses: Option<Arc<AddressVector>>,
     /// The link that new operations for each name take.
     by_name: HashMap<Fingerprint, LinkId>,
+    /// Why a dial that an inject was waiting for has failed, until that is tried again.
+    unreachable: HashMap<Fingerprint, Error>,
     connection: link::Connection,
     pub senders: Slab<Sinks>,
     contexts: Vec<Option<Context>>,
     pub sent: express::Sent,
     reader: Option<express::Reader>,
-    requests: Slab<request::Request>,
+    requests: table::Table<request::Request>,
     /// Room for a result of each, in every sender's queue.
     pub reservation: Reservation,
-    arrivals: Slab<arrival::Arrival>,
+    arrivals: table::Table<arrival::Arrival>,
     /// Links with something to send that they have had no room for.
     backlog: Vec<LinkId>,
     /// Links that are owed credit which cannot be given yet.
     starved: Vec<LinkId>,
     /// Links whose next message there was no memory for.
     hungry: Vec<LinkId>,
-    /// Whether a context was over its budget, and over its ceiling, when they were last looked at.
-    last_strain: (bool, bool),
+    /// Links with messages that have yet to leave this host, or with an acknowledgement to send.
+    leaving: Vec<LinkId>,
+    /// Answers that wait for a crowded queue to be read, each with its receive context.
+    held_back: VecDeque<(LinkId, u16, parcel::Parcel)>,
+    /// Links that wait for a new connection, or for the peer's `RESUME` on it.
+    suspended: Vec<LinkId>,
+    /// Links whose addresses have been removed, oldest first.
+    retired: VecDeque<LinkId>,
+    timer: keep::Timer,
+    /// That of the contexts when they were last looked at.
+    last_strain: Strain,
     window_pool: usize,
     regions: HashMap<u64, Arc<Exposed>>,
     domain: Arc<Domain>,
@@ -146,18 +172,24 @@ impl<T: Transport> Worker<T> {
             reroutings: 0,
             addresses: None,
             by_name: HashMap::default(),
+            unreachable: HashMap::default(),
             connection: link::Connection::default(),
             senders: Slab::new(),
             contexts: Vec::new(),
             sent: express::Sent::default(),
             reader: None,
-            requests: Slab::new(),
+            requests: table::Table::default(),
             reservation: Reservation::default(),
-            arrivals: Slab::with_capacity(16),
+            arrivals: table::Table::default(),
             backlog: Vec::with_capacity(16),
             starved: Vec::with_capacity(16),
             hungry: Vec::with_capacity(16),
-            last_strain: (false, false),
+            leaving: Vec::with_capacity(16),
+            held_back: VecDeque::new(),
+            suspended: Vec::new(),
+            retired: VecDeque::new(),
+            timer: keep::Timer::default(),
+            last_strain: Strain::default(),
             window_pool: WINDOW_POOL,
             regions: HashMap::default(),
             domain,
@@ -192,10 +224,7 @@ impl<T: Transport> Worker<T> {
         let mut moved = !self.events.is_empty();
         while let Some(event) = self.events.pop_front() {
             match event {
-                Event::Readable(link) => match self.drain(link, outlet) {
-                    Ok(()) => self.transport.finish(link, &mut self.events),
-                    Err(fault) => self.abandon(link, fault),
-                },
+                Event::Readable(link) => self.read_link(link, outlet),
                 _ => self.handle(event),
             }
         }
@@ -210,8 +239,23 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline(always)]
+    fn read_link(&mut self, link: LinkId, outlet: &mut Outlet<'_>) {
+        match self.drain(link, outlet) {
+            Ok(()) => self.transport.finish(link, &mut self.events),
+            Err(Fault::Reset) => self.link_down(link, Fault::Reset),
+            Err(Fault::Closed) => self.part(link),
+            Err(fault) => self.give_up(link, fault),
+        }
+    }
+
+    #[inline(always)]
     fn is_behind(&self) -> bool {
-        self.backlog.len() | self.starved.len() | self.hungry.len() != 0
+        self.backlog.len()
+            | self.starved.len()
+            | self.hungry.len()
+            | self.leaving.len()
+            | self.held_back.len()
+            != 0
     }
 
     #[inline(never)]
@@ -228,13 +272,15 @@ impl<T: Transport> Worker<T> {
     fn catch_up(&mut self) -> bool {
         self.relieve_starved();
         self.retry_hungry();
-        self.pump_backlog()
+        self.release_answers();
+        (!self.backlog.is_empty() && self.pump_backlog()) | self.settle_links(false)
     }
 
     #[cold]
-    fn abandon(&mut self, link: LinkId, fault: Fault) {
+    fn give_up(&mut self, link: LinkId, fault: Fault) {
         if let Some(name) = self.links.get(link as usize).and_then(|link| link.name.as_ref()) {
             log::warn!("ending the link to {name}: {fault}");
+            self.links[link as usize].is_doomed = true;
             self.link_down(link, fault);
         }
     }

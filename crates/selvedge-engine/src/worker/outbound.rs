@@ -5,128 +5,22 @@
 
 use std::collections::VecDeque;
 
-use selvedge_memory::{Buffer, MAX_SEGMENTS, Source};
+use selvedge_memory::Buffer;
 use selvedge_protocol::credit::Manner;
 use selvedge_protocol::frame::{Header, Status, flag, kind};
 use selvedge_transport::{Direction, Event, Fault, LinkId, Transport};
 
 use super::Worker;
 use super::link::Link;
+use super::parcel::{Parcel, Then};
 use super::request::{Request, Stage};
 use crate::bytes::Bytes;
-use crate::flags;
-use crate::staging::{self, Staged};
+use crate::{flags, staging};
 
-/// A long transfer is cut into frames of this size, so that others can go in between.
-const CHUNK: usize = 2 << 20;
 /// A longer write is announced, since it would hold up the link for too long as one frame.
 const LONGEST_WRITE: usize = 64 << 20;
 /// One-sided requests that a peer may have unanswered.
 pub(super) const MOST_UNANSWERED: u32 = 1024;
-
-/// What follows once a parcel has been taken whole.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Then {
-    Nothing,
-    /// It was this request's first frame.
-    Launched(u32),
-    /// It was this request's bytes, which the peer had asked for.
-    Streamed(u32),
-    /// It answered one of the peer's one-sided requests.
-    Answered,
-    /// It is part of a read of the region with this key, and perhaps the last part.
-    Read {
-        key: u64,
-        last: bool,
-    },
-}
-
-/// A frame to send, or for `DATA` and `REPLY` as many as its body needs.
-pub(super) struct Parcel {
-    pub header: Header,
-    pub lead: Bytes,
-    pub body: Buffer,
-    /// Bytes of this frame's payload that the link has, once it has the header.
-    pub taken: Option<usize>,
-    pub then: Then,
-    /// This frame's part of a body in GPU memory.
-    pub staged: Staged,
-}
-
-impl Parcel {
-    #[inline]
-    pub fn new(header: Header, lead: Bytes, body: Buffer, then: Then) -> Self {
-        let header = Header { len: (lead.len() + body.len()) as u32, ..header };
-        Self { header, lead, body, taken: None, then, staged: Staged::default() }
-    }
-
-    #[inline]
-    pub fn chunked(header: Header, lead: Bytes, body: Buffer, then: Then) -> Self {
-        let mut parcel = Self { header, lead, body, taken: None, then, staged: Staged::default() };
-        parcel.cut_chunk();
-        parcel
-    }
-
-    #[inline]
-    fn cut_chunk(&mut self) {
-        let staged = self.body.len() > staging::FRAME && self.body.has_device_memory();
-        let chunk = if staged { staging::FRAME } else { CHUNK };
-        self.header.len = (self.lead.len() + self.body.len().min(chunk)) as u32;
-        if matches!(self.then, Then::Read { last: true, .. }) && self.body.len() <= chunk {
-            self.header.flags |= flag::LAST;
-        }
-    }
-
-    /// Whether the peer is waiting for it to complete an operation that has had its effect here.
-    pub fn is_answer(&self) -> bool {
-        self.header.kind == kind::DONE || self.then == Then::Answered
-    }
-
-    /// Moves on to the next frame, if there is one.
-    #[inline]
-    fn next_chunk(&mut self) -> bool {
-        let sent = self.header.len as usize - self.lead.len();
-        if sent == self.body.len() {
-            return false;
-        }
-        (self.body, self.staged) = (self.body.slice(sent, usize::MAX), Staged::default());
-        (self.header.tag, self.taken) = (self.header.tag + sent as u64, None);
-        self.cut_chunk();
-        true
-    }
-
-    /// Gives the link what it will take of the current frame, and says whether that was the rest.
-    #[inline]
-    fn offer_to(&mut self, transport: &mut impl Transport, link: LinkId) -> bool {
-        let (done, len) = (self.taken.unwrap_or(0), self.header.len as usize);
-        let lead = Source::from(&self.lead[..]).skip(done);
-        let (offset, left) = (done.saturating_sub(self.lead.len()), len - done - lead.len());
-        let mut sources = [lead; MAX_SEGMENTS + 1];
-        let sources = match self.body.as_source() {
-            _ if left == 0 => &sources[..1],
-            Some(body) => {
-                sources[1] = body.skip(offset).take(left);
-                &sources[usize::from(lead.is_empty())..2]
-            }
-            None if self.body.has_device_memory() => {
-                let Some(bytes) = self.staged.bytes(&self.body, len - self.lead.len()) else {
-                    return false;
-                };
-                sources[1] = Source::from(&bytes[offset..]);
-                &sources[usize::from(lead.is_empty())..2]
-            }
-            None => {
-                sources[1..].copy_from_slice(&self.body.sources(offset, left));
-                &sources[..]
-            }
-        };
-        self.taken = match self.taken {
-            None => transport.start(link, &self.header, sources),
-            Some(done) => Some(done + transport.resume(link, sources)),
-        };
-        self.taken == Some(len)
-    }
-}
 
 /// Memory for the queues of links that are behind. The others hold none.
 pub(super) struct SpareQueues(Vec<(VecDeque<Parcel>, VecDeque<u32>)>);
@@ -160,8 +54,9 @@ impl<T: Transport> Worker<T> {
     /// Sends a frame that has no payload.
     #[inline]
     pub(super) fn signal(&mut self, link: LinkId, header: Header, then: Then) {
-        let is_next = self.links[link as usize].parcels.is_empty();
-        if is_next && self.transport.start(link, &header, &[]).is_some() {
+        let state = &mut self.links[link as usize];
+        if state.parcels.is_empty() && state.start_short(&mut self.transport, link, &header, |_| ())
+        {
             return self.sent(link, then, 0);
         }
         self.post(link, Parcel::new(header, Bytes::default(), Buffer::default(), then));
@@ -177,7 +72,7 @@ impl<T: Transport> Worker<T> {
     #[inline]
     pub(super) fn post(&mut self, id: LinkId, mut parcel: Parcel) {
         if self.links[id as usize].parcels.is_empty() {
-            while parcel.offer_to(&mut self.transport, id) {
+            while self.offer(id, &mut parcel) {
                 if !parcel.next_chunk() {
                     self.spares.give(parcel.lead);
                     return self.sent(id, parcel.then, parcel.header.context);
@@ -188,10 +83,19 @@ impl<T: Transport> Worker<T> {
         self.links[id as usize].parcels.push_back(parcel);
     }
 
+    /// Gives a link what it will take of a parcel's current frame, and says whether that was the rest.
+    #[inline]
+    fn offer(&mut self, id: LinkId, parcel: &mut Parcel) -> bool {
+        if parcel.taken.is_none() && self.links[id as usize].journal.is_some() {
+            return self.offer_and_keep(id, parcel);
+        }
+        parcel.offer_to(&mut self.transport, id)
+    }
+
     #[inline]
     pub(super) fn submit(&mut self, request: Request) {
         let id = request.link;
-        let token = self.requests.insert(request) as u32;
+        let token = self.requests.insert(request);
         if self.links[id as usize].clear
             && let Some(parcel) = self.launch(token)
         {
@@ -209,7 +113,7 @@ impl<T: Transport> Worker<T> {
     /// Call before anything is put in a link's queues.
     pub(super) fn note_backlog(&mut self, id: LinkId) {
         let link = &mut self.links[id as usize];
-        link.clear = false;
+        (link.clear, self.attention.has_work) = (false, true);
         // A link is pumped when it comes up, and needs no visits until then.
         if link.up && !std::mem::replace(&mut link.in_backlog, true) {
             self.spare_queues.lend(link);
@@ -238,7 +142,10 @@ impl<T: Transport> Worker<T> {
     /// Sends what a link will take, and says whether it took anything.
     pub(super) fn pump(&mut self, id: LinkId) -> bool {
         let mut moved = false;
-        while self.links[id as usize].up {
+        while self.links[id as usize].is_writable() {
+            if self.links[id as usize].owes_a_word() {
+                self.send_acknowledgements(id);
+            }
             let link = &self.links[id as usize];
             if let Some(&token) = link.queued.front().filter(|_| !link.launching)
                 && let Some(parcel) = self.launch(token)
@@ -247,36 +154,45 @@ impl<T: Transport> Worker<T> {
                 link.queued.pop_front();
                 link.parcels.push_back(parcel);
             }
-            let link = &mut self.links[id as usize];
-            let Some(parcel) = link.parcels.front_mut() else { break };
+            let Some(mut parcel) = self.links[id as usize].parcels.pop_front() else { break };
             let before = parcel.taken;
-            if !parcel.offer_to(&mut self.transport, id) {
+            if !self.offer(id, &mut parcel) {
                 moved |= parcel.taken != before;
                 // The protocol cannot take back bytes that were promised, so the link must go.
                 if let Some(error) = parcel.staged.error() {
+                    self.links[id as usize].is_doomed = true;
                     self.events.push_back(Event::Down(id, Fault::System(error.code())));
                     moved = true;
                 }
+                self.links[id as usize].parcels.push_front(parcel);
                 break;
             }
             moved = true;
-            if parcel.next_chunk() {
-                // The parts of one read must stay in order.
-                if !matches!(parcel.then, Then::Read { last: false, .. }) {
-                    link.parcels.rotate_left(1);
-                }
-            } else if let Some(parcel) = link.parcels.pop_front() {
-                self.spares.give(parcel.lead);
-                self.sent(id, parcel.then, parcel.header.context);
-            }
+            self.pass_frame(id, parcel);
         }
         let link = &mut self.links[id as usize];
+        link.has_moved |= moved;
         if link.parcels.is_empty() && link.queued.is_empty() {
-            link.clear = link.up && link.barrier.is_none();
+            link.review_clearance();
         } else {
             self.note_backlog(id);
         }
         moved
+    }
+
+    /// Goes on from a frame that was first among a link's parcels, and has been taken.
+    #[inline]
+    pub(super) fn pass_frame(&mut self, id: LinkId, mut parcel: Parcel) {
+        let parcels = &mut self.links[id as usize].parcels;
+        if !parcel.next_chunk() {
+            self.spares.give(parcel.lead);
+            self.sent(id, parcel.then, parcel.header.context);
+        } else if matches!(parcel.then, Then::Read { last: false, .. }) {
+            // The parts of one read must stay in order.
+            parcels.push_front(parcel);
+        } else {
+            parcels.push_back(parcel);
+        }
     }
 
     #[inline]
@@ -285,23 +201,23 @@ impl<T: Transport> Worker<T> {
         match then {
             Then::Nothing | Then::Read { last: false, .. } => {}
             Then::Answered => link.serving -= 1,
-            Then::Read { last: true, .. } => {
+            Then::Read { last: true, counts, .. } => {
                 link.serving -= 1;
-                self.count_read(context);
+                if counts {
+                    self.count_read(context);
+                }
             }
             Then::Streamed(token) => self.requests[token as usize].stage = Stage::Sent,
+            Then::Resent(token) => self.requests[token as usize].loans -= 1,
+            Then::Relaunched(token) => self.see_off(id, token),
             Then::Launched(token) => {
                 link.launching = false;
                 let request = &mut self.requests[token as usize];
                 match request.header.kind {
                     kind::MESSAGE if !request.header.has(flag::ACKNOWLEDGE) => {
-                        self.complete(token, Ok(()));
+                        self.see_off(id, token)
                     }
-                    kind::ANNOUNCE => request.stage = Stage::Announced,
-                    _ if request.header.has(flag::ANNOUNCED) => {
-                        request.stage = Stage::Announced;
-                        link.clear &= link.barrier.is_none();
-                    }
+                    _ if request.is_announced() => request.stage = Stage::Announced,
                     _ => request.stage = Stage::Sent,
                 }
             }
@@ -313,27 +229,35 @@ impl<T: Transport> Worker<T> {
     fn launch(&mut self, token: u32) -> Option<Parcel> {
         let request = &mut self.requests[token as usize];
         let link = &mut self.links[request.link as usize];
-        if link.barrier.is_some() || request.asked & flags::FENCE != 0 && link.unanswered > 0 {
+        let len = request.buffer.len();
+        let is_long =
+            len >= link.traits.direct_from.min(LONGEST_WRITE) || request.is_long_on_device();
+        // The peer keeps announced writes in order among themselves.
+        if link.barriers > 0 && !(is_long && request.header.kind == kind::WRITE)
+            || request.asked & flags::FENCE != 0 && link.unanswered + link.sending > 0
+        {
             return None;
         }
-        let len = request.buffer.len();
         let by_offer = if request.is_message() {
             let len = len + request.lead.len();
-            match link.allowance.manner(len, link.traits.eager_limit) {
+            let manner = match request.is_inject() {
+                _ if !link.allowance.is_open => Manner::Wait,
+                true if link.allowance.covers(len) => Manner::Eager,
+                true => Manner::Wait,
+                false => link.allowance.manner(len, link.traits.eager_limit),
+            };
+            match manner {
                 Manner::Wait => return None,
-                Manner::Announce => true,
-                Manner::Eager => {
-                    link.allowance.spend(len);
-                    false
-                }
+                Manner::Announce => {}
+                Manner::Eager => link.allowance.spend(len),
             }
+            link.sending += 1;
+            manner == Manner::Announce
         } else if link.unanswered >= MOST_UNANSWERED {
             return None;
         } else {
             link.unanswered += 1;
-            request.header.kind != kind::ATOMIC
-                && (len >= link.traits.direct_from.min(LONGEST_WRITE)
-                    || request.is_long_on_device())
+            request.header.kind != kind::ATOMIC && is_long
         };
         (link.launching, request.stage, request.header.id) = (true, Stage::Sending, token);
         if by_offer {
@@ -354,23 +278,34 @@ impl<T: Transport> Worker<T> {
             .then(|| self.transport.offer(request.link, token, &request.buffer, direction))
             .flatten();
         request.offered = offer.is_some();
+        self.attention.has_work = true;
+        let connection = link.journal.as_ref().map(|journal| journal.connection.to_le_bytes());
+        let connection = connection.as_ref().filter(|_| request.offered).map_or(&[][..], |it| it);
         let offer = offer.as_ref().map_or(&[][..], |offer| offer.bytes());
         let mut body = Buffer::default();
         let lead = if request.is_message() {
             request.header.kind = kind::ANNOUNCE;
-            self.spares.join(&[&((len + request.lead.len()) as u64).to_le_bytes(), offer])
+            self.spares.join(&[
+                &((len + request.lead.len()) as u64).to_le_bytes(),
+                connection,
+                offer,
+            ])
         } else {
             if !is_read
                 && (request.offered
+                    || link.barriers > 0
                     || len >= if on_device { staging::FRAME } else { LONGEST_WRITE })
             {
                 request.header.flags |= flag::ANNOUNCED;
-                link.barrier = self.options.ordered_writes.then_some(token);
+                if self.options.ordered_writes {
+                    request.header.flags |= flag::ORDERED;
+                    (link.barriers, link.clear) = (link.barriers + 1, false);
+                }
             } else if !is_read {
                 body = request.buffer;
             }
             let spans = std::mem::take(&mut request.lead);
-            let lead = self.spares.join(&[&spans, offer]);
+            let lead = self.spares.join(&[&spans, connection, offer]);
             self.spares.give(spans);
             lead
         };

@@ -3,14 +3,16 @@
 use selvedge_memory::{Buffer, Target};
 use selvedge_protocol::frame::{Header, Span, Status, flag, kind};
 use selvedge_transport::{Fault, LinkId, Transport};
+use slab::Slab;
 
 use super::Worker;
-use super::outbound::{Parcel, Then};
+use super::parcel::{Parcel, Then};
+use super::table::Keyed;
 use crate::bytes::{Bytes, NO_MEMORY, can_grow};
-use crate::{Address, CONTEXT_SHIFT, Completion, Error, Failure, Result, flags};
+use crate::{ANY, Address, CONTEXT_SHIFT, Completion, Error, Failure, Result, Sinks, flags};
 
-/// Requests that may wait for one link before more are refused.
-pub(super) const MOST_QUEUED: usize = 4096;
+/// The sender of a request whose result goes nowhere.
+pub(super) const NO_SENDER: u32 = u32::MAX;
 pub(super) const LEVELS: u64 =
     flags::TRANSMIT_COMPLETE | flags::DELIVERY_COMPLETE | flags::MATCH_COMPLETE;
 
@@ -26,6 +28,8 @@ pub(super) enum Stage {
     Announced,
     /// The peer will end it.
     Sent,
+    /// It ends once it has left this host.
+    Leaving,
 }
 
 pub(super) struct Request {
@@ -34,8 +38,15 @@ pub(super) struct Request {
     pub stage: Stage,
     /// The transport has an open offer of `buffer`.
     pub offered: bool,
-    /// It holds a copy of data that the program believes to be sent.
-    pub injected: bool,
+    /// It holds a copy of its payload, and the program has its buffer back.
+    pub is_copied: bool,
+    /// Its success goes to a queue or a counter.
+    pub is_watched: bool,
+    /// Its buffer has been taken away, and its result has been reported.
+    pub is_abandoned: bool,
+    /// Frames that have been sent and may be sent again from its buffer, and the count that the last ends.
+    pub loans: u32,
+    pub last_loan: u32,
     /// Part of its reply could not be stored in GPU memory.
     pub spoiled: bool,
     pub header: Header,
@@ -43,8 +54,9 @@ pub(super) struct Request {
     pub lead: Bytes,
     /// What is sent, or where the reply goes.
     pub buffer: Buffer,
-    /// Bytes of the reply so far.
+    /// Bytes of the reply so far, and in all.
     pub received: usize,
+    pub expected: usize,
     /// The flags of its completion, and the ones that it came with.
     pub kind: u64,
     pub asked: u64,
@@ -59,6 +71,50 @@ impl Request {
 
     pub fn is_message(&self) -> bool {
         self.kind & flags::SEND != 0
+    }
+
+    /// Whether the program takes it to be sent, and waits for nothing.
+    #[inline]
+    pub fn is_inject(&self) -> bool {
+        self.is_copied && !self.is_watched
+    }
+
+    #[inline]
+    pub fn is_announced(&self) -> bool {
+        self.header.kind == kind::ANNOUNCE
+            || self.header.kind == kind::WRITE && self.header.has(flag::ANNOUNCED)
+    }
+
+    /// Tells its sender how it ended. The failure of an inject names its `peer`, having no context.
+    #[inline]
+    pub fn report(&self, senders: &Slab<Sinks>, result: Result, peer: Address) {
+        let Some(sinks) = senders.get(self.sender as usize) else { return };
+        let completion = Completion::new(self.context, self.kind);
+        match result {
+            Ok(()) => sinks.succeed(completion, self.asked),
+            Err(error) => {
+                let error = if self.asked & CANCELLED != 0 { Error::Cancelled } else { error };
+                let source = if self.asked & flags::SILENT != 0 { peer } else { ANY };
+                sinks.fail(Failure::new(Completion { source, ..completion }, error));
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum RequestKey {
+    Link(LinkId),
+    Sender(u32),
+    /// A sender, and the caller's word.
+    Context(u32, usize),
+}
+
+impl Keyed for Request {
+    type Key = RequestKey;
+
+    fn keys(&self) -> impl Iterator<Item = RequestKey> {
+        use RequestKey::*;
+        [Link(self.link), Sender(self.sender), Context(self.sender, self.context)].into_iter()
     }
 }
 
@@ -84,9 +140,8 @@ pub(super) fn send_kind(asked: u64) -> u64 {
 
 impl<T: Transport> Worker<T> {
     pub fn cancel(&mut self, sender: u32, context: usize) {
-        let mut requests = self.requests.iter_mut().map(|(_, request)| request);
-        match requests.find(|request| (request.sender, request.context) == (sender, context)) {
-            Some(request) => request.asked |= CANCELLED,
+        match self.requests.find(RequestKey::Context(sender, context), 1).first() {
+            Some(&token) => self.requests[token as usize].asked |= CANCELLED,
             None => {
                 let queue =
                     self.senders.get(sender as usize).and_then(|sinks| sinks.queue.as_ref());
@@ -98,13 +153,14 @@ impl<T: Transport> Worker<T> {
     /// Gets the memory for one more request of `sender`'s, and for its result.
     #[inline]
     pub(super) fn make_room_for_request(&mut self, sender: u32) -> Result {
-        self.senders.get(sender as usize).map_or(Ok(()), crate::Sinks::admit)?;
+        self.senders.get(sender as usize).map_or(Ok(()), Sinks::admit)?;
         self.sent.reopen();
         if self.requests.len() == self.requests.capacity() {
             let wanted = 16.max(2 * self.requests.capacity());
             can_grow(&self.requests).then_some(()).ok_or(NO_MEMORY)?;
             self.reservation.cover(wanted)?;
-            self.requests.reserve_exact(wanted - self.requests.len());
+            let more = wanted - self.requests.len();
+            self.requests.reserve_exact(more);
         }
         Ok(())
     }
@@ -116,12 +172,17 @@ impl<T: Transport> Worker<T> {
             sender,
             stage: Stage::Queued,
             offered: false,
-            injected: false,
+            is_copied: false,
+            is_watched: false,
+            is_abandoned: false,
+            loans: 0,
+            last_loan: 0,
             spoiled: false,
             header,
             lead: Bytes::default(),
             buffer: Buffer::default(),
             received: 0,
+            expected: 0,
             kind: 0,
             asked: 0,
             context: 0,
@@ -154,7 +215,14 @@ impl<T: Transport> Worker<T> {
 
     pub(super) fn hear_done(&mut self, link: LinkId, header: &Header) -> Result<(), Fault> {
         self.awaited(link, header.id)?;
-        self.complete(header.id, Error::check(Status::decode(header.tag)));
+        let (token, request) = (header.id, &self.requests[header.id as usize]);
+        let result = Error::check(Status::decode(header.tag));
+        // The answer shows that the peer has all its frames.
+        if request.loans > 0 {
+            self.acknowledge(link, request.last_loan)?;
+            (self.requests[token as usize].loans == 0).then_some(()).ok_or(Fault::Garbled)?;
+        }
+        self.complete(token, result);
         Ok(())
     }
 
@@ -162,6 +230,10 @@ impl<T: Transport> Worker<T> {
     pub(super) fn hear_clear(&mut self, link: LinkId, header: &Header) -> Result<(), Fault> {
         let request = self.awaited(link, header.id)?;
         let wanted = header.tag as usize;
+        // `WITHDRAW` has crossed it.
+        if request.is_abandoned {
+            return Ok(());
+        }
         if request.stage != Stage::Announced || wanted > request.lead.len() + request.buffer.len() {
             return Err(Fault::Garbled);
         }
@@ -178,43 +250,35 @@ impl<T: Transport> Worker<T> {
     pub(super) fn complete(&mut self, token: u32, result: Result) {
         let Some(request) = self.requests.get_mut(token as usize) else { return };
         let link = &mut self.links[request.link as usize];
-        if link.up {
-            if request.offered {
-                self.transport.withdraw(request.link, token);
-            }
-            link.unanswered -= u32::from(!request.is_message());
-            if link.barrier.take_if(|barrier| *barrier == token).is_some() {
-                link.clear = link.parcels.is_empty() && link.queued.is_empty();
-            }
+        if request.offered {
+            self.transport.withdraw(request.link, token);
         }
-        if let Some(sinks) = self.senders.get(request.sender as usize) {
-            let completion = Completion::new(request.context, request.kind);
-            match result {
-                Ok(()) => sinks.succeed(completion, request.asked),
-                Err(error) => {
-                    let error =
-                        if request.asked & CANCELLED != 0 { Error::Cancelled } else { error };
-                    sinks.fail(Failure::new(completion, error));
-                }
+        link.copies -= u32::from(request.is_copied);
+        if request.stage != Stage::Queued {
+            *if request.is_message() { &mut link.sending } else { &mut link.unanswered } -= 1;
+            if request.is_announced() && request.header.has(flag::ORDERED) && !request.is_message()
+            {
+                link.barriers -= 1;
+                link.review_clearance();
             }
         }
-        if let Some(error) = result.err().filter(|_| link.up && request.asked & flags::SILENT != 0)
-        {
-            self.statistics.note_silent_failure(error);
-        }
+        request.report(&self.senders, result, ANY);
         self.spares.give(std::mem::take(&mut request.lead));
         self.requests.remove(token as usize);
     }
 
-    /// Fails a closed link's requests, and returns how many had nobody to tell.
-    pub(super) fn fail_requests(&mut self, link: LinkId, error: Error) -> usize {
-        let doomed = self.requests.iter().filter(|(_, request)| request.link == link);
-        let doomed: Vec<_> =
-            doomed.map(|(token, r)| (token, r.asked & flags::SILENT != 0)).collect();
-        doomed.iter().for_each(|&(token, _)| self.complete(token as u32, Err(error)));
-        if self.requests.is_empty() && self.requests.capacity() > 1024 {
-            self.requests.shrink_to_fit();
+    /// Fails the requests of a link to `peer` that has closed.
+    pub(super) fn fail_requests(&mut self, link: LinkId, error: Error, peer: Address) {
+        let mut lost = 0;
+        for token in self.requests.find(RequestKey::Link(link), usize::MAX) {
+            let request = self.requests.remove(token as usize);
+            request.report(&self.senders, Err(error), peer);
+            lost += usize::from(request.is_inject() && request.stage != Stage::Sent);
         }
-        doomed.iter().filter(|(_, silent)| *silent).count()
+        if lost > 0 {
+            log::warn!("{lost} injected operations were never sent: {error}");
+            self.attention.loss = Some(error);
+        }
+        self.requests.trim(1024);
     }
 }

@@ -1,4 +1,4 @@
-//! Accepting messages to send.
+//! Accepting messages to send, and refusing what a link could not hold or deliver.
 
 use selvedge_memory::{Buffer, Source};
 use selvedge_protocol::credit::Manner;
@@ -6,10 +6,17 @@ use selvedge_protocol::frame::{Header, flag, kind};
 use selvedge_transport::{LinkId, Transport};
 
 use super::Worker;
-use super::outbound::{Parcel, Then};
-use super::request::{LEVELS, MOST_QUEUED, Request, Stage, header_for, send_kind};
+use super::outbound::MOST_UNANSWERED;
+use super::parcel::{Parcel, Then};
+use super::request::{LEVELS, Request, Stage, header_for, send_kind};
 use crate::bytes::Bytes;
 use crate::{Address, Completion, Result, flags};
+
+/// What one link holds before more is refused: requests that wait for it, messages that wait for the peer,
+/// and copies of payloads. With what its journal keeps, that is under 64 MiB.
+const MOST_QUEUED: usize = 4096;
+const MOST_SENDING: u32 = 100_000;
+const MOST_COPIES: u32 = 2048;
 
 /// A message's bytes.
 #[derive(Clone, Copy)]
@@ -20,7 +27,24 @@ pub(crate) enum Payload<'a> {
     Passing(Source<'a>),
 }
 
+/// What an operation asks of its link.
+#[derive(Clone, Copy)]
+pub(super) struct Demand {
+    /// The length of a message, or `None` for a one-sided request.
+    pub message: Option<usize>,
+    pub asked: u64,
+    pub is_copied: bool,
+    pub is_watched: bool,
+}
+
 impl<T: Transport> Worker<T> {
+    /// Whether the success of an operation of this `kind` would go to a queue or a counter.
+    #[inline(always)]
+    pub(super) fn is_watched(&self, sender: u32, kind: u64, asked: u64) -> bool {
+        asked & flags::COMPLETION != 0
+            || self.senders.get(sender as usize).is_some_and(|sinks| sinks.counter(kind).is_some())
+    }
+
     /// The usual send leaves nothing behind: it goes straight out and is complete.
     #[inline(always)]
     pub fn send(
@@ -37,18 +61,17 @@ impl<T: Transport> Worker<T> {
             Payload::Passing(source) => Some(source),
             Payload::Lent(buffer) => buffer.as_source(),
         };
-        let mut taken = None;
         if let (Some(source), Some(id)) = (source, self.known_route(to))
-            && let Some(link) = self.links.get_mut(id as usize)
-            && link.completes_at_once(asked)
+            && let Some(link) = self.links.get(id as usize)
+            && link.completes_at_once(asked, || self.is_watched(sender, flags::SEND, asked))
             && link.allowance.manner(source.len(), link.traits.eager_limit) == Manner::Eager
         {
             header.len = source.len() as u32;
-            let transport = &mut self.transport;
-            taken = transport
-                .start(id, &header, &[source])
-                .or_else(|| start_again(transport, id, header, source));
+            let taken = self
+                .start_message(id, &header, source)
+                .or_else(|| self.start_again(id, header, source));
             if taken == Some(source.len()) {
+                let link = &mut self.links[id as usize];
                 link.note_message(source.len());
                 link.allowance.spend(source.len());
                 if let Some(sinks) = self.senders.get(sender as usize) {
@@ -56,79 +79,136 @@ impl<T: Transport> Worker<T> {
                 }
                 return Ok(());
             }
+            if taken.is_some() {
+                return self.take_over(id, sender, (payload, header), (context, asked), taken);
+            }
         }
-        self.send_later(sender, payload, (to, header), (context, asked), taken)
+        self.send_later(sender, payload, (to, header), (context, asked))
     }
 
-    /// `taken` is how much of the message the link already has.
+    #[cold]
+    fn start_again(&mut self, id: LinkId, header: Header, source: Source<'_>) -> Option<usize> {
+        self.transport.await_room(id).then(|| self.start_message(id, &header, source))?
+    }
+
     #[inline(never)]
     fn send_later(
         &mut self,
         sender: u32,
         payload: Payload<'_>,
         (to, mut header): (Address, Header),
-        (context, mut asked): (usize, u64),
-        taken: Option<usize>,
+        (context, asked): (usize, u64),
     ) -> Result {
-        let id = self.route(to)?;
-        let link = &self.links[id as usize];
-        if link.allowance.messages == 0 || link.queued.len() >= MOST_QUEUED {
-            return self.refuse(id);
-        }
-        let (lead, buffer) = match payload {
-            Payload::Lent(buffer) if asked & flags::INJECT == 0 => (Ok(Bytes::default()), *buffer),
-            Payload::Lent(buffer) => (self.copy_of(&[], &[buffer]), Buffer::default()),
-            Payload::Passing(source) => (self.spares.copy_of(source), Buffer::default()),
+        let (len, is_copied) = match payload {
+            Payload::Lent(buffer) => (buffer.len(), asked & flags::INJECT != 0),
+            Payload::Passing(source) => (source.len(), true),
         };
-        let lead = lead.inspect_err(|&error| taken.iter().for_each(|_| self.cut(id, error)))?;
-        let is_watched = |sinks: &crate::Sinks| sinks.messages.is_some();
-        if asked & flags::COMPLETION == 0
-            && !self.senders.get(sender as usize).is_some_and(is_watched)
-        {
-            asked &= !LEVELS;
-        }
-        if asked & LEVELS != 0 && taken.is_none() {
+        let is_watched = self.is_watched(sender, flags::SEND, asked);
+        let id = self.admit(to, Demand { message: Some(len), asked, is_copied, is_watched })?;
+        if asked & LEVELS != 0 && is_watched {
             let on_match = u8::from(asked & flags::MATCH_COMPLETE != 0) * flag::ON_MATCH;
             header.flags |= flag::ACKNOWLEDGE | on_match;
         }
-        self.links[id as usize].note_message(lead.len() + buffer.len());
-        let injected = asked & (flags::INJECT | flags::SILENT) != 0;
-        let request = Request { injected, lead, buffer, ..Self::request(id, sender, header) };
-        let request = Request { kind: send_kind(asked), asked, context, ..request };
-        match taken {
-            None => self.submit(request),
-            Some(_) => self.take_over(request, taken),
-        }
+        let request = self.message(id, sender, (payload, header), (context, asked))?;
+        self.submit(request);
         Ok(())
     }
 
-    /// Queues the rest of a message that the link has begun to take.
-    fn take_over(&mut self, mut request: Request, taken: Option<usize>) {
-        let (id, lead) = (request.link, std::mem::take(&mut request.lead));
-        let (header, body) = (request.header, request.buffer);
-        let token = self.requests.insert(Request { stage: Stage::Sending, ..request }) as u32;
+    /// Accepts a message as a request.
+    #[inline]
+    fn message(
+        &mut self,
+        id: LinkId,
+        sender: u32,
+        (payload, header): (Payload<'_>, Header),
+        (context, asked): (usize, u64),
+    ) -> Result<Request> {
+        let (lead, buffer, is_copied) = match payload {
+            Payload::Lent(buffer) if asked & flags::INJECT == 0 => {
+                (Bytes::default(), *buffer, false)
+            }
+            Payload::Lent(buffer) => (self.copy_of(&[], &[buffer])?, Buffer::default(), true),
+            Payload::Passing(source) => (self.spares.copy_of(source)?, Buffer::default(), true),
+        };
+        let link = &mut self.links[id as usize];
+        link.note_message(lead.len() + buffer.len());
+        link.copies += u32::from(is_copied);
+        let (kind, is_watched) = (send_kind(asked), self.is_watched(sender, flags::SEND, asked));
+        Ok(Request {
+            is_copied,
+            is_watched,
+            lead,
+            buffer,
+            kind,
+            asked,
+            context,
+            ..Self::request(id, sender, header)
+        })
+    }
+
+    /// Queues the rest of a message of which the link has `taken` some.
+    #[inline(never)]
+    fn take_over(
+        &mut self,
+        id: LinkId,
+        sender: u32,
+        message: (Payload<'_>, Header),
+        wishes: (usize, u64),
+        taken: Option<usize>,
+    ) -> Result {
+        let mut request =
+            self.message(id, sender, message, wishes).inspect_err(|&error| self.cut(id, error))?;
+        let (header, lead, body) =
+            (request.header, std::mem::take(&mut request.lead), request.buffer);
+        let token = self.requests.insert(Request { stage: Stage::Sending, ..request });
         self.note_backlog(id);
         let link = &mut self.links[id as usize];
         link.allowance.spend(header.len as usize);
-        link.launching = true;
-        let then = Then::Launched(token);
-        link.parcels.push_back(Parcel {
-            header,
-            lead,
-            body,
-            taken,
-            then,
-            staged: Default::default(),
-        });
+        (link.launching, link.sending) = (true, link.sending + 1);
+        link.parcels
+            .push_back(Parcel { taken, ..Parcel::new(header, lead, body, Then::Launched(token)) });
+        Ok(())
     }
-}
 
-#[cold]
-fn start_again(
-    transport: &mut impl Transport,
-    id: LinkId,
-    header: Header,
-    source: Source<'_>,
-) -> Option<usize> {
-    transport.await_room(id).then(|| transport.start(id, &header, &[source]))?
+    /// Finds an operation a link that can take it.
+    #[inline]
+    pub(super) fn admit(&mut self, to: Address, demand: Demand) -> Result<LinkId> {
+        let is_inject = demand.is_copied && !demand.is_watched;
+        if is_inject && !self.unreachable.is_empty() {
+            let name = self.addresses.as_ref().and_then(|addresses| addresses.lookup(to));
+            name.and_then(|name| self.unreachable.remove(&name.fingerprint()))
+                .map_or(Ok(()), Err)?;
+        }
+        let id = self.route(to)?;
+        let link = &self.links[id as usize];
+        let has_room = link.queued.len() < MOST_QUEUED
+            && !(demand.is_copied && link.copies >= MOST_COPIES)
+            && (demand.message.is_none()
+                || link.allowance.messages > 0 && link.sending < MOST_SENDING)
+            && !link.is_parting;
+        if !has_room || is_inject && !self.can_inject(id, demand) {
+            self.refuse(id)?;
+        }
+        Ok(id)
+    }
+
+    /// Nothing tells a program to stay for an inject, so one is accepted only as the next to leave. The
+    /// exception is one that would never get its turn, on a link that keeps moving.
+    fn can_inject(&mut self, id: LinkId, demand: Demand) -> bool {
+        if !self.links[id as usize].clear {
+            self.pump(id);
+        }
+        let link = &mut self.links[id as usize];
+        let has_credit = match demand.message {
+            Some(len) => link.allowance.is_open && link.allowance.covers(len),
+            None => link.unanswered < MOST_UNANSWERED,
+        };
+        let is_fenced = demand.asked & flags::FENCE != 0 && link.unanswered + link.sending > 0;
+        let is_next =
+            link.parcels.is_empty() && link.queued.is_empty() && link.barriers == 0 && !is_fenced;
+        let is_overdue = link.inject_waits && link.has_moved;
+        link.inject_waits = !(link.is_writable() && has_credit && (is_next || is_overdue));
+        link.has_moved = false;
+        !link.inject_waits
+    }
 }

@@ -6,12 +6,13 @@ use selvedge_protocol::frame::{Access, Header, Span, Status, flag, kind};
 use selvedge_transport::{Fault, LinkId, Transport};
 
 use super::Worker;
-use super::arrival::{Arrival, Goal, Stage};
+use super::arrival::{Arrival, ArrivalKey, Goal, Stage};
 use super::inbound::read_into;
-use super::outbound::{MOST_UNANSWERED, Parcel, Then};
+use super::outbound::MOST_UNANSWERED;
+use super::parcel::{Parcel, Then};
 use crate::bytes::Bytes;
 use crate::staging::{self, Taken};
-use crate::{ANY, Completion, MAX_ATOMIC_BYTES, Result, flags};
+use crate::{ANY, Completion, CompletionQueue, Counter, MAX_ATOMIC_BYTES, Result, flags};
 
 /// Memory that a request has been allowed to touch, each piece with its region's key.
 #[derive(Default)]
@@ -31,6 +32,11 @@ impl Grant {
     #[inline]
     fn pieces(&self) -> impl Iterator<Item = &(Buffer, u64)> {
         std::iter::once(&self.first).chain(&self.rest)
+    }
+
+    /// The keys of its regions.
+    pub fn keys(&self) -> impl Iterator<Item = u64> {
+        self.pieces().map(|&(_, key)| key)
     }
 
     /// The piece that holds byte `offset`, and where in it that is.
@@ -87,7 +93,7 @@ impl<T: Transport> Worker<T> {
         let goal = Goal::Discard(status, Then::Answered);
         let token =
             self.arrivals.insert(Arrival::new(link, header, attached, Stage::Attached, goal));
-        Ok(self.fill_arrival(link, token as u32, attached))
+        Ok(self.fill_arrival(link, token, attached))
     }
 
     #[inline]
@@ -103,6 +109,9 @@ impl<T: Transport> Worker<T> {
         let mut grant = Grant { kind, data, context, ..Grant::default() };
         if self.options.remote_access & access != access {
             return Err(Status::Denied);
+        }
+        if self.queue_for(&grant).is_some_and(|queue| !queue.has_memory()) {
+            return Err(Status::Failed);
         }
         // An empty span touches nothing, and programs send them with any key to carry queue data.
         for span in spans.chunks_exact(Span::LEN).filter_map(Span::decode) {
@@ -133,7 +142,10 @@ impl<T: Transport> Worker<T> {
     fn drive(&mut self, link: LinkId, header: &Header, offer: &[u8], len: usize, goal: Goal) {
         let stage = Stage::Announced(self.spares.join(&[offer]));
         let token = self.arrivals.insert(Arrival::new(link, header, len, stage, goal));
-        self.fetch(token as u32);
+        match header.kind == kind::WRITE && header.has(flag::ORDERED) {
+            true => self.queue_write(link, token),
+            false => self.fetch(token),
+        }
     }
 
     #[inline]
@@ -141,14 +153,13 @@ impl<T: Transport> Worker<T> {
         let (len, from) = (grant.len, (&mut self.transport, &mut self.scratch));
         let Taken { count: got, placed } = read_into(from, link, (&grant.first.0, 0), len);
         if got == len && placed {
-            self.report_access(link, &grant);
-            self.answer(link, header.id, Status::Done, Then::Answered);
+            self.finish_access(link, header.id, &grant, None);
             return true;
         }
         let goal =
             if placed { Goal::Write(grant) } else { Goal::Discard(Status::Failed, Then::Answered) };
         let arrival = Arrival { got, ..Arrival::new(link, header, len, Stage::Attached, goal) };
-        let token = self.arrivals.insert(arrival) as u32;
+        let token = self.arrivals.insert(arrival);
         self.fill_arrival(link, token, len - got)
     }
 
@@ -176,7 +187,7 @@ impl<T: Transport> Worker<T> {
         let mut header =
             Header { kind: kind::REPLY, id, context: grant.context, ..Header::default() };
         for (index, &(body, key)) in grant.pieces().enumerate() {
-            let then = Then::Read { key, last: index == grant.rest.len() };
+            let then = Then::Read { key: Some(key), last: index == grant.rest.len(), counts: true };
             self.post(link, Parcel::chunked(header, Bytes::default(), body, then));
             header.tag += body.len() as u64;
         }
@@ -185,9 +196,12 @@ impl<T: Transport> Worker<T> {
     /// Counts a read, once the last of its bytes has left the region.
     #[inline]
     pub(super) fn count_read(&self, context: u16) {
-        if let Some(counter) = self.context(context).and_then(|c| c.member.sinks.reads.as_ref()) {
-            counter.count();
-        }
+        self.read_counter(context).inspect(|counter| counter.count());
+    }
+
+    #[inline]
+    pub(super) fn read_counter(&self, context: u16) -> Option<&Counter> {
+        self.context(context)?.member.sinks.reads.as_deref()
     }
 
     fn serve_atomic(
@@ -249,21 +263,71 @@ impl<T: Transport> Worker<T> {
         if !grant.pieces().all(|(buffer, _)| staging::update(buffer, &mut apply).is_ok()) {
             return Ok(Err(Status::Failed));
         }
-        self.report_access(link, &grant);
         if fetches {
-            let reply =
-                Header { kind: kind::REPLY, flags: flag::LAST, id: header.id, ..Header::default() };
-            self.post(link, Parcel::new(reply, old, Buffer::default(), Then::Answered));
+            self.finish_access(link, header.id, &grant, Some(old));
         } else {
             self.spares.give(old);
-            self.answer(link, header.id, Status::Done, Then::Answered);
+            self.finish_access(link, header.id, &grant, None);
         }
         Ok(Ok(()))
     }
 
+    /// The queue that gets an entry for an access, if one does.
+    #[inline]
+    fn queue_for(&self, grant: &Grant) -> Option<&CompletionQueue> {
+        (grant.kind & flags::REMOTE_CQ_DATA != 0).then_some(())?;
+        self.context(grant.context)?.member.sinks.queue.as_deref()
+    }
+
+    /// Reports an access that has been carried out, and answers it with what it has `fetched`. While its
+    /// queue is crowded the answer waits, which holds the initiator back and nobody else.
+    #[inline]
+    pub(super) fn finish_access(
+        &mut self,
+        link: LinkId,
+        id: u32,
+        grant: &Grant,
+        fetched: Option<Bytes>,
+    ) {
+        let (has_memory, is_crowded) =
+            self.queue_for(grant).map_or((true, false), |it| (it.has_memory(), it.is_crowded()));
+        if !has_memory {
+            return self.answer(link, id, Status::Failed, Then::Answered);
+        }
+        self.report_access(link, grant);
+        let header = match fetched {
+            None if !is_crowded => return self.answer(link, id, Status::Done, Then::Answered),
+            None => Header { kind: kind::DONE, id, tag: Status::Done as u64, ..Header::default() },
+            Some(_) => Header { kind: kind::REPLY, flags: flag::LAST, id, ..Header::default() },
+        };
+        let answer =
+            Parcel::new(header, fetched.unwrap_or_default(), Buffer::default(), Then::Answered);
+        if is_crowded {
+            self.held_back.push_back((link, grant.context, answer));
+            self.ensure_visits();
+        } else {
+            self.post(link, answer);
+        }
+    }
+
+    /// Sends the answers whose queue has been read since, or all of them at the end.
+    pub(super) fn release_answers(&mut self) {
+        while let Some(&(_, context, _)) = self.held_back.front() {
+            let queue =
+                self.context(context).and_then(|context| context.member.sinks.queue.as_ref());
+            if queue.is_some_and(|queue| queue.is_crowded()) && !self.is_closing() {
+                return;
+            }
+            self.held_back
+                .pop_front()
+                .into_iter()
+                .for_each(|(link, _, answer)| self.post(link, answer));
+        }
+    }
+
     /// Tells the program of a peer's access, if it has asked to know.
     #[inline]
-    pub(super) fn report_access(&self, link: LinkId, grant: &Grant) {
+    fn report_access(&self, link: LinkId, grant: &Grant) {
         if let Some(context) = self.context(grant.context) {
             let has_data = grant.kind & flags::REMOTE_CQ_DATA != 0;
             let source =
@@ -284,16 +348,21 @@ impl<T: Transport> Worker<T> {
     /// Stops every use of a region that is closing. Those requests fail at their initiators.
     pub fn revoke(&mut self, key: u64) {
         self.regions.remove(&key);
-        let users = self.arrivals.iter().filter(|(_, arrival)| match &arrival.goal {
-            Goal::Write(grant) | Goal::Read(grant) => grant.pieces().any(|piece| piece.1 == key),
-            _ => false,
+        // Those that wait go first, since the end of an ordered write starts the next.
+        let mut users = self.arrivals.find(ArrivalKey::Region(key), usize::MAX);
+        users.sort_by_key(|&token| {
+            !matches!(self.arrivals[token as usize].stage, Stage::Announced(_))
         });
-        for token in users.map(|(token, _)| token as u32).collect::<Vec<_>>() {
-            self.divert(token, Status::Denied);
+        for token in users {
+            if self.arrivals.contains(token as usize) {
+                self.divert(token, Status::Denied);
+            }
         }
-        for link in self.backlog.clone() {
+        let is_serving = |&link: &LinkId| self.links[link as usize].serving > 0;
+        let waiting = self.backlog.iter().chain(&self.suspended).copied().filter(is_serving);
+        for link in waiting.collect::<Vec<_>>() {
             while let Some(id) = self.links[link as usize].parcels.iter().find_map(|parcel| {
-                matches!(parcel.then, Then::Read { key: used, .. } if used == key)
+                matches!(parcel.then, Then::Read { key: used, .. } if used == Some(key))
                     .then_some(parcel.header.id)
             }) {
                 if let Err(error) = self.break_off_read(link, id) {
@@ -303,16 +372,20 @@ impl<T: Transport> Worker<T> {
         }
     }
 
-    fn break_off_read(&mut self, link: LinkId, id: u32) -> Result {
-        let parcels = &mut self.links[link as usize].parcels;
-        let is_part =
-            |parcel: &Parcel| parcel.header.id == id && matches!(parcel.then, Then::Read { .. });
+    /// Fails the read `id`, unless its last frame has been begun or it has failed already.
+    pub(super) fn break_off_read(&mut self, link: LinkId, id: u32) -> Result {
+        let (parcels, mut is_unanswered) = (&mut self.links[link as usize].parcels, false);
+        let mut is_part = |parcel: &Parcel| {
+            let Then::Read { last, .. } = parcel.then else { return false };
+            is_unanswered |= last && parcel.header.id == id;
+            parcel.header.id == id
+        };
         // A frame that has been begun must be finished, so it gets a copy of its bytes.
-        if let Some(begun) =
-            parcels.front_mut().filter(|first| is_part(first) && first.taken.is_some())
+        if let Some(begun) = parcels.front_mut()
+            && (begun.taken.is_some() || begun.header.kind == kind::REST)
+            && is_part(begun)
         {
-            begun.lead = self.spares.take(begun.header.len as usize)?;
-            staging::read(&std::mem::take(&mut begun.body), 0, (&mut begun.lead[..]).into())?;
+            begun.detach(&mut self.spares)?;
             if begun.header.has(flag::LAST) {
                 begun.then = Then::Answered;
                 return Ok(());
@@ -320,7 +393,9 @@ impl<T: Transport> Worker<T> {
             begun.then = Then::Nothing;
         }
         parcels.retain(|parcel| !is_part(parcel));
-        self.answer(link, id, Status::Denied, Then::Answered);
+        if is_unanswered {
+            self.answer(link, id, Status::Denied, Then::Answered);
+        }
         Ok(())
     }
 }

@@ -1,8 +1,6 @@
 //! Which way the traffic went.
 
-use std::time::Instant;
-
-use crate::Error;
+use selvedge_protocol::frame::kind;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Counts {
@@ -15,18 +13,33 @@ pub(super) struct Counts {
     pub atomics: u64,
 }
 
+impl Counts {
+    /// The count of one-sided requests whose frames are of this kind.
+    #[inline(always)]
+    pub fn of(&mut self, frame: u8) -> &mut u64 {
+        match frame {
+            kind::READ => &mut self.reads,
+            kind::WRITE => &mut self.writes,
+            _ => &mut self.atomics,
+        }
+    }
+
+    /// How many operations we have started.
+    pub fn operations(&self) -> u64 {
+        self.sent + self.reads + self.writes + self.atomics
+    }
+}
+
 /// Totals for links that have closed, by transport.
 #[derive(Clone)]
 pub(super) struct Statistics {
     totals: Vec<(&'static str, Counts)>,
-    silent_failures: u64,
-    shortage: Option<Instant>,
 }
 
 impl Statistics {
     pub fn new(transports: &[&'static str]) -> Self {
         let totals = transports.iter().map(|&name| (name, Counts::default())).collect();
-        Self { totals, silent_failures: 0, shortage: None }
+        Self { totals }
     }
 
     pub fn add(&mut self, transport: &str, counts: &Counts) {
@@ -37,26 +50,6 @@ impl Statistics {
             total.reads += counts.reads;
             total.writes += counts.writes;
             total.atomics += counts.atomics;
-        }
-    }
-
-    /// Logs the first, and then ever fewer.
-    #[cold]
-    pub fn note_silent_failure(&mut self, error: Error) {
-        self.silent_failures += 1;
-        if self.silent_failures.is_power_of_two() {
-            log::warn!(
-                "an injected operation has failed ({} so far): {error}",
-                self.silent_failures
-            );
-        }
-    }
-
-    /// Logs at most once a minute.
-    pub fn note_shortage(&mut self) {
-        if self.shortage.is_none_or(|last| last.elapsed().as_secs() >= 60) {
-            self.shortage = Some(Instant::now());
-            log::warn!("out of memory for unexpected messages: their senders must wait");
         }
     }
 

@@ -2,23 +2,32 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use selvedge_engine::flags::*;
 use selvedge_engine::*;
 use selvedge_transport::simulation::World;
 
 use crate::memory::{Memory, pattern};
-use crate::node::{NODES, Node};
+use crate::node::{NODES, Node, name};
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Faults {
-    None,
-    Crashes,
+/// What may go wrong in a run.
+#[derive(Clone, Copy, Default)]
+pub struct Faults {
+    /// These excuse nothing.
+    pub resets: bool,
+    /// Nodes are killed or closed, and start again.
+    pub deaths: bool,
+    /// Operations are abandoned, and transmit contexts closed.
+    pub abandons: bool,
 }
 
+/// The size of the region that one node's ordered writes to another overlap in.
+const SLATE: usize = 70_000;
 const TALLY_KEY: u64 = 1 << 40;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Wanted {
     from: u64,
     tag: u64,
@@ -26,7 +35,7 @@ struct Wanted {
     tagged: bool,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 enum Kind {
     Send,
     Receive {
@@ -41,13 +50,17 @@ enum Kind {
     Write(usize),
     Read(usize),
     Add(usize),
+    Overwrite,
 }
 
+#[derive(Debug)]
 struct Work {
     node: usize,
     kind: Kind,
     memory: usize,
     open: bool,
+    /// Whether the program has given it up.
+    abandoned: bool,
 }
 
 struct Message {
@@ -61,8 +74,10 @@ struct Message {
     /// The receive or claim that took it, and what that would accept.
     taker: Option<(usize, Wanted)>,
     received: bool,
-    /// Its sender has been told that it arrived.
-    vouched: bool,
+    /// Its success means that it has arrived, and not only that it has left.
+    acknowledged: bool,
+    /// Nothing has happened that would excuse its loss.
+    due: bool,
 }
 
 impl Wanted {
@@ -78,9 +93,16 @@ pub struct Run {
     nodes: Vec<Option<Node>>,
     regions: BTreeMap<usize, (usize, Region)>,
     memory: Vec<Memory>,
-    world: World,
+    pub world: World,
     random: Rng,
-    faults: Faults,
+    pub faults: Faults,
+    /// No buffer is longer.
+    pub longest: usize,
+    /// For each writer and target: the region, and what it holds once every write has landed in order.
+    slates: BTreeMap<(usize, usize), (usize, Vec<u8>)>,
+    /// An address is missing from a vector, or was when an unread result was made.
+    has_removed: bool,
+    pub short_cuts: usize,
     /// Each node's number in the world, and the counter that its peers add to.
     hosts: Vec<usize>,
     tallies: Vec<usize>,
@@ -101,6 +123,10 @@ impl Run {
             world: World::new(seed),
             random: Rng::with_seed(!seed),
             faults,
+            longest: usize::MAX,
+            slates: BTreeMap::new(),
+            has_removed: false,
+            short_cuts: 0,
             hosts: vec![0; NODES],
             tallies: vec![0; NODES],
             fetched: BTreeSet::new(),
@@ -113,11 +139,14 @@ impl Run {
         for index in 0..NODES {
             run.start(index, index);
         }
+        // Results with no context belong to no operation.
+        run.record(Err(Error::Again), 0, Kind::Send, 0);
         run
     }
 
     fn start(&mut self, index: usize, host: usize) {
-        (self.nodes[index], self.hosts[index]) = (Some(Node::start(&self.world, index)), host);
+        (self.nodes[index], self.hosts[index]) =
+            (Some(Node::start(&self.world, index, self.random.bool())), host);
         self.tallies[index] = self.allocate(vec![0; 8]);
         self.expose(index, self.tallies[index], TALLY_KEY + self.tallies[index] as u64);
     }
@@ -153,7 +182,7 @@ impl Run {
             12..150 => 5000,
             _ => 50,
         };
-        self.random.usize(..most)
+        self.random.usize(..self.longest.min(most))
     }
 
     fn flag(&mut self, flag: u64, one_in: usize) -> u64 {
@@ -161,8 +190,9 @@ impl Run {
     }
 
     fn record(&mut self, accepted: Result, node: usize, kind: Kind, memory: usize) -> bool {
-        assert!(matches!(accepted, Ok(()) | Err(Error::Again)), "{accepted:?}");
-        self.work.push(Work { node, kind, memory, open: accepted.is_ok() });
+        let is_excused = self.faults.deaths && matches!(accepted, Err(Error::Link(_)));
+        assert!(matches!(accepted, Ok(()) | Err(Error::Again)) || is_excused, "{accepted:?}");
+        self.work.push(Work { node, kind, memory, open: accepted.is_ok(), abandoned: false });
         accepted.is_ok()
     }
 
@@ -173,7 +203,10 @@ impl Run {
             [0, 0, TRANSMIT_COMPLETE, DELIVERY_COMPLETE, MATCH_COMPLETE][self.random.usize(..5)];
         let copied = if len <= INJECT_SIZE { self.flag(INJECT, 3) } else { 0 };
         let kind = TAGGED ^ self.flag(TAGGED, 4);
-        let flags = COMPLETION | REMOTE_CQ_DATA | level | copied | kind | self.flag(FENCE, 30);
+        let is_inject = copied != 0 && self.random.bool();
+        let flags = REMOTE_CQ_DATA
+            | kind
+            | if is_inject { SILENT } else { COMPLETION | level | copied | self.flag(FENCE, 30) };
         let send = Send {
             buffer: self.buffer(memory),
             to: to as u64,
@@ -182,7 +215,19 @@ impl Run {
             context: id,
             flags,
         };
-        if self.record(self.node(from).sender.send(&send), from, Kind::Send, memory) {
+        let (sender, label) = (&self.node(from).sender, (send.to, tag, send.data));
+        let bytes = self.memory[memory].content().into();
+        let is_quick = sender.try_send::<false>(bytes, label, id, flags)
+            || len <= INJECT_SIZE && sender.try_send::<true>(bytes, label, id, flags);
+        let accepted = match is_inject {
+            _ if is_quick => Ok(()),
+            true => sender.inject(bytes, send.to, tag, send.data, flags),
+            false => sender.send(&send),
+        };
+        self.short_cuts += usize::from(is_quick);
+        if self.record(accepted, from, Kind::Send, memory) {
+            self.work[id].open = !is_inject;
+            let acknowledged = flags & level != 0;
             let (tagged, era, taker) = (kind != 0, self.era, None);
             let message = Message {
                 from,
@@ -193,7 +238,9 @@ impl Run {
                 era,
                 taker,
                 received: false,
-                vouched: level != 0,
+                acknowledged,
+                // It may take a link to an earlier life of the receiver's.
+                due: acknowledged || self.hosts[to] == to,
             };
             self.messages.insert(id, message);
         }
@@ -228,8 +275,12 @@ impl Run {
         let len = self.messages[&self.claims[&context]].len;
         let (memory, node) = (self.allocate(vec![0; len]), self.work[context].node);
         let Kind::Peek { wanted, .. } = self.work[context].kind else { unreachable!() };
-        self.work[context] =
-            Work { node, kind: Kind::Receive { wanted, multi: false }, memory, open: true };
+        self.work[context] = Work {
+            kind: Kind::Receive { wanted, multi: false },
+            memory,
+            open: true,
+            ..self.work[context]
+        };
         let flags = CLAIM | COMPLETION;
         let receive = Receive { buffer: self.buffer(memory), context, flags, ..Receive::default() };
         self.node(node).receiver.post(&receive).unwrap();
@@ -288,18 +339,82 @@ impl Run {
         );
     }
 
-    fn restart(&mut self, node: usize) {
-        self.world.kill(self.hosts[node]);
+    /// Writes the start of a region that earlier writes may still be on their way to.
+    fn overwrite(&mut self, node: usize, target: usize) {
+        if !self.slates.contains_key(&(node, target)) {
+            let region = self.allocate(vec![0; SLATE]);
+            self.expose(target, region, region as u64);
+            self.slates.insert((node, target), (region, vec![0; SLATE]));
+        }
+        let (context, most) = (self.work.len(), SLATE.min(self.longest));
+        let len = if self.random.bool() { self.random.usize(1..=most) } else { 8 };
+        let memory = self.allocate(pattern(context as u64, len));
+        let key = self.slates[&(node, target)].0 as u64;
+        let (buffer, spans) = (self.buffer(memory), &[Span { address: 100, len: len as u64, key }]);
+        let rma = Rma { buffer, to: target as u64, spans, data: 0, context, flags: COMPLETION };
+        if self.record(self.node(node).sender.write(&rma), node, Kind::Overwrite, memory) {
+            let slate = &mut self.slates.get_mut(&(node, target)).unwrap().1;
+            slate[..len].copy_from_slice(self.memory[memory].content());
+        }
+    }
+
+    fn is_outgoing(&self, id: usize) -> bool {
+        self.work[id].open
+            && !matches!(self.work[id].kind, Kind::Receive { .. } | Kind::Peek { .. })
+    }
+
+    fn abandon(&mut self, id: usize) {
+        let node = self.work[id].node;
+        self.work[id].abandoned = true;
+        self.node(node).sender.abandon(id).unwrap();
+        self.poll(node);
+        assert!(!self.work[id].open, "{id} outlived its abandonment");
+    }
+
+    /// Closes a node's transmit context, and opens another.
+    pub fn replace_sender(&mut self, node: usize) {
+        self.nodes[node].as_mut().unwrap().replace_sender();
+        self.poll(node);
+        for id in 0..self.work.len() {
+            if self.work[id].node == node && self.is_outgoing(id) {
+                self.work[id].open = false;
+                self.memory[self.work[id].memory].poison();
+                self.messages.entry(id).and_modify(|message| message.due = false);
+            }
+        }
+    }
+
+    /// Takes an address out of a node's vector for a while.
+    fn remove_address(&mut self, node: usize, peer: usize) {
+        self.has_removed = true;
+        self.node(node).addresses.remove(peer as u64).unwrap();
+        for _ in 0..self.random.usize(..40) {
+            let host = self.hosts[self.random.usize(..NODES)];
+            self.world.visit(host, Duration::from_millis(300));
+        }
+        assert_eq!(self.node(node).addresses.insert(&name(peer)), Ok(peer as u64));
+    }
+
+    /// Kills or closes a node, and starts it again.
+    pub fn restart(&mut self, node: usize, is_killed: bool) {
+        self.era += 1;
+        let host = self.hosts[node];
+        if is_killed {
+            self.world.kill(host);
+        }
+        let closed = self.world.meanwhile(host, || self.node(node).endpoint.close());
         self.nodes[node] = None;
+        for (id, message) in &mut self.messages {
+            let is_inject = !self.work[*id].open && !self.history.iter().any(|(it, _)| it == id);
+            let has_left = !self.work[*id].open && !(is_inject && (is_killed || closed.is_err()));
+            let is_safe = has_left && (message.acknowledged || !self.faults.resets);
+            message.due &= message.to != node && (message.from != node || is_safe);
+        }
         for work in self.work.iter_mut().filter(|work| work.node == node && work.open) {
             work.open = false;
             self.memory[work.memory].poison();
         }
         self.claims.retain(|context, _| self.work[*context].node != node);
-        self.messages
-            .values_mut()
-            .filter(|m| m.to == node || m.from == node)
-            .for_each(|m| m.vouched = false);
         let regions = self.regions.iter().filter(|(_, (owner, _))| *owner == node);
         regions
             .map(|(memory, _)| *memory)
@@ -309,7 +424,7 @@ impl Run {
         self.start(node, self.hosts.iter().max().unwrap() + 1);
     }
 
-    fn act(&mut self) {
+    pub fn act(&mut self) {
         let (node, other) = (self.random.usize(..NODES), self.random.usize(..NODES));
         let recent = self.work.len().saturating_sub(self.random.usize(1..30));
         match self.random.usize(..1000) {
@@ -340,16 +455,22 @@ impl Run {
                     self.close_region(region);
                 }
             }
-            640..646 if self.faults == Faults::Crashes => {
-                self.era += 1;
-                if self.random.bool() {
-                    self.restart(node)
-                } else {
-                    self.world.disconnect(self.hosts[node])
-                }
+            640..646 if self.faults.deaths => self.restart(node, other == 0),
+            646..666 if self.faults.resets => self.world.reset(self.hosts[node]),
+            666..690 if self.faults.abandons && self.is_outgoing(recent) => self.abandon(recent),
+            690..694 if self.faults.abandons => self.replace_sender(node),
+            694..698 => self.remove_address(node, other),
+            698..710 => self.world.visit(self.hosts[node], Duration::from_millis(200)),
+            710..730 if self.is_exact() && self.node(node).orders_writes => {
+                self.overwrite(node, other)
             }
             _ => _ = self.poll(node),
         }
+    }
+
+    /// Whether every operation must take effect.
+    fn is_exact(&self) -> bool {
+        !(self.faults.deaths || self.faults.abandons)
     }
 
     fn poll(&mut self, node: usize) -> usize {
@@ -362,30 +483,41 @@ impl Run {
 
     fn check(&mut self, node: usize, completion: &Completion, failure: Option<&Failure>) {
         let (id, error) = (completion.context, failure.map(|failure| failure.error));
-        let Work { kind, memory, open, .. } = self.work[id];
+        if id == 0 {
+            return assert!(
+                self.faults.deaths && matches!(error, Some(Error::Link(_))),
+                "{error:?}"
+            );
+        }
+        let Work { kind, memory, open, abandoned, .. } = self.work[id];
         assert!(open && self.work[id].node == node, "operation {id} has a result too many");
         self.history.push((id, completion.data));
         let excusable = match (error, kind) {
             (None, _) | (Some(Error::NoMessage), Kind::Peek { .. }) => true,
             (Some(Error::Cancelled | Error::Truncated), Kind::Receive { .. }) => true,
+            (Some(Error::Cancelled), _) => abandoned,
+            (Some(Error::Remote), Kind::Receive { .. }) => !self.is_exact(),
             (Some(Error::Denied), Kind::Write(region) | Kind::Read(region) | Kind::Add(region)) => {
-                !self.regions.contains_key(&region) || self.faults == Faults::Crashes
+                !self.regions.contains_key(&region) || self.faults.deaths
             }
             (Some(error), _) => {
-                self.faults == Faults::Crashes && matches!(error, Error::Link(_) | Error::Remote)
+                self.faults.deaths && matches!(error, Error::Link(_) | Error::Remote)
             }
         };
         assert!(excusable, "operation {id} failed: {error:?}");
         let content = self.memory[memory].content();
         match (kind, error) {
-            (Kind::Send, Some(_)) => self.messages.get_mut(&id).unwrap().vouched = false,
+            (Kind::Send, Some(_)) => self.messages.get_mut(&id).unwrap().due = false,
             (
                 Kind::Receive { wanted, .. } | Kind::Peek { wanted, .. },
                 None | Some(Error::Truncated),
             ) => {
                 let message = self.messages.get_mut(&(completion.data as usize)).unwrap();
                 assert!(message.to == node && wanted.accepts(message));
-                assert_eq!(completion.source, message.from as u64);
+                assert!(
+                    completion.source == message.from as u64
+                        || self.has_removed && completion.source == ANY
+                );
                 assert_eq!(completion.tag, if message.tagged { message.tag } else { 0 });
                 assert_eq!(
                     completion.len + failure.map_or(0, |failure| failure.overflow),
@@ -427,7 +559,7 @@ impl Run {
 
     fn settle(&mut self) {
         let mut calm = 0;
-        for _ in 0..1_000_000 {
+        for _ in 0..100_000 {
             let results: usize = (0..NODES).map(|node| self.poll(node)).sum();
             calm = if results == 0 && self.world.is_quiet() { calm + 1 } else { 0 };
             if calm == 12 {
@@ -437,8 +569,19 @@ impl Run {
         panic!("the network never fell quiet");
     }
 
+    /// Has every lock favour this thread, as the short cuts need.
+    fn warm_up(&self) {
+        selvedge_process::allow_bias();
+        for node in self.nodes.iter().flatten() {
+            (0..1100).for_each(|_| _ = node.queue.progress());
+        }
+    }
+
     /// Returns the results in the order in which they came.
-    pub fn play(mut self, steps: usize) -> Vec<(usize, u64)> {
+    pub fn play(&mut self, steps: usize) -> Vec<(usize, u64)> {
+        if steps > 1000 {
+            self.warm_up();
+        }
         (0..steps).for_each(|_| self.act());
         self.settle();
         self.claims
@@ -456,10 +599,22 @@ impl Run {
         self.settle();
         (0..NODES).for_each(|node| self.node(node).receiver.cancel_all().unwrap());
         self.settle();
-        assert_eq!(self.work.iter().position(|work| work.open), None, "an operation has no result");
+        let open = self.work.iter().enumerate().find(|(_, work)| work.open);
+        assert!(open.is_none(), "an operation has no result: {open:?}");
         assert!(self.memory.iter().all(Memory::is_untouched), "a buffer was written too late");
         self.check_messages();
-        if self.faults == Faults::None {
+        for (id, work) in self.work.iter().enumerate() {
+            let Kind::Write(region) = work.kind else { continue };
+            let content = self.memory[region].content();
+            let mut pairs = content.iter().zip(pattern(id as u64, content.len()));
+            let is_clean = !self.regions.contains_key(&region)
+                || pairs.all(|(&is, sent)| is == 0 || is == sent);
+            assert!(is_clean, "write {id} was read too late");
+        }
+        for (region, expected) in self.slates.values().filter(|_| self.is_exact()) {
+            assert!(self.memory[*region].content() == expected, "writes landed out of order");
+        }
+        if self.is_exact() {
             let total = |&tally: &usize| {
                 u64::from_ne_bytes(self.memory[tally].content().try_into().unwrap())
             };
@@ -470,10 +625,7 @@ impl Run {
 
     fn check_messages(&self) {
         for (id, message) in &self.messages {
-            assert!(
-                message.received || self.faults == Faults::Crashes && !message.vouched,
-                "{id} was lost"
-            );
+            assert!(message.received || !(message.due || self.is_exact()), "{id} was lost");
             let Some((taker, wanted)) = message.taker else { continue };
             for (earlier, first) in self.messages.range(..id) {
                 let same_stream =

@@ -9,31 +9,39 @@ pub const NODES: usize = 3;
 
 pub struct Node {
     // Closes first.
-    _endpoint: Endpoint<Simulated>,
+    pub endpoint: Endpoint<Simulated>,
     pub sender: Sender<Simulated>,
     pub receiver: Arc<Receiver>,
     pub queue: Arc<CompletionQueue>,
     pub domain: Arc<Domain>,
+    pub addresses: Arc<AddressVector>,
+    pub orders_writes: bool,
 }
 
-fn name(index: usize) -> Name {
+pub fn name(index: usize) -> Name {
     Name::Local(format!("node {index}").into())
 }
 
 impl Node {
-    pub fn start(world: &World, index: usize) -> Self {
+    pub fn start(world: &World, index: usize, orders_writes: bool) -> Self {
         let (domain, queue, addresses) =
             (Domain::new(), CompletionQueue::new(false), AddressVector::new());
         (0..NODES).for_each(|peer| assert_eq!(addresses.insert(&name(peer)), Ok(peer as u64)));
-        let options = Options { report_sources: true, ..Options::default() };
+        let options =
+            Options { report_sources: true, ordered_writes: orders_writes, ..Options::default() };
         let endpoint = Endpoint::over(world.host(name(index)), &domain, options, &[]);
         let sinks = Sinks { queue: Some(queue.clone()), ..Sinks::default() };
         let (sender, receiver) =
             (Sender::new(&endpoint, sinks.clone()).unwrap(), Receiver::new(Sinks::default()));
         receiver.set_min_multi_receive(3000).unwrap();
         endpoint.add_receiver(0, &receiver, sinks).unwrap();
-        endpoint.enable(addresses).unwrap();
-        Self { _endpoint: endpoint, sender, receiver, queue, domain }
+        endpoint.enable(addresses.clone()).unwrap();
+        Self { endpoint, sender, receiver, queue, domain, addresses, orders_writes }
+    }
+
+    pub fn replace_sender(&mut self) {
+        let sinks = Sinks { queue: Some(self.queue.clone()), ..Sinks::default() };
+        self.sender = Sender::new(&self.endpoint, sinks).unwrap();
     }
 
     /// One round of progress, and every result that is waiting.

@@ -3,7 +3,8 @@
 use selvedge_memory::{Buffer, Source, Target};
 
 use super::{Network, Slot};
-use crate::{Direction, Events, Fault, Header, LinkId, Links, Offer, Transport};
+use crate::tcp::{self, Tcp};
+use crate::{Direction, Event, Events, Fault, Header, LinkId, Links, Mark, Offer, Transport};
 
 impl Links for Network {
     #[inline(always)]
@@ -35,6 +36,31 @@ impl Links for Network {
     fn flush(&mut self) {
         if self.pace.has_remote_links() {
             self.flush_remote();
+        }
+    }
+
+    fn taken(&mut self, link: LinkId) -> Mark {
+        match self.slots.get_mut(link as usize) {
+            Some(Slot::Tcp(stream)) => stream.taken(),
+            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].taken(link),
+            _ => 0,
+        }
+    }
+
+    fn departed(&mut self, link: LinkId) -> Mark {
+        match self.slots.get_mut(link as usize) {
+            Some(Slot::Tcp(stream)) => {
+                let departed = stream.departed();
+                if departed != stream.taken()
+                    && !std::mem::replace(&mut stream.listed.departing, true)
+                {
+                    self.departing.push(link);
+                }
+                departed
+            }
+            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].departed(link),
+            Some(&mut Slot::Down(departed)) => departed,
+            _ => 0,
         }
     }
 
@@ -99,6 +125,17 @@ impl Links for Network {
         }
     }
 
+    fn revoke(&mut self, link: LinkId) -> bool {
+        match self.slots.get_mut(link as usize) {
+            Some(Slot::Shm(ring)) => {
+                ring.revoke();
+                true
+            }
+            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].revoke(link),
+            _ => true,
+        }
+    }
+
     fn copy(
         &mut self,
         link: LinkId,
@@ -130,6 +167,8 @@ impl Links for Network {
 
     fn close(&mut self, link: LinkId) {
         self.vacate(link);
+        self.sessions.get_mut(link as usize).map(Option::take);
+        self.early.retain(|event| !matches!(*event, Event::Down(other, _) if other == link));
         // A carrier can report a link whose handshake has meanwhile failed.
         if !self.free.contains(&link) {
             self.free.push(link);
@@ -158,21 +197,27 @@ impl Network {
         payload: &[Source<'_>],
     ) -> Option<usize> {
         match self.slots.get_mut(link as usize)? {
-            Slot::Tcp(stream) => {
-                let taken = stream.start(&mut self.tcp, &header, payload);
-                let listed = &stream.listed;
-                if stream.blocked || !listed.patrolled || stream.has_output() && !listed.unflushed {
-                    self.wrote(link);
-                }
-                taken
-            }
             &mut Slot::Carried { carrier, .. } => {
                 let taken = self.carriers[carrier].start(link, &header, payload);
                 self.carried(carrier);
                 taken
             }
-            _ => None,
+            _ => self.write_to_stream(link, |stream, tcp| stream.start(tcp, &header, payload))?,
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn write_to_stream<R>(
+        &mut self,
+        link: LinkId,
+        write: impl FnOnce(&mut tcp::Link, &mut Tcp) -> R,
+    ) -> Option<R> {
+        let Some(Slot::Tcp(stream)) = self.slots.get_mut(link as usize) else { return None };
+        let (result, listed) = (write(stream, &mut self.tcp), &stream.listed);
+        if stream.blocked || !listed.patrolled || stream.has_output() && !listed.unflushed {
+            self.wrote(link);
+        }
+        Some(result)
     }
 
     /// After a write to a carrier: makes sure that what it kept is sent if the program stops polling.

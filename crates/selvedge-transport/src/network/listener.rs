@@ -17,6 +17,8 @@ use crate::Events;
 
 /// More peers than this wait in the kernel's queue, where they cost us no descriptor.
 const MOST_INCOMING: usize = 128;
+/// Callers taken in one poll, so that a crowd of them cannot keep the program inside one call.
+const ACCEPTS_A_POLL: usize = 32;
 
 pub(super) struct Listeners {
     pub sockets: Vec<Descriptor>,
@@ -83,7 +85,10 @@ impl Drop for Listeners {
 
 impl Network {
     pub(super) fn accept(&mut self, index: usize, events: &mut Events) {
-        while self.listeners.paused_until.is_none() {
+        for _ in 0..ACCEPTS_A_POLL {
+            if self.listeners.paused_until.is_some() {
+                return;
+            }
             if self.incoming_meetings() >= MOST_INCOMING && !self.evict_mute_caller() {
                 return self.pause_listening(Duration::from_millis(10));
             }
@@ -108,6 +113,8 @@ impl Network {
                 }
             }
         }
+        self.pace.stir();
+        self.note_timer(Instant::now());
     }
 
     fn pause_listening(&mut self, pause: Duration) {

@@ -28,9 +28,9 @@ use selvedge_protocol::Name;
 use crate::shm::{self, Shm};
 use crate::skim::{Runs, Skimmer, Stream};
 use crate::tcp::{self, Tcp};
-use crate::{Carrier, Event, Events, Fault, Glance, Header, LinkId, Peer, Transport};
+use crate::{Carrier, Event, Events, Fault, Glance, Header, LinkId, Links, Mark, Peer, Transport};
 use listener::Listeners;
-use meeting::{Meeting, Turns};
+use meeting::{Meeting, Session, Turns};
 use polling::Pace;
 
 /// How an endpoint meets its peers.
@@ -67,6 +67,8 @@ pub struct Network {
     own_sockets: Vec<LinkId>,
     /// TCP links with gathered output.
     unflushed: Vec<LinkId>,
+    /// TCP links with bytes whose leaving the engine waits for.
+    departing: Vec<LinkId>,
     /// TCP links whose output may be unacknowledged, and when to look at them next.
     patrolled: (Vec<LinkId>, Option<Instant>),
     carriers: Vec<Box<dyn Carrier>>,
@@ -75,6 +77,8 @@ pub struct Network {
     turns: Turns,
     /// By link, once it is up.
     peers: Vec<Option<Peer>>,
+    /// By link, for those that can resume. It outlives their connections.
+    sessions: Vec<Option<Box<Session>>>,
     free: Vec<LinkId>,
     scratch: Vec<LinkId>,
     /// Events found outside a poll.
@@ -103,6 +107,8 @@ enum Slot {
         socket: Option<Descriptor>,
     },
     Meeting(Box<Meeting>),
+    /// A TCP link that is not closed yet, with the mark of what had left.
+    Down(Mark),
     /// Free, or down and not closed yet.
     Empty,
 }
@@ -124,11 +130,13 @@ impl Network {
             hot_sockets: Vec::with_capacity(8),
             own_sockets: Vec::new(),
             unflushed: Vec::with_capacity(8),
+            departing: Vec::with_capacity(8),
             patrolled: (Vec::with_capacity(8), None),
             carriers: std::mem::take(&mut settings.carriers),
             meetings: Vec::new(),
             turns: Turns::default(),
             peers: Vec::new(),
+            sessions: Vec::new(),
             free: Vec::new(),
             scratch: Vec::with_capacity(8),
             early: Vec::new(),
@@ -163,6 +171,7 @@ impl Network {
         self.free.pop().unwrap_or_else(|| {
             self.slots.push(Slot::Empty);
             self.peers.push(None);
+            self.sessions.push(None);
             self.slots.len() as LinkId - 1
         })
     }
@@ -185,6 +194,13 @@ impl Network {
     /// Lets go of everything that a link holds but its number.
     fn vacate(&mut self, link: LinkId) {
         let Some(slot) = self.slots.get_mut(link as usize) else { return };
+        if self.sessions[link as usize].is_some() {
+            match slot {
+                Slot::Tcp(stream) => tcp::socket::reset_on_close(&stream.socket),
+                Slot::Carried { socket: Some(socket), .. } => tcp::socket::reset_on_close(socket),
+                _ => {}
+            }
+        }
         match std::mem::replace(slot, Slot::Empty) {
             Slot::Shm(mut ring) => {
                 if let Some(shm) = &mut self.shm {
@@ -198,6 +214,7 @@ impl Network {
                 self.hot_sockets.retain(|&(hot, _)| hot != link);
                 self.own_sockets.retain(|&other| other != link);
                 self.unflushed.retain(|&other| other != link);
+                self.departing.retain(|&other| other != link);
                 self.patrolled.0.retain(|&other| other != link);
                 self.unwatch(&stream.socket);
                 self.pace.sockets -= 1;
@@ -212,19 +229,36 @@ impl Network {
                 self.meetings.retain(|&other| other != link);
                 self.turns.leave(link);
             }
-            Slot::Empty => {}
+            Slot::Down(_) | Slot::Empty => {}
         }
         self.peers[link as usize] = None;
     }
 
     /// The engine may have nothing to do with the link's buffers once it hears, so they go first.
-    fn take_down(&mut self, link: LinkId, fault: Fault, events: &mut Events) {
+    fn take_down(&mut self, link: LinkId, mut fault: Fault, events: &mut Events) {
+        match &mut self.sessions[link as usize] {
+            Some(session) => session.note(fault),
+            None if fault == Fault::Reset => fault = Fault::Closed,
+            None => {}
+        }
         if let Some(peer) = &self.peers[link as usize] {
-            let level = if fault == Fault::Closed { log::Level::Debug } else { log::Level::Warn };
+            let is_routine = matches!(fault, Fault::Closed | Fault::Reset);
+            let level = if is_routine { log::Level::Debug } else { log::Level::Warn };
             log::log!(level, "the {} link to {} is down: {fault}", peer.traits.name, peer.name);
         }
+        let departed = self.departed(link);
         self.vacate(link);
+        self.slots[link as usize] = Slot::Down(departed);
         events.push_back(Event::Down(link, fault));
+    }
+
+    /// [`Network::take_down`], outside a poll or in the middle of one.
+    fn take_down_later(&mut self, link: LinkId, fault: Fault) {
+        let mut events = Events::new();
+        self.take_down(link, fault, &mut events);
+        self.early.extend(events);
+        self.pace.stir();
+        self.note_timer(Instant::now());
     }
 }
 
@@ -289,20 +323,30 @@ impl Transport for Network {
         header: &Header,
         fill: impl FnOnce(Target<'_>),
     ) -> bool {
+        let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize) else { return false };
+        ring.start_short(header, fill)
+    }
+
+    #[inline(always)]
+    fn start_frame(&mut self, link: LinkId, frame: Source<'_>) -> bool {
         match self.slots.get_mut(link as usize) {
-            Some(Slot::Shm(ring)) => ring.start_short(header, fill),
-            Some(Slot::Carried { carrier, .. }) => {
-                seldom();
-                let mut frame = [0; Header::LEN + 32];
-                frame[..Header::LEN].copy_from_slice(&header.encode());
-                fill(Target::from(&mut frame[Header::LEN..]));
-                let frame = Source::from(&frame[..]).take(Header::LEN + header.len as usize);
-                self.carriers
-                    .get_mut(*carrier)
-                    .is_some_and(|carrier| carrier.send_short(link, frame))
-            }
-            _ => false,
+            Some(Slot::Carried { carrier, .. }) => self
+                .carriers
+                .get_mut(*carrier)
+                .is_some_and(|carrier| carrier.send_short(link, frame)),
+            _ => self
+                .write_to_stream(link, |stream, tcp| stream.start_frame(tcp, frame))
+                .unwrap_or(false),
         }
+    }
+
+    fn redial(&mut self, link: LinkId, fault: Fault) -> bool {
+        self.begin_resuming(link, fault)
+    }
+
+    fn release(&mut self, link: LinkId) {
+        self.sessions[link as usize] = None;
+        self.close(link);
     }
 
     #[inline(always)]
@@ -371,6 +415,10 @@ impl Transport for Network {
         }
     }
 
+    fn visit_by(&mut self, due: Instant) {
+        self.note_timer(due);
+    }
+
     fn visited(&mut self) -> Option<Duration> {
         self.reminded = false;
         self.expected = self.next_timer();
@@ -387,7 +435,9 @@ impl Runs for (&mut (dyn Carrier + 'static), LinkId) {
 
 impl Drop for Network {
     fn drop(&mut self) {
+        // First, so that a peer which takes the end for a reset is refused at once.
+        std::mem::take(&mut self.listeners.sockets).iter().for_each(|socket| self.unwatch(socket));
+        self.sessions.fill_with(|| None);
         (0..self.slots.len() as LinkId).for_each(|link| self.vacate(link));
-        self.listeners.sockets.iter().for_each(|socket| self.unwatch(socket));
     }
 }

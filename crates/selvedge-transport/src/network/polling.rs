@@ -142,6 +142,7 @@ impl Network {
 
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
         self.flush();
+        self.watch_departures();
         (self.pace.armed, self.pace.restless, self.pace.countdown) = (true, true, 0);
         if std::mem::take(&mut self.pace.carriers_changed) {
             for (index, carrier) in self.carriers.iter().enumerate() {

@@ -10,6 +10,7 @@ use selvedge_process::clock::rough_nanos;
 use super::polling::QUIET_EPOLL_NS;
 use super::timers::PATROL;
 use super::{CARRIER, LISTENER, Network, Slot};
+use crate::tcp::socket;
 use crate::{Event, Events, Fault, LinkId, Transport};
 
 /// With more busy sockets than this, one `epoll_wait` beats a `recv` on each.
@@ -83,15 +84,25 @@ impl Network {
         stream.listed.awaits_room = stream.blocked;
         let Slot::Tcp(stream) = &self.slots[link as usize] else { return };
         let hot = self.hot_sockets.iter().any(|&(hot, _)| hot == link);
-        let flags = if stream.blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-        if hot && !stream.blocked && !self.may_sleep {
+        let waits = stream.blocked || stream.awaits_departure;
+        let flags = if waits { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        if hot && !waits && !self.may_sleep {
             let _ = epoll::delete(&self.epoll, &stream.socket);
         } else if let Err(error) = self.watch(link, &stream.socket, flags) {
             log::warn!("cannot watch a socket ({error}); see fs.epoll.max_user_watches");
-            let mut events = Events::new();
-            self.take_down(link, Fault::System(libc::ENOMEM), &mut events);
-            self.early.extend(events);
-            self.pace.stir();
+            self.take_down_later(link, Fault::System(libc::ENOMEM));
+        }
+    }
+
+    /// Has the links whose bytes are awaited wake a sleeper once they have sent them all.
+    pub(super) fn watch_departures(&mut self) {
+        while let Some(link) = self.departing.pop() {
+            let Slot::Tcp(stream) = &mut self.slots[link as usize] else { continue };
+            stream.listed.departing = false;
+            if !std::mem::replace(&mut stream.awaits_departure, true) {
+                socket::set_writable_when_sent(&stream.socket, true);
+                self.register(link);
+            }
         }
     }
 
@@ -153,24 +164,28 @@ impl Network {
                 ring.hear_socket();
                 self.heat_ring(link);
             }
-            // The event may be from a dial whose number this link took earlier in the same batch.
-            Slot::Carried { socket: Some(socket), .. } if is_quiet(&*socket) => {}
             Slot::Carried { carrier, socket } => {
+                // The event may be from a dial whose number this link took earlier in the same batch.
+                let Some(fault) = socket.as_ref().and_then(end_of) else { return };
                 self.carriers[*carrier].hang_up(link);
+                self.sessions[link as usize].iter_mut().for_each(|session| session.note(fault));
                 socket.take().iter().for_each(|socket| self.unwatch(socket));
             }
             Slot::Meeting(_) => self.advance_meeting(link, events),
-            Slot::Empty => {}
+            Slot::Down(_) | Slot::Empty => {}
         }
     }
 
     fn attend_stream(&mut self, link: LinkId, flags: EventFlags, events: &mut Events) {
         let Slot::Tcp(stream) = &mut self.slots[link as usize] else { return };
-        let mut changed = false;
+        let mut changed = flags != EventFlags::IN && std::mem::take(&mut stream.awaits_departure);
+        if changed {
+            socket::set_writable_when_sent(&stream.socket, false);
+        }
         if flags != EventFlags::IN && stream.blocked {
             stream.blocked = false;
             stream.flush(&mut self.tcp);
-            changed = !stream.blocked;
+            changed |= !stream.blocked;
             self.pace.news = self.pace.asked;
         }
         let hot = self.hot_sockets.iter().any(|&(hot, _)| hot == link);
@@ -191,8 +206,12 @@ impl Network {
     }
 }
 
-/// Whether a socket is open, and has nothing to read.
-fn is_quiet(socket: impl std::os::fd::AsFd) -> bool {
+/// Why a socket that carries nothing has ended, if it has.
+fn end_of(socket: impl std::os::fd::AsFd) -> Option<Fault> {
     let flags = rustix::net::RecvFlags::PEEK | rustix::net::RecvFlags::DONTWAIT;
-    matches!(rustix::net::recv(socket, &mut [0; 1], flags), Err(rustix::io::Errno::AGAIN))
+    match rustix::net::recv(socket, &mut [0; 1], flags) {
+        Err(rustix::io::Errno::AGAIN) => None,
+        Err(errno) => Some(socket::fault_of(errno)),
+        Ok(_) => Some(Fault::Closed),
+    }
 }

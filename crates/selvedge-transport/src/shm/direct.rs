@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use selvedge_gpu::share::{self, Visitor};
-use selvedge_memory::{Buffer, Segment};
+use selvedge_memory::{Buffer, Segment, Target};
 use selvedge_process::{PerProcess, settings};
 use selvedge_protocol::frame::word;
 
@@ -22,6 +22,7 @@ use crate::{Direction, Event, Events, LinkId, Offer, Outcome};
 const BREAK_EVEN: f64 = 4.5;
 /// The same, for a burst of payloads that are short enough to stay in the cache.
 const BREAK_EVEN_IN_BURSTS: f64 = 2.5;
+const _: () = assert!(4 + share::DESCRIPTION <= Offer::MAX);
 const LARGEST_PIECE: usize = 256 << 10;
 const MOST_PIECES: usize = 1 << 15;
 /// Set in `helped` when a piece could not be copied.
@@ -46,6 +47,8 @@ struct Presence {
     copying: AtomicU32,
     /// This side's memory must not be touched again.
     closed: AtomicU32,
+    /// How often this side has revoked its offers. Each offer starts with the count of its time.
+    revocations: AtomicU32,
 }
 
 /// One side's shared words.
@@ -59,6 +62,24 @@ pub(super) struct Board {
 pub(super) struct Boards<'a> {
     pub ours: &'a Board,
     pub theirs: &'a Board,
+}
+
+impl Boards<'_> {
+    /// Runs `copy` unless the peer has closed, or has revoked an offer made at `revocations`.
+    fn touch(self, revocations: Option<u32>, copy: impl FnOnce() -> bool) -> bool {
+        let theirs = &self.theirs.presence.0;
+        self.ours.presence.0.copying.store(COPYING, SeqCst);
+        let copied = theirs.closed.load(SeqCst) == 0
+            && revocations.is_none_or(|count| count == theirs.revocations.load(SeqCst))
+            && copy();
+        self.ours.presence.0.copying.store(0, Release);
+        copied
+    }
+
+    /// This is the one wait without a bound: for a peer that was stopped in the middle of a piece.
+    fn await_peer(self, pause: impl Fn() -> bool) {
+        while self.theirs.presence.0.copying.load(SeqCst) == COPYING && pause() {}
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -130,6 +151,7 @@ struct Job {
     local: Segment,
     remote: u64,
     offer: u32,
+    revocations: u32,
     direction: Direction,
 }
 
@@ -148,6 +170,7 @@ pub(super) struct Direct {
     jobs: VecDeque<Job>,
     running: Option<Running>,
     posted: u32,
+    revocations: u32,
     /// Copies between GPUs are done at once, and reported by the next poll.
     gpu: Visitor,
     gpu_results: Vec<u32>,
@@ -171,7 +194,17 @@ impl Direct {
     pub fn new(pid: i32, cookie: Cookie) -> Self {
         let (process, jobs) = (Process::new(pid, cookie), VecDeque::new());
         let (gpu, gpu_results) = Default::default();
-        Self { process, denied: false, offers: 0, jobs, running: None, posted: 0, gpu, gpu_results }
+        Self {
+            process,
+            denied: false,
+            offers: 0,
+            jobs,
+            running: None,
+            posted: 0,
+            revocations: 0,
+            gpu,
+            gpu_results,
+        }
     }
 
     #[inline(always)]
@@ -192,17 +225,22 @@ impl Direct {
         direction: Direction,
     ) -> Option<Offer> {
         let &[memory] = buffer.segments() else { return None };
-        let offer = if memory.is_device() {
-            Offer::new(&share::describe(memory)?)
+        let mut content = [0; Offer::MAX];
+        let mut join = |rest: &[u8]| {
+            let revocations = self.revocations.to_le_bytes();
+            Target::from(&mut content[..]).gather(&[revocations[..].into(), rest.into()])
+        };
+        let len = if memory.is_device() {
+            join(&share::describe(memory)?)
         } else {
-            Offer::new([token.into(), memory.address as u64].map(u64::to_le_bytes).as_flattened())
+            join([token.into(), memory.address as u64].map(u64::to_le_bytes).as_flattened())
         };
         if shared.offers.len() <= token as usize {
             shared.offers.resize(token as usize + 1, None);
         }
         shared.offers[token as usize] = Some(Offered { link, memory, direction });
         self.offers += 1;
-        offer
+        Offer::new(&content[..len])
     }
 
     pub fn withdraw(&mut self, shared: &mut Shared, token: u32) {
@@ -219,9 +257,11 @@ impl Direct {
         offer: &[u8],
         direction: Direction,
     ) -> bool {
+        let Some((&revocations, offer)) = offer.split_first_chunk() else { return false };
+        let revocations = u32::from_le_bytes(revocations);
         if local.has_device_memory() || offer.len() == share::DESCRIPTION {
             return shared.policy != Some(false)
-                && self.copy_on_gpu(boards, token, local, offer, direction);
+                && self.copy_on_gpu(boards, token, local, (revocations, offer), direction);
         }
         let (&[local], Some(offer), Some(remote)) =
             (local.segments(), word(offer, 0), word(offer, 8))
@@ -231,7 +271,14 @@ impl Direct {
         if self.denied || shared.policy == Some(false) {
             return false;
         }
-        self.jobs.push_back(Job { token, local, remote, offer: offer as u32, direction });
+        self.jobs.push_back(Job {
+            token,
+            local,
+            remote,
+            offer: offer as u32,
+            revocations,
+            direction,
+        });
         true
     }
 
@@ -242,46 +289,41 @@ impl Direct {
         boards: Boards<'_>,
         token: u32,
         local: &Buffer,
-        offer: &[u8],
+        (revocations, offer): (u32, &[u8]),
         direction: Direction,
     ) -> bool {
         let &[local] = local.segments() else { return false };
-        boards.ours.presence.0.copying.store(COPYING, SeqCst);
-        let copied = boards.theirs.presence.0.closed.load(SeqCst) == 0
-            && self.gpu.copy(local, offer, direction == Direction::Pull).is_ok();
-        boards.ours.presence.0.copying.store(0, Release);
+        let is_pull = direction == Direction::Pull;
+        let copied =
+            boards.touch(Some(revocations), || self.gpu.copy(local, offer, is_pull).is_ok());
         self.gpu_results.extend(copied.then_some(token));
         copied
     }
 
-    /// Copies piece `index` of a job, unless the peer has closed.
+    /// Copies piece `index` of a job, as far as [`Boards::touch`] allows.
     fn copy_piece(
         &mut self,
         boards: Boards<'_>,
-        (local, remote): (Segment, u64),
+        (local, remote, revocations): (Segment, u64, Option<u32>),
         index: u32,
         direction: Direction,
     ) -> bool {
         let offset = (piece_len(local.len) * index as usize).min(local.len);
         let len = piece_len(local.len).min(local.len - offset);
         let piece = Segment { address: local.address + offset, len };
-        boards.ours.presence.0.copying.store(COPYING, SeqCst);
-        let mut copied = false;
-        if boards.theirs.presence.0.closed.load(SeqCst) == 0 {
-            let remote = remote.wrapping_add(offset as u64);
+        let remote = remote.wrapping_add(offset as u64);
+        boards.touch(revocations, || {
             // SAFETY: the piece lies in a buffer that the engine lent for a copy in this direction.
-            match unsafe { self.process.copy(piece, remote, direction) } {
-                Ok(()) => copied = true,
-                // Memory that the kernel cannot pin, such as a device's: other buffers may still do.
-                Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {}
-                Err(error) => {
-                    log::info!("cross-process copy is denied ({error}); using shared buffers");
-                    self.denied = true;
-                }
+            let Err(error) = (unsafe { self.process.copy(piece, remote, direction) }) else {
+                return true;
+            };
+            // Memory that the kernel cannot pin, such as a device's, is no sign that other buffers fail.
+            if error.raw_os_error() != Some(libc::EFAULT) {
+                log::info!("cross-process copy is denied ({error}); using shared buffers");
+                self.denied = true;
             }
-        }
-        boards.ours.presence.0.copying.store(0, Release);
-        copied
+            false
+        })
     }
 
     /// Works on the oldest job, and reports it once every piece is in place.
@@ -291,9 +333,11 @@ impl Direct {
                 self.gpu_results.drain(..).map(|token| Event::Copied(token, Outcome::Done)),
             );
         }
-        let Some(&Job { token, local, remote, offer, direction }) = self.jobs.front() else {
+        let Some(&Job { token, local, remote, offer, revocations, direction }) = self.jobs.front()
+        else {
             return;
         };
+        let ends = (local, remote, Some(revocations));
         let (posting, pieces) = (&boards.ours.posting.0, piece_count(local.len));
         let mut running = self.running.unwrap_or_else(|| {
             self.posted = self.posted.wrapping_add(1);
@@ -304,7 +348,7 @@ impl Direct {
             // The first piece is ours from the start.
             let cursor = u64::from(self.posted) << 32 | u64::from(pieces) << 16 | 1;
             posting.cursor.store(cursor, Release);
-            Running { claimed: 1, failed: !self.copy_piece(boards, (local, remote), 0, direction) }
+            Running { claimed: 1, failed: !self.copy_piece(boards, ends, 0, direction) }
         });
         let claim = |cursor| (!unclaimed(cursor).is_empty()).then(|| cursor + 1);
         // A few pieces a poll, so that a huge copy does not starve other links.
@@ -314,8 +358,8 @@ impl Direct {
             {
                 break;
             }
-            running.failed = running.failed
-                || !self.copy_piece(boards, (local, remote), running.claimed, direction);
+            running.failed =
+                running.failed || !self.copy_piece(boards, ends, running.claimed, direction);
             running.claimed += 1;
         }
         self.running = Some(running);
@@ -325,7 +369,7 @@ impl Direct {
             if helped & SPOILED != 0 {
                 failed = failed
                     || !(running.claimed..pieces)
-                        .all(|index| self.copy_piece(boards, (local, remote), index, direction));
+                        .all(|index| self.copy_piece(boards, ends, index, direction));
             }
             self.running = None;
             self.jobs.pop_front();
@@ -357,7 +401,7 @@ impl Direct {
                     Direction::Push => Direction::Pull,
                 };
                 let (local, index) = (Segment { len, ..offered.memory }, unclaimed(cursor).end - 1);
-                if !self.copy_piece(boards, (local, remote), index, direction) {
+                if !self.copy_piece(boards, (local, remote, None), index, direction) {
                     posting.helped.fetch_or(SPOILED, Relaxed);
                 }
                 posting.helped.fetch_add(1, Release);
@@ -378,8 +422,14 @@ impl Direct {
         self.jobs.remove(position);
     }
 
-    /// Takes back all our memory. This is the one wait without a bound: for a peer that was stopped in
-    /// the middle of a piece.
+    /// Makes void the offers so far. The peer's copies of them are declined.
+    pub fn revoke(&mut self, boards: Boards<'_>, pause: impl Fn() -> bool) {
+        self.revocations = self.revocations.wrapping_add(1);
+        boards.ours.presence.0.revocations.store(self.revocations, SeqCst);
+        boards.await_peer(pause);
+    }
+
+    /// Takes back all our memory.
     pub fn close(
         &mut self,
         shared: &mut Shared,
@@ -389,7 +439,7 @@ impl Direct {
     ) {
         boards.ours.presence.0.closed.store(1, SeqCst);
         if self.is_busy() {
-            while boards.theirs.presence.0.copying.load(SeqCst) == COPYING && pause() {}
+            boards.await_peer(pause);
             for offer in &mut shared.offers {
                 offer.take_if(|offer| offer.link == link);
             }

@@ -51,7 +51,13 @@ impl Shm {
 
     pub fn traits(&self) -> Traits {
         let direct_from = if self.direct.pays() { 32 << 10 } else { usize::MAX };
-        Traits { name: Self::NAME, eager_limit: 32 << 10, direct_from, delivers_at_once: true }
+        Traits {
+            name: Self::NAME,
+            eager_limit: 32 << 10,
+            direct_from,
+            delivers_at_once: true,
+            copies_in_order: true,
+        }
     }
 
     /// The file that a peer maps to read our payloads and ring our doorbell.

@@ -5,10 +5,11 @@ use std::os::fd::AsFd;
 use rustix::io::Errno;
 use selvedge_memory::{Source, Target};
 use selvedge_process::Descriptor;
+use selvedge_process::clock::rough_nanos;
 
 use super::{STAGE, Stage, Tcp, socket};
 use crate::skim::Runs;
-use crate::{Fault, Header};
+use crate::{Fault, Header, Mark};
 
 /// From this size up, a payload's own system call costs less than copying it through a stage.
 const IN_PLACE: usize = 16 << 10;
@@ -20,12 +21,24 @@ const IN_PLACE: usize = 16 << 10;
 const PADDING: usize = 3 * 64 - Header::LEN;
 /// Reads in one turn, so that a fast writer cannot keep the reader from everything else.
 const READS_A_TURN: u8 = 16;
+/// After a pause this many frames leave at once, since the program may be about to `_exit`.
+const PROMPT_FRAMES: u8 = 8;
+const PAUSE_NS: u64 = 1_000_000;
 
 pub(crate) struct Link {
     pub socket: Descriptor,
     output: Stage,
     /// The round of progress during which we last sent.
     epoch: u32,
+    /// How many more frames leave at once, and when the socket was last written.
+    prompt: u8,
+    written_at: u64,
+    /// Bytes that the socket has taken.
+    written: Mark,
+    /// Bytes that a failed write cost.
+    dropped: Mark,
+    /// The socket is reported writable only once it has sent everything.
+    pub awaits_departure: bool,
     /// The socket was full. Nothing is written until it is reported writable.
     pub blocked: bool,
     /// A write failed. What the peer sent before is still read, up to the end of the stream.
@@ -49,6 +62,7 @@ pub(crate) struct Listed {
     pub unflushed: bool,
     pub patrolled: bool,
     pub awaits_room: bool,
+    pub departing: bool,
 }
 
 impl Link {
@@ -57,6 +71,11 @@ impl Link {
             socket,
             output: Stage::default(),
             epoch: u32::MAX,
+            prompt: 0,
+            written_at: 0,
+            written: 0,
+            dropped: 0,
+            awaits_departure: false,
             blocked: false,
             write_fault: None,
             input: Stage::default(),
@@ -93,13 +112,9 @@ impl Link {
     ) -> Option<usize> {
         let len = header.len as usize;
         let staged = if len < IN_PLACE { len } else { PADDING };
-        if self.output.end + Header::LEN + staged > STAGE {
-            self.flush(tcp);
-        }
-        if self.output.end + Header::LEN + staged > STAGE || self.write_fault.is_some() {
+        if !self.make_room(tcp, Header::LEN + staged) {
             return None;
         }
-        tcp.lend(&mut self.output);
         let room = Target::from(&mut self.output.memory[self.output.end..]);
         room.copy_from(header.encode()[..].into());
         self.output.end += Header::LEN;
@@ -108,11 +123,53 @@ impl Link {
             return Some(self.resume(tcp, payload));
         }
         self.output.end += room.skip(Header::LEN).take(len).gather(payload);
-        if self.epoch != tcp.epoch {
-            self.epoch = tcp.epoch;
+        self.flush_unless_in_burst(tcp);
+        Some(len)
+    }
+
+    /// Takes a short frame in its wire form, or nothing.
+    #[inline]
+    pub fn start_frame(&mut self, tcp: &mut Tcp, frame: Source<'_>) -> bool {
+        let has_room = self.make_room(tcp, frame.len());
+        if has_room {
+            self.output.end +=
+                Target::from(&mut self.output.memory[self.output.end..]).copy_from(frame);
+            self.flush_unless_in_burst(tcp);
+        }
+        has_room
+    }
+
+    #[inline(always)]
+    fn make_room(&mut self, tcp: &mut Tcp, len: usize) -> bool {
+        if self.output.end + len > STAGE {
             self.flush(tcp);
         }
-        Some(len)
+        if self.output.end + len > STAGE || self.write_fault.is_some() {
+            return false;
+        }
+        if self.output.memory.is_empty() {
+            tcp.lend(&mut self.output);
+            if rough_nanos().wrapping_sub(self.written_at) > PAUSE_NS {
+                self.prompt = PROMPT_FRAMES;
+            }
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn flush_unless_in_burst(&mut self, tcp: &mut Tcp) {
+        if self.epoch != tcp.epoch || self.prompt > 0 {
+            (self.epoch, self.prompt) = (tcp.epoch, self.prompt.saturating_sub(1));
+            self.flush(tcp);
+        }
+    }
+
+    pub fn taken(&self) -> Mark {
+        self.written.wrapping_add(self.dropped).wrapping_add(self.output.bytes().len() as Mark)
+    }
+
+    pub fn departed(&self) -> Mark {
+        self.written.wrapping_sub(socket::unsent(&self.socket) as Mark)
     }
 
     pub fn resume(&mut self, tcp: &mut Tcp, payload: &[Source<'_>]) -> usize {
@@ -140,11 +197,13 @@ impl Link {
             Err(errno) => {
                 self.write_fault = Some(socket::fault_of(errno));
                 let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+                self.dropped = self.output.bytes().len() as Mark;
                 tcp.take_back(&mut self.output);
                 return 0;
             }
         };
         self.blocked = count < wanted;
+        (self.written, self.written_at) = (self.written.wrapping_add(count as Mark), rough_nanos());
         let staged = self.output.bytes().len();
         if count < staged {
             self.output.start += count;
@@ -154,10 +213,11 @@ impl Link {
         count.saturating_sub(staged)
     }
 
-    /// Whether the peer's host has every byte, or never will.
+    /// Whether the peer's host has every byte.
     pub fn is_drained(&self) -> bool {
-        self.write_fault.is_some()
-            || !self.has_output() && socket::unacknowledged(&self.socket) == 0
+        self.write_fault.is_none()
+            && !self.has_output()
+            && socket::unacknowledged(&self.socket) == 0
     }
 }
 

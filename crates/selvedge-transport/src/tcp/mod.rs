@@ -1,7 +1,7 @@
 //! Links over TCP. System calls are nearly the whole cost, so the aim is to make few of them.
 //!
-//! The first frame of a burst leaves at once and the rest are gathered into one write. Input is read
-//! a buffer at a time, except that a long payload goes straight into place.
+//! The first frame of a burst leaves at once, or after a pause the first few, and the rest are gathered
+//! into one write. Input is read a buffer at a time, except that a long payload goes straight into place.
 
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
@@ -12,8 +12,13 @@ pub(crate) use link::Link;
 
 use crate::Traits;
 
-pub(crate) const TRAITS: Traits =
-    Traits { name: "tcp", eager_limit: 1 << 20, direct_from: usize::MAX, delivers_at_once: false };
+pub(crate) const TRAITS: Traits = Traits {
+    name: "tcp",
+    eager_limit: 1 << 20,
+    direct_from: usize::MAX,
+    delivers_at_once: false,
+    copies_in_order: false,
+};
 
 const STAGE: usize = 64 << 10;
 /// Spare stages beyond this many go back to the allocator.

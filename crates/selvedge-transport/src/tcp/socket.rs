@@ -38,10 +38,41 @@ pub(crate) fn configure(socket: impl AsFd, timeout: Duration) -> Result<()> {
 
 /// Bytes that the peer's host has not acknowledged.
 pub(crate) fn unacknowledged(socket: impl AsFd) -> usize {
+    queued(socket, libc::TIOCOUTQ)
+}
+
+/// Bytes that have not been on the wire yet. A reset discards them, and a process that ends with input
+/// unread, or is sent any afterwards, causes one.
+pub(crate) fn unsent(socket: impl AsFd) -> usize {
+    queued(socket, libc::SIOCOUTQNSD as libc::Ioctl)
+}
+
+fn queued(socket: impl AsFd, request: libc::Ioctl) -> usize {
     let mut count: libc::c_int = 0;
-    // SAFETY: the request fills one `int`.
-    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut count) };
+    // SAFETY: both requests fill one `int`.
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), request, &raw mut count) };
     count.max(0) as usize
+}
+
+/// Has the socket count as writable, and take bytes, only while none are unsent. Or undoes that.
+pub(crate) fn set_writable_when_sent(socket: impl AsFd, is_on: bool) {
+    // Zero stands for the host's own setting.
+    let (fd, most) = (socket.as_fd().as_raw_fd(), libc::c_int::from(is_on));
+    // SAFETY: the option is an `int`.
+    unsafe {
+        libc::setsockopt(
+            fd,
+            libc::IPPROTO_TCP,
+            libc::TCP_NOTSENT_LOWAT,
+            (&raw const most).cast(),
+            4,
+        );
+    }
+}
+
+/// Has closing send a reset, which the peer does not take for our death.
+pub(crate) fn reset_on_close(socket: impl AsFd) {
+    let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
 }
 
 /// Whether the kernel is waiting for an answer, and has heard nothing for `timeout`.
@@ -59,7 +90,7 @@ pub(crate) fn is_silent(socket: impl AsFd, timeout: Duration) -> bool {
 
 pub(crate) fn fault_of(errno: Errno) -> Fault {
     match errno {
-        Errno::CONNRESET | Errno::PIPE | Errno::CONNABORTED => Fault::Closed,
+        Errno::CONNRESET | Errno::PIPE | Errno::CONNABORTED | Errno::NOTCONN => Fault::Reset,
         Errno::TIMEDOUT => Fault::TimedOut,
         Errno::CONNREFUSED | Errno::NOENT => Fault::Unreachable,
         other => Fault::System(other.raw_os_error()),

@@ -24,8 +24,11 @@ pub struct Link {
     /// The peer's address and ticket, once its card is in.
     pub peer: Option<(fi_addr_t, u64)>,
     pub sent: u32,
-    /// Sends whose completions are awaited.
-    pub in_flight: u32,
+    /// Sends whose completions are awaited, oldest first: each one's slot until it has come, and the
+    /// count of packets that it ends.
+    pub in_flight: VecDeque<(Option<u32>, u32)>,
+    /// The count of packets that have left.
+    pub confirmed: u32,
     /// Whether the last packet was injected, so that nothing will say when it has left.
     pub is_unconfirmed: bool,
     expected: u32,
@@ -71,6 +74,17 @@ impl Link {
             next = if self.early.is_empty() { None } else { self.early.remove(&self.expected) };
         }
         None
+    }
+
+    /// The send from `slot` has ended. Completions may come in any order.
+    pub fn note_sent(&mut self, slot: u32) {
+        self.in_flight.iter_mut().find_map(|(awaited, _)| awaited.take_if(|it| *it == slot));
+        while let Some(&(None, count)) = self.in_flight.front() {
+            self.in_flight.pop_front();
+            if self.fault.is_none() {
+                self.confirmed = count;
+            }
+        }
     }
 
     /// Whether it has nothing to report.

@@ -19,9 +19,9 @@ use link::Link;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::Descriptor;
-use selvedge_protocol::frame::Header;
+use selvedge_protocol::frame::{Header, kind};
 use selvedge_transport::{
-    Carrier, Direction, Event, Events, Fault, Glance, LinkId, Links, Offer, Traits,
+    Carrier, Direction, Event, Events, Fault, Glance, LinkId, Links, Mark, Offer, Traits,
 };
 use traffic::Traffic;
 use transfer::Transfer;
@@ -90,6 +90,7 @@ impl Carrier for VendorCarrier {
             eager_limit: 32 * 1024,
             direct_from: 32 * 1024,
             delivers_at_once: false,
+            copies_in_order: false,
         }
     }
 
@@ -181,7 +182,9 @@ impl Carrier for VendorCarrier {
 impl Links for VendorCarrier {
     fn start(&mut self, link: LinkId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
         let traffic = self.traffic.as_mut()?;
-        let first = traffic.send(link, &header.encode(), payload, 0, false)?;
+        // A message that takes no short cut is likely to have a completion, which waits for the vendor's.
+        let first =
+            traffic.send(link, &header.encode(), payload, 0, header.kind == kind::MESSAGE)?;
         Some(send_rest(traffic, link, payload, first))
     }
 
@@ -190,6 +193,16 @@ impl Links for VendorCarrier {
     }
 
     fn flush(&mut self) {}
+
+    fn taken(&mut self, link: LinkId) -> Mark {
+        self.traffic.as_mut().and_then(|traffic| traffic.link(link)).map_or(0, |state| state.sent)
+    }
+
+    fn departed(&mut self, link: LinkId) -> Mark {
+        let Some(traffic) = &mut self.traffic else { return 0 };
+        traffic.confirm(link);
+        traffic.link(link).map_or(0, |state| state.confirmed)
+    }
 
     fn poll(&mut self, events: &mut Events) {
         if let Some(link) = self.lost.pop() {
@@ -269,11 +282,8 @@ impl Links for VendorCarrier {
             else {
                 continue;
             };
-            is_drained &= state.in_flight == 0 && !state.is_unconfirmed;
-            // An empty packet behind the injected ones, whose completion speaks for them.
-            if state.is_unconfirmed {
-                traffic.send(link, &[], &[], 0, true);
-            }
+            is_drained &= state.in_flight.is_empty() && !state.is_unconfirmed;
+            traffic.confirm(link);
         }
         is_drained
     }

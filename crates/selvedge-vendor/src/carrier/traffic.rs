@@ -17,7 +17,7 @@ use crate::choice::{Choice, Wishes};
 
 const POSTED_RECEIVES: usize = 64;
 /// The most sends of one link that are under way, so that a slow peer cannot take every slot.
-const SEND_WINDOW: u32 = 64;
+const SEND_WINDOW: usize = 64;
 /// A peer's socket can close before its last packets arrive by the other network.
 const LAST_PACKETS: Duration = Duration::from_millis(200);
 
@@ -115,7 +115,7 @@ impl Traffic {
     ) -> Option<usize> {
         let state = self.links.get_mut(link as usize)?.as_mut()?;
         let (address, ticket) =
-            state.peer.filter(|_| state.fault.is_none() && state.in_flight < SEND_WINDOW)?;
+            state.peer.filter(|_| state.fault.is_none() && state.in_flight.len() < SEND_WINDOW)?;
         let slot = self.packets.take(&self.station)?;
         let target = self.packets.target(slot);
         let start = target.gather(&[state.prefix(ticket)[..].into(), head.into()]);
@@ -145,7 +145,7 @@ impl Traffic {
         match -code as i32 {
             0 => {
                 (state.sent, state.is_unconfirmed) = (state.sent.wrapping_add(1), injects);
-                state.in_flight += u32::from(!injects);
+                state.in_flight.extend((!injects).then_some((Some(slot), state.sent)));
                 return Some(len - start);
             }
             FI_EAGAIN => self.was_busy = true,
@@ -251,10 +251,23 @@ impl Traffic {
         self.packets.give_back(slot);
         let number = link::number(ticket);
         let Some(state) = self.link(number).filter(|state| state.ticket == ticket) else { return };
-        state.in_flight -= 1;
         if let Some(code) = error {
-            let fault = if state.hung_up.is_some() { Fault::Closed } else { Fault::System(code) };
-            self.fail(number, fault);
+            state.fault.get_or_insert(if state.hung_up.is_some() {
+                Fault::Closed
+            } else {
+                Fault::System(code)
+            });
+        }
+        state.note_sent(slot);
+        if error.is_some() {
+            self.attend(number);
+        }
+    }
+
+    /// Puts an empty packet behind injected ones, whose completion speaks for them.
+    pub fn confirm(&mut self, link: LinkId) {
+        if self.link(link).is_some_and(|state| state.is_unconfirmed) {
+            self.send(link, &[], &[], 0, true);
         }
     }
 

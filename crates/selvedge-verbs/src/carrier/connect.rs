@@ -90,7 +90,7 @@ impl Station {
     /// destroyed, and the receive slots that they name would be lost.
     pub fn halt(&mut self, id: LinkId) {
         let Some(link) = self.links.get(id).filter(|link| link.largest_message > 0) else { return };
-        link.outbox.abandon_transfers();
+        link.outbox.abandon();
         if link.outbox.pair.halt().is_ok() {
             link.outbox.probe(&mut self.buffers);
             if !self.wait(id, FLUSH_LIMIT, |link| link.outbox.in_flight() == 0) {

@@ -21,7 +21,7 @@ use std::os::fd::BorrowedFd;
 
 use selvedge_memory::{Access, Buffer, Source, Target};
 use selvedge_transport::{
-    Carrier, Direction, Events, Fault, Glance, Header, LinkId, Links, Offer, Traits,
+    Carrier, Direction, Events, Fault, Glance, Header, LinkId, Links, Mark, Offer, Traits,
 };
 
 use crate::device::Device;
@@ -98,6 +98,7 @@ impl Carrier for VerbsCarrier {
             eager_limit: 16 << 10,
             direct_from: 16 << 10,
             delivers_at_once: false,
+            copies_in_order: true,
         }
     }
 
@@ -135,7 +136,7 @@ impl Carrier for VerbsCarrier {
             return false;
         };
         link.outbox.takes_inline(&station.buffers, frame.len())
-            && link.outbox.send_inline(&mut station.buffers, frame)
+            && link.outbox.send_inline(&mut station.buffers, frame, 0)
     }
 
     fn holds_output(&self) -> bool {
@@ -167,6 +168,26 @@ impl Links for VerbsCarrier {
 
     /// Nothing is held back while there is room for it.
     fn flush(&mut self) {}
+
+    fn taken(&mut self, link: LinkId) -> Mark {
+        self.station
+            .as_mut()
+            .and_then(|station| station.links.get(link))
+            .map_or(0, |link| link.outbox.taken())
+    }
+
+    fn departed(&mut self, id: LinkId) -> Mark {
+        let Some(station) = &mut self.station else { return 0 };
+        let Some(link) = station.links.get(id) else { return 0 };
+        let (departed, is_all) = (link.outbox.confirmed(), link.outbox.in_flight() == 0);
+        if !is_all {
+            station.send(id, |link, buffers| {
+                link.outbox.signal(buffers);
+                Some(())
+            });
+        }
+        departed
+    }
 
     fn poll(&mut self, events: &mut Events) {
         if let Some(station) = &mut self.station {

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 
 use selvedge_memory::{Source, Target};
 use selvedge_process::seldom;
-use selvedge_transport::{Header, LinkId, Outcome};
+use selvedge_transport::{Header, LinkId, Mark, Outcome, kind};
 
 use super::buffers::{Buffers, NO_SLOT, SLOT};
 use super::direct::Transfer;
@@ -43,6 +43,8 @@ pub struct Outbox {
     posted: u32,
     signalled: u32,
     retired: u32,
+    /// How many had been retired when the first one failed.
+    failed_at: Option<u32>,
     /// The slot that each request in flight holds, by its number, and how many hold one.
     holds: [u32; DEPTH as usize + 1],
     holders: u32,
@@ -63,6 +65,7 @@ impl Outbox {
             posted: 0,
             signalled: 0,
             retired: 0,
+            failed_at: None,
             holds: [NO_SLOT; _],
             holders: 0,
             gathering: None,
@@ -74,6 +77,16 @@ impl Outbox {
     #[inline(always)]
     pub fn in_flight(&self) -> u32 {
         self.posted.wrapping_sub(self.retired)
+    }
+
+    /// The number of the request that carries the last byte taken.
+    pub fn taken(&self) -> Mark {
+        self.posted.wrapping_add((self.gathering.is_some() || self.refusal.is_some()).into())
+    }
+
+    /// The number of the last request that the peer's adapter has acknowledged.
+    pub fn confirmed(&self) -> Mark {
+        self.failed_at.unwrap_or(self.retired)
     }
 
     #[inline(always)]
@@ -145,7 +158,10 @@ impl Outbox {
             Target::from_raw(frame.as_mut_ptr().cast(), len)
         };
         let taken = room.skip(Header::LEN).gather(payload);
-        self.send_inline(buffers, room.as_source().take(Header::LEN + taken)).then_some(taken)
+        // A message that takes no short cut is likely to have a completion, which waits for the adapter's.
+        let signal = if header.kind == kind::MESSAGE { ffi::SEND_SIGNALED } else { 0 };
+        self.send_inline(buffers, room.as_source().take(Header::LEN + taken), signal)
+            .then_some(taken)
     }
 
     #[inline(always)]
@@ -155,10 +171,10 @@ impl Outbox {
 
     /// Sends bytes that [`Outbox::takes_inline`], or returns false because the driver has refused.
     #[inline(always)]
-    pub fn send_inline(&mut self, buffers: &mut Buffers, bytes: Source<'_>) -> bool {
+    pub fn send_inline(&mut self, buffers: &mut Buffers, bytes: Source<'_>, flags: u32) -> bool {
         let addr = bytes.as_ptr().expose_provenance() as u64;
         let piece = Piece { addr, length: bytes.len() as u32, lkey: 0 };
-        let kind = (ffi::WR_SEND, ffi::SEND_INLINE);
+        let kind = (ffi::WR_SEND, ffi::SEND_INLINE | flags);
         // SAFETY: the driver copies inline bytes before it returns.
         unsafe { self.post(buffers, kind, (piece, Remote::default()), NO_SLOT) }
     }
@@ -240,6 +256,7 @@ impl Outbox {
 
     /// Makes sure that a completion will come for everything posted so far.
     pub fn signal(&mut self, buffers: &mut Buffers) {
+        self.send_gathered(buffers);
         if self.signalled != self.posted && self.has_room(buffers) {
             self.probe(buffers);
         }
@@ -313,8 +330,9 @@ impl Outbox {
         }
     }
 
-    /// Makes sure that no transfer is reported as done, because the connection has failed.
-    pub fn abandon_transfers(&mut self) {
+    /// Makes sure that nothing more is reported as done, because the connection has failed.
+    pub fn abandon(&mut self) {
+        self.failed_at.get_or_insert(self.retired);
         for transfer in &mut self.transfers {
             transfer.token = None;
             transfer.waiting.clear();

@@ -176,7 +176,7 @@ impl Station {
     #[cold]
     fn complain(&mut self, completion: &ffi::Completion) {
         let Some((id, link)) = self.links.with_number(completion.qp_num) else { return };
-        link.outbox.abandon_transfers();
+        link.outbox.abandon();
         if link.state == State::Up {
             let context = self.buffers.device.domain().context();
             let status = ffi::describe(context.verbs.ibv_wc_status_str, completion.status);

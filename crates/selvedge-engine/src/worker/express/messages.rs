@@ -38,14 +38,17 @@ impl<T: Transport> Worker<T> {
         let header = Header { len: len as u32, ..header_for(kind::MESSAGE, to, tag, data, asked) };
         let can_report = asked & flags::COMPLETION == 0
             || sinks.map_or_else(|| self.sent.has_room(), |sinks| !sinks.is_full());
-        let is_sent = link.completes_at_once(asked)
+        let is_watched =
+            || asked & flags::COMPLETION != 0 || sinks.is_some_and(|it| it.messages.is_some());
+        let is_sent = link.completes_at_once(asked, is_watched)
             && can_report
             && if LONG {
                 link.allowance.manner(len, link.traits.eager_limit) == Manner::Eager
                     && self.transport.start_whole(id, &header, source)
             } else {
                 len <= FREE_BYTES
-                    && self.transport.start_short(
+                    && link.start_short(
+                        &mut self.transport,
                         id,
                         &header,
                         #[inline(always)]
@@ -155,7 +158,7 @@ impl<T: Transport> Worker<T> {
         );
         state.note_results(&context.member.sinks);
         drop(state);
-        link.counts.received += u64::from(count);
+        link.note_skimmed(count);
         self.settle_account(id);
         count > 0
     }
@@ -228,6 +231,6 @@ fn deliver<const WORDS: usize>(
             true
         },
     );
-    link.counts.received += u64::from(count);
+    link.note_skimmed(count);
     (count, link.account.admit_matched(count, bytes))
 }

@@ -10,7 +10,8 @@ use selvedge_transport::{LinkId, Transport};
 
 use crate::region::Exposed;
 use crate::worker::Worker;
-use crate::worker::outbound::{MOST_UNANSWERED, Parcel, Then};
+use crate::worker::outbound::MOST_UNANSWERED;
+use crate::worker::parcel::{Parcel, Then};
 use crate::worker::request::{Request, Stage, header_for};
 use crate::{Address, Completion, Outlet, flags};
 
@@ -75,18 +76,15 @@ impl<T: Transport> Worker<T> {
         };
         let [address, len, key] = span.to_words();
         let payload = [address, len, key, operand.to_word()];
-        if !self.transport.start_short(id, &header, |room| room.put_words(payload)) {
+        if !link.start_short(&mut self.transport, id, &header, |room| room.put_words(payload)) {
             return false;
         }
         link.unanswered += 1;
-        *match frame {
-            kind::READ => &mut link.counts.reads,
-            kind::WRITE => &mut link.counts.writes,
-            _ => &mut link.counts.atomics,
-        } += 1;
+        *link.counts.of(frame) += 1;
         let class = if update.is_some() { flags::ATOMIC } else { flags::RMA };
         self.requests.insert(Request {
             stage: Stage::Sent,
+            expected: usize::from(fetches) * span.len as usize,
             buffer: result.map_or_else(Buffer::default, Into::into),
             kind: class | if fetches { flags::READ } else { flags::WRITE },
             asked,
@@ -100,7 +98,7 @@ impl<T: Transport> Worker<T> {
     #[inline(never)]
     pub(super) fn skim_answers(&mut self, id: LinkId, outlet: &mut Outlet<'_>) -> bool {
         let Some(link) = self.links.get_mut(id as usize) else { return false };
-        if !link.is_between_frames() || link.barrier.is_some() {
+        if !link.is_between_frames() || link.barriers > 0 {
             return false;
         }
         let count = self.transport.skim(
@@ -108,8 +106,10 @@ impl<T: Transport> Worker<T> {
             #[inline(always)]
             |header, payload| {
                 let Some(request) = self.requests.get(header.id as usize) else { return false };
-                let is_ours =
-                    request.link == id && request.stage == Stage::Sent && !request.offered;
+                let is_ours = request.link == id
+                    && request.stage == Stage::Sent
+                    && !(request.offered | request.is_abandoned)
+                    && request.loans == 0;
                 if !is_ours || header.tag != 0 || outlet.is_full() {
                     return false;
                 }
@@ -127,11 +127,13 @@ impl<T: Transport> Worker<T> {
                     let completion = Completion::new(request.context, request.kind);
                     outlet.succeed(sinks, completion, request.asked);
                 }
-                link.unanswered -= u32::from(!request.is_message());
+                *if request.is_message() { &mut link.sending } else { &mut link.unanswered } -= 1;
+                link.copies -= u32::from(request.is_copied);
                 self.requests.try_remove(header.id as usize);
                 true
             },
         );
+        link.heard = link.heard.wrapping_add(count);
         count > 0
     }
 
@@ -155,11 +157,14 @@ impl<T: Transport> Worker<T> {
             },
         );
         let Some(answer @ Answer { context, fetched, old, .. }) = answer else { return false };
+        link.heard = link.heard.wrapping_add(1);
         let counted = if fetched.is_some() { flags::REMOTE_READ } else { flags::REMOTE_WRITE };
         if let Some(counter) = self.context(context).and_then(|c| c.member.sinks.counter(counted)) {
             counter.count();
         }
-        if !self.transport.start_short(id, &answer.header(), |room| room.put_words([old])) {
+        if !self.links[id as usize]
+            .start_short(&mut self.transport, id, &answer.header(), |room| room.put_words([old]))
+        {
             self.answer_later(id, answer);
         }
         true

@@ -1,5 +1,6 @@
 //! A link's life before it is up: dialling, retrying and giving up. [`steps`] is the handshake.
 
+mod resume;
 mod steps;
 mod turns;
 
@@ -19,10 +20,13 @@ use super::wire::{Wire, explain};
 use super::{Network, Slot, listener, rendezvous};
 use crate::tcp::socket;
 use crate::{Event, Events, Fault, LinkId, shm};
+pub(super) use resume::Session;
 pub(super) use turns::Turns;
 
 /// A peer that has published its name may be about to listen, or to listen again.
 const ABSENT_PATIENCE: Duration = Duration::from_millis(500);
+/// How long the peer's own call, or its letting go of an earlier link, is waited for.
+const DUPLICATE_PATIENCE: Duration = Duration::from_secs(2);
 /// How many handshakes may break off before the peer is given up.
 const ATTEMPTS: u32 = 8;
 /// A caller gets this long to say who it is.
@@ -41,6 +45,8 @@ pub(super) struct Meeting {
     /// Whether the engine knows of the link, and so must hear if it fails.
     claimed: bool,
     insist: bool,
+    /// Whether it is to carry on the link's session.
+    resumes: bool,
     transcript: Transcript,
     hello: Option<Hello>,
     /// The carrier that holds state for this link.
@@ -70,6 +76,8 @@ enum Setback {
     Absent(Fault),
     /// The peer is dialling us too, and its link is to be kept.
     Duplicate,
+    /// The peer has yet to let go of an earlier connection.
+    Early,
     /// It may work another time.
     Passing(io::Error),
     Final(Fault, String),
@@ -84,7 +92,10 @@ impl<E: Into<io::Error>> From<E> for Setback {
 fn fault_of(error: &io::Error) -> Fault {
     let fallback =
         if error.kind() == io::ErrorKind::OutOfMemory { Errno::NOMEM } else { Errno::IO };
-    socket::fault_of(Errno::from_io_error(error).unwrap_or(fallback))
+    match socket::fault_of(Errno::from_io_error(error).unwrap_or(fallback)) {
+        Fault::Reset => Fault::Closed,
+        fault => fault,
+    }
 }
 
 impl Meeting {
@@ -97,6 +108,7 @@ impl Meeting {
             claimed: target.is_some(),
             target,
             insist: false,
+            resumes: false,
             transcript: Transcript::default(),
             hello: None,
             carrier: None,
@@ -231,7 +243,7 @@ impl Network {
             Name::Ip(address) if self.settings.tcp || !self.carriers.is_empty() => Some(address),
             _ => None,
         };
-        if self.shm.is_some() {
+        if self.shm.is_some() && !meeting.resumes {
             match self.listeners.place.connect(&target) {
                 Ok(socket) if remote.is_none() || rendezvous::same_user(&socket).is_some() => {
                     self.seat(link, meeting, socket)?;
@@ -260,6 +272,10 @@ impl Network {
     pub(super) fn hang_up(&mut self, link: LinkId, meeting: &mut Meeting) {
         if let Some(wire) = meeting.wire.take() {
             self.unwatch(&wire.socket);
+            // The peer may think that the connection is up, and would take an orderly end for our death.
+            if meeting.resumes {
+                socket::reset_on_close(&wire.socket);
+            }
         }
         if let Some(carrier) = meeting.carrier.take() {
             self.carriers[carrier].close(link);
@@ -278,10 +294,15 @@ impl Network {
         if let Err(setback) = outcome {
             let peer = meeting.describe();
             self.hang_up(link, &mut meeting);
-            match self.pause_after(&mut meeting, setback) {
+            let pause = match meeting.resumes {
+                true => self.pause_in_resuming(link, &meeting, setback),
+                false => self.pause_after(&mut meeting, setback),
+            };
+            match pause {
                 Ok(pause) => meeting.deadline = Some(Instant::now() + pause),
                 Err((fault, reason)) => {
-                    let routine = !meeting.claimed && fault == Fault::Closed;
+                    let routine = (meeting.resumes || !meeting.claimed) && fault == Fault::Closed;
+                    self.sessions[link as usize] = None;
                     let level = if routine { log::Level::Debug } else { log::Level::Warn };
                     log::log!(level, "no link between {} and {peer}: {reason}", self.settings.name);
                     self.meetings.retain(|&other| other != link);
@@ -310,12 +331,20 @@ impl Network {
             Setback::Absent(Fault::Unreachable) if can_dial && age < ABSENT_PATIENCE => {
                 Ok(age.clamp(Duration::from_millis(2), ABSENT_PATIENCE / 5))
             }
+            // A listener that closes resets the calls that it had not accepted.
+            Setback::Absent(Fault::Reset) => Err((Fault::Closed, Fault::Closed.to_string())),
             Setback::Absent(fault) => Err((fault, fault.to_string())),
             Setback::Duplicate if can_dial => {
                 (meeting.insist, meeting.began) = (true, Instant::now());
-                Ok(Duration::from_secs(2))
+                Ok(DUPLICATE_PATIENCE)
             }
-            Setback::Duplicate => Err((Fault::Refused, "it refused a second link".into())),
+            Setback::Early if can_dial => {
+                meeting.insist |= age > DUPLICATE_PATIENCE;
+                Ok(age.clamp(Duration::from_millis(1), ABSENT_PATIENCE))
+            }
+            Setback::Duplicate | Setback::Early => {
+                Err((Fault::Refused, "it refused a second link".into()))
+            }
             // A full queue of callers shows that the peer lives.
             Setback::Passing(error) if can_dial && error.kind() == io::ErrorKind::WouldBlock => {
                 Ok(Duration::from_millis(20))

@@ -37,6 +37,8 @@ fn garbled(reason: impl ToString) -> Setback {
 fn refused(refusal: Refusal) -> Setback {
     match refusal {
         Refusal::Duplicate => Setback::Duplicate,
+        Refusal::Early => Setback::Early,
+        Refusal::Forgotten => Setback::Final(Fault::Forgotten, refusal.to_string()),
         _ => Setback::Final(Fault::Refused, refusal.to_string()),
     }
 }
@@ -46,10 +48,12 @@ impl Meeting {
         self.wire()?.send(&record.encode(), &[])
     }
 
-    fn refuse(&self, refusal: Refusal) -> Setback {
+    pub(super) fn refuse(&self, refusal: Refusal) -> Setback {
         let _ = self.send(&Record::Refuse(refusal));
         match refusal {
-            Refusal::Duplicate => Setback::Final(Fault::Closed, refusal.to_string()),
+            Refusal::Duplicate | Refusal::Early | Refusal::Forgotten => {
+                Setback::Final(Fault::Closed, refusal.to_string())
+            }
             _ => refused(refusal),
         }
     }
@@ -173,13 +177,26 @@ impl Network {
         self.peers.iter().flatten().any(|peer| peer.instance == instance)
     }
 
-    fn terms(&self, meeting: &Meeting, transport: &str, card: Vec<u8>) -> Record {
+    fn terms(&self, link: LinkId, meeting: &Meeting, transport: &str, card: Vec<u8>) -> Record {
+        let resumption = self.sessions[link as usize].as_ref().map(|session| session.resumption);
         let proof = meeting.transcript.prove(&self.settings.key, meeting.role);
-        Record::Terms(Terms { proof, insist: meeting.insist, transport: transport.into(), card })
+        Record::Terms(Terms {
+            proof,
+            insist: meeting.insist,
+            resumption,
+            transport: transport.into(),
+            card,
+        })
     }
 
     /// The acceptor greets in return. The dialler proposes the best transport that both have.
     fn hear_hello(&mut self, link: LinkId, meeting: &mut Meeting, hello: Hello) -> Progress {
+        if self.sessions[link as usize].as_ref().is_some_and(|it| it.instance != hello.instance) {
+            return Err(Setback::Final(
+                Fault::Closed,
+                "another endpoint has its address now".into(),
+            ));
+        }
         meeting.insist |= hello.instance == self.instance || self.is_linked_to(hello.instance);
         (meeting.hello, meeting.step) = (Some(hello), Step::AwaitingTerms);
         if meeting.role == Role::Acceptor {
@@ -190,7 +207,7 @@ impl Network {
             return self.say_hello(meeting).map(|()| None);
         }
         if let Some(shm) = self.shm.as_ref().filter(|_| meeting.local_peer.is_some()) {
-            let record = self.terms(meeting, Shm::NAME, shm.card(link)).encode();
+            let record = self.terms(link, meeting, Shm::NAME, shm.card(link)).encode();
             if self.turns.is_backing_off() {
                 meeting.step = Step::Resending { record, rings: None };
                 return Ok(None);
@@ -205,7 +222,7 @@ impl Network {
                 match self.carriers[index].propose(link, meeting.local_address()?) {
                     Ok(card) => {
                         return Ok(meeting
-                            .send(&self.terms(meeting, name, card))
+                            .send(&self.terms(link, meeting, name, card))
                             .map(|()| None)?);
                     }
                     Err(error) => setback = Some(self.drop_carrier(link, meeting, error)),
@@ -215,7 +232,7 @@ impl Network {
         if !self.can_use_tcp(meeting) {
             return Err(setback.unwrap_or_else(|| meeting.refuse(Refusal::Transport)));
         }
-        meeting.send(&self.terms(meeting, tcp::TRAITS.name, Vec::new()))?;
+        meeting.send(&self.terms(link, meeting, tcp::TRAITS.name, Vec::new()))?;
         Ok(None)
     }
 
@@ -268,31 +285,41 @@ impl Network {
         let is_other = |hello: &&Hello| hello.instance != self.instance;
         let Some(hello) = meeting.hello.as_ref().filter(is_other) else { return Ok(()) };
         let fingerprint = hello.name.fingerprint();
-        let ours = self.all_meetings().find_map(|(other, dial)| {
-            let same = dial.target.as_ref()?.fingerprint() == fingerprint
-                || dial.hello.as_ref()?.instance == hello.instance;
-            // A dial that has not got through may never do so, and gives way.
-            let idle = matches!(dial.step, Step::Resting | Step::Connecting);
-            same.then_some((other, idle))
-        });
+        let ours =
+            self.all_meetings().filter(|(_, dial)| !dial.resumes).find_map(|(other, dial)| {
+                let same = dial.target.as_ref()?.fingerprint() == fingerprint
+                    || dial.hello.as_ref()?.instance == hello.instance;
+                // A dial that has not got through may never do so, and gives way.
+                let idle = matches!(dial.step, Step::Resting | Step::Connecting);
+                same.then_some((other, idle))
+            });
         let ours = ours.or_else(|| Some((self.turns.find(fingerprint)?, true)));
         let we_win = self.instance > hello.instance && matches!(ours, Some((_, false)));
-        if we_win || !insists && self.is_linked_to(hello.instance) {
+        if we_win {
             return Err(meeting.refuse(Refusal::Duplicate));
         }
-        if let Some((other, _)) = ours
-            && let Some(mut dial) = self.take_meeting(other)
-        {
-            self.hang_up(other, &mut dial);
-            self.turns.leave(other);
-            self.meetings.retain(|&listed| listed != *link && listed != other);
-            self.meetings.push(other);
-            self.free.push(std::mem::replace(link, other));
-            (meeting.claimed, meeting.target) = (true, dial.target);
-            (meeting.began, meeting.attempts) = (dial.began, dial.attempts);
-            self.watch(other, &meeting.wire()?.socket, EventFlags::IN)?;
+        if !insists && self.is_linked_to(hello.instance) {
+            return Err(meeting.refuse(Refusal::Early));
         }
-        Ok(())
+        ours.map_or(Ok(()), |(other, _)| self.replace_dial(other, link, meeting))
+    }
+
+    /// Has a call that we accepted take the place, and the number, of our dial `other`.
+    pub(super) fn replace_dial(
+        &mut self,
+        other: LinkId,
+        link: &mut LinkId,
+        meeting: &mut Meeting,
+    ) -> Result<(), Setback> {
+        let Some(mut dial) = self.take_meeting(other) else { return Ok(()) };
+        self.hang_up(other, &mut dial);
+        self.turns.leave(other);
+        self.meetings.retain(|&listed| listed != *link && listed != other);
+        self.meetings.push(other);
+        self.free.push(std::mem::replace(link, other));
+        (meeting.claimed, meeting.resumes, meeting.target) = (true, dial.resumes, dial.target);
+        (meeting.began, meeting.attempts) = (dial.began, dial.attempts);
+        Ok(self.watch(other, &meeting.wire()?.socket, EventFlags::IN)?)
     }
 
     /// The acceptor's reply to the dialler's terms.
@@ -306,12 +333,15 @@ impl Network {
         if !meeting.transcript.verify(&self.settings.key, Role::Dialler, &terms.proof) {
             return Err(meeting.refuse(Refusal::Key));
         }
-        self.break_tie(link, meeting, terms.insist)?;
+        match terms.resumption.filter(|_| meeting.local_peer.is_none()) {
+            Some(resumption) => self.take_resuming_call(link, meeting, resumption)?,
+            None => self.break_tie(link, meeting, terms.insist)?,
+        }
         if let Some(shm) = self.shm.as_ref().filter(|_| meeting.local_peer.is_some()) {
             let (Some(card), [pool]) = (shm::Card::decode(&terms.card), files) else {
                 return Err(garbled("it sent no shared memory"));
             };
-            let record = self.terms(meeting, Shm::NAME, shm.card(*link)).encode();
+            let record = self.terms(*link, meeting, Shm::NAME, shm.card(*link)).encode();
             return self.send_shm_terms(
                 meeting,
                 record,
@@ -323,7 +353,7 @@ impl Network {
         if let Some(index) = meeting.carrier {
             match self.carriers[index].answer(*link, meeting.local_address()?, &terms.card) {
                 Ok(card) => {
-                    meeting.send(&self.terms(meeting, &terms.transport, card))?;
+                    meeting.send(&self.terms(*link, meeting, &terms.transport, card))?;
                     meeting.step = Step::AwaitingGo;
                     // It has proved the key, and keep-alive will show if it is gone.
                     meeting.deadline = None;
@@ -335,7 +365,7 @@ impl Network {
         if !self.can_use_tcp(meeting) {
             return Err(setback.unwrap_or_else(|| meeting.refuse(Refusal::Transport)));
         }
-        meeting.send(&self.terms(meeting, tcp::TRAITS.name, Vec::new()))?;
+        meeting.send(&self.terms(*link, meeting, tcp::TRAITS.name, Vec::new()))?;
         Ok(Some(Agreed::Tcp))
     }
 
@@ -349,6 +379,10 @@ impl Network {
     ) -> Progress {
         if !meeting.transcript.verify(&self.settings.key, Role::Acceptor, &terms.proof) {
             return Err(refused(Refusal::Key));
+        }
+        if let (Some(session), Some(theirs)) = (&mut self.sessions[link as usize], terms.resumption)
+        {
+            session.catch_up(theirs);
         }
         if meeting.local_peer.is_some() {
             let (Some(card), [pool, rings]) = (shm::Card::decode(&terms.card), files) else {
@@ -382,6 +416,9 @@ impl Network {
                 ticket.watch_for_hang_up(&meeting.wire()?.socket)?;
             }
         }
+        if meeting.local_peer.is_none() && self.settings.listen {
+            self.note_connection(link, meeting)?;
+        }
         let (Some(hello), Some(wire)) = (meeting.hello.take(), meeting.wire.take()) else {
             return Err(Errno::NOTCONN.into());
         };
@@ -410,8 +447,9 @@ impl Network {
         };
         log::debug!("{} is linked to {} by {}", self.settings.name, hello.name, traits.name);
         self.slots[link as usize] = slot;
-        self.peers[link as usize] =
-            Some(Peer { name: hello.name, instance: hello.instance, traits });
+        let (Hello { name, instance, .. }, is_dialled) = (hello, meeting.role == Role::Dialler);
+        let can_resume = self.sessions[link as usize].is_some();
+        self.peers[link as usize] = Some(Peer { name, instance, traits, is_dialled, can_resume });
         self.meetings.retain(|&other| other != link);
         self.heat_ring(link);
         self.pace.stir();

@@ -73,6 +73,11 @@ impl Link {
         direct.copy((&shm.direct, boards), token, local, offer, direction)
     }
 
+    pub fn revoke(&mut self) {
+        let (direct, boards, pause) = self.split();
+        direct.revoke(boards, pause);
+    }
+
     pub fn cancel(&mut self, token: u32) {
         let (direct, boards, pause) = self.split();
         direct.cancel(boards, token, pause);

@@ -1,0 +1,147 @@
+//! Taking an operation's buffer back at once, whatever its peer is doing, at no cost to other traffic.
+//!
+//! Frames that have been promised go from a copy, an announcement is withdrawn, and a reply is thrown
+//! away. The request stays, with no buffer and no sender, until the peer has ended it.
+
+use selvedge_memory::Buffer;
+use selvedge_protocol::frame::{Header, Status, kind};
+use selvedge_transport::{Fault, LinkId, Transport};
+
+use super::Worker;
+use super::arrival::{self, ArrivalKey, Goal};
+use super::parcel::Then;
+use super::request::{NO_SENDER, Request, RequestKey, Stage};
+use crate::{Address, Error, Result};
+
+impl<T: Transport> Worker<T> {
+    /// See [`crate::Sender::abandon`].
+    pub fn abandon_context(&mut self, sender: u32, context: usize) {
+        let found = self.requests.find(RequestKey::Context(sender, context), usize::MAX);
+        self.abandon(found, |request| !request.is_inject());
+    }
+
+    /// See [`crate::Endpoint::abandon_peer`].
+    pub fn abandon_peer(&mut self, peer: Address) {
+        let Some(id) = self.link_to(peer) else { return };
+        for token in self.arrivals.find(ArrivalKey::Link(id), usize::MAX) {
+            let is_long = |it: &arrival::Arrival| matches!(it.stage, arrival::Stage::Announced(_));
+            match self.arrivals.get(token as usize).map(|it| (&it.goal, is_long(it))) {
+                Some((Goal::Receive(_), _)) => self.divert(token, Status::Failed),
+                Some((Goal::Hold(_), true)) if self.unlist_held(token) => {
+                    self.divert(token, Status::Failed)
+                }
+                _ => {}
+            }
+        }
+        let found = self.requests.find(RequestKey::Link(id), usize::MAX);
+        self.abandon(found, |request| !request.is_inject());
+    }
+
+    /// Parts from a transmit context. Nothing touches its buffers afterwards.
+    pub fn remove_sender(&mut self, sender: u32) {
+        self.senders.try_remove(sender as usize);
+        let found = self.requests.find(RequestKey::Sender(sender), usize::MAX);
+        found.iter().for_each(|&token| self.requests[token as usize].sender = NO_SENDER);
+        self.abandon(found, |request| !request.buffer.is_empty());
+    }
+
+    fn abandon(&mut self, mut tokens: Vec<u32>, is_wanted: impl Fn(&Request) -> bool) {
+        tokens.retain(|&token| {
+            let request = &mut self.requests[token as usize];
+            is_wanted(request) && !std::mem::replace(&mut request.is_abandoned, true)
+        });
+        let mut by_link: Vec<_> =
+            tokens.iter().map(|&token| (self.requests[token as usize].link, token)).collect();
+        by_link.sort_unstable();
+        for batch in by_link.chunk_by(|one, other| one.0 == other.0) {
+            let (id, tokens) = (batch[0].0, batch.iter().map(|&(_, token)| token));
+            match self.free_buffers(id, tokens.clone()) {
+                Ok(()) => self.report_abandoned(id, tokens),
+                Err(fault) => self.give_up(id, fault),
+            }
+        }
+    }
+
+    /// Makes sure that nothing on a link touches the buffers of its abandoned requests.
+    fn free_buffers(
+        &mut self,
+        id: LinkId,
+        tokens: impl Iterator<Item = u32> + Clone,
+    ) -> Result<(), Fault> {
+        let (link, requests) = (&mut self.links[id as usize], &mut self.requests);
+        link.queued.retain(|&token| !requests[token as usize].is_abandoned);
+        let mut copied = Ok(());
+        link.parcels.retain_mut(|parcel| {
+            let Some(token) = parcel.then.request() else { return true };
+            let request = &mut requests[token as usize];
+            if !request.is_abandoned {
+                return true;
+            }
+            if let Then::Streamed(_) = parcel.then {
+                (request.stage, parcel.then) = (Stage::Sent, Then::Nothing);
+                if parcel.taken.is_none() {
+                    return false;
+                }
+            }
+            copied = copied.and_then(|()| parcel.detach(&mut self.spares));
+            true
+        });
+        copied.map_err(Self::shortage)?;
+        while let Some(journal) = &mut link.journal
+            && let Some(token) = journal
+                .copy_loan(&mut self.spares, |token| requests[token as usize].is_abandoned)
+                .map_err(Self::shortage)?
+        {
+            requests[token as usize].loans -= 1;
+        }
+        let is_offered = tokens.clone().any(|token| requests[token as usize].offered);
+        if is_offered && !self.transport.revoke(id) && !self.suspend(id, Fault::Reset) {
+            return Err(Fault::Reset);
+        }
+        Ok(())
+    }
+
+    fn report_abandoned(&mut self, id: LinkId, tokens: impl Iterator<Item = u32>) {
+        for token in tokens {
+            let Some(request) = self.requests.get_mut(token as usize) else { continue };
+            if request.stage == Stage::Queued {
+                self.links[id as usize].allowance.messages += u32::from(request.is_message());
+                self.complete(token, Err(Error::Cancelled));
+                continue;
+            }
+            if std::mem::take(&mut request.offered) {
+                self.transport.withdraw(id, token);
+            }
+            request.report(&self.senders, Err(Error::Cancelled), crate::ANY);
+            (request.sender, request.buffer) = (NO_SENDER, Buffer::default());
+            if request.is_announced() {
+                self.signal(
+                    id,
+                    Header { kind: kind::WITHDRAW, id: token, ..Header::default() },
+                    Then::Nothing,
+                );
+            }
+        }
+        self.pump(id);
+    }
+
+    /// The peer has taken back a message or a write that it announced, unless that is over already.
+    #[cold]
+    pub(super) fn hear_withdrawal(&mut self, link: LinkId, id: u32) {
+        for token in self.arrivals.find(ArrivalKey::Answer(link, id), 1) {
+            let arrival = &self.arrivals[token as usize];
+            if matches!(arrival.goal, Goal::Hold(_)) && !self.unlist_held(token) {
+                // It has been claimed, and its receive is to fail.
+                let arrival = &mut self.arrivals[token as usize];
+                (arrival.stage, arrival.answer) = (arrival::Stage::Lost(Error::Remote), None);
+                return self.answer(link, id, Status::Failed, Then::Nothing);
+            }
+            let arrival = &self.arrivals[token as usize];
+            let awaits_frames = matches!(arrival.stage, arrival::Stage::Cleared);
+            self.divert_with(token, Status::Failed, Error::Remote);
+            if awaits_frames {
+                self.arrive(token);
+            }
+        }
+    }
+}

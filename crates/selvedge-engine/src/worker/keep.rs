@@ -1,0 +1,336 @@
+//! Writing to a link between hosts: keeping its frames, acknowledging the peer's, and completing a
+//! message only once it no longer depends on this process.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use selvedge_memory::{Buffer, Source};
+use selvedge_protocol::frame::{Header, flag, kind};
+use selvedge_transport::{Fault, LinkId, Transport};
+
+use super::Worker;
+use super::inbound::Cursor;
+use super::journal::{Frame, Journal, LONG, Leaving, Lender, Phase, has_reached};
+use super::parcel::{Parcel, Then};
+use super::request::Stage;
+use crate::staging;
+
+/// How long after frames were kept the service thread looks in. That has an idle link let go of them, and
+/// finds a reset while the program computes. The wait doubles for as long as nothing changes.
+const TIMER: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(8));
+
+/// The links that keep frames, and when to look at them.
+#[derive(Default)]
+pub(super) struct Timer {
+    pub links: Vec<LinkId>,
+    due: Option<Instant>,
+    period: Duration,
+}
+
+/// The header that goes on the wire, which may ask for an acknowledgement.
+#[inline]
+fn asking(journal: &Journal, header: &Header) -> Header {
+    let asks = journal.is_time_to_ask(header.len as usize);
+    Header { kind: header.kind | (u8::from(asks) * kind::ASKING), ..*header }
+}
+
+impl<T: Transport> Worker<T> {
+    /// [`selvedge_transport::Links::start`] on any link, for a message that is not a parcel. It may decline
+    /// a long one.
+    #[inline(always)]
+    pub(super) fn start_message(
+        &mut self,
+        id: LinkId,
+        header: &Header,
+        source: Source<'_>,
+    ) -> Option<usize> {
+        let Some(journal) =
+            self.links[id as usize].journal.as_mut().filter(|journal| journal.keeps)
+        else {
+            return self.transport.start(id, header, &[source]);
+        };
+        (source.len() < LONG && journal.admits(source.len(), &mut self.spares)).then_some(())?;
+        let sent = asking(journal, header);
+        let taken = self.transport.start(id, &sent, &[source])?;
+        journal.room(source.len()).copy_from(source);
+        journal.keep_short(header);
+        self.note_kept(id, sent.kind);
+        Some(taken)
+    }
+
+    /// [`Parcel::offer_to`], for a frame that has not been begun.
+    #[inline(never)]
+    pub(super) fn offer_and_keep(&mut self, id: LinkId, parcel: &mut Parcel) -> bool {
+        let (header, len) = (parcel.header, parcel.header.len as usize);
+        let lender = if len < LONG { Lender::Nobody } else { self.lender_of(parcel) };
+        let Some(journal) = self.links[id as usize].journal.as_mut() else { return false };
+        if !journal.keeps {
+            return parcel.offer_to(&mut self.transport, id);
+        }
+        if journal.phase != Phase::Open || !journal.admits(len, &mut self.spares) {
+            return false;
+        }
+        let copied = if matches!(lender, Lender::Nobody) { len } else { parcel.lead.len() };
+        let Ok(mut lead) = self.spares.take(if len < LONG { 0 } else { copied }) else {
+            return false;
+        };
+        parcel.header = asking(journal, &header);
+        let is_whole = parcel.offer_to(&mut self.transport, id);
+        let sent = std::mem::replace(&mut parcel.header, header).kind;
+        if parcel.taken.is_none() {
+            self.spares.give(lead);
+            return false;
+        }
+        // After the write, so that the peer is reading meanwhile.
+        let room = if len < LONG { journal.room(len) } else { (&mut lead[..]).into() };
+        let room = room.skip(room.copy_from(parcel.lead[..].into()));
+        match parcel.staged.bytes_so_far() {
+            Some(staged) => _ = room.copy_from(staged.into()),
+            None => _ = staging::read(&parcel.body, 0, room),
+        }
+        if len < LONG {
+            journal.keep_short(&header);
+        } else {
+            if let Lender::Request(token) = lender {
+                let request = &mut self.requests[token as usize];
+                (request.loans, request.last_loan) =
+                    (request.loans + 1, journal.sent.wrapping_add(1));
+            }
+            let body = if copied < len { parcel.frame_body() } else { Buffer::default() };
+            journal.keep_long(Frame { header, lead, body, lender });
+        }
+        self.note_kept(id, sent);
+        is_whole
+    }
+
+    /// Who can vouch for a long frame's body until it has been acknowledged, or copied at leisure.
+    fn lender_of(&self, parcel: &Parcel) -> Lender {
+        match (parcel.then, parcel.then.request()) {
+            _ if parcel.body.is_empty() => Lender::Nobody,
+            (_, Some(token)) if self.requests[token as usize].outlives_its_frames() => {
+                Lender::Request(token)
+            }
+            // Once a read has been counted, the program may change its bytes.
+            (Then::Read { key: Some(key), .. }, _)
+                if self.read_counter(parcel.header.context).is_none() =>
+            {
+                self.regions
+                    .get(&key)
+                    .map_or(Lender::Nobody, |it| Lender::Region(key, Arc::downgrade(it)))
+            }
+            _ => Lender::Nobody,
+        }
+    }
+
+    #[inline]
+    fn note_kept(&mut self, id: LinkId, sent_kind: u8) {
+        let Some(journal) = &mut self.links[id as usize].journal else { return };
+        if sent_kind & kind::ASKING != 0 {
+            journal.note_asked();
+        }
+        if !std::mem::replace(&mut journal.is_timed, true) {
+            self.timer.links.push(id);
+            self.start_timer();
+        }
+    }
+
+    /// Has the service thread come within the timer's shortest period.
+    #[cold]
+    pub(super) fn start_timer(&mut self) {
+        if self.timer.due.is_none() || self.timer.period > TIMER.0 {
+            let due = self.transport.now() + TIMER.0;
+            (self.timer.due, self.timer.period) = (Some(due), TIMER.0);
+            self.transport.visit_by(due);
+        }
+    }
+
+    /// Does what is due by the clock, and returns how soon that is next.
+    pub(super) fn run_timer(&mut self) -> Option<Duration> {
+        let now = self.transport.now();
+        if self.timer.due? <= now {
+            let (mut links, mut has_changed) = (std::mem::take(&mut self.timer.links), false);
+            links.retain(|&id| {
+                let Some(journal) = &mut self.links[id as usize].journal else { return false };
+                journal.trim(&mut self.spares);
+                (journal.is_timed, journal.owes_ask) =
+                    (!journal.is_empty(), journal.has_unasked_frames());
+                let (is_timed, asks) = (journal.is_timed, journal.owes_ask);
+                if asks {
+                    has_changed = true;
+                    self.note_leaving(id);
+                }
+                is_timed
+            });
+            self.timer.links.append(&mut links);
+            has_changed |= self.review_retired(true);
+            self.settle_links(true);
+            self.transport.flush();
+            self.timer.period =
+                if has_changed { TIMER.0 } else { (2 * self.timer.period).min(TIMER.1) };
+            let is_needed = !(self.timer.links.is_empty() && self.retired.is_empty());
+            self.timer.due = is_needed.then_some(now + self.timer.period);
+        }
+        Some(self.timer.due? - now)
+    }
+
+    /// The peer wants to know how many of its frames we have.
+    #[cold]
+    pub(super) fn hear_ask(&mut self, id: LinkId) -> Result<(), Fault> {
+        // Not in this round: the program may be about to answer, and that should go first.
+        self.links[id as usize].journal.as_mut().ok_or(Fault::Garbled)?.ack_in.get_or_insert(1);
+        self.note_leaving(id);
+        Ok(())
+    }
+
+    /// The peer has read `count` frames whole.
+    pub(super) fn acknowledge(&mut self, id: LinkId, count: u32) -> Result<(), Fault> {
+        let journal = self.links[id as usize].journal.as_mut().ok_or(Fault::Garbled)?;
+        let repaid = |token| self.requests[token as usize].loans -= 1;
+        journal.acknowledge(count, &mut self.spares, repaid).then_some(()).ok_or(Fault::Garbled)
+    }
+
+    /// Sends `RESUME`, `ACK` and `ASK` as they are due, if the link is between frames. None is kept.
+    #[cold]
+    pub(super) fn send_acknowledgements(&mut self, id: LinkId) {
+        let link = &mut self.links[id as usize];
+        let is_between = link.parcels.front().is_none_or(|first| first.taken.is_none());
+        let Some(journal) = link.journal.as_mut().filter(|_| is_between) else { return };
+        let mut say = |header: Header| self.transport.start(id, &header, &[]).is_some();
+        if journal.phase == Phase::Greeting {
+            let (tag, data) =
+                (journal.cut.as_ref().map_or(0, Cursor::missing) as u64, journal.connection.into());
+            if say(Header { kind: kind::RESUME, id: link.heard, tag, data, ..Header::default() }) {
+                journal.phase = Phase::Resuming;
+            }
+        } else if journal.phase == Phase::Open {
+            let whole = link.heard.wrapping_sub(u32::from(!matches!(link.cursor, Cursor::Between)));
+            if journal.ack_in == Some(0)
+                && say(Header { kind: kind::ACK, id: whole, ..Header::default() })
+            {
+                journal.ack_in = None;
+            }
+            if journal.owes_ask && say(Header { kind: kind::ASK, ..Header::default() }) {
+                journal.note_asked();
+            }
+        }
+    }
+
+    /// Completes a message that its link has taken and the peer will not answer, now or when it has left.
+    #[inline]
+    pub(super) fn see_off(&mut self, id: LinkId, token: u32) {
+        let request = &mut self.requests[token as usize];
+        let Some(journal) = self.links[id as usize].journal.as_mut().filter(|_| request.is_watched)
+        else {
+            return self.complete(token, Ok(()));
+        };
+        request.stage = Stage::Leaving;
+        journal.leaving.push_back(Leaving {
+            token,
+            end: journal.sent,
+            mark: Some(self.transport.taken(id)),
+        });
+        self.note_leaving(id);
+    }
+
+    #[inline]
+    pub(super) fn note_leaving(&mut self, id: LinkId) {
+        self.attention.has_work = true;
+        if let Some(journal) = &mut self.links[id as usize].journal
+            && !std::mem::replace(&mut journal.is_leaving, true)
+        {
+            self.leaving.push(id);
+        }
+    }
+
+    /// Sends the acknowledgements that are due and completes the messages that have left, and says whether
+    /// any had. Nothing is put off if it `is_urgent`.
+    pub(super) fn settle_links(&mut self, is_urgent: bool) -> bool {
+        if self.leaving.is_empty() {
+            return false;
+        }
+        self.transport.flush();
+        let (mut moved, mut index) = (false, 0);
+        while let Some(&id) = self.leaving.get(index) {
+            moved |= self.settle_link(id, is_urgent);
+            match &mut self.links[id as usize].journal {
+                Some(journal) if journal.phase != Phase::Broken && journal.is_unsettled() => {
+                    index += 1
+                }
+                journal => {
+                    journal.iter_mut().for_each(|journal| journal.is_leaving = false);
+                    self.leaving.swap_remove(index);
+                }
+            }
+        }
+        moved
+    }
+
+    pub(super) fn settle_link(&mut self, id: LinkId, is_urgent: bool) -> bool {
+        let link = &mut self.links[id as usize];
+        let is_backed_up = !link.parcels.is_empty();
+        let Some(journal) = &mut link.journal else { return false };
+        // A copy takes long, and is wasted if the acknowledgement comes first, as it does in a stream.
+        let is_idle =
+            std::mem::replace(&mut journal.seen, journal.sent) == journal.sent && !is_backed_up;
+        let (mut copies, phase) =
+            (if is_urgent { usize::MAX } else { is_idle.into() }, journal.phase);
+        let ack_in = journal.ack_in.map(|rounds| if is_urgent { 0 } else { rounds });
+        journal.ack_in = ack_in;
+        if ack_in == Some(0) || journal.owes_ask || phase == Phase::Greeting {
+            self.send_acknowledgements(id);
+        }
+        let (mut departed, mut moved) = (None, false);
+        while let Some(journal) = &mut self.links[id as usize].journal {
+            journal.ack_in = journal.ack_in.map(|_| 0);
+            let Some(&Leaving { token, end, mut mark }) = journal.leaving.front() else { break };
+            if !journal.is_acknowledged(end) {
+                let mut has_left = |mark: &mut u32| {
+                    phase == Phase::Open
+                        && has_reached(
+                            *departed.get_or_insert_with(|| self.transport.departed(id)),
+                            *mark,
+                        )
+                };
+                mark.take_if(&mut has_left);
+                journal.leaving[0].mark = mark;
+                if mark.is_some() {
+                    // The peer may need a knock before it takes the rest.
+                    self.ensure_visits();
+                    break;
+                }
+                if self.requests[token as usize].loans > 0 {
+                    if copies == 0
+                        || !matches!(
+                            journal.copy_loan(&mut self.spares, |it| it == token),
+                            Ok(Some(_))
+                        )
+                    {
+                        break;
+                    }
+                    (copies, self.requests[token as usize].loans) = (copies - 1, 0);
+                }
+            }
+            journal.leaving.pop_front();
+            self.complete(token, Ok(()));
+            moved = true;
+        }
+        self.attention.stall.take_if(|_| moved);
+        moved
+    }
+}
+
+impl Journal {
+    fn is_unsettled(&self) -> bool {
+        !self.leaving.is_empty()
+            || self.ack_in.is_some()
+            || self.owes_ask
+            || self.phase == Phase::Greeting
+    }
+}
+
+impl super::request::Request {
+    /// Whether it is still there once its frames have been taken.
+    fn outlives_its_frames(&self) -> bool {
+        self.is_watched || self.header.kind != kind::MESSAGE || self.header.has(flag::ACKNOWLEDGE)
+    }
+}

@@ -1,0 +1,80 @@
+//! Announced writes that must take effect in order. Their copies overlap where the transport keeps that.
+
+use std::collections::VecDeque;
+
+use selvedge_transport::{Event, LinkId, Transport};
+
+use super::Worker;
+use super::arrival::{Goal, Stage};
+use crate::bytes::Bytes;
+
+/// One link's, oldest first.
+#[derive(Default)]
+pub(super) struct OrderedWrites {
+    tokens: VecDeque<u32>,
+    /// How many are under way. All but the first are direct copies, and then so is the first.
+    started: usize,
+    is_starting: bool,
+}
+
+impl<T: Transport> Worker<T> {
+    pub(super) fn queue_write(&mut self, link: LinkId, token: u32) {
+        self.arrivals[token as usize].is_ordered = true;
+        self.links[link as usize].writes.tokens.push_back(token);
+        self.start_writes(link);
+    }
+
+    fn start_writes(&mut self, id: LinkId) {
+        // A write can end as it starts.
+        if std::mem::replace(&mut self.links[id as usize].writes.is_starting, true) {
+            return;
+        }
+        loop {
+            let link = &mut self.links[id as usize];
+            let writes = &mut link.writes;
+            let Some(&token) = writes.tokens.get(writes.started) else { break };
+            if writes.started == 0 {
+                writes.started = 1;
+                self.fetch(token);
+                continue;
+            }
+            let is_copying =
+                matches!(self.arrivals[writes.tokens[0] as usize].stage, Stage::Copying);
+            let is_on_host = match &self.arrivals[token as usize].goal {
+                Goal::Write(grant) => grant.only_buffer().is_some_and(|it| !it.has_device_memory()),
+                _ => false,
+            };
+            if !(is_copying && is_on_host && link.traits.copies_in_order && self.start_copy(token))
+            {
+                break;
+            }
+            self.links[id as usize].writes.started += 1;
+        }
+        self.links[id as usize].writes.is_starting = false;
+    }
+
+    /// A write's copy has been declined. Those behind it are stopped, to go again after it, and so is it
+    /// unless it is the oldest. Says whether it is.
+    pub(super) fn restart_writes_from(&mut self, link: LinkId, token: u32) -> bool {
+        let writes = &mut self.links[link as usize].writes;
+        let at = writes.tokens.iter().position(|&other| other == token).unwrap_or(0);
+        let stopped = at.max(1)..std::mem::replace(&mut writes.started, at.max(1)).max(at.max(1));
+        for &later in writes.tokens.range(stopped).rev() {
+            self.transport.cancel(link, later);
+            self.events
+                .retain(|event| !matches!(*event, Event::Copied(other, _) if other == later));
+            self.arrivals[later as usize].stage = Stage::Announced(Bytes::default());
+        }
+        at == 0
+    }
+
+    /// A write has ended, one way or another.
+    pub(super) fn unqueue_write(&mut self, link: LinkId, token: u32) {
+        let writes = &mut self.links[link as usize].writes;
+        if let Some(at) = writes.tokens.iter().position(|&other| other == token) {
+            writes.tokens.remove(at);
+            writes.started -= usize::from(at < writes.started);
+            self.start_writes(link);
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Closing the link to an address that has been removed, once both ends agree that nothing is in flight.
+
+use selvedge_protocol::Fingerprint;
+use selvedge_protocol::frame::{Header, Parting, kind};
+use selvedge_transport::{Fault, LinkId, Transport};
+
+use super::Worker;
+use super::parcel::Then;
+use crate::Error;
+
+/// This many links that we dialled wait for the timer, in case their addresses come back. Those that
+/// peers dialled all do: a server removes a client's address after each request.
+const SPARED: usize = 16;
+
+/// How far a link whose address was removed has got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Retirement {
+    /// The count of frames heard when it was last looked at.
+    heard: Option<u32>,
+    /// Whether we have proposed to part, and whether the peer has been knocked on since.
+    has_proposed: bool,
+    has_knocked: bool,
+}
+
+impl<T: Transport> Worker<T> {
+    /// A name has been removed from the address vector.
+    pub fn retire(&mut self, name: Fingerprint) {
+        let Some(&id) = self.by_name.get(&name) else {
+            self.unreachable.remove(&name);
+            return;
+        };
+        self.stay(id);
+        let link = &mut self.links[id as usize];
+        link.retirement = Some(Retirement { heard: None, has_proposed: false, has_knocked: false });
+        let is_dialled = link.is_dialled;
+        self.retired.push_back(id);
+        self.start_timer();
+        if is_dialled && self.retired.len() > SPARED {
+            self.review_retired(false);
+        }
+    }
+
+    /// Keeps a link after all.
+    pub(super) fn stay(&mut self, id: LinkId) {
+        let link = &mut self.links[id as usize];
+        let Some(retirement) = link.retirement.take() else { return };
+        // It is likely to be among the latest.
+        self.retired.iter().rposition(|&other| other == id).map(|at| self.retired.remove(at));
+        if retirement.has_proposed {
+            self.say(id, Parting::Stay, self.links[id as usize].proposal);
+        }
+    }
+
+    fn say(&mut self, link: LinkId, step: Parting, id: u32) {
+        self.signal(
+            link,
+            Header { kind: kind::PART, id, tag: step as u64, ..Header::default() },
+            Then::Nothing,
+        );
+    }
+
+    fn is_listed(&self, id: LinkId) -> bool {
+        self.addresses
+            .as_ref()
+            .is_some_and(|it| it.source_of(self.links[id as usize].source).is_some())
+    }
+
+    /// Proposes to close the links that have been idle since the timer last came, or between its visits
+    /// the one that is one too many. Says whether any is still in use.
+    pub(super) fn review_retired(&mut self, is_timer: bool) -> bool {
+        let from_end =
+            |count: usize| Some(*self.retired.get(self.retired.len().checked_sub(count + 1)?)?);
+        let due: Vec<_> = match is_timer {
+            true => self.retired.iter().copied().collect(),
+            false => [from_end(SPARED), from_end(2 * SPARED)].into_iter().flatten().collect(),
+        };
+        let mut is_in_use = false;
+        for id in due {
+            if self.is_listed(id) {
+                self.stay(id);
+                continue;
+            }
+            let link = &mut self.links[id as usize];
+            let (is_idle, heard) = (link.is_idle(), Some(link.heard));
+            let Some(retirement) = link.retirement.as_mut().filter(|_| is_timer || link.is_dialled)
+            else {
+                continue;
+            };
+            let is_quiet = std::mem::replace(&mut retirement.heard, heard) == heard;
+            if retirement.has_proposed && is_quiet {
+                if !std::mem::replace(&mut retirement.has_knocked, true) {
+                    self.transport.knock(id);
+                }
+            } else if is_idle && (is_quiet || !is_timer) {
+                (retirement.has_proposed, retirement.has_knocked) = (true, false);
+                link.proposal = link.proposal.wrapping_add(1);
+                self.say(id, Parting::Propose, self.links[id as usize].proposal);
+                // Once the peer has agreed, it waits for us.
+                self.ensure_visits();
+            } else if retirement.has_proposed {
+                // The peer was busy and ignored it, or has agreed since and must not be left waiting.
+                retirement.has_proposed = false;
+                self.say(id, Parting::Stay, self.links[id as usize].proposal);
+            }
+            is_in_use |= !is_quiet;
+        }
+        is_in_use
+    }
+
+    /// [`Fault::Closed`] means that both ends have agreed to close the link.
+    #[cold]
+    pub(super) fn hear_parting(&mut self, id: LinkId, header: &Header) -> Result<(), Fault> {
+        let link = &mut self.links[id as usize];
+        match Parting::decode(header.tag).ok_or(Fault::Garbled)? {
+            Parting::Propose if link.is_idle() => {
+                (link.is_parting, link.clear) = (true, false);
+                self.say(id, Parting::Agree, header.id);
+            }
+            Parting::Propose => {}
+            Parting::Stay => {
+                link.is_parting = false;
+                self.note_backlog(id);
+            }
+            Parting::Agree
+                if link.retirement.is_some_and(|it| it.has_proposed)
+                    && link.proposal == header.id =>
+            {
+                self.is_listed(id).then_some(()).ok_or(Fault::Closed)?;
+                self.stay(id);
+            }
+            // `Stay` is on its way.
+            Parting::Agree => {}
+        }
+        Ok(())
+    }
+
+    #[cold]
+    pub(super) fn part(&mut self, id: LinkId) {
+        self.transport.release(id);
+        self.forget_link(id, Error::Link(Fault::Closed));
+    }
+}

@@ -1,0 +1,140 @@
+//! Carrying on a link between hosts after its connection has broken.
+//!
+//! Both ends dial at once, since either may be the only one that knows, or the only one that can. If both
+//! get through, the call from the end that dialled first is kept. An orderly end of the stream, a refused
+//! dial or another endpoint at the address means that the peer closed or died.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use selvedge_protocol::Name;
+use selvedge_protocol::handshake::{Refusal, Resumption, Role};
+
+use super::{Meeting, Setback, Step};
+use crate::network::{Network, Slot};
+use crate::{Event, Fault, LinkId};
+
+/// How long a caller whose own address refuses us gets to call again. It may be behind NAT.
+const CALLER_PATIENCE: Duration = Duration::from_secs(1);
+const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(500));
+
+/// What a link keeps from one connection to the next.
+pub(in crate::network) struct Session {
+    pub(super) resumption: Resumption,
+    pub(super) instance: u64,
+    name: Name,
+    role: Role,
+    /// Whether the peer is known to listen at that name.
+    is_proven: bool,
+    /// Its connection ended in a way that shows the peer to be gone.
+    is_over: bool,
+}
+
+impl Session {
+    pub fn note(&mut self, fault: Fault) {
+        self.is_over |= !matches!(fault, Fault::Reset | Fault::System(_));
+    }
+
+    /// One end may have counted a connection that the other never saw come up.
+    pub(super) fn catch_up(&mut self, theirs: Resumption) {
+        self.resumption.connections = self.resumption.connections.max(theirs.connections);
+    }
+}
+
+impl Network {
+    /// Starts a link's session, or counts another of its connections.
+    pub(super) fn note_connection(&mut self, link: LinkId, meeting: &Meeting) -> io::Result<()> {
+        let hello = meeting.hello.as_ref().ok_or(Errno::NOTCONN)?;
+        if let Some(Session { resumption, .. }) = self.sessions[link as usize].as_deref_mut() {
+            resumption.connections = resumption.connections.saturating_add(1);
+            log::info!("the link to {} has a new connection", hello.name);
+            return Ok(());
+        }
+        let source = rustix::net::getpeername(&meeting.wire()?.socket).ok().flatten();
+        let source = source.and_then(|source| SocketAddr::try_from(source).ok());
+        let is_at = |claimed: &SocketAddr| source.is_some_and(|source| source.ip() == claimed.ip());
+        let (role, name) = (meeting.role, meeting.target.as_ref().unwrap_or(&hello.name).clone());
+        self.sessions[link as usize] = Some(Box::new(Session {
+            resumption: Resumption { token: meeting.transcript.token(role), connections: 1 },
+            instance: hello.instance,
+            is_proven: role == Role::Dialler || matches!(&name, Name::Ip(at) if is_at(at)),
+            name,
+            role,
+            is_over: false,
+        }));
+        Ok(())
+    }
+
+    /// See [`crate::Transport::redial`].
+    pub(in crate::network) fn begin_resuming(&mut self, link: LinkId, fault: Fault) -> bool {
+        let session = self.sessions.get(link as usize).and_then(Option::as_ref);
+        let Some(session) = session.filter(|session| !session.is_over && fault != Fault::Garbled)
+        else {
+            return false;
+        };
+        let mut meeting = Meeting::new(Role::Dialler, Some(session.name.clone()));
+        meeting.resumes = true;
+        self.vacate(link);
+        self.early.retain(|event| !matches!(*event, Event::Down(other, _) if other == link));
+        let outcome = self.connect(link, &mut meeting);
+        self.begin(link, meeting, outcome);
+        true
+    }
+
+    /// How long to wait before dialling again, or why not to.
+    pub(super) fn pause_in_resuming(
+        &self,
+        link: LinkId,
+        meeting: &Meeting,
+        setback: Setback,
+    ) -> Result<Duration, (Fault, String)> {
+        let is_proven =
+            self.sessions[link as usize].as_ref().is_none_or(|session| session.is_proven);
+        let (patience, fault) = match setback {
+            Setback::Final(fault, reason) => return Err((fault, reason)),
+            Setback::Absent(Fault::Unreachable) if is_proven => (Duration::ZERO, Fault::Closed),
+            Setback::Absent(Fault::Unreachable) => (CALLER_PATIENCE, Fault::Closed),
+            _ => (self.settings.peer_timeout, Fault::TimedOut),
+        };
+        match meeting.began.elapsed() {
+            age if age < patience => Ok((age / 2).clamp(PAUSES.0, PAUSES.1)),
+            _ => Err((fault, fault.to_string())),
+        }
+    }
+
+    /// Lets a call carry on the link that it names, once the engine has let go of the last connection.
+    pub(super) fn take_resuming_call(
+        &mut self,
+        link: &mut LinkId,
+        meeting: &mut Meeting,
+        theirs: Resumption,
+    ) -> Result<(), Setback> {
+        let caller = (theirs.token ^ 1, meeting.hello.as_ref().map(|hello| hello.instance));
+        let found = self.sessions.iter_mut().enumerate().find_map(|(other, session)| {
+            let session = session.as_mut().filter(|session| !session.is_over)?;
+            let is_it = (session.resumption.token, Some(session.instance)) == caller;
+            is_it.then_some((other as LinkId, session))
+        });
+        let Some((other, session)) = found else { return Err(meeting.refuse(Refusal::Forgotten)) };
+        match &self.slots[other as usize] {
+            Slot::Meeting(ours) => {
+                let is_through = !matches!(ours.step, Step::Resting | Step::Connecting);
+                if session.role == Role::Dialler && ours.role == Role::Dialler && is_through {
+                    return Err(meeting.refuse(Refusal::Duplicate));
+                }
+                session.catch_up(theirs);
+                return self.replace_dial(other, link, meeting);
+            }
+            // Only the caller has seen it break.
+            Slot::Tcp(_) | Slot::Carried { .. }
+                if theirs.connections >= session.resumption.connections =>
+            {
+                self.take_down_later(other, Fault::Reset);
+            }
+            _ => {}
+        }
+        Err(meeting.refuse(Refusal::Early))
+    }
+}
