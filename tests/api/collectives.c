@@ -218,6 +218,33 @@ static void cancel_and_repeat(size_t elements)
 TEST(a_short_one_that_was_cancelled_can_be_done_again) { cancel_and_repeat(3); }
 TEST(so_can_a_long_one) { cancel_and_repeat(200000); }
 
+TEST(a_long_send_to_a_member_that_takes_no_part_is_withdrawn)
+{
+	struct pair p = pair_open(OPTIONS(.caps = FI_MSG | FI_COLLECTIVE));
+	struct fi_av_set_attr both = { .count = 2, .start_addr = PEER, .end_addr = SELF, .stride = 1 };
+	struct buffer out = buffer_new(p.a, 4 * MIB, 1), in = buffer_new(p.b, 4 * MIB, 0);
+	struct fid_av_set *sets[2];
+	fi_addr_t groups[2];
+	pair_connect(p);
+	OK(fi_av_set(p.a->av, &both, &sets[0], NULL) ?: fi_av_set_addr(sets[0], &groups[0]));
+	POST(fi_broadcast(p.a->ep, out.data, out.size, NULL, groups[0], SELF, FI_UINT8, 0, CTX(1)));
+	CHECK_QUIET(p.a);
+	OK(fi_cancel(&p.a->ep->fid, CTX(1)));
+	await_error(p.a, CTX(1), FI_ECANCELED);
+	CHECK_QUIET(p.b);
+
+	OK(fi_av_set(p.b->av, NO_ADDRESSES, &sets[1], NULL) ?: fi_av_set_addr(sets[1], &groups[1]));
+	OK(fi_av_set_insert(sets[1], SELF) ?: fi_av_set_insert(sets[1], PEER));
+	fill_pattern(out.data, out.size, 2);
+	POST(fi_broadcast(p.b->ep, in.data, in.size, NULL, groups[1], PEER, FI_UINT8, 0, CTX(2)));
+	POST(fi_broadcast(p.a->ep, out.data, out.size, NULL, groups[0], SELF, FI_UINT8, 0, CTX(2)));
+	await(p.a, CTX(2));
+	await(p.b, CTX(2));
+	CHECK_PATTERN(in.data, in.size, 2);
+	EACH(set, sets)
+		CLOSED(*set);
+}
+
 TEST(one_members_failure_is_everyones)
 {
 	form_group(4);

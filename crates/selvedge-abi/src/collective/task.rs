@@ -136,7 +136,7 @@ impl Running {
         for (index, step) in self.round().into_iter().flatten().take(self.next.1).enumerate() {
             let context = self.number << STEP_BITS | index;
             match step {
-                Step::Send(..) => _ = sender.cancel(context),
+                Step::Send(..) => _ = sender.abandon(context),
                 Step::Receive(..) => _ = receiver.cancel(context),
                 Step::Copy { .. } | Step::Reduce { .. } => {}
             }
