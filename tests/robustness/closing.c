@@ -119,7 +119,7 @@ TEST(address_is_removed)
 	server_stop(server);
 }
 
-TEST_ON(flush_to_a_stopped_peer_gives_up, "tcp")
+TEST_ON(close_reports_what_a_stopped_peer_never_took, "tcp")
 {
 	static char out[4096];
 
@@ -131,8 +131,10 @@ TEST_ON(flush_to_a_stopped_peer_gives_up, "tcp")
 	for (int i = 0; i < 100000 && !fi_tinject(node->ep, out, sizeof out, server.address, SINK); i++)
 		;
 	double start = now();
-	node_close(node);
+	FAILS(fi_close(&node->ep->fid), FI_ETIMEDOUT);
+	node->ep = NULL;
 	CHECK(now() - start < 20);
+	node_close(node);
 	OK(kill(server.process.pid, SIGCONT));
 	server_stop(server);
 }

@@ -232,6 +232,8 @@ TEST_ON(silent_partition_times_out, OVER_IP)
 	      server.process.pid);
 	double cut = now();
 	uint64_t accepted = post_mixture(busy, server);
+	note("the sends that had left, and so completed, are reported as one loss");
+	CHECK_EQ(await_error(busy, NULL, ANY_ERROR).flags, FI_SEND);
 	collect_mixture(busy, accepted);
 	await_error(waiting, CTX(1), ANY_ERROR);
 	note("after %.1f s", now() - cut);

@@ -7,6 +7,7 @@
 #include <stdarg.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 void shell(const char *format, ...)
@@ -32,6 +33,18 @@ void freeze(struct process process)
 {
 	OK(kill(process.pid, SIGSTOP));
 	OK(waitpid(process.pid, NULL, WUNTRACED));
+}
+
+int reset_connections(void)
+{
+	int count = 0;
+	for (int fd = 3; fd < 1024; fd++) {
+		struct sockaddr_storage peer;
+		if (!getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){ sizeof peer }) &&
+		    peer.ss_family == AF_INET)
+			count += !connect(fd, &(struct sockaddr){ AF_UNSPEC }, sizeof(struct sockaddr));
+	}
+	return count;
 }
 
 void become_nobody(void)

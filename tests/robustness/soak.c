@@ -1,5 +1,5 @@
-/* A server under clients that are killed at random loses nothing and does not grow.
- * It runs for $SOAK_SECONDS (2), which `make soak` raises.
+/* A server under clients that are killed at random, over connections that are reset at random, loses
+ * nothing and does not grow. It runs for $SOAK_SECONDS (2), which `make soak` raises.
  */
 #include "common.h"
 
@@ -22,7 +22,7 @@ struct client {
 /* What each client has been told was delivered. */
 static _Atomic uint64_t *delivered;
 static struct client clients[CLIENTS], *newest;
-static uint64_t total;
+static uint64_t total, resets;
 
 static size_t size_of(uint64_t number)
 {
@@ -129,6 +129,16 @@ static void bury(struct node *node, struct client *client)
 	OK(fi_av_remove(node->av, &client->address, 1, 0));
 }
 
+static void reset_now_and_then(void)
+{
+	static double due;
+	static unsigned seed = 2;
+	if (now() > due) {
+		resets += reset_connections();
+		due = now() + rand_r(&seed) % 100 / 1e3;
+	}
+}
+
 /* Returns how many clients were killed. */
 static int run_for(struct node *node, double seconds)
 {
@@ -137,6 +147,7 @@ static int run_for(struct node *node, double seconds)
 		spawn(node, client);
 	for (double end = now() + seconds; now() < end || !total; handle_all(node))
 		EACH(client, clients) {
+			reset_now_and_then();
 			if (!client->receiving)
 				post_receive(node, client);
 			if (!client->reading) {
@@ -174,9 +185,10 @@ TEST(random_kills)
 	kills += run_for(node, seconds * 4 / 5);
 	ssize_t heap_growth = mallinfo2().uordblks - heap, growth = resident_bytes() - resident;
 	if (getenv("SOAK_SECONDS"))
-		printf("%s: %lu messages, %d kills; after the first fifth the heap grew by %zd KiB and the "
+		printf("%s: %lu messages, %d kills, %lu resets; after the first fifth the heap grew by %zd KiB and the "
 		       "resident set by %zd KiB\n",
-		       provider, total, kills, heap_growth / 1024, growth / 1024);
+		       provider, total, kills, resets, heap_growth / 1024, growth / 1024);
+	CHECK(resets || !on_provider("tcp"));
 	CHECK(heap_growth < (ssize_t)MIB && growth < (ssize_t)(8 * MIB));
 	CHECK(open_descriptors() <= descriptors + 2);
 }

@@ -200,7 +200,9 @@ impl Journal {
         self.close_run(spares);
         if len < LONG {
             let size = if 4 * needed <= RUNS.0 { RUNS.0 } else { RUNS.1 };
-            self.run = spares.take_memory(size).unwrap_or_default();
+            // Short of memory, a link still gets one small run, without which it could not even answer.
+            let least = if self.older.is_empty() && size == RUNS.0 { size } else { 0 };
+            self.run = spares.take_memory(size).unwrap_or_else(|_| vec![0; least].into());
         }
         len >= LONG || !self.run.is_empty()
     }
