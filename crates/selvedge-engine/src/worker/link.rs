@@ -16,6 +16,7 @@ use super::ordered::OrderedWrites;
 use super::parcel::{Parcel, original_kind};
 use super::part::Retirement;
 use super::request::LEVELS;
+use super::send::MOST_SENDING;
 use super::statistics::Counts;
 use crate::{ANY, Address, AddressVector, Completion, Error, Failure, Result, flags};
 
@@ -133,6 +134,14 @@ impl Link {
             Some(_) => asked & flags::FENCE == 0 && !is_watching(),
         };
         is_plain && self.clear && self.allowance.messages > 0
+    }
+
+    /// Whether such a message may go straight out, even if it completes only once it has left.
+    #[inline(always)]
+    pub fn leaves_at_once(&self, asked: u64, is_watching: impl FnOnce() -> bool) -> bool {
+        self.completes_at_once(asked, || {
+            (asked & LEVELS != 0 || self.sending >= MOST_SENDING) && is_watching()
+        })
     }
 
     /// [`Transport::start_short`], on any link that has no parcels.

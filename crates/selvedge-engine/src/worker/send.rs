@@ -15,7 +15,7 @@ use crate::{Address, Completion, Result, flags};
 /// What one link holds before more is refused: requests that wait for it, messages that wait for the peer,
 /// and copies of payloads. With what its journal keeps, that is under 64 MiB.
 const MOST_QUEUED: usize = 4096;
-const MOST_SENDING: u32 = 100_000;
+pub(super) const MOST_SENDING: u32 = 100_000;
 const MOST_COPIES: u32 = 2048;
 
 /// A message's bytes.
@@ -63,7 +63,7 @@ impl<T: Transport> Worker<T> {
         };
         if let (Some(source), Some(id)) = (source, self.known_route(to))
             && let Some(link) = self.links.get(id as usize)
-            && link.completes_at_once(asked, || self.is_watched(sender, flags::SEND, asked))
+            && link.leaves_at_once(asked, || self.is_watched(sender, flags::SEND, asked))
             && link.allowance.manner(source.len(), link.traits.eager_limit) == Manner::Eager
         {
             header.len = source.len() as u32;
@@ -74,7 +74,9 @@ impl<T: Transport> Worker<T> {
                 let link = &mut self.links[id as usize];
                 link.note_message(source.len());
                 link.allowance.spend(source.len());
-                if let Some(sinks) = self.senders.get(sender as usize) {
+                if link.journal.is_some() && self.is_watched(sender, flags::SEND, asked) {
+                    self.await_departure(id, sender, header, (context, asked));
+                } else if let Some(sinks) = self.senders.get(sender as usize) {
                     sinks.succeed(Completion::new(context, send_kind(asked)), asked);
                 }
                 return Ok(());
@@ -84,6 +86,23 @@ impl<T: Transport> Worker<T> {
             }
         }
         self.send_later(sender, payload, (to, header), (context, asked))
+    }
+
+    /// Has a message that a link between hosts has taken whole complete once it has left.
+    #[inline(never)]
+    fn await_departure(
+        &mut self,
+        id: LinkId,
+        sender: u32,
+        header: Header,
+        (context, asked): (usize, u64),
+    ) {
+        let kind = send_kind(asked);
+        let request =
+            Request { is_watched: true, kind, asked, context, ..Self::request(id, sender, header) };
+        let token = self.requests.insert(request);
+        self.links[id as usize].sending += 1;
+        self.see_off(id, token);
     }
 
     #[cold]
