@@ -28,11 +28,12 @@ pub fn frames(input: &[u8]) {
         (Domain::new(), CompletionQueue::new(false), AddressVector::new());
     let endpoint = Endpoint::over(world.host(names[0].clone()), &domain, Options::default(), &[]);
     let _peer = world.host(names[1].clone());
-    let sinks = Sinks { queue: Some(queue.clone()), ..Sinks::default() };
+    let bindings =
+        CompletionBindings { queue: Some(queue.clone()), ..CompletionBindings::default() };
     let (sender, receiver) =
-        (Sender::new(&endpoint, sinks.clone()).unwrap(), Receiver::new(sinks.clone()));
+        (Sender::new(&endpoint, bindings.clone()).unwrap(), Receiver::new(bindings.clone()));
     let to = addresses.insert(&names[1]).unwrap();
-    endpoint.add_receiver(0, &receiver, sinks).unwrap();
+    endpoint.add_receiver(0, &receiver, bindings).unwrap();
     endpoint.enable(addresses).unwrap();
     let open = domain.register(buffer(2000, true), 0, REMOTE_READ | REMOTE_WRITE, Some(0)).unwrap();
     let _read_only = domain.register(buffer(100, false), 0, REMOTE_READ, Some(1)).unwrap();

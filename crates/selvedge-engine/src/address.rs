@@ -213,18 +213,18 @@ impl AddressVector {
 
 /// What one object has worked out for each address, so that it need not take the vector's lock.
 /// Each answer is stamped, and a new stamp voids them all at once.
-pub(crate) struct Memo<T>(Vec<Option<(NonZeroU32, T)>>);
+pub(crate) struct AddressCache<T>(Vec<Option<(NonZeroU32, T)>>);
 
-impl<T> Default for Memo<T> {
+impl<T> Default for AddressCache<T> {
     fn default() -> Self {
         Self(Vec::new())
     }
 }
 
-impl<T: Copy> Memo<T> {
+impl<T: Copy> AddressCache<T> {
     #[inline(always)]
     pub fn get(&self, address: Address, stamp: u32) -> Option<T> {
-        self.0.get(index_of(address))?.filter(|memo| memo.0.get() == stamp).map(|memo| memo.1)
+        self.0.get(index_of(address))?.filter(|cache| cache.0.get() == stamp).map(|cache| cache.1)
     }
 
     pub fn set(&mut self, address: Address, stamp: u32, value: T) {

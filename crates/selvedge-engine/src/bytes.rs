@@ -26,9 +26,9 @@ pub fn can_grow<T>(slab: &slab::Slab<T>) -> bool {
 /// Memory that is held while unexpected messages are being stored, and let go when there is no more for
 /// them. The log and other small needs, which cannot fail gently, then have it.
 #[derive(Default)]
-pub(crate) struct Cushion(Vec<u8>);
+pub(crate) struct MemoryReserve(Vec<u8>);
 
-impl Cushion {
+impl MemoryReserve {
     /// Whether it is held, now or already. It is never touched, so it takes up no pages.
     #[inline]
     pub fn hold(&mut self) -> bool {
@@ -87,7 +87,7 @@ impl DerefMut for Bytes {
 
 /// Memory for reuse, in sizes that are at most an eighth larger than what was asked for.
 #[derive(Default)]
-pub(crate) struct Spares {
+pub(crate) struct BufferPool {
     classes: Vec<Vec<Box<[u8]>>>,
     kept: usize,
 }
@@ -99,7 +99,7 @@ fn class_of(len: usize) -> (usize, usize) {
     (8 * shift + steps - 25, steps << shift)
 }
 
-impl Spares {
+impl BufferPool {
     #[inline]
     pub fn take(&mut self, len: usize) -> Result<Bytes> {
         match len {
@@ -164,13 +164,16 @@ impl Spares {
         if self.kept + size > MOST_KEPT {
             // Sizes that the program no longer uses must not keep out the ones that it does.
             let fullest = self.classes.iter_mut().enumerate().filter(|(other, _)| *other != class);
-            let bytes_in =
-                |spares: &Vec<Box<[u8]>>| spares.first().map_or(0, |m| m.len() * spares.len());
-            let Some((_, spares)) = fullest.max_by_key(|(_, spares)| bytes_in(spares)) else {
+            let bytes_in = |buffer_pool: &Vec<Box<[u8]>>| {
+                buffer_pool.first().map_or(0, |m| m.len() * buffer_pool.len())
+            };
+            let Some((_, buffer_pool)) =
+                fullest.max_by_key(|(_, buffer_pool)| bytes_in(buffer_pool))
+            else {
                 return;
             };
-            self.kept -= bytes_in(spares);
-            *spares = Vec::new();
+            self.kept -= bytes_in(buffer_pool);
+            *buffer_pool = Vec::new();
         }
         if self.kept + size <= MOST_KEPT && size == memory.len() {
             let missing = (class + 1).saturating_sub(self.classes.len());

@@ -84,7 +84,7 @@ impl Error {
             Self::Remote => ffi::FI_EREMOTEIO,
             Self::Link(Fault::Closed | Fault::Reset | Fault::Forgotten) => ffi::FI_ECONNRESET,
             Self::Link(Fault::Unreachable) => ffi::FI_ECONNREFUSED,
-            Self::Link(Fault::Garbled) => ffi::FI_EPROTO,
+            Self::Link(Fault::ProtocolViolation) => ffi::FI_EPROTO,
             Self::Link(Fault::System(errno)) | Self::System(errno) => errno,
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! An [`Endpoint`] owns a *worker*, which holds its links and everything in flight on them. A
 //! [`Sender`] starts operations there. A [`Receiver`] holds posted receives and unexpected messages,
-//! and may serve several endpoints. Results go to [`Sinks`]: a [`CompletionQueue`] and [`Counter`]s,
+//! and may serve several endpoints. Results go to [`CompletionBindings`]: a [`CompletionQueue`] and [`Counter`]s,
 //! and reading one of those drives the endpoints that report to it.
 //!
 //! Every object may be used from any thread. Locks are taken in this order: a queue's or counter's
@@ -27,10 +27,10 @@ mod worker;
 pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};
 pub use bytes::{NO_MEMORY, can_grow};
 pub use completion::{
-    Attachment, Completion, CompletionQueue, Counter, Failure, Group, Outlet, Place, Progress,
-    Reservation, Sinks, Sleeper,
+    Attachment, Completion, CompletionBatch, CompletionBindings, CompletionQueue, Counter, Failure,
+    Group, Place, Progress, Reservation, Sleeper,
 };
-pub use endpoint::{Config, Endpoint, Gate, Sender, ShortCut, Transports};
+pub use endpoint::{Config, Endpoint, FastPath, Gate, Sender, Transports};
 pub use error::{Error, Result};
 pub use operation::{Atomic, INJECT_SIZE, MAX_ATOMIC_BYTES, Receive, Rma, Send, flags};
 pub use receive::{Receiver, Withdrawal};

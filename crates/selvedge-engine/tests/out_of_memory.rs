@@ -32,14 +32,18 @@ static HEAP: Rationed = Rationed;
 #[test]
 fn every_accepted_operation_is_reported_and_the_rest_are_refused() {
     let (queue, name) = (CompletionQueue::new(false), Name::Local("only".into()));
-    let (sinks, addresses) =
-        (Sinks { queue: Some(queue.clone()), ..Sinks::default() }, AddressVector::new());
+    let (bindings, addresses) = (
+        CompletionBindings { queue: Some(queue.clone()), ..CompletionBindings::default() },
+        AddressVector::new(),
+    );
     let to = addresses.insert(&name).unwrap();
     let endpoint =
         Endpoint::over(World::new(1).host(name), &Domain::new(), Options::default(), &[]);
-    let (sender, receiver) =
-        (Sender::new(&endpoint, sinks.clone()).unwrap(), Receiver::new(Sinks::default()));
-    endpoint.add_receiver(0, &receiver, sinks).unwrap();
+    let (sender, receiver) = (
+        Sender::new(&endpoint, bindings.clone()).unwrap(),
+        Receiver::new(CompletionBindings::default()),
+    );
+    endpoint.add_receiver(0, &receiver, bindings).unwrap();
     endpoint.enable(addresses).unwrap();
     let flags = flags::COMPLETION;
     let post =

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use selvedge_engine::{
-    AddressVector, CompletionQueue, Config, Counter, Domain, Endpoint, Name, Progress, Sender,
-    Sinks, Sleeper, Transports,
+    AddressVector, CompletionBindings, CompletionQueue, Config, Counter, Domain, Endpoint, Name,
+    Progress, Sender, Sleeper, Transports,
 };
 
 const ENDPOINTS: usize = 100;
@@ -31,15 +31,15 @@ impl Progress for Counted {
     }
 }
 
-/// Opens endpoints that report to `sinks`, and counts how many of them one read polls.
-fn settles_at_the_first_few(sinks: Sinks) {
+/// Opens endpoints that report to `bindings`, and counts how many of them one read polls.
+fn settles_at_the_first_few(bindings: CompletionBindings) {
     let (domain, polls) = (Domain::new(), Arc::new(AtomicUsize::new(0)));
     let reader = CompletionQueue::new(false);
     let open = |_| {
         let name = Name::Ip("127.0.0.1:0".parse().unwrap());
         let transports = Transports { tcp: true, ..Transports::default() };
         let endpoint = Endpoint::open(&domain, Config::new(name, transports)).unwrap();
-        let sender = Sender::new(&endpoint, sinks.clone()).unwrap();
+        let sender = Sender::new(&endpoint, bindings.clone()).unwrap();
         endpoint.enable(AddressVector::new()).unwrap();
         let counted = Arc::new(Counted(endpoint.driver(), polls.clone()));
         (reader.attach(counted).unwrap(), endpoint, sender)
@@ -62,10 +62,13 @@ fn settles_at_the_first_few(sinks: Sinks) {
 #[test]
 fn the_idle_endpoints_of_a_queue_are_not_polled() {
     let queue = Some(CompletionQueue::new(false));
-    settles_at_the_first_few(Sinks { queue, ..Sinks::default() });
+    settles_at_the_first_few(CompletionBindings { queue, ..CompletionBindings::default() });
 }
 
 #[test]
 fn nor_are_those_of_a_counter() {
-    settles_at_the_first_few(Sinks { messages: Some(Counter::new(false)), ..Sinks::default() });
+    settles_at_the_first_few(CompletionBindings {
+        messages: Some(Counter::new(false)),
+        ..CompletionBindings::default()
+    });
 }

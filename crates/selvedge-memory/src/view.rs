@@ -125,7 +125,7 @@ impl<'a> Target<'a> {
                 8..=16 => copy_ends::<u64>(from, to, count),
                 17..=32 => copy_ends::<u128>(from, to, count),
                 33.. => {
-                    selvedge_process::seldom();
+                    selvedge_process::cold_path();
                     ptr::copy(from, to, count);
                 }
                 4..=7 => copy_ends::<u32>(from, to, count),

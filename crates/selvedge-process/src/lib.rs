@@ -39,7 +39,7 @@ pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
 /// The branch that calls this is rare, or slow anyway. The compiler then keeps registers for the others.
 #[cold]
 #[inline(always)]
-pub fn seldom() {}
+pub fn cold_path() {}
 
 /// No mutex here guards anything that a panic could leave half changed.
 fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

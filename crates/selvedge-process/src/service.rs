@@ -36,9 +36,9 @@ const SUMMONED: u8 = 3;
 
 /// Something that the service thread looks after.
 pub trait Client: Send + Sync {
-    /// Does pending work without blocking, and says when to come again. `stirred` is true when a
+    /// Does pending work without blocking, and says when to come again. `is_ready` is true when a
     /// watched descriptor became ready.
-    fn visit(&self, stirred: bool) -> Option<Duration>;
+    fn on_ready(&self, is_ready: bool) -> Option<Duration>;
 
     /// A visit has panicked, and may have left work half done. Visits go on afterwards.
     fn panicked(&self) {}
@@ -106,13 +106,13 @@ impl Files {
     }
 
     /// `epoll_wait` counts whole milliseconds, so the waiting is done by `ppoll`.
-    fn wait(&self, timeout: Option<Duration>, stirred: &mut Vec<u64>) -> io::Result<()> {
+    fn wait(&self, timeout: Option<Duration>, ready_tokens: &mut Vec<u64>) -> io::Result<()> {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let mut ready = [PollFd::new(&self.epoll, PollFlags::IN)];
         if rustix::io::retry_on_intr(|| poll(&mut ready, timeout.as_ref()))? > 0 {
             let mut events = [MaybeUninit::uninit(); 64];
             let (events, _) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))?;
-            stirred.extend(events.iter().map(|event| { event.data }.u64()));
+            ready_tokens.extend(events.iter().map(|event| { event.data }.u64()));
         }
         Ok(())
     }
@@ -159,10 +159,10 @@ impl Service {
         self.thread.take();
         ask_for_short_slices();
         let (mut last_request, mut timeout) = (None, None);
-        let (mut stirred, mut tokens) = (Vec::new(), Vec::new());
+        let (mut ready_tokens, mut tokens) = (Vec::new(), Vec::new());
         loop {
-            stirred.clear();
-            self.wait(timeout, &mut stirred);
+            ready_tokens.clear();
+            self.wait(timeout, &mut ready_tokens);
             self.rounds.fetch_add(1, SeqCst);
             let now = Instant::now();
             let lingering = |last: Option<Instant>| last.is_some_and(|last| now - last < LINGER);
@@ -172,11 +172,12 @@ impl Service {
                 last_request = Some(now);
                 self.ticking.store(true, SeqCst);
             }
-            tokens.extend(&stirred);
+            tokens.extend(&ready_tokens);
             tokens.sort_unstable();
             tokens.dedup();
             for token in tokens.drain(..) {
-                let again = self.call(token, |client| client.visit(stirred.contains(&token)));
+                let again =
+                    self.call(token, |client| client.on_ready(ready_tokens.contains(&token)));
                 locked(&self.seats).set_due(token, again.map(|delay| now + delay));
             }
             // On a thread of its own, since one client's last flush may need visits to another.
@@ -193,12 +194,12 @@ impl Service {
         }
     }
 
-    fn wait(&self, timeout: Option<Duration>, stirred: &mut Vec<u64>) {
+    fn wait(&self, timeout: Option<Duration>, ready_tokens: &mut Vec<u64>) {
         let openings = self.openings.load(SeqCst);
         let Some(files) = locked(&self.seats).files.clone() else {
             return sync::sleep_while(&self.openings, openings);
         };
-        if let Err(error) = files.wait(timeout, stirred) {
+        if let Err(error) = files.wait(timeout, ready_tokens) {
             drop(files);
             let _ = catch_unwind(AssertUnwindSafe(|| {
                 log::error!("the service thread cannot wait: {error}");
@@ -296,14 +297,14 @@ fn ask_for_short_slices() {
 }
 
 /// A client's place with the service thread, given up on drop.
-pub struct Ticket {
+pub struct Registration {
     service: &'static Service,
     files: Arc<Files>,
     token: u64,
     request: Arc<Request>,
 }
 
-impl Ticket {
+impl Registration {
     /// Starts the thread if this process has none yet. Keep the ticket inside a [`crate::Lock`],
     /// which stops a forked child from using or dropping it.
     pub fn new(client: Weak<dyn Client>) -> io::Result<Self> {
@@ -363,7 +364,7 @@ impl Ticket {
         self.watch_for(fd, EventFlags::IN | EventFlags::OUT)
     }
 
-    /// Asks for a visit whenever `fd` gets input. [`Ticket::watch`] would also wake the thread each
+    /// Asks for a visit whenever `fd` gets input. [`Registration::watch`] would also wake the thread each
     /// time that the other end of a Unix socket reads.
     pub fn watch_for_input(&self, fd: impl AsFd) -> io::Result<()> {
         self.watch_for(fd, EventFlags::IN)
@@ -385,7 +386,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Registration {
     fn drop(&mut self) {
         let mut seats = locked(&self.service.seats);
         seats.set_due(self.token, None);

@@ -3,13 +3,13 @@
 use std::sync::Weak;
 use std::time::Duration;
 
-use selvedge_process::service::{Client, Ticket};
+use selvedge_process::service::{Client, Registration};
 use selvedge_process::{Lock, Refused};
 
 struct Nobody;
 
 impl Client for Nobody {
-    fn visit(&self, _: bool) -> Option<Duration> {
+    fn on_ready(&self, _: bool) -> Option<Duration> {
         None
     }
 
@@ -18,7 +18,7 @@ impl Client for Nobody {
 
 fn bias_to_this_thread<T>(lock: &Lock<T>) {
     // No lock is biased until there has been a service thread.
-    drop(Ticket::new(Weak::<Nobody>::new()).unwrap());
+    drop(Registration::new(Weak::<Nobody>::new()).unwrap());
     while lock.enter_if_favoured().is_none() {
         drop(lock.lock());
     }

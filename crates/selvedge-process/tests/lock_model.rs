@@ -88,7 +88,7 @@ impl Generation {
     }
 }
 
-fn seldom() {}
+fn cold_path() {}
 
 /// A count in a cell, so that loom fails any two changes that are not ordered.
 type Counter = Lock<UnsafeCell<u32>>;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
-use selvedge_process::service::{Client, Ticket};
+use selvedge_process::service::{Client, Registration};
 
 struct Reporter {
     panics: bool,
@@ -12,7 +12,7 @@ struct Reporter {
 }
 
 impl Client for Reporter {
-    fn visit(&self, _: bool) -> Option<Duration> {
+    fn on_ready(&self, _: bool) -> Option<Duration> {
         assert!(!self.panics, "a visit panics");
         self.reports.send("visited").ok().and(None)
     }
@@ -25,21 +25,22 @@ impl Client for Reporter {
     fn exiting(&self) {}
 }
 
-fn client(panics: bool) -> (Arc<Reporter>, Ticket, Receiver<&'static str>) {
+fn client(panics: bool) -> (Arc<Reporter>, Registration, Receiver<&'static str>) {
     let (reports, reported) = channel();
     let client = Arc::new(Reporter { panics, reports });
-    let ticket = Ticket::new(Arc::downgrade(&client) as _).unwrap();
-    (client, ticket, reported)
+    let registration = Registration::new(Arc::downgrade(&client) as _).unwrap();
+    (client, registration, reported)
 }
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[test]
 fn a_panic_costs_only_its_own_client() {
-    let ((_bad, bad_ticket, bad), (_good, good_ticket, good)) = (client(true), client(false));
-    bad_ticket.summon();
+    let ((_bad, bad_registration, bad), (_good, good_registration, good)) =
+        (client(true), client(false));
+    bad_registration.summon();
     assert_eq!(bad.recv_timeout(PATIENCE), Ok("panicked"));
-    good_ticket.summon();
+    good_registration.summon();
     assert_eq!(good.recv_timeout(PATIENCE), Ok("visited"));
 }
 
@@ -47,14 +48,14 @@ fn a_panic_costs_only_its_own_client() {
 fn no_request_is_lost_while_the_last_client_comes_and_goes() {
     let come_and_go = || {
         for round in 0..500 {
-            let (_client, ticket, reported) = client(false);
+            let (_client, registration, reported) = client(false);
             if round % 2 == 0 {
-                ticket.summon()
+                registration.summon()
             } else {
-                ticket.request()
+                registration.request()
             }
             assert_eq!(reported.recv_timeout(PATIENCE), Ok("visited"));
-            ticket.summon();
+            registration.summon();
         }
     };
     std::thread::scope(|scope| [scope.spawn(come_and_go), scope.spawn(come_and_go)].map(drop));

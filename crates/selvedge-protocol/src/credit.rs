@@ -32,14 +32,14 @@ const WIDEST_WINDOW: u32 = 16 << 20;
 
 /// Which of the limits a receiver is past.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Strain {
+pub struct Pressure {
     throttles: bool,
     keeps_bytes: bool,
     keeps_messages: bool,
     refuses_newcomers: bool,
 }
 
-impl Strain {
+impl Pressure {
     /// That of holding this many unexpected messages, with this many bytes.
     #[inline]
     pub fn of(messages: usize, bytes: usize) -> Self {
@@ -69,18 +69,18 @@ impl Strain {
 
 /// How a message may be sent now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Manner {
+pub enum SendMode {
     /// With its bytes.
     Eager,
     /// As an announcement.
-    Announce,
+    Rendezvous,
     /// Not yet: the receiver will return credit as it reads what is on its way.
     Wait,
 }
 
 /// The sender's credit on one link.
 #[derive(Debug)]
-pub struct Allowance {
+pub struct SendCredit {
     /// Taken when a send is accepted.
     pub messages: u32,
     /// Whether the first `CREDIT` has come. No message leaves before.
@@ -90,7 +90,7 @@ pub struct Allowance {
     throttled: bool,
 }
 
-impl Default for Allowance {
+impl Default for SendCredit {
     fn default() -> Self {
         Self {
             messages: MESSAGE_WINDOW,
@@ -102,18 +102,18 @@ impl Default for Allowance {
     }
 }
 
-impl Allowance {
+impl SendCredit {
     /// How to send `len` bytes on a link that takes up to `eager_limit` unasked.
     #[inline(always)]
-    pub fn manner(&self, len: usize, eager_limit: usize) -> Manner {
+    pub fn mode(&self, len: usize, eager_limit: usize) -> SendMode {
         if len <= FREE_BYTES {
-            Manner::Eager
+            SendMode::Eager
         } else if len > eager_limit || self.throttled || len > self.window as usize / 2 {
-            Manner::Announce
+            SendMode::Rendezvous
         } else if len <= self.bytes as usize {
-            Manner::Eager
+            SendMode::Eager
         } else {
-            Manner::Wait
+            SendMode::Wait
         }
     }
 
@@ -142,7 +142,7 @@ impl Allowance {
 
 /// The receiver's account of one link.
 #[derive(Debug)]
-pub struct Account {
+pub struct ReceiveWindow {
     /// Spent by the sender and not given back.
     messages: u32,
     bytes: u32,
@@ -156,7 +156,7 @@ pub struct Account {
     is_open: bool,
 }
 
-impl Default for Account {
+impl Default for ReceiveWindow {
     fn default() -> Self {
         let window = FIRST_WINDOW;
         let (throttled, cramped, is_open) = (false, false, false);
@@ -164,7 +164,7 @@ impl Default for Account {
     }
 }
 
-impl Account {
+impl ReceiveWindow {
     /// Counts a message that brings `len` bytes. False if the sender had no credit for it.
     #[inline(always)]
     #[must_use]
@@ -176,7 +176,7 @@ impl Account {
         self.messages <= MESSAGE_WINDOW && self.bytes <= self.window
     }
 
-    /// Whether [`Account::admit`] would say yes.
+    /// Whether [`ReceiveWindow::admit`] would say yes.
     #[inline(always)]
     pub fn would_admit(&self, len: u32) -> bool {
         self.messages < MESSAGE_WINDOW
@@ -184,7 +184,7 @@ impl Account {
     }
 
     /// Counts messages that have gone straight into receives, and so cost no memory, and says whether
-    /// [`Account::grant`] is worth a call. `bytes` leaves out the messages that need no byte credit.
+    /// [`ReceiveWindow::grant`] is worth a call. `bytes` leaves out the messages that need no byte credit.
     #[inline(always)]
     #[must_use]
     pub fn admit_matched(&mut self, count: u32, bytes: usize) -> bool {
@@ -207,7 +207,7 @@ impl Account {
         self.withheld += 1;
     }
 
-    /// Whether [`Account::grant`] is worth a call.
+    /// Whether [`ReceiveWindow::grant`] is worth a call.
     #[inline(always)]
     pub fn is_due(&self) -> bool {
         self.messages >= MESSAGE_WINDOW / 4 || self.bytes >= self.window / 4 || self.cramped
@@ -215,19 +215,19 @@ impl Account {
 
     /// The `CREDIT` frame to send, if it would tell the sender anything. A window that is being used
     /// grows at the cost of `pool`.
-    pub fn grant(&mut self, strain: Strain, pool: &mut usize) -> Option<Header> {
+    pub fn grant(&mut self, pressure: Pressure, pool: &mut usize) -> Option<Header> {
         let is_first = !self.is_open;
-        if is_first && strain.refuses_newcomers {
+        if is_first && pressure.refuses_newcomers {
             return None;
         }
         self.is_open = true;
-        if !strain.keeps_messages {
+        if !pressure.keeps_messages {
             self.withheld = 0;
         }
         let pressed = (std::mem::take(&mut self.cramped) || self.bytes >= self.window / 4)
-            && !(is_first || strain.throttles);
+            && !(is_first || pressure.throttles);
         let (mut bytes, messages) = (0, self.messages - self.withheld);
-        if !strain.keeps_bytes {
+        if !pressure.keeps_bytes {
             bytes = std::mem::take(&mut self.bytes);
             if pressed && self.window < WIDEST_WINDOW && *pool >= self.window as usize {
                 *pool -= self.window as usize;
@@ -235,7 +235,8 @@ impl Account {
                 self.window *= 2;
             }
         }
-        let changed = std::mem::replace(&mut self.throttled, strain.throttles) != strain.throttles;
+        let changed =
+            std::mem::replace(&mut self.throttled, pressure.throttles) != pressure.throttles;
         let worth_it = messages >= MESSAGE_WINDOW / 4 || messages > 0 && self.withheld > 0;
         if !(is_first || changed || bytes > 0 || worth_it) {
             return None;
@@ -243,7 +244,7 @@ impl Account {
         self.messages = self.withheld;
         Some(Header {
             kind: kind::CREDIT,
-            flags: if strain.throttles { flag::THROTTLED } else { 0 },
+            flags: if pressure.throttles { flag::THROTTLED } else { 0 },
             id: self.window,
             tag: bytes.into(),
             data: messages.into(),
@@ -263,23 +264,23 @@ mod tests {
 
     #[test]
     fn a_sender_whose_messages_were_all_read_never_waits() {
-        let (mut sender, mut receiver) = (Allowance::default(), Account::default());
+        let (mut sender, mut receiver) = (SendCredit::default(), ReceiveWindow::default());
         let mut pool = 1 << 20;
-        sender.refill(&receiver.grant(Strain::default(), &mut pool).unwrap());
+        sender.refill(&receiver.grant(Pressure::default(), &mut pool).unwrap());
         for round in 0..50_000_usize {
             let len = (round * 7919) % (1 << (round % 21));
-            let strain = Strain::of(0, round % 3000 * (32 << 10));
+            let pressure = Pressure::of(0, round % 3000 * (32 << 10));
             sender.messages -= 1;
-            match sender.manner(len, 1 << 20) {
-                Manner::Wait => panic!("stuck in round {round}"),
-                Manner::Eager => {
+            match sender.mode(len, 1 << 20) {
+                SendMode::Wait => panic!("stuck in round {round}"),
+                SendMode::Eager => {
                     sender.spend(len);
                     assert!(receiver.admit(len as u32));
                 }
-                Manner::Announce => assert!(receiver.admit(0)),
+                SendMode::Rendezvous => assert!(receiver.admit(0)),
             }
             if receiver.is_due()
-                && let Some(credit) = receiver.grant(strain, &mut pool)
+                && let Some(credit) = receiver.grant(pressure, &mut pool)
             {
                 sender.refill(&credit);
             }
@@ -290,22 +291,22 @@ mod tests {
     #[test]
     fn spending_more_than_was_given_is_caught() {
         let open = || {
-            let mut account = Account::default();
-            account.grant(Strain::default(), &mut 0).unwrap();
-            account
+            let mut receive_window = ReceiveWindow::default();
+            receive_window.grant(Pressure::default(), &mut 0).unwrap();
+            receive_window
         };
         assert!(open().admit(FIRST_WINDOW) && !open().admit(FIRST_WINDOW + 1));
-        let mut account = open();
-        assert_eq!((0..=MESSAGE_WINDOW).filter(|_| !account.admit(0)).count(), 1);
+        let mut receive_window = open();
+        assert_eq!((0..=MESSAGE_WINDOW).filter(|_| !receive_window.admit(0)).count(), 1);
     }
 
     #[test]
     fn a_newcomer_gets_nothing_that_the_receiver_has_no_room_for() {
-        let (mut sender, mut receiver) = (Allowance::default(), Account::default());
-        assert_eq!(receiver.grant(Strain::of(NEWCOMER_CEILING, 0), &mut 0), None);
-        sender.refill(&receiver.grant(Strain::of(0, BYTE_CEILING), &mut 0).unwrap());
+        let (mut sender, mut receiver) = (SendCredit::default(), ReceiveWindow::default());
+        assert_eq!(receiver.grant(Pressure::of(NEWCOMER_CEILING, 0), &mut 0), None);
+        sender.refill(&receiver.grant(Pressure::of(0, BYTE_CEILING), &mut 0).unwrap());
         assert!(sender.is_open && !sender.covers(FREE_BYTES + 1));
-        sender.refill(&receiver.grant(Strain::of(0, BYTE_BUDGET), &mut 0).unwrap());
-        assert!(sender.covers(4096) && sender.manner(4096, 1 << 20) == Manner::Announce);
+        sender.refill(&receiver.grant(Pressure::of(0, BYTE_BUDGET), &mut 0).unwrap());
+        assert!(sender.covers(4096) && sender.mode(4096, 1 << 20) == SendMode::Rendezvous);
     }
 }

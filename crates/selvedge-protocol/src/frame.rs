@@ -3,9 +3,9 @@
 //! | Kind | `id` | `tag` | `data` | Payload |
 //! |---|---|---|---|---|
 //! | `MESSAGE` | the send, if `ACKNOWLEDGE` | tag | queue data | the message |
-//! | `ANNOUNCE` | the send | tag | queue data | length (8 bytes), then any offer |
-//! | `CLEAR` | the send | bytes wanted | the `id` to put on `DATA` | |
-//! | `DATA` | from `CLEAR` | offset | | part of a message or write |
+//! | `RTS` | the send | tag | queue data | length (8 bytes), then any offer |
+//! | `CTS` | the send | bytes wanted | the `id` to put on `DATA` | |
+//! | `DATA` | from `CTS` | offset | | part of a message or write |
 //! | `REPLY` | the request | offset | | part of what was read or fetched |
 //! | `DONE` | the request | a [`Status`] | | |
 //! | `CREDIT` | the byte window | bytes | messages | |
@@ -46,10 +46,10 @@ pub mod kind {
     /// A whole message.
     pub const MESSAGE: u8 = 1;
     /// A message whose bytes stay with the sender until a receive matches it.
-    pub const ANNOUNCE: u8 = 2;
+    pub const RTS: u8 = 2;
     /// Asks for the bytes of an announced message or write.
-    pub const CLEAR: u8 = 3;
-    /// Bytes that `CLEAR` asked for.
+    pub const CTS: u8 = 3;
+    /// Bytes that `CTS` asked for.
     pub const DATA: u8 = 4;
     /// Bytes that a read or a fetching atomic asked for.
     pub const REPLY: u8 = 5;
@@ -90,8 +90,8 @@ pub mod flag {
     /// With `ACKNOWLEDGE`: not until a receive has taken it.
     pub const ON_MATCH: u8 = 8;
     /// A write whose bytes stay with the initiator until the target asks for them.
-    pub const ANNOUNCED: u8 = 16;
-    /// With `ANNOUNCED`: it takes effect after earlier writes that have this flag.
+    pub const RENDEZVOUS: u8 = 16;
+    /// With `RENDEZVOUS`: it takes effect after earlier writes that have this flag.
     pub const ORDERED: u8 = 4;
     /// A `REPLY` that also ends its request, with success.
     pub const LAST: u8 = 32;

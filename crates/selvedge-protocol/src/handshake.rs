@@ -89,7 +89,7 @@ pub struct Terms {
     /// The transport's name.
     pub transport: String,
     /// Whatever that transport needs to reach the speaker.
-    pub card: Vec<u8>,
+    pub link_address: Vec<u8>,
 }
 
 /// Which link a connection is to carry on.
@@ -140,7 +140,7 @@ impl Record {
                     body.extend(connections.to_le_bytes());
                 }
                 put_field(&mut body, terms.transport.as_bytes());
-                put_field(&mut body, &terms.card);
+                put_field(&mut body, &terms.link_address);
                 1
             }
             Self::Go(carried) => {
@@ -212,7 +212,7 @@ impl<'a> Body<'a> {
                     }),
                 },
                 transport: self.text()?.into(),
-                card: self.field()?.into(),
+                link_address: self.field()?.into(),
             }),
             2 => Record::Go(self.array()? != [0]),
             3 => Record::Refuse(match self.array()? {
@@ -298,7 +298,8 @@ mod tests {
     #[test]
     fn records_survive_the_wire_and_no_part_of_one_passes_for_whole() {
         let (transport, resumption) = ("shm".into(), Some(Resumption { token: 5, connections: 2 }));
-        let terms = Terms { proof: [9; 32], insist: true, resumption, transport, card: vec![1] };
+        let terms =
+            Terms { proof: [9; 32], insist: true, resumption, transport, link_address: vec![1] };
         for record in [
             hello(Name::Ip("[::1]:80".parse().unwrap())),
             hello(Name::Local("fi_shm://a".into())),

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 
 use selvedge_memory::Source;
 
-use crate::{Glance, LinkId, Links, Traits};
+use crate::{LinkId, LinkLimits, Links, Readiness};
 
 /// A way to carry frames between hosts, for one endpoint.
 ///
@@ -20,7 +20,7 @@ use crate::{Glance, LinkId, Links, Traits};
 /// link that the carrier does not know. Cards are at most 4096 bytes, and are unchecked input.
 pub trait Carrier: Links + Send {
     /// The carrier's name and sizes.
-    fn traits(&self) -> Traits;
+    fn limits(&self) -> LinkLimits;
 
     /// Comes before any link. Unless `may_sleep`, [`Links::arm`] will not be called.
     fn enable(&mut self, _may_sleep: bool) {}
@@ -29,18 +29,23 @@ pub trait Carrier: Links + Send {
     fn propose(&mut self, link: LinkId, local: SocketAddr) -> io::Result<Vec<u8>>;
 
     /// Makes our half of a link, joins it to the dialler's, and returns a card for it.
-    fn answer(&mut self, link: LinkId, local: SocketAddr, card: &[u8]) -> io::Result<Vec<u8>>;
+    fn answer(
+        &mut self,
+        link: LinkId,
+        local: SocketAddr,
+        link_address: &[u8],
+    ) -> io::Result<Vec<u8>>;
 
     /// Joins the half that [`Carrier::propose`] made to the acceptor's.
-    fn confirm(&mut self, link: LinkId, card: &[u8]) -> io::Result<()>;
+    fn confirm(&mut self, link: LinkId, link_address: &[u8]) -> io::Result<()>;
 
     /// The peer's socket has closed. Later polls deliver what had arrived, then `Down`.
     fn hang_up(&mut self, link: LinkId);
 
     /// A short cut past [`Links::poll`] and [`Links::flush`], for when it has no event to report but
     /// input, and no output to push. Whatever it leaves unreported, a later poll must report.
-    fn glance(&mut self) -> Glance {
-        Glance::Unsure
+    fn poll_ready(&mut self) -> Readiness {
+        Readiness::Unsure
     }
 
     /// A short cut past [`Links::header`], [`Links::read`] and [`Links::finish`]. It moves past `passed`

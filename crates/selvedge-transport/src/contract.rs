@@ -11,7 +11,7 @@ use selvedge_process::service::Client;
 use selvedge_protocol::Name;
 use selvedge_protocol::frame::Header;
 
-use crate::skim::{Each, Skimmer};
+use crate::in_place::{Each, FrameSink};
 
 /// A small number for one link, which may be given to another after [`Links::close`].
 pub type LinkId = u32;
@@ -50,7 +50,7 @@ pub enum Fault {
     /// The peer has another key, user, version or set of transports.
     Refused,
     /// The peer broke the protocol.
-    Garbled,
+    ProtocolViolation,
     /// A system call or a device failed with this `errno`.
     System(i32),
 }
@@ -64,7 +64,7 @@ impl std::fmt::Display for Fault {
             Self::Unreachable => f.write_str("nobody listens at that address"),
             Self::TimedOut => f.write_str("the peer's host is silent (SELVEDGE_PEER_TIMEOUT)"),
             Self::Refused => f.write_str("the peer refused us"),
-            Self::Garbled => f.write_str("the peer broke the protocol"),
+            Self::ProtocolViolation => f.write_str("the peer broke the protocol"),
             Self::System(errno) => io::Error::from_raw_os_error(errno).fmt(f),
         }
     }
@@ -114,7 +114,7 @@ impl Offer {
 
 /// What the engine needs to know about a kind of link.
 #[derive(Clone, Copy, Debug)]
-pub struct Traits {
+pub struct LinkLimits {
     /// The transport's name, in the handshake and in statistics.
     pub name: &'static str,
     /// A longer message is announced, and its bytes wait for a matching receive. At least 4096.
@@ -135,7 +135,7 @@ pub struct Peer {
     /// Differs between two endpoints that had the same name.
     pub instance: u64,
     /// The kind of link.
-    pub traits: Traits,
+    pub limits: LinkLimits,
     /// Whether we dialled it.
     pub is_dialled: bool,
     /// Whether [`Transport::redial`] can work.
@@ -228,12 +228,12 @@ pub trait Links {
     fn arm(&mut self) -> bool;
 }
 
-/// What a [`Transport::glance`] saw.
+/// What a [`Transport::poll_ready`] saw.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Glance {
+pub enum Readiness {
     /// A poll would find nothing.
     Quiet,
-    /// A link has a frame to [`Transport::skim`], and the rest can wait.
+    /// A link has a frame to [`Transport::read_in_place`], and the rest can wait.
     Next {
         /// Which link.
         link: LinkId,
@@ -247,7 +247,7 @@ pub enum Glance {
     Unsure,
 }
 
-impl Glance {
+impl Readiness {
     /// A frame of this kind has come on this link.
     #[inline(always)]
     pub fn ready(link: LinkId, kind: u8) -> Self {
@@ -258,18 +258,22 @@ impl Glance {
 /// [`Links`], the means to make them, and short cuts for frames that come and go in one piece.
 pub trait Transport: Links {
     /// A look that makes no system call and queues no event.
-    fn glance(&mut self) -> Glance;
+    fn poll_ready(&mut self) -> Readiness;
 
     /// The kind of a link's next frame, if it has begun to arrive. Within a frame it means nothing.
     fn upcoming(&mut self, link: LinkId) -> Option<u8>;
 
-    /// Runs `skimmer` on a link's input. It is called between frames, with or without [`Event::Readable`].
-    fn skim_with<S: Skimmer>(&mut self, link: LinkId, skimmer: S) -> S::Outcome;
+    /// Runs `sink` on a link's input. It is called between frames, with or without [`Event::Readable`].
+    fn read_in_place_with<S: FrameSink>(&mut self, link: LinkId, sink: S) -> S::Outcome;
 
-    /// [`crate::Inlet::skim`], in the same way.
+    /// [`crate::FrameSource::read_in_place`], in the same way.
     #[inline(always)]
-    fn skim(&mut self, link: LinkId, take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
-        self.skim_with(link, Each(take))
+    fn read_in_place(
+        &mut self,
+        link: LinkId,
+        take: impl FnMut(&Header, Source<'_>) -> bool,
+    ) -> u32 {
+        self.read_in_place_with(link, Each(take))
     }
 
     /// Whether input that is left unread after [`Event::Readable`] costs nothing and is reported again.
@@ -310,10 +314,10 @@ pub trait Transport: Links {
     fn peer(&self, link: LinkId) -> Option<Peer>;
 
     /// Has the peer's service thread look in on it, for a peer that is not reading.
-    fn knock(&mut self, link: LinkId);
+    fn wake_peer(&mut self, link: LinkId);
 
     /// Makes the next poll look at everything, however lately it did.
-    fn stir(&mut self);
+    fn force_poll(&mut self);
 
     /// Asks the service thread for a visit soon.
     fn remind(&mut self);
@@ -324,7 +328,7 @@ pub trait Transport: Links {
     }
 
     /// Asks the service thread for one visit, by `due` at the latest.
-    fn visit_by(&mut self, due: Instant);
+    fn schedule_callback(&mut self, due: Instant);
 
     /// Has the service thread visit whenever [`Transport::wait_descriptor`] turns readable, or not.
     fn set_watched(&self, watched: bool);
@@ -336,5 +340,5 @@ pub trait Transport: Links {
     fn enable(&mut self, client: Weak<dyn Client>, may_sleep: bool) -> io::Result<()>;
 
     /// The service thread is visiting. Returns how soon the transport needs it again.
-    fn visited(&mut self) -> Option<Duration>;
+    fn on_callback(&mut self) -> Option<Duration>;
 }

@@ -6,11 +6,11 @@
 
 mod carrier;
 mod contract;
+mod in_place;
 mod network;
 mod shm;
 #[cfg(feature = "simulation")]
 pub mod simulation;
-mod skim;
 mod tcp;
 
 /// Fuzz targets for the decoders that are private to this crate.
@@ -27,9 +27,9 @@ mod sync {
 
 pub use carrier::Carrier;
 pub use contract::{
-    Direction, Event, Events, Fault, Glance, LinkId, Links, Mark, Offer, Outcome, Peer, Traits,
-    Transport,
+    Direction, Event, Events, Fault, LinkId, LinkLimits, Links, Mark, Offer, Outcome, Peer,
+    Readiness, Transport,
 };
+pub use in_place::{FrameSink, FrameSource};
 pub use network::{Network, Settings};
 pub use selvedge_protocol::frame::{Header, kind};
-pub use skim::{Inlet, Skimmer};

@@ -19,8 +19,8 @@ fn a_peers_completion_data_ends_no_operation() {
     let (addresses, queue) = (engine::AddressVector::new(), engine::CompletionQueue::new(true));
     let to = addresses.insert(&engine::Name::Ip(here.address())).unwrap();
     let peer = engine::Endpoint::open(&engine::Domain::new(), config).unwrap();
-    let sinks = engine::Sinks { queue: Some(queue.clone()), ..Default::default() };
-    let sender = engine::Sender::new(&peer, sinks).unwrap();
+    let bindings = engine::CompletionBindings { queue: Some(queue.clone()), ..Default::default() };
+    let sender = engine::Sender::new(&peer, bindings).unwrap();
     peer.enable(addresses).unwrap();
     let flags = engine::flags::REMOTE_CQ_DATA | engine::flags::COMPLETION;
     let spans = &[engine::Span::default()];

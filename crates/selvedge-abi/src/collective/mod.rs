@@ -119,8 +119,8 @@ impl Call {
             };
             let (input, output) =
                 (buffer(self.input, Area::Input)?, buffer(self.output, Area::Output)?);
-            let (sinks, context) = (endpoint.sinks(false)?, self.context as usize);
-            require(sinks.queue.is_some() || sinks.messages.is_some(), FI_ENOCQ)?;
+            let (bindings, context) = (endpoint.bindings(false)?, self.context as usize);
+            require(bindings.queue.is_some() || bindings.messages.is_some(), FI_ENOCQ)?;
             collectives.start(Task {
                 group,
                 plan,
@@ -128,7 +128,7 @@ impl Call {
                 output,
                 block,
                 reduction,
-                sinks,
+                bindings,
                 context,
                 flags,
             })

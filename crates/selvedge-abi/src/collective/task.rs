@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use selvedge_engine::{
-    Buffer, Completion, Datatype, Error, Failure, Operation, Receive, Receiver, Send, Sender, Sinks,
+    Buffer, Completion, CompletionBindings, Datatype, Error, Failure, Operation, Receive, Receiver,
+    Send, Sender,
 };
 use selvedge_ffi::*;
 
@@ -24,7 +25,7 @@ pub struct Task {
     /// A block's length in bytes.
     pub block: usize,
     pub reduction: Option<(Operation, Datatype)>,
-    pub sinks: Sinks,
+    pub bindings: CompletionBindings,
     pub context: usize,
     pub flags: u64,
 }
@@ -157,11 +158,11 @@ impl Running {
     }
 
     pub fn report(&self) {
-        let Task { sinks, context, flags, .. } = &self.task;
+        let Task { bindings, context, flags, .. } = &self.task;
         let completion = Completion::new(*context, FI_COLLECTIVE | FI_SEND);
         match self.error {
-            None => sinks.succeed(completion, *flags),
-            Some(error) => sinks.fail(Failure::new(completion, error)),
+            None => bindings.succeed(completion, *flags),
+            Some(error) => bindings.fail(Failure::new(completion, error)),
         }
     }
 }

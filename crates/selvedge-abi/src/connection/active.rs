@@ -11,7 +11,7 @@ use selvedge_ffi::*;
 use selvedge_process::service::{self, Client};
 use selvedge_process::{Descriptor, Lock};
 
-use super::Ticket;
+use super::RequestHandle;
 use super::greeting::{self, Incoming};
 use super::passive::Passive;
 use crate::boundary::object::Object;
@@ -24,7 +24,7 @@ use crate::socket;
 enum Stage {
     /// With a socket once it has been asked for its name.
     Idle(Option<Descriptor>),
-    Requested(Ticket),
+    Requested(RequestHandle),
     Dialling(Dial),
     Adopted,
     Over,
@@ -35,7 +35,7 @@ struct Dial {
     /// The program's data, until the socket has connected.
     unsent: Option<Vec<u8>>,
     answer: Incoming,
-    ticket: service::Ticket,
+    registration: service::Registration,
     /// The endpoint is not held: it ends the dial as it closes.
     endpoint: usize,
 }
@@ -88,9 +88,9 @@ impl Connection {
             (state.local, state.stage) =
                 (socket::local_address(&socket)?, Stage::Idle(Some(socket)));
         } else if !info.handle.is_null() {
-            let ticket = Ticket(info.handle as usize);
-            let (local, peer) = ticket.claim()?;
-            state = State { stage: Stage::Requested(ticket), local, peer: Some(peer) };
+            let handle = RequestHandle(info.handle as usize);
+            let (local, peer) = handle.claim()?;
+            state = State { stage: Stage::Requested(handle), local, peer: Some(peer) };
         }
         Ok(Arc::new(Self { state: Lock::new(state), reporter: Arc::default() }))
     }
@@ -140,19 +140,19 @@ impl Connection {
             }
             None => socket::open(peer, net::SocketType::STREAM)?,
         };
-        let ticket = service::Ticket::new(Arc::downgrade(self) as _)?;
+        let registration = service::Registration::new(Arc::downgrade(self) as _)?;
         self.report(|reporter| reporter.to = Some((events, Subject::of(endpoint))));
         (state.stage, state.peer) = (Stage::Over, Some(peer));
         match net::connect(&socket, &peer) {
             Ok(()) | Err(Errno::INPROGRESS) => {
                 state.local = socket::local_address(&socket)?;
-                ticket.watch(&socket)?;
+                registration.watch(&socket)?;
                 let (unsent, endpoint) = (Some(data.to_vec()), endpoint.fid() as usize);
                 state.stage = Stage::Dialling(Dial {
                     socket,
                     unsent,
                     answer: Incoming::default(),
-                    ticket,
+                    registration,
                     endpoint,
                 });
             }
@@ -164,9 +164,9 @@ impl Connection {
     pub fn accept(&self, endpoint: &Object<Endpoint>, data: &[u8]) -> Result {
         let events = endpoint.events()?;
         let mut state = self.state.lock()?;
-        let Stage::Requested(ticket) = state.stage else { return Err(Code(FI_EOPBADSTATE)) };
+        let Stage::Requested(handle) = state.stage else { return Err(Code(FI_EOPBADSTATE)) };
         state.stage = Stage::Over;
-        let request = ticket.consume()?;
+        let request = handle.consume()?;
         greeting::send(&request.socket, greeting::ACCEPT, data)?;
         self.report(|reporter| reporter.to = Some((events, Subject::of(endpoint))));
         self.hand_over(endpoint, request.socket, false, Vec::new())?;
@@ -205,10 +205,10 @@ impl Connection {
     /// The endpoint is closing. A request that it never accepted is refused.
     pub fn stop(&self) {
         self.report(|reporter| reporter.to = None);
-        if let Ok(Stage::Requested(ticket)) =
+        if let Ok(Stage::Requested(handle)) =
             self.state.lock().map(|mut state| std::mem::replace(&mut state.stage, Stage::Over))
         {
-            let _ = ticket.consume();
+            let _ = handle.consume();
         }
     }
 }
@@ -227,14 +227,14 @@ impl Dial {
 }
 
 impl Client for Connection {
-    fn visit(&self, _: bool) -> Option<Duration> {
+    fn on_ready(&self, _: bool) -> Option<Duration> {
         let mut state = self.state.lock().ok()?;
         let Stage::Dialling(dial) = &mut state.stage else { return None };
         let answer = Some(dial.advance()).filter(|answer| *answer != Err(Code(FI_EAGAIN)))?;
         let Stage::Dialling(dial) = std::mem::replace(&mut state.stage, Stage::Over) else {
             return None;
         };
-        dial.ticket.unwatch(&dial.socket);
+        dial.registration.unwatch(&dial.socket);
         let (code, data) = match answer {
             Ok((greeting::ACCEPT, data)) => {
                 // SAFETY: a closing endpoint takes this lock to end the dial, so it is still open.

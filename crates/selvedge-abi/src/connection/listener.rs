@@ -11,7 +11,7 @@ use selvedge_process::service::{self, Client};
 use selvedge_process::{Descriptor, Lock, reserve};
 
 use super::greeting::{self, Incoming};
-use super::request::{Request, Ticket};
+use super::request::{Request, RequestHandle};
 use crate::boundary::{Code, Result};
 use crate::info::{Info, address};
 use crate::queue::events::{Events, Subject};
@@ -36,7 +36,7 @@ pub struct Reception {
 struct Listening {
     socket: Descriptor,
     reception: Reception,
-    ticket: service::Ticket,
+    registration: service::Registration,
     silent: VecDeque<(Descriptor, Incoming, Instant)>,
     /// A shortage has been logged, and nothing accepted since.
     has_warned: bool,
@@ -47,13 +47,13 @@ pub struct Listener(Lock<Option<Listening>>);
 impl Listener {
     pub fn start(socket: Descriptor, reception: Reception) -> Result<Arc<Self>> {
         let listener = Arc::new(Self(Lock::new(None)));
-        let ticket = service::Ticket::new(Arc::downgrade(&listener) as _)?;
+        let registration = service::Registration::new(Arc::downgrade(&listener) as _)?;
         let mut state = listener.0.lock()?;
-        ticket.watch(&socket)?;
+        registration.watch(&socket)?;
         *state = Some(Listening {
             socket,
             reception,
-            ticket,
+            registration,
             silent: VecDeque::new(),
             has_warned: false,
         });
@@ -72,11 +72,11 @@ impl Listener {
 }
 
 impl Client for Listener {
-    fn visit(&self, _: bool) -> Option<Duration> {
+    fn on_ready(&self, _: bool) -> Option<Duration> {
         let mut guard = self.0.lock().ok()?;
         let state = guard.as_mut()?;
         let is_drained = state.accept_all();
-        state.hear_all();
+        state.read_requests();
         let oldest =
             state.silent.front().map(|(.., since)| PATIENCE.saturating_sub(since.elapsed()));
         if is_drained { oldest } else { Some(BACK_OFF) }
@@ -91,7 +91,7 @@ impl Listening {
         loop {
             let is_mute = |(.., since): &(_, _, Instant)| since.elapsed() > CROWDED_PATIENCE;
             if self.silent.len() >= MAX_SILENT {
-                self.hear_all();
+                self.read_requests();
             }
             if self.silent.len() >= MAX_SILENT && !self.silent.front().is_some_and(is_mute) {
                 return false;
@@ -119,17 +119,17 @@ impl Listening {
             return Err(ErrorKind::OutOfMemory.into());
         }
         let peer = Descriptor::open(|| net::accept_with(&self.socket, socket::FLAGS))?;
-        self.ticket.watch_for_input(&peer).map(|()| peer)
+        self.registration.watch_for_input(&peer).map(|()| peer)
     }
 
-    fn hear_all(&mut self) {
+    fn read_requests(&mut self) {
         for (peer, mut incoming, since) in std::mem::take(&mut self.silent) {
             match incoming.receive(&peer) {
                 Err(Code(FI_EAGAIN)) if since.elapsed() < PATIENCE => {
                     self.silent.push_back((peer, incoming, since))
                 }
                 Ok((greeting::REQUEST, data)) => {
-                    self.ticket.unwatch(&peer);
+                    self.registration.unwatch(&peer);
                     let _ = self.reception.announce(peer, &data);
                 }
                 Err(Code(FI_EAGAIN)) => log::warn!("dropping a caller whose request stalled"),
@@ -143,14 +143,14 @@ impl Listening {
 impl Reception {
     fn announce(&self, socket: Descriptor, data: &[u8]) -> Result {
         let (local, peer) = (socket::local_address(&socket)?, socket::peer_address(&socket)?);
-        let ticket = Ticket::issue(Request { socket, local, peer }, self.fabric);
+        let handle = RequestHandle::issue(Request { socket, local, peer }, self.fabric);
         let info = Info {
             source: address::encode_socket(self.info.addr_format, local),
             destination: address::encode_socket(self.info.addr_format, peer),
-            handle: ticket.0 as _,
+            handle: handle.0 as _,
             ..self.info.clone()
         };
-        self.events.request(self.subject, &info, ticket, data);
+        self.events.request(self.subject, &info, handle, data);
         Ok(())
     }
 }

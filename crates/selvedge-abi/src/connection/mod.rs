@@ -9,7 +9,7 @@ mod request;
 
 use std::ffi::c_void;
 
-pub use request::{Ticket, refuse_all_of};
+pub use request::{RequestHandle, refuse_all_of};
 use selvedge_ffi::FI_EINVAL;
 
 use crate::boundary::{Result, array, require};

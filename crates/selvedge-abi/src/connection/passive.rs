@@ -8,7 +8,7 @@ use selvedge_ffi::*;
 use selvedge_process::{Descriptor, Lock};
 
 use super::listener::{Listener, Reception};
-use super::{Ticket, connection_data};
+use super::{RequestHandle, connection_data};
 use crate::boundary::object::{Held, Kind, Object};
 use crate::boundary::unsupported::unsupported;
 use crate::boundary::{Code, INVALID, Result, array, given, only, put_bytes, require, status};
@@ -198,7 +198,7 @@ unsafe extern "C" fn reject(
     status(|| {
         // SAFETY: the contract of fi_cm(3).
         let data = unsafe { connection_data(data, len)? };
-        Ticket(handle as usize).consume()?.reject(data);
+        RequestHandle(handle as usize).consume()?.reject(data);
         Ok(())
     })
 }

@@ -50,9 +50,9 @@ fn table() -> MutexGuard<'static, Table> {
 
 /// The address of a request's C handle, or any other pointer that the program passes for one.
 #[derive(Clone, Copy, Debug)]
-pub struct Ticket(pub usize);
+pub struct RequestHandle(pub usize);
 
-impl Ticket {
+impl RequestHandle {
     pub fn issue(request: Request, fabric: usize) -> Self {
         let mut table = table();
         let reused = if table.spent.len() > QUARANTINE { table.spent.pop_front() } else { None };
@@ -99,5 +99,5 @@ static OPS: fi_ops = fi_ops {
 };
 
 extern "C" fn close(handle: *mut fid) -> i32 {
-    status(|| Ticket(handle as usize).consume().map(drop))
+    status(|| RequestHandle(handle as usize).consume().map(drop))
 }

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use selvedge_engine::{Receive, Send};
 use selvedge_ffi::*;
 
-use super::express::flags_of;
+use super::fast_path::flags_of;
 use super::{Context, Descriptor, Operation, endpoint};
 use crate::boundary::{Result, given, posted};
 use crate::endpoint::Endpoint;

@@ -2,7 +2,7 @@
 //! on, inline. Whatever is unusual leaves by `divert`.
 
 #[macro_use]
-mod express;
+mod fast_path;
 
 pub mod atomic;
 pub mod message;

@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use rustix::net::{self, SocketType};
 use selvedge_engine::{
-    AddressVector, Attachment, Completion, Error, Failure, Name, Progress, Receive, Reservation,
-    Send, Sinks, Sleeper,
+    AddressVector, Attachment, Completion, CompletionBindings, Error, Failure, Name, Progress,
+    Receive, Reservation, Send, Sleeper,
 };
 use selvedge_ffi::*;
-use selvedge_process::service::{Client, Ticket};
+use selvedge_process::service::{Client, Registration};
 use selvedge_process::{Descriptor, Lock};
 
 use crate::boundary::Result;
@@ -25,13 +25,13 @@ use crate::socket;
 
 struct Enabled {
     vector: Arc<AddressVector>,
-    transmit: Sinks,
-    receive: Sinks,
+    transmit: CompletionBindings,
+    receive: CompletionBindings,
     /// Room for the results of posted receives.
     reservation: Reservation,
     caps: u64,
     /// With automatic progress.
-    ticket: Option<Ticket>,
+    registration: Option<Registration>,
 }
 
 struct State {
@@ -76,18 +76,20 @@ impl Datagrams {
     pub fn enable(
         self: &Arc<Self>,
         vector: Arc<AddressVector>,
-        transmit: Sinks,
-        receive: Sinks,
+        transmit: CompletionBindings,
+        receive: CompletionBindings,
         caps: u64,
         is_automatic: bool,
     ) -> Result {
         *self.attachments.lock()? = receive.attach(&(self.clone() as _))?;
-        let ticket = is_automatic.then(|| Ticket::new(Arc::downgrade(self) as _)).transpose()?;
+        let registration =
+            is_automatic.then(|| Registration::new(Arc::downgrade(self) as _)).transpose()?;
         let mut reservation = Reservation::default();
         reservation.include(&receive)?;
         Ok(self.with(|state| {
-            ticket.iter().try_for_each(|ticket| ticket.watch(&state.socket))?;
-            state.enabled = Some(Enabled { vector, transmit, receive, reservation, caps, ticket });
+            registration.iter().try_for_each(|registration| registration.watch(&state.socket))?;
+            state.enabled =
+                Some(Enabled { vector, transmit, receive, reservation, caps, registration });
             Ok(())
         })?)
     }
@@ -160,7 +162,10 @@ impl State {
                 .iter()
                 .filter(|sleeper| sleeper.is_waiting())
                 .for_each(|sleeper| self.watch(sleeper));
-            self.enabled.iter().flat_map(|enabled| &enabled.ticket).for_each(Ticket::request);
+            self.enabled
+                .iter()
+                .flat_map(|enabled| &enabled.registration)
+                .for_each(Registration::request);
         }
         Ok(())
     }
@@ -230,7 +235,7 @@ impl Progress for Datagrams {
 }
 
 impl Client for Datagrams {
-    fn visit(&self, _: bool) -> Option<Duration> {
+    fn on_ready(&self, _: bool) -> Option<Duration> {
         self.progress();
         None
     }

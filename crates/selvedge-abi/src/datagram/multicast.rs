@@ -122,8 +122,11 @@ pub unsafe fn join(
         if shares_socket {
             subscribe(&state.socket, group.ip(), datagrams.address, true)?;
         }
-        let ticket = state.enabled.as_ref().and_then(|enabled| enabled.ticket.as_ref());
-        ticket.zip(own.as_ref()).map(|(ticket, own)| ticket.watch(own.as_fd())).transpose()?;
+        let registration = state.enabled.as_ref().and_then(|enabled| enabled.registration.as_ref());
+        registration
+            .zip(own.as_ref())
+            .map(|(registration, own)| registration.watch(own.as_fd()))
+            .transpose()?;
         state.groups.insert(address, (group, own));
         state.sleepers.iter().for_each(|sleeper| state.watch(sleeper));
     }

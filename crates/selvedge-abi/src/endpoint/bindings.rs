@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use selvedge_engine::Sinks;
+use selvedge_engine::CompletionBindings;
 use selvedge_ffi::*;
 
 use super::{Endpoint, Role};
@@ -28,14 +28,14 @@ pub struct Bindings {
 }
 
 impl Bindings {
-    pub fn sinks(&self, is_receive: bool) -> Sinks {
+    pub fn bindings(&self, is_receive: bool) -> CompletionBindings {
         let [messages, writes, reads] = if is_receive {
             [FI_RECV, FI_REMOTE_WRITE, FI_REMOTE_READ]
         } else {
             [FI_SEND, FI_WRITE, FI_READ]
         };
         let counter = |flag| bound(&self.counters, flag).map(|counter| counter.engine.clone());
-        Sinks {
+        CompletionBindings {
             queue: bound(&self.queues, messages).map(|queue| queue.engine.clone()),
             messages: counter(messages),
             writes: counter(writes),

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use selvedge_engine::{Name, Receiver, Sender, Sinks};
+use selvedge_engine::{CompletionBindings, Name, Receiver, Sender};
 use selvedge_ffi::*;
 
 use super::{Endpoint, Role, Setup, settings};
@@ -11,11 +11,11 @@ use crate::boundary::object::Object;
 use crate::boundary::{Code, INVALID, Result, require};
 use crate::datagram::Datagrams;
 
-fn is_bound(sinks: &Sinks) -> bool {
-    sinks.queue.is_some()
-        || sinks.messages.is_some()
-        || sinks.writes.is_some()
-        || sinks.reads.is_some()
+fn is_bound(bindings: &CompletionBindings) -> bool {
+    bindings.queue.is_some()
+        || bindings.messages.is_some()
+        || bindings.writes.is_some()
+        || bindings.reads.is_some()
 }
 
 fn ip(name: &Name) -> Result<SocketAddr> {
@@ -71,7 +71,7 @@ impl Object<Endpoint> {
         if self.setup.lock()?.is_enabled {
             return Ok(());
         }
-        let (transmit, receive) = (self.sinks(false)?, self.sinks(true)?);
+        let (transmit, receive) = (self.bindings(false)?, self.bindings(true)?);
         match &self.role {
             Role::Alias(base) => return base.enable(),
             Role::SharedReceive | Role::SharedTransmit => {}
@@ -116,13 +116,13 @@ impl Object<Endpoint> {
         Ok(())
     }
 
-    fn enable_both(&self, transmit: Sinks, mut receive: Sinks) -> Result {
+    fn enable_both(&self, transmit: CompletionBindings, mut receive: CompletionBindings) -> Result {
         let (shared, min_multi_receive) = {
             let setup = self.setup.lock()?;
             (setup.bindings.shared_receive.clone(), setup.min_multi_receive)
         };
         if let Some(shared) = &shared {
-            let own = shared.sinks(true)?;
+            let own = shared.bindings(true)?;
             (receive.queue, receive.messages) =
                 (receive.queue.or(own.queue), receive.messages.or(own.messages));
             shared
@@ -168,12 +168,12 @@ impl Object<Endpoint> {
         engine: &selvedge_engine::Endpoint,
         index: u16,
         shared: Option<Arc<Receiver>>,
-        sinks: Sinks,
+        bindings: CompletionBindings,
         min_multi_receive: Option<usize>,
     ) -> Result {
-        let receiver = shared.unwrap_or_else(|| Receiver::new(sinks.clone()));
+        let receiver = shared.unwrap_or_else(|| Receiver::new(bindings.clone()));
         min_multi_receive.map(|bytes| receiver.set_min_multi_receive(bytes)).transpose()?;
-        engine.add_receiver(index, &receiver, sinks)?;
+        engine.add_receiver(index, &receiver, bindings)?;
         let _ = self.receiver.set(receiver);
         Ok(())
     }

@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 pub use bindings::Bindings;
 pub use calls::NO_OPERATIONS;
 use defaults::{Defaults, Route};
-use selvedge_engine::{Counter, Name, Receiver, Sender, Sinks};
+use selvedge_engine::{CompletionBindings, Counter, Name, Receiver, Sender};
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 
@@ -49,9 +49,9 @@ pub enum Role {
 }
 
 /// A way for deferred work to report to a counter of its own choice.
-pub struct Outlet {
+pub struct DeferredSender {
     sender: Sender,
-    pub sinks: Arc<Sinks>,
+    pub bindings: Arc<CompletionBindings>,
 }
 
 /// What can be changed until the endpoint is enabled.
@@ -64,7 +64,7 @@ struct Setup {
     /// Of a scalable endpoint: the receive contexts that are open.
     contexts: Vec<u16>,
     /// By direction and counter.
-    outlets: HashMap<(bool, usize), Arc<Outlet>>,
+    deferred_senders: HashMap<(bool, usize), Arc<DeferredSender>>,
 }
 
 /// Fields drop in order: the engine's endpoint before its senders, and bound objects last.
@@ -163,13 +163,13 @@ impl Object<Endpoint> {
     }
 
     /// Where operations of one direction report.
-    pub fn sinks(&self, is_receive: bool) -> Result<Sinks> {
-        let (own, root) = (self.base().setup.lock()?.bindings.sinks(is_receive), self.root());
+    pub fn bindings(&self, is_receive: bool) -> Result<CompletionBindings> {
+        let (own, root) = (self.base().setup.lock()?.bindings.bindings(is_receive), self.root());
         if std::ptr::eq(self.base(), root) {
             return Ok(own);
         }
-        let inherited = root.setup.lock()?.bindings.sinks(is_receive);
-        Ok(Sinks {
+        let inherited = root.setup.lock()?.bindings.bindings(is_receive);
+        Ok(CompletionBindings {
             queue: own.queue.or(inherited.queue),
             messages: own.messages.or(inherited.messages),
             writes: own.writes.or(inherited.writes),
@@ -177,39 +177,39 @@ impl Object<Endpoint> {
         })
     }
 
-    /// As [`Self::sinks`], for an operation that the engine could take now.
-    pub fn sinks_for(&self, operation: &Operation) -> Result<Sinks> {
+    /// As [`Self::bindings`], for an operation that the engine could take now.
+    pub fn bindings_for(&self, operation: &Operation) -> Result<CompletionBindings> {
         let is_receive = matches!(operation, Operation::Receive(_));
         let is_ready =
             if is_receive { self.receiver.get().is_some() } else { self.sender.get().is_some() };
-        if is_ready { self.sinks(is_receive) } else { Err(self.unready()) }
+        if is_ready { self.bindings(is_receive) } else { Err(self.unready()) }
     }
 
     /// Reports to the endpoint's queue, and to `counter` in place of its counters.
-    pub fn outlet(
+    pub fn deferred_sender(
         &self,
         operation: &Operation,
         counter: Option<Arc<Counter>>,
-    ) -> Result<Arc<Outlet>> {
+    ) -> Result<Arc<DeferredSender>> {
         let key = (
             matches!(operation, Operation::Receive(_)),
             counter.as_ref().map_or(0, |counter| Arc::as_ptr(counter) as usize),
         );
-        let sinks = Sinks {
-            queue: self.sinks_for(operation)?.queue,
+        let bindings = CompletionBindings {
+            queue: self.bindings_for(operation)?.queue,
             messages: counter.clone(),
             writes: counter.clone(),
             reads: counter,
         };
-        if let Some(outlet) = self.setup.lock()?.outlets.get(&key) {
-            return Ok(outlet.clone());
+        if let Some(deferred_sender) = self.setup.lock()?.deferred_senders.get(&key) {
+            return Ok(deferred_sender.clone());
         }
         // For receives too, because making a sender has the counter drive the endpoint.
-        let outlet = Arc::new(Outlet {
-            sender: Sender::new(self.engine()?, sinks.clone())?,
-            sinks: Arc::new(sinks),
+        let deferred_sender = Arc::new(DeferredSender {
+            sender: Sender::new(self.engine()?, bindings.clone())?,
+            bindings: Arc::new(bindings),
         });
-        Ok(self.setup.lock()?.outlets.entry(key).or_insert(outlet).clone())
+        Ok(self.setup.lock()?.deferred_senders.entry(key).or_insert(deferred_sender).clone())
     }
 
     /// Takes what the data path cannot pass straight on.
@@ -223,16 +223,19 @@ impl Object<Endpoint> {
         self.base().start(&operation, None)
     }
 
-    pub fn start(&self, operation: &Operation, outlet: Option<&Outlet>) -> Result {
+    pub fn start(&self, operation: &Operation, deferred_sender: Option<&DeferredSender>) -> Result {
         let result = match (operation, self.datagrams.get()) {
             (_, Some(datagrams)) => datagrams.start(operation),
             (Operation::Receive(receive), _) => {
                 let receiver = self.receiver.get().ok_or_else(|| self.unready())?;
-                receiver.post_reporting(*receive, outlet.map(|outlet| outlet.sinks.clone()))
+                receiver.post_reporting(
+                    *receive,
+                    deferred_sender.map(|deferred_sender| deferred_sender.bindings.clone()),
+                )
             }
             _ => operation.transmit(
-                outlet
-                    .map(|outlet| &outlet.sender)
+                deferred_sender
+                    .map(|deferred_sender| &deferred_sender.sender)
                     .or(self.sender.get())
                     .ok_or_else(|| self.unready())?,
             ),

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
-use selvedge_engine::{Receiver, Sinks};
+use selvedge_engine::{CompletionBindings, Receiver};
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 
@@ -28,7 +28,7 @@ impl Endpoint {
             may_use_shm: true,
             min_multi_receive: None,
             contexts: Vec::new(),
-            outlets: Default::default(),
+            deferred_senders: Default::default(),
         };
         let gpu = match &role {
             Role::Alias(other) | Role::Transmit(other) | Role::Receive(other, _) => {
@@ -248,7 +248,7 @@ pub unsafe extern "C" fn shared_receive(
     // SAFETY: the contract of fi_endpoint(3).
     status(|| unsafe {
         let shared = shared(domain, std::ptr::null(), attr, Role::SharedReceive)?;
-        let _ = shared.receiver.set(Receiver::new(Sinks::default()));
+        let _ = shared.receiver.set(Receiver::new(CompletionBindings::default()));
         shared.publish(FI_CLASS_SRX_CTX, context, result)
     })
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use selvedge_engine::{Receiver, Sinks};
+use selvedge_engine::{CompletionBindings, Receiver};
 use selvedge_ffi::*;
 
 use super::defaults::Defaults;
@@ -85,7 +85,9 @@ pub unsafe extern "C" fn get(
                 match (this.receiver.get(), this.setup.lock()?.min_multi_receive) {
                     (Some(receiver), _) => receiver.min_multi_receive()?,
                     (None, Some(bytes)) => bytes,
-                    (None, None) => Receiver::new(Sinks::default()).min_multi_receive()?,
+                    (None, None) => {
+                        Receiver::new(CompletionBindings::default()).min_multi_receive()?
+                    }
                 }
                 .to_ne_bytes()
                 .to_vec()

@@ -63,7 +63,7 @@ impl CompletionQueue {
     ) -> Result<usize> {
         const { assert!(size_of::<Entry>() <= offset_of!(Completion, source)) };
         if entries.is_null() {
-            selvedge_process::seldom();
+            selvedge_process::cold_path();
             require(count == 0, FI_EINVAL)?;
         }
         if sources.is_null() {

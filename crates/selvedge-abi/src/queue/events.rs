@@ -17,7 +17,7 @@ use crate::boundary::object::{Held, Kind, Object};
 use crate::boundary::{
     Code, Result, array, counted, given, only, put, put_prefix, require, status,
 };
-use crate::connection::Ticket;
+use crate::connection::RequestHandle;
 use crate::fabric::Fabric;
 use crate::info::list;
 use crate::runtime::errors;
@@ -49,12 +49,12 @@ struct Event {
 struct Unread {
     info: usize,
     layout: Layout,
-    ticket: Ticket,
+    handle: RequestHandle,
 }
 
 impl Drop for Unread {
     fn drop(&mut self) {
-        let _ = self.ticket.consume();
+        let _ = self.handle.consume();
         // SAFETY: the entry is ours until it is read, and then this value is forgotten.
         unsafe { list::free(self.info as _, self.layout) };
     }
@@ -126,12 +126,18 @@ impl Events {
     }
 
     /// Reports `FI_CONNREQ`.
-    pub fn request(&self, subject: Subject, info: &crate::Info, ticket: Ticket, data: &[u8]) {
+    pub fn request(
+        &self,
+        subject: Subject,
+        info: &crate::Info,
+        handle: RequestHandle,
+        data: &[u8],
+    ) {
         let layout = Layout::implied_by(info.fabric.api_version);
         let Ok(info) = info.allocate(layout).map(|info| info as usize) else {
             return log::warn!("out of memory: refusing a connection");
         };
-        let unread = Some(Unread { info, layout, ticket });
+        let unread = Some(Unread { info, layout, handle });
         self.push(subject.fid, FI_CONNREQ, &[subject.fid, info], data, unread);
     }
 

@@ -33,12 +33,12 @@ pub unsafe fn queue(domain: &Object<Domain>, work: *const fi_deferred_work) -> R
             let completion = (!work.completion_cntr.is_null())
                 .then(|| counter(work.completion_cntr))
                 .transpose()?;
-            let outlet = endpoint.outlet(&operation, completion)?;
+            let deferred_sender = endpoint.deferred_sender(&operation, completion)?;
             Action::Transfer {
                 endpoint: endpoint.fid() as usize,
                 operation,
-                sinks: outlet.sinks.clone(),
-                outlet: Some(outlet),
+                bindings: deferred_sender.bindings.clone(),
+                deferred_sender: Some(deferred_sender),
             }
         };
         domain.schedule.add(&counter(work.triggering_cntr)?, work.threshold, handle, action)

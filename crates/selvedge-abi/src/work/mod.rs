@@ -6,15 +6,17 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use selvedge_engine::{Completion, Counter, Error, Failure, Place, Reservation, Sinks};
+use selvedge_engine::{
+    Completion, CompletionBindings, Counter, Error, Failure, Place, Reservation,
+};
 use selvedge_ffi::*;
 use selvedge_process::Lock;
-use selvedge_process::service::{Client, Ticket};
+use selvedge_process::service::{Client, Registration};
 
 use crate::boundary::object::Object;
 use crate::boundary::{Code, Result, given, require};
 use crate::data::Operation;
-use crate::endpoint::{Endpoint, Outlet};
+use crate::endpoint::{DeferredSender, Endpoint};
 
 #[allow(clippy::large_enum_variant, reason = "most jobs are transfers")]
 pub enum Action {
@@ -22,8 +24,8 @@ pub enum Action {
     Transfer {
         endpoint: usize,
         operation: Operation,
-        sinks: Arc<Sinks>,
-        outlet: Option<Arc<Outlet>>,
+        bindings: Arc<CompletionBindings>,
+        deferred_sender: Option<Arc<DeferredSender>>,
     },
     Set(Arc<Counter>, u64),
     Add(Arc<Counter>, u64),
@@ -64,7 +66,7 @@ impl Job {
     }
 
     pub fn is_deferred(&self) -> bool {
-        !matches!(self.action, Action::Transfer { outlet: None, .. })
+        !matches!(self.action, Action::Transfer { deferred_sender: None, .. })
     }
 
     fn keys(&self) -> impl Iterator<Item = By> + use<> {
@@ -80,19 +82,19 @@ impl Job {
         match &self.action {
             Action::Set(counter, value) => counter.set(*value),
             Action::Add(counter, value) => counter.add(*value),
-            Action::Transfer { endpoint, operation, outlet, .. } => {
+            Action::Transfer { endpoint, operation, deferred_sender, .. } => {
                 // SAFETY: jobs run under the lock that a closing endpoint takes to withdraw its own.
                 let endpoint = unsafe { Object::<Endpoint>::own(*endpoint as *const fid) };
-                return endpoint.start(operation, outlet.as_deref());
+                return endpoint.start(operation, deferred_sender.as_deref());
             }
         }
         Ok(())
     }
 
     pub fn fail(self, error: Error) {
-        if let Action::Transfer { mut operation, sinks, .. } = self.action {
+        if let Action::Transfer { mut operation, bindings, .. } = self.action {
             let completion = Completion::new(operation.marks().1, operation.kind());
-            sinks.fail(Failure::new(completion, error));
+            bindings.fail(Failure::new(completion, error));
         }
     }
 }
@@ -107,7 +109,7 @@ struct Jobs {
     reservation: Reservation,
     last_number: u64,
     /// Brings the service thread to a job that the engine had no room for.
-    ticket: Option<Ticket>,
+    registration: Option<Registration>,
 }
 
 impl Jobs {
@@ -144,13 +146,13 @@ impl Schedule {
         action: Action,
     ) -> Result {
         let mut jobs = self.jobs.lock()?;
-        if jobs.ticket.is_none() {
-            jobs.ticket = Some(Ticket::new(Arc::downgrade(self) as _)?);
+        if jobs.registration.is_none() {
+            jobs.registration = Some(Registration::new(Arc::downgrade(self) as _)?);
         }
-        if let Action::Transfer { sinks, .. } = &action {
-            sinks.admit()?;
+        if let Action::Transfer { bindings, .. } = &action {
+            bindings.admit()?;
             let count = (jobs.all.len() + 1).next_power_of_two();
-            jobs.reservation.include(sinks)?;
+            jobs.reservation.include(bindings)?;
             jobs.reservation.cover(count)?;
         }
         jobs.last_number += 1;
@@ -187,7 +189,7 @@ impl Schedule {
                     let mut jobs = self.jobs.lock()?;
                     jobs.insert(number, job);
                     jobs.due.push_front(number);
-                    jobs.ticket.iter().for_each(Ticket::request);
+                    jobs.registration.iter().for_each(Registration::request);
                     return Ok(());
                 }
                 Err(Code(code)) => job.fail(Error::System(code)),
@@ -220,7 +222,7 @@ impl Schedule {
 }
 
 impl Client for Schedule {
-    fn visit(&self, _: bool) -> Option<Duration> {
+    fn on_ready(&self, _: bool) -> Option<Duration> {
         self.run_due().ok().and(None)
     }
 
@@ -244,8 +246,12 @@ pub unsafe fn trigger(endpoint: &Object<Endpoint>, mut operation: Operation) -> 
             trigger.trigger.as_ptr().cast::<fi_trigger_threshold>().read();
         (&Object::<crate::queue::counter::Counter>::checked(cntr)?.engine, threshold as u64)
     };
-    let sinks = Arc::new(endpoint.sinks_for(&operation)?);
-    let action =
-        Action::Transfer { endpoint: endpoint.fid() as usize, operation, sinks, outlet: None };
+    let bindings = Arc::new(endpoint.bindings_for(&operation)?);
+    let action = Action::Transfer {
+        endpoint: endpoint.fid() as usize,
+        operation,
+        bindings,
+        deferred_sender: None,
+    };
     endpoint.domain.schedule.add(counter, threshold, context, action)
 }

@@ -10,8 +10,8 @@ use selvedge_process::blocking::{self, Sleep, Step};
 
 use super::idle::Idle;
 use super::sleeper::{Berths, Taken};
-use super::{Group, Outlet, Sleeper, run_due_actions};
-use crate::{Error, Result, ShortCut};
+use super::{CompletionBatch, Group, Sleeper, run_due_actions};
+use crate::{Error, FastPath, Result};
 
 /// A wait polls for this long before it sleeps, since waking costs about as much.
 const SPIN: Duration = Duration::from_micros(15);
@@ -23,13 +23,13 @@ pub trait Progress: Send + Sync {
     fn progress(&self) -> bool;
 
     /// The same, for a reader that can take completions without their being queued.
-    fn progress_into(&self, _outlet: &mut Outlet<'_>) -> bool {
+    fn progress_into(&self, _batch: &mut CompletionBatch<'_>) -> bool {
         self.progress()
     }
 
     /// A way to drive it that a queue or counter may keep for good, without keeping anything else alive
     /// once it has closed.
-    fn short_cut(self: Arc<Self>) -> Option<ShortCut> {
+    fn fast_path(self: Arc<Self>) -> Option<FastPath> {
         None
     }
 
@@ -41,10 +41,10 @@ pub trait Progress: Send + Sync {
 }
 
 pub(super) struct Drivers {
-    /// Whether the driver behind `short_cut` is the only one, so that a poll need not lock the group.
+    /// Whether the driver behind `fast_path` is the only one, so that a poll need not lock the group.
     is_alone: AtomicBool,
     /// That of the first driver to offer one.
-    short_cut: OnceLock<ShortCut>,
+    fast_path: OnceLock<FastPath>,
     idle: Idle,
     /// Whether any sleeper may be waiting.
     is_awaited: AtomicBool,
@@ -67,7 +67,7 @@ impl Drivers {
         let generation = Generation::current();
         Arc::new(Self {
             is_alone: AtomicBool::new(false),
-            short_cut: OnceLock::new(),
+            fast_path: OnceLock::new(),
             idle: Idle::default(),
             is_awaited: AtomicBool::new(false),
             group: Group::default(),
@@ -84,8 +84,8 @@ impl Drivers {
     }
 
     pub fn attach(self: &Arc<Self>, driver: Arc<dyn Progress>) -> Result<Attachment> {
-        if let Some(short_cut) = driver.clone().short_cut() {
-            let _ = self.short_cut.set(short_cut);
+        if let Some(fast_path) = driver.clone().fast_path() {
+            let _ = self.fast_path.set(fast_path);
         }
         self.update(&driver, true)?;
         Ok(Attachment { drivers: self.clone(), driver })
@@ -93,8 +93,8 @@ impl Drivers {
 
     fn update(&self, driver: &Arc<dyn Progress>, is_added: bool) -> Result {
         self.group.update(driver, is_added, |only| {
-            let short_cut = self.short_cut.get();
-            let is_alone = only.zip(short_cut).is_some_and(|(only, way)| way.leads_to(only));
+            let fast_path = self.fast_path.get();
+            let is_alone = only.zip(fast_path).is_some_and(|(only, way)| way.leads_to(only));
             self.is_alone.store(is_alone, Relaxed);
         })
     }
@@ -103,27 +103,27 @@ impl Drivers {
     /// what it came for.
     #[inline(never)]
     pub fn progress(&self, satisfied: &dyn Fn() -> bool) {
-        self.progress_into(&mut Outlet::none(), satisfied);
+        self.progress_into(&mut CompletionBatch::none(), satisfied);
     }
 
     #[inline(always)]
-    pub fn progress_into(&self, outlet: &mut Outlet<'_>, satisfied: impl FnOnce() -> bool) {
-        let short_cut = self.short_cut.get().filter(|_| self.is_alone.load(Relaxed));
-        let busy = short_cut.and_then(
+    pub fn progress_into(&self, batch: &mut CompletionBatch<'_>, satisfied: impl FnOnce() -> bool) {
+        let fast_path = self.fast_path.get().filter(|_| self.is_alone.load(Relaxed));
+        let busy = fast_path.and_then(
             #[inline(always)]
-            |short_cut| short_cut.drive(outlet),
+            |fast_path| fast_path.drive(batch),
         );
         let busy = busy.unwrap_or_else(
             #[inline(always)]
-            || outlet.lend(|outlet| self.drive_each(outlet)),
+            || batch.lend(|batch| self.drive_each(batch)),
         );
         self.idle.note(busy || satisfied());
         run_due_actions();
     }
 
     #[cold]
-    fn drive_each(&self, outlet: &mut Outlet<'_>) -> bool {
-        self.group.progress_into(outlet)
+    fn drive_each(&self, batch: &mut CompletionBatch<'_>) -> bool {
+        self.group.progress_into(batch)
     }
 
     #[inline(always)]

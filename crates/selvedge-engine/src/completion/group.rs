@@ -12,7 +12,7 @@ use selvedge_process::clock::rough_nanos;
 use slab::Slab;
 
 use super::parking::Parking;
-use super::{Outlet, Progress, Sleeper};
+use super::{CompletionBatch, Progress, Sleeper};
 use crate::Result;
 
 /// Up to this many are simply polled. Being able to sleep slows an endpoint a little.
@@ -99,10 +99,10 @@ impl Group {
 
 impl Progress for Group {
     fn progress(&self) -> bool {
-        self.progress_into(&mut Outlet::none())
+        self.progress_into(&mut CompletionBatch::none())
     }
 
-    fn progress_into(&self, outlet: &mut Outlet<'_>) -> bool {
+    fn progress_into(&self, batch: &mut CompletionBatch<'_>) -> bool {
         let Some(mut members) = self.members.try_lock() else {
             // The thread that is polling may have lost its CPU to this one.
             std::thread::yield_now();
@@ -112,7 +112,7 @@ impl Progress for Group {
             members.tend();
         }
         members.polled.iter_mut().fold(false, |is_busy, polled| {
-            let has_worked = polled.driver.progress_into(outlet);
+            let has_worked = polled.driver.progress_into(batch);
             polled.has_worked |= has_worked;
             is_busy | has_worked
         })

@@ -1,11 +1,11 @@
 //! Where results go, and how reading them drives the endpoints that make them.
 
+mod batch;
 mod counter;
 mod drivers;
 mod entries;
 mod group;
 mod idle;
-mod outlet;
 mod parking;
 mod queue;
 mod reservation;
@@ -13,11 +13,11 @@ mod sleeper;
 
 use std::sync::Arc;
 
+pub use batch::CompletionBatch;
 pub use counter::{Counter, Place};
 pub(crate) use counter::{run_due_actions, run_when_unlocked};
 pub use drivers::{Attachment, Progress};
 pub use group::Group;
-pub use outlet::Outlet;
 pub use queue::CompletionQueue;
 pub use reservation::Reservation;
 use selvedge_memory::Target;
@@ -103,7 +103,7 @@ impl Failure {
 
 /// Where a transmit or a receive context reports.
 #[derive(Clone, Default)]
-pub struct Sinks {
+pub struct CompletionBindings {
     /// Gets every failure, and each success that asked with `COMPLETION`.
     pub queue: Option<Arc<CompletionQueue>>,
     /// Counts sends, or receives.
@@ -114,7 +114,7 @@ pub struct Sinks {
     pub reads: Option<Arc<Counter>>,
 }
 
-impl Sinks {
+impl CompletionBindings {
     #[inline(always)]
     pub(crate) fn counter(&self, kind: u64) -> Option<&Counter> {
         if kind & (flags::SEND | flags::RECV) != 0 {

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use selvedge_memory::Target;
 use selvedge_process::blocking::{self, Step};
-use selvedge_process::{Lock, seldom};
+use selvedge_process::{Lock, cold_path};
 
 use super::drivers::Drivers;
 use super::entries::{Entries, FAILED, KEPT};
-use super::{Attachment, Completion, Failure, Outlet, Progress};
+use super::{Attachment, Completion, CompletionBatch, Failure, Progress};
 use crate::bytes::NO_MEMORY;
 use crate::{Error, Result};
 
@@ -198,20 +198,20 @@ impl CompletionQueue {
         self.take(most, take)
     }
 
-    /// [`CompletionQueue::read`], into an array of entries as [`Outlet`] describes them.
+    /// [`CompletionQueue::read`], into an array of entries as [`CompletionBatch`] describes them.
     #[inline(always)]
     pub fn read_into(&self, room: Target<'_>, entry_size: usize) -> Result<usize> {
-        let mut outlet = Outlet::new(self, room, entry_size);
+        let mut batch = CompletionBatch::new(self, room, entry_size);
         // What is queued goes first, so that progress can put what it finds straight behind.
         if !self.is_empty() {
-            outlet.room = self.hand_over(room, entry_size);
+            batch.room = self.hand_over(room, entry_size);
         }
-        if !outlet.is_full() {
-            self.drivers.progress_into(&mut outlet, || !self.is_empty());
+        if !batch.is_full() {
+            self.drivers.progress_into(&mut batch, || !self.is_empty());
         } else if !self.can_skip_progress(room.len()) {
             self.drivers.progress(&|| true);
         }
-        match room.len() - outlet.room.len() {
+        match room.len() - batch.room.len() {
             0 if self.is_empty() => self.drivers.check_process().and(Err(Error::Again)),
             0 => self.take_into(room, entry_size),
             filled => Ok(filled / entry_size),
@@ -222,14 +222,14 @@ impl CompletionQueue {
     #[inline(always)]
     fn hand_over<'a>(&self, mut room: Target<'a>, entry_size: usize) -> Target<'a> {
         let Some(mut entries) = self.entries.enter_if_favoured() else {
-            seldom();
+            cold_path();
             return room;
         };
         let Entries { completions, head, .. } = &mut *entries;
         let (all, mut at) = (&completions[..], *head);
         while let Some(&next) = all.get(at) {
             if next.flags == FAILED || room.len() < entry_size {
-                seldom();
+                cold_path();
                 break;
             }
             (room, at) = (next.put(room, entry_size), at + 1);

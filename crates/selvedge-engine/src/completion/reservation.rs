@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{CompletionQueue, Sinks};
+use super::{CompletionBindings, CompletionQueue};
 use crate::Result;
 
 /// Room for the same number of results in each queue that a table of operations may report to. The
@@ -14,11 +14,11 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    /// Takes in the queue of `sinks`, and lets go of any that nobody else holds.
-    pub fn include(&mut self, sinks: &Sinks) -> Result {
+    /// Takes in the queue of `bindings`, and lets go of any that nobody else holds.
+    pub fn include(&mut self, bindings: &CompletionBindings) -> Result {
         self.queues.retain(|queue| Arc::strong_count(queue) > 1);
         let is_new = |queue: &&Arc<_>| !self.queues.iter().any(|other| Arc::ptr_eq(queue, other));
-        if let Some(queue) = sinks.queue.as_ref().filter(is_new) {
+        if let Some(queue) = bindings.queue.as_ref().filter(is_new) {
             queue.reserve(self.count)?;
             self.queues.push(queue.clone());
         }

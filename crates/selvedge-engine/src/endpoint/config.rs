@@ -61,7 +61,7 @@ impl Config {
     pub(super) fn into_settings(self) -> (Settings, Vec<&'static str>) {
         let Self { name, listen, ports, transports, auth_key: mut key, .. } = self;
         let Transports { shm, carriers, tcp } = transports;
-        let carried = carriers.iter().map(|carrier| carrier.traits().name);
+        let carried = carriers.iter().map(|carrier| carrier.limits().name);
         let names =
             shm.then_some("shm").into_iter().chain(carried).chain(tcp.then_some("tcp")).collect();
         if key.is_empty() {

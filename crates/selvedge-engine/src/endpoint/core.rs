@@ -19,11 +19,11 @@ use crate::logging::Locked;
 use crate::receive::{Holder, Matched};
 use crate::region::Revoke;
 use crate::worker::Worker;
-use crate::{Error, Outlet, Progress, Result, Sleeper};
+use crate::{CompletionBatch, Error, Progress, Result, Sleeper};
 
 pub(super) struct Core<T> {
     /// The service thread has news for whoever holds the lock.
-    stirred: AtomicBool,
+    must_poll: AtomicBool,
     /// Visits in a row that found the lock taken.
     misses: AtomicU32,
     /// Empty once the endpoint has closed, whoever still holds the core.
@@ -52,7 +52,7 @@ fn wreck<T: Transport>(slot: &mut Option<Worker<T>>) {
 impl<T: Transport> Core<T> {
     pub fn new(worker: Worker<T>) -> Self {
         Self {
-            stirred: AtomicBool::new(false),
+            must_poll: AtomicBool::new(false),
             misses: AtomicU32::new(0),
             worker: Lock::new(Some(worker)),
         }
@@ -76,7 +76,7 @@ impl<T: Transport> Core<T> {
 
     /// Runs a short cut, if this thread can have the worker at no cost.
     #[inline(always)]
-    pub fn briefly(&self, work: impl FnOnce(&mut Worker<T>) -> bool) -> bool {
+    pub fn try_fast(&self, work: impl FnOnce(&mut Worker<T>) -> bool) -> bool {
         let Some(mut guard) = self.worker.enter_if_favoured() else { return false };
         let done = enter(&mut guard, work).unwrap_or(false);
         drop(guard);
@@ -87,17 +87,17 @@ impl<T: Transport> Core<T> {
     }
 
     #[inline(always)]
-    fn drive(&self, slot: &mut Option<Worker<T>>, outlet: &mut Outlet<'_>) -> bool {
+    fn drive(&self, slot: &mut Option<Worker<T>>, batch: &mut CompletionBatch<'_>) -> bool {
         let moved = enter(
             slot,
             #[inline(always)]
             |worker| {
-                if self.stirred.load(Relaxed) {
-                    selvedge_process::seldom();
-                    self.stirred.store(false, Relaxed);
-                    worker.transport.stir();
+                if self.must_poll.load(Relaxed) {
+                    selvedge_process::cold_path();
+                    self.must_poll.store(false, Relaxed);
+                    worker.transport.force_poll();
                 }
-                worker.progress(outlet)
+                worker.progress(batch)
             },
         );
         moved.unwrap_or(false)
@@ -138,13 +138,13 @@ impl Gate {
 }
 
 /// A way to drive an endpoint that takes no indirect call.
-pub struct ShortCut(Arc<Core<Network>>);
+pub struct FastPath(Arc<Core<Network>>);
 
-impl ShortCut {
+impl FastPath {
     /// [`Progress::progress_into`], or `None` where that might have to wait for another thread.
     #[inline(always)]
-    pub(crate) fn drive(&self, outlet: &mut Outlet<'_>) -> Option<bool> {
-        Some(self.0.drive(&mut *self.0.worker.enter_if_favoured()?, outlet))
+    pub(crate) fn drive(&self, batch: &mut CompletionBatch<'_>) -> Option<bool> {
+        Some(self.0.drive(&mut *self.0.worker.enter_if_favoured()?, batch))
     }
 
     pub(crate) fn leads_to(&self, driver: &Arc<dyn Progress>) -> bool {
@@ -154,15 +154,15 @@ impl ShortCut {
 
 impl<T: Transport + Send + 'static> Progress for Core<T> {
     fn progress(&self) -> bool {
-        self.progress_into(&mut Outlet::none())
+        self.progress_into(&mut CompletionBatch::none())
     }
 
-    fn progress_into(&self, outlet: &mut Outlet<'_>) -> bool {
-        self.worker.lock().is_ok_and(|mut worker| self.drive(&mut worker, outlet))
+    fn progress_into(&self, batch: &mut CompletionBatch<'_>) -> bool {
+        self.worker.lock().is_ok_and(|mut worker| self.drive(&mut worker, batch))
     }
 
-    fn short_cut(self: Arc<Self>) -> Option<ShortCut> {
-        Arc::downcast(self as Arc<dyn Any + Send + Sync>).ok().map(ShortCut)
+    fn fast_path(self: Arc<Self>) -> Option<FastPath> {
+        Arc::downcast(self as Arc<dyn Any + Send + Sync>).ok().map(FastPath)
     }
 
     fn arm(&self, sleeper: &Arc<Sleeper>) -> bool {
@@ -178,16 +178,16 @@ impl<T: Transport + Send + 'static> Progress for Core<T> {
 }
 
 impl<T: Transport + Send> Client for Core<T> {
-    fn visit(&self, stirred: bool) -> Option<Duration> {
+    fn on_ready(&self, must_poll: bool) -> Option<Duration> {
         let Some(mut worker) = self.worker.try_lock() else {
-            self.stirred.fetch_or(stirred, Relaxed);
+            self.must_poll.fetch_or(must_poll, Relaxed);
             // On a crowded host the holder is waiting for a CPU, and eager retries would keep it from one.
             let doublings = self.misses.fetch_add(1, Relaxed).saturating_sub(3).min(8);
             return Some(TICK / 4 * (1 << doublings));
         };
         self.misses.store(0, Relaxed);
         // A hang-up is reported once, and shows only after the input before it has been read.
-        let again = enter(&mut worker, Worker::visit)?.or(stirred.then_some(TICK));
+        let again = enter(&mut worker, Worker::on_ready)?.or(must_poll.then_some(TICK));
         drop(worker);
         run_due_actions();
         again

@@ -12,12 +12,12 @@ use selvedge_transport::{Network, Transport};
 pub use sender::Sender;
 
 use self::core::Core;
-pub use self::core::{Gate, ShortCut};
+pub use self::core::{FastPath, Gate};
 use crate::logging::{self, Locked};
 use crate::worker::Worker;
 use crate::{
-    AddressVector, Attachment, Domain, Error, Name, Options, Progress, Receiver, Result, Sinks,
-    Watcher,
+    AddressVector, Attachment, CompletionBindings, Domain, Error, Name, Options, Progress,
+    Receiver, Result, Watcher,
 };
 
 /// One name on the network. Dropping it flushes what was injected, and ends everything else in flight
@@ -95,10 +95,15 @@ impl<T: Transport + Send + 'static> Endpoint<T> {
         addresses.add_user(client)
     }
 
-    /// Has `receiver` take the messages for context `index`, and report them to `sinks`.
-    pub fn add_receiver(&self, index: u16, receiver: &Arc<Receiver>, sinks: Sinks) -> Result {
-        let attachments = sinks.attach(&self.driver())?;
-        self.core.with(|worker| worker.add_receiver(index, receiver, sinks))??;
+    /// Has `receiver` take the messages for context `index`, and report them to `bindings`.
+    pub fn add_receiver(
+        &self,
+        index: u16,
+        receiver: &Arc<Receiver>,
+        bindings: CompletionBindings,
+    ) -> Result {
+        let attachments = bindings.attach(&self.driver())?;
+        self.core.with(|worker| worker.add_receiver(index, receiver, bindings))??;
         self.attachments.lock()?.push((index, attachments));
         Ok(())
     }

@@ -9,8 +9,8 @@ use selvedge_transport::{Network, Transport};
 use super::core::Core;
 use crate::worker::Payload;
 use crate::{
-    Address, Atomic, Attachment, Endpoint, Error, INJECT_SIZE, Result, Rma, Send, Sinks, Word,
-    flags,
+    Address, Atomic, Attachment, CompletionBindings, Endpoint, Error, INJECT_SIZE, Result, Rma,
+    Send, Word, flags,
 };
 
 /// Starts operations on an endpoint, and has them reported to its own sinks.
@@ -23,20 +23,20 @@ pub struct Sender<T: Transport + std::marker::Send + 'static = Network> {
     key: u32,
     /// A copy of the worker's, which saves the short cut a search. `None` if the worker may keep the
     /// short cut's completions until its next turn.
-    sinks: Option<Sinks>,
+    bindings: Option<CompletionBindings>,
     attachments: Vec<Attachment>,
 }
 
 impl<T: Transport + std::marker::Send + 'static> Sender<T> {
     /// Drop it after its endpoint, if that is closing too: see [`Sender::drop`].
-    pub fn new(endpoint: &Endpoint<T>, sinks: Sinks) -> Result<Self> {
-        let attachments = sinks.attach(&endpoint.driver())?;
-        let (key, sinks) = endpoint.core.with(|worker| {
-            worker.reservation.include(&sinks)?;
-            let copy = (!worker.sent.admit(&sinks)).then(|| sinks.clone());
-            Result::<_>::Ok((worker.senders.insert(sinks) as u32, copy))
+    pub fn new(endpoint: &Endpoint<T>, bindings: CompletionBindings) -> Result<Self> {
+        let attachments = bindings.attach(&endpoint.driver())?;
+        let (key, bindings) = endpoint.core.with(|worker| {
+            worker.reservation.include(&bindings)?;
+            let copy = (!worker.sent.admit(&bindings)).then(|| bindings.clone());
+            Result::<_>::Ok((worker.senders.insert(bindings) as u32, copy))
         })??;
-        Ok(Self { core: endpoint.core.clone(), key, sinks, attachments })
+        Ok(Self { core: endpoint.core.clone(), key, bindings, attachments })
     }
 
     /// Sends and completes a message if that can be done at once, and otherwise returns false. It is for
@@ -50,10 +50,10 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
         flags: u64,
     ) -> bool {
         (bytes.len() > FREE_BYTES) == LONG
-            && self.core.briefly(
+            && self.core.try_fast(
                 #[inline(always)]
                 |worker| {
-                    worker.send_whole::<LONG>(self.sinks.as_ref(), bytes, label, context, flags)
+                    worker.send_whole::<LONG>(self.bindings.as_ref(), bytes, label, context, flags)
                 },
             )
     }
@@ -61,7 +61,7 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
     /// Starts a one-word request if that can be done at once, and otherwise returns false.
     #[inline(always)]
     pub fn try_word(&self, word: &Word<'_>) -> bool {
-        self.core.briefly(
+        self.core.try_fast(
             #[inline(always)]
             |worker| worker.start_word(self.key, word),
         )

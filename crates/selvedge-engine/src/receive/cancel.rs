@@ -95,12 +95,12 @@ impl State {
         if let Some(key) = waiting.share.map(|share| share as usize) {
             if self.shares[key].unfinished > 0 {
                 self.shares[key].full = true;
-                self.shares[key].cancellation = Some((failure, waiting.sinks));
+                self.shares[key].cancellation = Some((failure, waiting.bindings));
                 return;
             }
             self.shares.remove(key);
         }
-        waiting.sinks.as_deref().unwrap_or_else(|| self.sinks(None)).fail(failure);
-        self.is_wary |= self.sinks(None).is_full();
+        waiting.bindings.as_deref().unwrap_or_else(|| self.bindings(None)).fail(failure);
+        self.is_wary |= self.bindings(None).is_full();
     }
 }

@@ -7,7 +7,7 @@ use selvedge_protocol::Fingerprint;
 use selvedge_protocol::frame::{Header, flag};
 use selvedge_protocol::matching::Label;
 
-use crate::{ANY, Address, Completion, Sinks, flags};
+use crate::{ANY, Address, Completion, CompletionBindings, flags};
 
 #[inline(always)]
 pub(super) const fn kind_of(tagged: bool) -> u64 {
@@ -63,7 +63,7 @@ pub(crate) struct Matched {
     pub flags: u64,
     /// The multi-receive buffer that it is part of.
     pub share: Option<u32>,
-    pub sinks: Option<Arc<Sinks>>,
+    pub bindings: Option<Arc<CompletionBindings>>,
 }
 
 impl Matched {

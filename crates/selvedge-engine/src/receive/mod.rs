@@ -25,7 +25,7 @@ pub(crate) use unexpected::{Body, Message};
 
 use crate::completion::run_due_actions;
 use crate::logging::{self, Locked};
-use crate::{Address, Completion, Error, Failure, Receive, Result, Sinks, flags};
+use crate::{Address, Completion, CompletionBindings, Error, Failure, Receive, Result, flags};
 
 const SPECIAL: u64 = flags::MULTI_RECV | flags::PEEK | flags::CLAIM | flags::DISCARD;
 
@@ -49,10 +49,10 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    /// `sinks` gets what belongs to no one endpoint: peeks and cancellations. If it has no queue,
+    /// `bindings` gets what belongs to no one endpoint: peeks and cancellations. If it has no queue,
     /// those go to the first endpoint's.
-    pub fn new(sinks: Sinks) -> Arc<Self> {
-        Self::with_state(State::new(sinks))
+    pub fn new(bindings: CompletionBindings) -> Arc<Self> {
+        Self::with_state(State::new(bindings))
     }
 
     fn with_state(state: State) -> Arc<Self> {
@@ -140,23 +140,27 @@ impl Receiver {
         self.post_reporting(*receive, None)
     }
 
-    /// As [`Receiver::post`], and with `sinks` the result goes there instead.
+    /// As [`Receiver::post`], and with `bindings` the result goes there instead.
     #[inline(never)]
-    pub fn post_reporting(&self, receive: Receive, sinks: Option<Arc<Sinks>>) -> Result {
+    pub fn post_reporting(
+        &self,
+        receive: Receive,
+        bindings: Option<Arc<CompletionBindings>>,
+    ) -> Result {
         self.enter(|| match receive.flags & (flags::PEEK | flags::CLAIM | flags::DISCARD) {
-            0 => self.seek_or_wait(&receive, sinks),
+            0 => self.seek_or_wait(&receive, bindings),
             _ if receive.flags & flags::MULTI_RECV != 0 => Err(Error::Flags),
             flags::DISCARD => Err(Error::Flags),
             special if special & flags::PEEK != 0 => self.peek(&receive),
-            _ => self.collect_claimed(receive.context, &receive, sinks),
+            _ => self.collect_claimed(receive.context, &receive, bindings),
         })
     }
 
-    fn seek_or_wait(&self, receive: &Receive, sinks: Option<Arc<Sinks>>) -> Result {
+    fn seek_or_wait(&self, receive: &Receive, bindings: Option<Arc<CompletionBindings>>) -> Result {
         let mut state = self.state.lock()?;
         let (pattern, tagged) = (state.pattern(receive)?, receive.flags & flags::TAGGED != 0);
         state.admit(tagged)?;
-        let mut waiting = Waiting::new(receive, sinks);
+        let mut waiting = Waiting::new(receive, bindings);
         if receive.flags & flags::MULTI_RECV != 0 {
             waiting.share = Some(state.open_share());
         }
@@ -229,7 +233,7 @@ impl Receiver {
         &self,
         claim: usize,
         receive: &Receive,
-        sinks: Option<Arc<Sinks>>,
+        bindings: Option<Arc<CompletionBindings>>,
     ) -> Result {
         let mut state = self.state.lock()?;
         state.admit(receive.flags & flags::TAGGED != 0)?;
@@ -237,7 +241,7 @@ impl Receiver {
             state.claimed.remove(&claim).ok_or(Error::NoMessage)?;
         let envelope = message.envelope(label);
         let matched = if receive.flags & flags::DISCARD == 0 {
-            Some(state.carve(&mut Waiting::new(receive, sinks), envelope).0)
+            Some(state.carve(&mut Waiting::new(receive, bindings), envelope).0)
         } else {
             state.describe(receive, &envelope, message.member);
             None
@@ -297,7 +301,7 @@ impl State {
     fn refuse(&self, receive: &Receive, pattern: &Pattern) {
         let kind = matched::kind_of(receive.flags & flags::TAGGED != 0);
         let completion = Completion { tag: pattern.tag, ..Completion::new(receive.context, kind) };
-        if let Some(queue) = &self.sinks(None).queue {
+        if let Some(queue) = &self.bindings(None).queue {
             queue.push_failure(Failure::new(completion, Error::NoMessage));
         }
     }
@@ -306,7 +310,7 @@ impl State {
     fn describe(&self, receive: &Receive, envelope: &Envelope, member: u32) {
         let source = self.member(member).and_then(|member| member.source_of(envelope.label.source));
         let completion = envelope.completion(receive.context, source);
-        if let Some(queue) = &self.sinks(Some(member)).queue {
+        if let Some(queue) = &self.bindings(Some(member)).queue {
             queue.push(completion);
         }
     }

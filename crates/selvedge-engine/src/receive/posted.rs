@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use selvedge_memory::{Buffer, Run};
 
-use crate::{Receive, Sinks, flags};
+use crate::{CompletionBindings, Receive, flags};
 
 /// A posted receive, as the matcher holds it. It is all whole words, so that it can stay in registers.
 #[derive(Clone, Copy)]
@@ -52,13 +52,13 @@ pub(crate) struct Waiting {
     pub context: usize,
     pub flags: u64,
     pub share: Option<u32>,
-    pub sinks: Option<Arc<Sinks>>,
+    pub bindings: Option<Arc<CompletionBindings>>,
 }
 
 impl Waiting {
     #[inline(always)]
-    pub fn new(receive: &Receive, sinks: Option<Arc<Sinks>>) -> Self {
+    pub fn new(receive: &Receive, bindings: Option<Arc<CompletionBindings>>) -> Self {
         let &Receive { buffer, context, flags, .. } = receive;
-        Self { buffer, context, flags, share: None, sinks }
+        Self { buffer, context, flags, share: None, bindings }
     }
 }

@@ -14,7 +14,7 @@ use selvedge_protocol::Fingerprint;
 use selvedge_protocol::matching::Label;
 
 use super::{Envelope, Matched, Message, Receiver, State, Waiting};
-use crate::{ANY, Address, Completion, Error, Failure, Receive, Result, Sinks};
+use crate::{ANY, Address, Completion, CompletionBindings, Error, Failure, Receive, Result};
 
 #[derive(Default)]
 pub(super) struct Reversible {
@@ -46,7 +46,7 @@ pub enum Withdrawal {
 impl Receiver {
     /// A reversible receiver, for one endpoint that reports sources.
     pub fn reversible() -> Arc<Self> {
-        let mut state = State::new(Sinks::default());
+        let mut state = State::new(CompletionBindings::default());
         state.reversible = Some(Box::default());
         Self::with_state(state)
     }
@@ -138,7 +138,7 @@ impl State {
     #[inline(always)]
     pub(super) fn take_too_short(&mut self, label: Label, message: &Message) -> Option<usize> {
         self.reversible.as_ref()?;
-        selvedge_process::seldom();
+        selvedge_process::cold_path();
         let tagged = message.envelope(label).is_tagged();
         let slot = self.queues(tagged).posted.find(label)?;
         Some(self.withdraw(tagged, slot)?.context)
@@ -147,7 +147,7 @@ impl State {
     #[cold]
     pub(super) fn set_aside(&mut self, context: usize, label: Label, message: Message) {
         let completion = message.envelope(label).completion(context, self.address_of(label.source));
-        self.sinks(Some(message.member)).fail(Failure::new(completion, Error::Truncated));
+        self.bindings(Some(message.member)).fail(Failure::new(completion, Error::Truncated));
         self.claimed.insert(message.data as usize, (label, message));
     }
 }

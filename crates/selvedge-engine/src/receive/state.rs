@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use selvedge_memory::Run;
-use selvedge_protocol::credit::{Account, MESSAGE_CEILING, Strain};
+use selvedge_protocol::credit::{MESSAGE_CEILING, Pressure, ReceiveWindow};
 use selvedge_protocol::frame::flag;
 use selvedge_protocol::matching::{Label, Pattern, Posted, Slot, Unexpected};
 use selvedge_protocol::{Fingerprint, Name};
@@ -13,11 +13,11 @@ use slab::Slab;
 use super::cancel::ByContext;
 use super::reversible::Reversible;
 use super::{Body, Entry, Envelope, HandOver, Holder, Matched, Message, Sort, Waiting};
-use crate::address::Memo;
-use crate::bytes::{Bytes, NO_MEMORY, Spares, can_grow};
+use crate::address::AddressCache;
+use crate::bytes::{BufferPool, Bytes, NO_MEMORY, can_grow};
 use crate::{
-    ANY, Address, AddressVector, Completion, Error, Failure, Receive, Reservation, Result, Sinks,
-    flags,
+    ANY, Address, AddressVector, Completion, CompletionBindings, Error, Failure, Receive,
+    Reservation, Result, flags,
 };
 
 /// Where an unexpected message was put: whether it is tagged, and its slot.
@@ -27,7 +27,7 @@ pub(crate) const NOWHERE: Place = (false, Slot::MAX);
 /// One endpoint's use of a receiver.
 #[derive(Clone)]
 pub(crate) struct Member {
-    pub sinks: Sinks,
+    pub bindings: CompletionBindings,
     pub holder: Weak<dyn Holder>,
     /// Present if completions report their source.
     pub sources: Option<Arc<AddressVector>>,
@@ -45,7 +45,7 @@ pub(super) struct Share {
     min_room: usize,
     pub unfinished: usize,
     pub full: bool,
-    pub cancellation: Option<(Failure, Option<Arc<Sinks>>)>,
+    pub cancellation: Option<(Failure, Option<Arc<CompletionBindings>>)>,
 }
 
 #[derive(Default)]
@@ -61,13 +61,13 @@ pub(crate) struct State {
     pub(super) queues: [Queues; 2],
     /// What directed receives name their source by.
     pub addresses: Option<Arc<AddressVector>>,
-    fingerprints: Memo<Fingerprint>,
+    fingerprints: AddressCache<Fingerprint>,
     pub claimed: HashMap<usize, (Label, Message)>,
     pub(super) others: Slab<Waiting>,
     pub(super) shares: Slab<Share>,
     pub members: Slab<Member>,
-    own_sinks: Sinks,
-    pub spares: Spares,
+    own_bindings: CompletionBindings,
+    pub buffer_pool: BufferPool,
     pub(super) unexpected_bytes: usize,
     pub min_multi_receive: usize,
     /// No more messages will come.
@@ -81,11 +81,11 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub fn new(own_sinks: Sinks) -> Self {
+    pub fn new(own_bindings: CompletionBindings) -> Self {
         let mut reservation = Reservation::default();
         // It takes no room yet, and so cannot fail.
-        let _ = reservation.include(&own_sinks);
-        Self { own_sinks, reservation, min_multi_receive: 16 << 10, ..Self::default() }
+        let _ = reservation.include(&own_bindings);
+        Self { own_bindings, reservation, min_multi_receive: 16 << 10, ..Self::default() }
     }
 
     #[inline(always)]
@@ -98,10 +98,10 @@ impl State {
     }
 
     /// Where to report something that came by `member`.
-    pub fn sinks(&self, member: Option<u32>) -> &Sinks {
-        let fallback = || self.members.iter().next().filter(|_| self.own_sinks.queue.is_none());
+    pub fn bindings(&self, member: Option<u32>) -> &CompletionBindings {
+        let fallback = || self.members.iter().next().filter(|_| self.own_bindings.queue.is_none());
         let member = member.and_then(|member| self.member(member));
-        member.or_else(|| Some(fallback()?.1)).map_or(&self.own_sinks, |member| &member.sinks)
+        member.or_else(|| Some(fallback()?.1)).map_or(&self.own_bindings, |member| &member.bindings)
     }
 
     #[inline(always)]
@@ -199,7 +199,7 @@ impl State {
             }
             _ => {
                 let Waiting { buffer, context, flags, .. } = self.withdraw(tagged, slot)?;
-                Matched { buffer, envelope, context, flags, share: None, sinks: None }
+                Matched { buffer, envelope, context, flags, share: None, bindings: None }
             }
         };
         self.note_match(&matched);
@@ -210,7 +210,7 @@ impl State {
     pub fn add_posted(&mut self, tagged: bool, pattern: Pattern, waiting: Waiting) -> Result {
         self.make_room_to_post(tagged)?;
         let entry = match (Run::of(&waiting.buffer), &waiting) {
-            (Some(run), &Waiting { context, flags, share: None, sinks: None, .. }) => {
+            (Some(run), &Waiting { context, flags, share: None, bindings: None, .. }) => {
                 Entry::plain(run, context, flags)
             }
             _ => Entry { run: Run::EMPTY, context: self.others.insert(waiting), sort: Sort::Other },
@@ -241,10 +241,10 @@ impl State {
         self.reservation.cover(posted + (self.unfinished | 15) + 1).is_ok()
     }
 
-    /// Call after reporting to `sinks`.
+    /// Call after reporting to `bindings`.
     #[inline(always)]
-    pub fn note_results(&mut self, sinks: &Sinks) {
-        self.is_wary |= sinks.is_full();
+    pub fn note_results(&mut self, bindings: &CompletionBindings) {
+        self.is_wary |= bindings.is_full();
     }
 
     #[inline]
@@ -257,7 +257,7 @@ impl State {
                 context,
                 flags: entry.asked(),
                 share: None,
-                sinks: None,
+                bindings: None,
             },
         })
     }
@@ -270,7 +270,12 @@ impl State {
 
     /// Keeps a message that has just come, and past the ceiling keeps its credit too.
     #[inline(always)]
-    pub fn hold(&mut self, label: Label, message: Message, account: &mut Account) -> Place {
+    pub fn hold(
+        &mut self,
+        label: Label,
+        message: Message,
+        receive_window: &mut ReceiveWindow,
+    ) -> Place {
         let place = match self.take_too_short(label, &message) {
             None => self.add_unexpected(label, message),
             Some(context) => {
@@ -280,7 +285,7 @@ impl State {
             }
         };
         if self.held_count() >= MESSAGE_CEILING {
-            account.withhold();
+            receive_window.withhold();
         }
         place
     }
@@ -309,14 +314,14 @@ impl State {
         let completion =
             message.envelope(*label).completion(receive.context, member.source_of(label.source));
         member
-            .sinks
+            .bindings
             .succeed(Completion { buf: receive.run.address(), ..completion }, receive.asked());
-        self.is_wary |= member.sinks.is_full();
+        self.is_wary |= member.bindings.is_full();
         self.unexpected_bytes -= message.cost();
         if let Some((_, Message { body: Body::Whole(bytes), .. })) =
             self.queues(tagged).unexpected.remove(slot)
         {
-            self.spares.give(bytes);
+            self.buffer_pool.give(bytes);
         }
         true
     }
@@ -355,8 +360,8 @@ impl State {
         self.queues.iter().map(|queues| queues.unexpected.len()).sum::<usize>() + self.claimed.len()
     }
 
-    pub fn strain(&self) -> Strain {
-        Strain::of(self.held_count(), self.unexpected_bytes)
+    pub fn pressure(&self) -> Pressure {
+        Pressure::of(self.held_count(), self.unexpected_bytes)
     }
 
     /// Takes out the held message `token` of `member`'s, if it still waits at `place`.
@@ -399,7 +404,7 @@ impl State {
             let written = crate::staging::write(&matched.buffer, 0, bytes[..].into());
             self.finish(Some(member), matched, written.map(|_| None));
         }
-        self.spares.give(bytes);
+        self.buffer_pool.give(bytes);
     }
 
     /// Reports a receive. A success may name a sender, to be reported if it is a stranger.
@@ -425,24 +430,24 @@ impl State {
                 }
             }
         }
-        let sinks = matched.sinks.as_deref().unwrap_or_else(|| self.sinks(member));
+        let bindings = matched.bindings.as_deref().unwrap_or_else(|| self.bindings(member));
         match (result, envelope.len - completion.len) {
             (Err(error), _) => {
-                sinks.fail(Failure::new(Completion { len: 0, ..completion }, error));
+                bindings.fail(Failure::new(Completion { len: 0, ..completion }, error));
             }
             (Ok(_), overflow @ 1..) => {
-                sinks.fail(Failure { overflow, ..Failure::new(completion, Error::Truncated) });
+                bindings.fail(Failure { overflow, ..Failure::new(completion, Error::Truncated) });
             }
             (Ok(source_name @ Some(_)), _) if source.is_none() => {
                 let error = Error::System(selvedge_ffi::FI_EADDRNOTAVAIL);
-                sinks.fail(Failure { source_name, ..Failure::new(completion, error) });
+                bindings.fail(Failure { source_name, ..Failure::new(completion, error) });
             }
-            (Ok(_), _) => sinks.succeed(completion, asked),
+            (Ok(_), _) => bindings.succeed(completion, asked),
         }
-        if let Some((failure, sinks)) = cancellation {
-            sinks.as_deref().unwrap_or_else(|| self.sinks(None)).fail(failure);
+        if let Some((failure, bindings)) = cancellation {
+            bindings.as_deref().unwrap_or_else(|| self.bindings(None)).fail(failure);
         }
-        self.is_wary |= self.sinks(member).is_full();
+        self.is_wary |= self.bindings(member).is_full();
     }
 }
 
@@ -464,5 +469,8 @@ fn carve(
         share.unfinished += 1;
         share.full = !has_room;
     }
-    (Matched { buffer, envelope, context, flags, share, sinks: waiting.sinks.clone() }, has_room)
+    (
+        Matched { buffer, envelope, context, flags, share, bindings: waiting.bindings.clone() },
+        has_room,
+    )
 }

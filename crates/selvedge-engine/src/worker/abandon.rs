@@ -8,8 +8,8 @@ use selvedge_protocol::frame::{Header, Status, kind};
 use selvedge_transport::{Fault, LinkId, Transport};
 
 use super::Worker;
-use super::arrival::{self, ArrivalKey, Goal};
-use super::parcel::Then;
+use super::inbound_transfer::{self, Destination, TransferKey};
+use super::outbound_frame::OnSent;
 use super::request::{NO_SENDER, Request, RequestKey, Stage};
 use crate::{Address, Error, Result};
 
@@ -23,11 +23,13 @@ impl<T: Transport> Worker<T> {
     /// See [`crate::Endpoint::abandon_peer`].
     pub fn abandon_peer(&mut self, peer: Address) {
         let Some(id) = self.link_to(peer) else { return };
-        for token in self.arrivals.find(ArrivalKey::Link(id), usize::MAX) {
-            let is_long = |it: &arrival::Arrival| matches!(it.stage, arrival::Stage::Announced(_));
-            match self.arrivals.get(token as usize).map(|it| (&it.goal, is_long(it))) {
-                Some((Goal::Receive(_), _)) => self.divert(token, Status::Failed),
-                Some((Goal::Hold(_), true)) if self.unlist_held(token) => {
+        for token in self.transfers.find(TransferKey::Link(id), usize::MAX) {
+            let is_long = |it: &inbound_transfer::InboundTransfer| {
+                matches!(it.stage, inbound_transfer::Stage::Rendezvous(_))
+            };
+            match self.transfers.get(token as usize).map(|it| (&it.destination, is_long(it))) {
+                Some((Destination::Receive(_), _)) => self.divert(token, Status::Failed),
+                Some((Destination::Hold(_), true)) if self.unlist_held(token) => {
                     self.divert(token, Status::Failed)
                 }
                 _ => {}
@@ -71,25 +73,25 @@ impl<T: Transport> Worker<T> {
         let (link, requests) = (&mut self.links[id as usize], &mut self.requests);
         link.queued.retain(|&token| !requests[token as usize].is_abandoned);
         let mut copied = Ok(());
-        link.parcels.retain_mut(|parcel| {
-            let Some(token) = parcel.then.request() else { return true };
+        link.frames.retain_mut(|frame| {
+            let Some(token) = frame.on_sent.request() else { return true };
             let request = &mut requests[token as usize];
             if !request.is_abandoned {
                 return true;
             }
-            if let Then::Streamed(_) = parcel.then {
-                (request.stage, parcel.then) = (Stage::Sent, Then::Nothing);
-                if parcel.taken.is_none() {
+            if let OnSent::Streamed(_) = frame.on_sent {
+                (request.stage, frame.on_sent) = (Stage::Sent, OnSent::Nothing);
+                if frame.taken.is_none() {
                     return false;
                 }
             }
-            copied = copied.and_then(|()| parcel.detach(&mut self.spares));
+            copied = copied.and_then(|()| frame.detach(&mut self.buffer_pool));
             true
         });
         copied.map_err(Self::shortage)?;
         while let Some(journal) = &mut link.journal
             && let Some(token) = journal
-                .copy_loan(&mut self.spares, |token| requests[token as usize].is_abandoned)
+                .copy_loan(&mut self.buffer_pool, |token| requests[token as usize].is_abandoned)
                 .map_err(Self::shortage)?
         {
             requests[token as usize].loans -= 1;
@@ -105,7 +107,7 @@ impl<T: Transport> Worker<T> {
         for token in tokens {
             let Some(request) = self.requests.get_mut(token as usize) else { continue };
             if request.stage == Stage::Queued {
-                self.links[id as usize].allowance.messages += u32::from(request.is_message());
+                self.links[id as usize].send_credit.messages += u32::from(request.is_message());
                 self.complete(token, Err(Error::Cancelled));
                 continue;
             }
@@ -114,11 +116,11 @@ impl<T: Transport> Worker<T> {
             }
             request.report(&self.senders, Err(Error::Cancelled), crate::ANY);
             (request.sender, request.buffer) = (NO_SENDER, Buffer::default());
-            if request.is_announced() {
+            if request.is_rendezvous() {
                 self.signal(
                     id,
                     Header { kind: kind::WITHDRAW, id: token, ..Header::default() },
-                    Then::Nothing,
+                    OnSent::Nothing,
                 );
             }
         }
@@ -127,17 +129,18 @@ impl<T: Transport> Worker<T> {
 
     /// The peer has taken back a message or a write that it announced, unless that is over already.
     #[cold]
-    pub(super) fn hear_withdrawal(&mut self, link: LinkId, id: u32) {
-        for token in self.arrivals.find(ArrivalKey::Answer(link, id), 1) {
-            let arrival = &self.arrivals[token as usize];
-            if matches!(arrival.goal, Goal::Hold(_)) && !self.unlist_held(token) {
+    pub(super) fn on_withdrawal(&mut self, link: LinkId, id: u32) {
+        for token in self.transfers.find(TransferKey::Answer(link, id), 1) {
+            let transfer = &self.transfers[token as usize];
+            if matches!(transfer.destination, Destination::Hold(_)) && !self.unlist_held(token) {
                 // It has been claimed, and its receive is to fail.
-                let arrival = &mut self.arrivals[token as usize];
-                (arrival.stage, arrival.answer) = (arrival::Stage::Lost(Error::Remote), None);
-                return self.answer(link, id, Status::Failed, Then::Nothing);
+                let transfer = &mut self.transfers[token as usize];
+                (transfer.stage, transfer.answer) =
+                    (inbound_transfer::Stage::Lost(Error::Remote), None);
+                return self.answer(link, id, Status::Failed, OnSent::Nothing);
             }
-            let arrival = &self.arrivals[token as usize];
-            let awaits_frames = matches!(arrival.stage, arrival::Stage::Cleared);
+            let transfer = &self.transfers[token as usize];
+            let awaits_frames = matches!(transfer.stage, inbound_transfer::Stage::CtsSent);
             self.divert_with(token, Status::Failed, Error::Remote);
             if awaits_frames {
                 self.arrive(token);

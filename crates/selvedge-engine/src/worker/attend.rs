@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use selvedge_process::service::{Client, TICK};
 use selvedge_protocol::frame::kind;
-use selvedge_transport::{Glance, LinkId, Transport};
+use selvedge_transport::{LinkId, Readiness, Transport};
 
 use super::Worker;
-use crate::{AddressVector, Error, Outlet, Result, Sleeper};
+use crate::{AddressVector, CompletionBatch, Error, Result, Sleeper};
 
 /// How long a peer may take nothing before its service thread is asked to read for it.
 const STALL: Duration = Duration::from_millis(100);
@@ -55,16 +55,16 @@ impl<T: Transport> Worker<T> {
         if self.addresses.is_some() {
             return Err(Error::State);
         }
-        let receiving = self.contexts.iter().flatten().map(|context| &context.member.sinks);
-        let mut sinks = self.senders.iter().map(|(_, sinks)| sinks).chain(receiving);
+        let receiving = self.contexts.iter().flatten().map(|context| &context.member.bindings);
+        let mut bindings = self.senders.iter().map(|(_, bindings)| bindings).chain(receiving);
         self.attention.may_sleep = self.options.may_block
             || self.options.auto_progress
-            || sinks.any(|sinks| sinks.is_waitable());
+            || bindings.any(|bindings| bindings.is_waitable());
         self.transport.enable(client, self.attention.may_sleep)?;
         self.addresses = Some(addresses);
-        self.cushion.hold();
+        self.memory_reserve.hold();
         if self.options.auto_progress {
-            self.ensure_visits();
+            self.ensure_callbacks();
         }
         self.introduce_addresses()
     }
@@ -79,17 +79,18 @@ impl<T: Transport> Worker<T> {
 
     /// Progress on the program's own thread.
     #[inline(always)]
-    pub fn progress(&mut self, outlet: &mut Outlet<'_>) -> bool {
+    pub fn progress(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
         self.attention.polled = true;
-        self.sent.report(outlet);
-        let moved = match if self.is_behind() { Glance::Unsure } else { self.transport.glance() } {
-            Glance::Next { link, kind, has_come } => {
-                kind == kind::MESSAGE && self.skim_for_reader(link, outlet)
-                    || outlet.lend(|outlet| self.follow(link, kind, has_come, outlet))
-            }
-            Glance::Quiet => return false,
-            Glance::Unsure => outlet.lend(|outlet| self.advance(outlet)),
-        };
+        self.sent.report(batch);
+        let moved =
+            match if self.is_behind() { Readiness::Unsure } else { self.transport.poll_ready() } {
+                Readiness::Next { link, kind, has_come } => {
+                    kind == kind::MESSAGE && self.read_in_place_for_reader(link, batch)
+                        || batch.lend(|batch| self.follow(link, kind, has_come, batch))
+                }
+                Readiness::Quiet => return false,
+                Readiness::Unsure => batch.lend(|batch| self.advance(batch)),
+            };
         if self.attention.armed {
             self.keep_promises();
         }
@@ -98,25 +99,31 @@ impl<T: Transport> Worker<T> {
 
     /// Handles a frame for which the tightest short cut would not do.
     #[inline(never)]
-    fn follow(&mut self, link: LinkId, next: u8, has_come: bool, outlet: &mut Outlet<'_>) -> bool {
+    fn follow(
+        &mut self,
+        link: LinkId,
+        next: u8,
+        has_come: bool,
+        batch: &mut CompletionBatch<'_>,
+    ) -> bool {
         if !has_come {
-            return next != kind::MESSAGE && self.skim(link, next, outlet);
+            return next != kind::MESSAGE && self.read_in_place(link, next, batch);
         }
-        self.skim(link, next, outlet) || self.act_on(link, outlet)
+        self.read_in_place(link, next, batch) || self.act_on(link, batch)
     }
 
     /// Progress for nobody in particular.
     pub(super) fn step(&mut self) -> bool {
         self.sent.flush();
         self.attention.has_work = true;
-        self.advance(&mut Outlet::none())
+        self.advance(&mut CompletionBatch::none())
     }
 
     #[cold]
     fn keep_promises(&mut self) {
         if std::mem::take(&mut self.attention.watched) {
             self.transport.set_watched(false);
-            self.ensure_visits();
+            self.ensure_callbacks();
         }
         self.rearm();
     }
@@ -159,7 +166,7 @@ impl<T: Transport> Worker<T> {
             return watched;
         }
         // What a receive or a read of the queue has made room for is sent only by progress.
-        if !(self.starved.is_empty() && self.held_back.is_empty()) {
+        if !(self.credit_withheld.is_empty() && self.held_back.is_empty()) {
             self.step();
         }
         self.settle_links(true);
@@ -167,7 +174,10 @@ impl<T: Transport> Worker<T> {
             self.attention.sleepers.push(sleeper.clone());
         }
         self.attention.armed = true;
-        watched && self.attention.may_sleep && self.hungry.is_empty() && self.transport.arm()
+        watched
+            && self.attention.may_sleep
+            && self.blocked_on_memory.is_empty()
+            && self.transport.arm()
     }
 
     pub fn forget(&mut self, sleeper: &Arc<Sleeper>) {
@@ -177,7 +187,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Something waits to be done, and the program may go off to compute.
-    pub(super) fn ensure_visits(&mut self) {
+    pub(super) fn ensure_callbacks(&mut self) {
         if self.attention.interval.is_none() {
             self.attention.interval = Some(TICK);
             self.transport.remind();
@@ -196,15 +206,15 @@ impl<T: Transport> Worker<T> {
     }
 
     /// The service thread's turn. Returns when it should come again.
-    pub fn visit(&mut self) -> Option<Duration> {
+    pub fn on_ready(&mut self) -> Option<Duration> {
         let (attended, before) =
             (std::mem::take(&mut self.attention.polled), self.attention.interval);
         self.attention.interval = Some(TICK);
-        self.transport.stir();
+        self.transport.force_poll();
         let moved = self.step() | (!attended && self.settle_links(true));
         let timer = self.run_timer();
-        let waiting = self.rouse_stalled_peer()
-            || !(self.starved.is_empty() && self.held_back.is_empty())
+        let waiting = self.wake_stalled_peer()
+            || !(self.credit_withheld.is_empty() && self.held_back.is_empty())
             || self.is_behind() && self.options.auto_progress
             || before.is_some_and(|before| before < SELDOM) && !self.retired.is_empty();
         let longer = before.map_or(TICK, |before| (2 * before).min(SELDOM));
@@ -223,7 +233,7 @@ impl<T: Transport> Worker<T> {
         }
         self.attention.interval = again;
         self.rearm();
-        again.into_iter().chain(timer).chain(self.transport.visited()).min()
+        again.into_iter().chain(timer).chain(self.transport.on_callback()).min()
     }
 
     /// Refuses an operation for now. A caller that only retries must get through in the end.
@@ -237,7 +247,7 @@ impl<T: Transport> Worker<T> {
         // The peer may be waiting, by other means, to hear that everything has been sent.
         if link.up && now - refusals.since > refusals.patience {
             (refusals.since, refusals.patience) = (now, (2 * refusals.patience).min(40 * STALL));
-            self.transport.knock(id);
+            self.transport.wake_peer(id);
         }
         if !self.step() {
             std::thread::yield_now();
@@ -246,17 +256,17 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Knocks on one peer that has long taken nothing, and says whether any link is behind.
-    fn rouse_stalled_peer(&mut self) -> bool {
+    fn wake_stalled_peer(&mut self) -> bool {
         let mut behind = self.backlog.iter().chain(&self.leaving).peekable();
         if behind.peek().is_none() {
             self.attention.stall = None;
             return false;
         }
         let now = self.transport.now();
-        let (since, knocks) = self.attention.stall.get_or_insert((now, 0));
-        if let Some(&link) = behind.nth(*knocks).filter(|_| now - *since > STALL) {
-            *knocks += 1;
-            self.transport.knock(link);
+        let (since, wakeups) = self.attention.stall.get_or_insert((now, 0));
+        if let Some(&link) = behind.nth(*wakeups).filter(|_| now - *since > STALL) {
+            *wakeups += 1;
+            self.transport.wake_peer(link);
         }
         true
     }

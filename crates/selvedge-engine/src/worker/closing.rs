@@ -8,7 +8,7 @@ use selvedge_transport::{LinkId, Transport};
 use super::Worker;
 use super::journal::Phase;
 use super::link::{Connection, Link};
-use super::parcel::{Parcel, is_operation};
+use super::outbound_frame::{OutboundFrame, is_operation};
 use super::request::Stage;
 use crate::{Error, Result};
 
@@ -22,7 +22,7 @@ const PAUSES: (Duration, Duration) = (Duration::from_micros(100), Duration::from
 impl Link {
     /// Whether it keeps an operation that the peer may lack.
     fn keeps_operations(&self) -> bool {
-        self.parcels.iter().any(Parcel::is_replay)
+        self.frames.iter().any(OutboundFrame::is_replay)
             || self.journal.as_ref().is_some_and(|it| it.headers().any(|it| is_operation(&it)))
     }
 }
@@ -32,13 +32,13 @@ impl<T: Transport> Worker<T> {
     fn links_with_injects(&self) -> impl Iterator<Item = LinkId> {
         let unsent = self.requests.iter().filter(|(_, it)| {
             it.is_copied
-                && matches!(it.stage, Stage::Queued | Stage::Sending | Stage::Announced)
+                && matches!(it.stage, Stage::Queued | Stage::Sending | Stage::Rendezvous)
                 && !it.is_abandoned
         });
         let replays = self.suspended.iter().chain(&self.backlog).copied().filter(|&id| {
             let link = &self.links[id as usize];
             match link.journal.as_ref().map(|journal| journal.phase) {
-                Some(Phase::Open) => link.parcels.iter().any(Parcel::is_replay),
+                Some(Phase::Open) => link.frames.iter().any(OutboundFrame::is_replay),
                 Some(_) => link.keeps_operations(),
                 None => false,
             }
@@ -49,7 +49,7 @@ impl<T: Transport> Worker<T> {
     /// Those, and the ones with an answer that a peer counts on.
     fn owing_links(&self) -> Vec<LinkId> {
         let has_answer =
-            |&id: &LinkId| self.links[id as usize].parcels.iter().any(Parcel::is_answer);
+            |&id: &LinkId| self.links[id as usize].frames.iter().any(OutboundFrame::is_answer);
         let answers = self.backlog.iter().copied().filter(has_answer);
         let mut links: Vec<_> = self.links_with_injects().chain(answers).collect();
         links.sort_unstable();
@@ -88,8 +88,8 @@ impl<T: Transport> Worker<T> {
         self.transport.flush();
         self.attention.loss = None;
         let began = self.transport.now();
-        let (mut last_move, mut last_knock, mut last_look) = (began, began, began);
-        let (mut departures, mut knocks) = (None, 0);
+        let (mut last_move, mut last_wakeup, mut last_look) = (began, began, began);
+        let (mut departures, mut wakeups) = (None, 0);
         let mut owing = self.owing_links();
         while self.is_enabled() && !(owing.is_empty() && self.transport.is_drained()) {
             let now = self.transport.now();
@@ -110,13 +110,13 @@ impl<T: Transport> Worker<T> {
             }
             // Ever more seldom, since a whole job may be knocking at one door.
             let up = (0..).zip(&self.links).filter(|(_, link)| link.up).map(|(id, _)| id);
-            let doors = if owing.is_empty() { up.collect() } else { owing };
-            let interval = PAUSES.1.max(stalled / 2 / doors.len().max(1) as u32);
-            if stalled.min(now - last_knock) >= interval && !doors.is_empty() {
-                self.transport.knock(doors[knocks % doors.len()]);
-                (last_knock, knocks) = (now, knocks + 1);
+            let wakeable = if owing.is_empty() { up.collect() } else { owing };
+            let interval = PAUSES.1.max(stalled / 2 / wakeable.len().max(1) as u32);
+            if stalled.min(now - last_wakeup) >= interval && !wakeable.is_empty() {
+                self.transport.wake_peer(wakeable[wakeups % wakeable.len()]);
+                (last_wakeup, wakeups) = (now, wakeups + 1);
             }
-            self.transport.stir();
+            self.transport.force_poll();
             self.step();
             owing = self.owing_links();
             if !(owing.is_empty() && self.transport.is_drained()) {
@@ -175,7 +175,7 @@ impl<T: Transport> Worker<T> {
             && selvedge_process::settings::switch("SELVEDGE_STATS") == Some(true)
         {
             let mut statistics = self.statistics.clone();
-            self.links.iter().for_each(|link| statistics.add(link.traits.name, &link.counts));
+            self.links.iter().for_each(|link| statistics.add(link.limits.name, &link.counts));
             statistics.print();
         }
     }

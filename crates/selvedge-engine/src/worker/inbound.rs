@@ -7,7 +7,7 @@ use selvedge_transport::{Fault, LinkId, Offer, Transport};
 use super::Worker;
 use crate::bytes::Bytes;
 use crate::staging::{self, Taken};
-use crate::{Error, MAX_ATOMIC_BYTES, Outlet, Result, flags};
+use crate::{CompletionBatch, Error, MAX_ATOMIC_BYTES, Result, flags};
 
 /// Room for the longest prefix, and for bytes that are being thrown away.
 pub(super) const SCRATCH: usize = 16 << 10;
@@ -16,7 +16,7 @@ pub(super) const SCRATCH: usize = 16 << 10;
 const LONGEST_OFFER: usize = 4 + Offer::MAX;
 
 /// So that a fast writer cannot keep the reader from everything else.
-const SKIMS_A_TURN: u32 = 64;
+const IN_PLACE_READS_A_TURN: u32 = 64;
 
 /// Where a link is in its stream of frames.
 pub(super) enum Cursor {
@@ -32,7 +32,7 @@ pub(super) enum Cursor {
         have: usize,
     },
     /// `left` more bytes are for this arrival.
-    Arrival {
+    InboundTransfer {
         token: u32,
         left: usize,
     },
@@ -51,7 +51,7 @@ impl Cursor {
             Self::Between | Self::Resuming => 0,
             Self::Message(header) => header.len as usize,
             Self::Prefix { header, have, .. } => header.len as usize - have,
-            Self::Arrival { left, .. } | Self::Reply { left, .. } => left,
+            Self::InboundTransfer { left, .. } | Self::Reply { left, .. } => left,
         }
     }
 }
@@ -61,8 +61,8 @@ fn prefix_len(header: &Header) -> Option<usize> {
     let len = header.len as usize;
     let spans = || Some(usize::from(Access::decode(header.tag)?.spans) * Span::LEN);
     let (least, most) = match header.kind {
-        kind::ANNOUNCE => (8, LONGEST_OFFER),
-        kind::WRITE if !header.has(flag::ANNOUNCED) => {
+        kind::RTS => (8, LONGEST_OFFER),
+        kind::WRITE if !header.has(flag::RENDEZVOUS) => {
             return spans().filter(|&spans| spans <= len);
         }
         kind::WRITE | kind::READ => (spans()?, LONGEST_OFFER),
@@ -98,7 +98,7 @@ pub(super) fn read_into(
 }
 
 #[cold]
-fn throw_away(
+fn skip_payload(
     (transport, scratch): (&mut impl Transport, &mut Box<[u8]>),
     link: LinkId,
     most: usize,
@@ -117,103 +117,110 @@ fn throw_away(
 impl<T: Transport> Worker<T> {
     /// Handles everything that a link gives. An error is the end of the link.
     #[inline(always)]
-    pub(super) fn drain(&mut self, id: LinkId, outlet: &mut Outlet<'_>) -> Result<(), Fault> {
+    pub(super) fn drain(
+        &mut self,
+        id: LinkId,
+        batch: &mut CompletionBatch<'_>,
+    ) -> Result<(), Fault> {
         let Some(link) = self.links.get(id as usize).filter(|link| link.up) else { return Ok(()) };
         let mut between = matches!(link.cursor, Cursor::Between) || self.resume(id)?;
-        let (mut nobody, mut skims) = (Outlet::none(), SKIMS_A_TURN);
+        let (mut nobody, mut in_place_reads) = (CompletionBatch::none(), IN_PLACE_READS_A_TURN);
         let (room, may_put_off) =
-            (outlet.room.len(), !std::mem::take(&mut self.links[id as usize].put_off));
+            (batch.room.len(), !std::mem::take(&mut self.links[id as usize].put_off));
         while between {
-            if skims > 0
+            if in_place_reads > 0
                 && let Some(next) = self.transport.upcoming(id)
             {
                 // The reader may post a receive for it once it has seen what it has been given.
                 if may_put_off
                     && next == kind::MESSAGE
-                    && !outlet.is_full()
-                    && (outlet.room.len() < room || self.has_results_for(outlet))
+                    && !batch.is_full()
+                    && (batch.room.len() < room || self.has_results_for(batch))
                     && self.transport.can_leave_input(id)
                 {
-                    if self.skim_messages(id, outlet, false) {
+                    if self.read_messages_in_place(id, batch, false) {
                         continue;
                     }
                     self.links[id as usize].put_off = true;
                     break;
                 }
-                let was_full = outlet.is_full();
-                let to = if was_full { &mut nobody } else { &mut *outlet };
-                if next == kind::MESSAGE && self.skim_for_reader(id, to) || self.skim(id, next, to)
+                let was_full = batch.is_full();
+                let to = if was_full { &mut nobody } else { &mut *batch };
+                if next == kind::MESSAGE && self.read_in_place_for_reader(id, to)
+                    || self.read_in_place(id, next, to)
                 {
-                    if outlet.is_full() && self.transport.keeps_input(id) {
+                    if batch.is_full() && self.transport.keeps_input(id) {
                         break;
                     }
-                    skims -= 1;
+                    in_place_reads -= 1;
                     continue;
                 }
             }
             let Some(header) = self.transport.header(id) else { break };
             between = if header.kind == kind::MESSAGE {
-                self.hear_message(id, &header)?
+                self.on_message(id, &header)?
             } else {
-                self.hear(id, header)?
+                self.on_frame(id, header)?
             };
         }
-        self.settle_account(id);
+        self.update_window(id);
         Ok(())
     }
 
     #[inline]
-    fn has_results_for(&self, outlet: &Outlet<'_>) -> bool {
+    fn has_results_for(&self, batch: &CompletionBatch<'_>) -> bool {
         let Some(Some(context)) = self.contexts.first() else { return false };
-        context.member.sinks.queue.as_deref().is_some_and(|queue| outlet.is_behind_on(queue))
+        context.member.bindings.queue.as_deref().is_some_and(|queue| batch.is_behind_on(queue))
     }
 
     #[inline(always)]
-    pub(super) fn settle_account(&mut self, link: LinkId) {
-        if self.links[link as usize].account.is_due() {
+    pub(super) fn update_window(&mut self, link: LinkId) {
+        if self.links[link as usize].receive_window.is_due() {
             self.grant_credit(link);
         }
     }
 
     /// Stops reading a link until there is memory for its next frame. Its sender soon stops too.
     #[cold]
-    pub(super) fn go_hungry(&mut self, link: LinkId, cursor: Cursor) -> Result<bool, Fault> {
-        self.cushion.let_go();
+    pub(super) fn block_on_memory(&mut self, link: LinkId, cursor: Cursor) -> Result<bool, Fault> {
+        self.memory_reserve.let_go();
         log::warn!("out of memory for unexpected messages: their senders must wait");
         self.links[link as usize].cursor = cursor;
-        if !self.hungry.contains(&link) {
-            self.hungry.push(link);
+        if !self.blocked_on_memory.contains(&link) {
+            self.blocked_on_memory.push(link);
         }
         Ok(false)
     }
 
-    pub(super) fn retry_hungry(&mut self) {
-        for _ in 0..self.hungry.len() {
-            let Some(link) = (!self.hungry.is_empty()).then(|| self.hungry.remove(0)) else {
+    pub(super) fn retry_blocked_on_memory(&mut self) {
+        for _ in 0..self.blocked_on_memory.len() {
+            let Some(link) =
+                (!self.blocked_on_memory.is_empty()).then(|| self.blocked_on_memory.remove(0))
+            else {
                 break;
             };
-            self.read_link(link, &mut Outlet::none());
+            self.read_link(link, &mut CompletionBatch::none());
         }
         // Nothing will say when there is memory again, and those who wait for it must not spin.
-        if !self.hungry.is_empty() {
+        if !self.blocked_on_memory.is_empty() {
             selvedge_process::blocking::sleep(std::time::Duration::from_micros(100));
         }
     }
 
     /// Starts on any frame but a message, and says whether it is all done with.
     #[inline(never)]
-    fn hear(&mut self, link: LinkId, mut header: Header) -> Result<bool, Fault> {
+    fn on_frame(&mut self, link: LinkId, mut header: Header) -> Result<bool, Fault> {
         if header.kind & kind::ASKING != 0 {
             header.kind &= !kind::ASKING;
-            self.hear_ask(link)?;
+            self.on_ask(link)?;
         }
         let (left, heard) = (header.len as usize, &mut self.links[link as usize].heard);
         *heard = heard
             .wrapping_add(u32::from(!matches!(header.kind, kind::MESSAGE | kind::ASK | kind::ACK)));
         match header.kind {
-            kind::MESSAGE => return self.hear_message(link, &header),
+            kind::MESSAGE => return self.on_message(link, &header),
             kind::DONE
-            | kind::CLEAR
+            | kind::CTS
             | kind::CREDIT
             | kind::WITHDRAW
             | kind::PART
@@ -221,23 +228,23 @@ impl<T: Transport> Worker<T> {
             | kind::ACK
                 if left > 0 =>
             {
-                return Err(Fault::Garbled);
+                return Err(Fault::ProtocolViolation);
             }
-            kind::ASK => self.hear_ask(link)?,
+            kind::ASK => self.on_ask(link)?,
             kind::ACK => self.acknowledge(link, header.id)?,
-            kind::WITHDRAW => self.hear_withdrawal(link, header.id),
-            kind::PART => self.hear_parting(link, &header)?,
-            kind::DONE => self.hear_done(link, &header)?,
-            kind::CLEAR => self.hear_clear(link, &header)?,
+            kind::WITHDRAW => self.on_withdrawal(link, header.id),
+            kind::PART => self.on_part(link, &header)?,
+            kind::DONE => self.on_done(link, &header)?,
+            kind::CTS => self.on_cts(link, &header)?,
             kind::CREDIT => {
                 let state = &mut self.links[link as usize];
-                state.allowance.refill(&header);
+                state.send_credit.refill(&header);
                 state.review_clearance();
                 self.attention.stall = None;
             }
             kind::DATA => {
                 self.expect_data(link, &header)?;
-                return Ok(self.fill_arrival(link, header.id, left));
+                return Ok(self.fill_transfer(link, header.id, left));
             }
             kind::REPLY => {
                 let request = self.awaited(link, header.id)?;
@@ -245,13 +252,13 @@ impl<T: Transport> Worker<T> {
                 let fits = if last { left == room } else { left <= room };
                 if request.kind & flags::READ == 0 || header.tag != request.received as u64 || !fits
                 {
-                    return Err(Fault::Garbled);
+                    return Err(Fault::ProtocolViolation);
                 }
                 return Ok(self.fill_reply(link, header.id, left, last));
             }
             _ => {
-                let len = prefix_len(&header).ok_or(Fault::Garbled)?;
-                let bytes = self.spares.take(len).map_err(Self::shortage)?;
+                let len = prefix_len(&header).ok_or(Fault::ProtocolViolation)?;
+                let bytes = self.buffer_pool.take(len).map_err(Self::shortage)?;
                 return self.fill_prefix(link, header, bytes, 0);
             }
         }
@@ -267,10 +274,10 @@ impl<T: Transport> Worker<T> {
     pub(super) fn resume(&mut self, link: LinkId) -> Result<bool, Fault> {
         match std::mem::replace(&mut self.links[link as usize].cursor, Cursor::Between) {
             Cursor::Between => Ok(true),
-            Cursor::Resuming => self.hear_resumption(link),
+            Cursor::Resuming => self.on_resume(link),
             Cursor::Message(header) => self.place_message(link, header),
             Cursor::Prefix { header, bytes, have } => self.fill_prefix(link, header, bytes, have),
-            Cursor::Arrival { token, left } => Ok(self.fill_arrival(link, token, left)),
+            Cursor::InboundTransfer { token, left } => Ok(self.fill_transfer(link, token, left)),
             Cursor::Reply { token, left, last } => Ok(self.fill_reply(link, token, left, last)),
         }
     }
@@ -288,14 +295,14 @@ impl<T: Transport> Worker<T> {
             self.links[link as usize].cursor = Cursor::Prefix { header, bytes, have };
             return Ok(false);
         }
-        if header.kind == kind::ANNOUNCE && !self.has_memory_for(link, &header) {
-            return self.go_hungry(link, Cursor::Prefix { header, bytes, have });
+        if header.kind == kind::RTS && !self.has_memory_for(link, &header) {
+            return self.block_on_memory(link, Cursor::Prefix { header, bytes, have });
         }
         let done = match header.kind {
-            kind::ANNOUNCE => self.hear_announcement(link, &header, &bytes).map(|()| true),
+            kind::RTS => self.on_rts(link, &header, &bytes).map(|()| true),
             _ => self.serve(link, &header, &bytes),
         };
-        self.spares.give(bytes);
+        self.buffer_pool.give(bytes);
         done
     }
 
@@ -305,7 +312,7 @@ impl<T: Transport> Worker<T> {
         let from = (&mut self.transport, &mut self.scratch);
         let Taken { count, placed } = match request.is_abandoned {
             false => read_into(from, link, (&request.buffer, request.received), left),
-            true => throw_away(from, link, left),
+            true => skip_payload(from, link, left),
         };
         request.spoiled |= !placed;
         request.received += count;

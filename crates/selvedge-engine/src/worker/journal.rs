@@ -11,9 +11,9 @@ use selvedge_protocol::frame::Header;
 use selvedge_transport::{LinkId, Mark, Transport};
 
 use super::inbound::Cursor;
-use super::parcel::{Parcel, Then};
+use super::outbound_frame::{OnSent, OutboundFrame};
 use crate::Result;
-use crate::bytes::{Bytes, Spares};
+use crate::bytes::{BufferPool, Bytes};
 use crate::region::Exposed;
 
 /// A payload of this size or more is kept by itself.
@@ -28,10 +28,10 @@ const MOST_COPIED: usize = 24 << 20;
 /// The room that [`Transport::start_short`] gives a frame.
 const SHORT: usize = Header::LEN + 32;
 
-/// Whether the wrapping count `count` has got to `goal`.
+/// Whether the wrapping count `count` has got to `destination`.
 #[inline(always)]
-pub(super) fn has_reached(count: u32, goal: u32) -> bool {
-    count.wrapping_sub(goal) as i32 >= 0
+pub(super) fn has_reached(count: u32, destination: u32) -> bool {
+    count.wrapping_sub(destination) as i32 >= 0
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -189,7 +189,7 @@ impl Journal {
 
     /// Whether it may keep another frame. If that is short, it also makes room for `len` bytes of payload.
     #[inline]
-    pub fn admits(&mut self, len: usize, spares: &mut Spares) -> bool {
+    pub fn admits(&mut self, len: usize, buffer_pool: &mut BufferPool) -> bool {
         let needed = Header::LEN + len;
         if len < LONG && self.run.len() - self.filled >= needed {
             return true;
@@ -197,23 +197,23 @@ impl Journal {
         if self.copied >= MOST_COPIED || self.older.try_reserve(2).is_err() {
             return false;
         }
-        self.close_run(spares);
+        self.close_run(buffer_pool);
         if len < LONG {
             let size = if 4 * needed <= RUNS.0 { RUNS.0 } else { RUNS.1 };
             // Short of memory, a link still gets one small run, without which it could not even answer.
             let least = if self.older.is_empty() && size == RUNS.0 { size } else { 0 };
-            self.run = spares.take_memory(size).unwrap_or_else(|_| vec![0; least].into());
+            self.run = buffer_pool.take_memory(size).unwrap_or_else(|_| vec![0; least].into());
         }
         len >= LONG || !self.run.is_empty()
     }
 
-    fn close_run(&mut self, spares: &mut Spares) {
+    fn close_run(&mut self, buffer_pool: &mut BufferPool) {
         let (run, filled) = (std::mem::take(&mut self.run), std::mem::take(&mut self.filled));
         if filled > 0 {
             self.copied += run.len();
             self.older.push_back((self.sent, Kept::Run(run, filled)));
         } else if !run.is_empty() {
-            spares.keep(run);
+            buffer_pool.keep(run);
         }
     }
 
@@ -248,7 +248,7 @@ impl Journal {
     pub fn acknowledge(
         &mut self,
         count: u32,
-        spares: &mut Spares,
+        buffer_pool: &mut BufferPool,
         mut repaid: impl FnMut(u32),
     ) -> bool {
         if !has_reached(self.sent, count) || has_reached(self.acknowledged, count) {
@@ -256,7 +256,7 @@ impl Journal {
         }
         (self.acknowledged, self.breaks) = (count, 0);
         if count == self.sent {
-            self.close_run(spares);
+            self.close_run(buffer_pool);
         }
         while self.older.front().is_some_and(|&(end, _)| has_reached(count, end))
             && let Some((end, kept)) = self.older.pop_front()
@@ -265,11 +265,11 @@ impl Journal {
             match kept {
                 Kept::Run(run, _) => {
                     self.copied -= run.len();
-                    spares.keep(run);
+                    buffer_pool.keep(run);
                 }
                 Kept::Long(Frame { lead, lender, .. }) => {
                     self.copied -= lead.len();
-                    spares.give(lead);
+                    buffer_pool.give(lead);
                     if let Lender::Request(token) = lender {
                         repaid(token);
                     }
@@ -280,9 +280,9 @@ impl Journal {
     }
 
     /// Gives back the memory of its lists, if it keeps nothing.
-    pub fn trim(&mut self, spares: &mut Spares) {
+    pub fn trim(&mut self, buffer_pool: &mut BufferPool) {
         if self.is_empty() && self.leaving.is_empty() {
-            self.close_run(spares);
+            self.close_run(buffer_pool);
             (self.older, self.leaving) = Default::default();
         }
     }
@@ -290,7 +290,7 @@ impl Journal {
     /// Copies the oldest frame that a request which `is_wanted` has lent, and gives that request.
     pub fn copy_loan(
         &mut self,
-        spares: &mut Spares,
+        buffer_pool: &mut BufferPool,
         is_wanted: impl Fn(u32) -> bool,
     ) -> Result<Option<u32>> {
         let lent = self.older.iter_mut().find_map(|(_, kept)| match kept {
@@ -301,9 +301,9 @@ impl Journal {
             _ => None,
         });
         let Some((token, frame)) = lent else { return Ok(None) };
-        let whole = spares.copy_behind(&frame.lead, &frame.body)?;
+        let whole = buffer_pool.copy_behind(&frame.lead, &frame.body)?;
         self.copied += frame.body.len();
-        spares.give(std::mem::replace(&mut frame.lead, whole));
+        buffer_pool.give(std::mem::replace(&mut frame.lead, whole));
         (frame.body, frame.lender) = (Buffer::default(), Lender::Nobody);
         Ok(Some(token))
     }
@@ -322,8 +322,8 @@ impl Journal {
     }
 
     /// Takes out the frames that have not been acknowledged, and numbers the next one `count`.
-    pub fn rewind(&mut self, count: u32, spares: &mut Spares) -> Vec<Frame> {
-        self.close_run(spares);
+    pub fn rewind(&mut self, count: u32, buffer_pool: &mut BufferPool) -> Vec<Frame> {
+        self.close_run(buffer_pool);
         let mut frames = Vec::new();
         for (_, kept) in self.older.drain(..) {
             match kept {
@@ -331,11 +331,11 @@ impl Journal {
                 Kept::Run(run, filled) => {
                     frames.extend(frames_of(&run[..filled]).map(|(header, payload)| Frame {
                         header,
-                        lead: spares.join(&[payload]),
+                        lead: buffer_pool.join(&[payload]),
                         body: Buffer::default(),
                         lender: Lender::Nobody,
                     }));
-                    spares.keep(run);
+                    buffer_pool.keep(run);
                 }
             }
         }
@@ -353,8 +353,8 @@ impl Journal {
 
 impl Frame {
     /// As a parcel of one frame.
-    pub fn into_parcel(self, then: Then) -> Parcel {
-        Parcel::new(self.header, self.lead, self.body, then)
+    pub fn into_outbound_frame(self, on_sent: OnSent) -> OutboundFrame {
+        OutboundFrame::new(self.header, self.lead, self.body, on_sent)
     }
 }
 

@@ -11,7 +11,7 @@ use selvedge_transport::{Fault, LinkId, Transport};
 use super::Worker;
 use super::inbound::Cursor;
 use super::journal::{Frame, Journal, LONG, Leaving, Lender, Phase, has_reached};
-use super::parcel::{Parcel, Then};
+use super::outbound_frame::{OnSent, OutboundFrame};
 use super::request::Stage;
 use crate::staging;
 
@@ -49,7 +49,8 @@ impl<T: Transport> Worker<T> {
         else {
             return self.transport.start(id, header, &[source]);
         };
-        (source.len() < LONG && journal.admits(source.len(), &mut self.spares)).then_some(())?;
+        (source.len() < LONG && journal.admits(source.len(), &mut self.buffer_pool))
+            .then_some(())?;
         let sent = asking(journal, header);
         let taken = self.transport.start(id, &sent, &[source])?;
         journal.room(source.len()).copy_from(source);
@@ -58,35 +59,35 @@ impl<T: Transport> Worker<T> {
         Some(taken)
     }
 
-    /// [`Parcel::offer_to`], for a frame that has not been begun.
+    /// [`OutboundFrame::offer_to`], for a frame that has not been begun.
     #[inline(never)]
-    pub(super) fn offer_and_keep(&mut self, id: LinkId, parcel: &mut Parcel) -> bool {
-        let (header, len) = (parcel.header, parcel.header.len as usize);
-        let lender = if len < LONG { Lender::Nobody } else { self.lender_of(parcel) };
+    pub(super) fn offer_and_keep(&mut self, id: LinkId, frame: &mut OutboundFrame) -> bool {
+        let (header, len) = (frame.header, frame.header.len as usize);
+        let lender = if len < LONG { Lender::Nobody } else { self.lender_of(frame) };
         let Some(journal) = self.links[id as usize].journal.as_mut() else { return false };
         if !journal.keeps {
-            return parcel.offer_to(&mut self.transport, id);
+            return frame.offer_to(&mut self.transport, id);
         }
-        if journal.phase != Phase::Open || !journal.admits(len, &mut self.spares) {
+        if journal.phase != Phase::Open || !journal.admits(len, &mut self.buffer_pool) {
             return false;
         }
-        let copied = if matches!(lender, Lender::Nobody) { len } else { parcel.lead.len() };
-        let Ok(mut lead) = self.spares.take(if len < LONG { 0 } else { copied }) else {
+        let copied = if matches!(lender, Lender::Nobody) { len } else { frame.lead.len() };
+        let Ok(mut lead) = self.buffer_pool.take(if len < LONG { 0 } else { copied }) else {
             return false;
         };
-        parcel.header = asking(journal, &header);
-        let is_whole = parcel.offer_to(&mut self.transport, id);
-        let sent = std::mem::replace(&mut parcel.header, header).kind;
-        if parcel.taken.is_none() {
-            self.spares.give(lead);
+        frame.header = asking(journal, &header);
+        let is_whole = frame.offer_to(&mut self.transport, id);
+        let sent = std::mem::replace(&mut frame.header, header).kind;
+        if frame.taken.is_none() {
+            self.buffer_pool.give(lead);
             return false;
         }
         // After the write, so that the peer is reading meanwhile.
         let room = if len < LONG { journal.room(len) } else { (&mut lead[..]).into() };
-        let room = room.skip(room.copy_from(parcel.lead[..].into()));
-        match parcel.staged.bytes_so_far() {
+        let room = room.skip(room.copy_from(frame.lead[..].into()));
+        match frame.staged.bytes_so_far() {
             Some(staged) => _ = room.copy_from(staged.into()),
-            None => _ = staging::read(&parcel.body, 0, room),
+            None => _ = staging::read(&frame.body, 0, room),
         }
         if len < LONG {
             journal.keep_short(&header);
@@ -96,7 +97,7 @@ impl<T: Transport> Worker<T> {
                 (request.loans, request.last_loan) =
                     (request.loans + 1, journal.sent.wrapping_add(1));
             }
-            let body = if copied < len { parcel.frame_body() } else { Buffer::default() };
+            let body = if copied < len { frame.frame_body() } else { Buffer::default() };
             journal.keep_long(Frame { header, lead, body, lender });
         }
         self.note_kept(id, sent);
@@ -104,15 +105,15 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Who can vouch for a long frame's body until it has been acknowledged, or copied at leisure.
-    fn lender_of(&self, parcel: &Parcel) -> Lender {
-        match (parcel.then, parcel.then.request()) {
-            _ if parcel.body.is_empty() => Lender::Nobody,
+    fn lender_of(&self, frame: &OutboundFrame) -> Lender {
+        match (frame.on_sent, frame.on_sent.request()) {
+            _ if frame.body.is_empty() => Lender::Nobody,
             (_, Some(token)) if self.requests[token as usize].outlives_its_frames() => {
                 Lender::Request(token)
             }
             // Once a read has been counted, the program may change its bytes.
-            (Then::Read { key: Some(key), .. }, _)
-                if self.read_counter(parcel.header.context).is_none() =>
+            (OnSent::Read { key: Some(key), .. }, _)
+                if self.read_counter(frame.header.context).is_none() =>
             {
                 self.regions
                     .get(&key)
@@ -140,7 +141,7 @@ impl<T: Transport> Worker<T> {
         if self.timer.due.is_none() || self.timer.period > TIMER.0 {
             let due = self.transport.now() + TIMER.0;
             (self.timer.due, self.timer.period) = (Some(due), TIMER.0);
-            self.transport.visit_by(due);
+            self.transport.schedule_callback(due);
         }
     }
 
@@ -151,7 +152,7 @@ impl<T: Transport> Worker<T> {
             let (mut links, mut has_changed) = (std::mem::take(&mut self.timer.links), false);
             links.retain(|&id| {
                 let Some(journal) = &mut self.links[id as usize].journal else { return false };
-                journal.trim(&mut self.spares);
+                journal.trim(&mut self.buffer_pool);
                 (journal.is_timed, journal.owes_ask) =
                     (!journal.is_empty(), journal.has_unasked_frames());
                 let (is_timed, asks) = (journal.is_timed, journal.owes_ask);
@@ -175,41 +176,55 @@ impl<T: Transport> Worker<T> {
 
     /// The peer wants to know how many of its frames we have.
     #[cold]
-    pub(super) fn hear_ask(&mut self, id: LinkId) -> Result<(), Fault> {
+    pub(super) fn on_ask(&mut self, id: LinkId) -> Result<(), Fault> {
         // Not in this round: the program may be about to answer, and that should go first.
-        self.links[id as usize].journal.as_mut().ok_or(Fault::Garbled)?.ack_in.get_or_insert(1);
+        self.links[id as usize]
+            .journal
+            .as_mut()
+            .ok_or(Fault::ProtocolViolation)?
+            .ack_in
+            .get_or_insert(1);
         self.note_leaving(id);
         Ok(())
     }
 
     /// The peer has read `count` frames whole.
     pub(super) fn acknowledge(&mut self, id: LinkId, count: u32) -> Result<(), Fault> {
-        let journal = self.links[id as usize].journal.as_mut().ok_or(Fault::Garbled)?;
+        let journal = self.links[id as usize].journal.as_mut().ok_or(Fault::ProtocolViolation)?;
         let repaid = |token| self.requests[token as usize].loans -= 1;
-        journal.acknowledge(count, &mut self.spares, repaid).then_some(()).ok_or(Fault::Garbled)
+        journal
+            .acknowledge(count, &mut self.buffer_pool, repaid)
+            .then_some(())
+            .ok_or(Fault::ProtocolViolation)
     }
 
     /// Sends `RESUME`, `ACK` and `ASK` as they are due, if the link is between frames. None is kept.
     #[cold]
     pub(super) fn send_acknowledgements(&mut self, id: LinkId) {
         let link = &mut self.links[id as usize];
-        let is_between = link.parcels.front().is_none_or(|first| first.taken.is_none());
+        let is_between = link.frames.front().is_none_or(|first| first.taken.is_none());
         let Some(journal) = link.journal.as_mut().filter(|_| is_between) else { return };
-        let mut say = |header: Header| self.transport.start(id, &header, &[]).is_some();
+        let mut send_part = |header: Header| self.transport.start(id, &header, &[]).is_some();
         if journal.phase == Phase::Greeting {
             let (tag, data) =
                 (journal.cut.as_ref().map_or(0, Cursor::missing) as u64, journal.connection.into());
-            if say(Header { kind: kind::RESUME, id: link.heard, tag, data, ..Header::default() }) {
+            if send_part(Header {
+                kind: kind::RESUME,
+                id: link.heard,
+                tag,
+                data,
+                ..Header::default()
+            }) {
                 journal.phase = Phase::Resuming;
             }
         } else if journal.phase == Phase::Open {
             let whole = link.heard.wrapping_sub(u32::from(!matches!(link.cursor, Cursor::Between)));
             if journal.ack_in == Some(0)
-                && say(Header { kind: kind::ACK, id: whole, ..Header::default() })
+                && send_part(Header { kind: kind::ACK, id: whole, ..Header::default() })
             {
                 journal.ack_in = None;
             }
-            if journal.owes_ask && say(Header { kind: kind::ASK, ..Header::default() }) {
+            if journal.owes_ask && send_part(Header { kind: kind::ASK, ..Header::default() }) {
                 journal.note_asked();
             }
         }
@@ -217,7 +232,7 @@ impl<T: Transport> Worker<T> {
 
     /// Completes a message that its link has taken and the peer will not answer, now or when it has left.
     #[inline]
-    pub(super) fn see_off(&mut self, id: LinkId, token: u32) {
+    pub(super) fn complete_on_departure(&mut self, id: LinkId, token: u32) {
         let request = &mut self.requests[token as usize];
         let Some(journal) = self.links[id as usize].journal.as_mut().filter(|_| request.is_watched)
         else {
@@ -267,7 +282,7 @@ impl<T: Transport> Worker<T> {
 
     pub(super) fn settle_link(&mut self, id: LinkId, is_urgent: bool) -> bool {
         let link = &mut self.links[id as usize];
-        let is_backed_up = !link.parcels.is_empty();
+        let is_backed_up = !link.frames.is_empty();
         let Some(journal) = &mut link.journal else { return false };
         // A copy takes long, and is wasted if the acknowledgement comes first, as it does in a stream.
         let is_idle =
@@ -295,13 +310,13 @@ impl<T: Transport> Worker<T> {
                 journal.leaving[0].mark = mark;
                 if mark.is_some() {
                     // The peer may need a knock before it takes the rest.
-                    self.ensure_visits();
+                    self.ensure_callbacks();
                     break;
                 }
                 if self.requests[token as usize].loans > 0 {
                     if copies == 0
                         || !matches!(
-                            journal.copy_loan(&mut self.spares, |it| it == token),
+                            journal.copy_loan(&mut self.buffer_pool, |it| it == token),
                             Ok(Some(_))
                         )
                     {

@@ -3,17 +3,17 @@
 use std::collections::VecDeque;
 
 use selvedge_memory::Target;
-use selvedge_protocol::credit::{Account, Allowance};
+use selvedge_protocol::credit::{ReceiveWindow, SendCredit};
 use selvedge_protocol::frame::{Header, flag, kind};
 use selvedge_protocol::{Fingerprint, Name};
-use selvedge_transport::{Event, Fault, LinkId, Traits, Transport};
+use selvedge_transport::{Event, Fault, LinkId, LinkLimits, Transport};
 
 use super::Worker;
 use super::attend::Refusals;
 use super::inbound::Cursor;
 use super::journal::{Journal, Phase};
 use super::ordered::OrderedWrites;
-use super::parcel::{Parcel, original_kind};
+use super::outbound_frame::{OutboundFrame, original_kind};
 use super::part::Retirement;
 use super::request::LEVELS;
 use super::send::MOST_SENDING;
@@ -43,9 +43,9 @@ pub(super) struct Link {
     pub journal: Option<Box<Journal>>,
     /// How many of the peer's numbered frames we have begun to read.
     pub heard: u32,
-    pub traits: Traits,
-    pub allowance: Allowance,
-    pub account: Account,
+    pub limits: LinkLimits,
+    pub send_credit: SendCredit,
+    pub receive_window: ReceiveWindow,
     /// The peer as the matcher knows it.
     pub source: Fingerprint,
     /// What completions call it, as of one version of the address vector.
@@ -53,7 +53,7 @@ pub(super) struct Link {
     pub counts: Counts,
     pub cursor: Cursor,
     /// Frames that are ready to go. Only the first can be partly sent.
-    pub parcels: VecDeque<Parcel>,
+    pub frames: VecDeque<OutboundFrame>,
     /// Requests that have yet to become parcels, in the order in which they were accepted.
     pub queued: VecDeque<u32>,
     /// A request is among the parcels.
@@ -70,7 +70,7 @@ pub(super) struct Link {
     pub in_backlog: bool,
     /// Its last turn left a message unread.
     pub put_off: bool,
-    pub starved: bool,
+    pub credit_withheld: bool,
     /// An inject was refused, and whether the link has taken anything since.
     pub inject_waits: bool,
     pub has_moved: bool,
@@ -104,23 +104,23 @@ impl Link {
 
     /// Whether `ACK` or `ASK` is due.
     #[inline]
-    pub fn owes_a_word(&self) -> bool {
+    pub fn is_ack_or_ask_due(&self) -> bool {
         self.journal.as_ref().is_some_and(|journal| journal.ack_in == Some(0) || journal.owes_ask)
     }
 
     /// Whether nothing of ours is in flight on it, and we owe the peer nothing.
     pub fn is_idle(&self) -> bool {
-        let is_empty = self.parcels.is_empty() && self.queued.is_empty();
+        let is_empty = self.frames.is_empty() && self.queued.is_empty();
         self.is_writable() && is_empty && self.unanswered + self.sending + self.serving == 0
     }
 
     /// Works out [`Link::clear`].
     #[inline]
     pub fn review_clearance(&mut self) {
-        self.clear = self.parcels.is_empty()
+        self.clear = self.frames.is_empty()
             && self.queued.is_empty()
             && self.is_writable()
-            && self.allowance.is_open
+            && self.send_credit.is_open
             && self.barriers == 0
             && !self.is_parting;
     }
@@ -133,7 +133,7 @@ impl Link {
             None => asked & (LEVELS | flags::FENCE) & !flags::TRANSMIT_COMPLETE == 0,
             Some(_) => asked & flags::FENCE == 0 && !is_watching(),
         };
-        is_plain && self.clear && self.allowance.messages > 0
+        is_plain && self.clear && self.send_credit.messages > 0
     }
 
     /// Whether such a message may go straight out, even if it completes only once it has left.
@@ -156,7 +156,7 @@ impl Link {
         match &mut self.journal {
             None => transport.start_short(id, header, fill),
             Some(journal) => {
-                selvedge_process::seldom();
+                selvedge_process::cold_path();
                 journal.start_short((transport, id), header, fill)
             }
         }
@@ -167,7 +167,7 @@ impl Link {
         let Some(journal) = self.journal.as_ref().filter(|_| !self.is_parting) else { return 0 };
         let is_plain =
             |it: &Header| original_kind(it) == kind::MESSAGE && !it.has(flag::ACKNOWLEDGE);
-        let replays = self.parcels.iter().filter(|it| it.is_replay()).map(|it| it.header);
+        let replays = self.frames.iter().filter(|it| it.is_replay()).map(|it| it.header);
         journal
             .headers()
             .chain(replays)
@@ -179,14 +179,14 @@ impl Link {
     /// Accounts for a message that has been accepted.
     #[inline(always)]
     pub fn note_message(&mut self, len: usize) {
-        self.allowance.messages -= 1;
+        self.send_credit.messages -= 1;
         self.counts.sent += 1;
         self.counts.bytes += len as u64;
     }
 
     /// Counts messages that have taken a short cut.
     #[inline(always)]
-    pub fn note_skimmed(&mut self, count: u32) {
+    pub fn note_read_in_place(&mut self, count: u32) {
         (self.counts.received, self.heard) =
             (self.counts.received + u64::from(count), self.heard.wrapping_add(count));
     }
@@ -220,7 +220,7 @@ impl Link {
         Self {
             clear: false,
             up: false,
-            traits: Traits {
+            limits: LinkLimits {
                 name: "",
                 eager_limit: 0,
                 direct_from: 0,
@@ -229,13 +229,13 @@ impl Link {
             },
             journal: None,
             heard: 0,
-            allowance: Allowance::default(),
-            account: Account::default(),
+            send_credit: SendCredit::default(),
+            receive_window: ReceiveWindow::default(),
             source: name.as_ref().map_or(Fingerprint::MIN, Name::fingerprint),
             address: None,
             counts: Counts::default(),
             cursor: Cursor::Between,
-            parcels: VecDeque::new(),
+            frames: VecDeque::new(),
             queued: VecDeque::new(),
             launching: false,
             unanswered: 0,
@@ -255,7 +255,7 @@ impl Link {
             serving: 0,
             in_backlog: false,
             put_off: false,
-            starved: false,
+            credit_withheld: false,
             name,
             instance: 0,
         }
@@ -287,7 +287,7 @@ impl<T: Transport> Worker<T> {
                 let name = addresses.lookup(to).ok_or(Error::UnknownAddress)?;
                 match self.by_name.get(&name.fingerprint()) {
                     Some(&link) => {
-                        self.stay(link);
+                        self.cancel_retirement(link);
                         link
                     }
                     None => {
@@ -344,13 +344,13 @@ impl<T: Transport> Worker<T> {
             self.open_link(id, peer.name);
         }
         let link = &mut self.links[id as usize];
-        (link.up, link.traits, link.instance) = (true, peer.traits, peer.instance);
+        (link.up, link.limits, link.instance) = (true, peer.limits, peer.instance);
         if let Some(journal) = &mut link.journal {
             journal.phase = Phase::Greeting;
             self.send_acknowledgements(id);
             return self.note_leaving(id);
         }
-        link.journal = (!peer.traits.delivers_at_once).then(|| Journal::new(peer.can_resume));
+        link.journal = (!peer.limits.delivers_at_once).then(|| Journal::new(peer.can_resume));
         (link.is_dialled, link.enrols) = (peer.is_dialled, self.options.enrol_peers);
         // One that was forgotten while it was being dialled stays so.
         if let Some(addresses) = self.addresses.as_ref().filter(|_| link.retirement.is_none()) {
@@ -397,10 +397,10 @@ impl<T: Transport> Worker<T> {
 
     /// Drops the events of a connection that has gone.
     pub(super) fn drop_events(&mut self, id: LinkId) {
-        let arrivals = &self.arrivals;
+        let transfers = &self.transfers;
         self.events.retain(|event| match *event {
             Event::Readable(link) | Event::Up(link) | Event::Down(link, _) => link != id,
-            Event::Copied(token, _) => arrivals.get(token as usize).is_some_and(|a| a.link != id),
+            Event::Copied(token, _) => transfers.get(token as usize).is_some_and(|a| a.link != id),
         });
     }
 
@@ -415,10 +415,10 @@ impl<T: Transport> Worker<T> {
         self.retired.retain(|&other| other != id);
         self.held_back.retain(|&(other, ..)| other != id);
         self.backlog.retain(|&other| other != id);
-        self.starved.retain(|&other| other != id);
-        self.hungry.retain(|&other| other != id);
-        self.window_pool += link.account.borrowed();
-        self.statistics.add(link.traits.name, &link.counts);
+        self.credit_withheld.retain(|&other| other != id);
+        self.blocked_on_memory.retain(|&other| other != id);
+        self.window_pool += link.receive_window.borrowed();
+        self.statistics.add(link.limits.name, &link.counts);
         self.reroutings = self.reroutings.wrapping_add(1);
         if self.by_name.get(&link.source) == Some(&id) {
             let is_spare = |other: &Link| other.up && other.source == link.source;
@@ -436,7 +436,7 @@ impl<T: Transport> Worker<T> {
             self.report_loss(address.unwrap_or(ANY), error);
         }
         self.fail_requests(id, error, address.unwrap_or(ANY));
-        self.fail_arrivals(id, error);
+        self.fail_transfers(id, error);
     }
 
     /// Tells each queue once that messages to `peer` which had completed may not have arrived.
@@ -445,9 +445,9 @@ impl<T: Transport> Worker<T> {
         self.attention.loss = Some(error);
         let (mut told, completion) =
             (Vec::new(), Completion { source: peer, ..Completion::new(0, flags::SEND) });
-        for (_, sinks) in &self.senders {
-            let Some(queue) = &sinks.queue else {
-                sinks.fail(Failure::new(completion, error));
+        for (_, bindings) in &self.senders {
+            let Some(queue) = &bindings.queue else {
+                bindings.fail(Failure::new(completion, error));
                 continue;
             };
             if !told.contains(&std::sync::Arc::as_ptr(queue)) {

@@ -3,21 +3,21 @@
 use std::sync::Arc;
 
 use selvedge_memory::Target;
-use selvedge_protocol::credit::Strain;
+use selvedge_protocol::credit::Pressure;
 use selvedge_protocol::frame::{Header, Status, flag, word};
 use selvedge_transport::{Fault, LinkId, Transport};
 
-use super::arrival::{Arrival, Goal, Stage};
 use super::inbound::Cursor;
-use super::parcel::Then;
+use super::inbound_transfer::{Destination, InboundTransfer, Stage};
+use super::outbound_frame::OnSent;
 use super::{Context, Worker};
 use crate::bytes::{NO_MEMORY, can_grow};
 use crate::receive::{Body, Envelope, Member, Message, NOWHERE, Place};
-use crate::{CONTEXT_SHIFT, Error, Receiver, Result, Sinks};
+use crate::{CONTEXT_SHIFT, CompletionBindings, Error, Receiver, Result};
 
 const CONTEXTS: usize = 1 << (64 - CONTEXT_SHIFT);
 /// A peer that leaves this many answers unread gets no more credit until it reads them.
-const MOST_PARCELS: usize = 8192;
+const MOST_FRAMES: usize = 8192;
 
 impl<T: Transport> Worker<T> {
     #[inline(always)]
@@ -26,10 +26,10 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Starts on a message that brings its bytes, and says whether it is all done with.
-    pub(super) fn hear_message(&mut self, id: LinkId, header: &Header) -> Result<bool, Fault> {
+    pub(super) fn on_message(&mut self, id: LinkId, header: &Header) -> Result<bool, Fault> {
         let link = &mut self.links[id as usize];
-        if !link.account.admit(header.len) {
-            return Err(Fault::Garbled);
+        if !link.receive_window.admit(header.len) {
+            return Err(Fault::ProtocolViolation);
         }
         link.note_received(self.addresses.as_deref());
         link.heard = link.heard.wrapping_add(1);
@@ -41,30 +41,30 @@ impl<T: Transport> Worker<T> {
         let envelope = Envelope::of(header, self.links[link as usize].source, 0);
         let context = self.contexts.get(usize::from(header.context)).and_then(Option::as_ref);
         let state = context.and_then(|context| context.receiver.state.lock().ok());
-        can_grow(&self.arrivals)
+        can_grow(&self.transfers)
             && state.is_none_or(|mut state| {
                 state.make_room_to_match()
                     && (state.has_receive_for(&envelope)
-                        || self.cushion.hold() && state.make_room_to_hold(&envelope))
+                        || self.memory_reserve.hold() && state.make_room_to_hold(&envelope))
             })
     }
 
-    fn arrival_of(
+    fn transfer_of(
         &self,
         link: LinkId,
         header: &Header,
         len: usize,
         stage: Stage,
-        goal: Goal,
-    ) -> Arrival {
-        let answered = header.has(flag::ACKNOWLEDGE) || matches!(stage, Stage::Announced(_));
+        destination: Destination,
+    ) -> InboundTransfer {
+        let answered = header.has(flag::ACKNOWLEDGE) || matches!(stage, Stage::Rendezvous(_));
         let name =
             self.links[link as usize].name.as_ref().filter(|_| self.options.report_strangers);
-        Arrival {
+        InboundTransfer {
             answer: answered.then_some(header.id),
             on_match: header.has(flag::ON_MATCH),
             sender: name.cloned().map(Box::new),
-            ..Arrival::new(link, header, len, stage, goal)
+            ..InboundTransfer::new(link, header, len, stage, destination)
         }
     }
 
@@ -74,20 +74,28 @@ impl<T: Transport> Worker<T> {
         &mut self,
         link: LinkId,
         header: Header,
-        (goal, place): (Goal, Place),
+        (destination, place): (Destination, Place),
         got: usize,
     ) -> bool {
         let len = header.len as usize;
-        let arrival =
-            Arrival { got, place, ..self.arrival_of(link, &header, len, Stage::Attached, goal) };
-        let token = self.arrivals.insert(arrival);
-        self.fill_arrival(link, token, len - got)
+        let transfer = InboundTransfer {
+            got,
+            place,
+            ..self.transfer_of(link, &header, len, Stage::Attached, destination)
+        };
+        let token = self.transfers.insert(transfer);
+        self.fill_transfer(link, token, len - got)
     }
 
     /// Whether messages for `index` are kept. Those for a context that is not there yet are.
     fn has_room_for(&mut self, index: u16) -> bool {
         if self.context(index).is_none() && usize::from(index) < CONTEXTS && !self.is_closing() {
-            let _ = self.join(index, &Receiver::new(Sinks::default()), Sinks::default(), true);
+            let _ = self.join(
+                index,
+                &Receiver::new(CompletionBindings::default()),
+                CompletionBindings::default(),
+                true,
+            );
         }
         self.context(index).is_some()
     }
@@ -96,7 +104,7 @@ impl<T: Transport> Worker<T> {
         let (len, mut got, mut place) = (header.len as usize, 0, NOWHERE);
         let envelope = Envelope::of(&header, self.links[link as usize].source, len);
         let is_simple = !self.options.report_strangers;
-        let goal = if self.has_room_for(header.context)
+        let destination = if self.has_room_for(header.context)
             && let Some(context) = &self.contexts[usize::from(header.context)]
             && let Ok(mut state) = context.receiver.state.lock()
         {
@@ -110,76 +118,88 @@ impl<T: Transport> Worker<T> {
                     state.finish(Some(context.key), matched, Ok(None));
                     Ok(None)
                 } else {
-                    Ok(Some(Goal::Receive(matched)))
+                    Ok(Some(Destination::Receive(matched)))
                 }
-            } else if self.cushion.hold()
-                && can_grow(&self.arrivals)
+            } else if self.memory_reserve.hold()
+                && can_grow(&self.transfers)
                 && state.make_room_to_hold(&envelope)
             {
-                state.spares.take(len).map(|mut bytes| {
+                state.buffer_pool.take(len).map(|mut bytes| {
                     got = self.transport.read(link, Target::from(&mut bytes[..]));
-                    let (body, goal) = if got == len && is_simple && !header.has(flag::ON_MATCH) {
-                        (Body::Whole(bytes), None)
-                    } else {
-                        let token = self.arrivals.vacant_key() as u32;
-                        (Body::Held { token, len, cost: len }, Some(Goal::Hold(bytes)))
-                    };
+                    let (body, destination) =
+                        if got == len && is_simple && !header.has(flag::ON_MATCH) {
+                            (Body::Whole(bytes), None)
+                        } else {
+                            let token = self.transfers.vacant_key() as u32;
+                            (Body::Held { token, len, cost: len }, Some(Destination::Hold(bytes)))
+                        };
                     let message = Message::new(&envelope, context.key, body);
-                    place =
-                        state.hold(envelope.label, message, &mut self.links[link as usize].account);
-                    goal
+                    place = state.hold(
+                        envelope.label,
+                        message,
+                        &mut self.links[link as usize].receive_window,
+                    );
+                    destination
                 })
             } else {
                 Err(NO_MEMORY)
             }
         } else {
-            Ok(Some(Goal::Discard(Status::Failed, Then::Nothing)))
+            Ok(Some(Destination::Discard(Status::Failed, OnSent::Nothing)))
         };
-        match goal {
-            Err(_) => return self.go_hungry(link, Cursor::Message(header)),
-            Ok(Some(goal)) => return Ok(self.go_on_with(link, header, (goal, place), got)),
+        match destination {
+            Err(_) => return self.block_on_memory(link, Cursor::Message(header)),
+            Ok(Some(destination)) => {
+                return Ok(self.go_on_with(link, header, (destination, place), got));
+            }
             Ok(None) if header.has(flag::ACKNOWLEDGE) => {
-                self.answer(link, header.id, Status::Done, Then::Nothing)
+                self.answer(link, header.id, Status::Done, OnSent::Nothing)
             }
             Ok(None) => {}
         }
         Ok(true)
     }
 
-    pub(super) fn hear_announcement(
+    pub(super) fn on_rts(
         &mut self,
         id: LinkId,
         header: &Header,
         payload: &[u8],
     ) -> Result<(), Fault> {
         let link = &mut self.links[id as usize];
-        let len =
-            word(payload, 0).filter(|_| link.account.admit(0)).ok_or(Fault::Garbled)? as usize;
-        if len <= link.traits.eager_limit {
-            link.account.note_cramped();
+        let len = word(payload, 0)
+            .filter(|_| link.receive_window.admit(0))
+            .ok_or(Fault::ProtocolViolation)? as usize;
+        if len <= link.limits.eager_limit {
+            link.receive_window.note_cramped();
         }
         link.note_received(self.addresses.as_deref());
         let mut place = NOWHERE;
         let envelope = Envelope::of(header, link.source, len);
-        let goal = if self.has_room_for(header.context)
+        let destination = if self.has_room_for(header.context)
             && let Some(context) = &self.contexts[usize::from(header.context)]
             && let Ok(mut state) = context.receiver.state.lock()
         {
             let envelope = state.numbered(envelope);
-            state.take_posted(envelope).map(Goal::Receive).unwrap_or_else(|| {
-                let body = Body::Held { token: self.arrivals.vacant_key() as u32, len, cost: 0 };
+            state.take_posted(envelope).map(Destination::Receive).unwrap_or_else(|| {
+                let body = Body::Held { token: self.transfers.vacant_key() as u32, len, cost: 0 };
                 let message = Message::new(&envelope, context.key, body);
-                place = state.hold(envelope.label, message, &mut self.links[id as usize].account);
-                Goal::Hold(Default::default())
+                place = state.hold(
+                    envelope.label,
+                    message,
+                    &mut self.links[id as usize].receive_window,
+                );
+                Destination::Hold(Default::default())
             })
         } else {
-            Goal::Discard(Status::Failed, Then::Nothing)
+            Destination::Discard(Status::Failed, OnSent::Nothing)
         };
-        let held = matches!(goal, Goal::Hold(_));
-        let stage = Stage::Announced(self.spares.join(&[&payload[8..]]));
-        let token = self
-            .arrivals
-            .insert(Arrival { place, ..self.arrival_of(id, header, len, stage, goal) });
+        let held = matches!(destination, Destination::Hold(_));
+        let stage = Stage::Rendezvous(self.buffer_pool.join(&[&payload[8..]]));
+        let token = self.transfers.insert(InboundTransfer {
+            place,
+            ..self.transfer_of(id, header, len, stage, destination)
+        });
         if !held {
             self.fetch(token);
         }
@@ -187,53 +207,58 @@ impl<T: Transport> Worker<T> {
     }
 
     /// That of the context which is worst off.
-    fn strain(&self) -> Strain {
+    fn pressure(&self) -> Pressure {
         let states = self.contexts.iter().flatten().filter_map(|c| c.receiver.state.lock().ok());
-        states.fold(Strain::default(), |strain, state| strain.or(state.strain()))
+        states.fold(Pressure::default(), |pressure, state| pressure.or(state.pressure()))
     }
 
     #[inline(never)]
     pub(super) fn grant_credit(&mut self, link: LinkId) {
-        let strain = self.strain();
-        self.last_strain = self.last_strain.or(strain);
-        if !self.grant_under(link, strain) && !self.links[link as usize].starved {
-            self.links[link as usize].starved = true;
-            self.starved.push(link);
-            self.ensure_visits();
+        let pressure = self.pressure();
+        self.last_strain = self.last_strain.or(pressure);
+        if !self.grant_under(link, pressure) && !self.links[link as usize].credit_withheld {
+            self.links[link as usize].credit_withheld = true;
+            self.credit_withheld.push(link);
+            self.ensure_callbacks();
         }
     }
 
     /// Gives what credit can be given, and says whether that was all of it.
-    fn grant_under(&mut self, id: LinkId, strain: Strain) -> bool {
+    fn grant_under(&mut self, id: LinkId, pressure: Pressure) -> bool {
         let link = &mut self.links[id as usize];
-        if link.parcels.len() > MOST_PARCELS {
+        if link.frames.len() > MOST_FRAMES {
             return false;
         }
-        if let Some(credit) = link.account.grant(strain, &mut self.window_pool) {
-            self.signal(id, credit, Then::Nothing);
+        if let Some(credit) = link.receive_window.grant(pressure, &mut self.window_pool) {
+            self.signal(id, credit, OnSent::Nothing);
         }
-        strain.is_none()
+        pressure.is_none()
     }
 
     /// Receives may have made room since credit was kept back.
-    pub(super) fn relieve_starved(&mut self) {
-        if self.starved.is_empty() {
+    pub(super) fn release_withheld_credit(&mut self) {
+        if self.credit_withheld.is_empty() {
             return;
         }
-        let strain = self.strain();
-        if std::mem::replace(&mut self.last_strain, strain) == strain && !strain.is_none() {
+        let pressure = self.pressure();
+        if std::mem::replace(&mut self.last_strain, pressure) == pressure && !pressure.is_none() {
             return;
         }
-        let mut starved = std::mem::take(&mut self.starved);
-        starved.retain(|&id| {
-            self.links[id as usize].starved = !self.grant_under(id, strain);
-            self.links[id as usize].starved
+        let mut credit_withheld = std::mem::take(&mut self.credit_withheld);
+        credit_withheld.retain(|&id| {
+            self.links[id as usize].credit_withheld = !self.grant_under(id, pressure);
+            self.links[id as usize].credit_withheld
         });
-        self.starved = starved;
+        self.credit_withheld = credit_withheld;
     }
 
     /// Makes `receiver` the receive context `index`. It gets the messages that came for it early.
-    pub fn add_receiver(&mut self, index: u16, receiver: &Arc<Receiver>, sinks: Sinks) -> Result {
+    pub fn add_receiver(
+        &mut self,
+        index: u16,
+        receiver: &Arc<Receiver>,
+        bindings: CompletionBindings,
+    ) -> Result {
         if usize::from(index) >= CONTEXTS || self.context(index).is_some_and(|c| !c.provisional) {
             return Err(Error::State);
         }
@@ -241,7 +266,7 @@ impl<T: Transport> Worker<T> {
         if let Some(context) = self.context(index) {
             early = context.receiver.state.lock()?.extract(|_| true);
         }
-        let key = self.join(index, receiver, sinks, false)?;
+        let key = self.join(index, receiver, bindings, false)?;
         for (label, message) in early {
             let (message, mut state) = (Message { member: key, ..message }, receiver.state.lock()?);
             match (state.take_posted(message.envelope(label)), message.body) {
@@ -249,7 +274,9 @@ impl<T: Transport> Worker<T> {
                     let token =
                         if let Body::Held { token, .. } = body { Some(token) } else { None };
                     let place = state.add_unexpected(label, Message { body, ..message });
-                    token.into_iter().for_each(|token| self.arrivals[token as usize].place = place);
+                    token
+                        .into_iter()
+                        .for_each(|token| self.transfers[token as usize].place = place);
                 }
                 (matched, Body::Whole(bytes)) => state.fill(key, matched, bytes),
                 (matched, Body::Held { token, .. }) => {
@@ -265,13 +292,13 @@ impl<T: Transport> Worker<T> {
         &mut self,
         index: u16,
         receiver: &Arc<Receiver>,
-        sinks: Sinks,
+        bindings: CompletionBindings,
         provisional: bool,
     ) -> Result<u32> {
         let sources = self.addresses.clone().filter(|_| self.options.report_sources);
-        let member = Member { sinks, holder: self.as_holder.clone(), sources };
+        let member = Member { bindings, holder: self.as_holder.clone(), sources };
         let mut state = receiver.state.lock()?;
-        state.reservation.include(&member.sinks)?;
+        state.reservation.include(&member.bindings)?;
         let key = state.members.insert(member.clone()) as u32;
         state.addresses = state.addresses.take().or_else(|| self.addresses.clone());
         if self.contexts.len() <= usize::from(index) {
@@ -302,8 +329,9 @@ impl<T: Transport> Worker<T> {
         if let Ok(mut state) = context.receiver.state.lock() {
             state.part_with(context.key);
         }
-        let ours = self.arrivals.iter().filter(|(_, arrival)| {
-            arrival.context == index && matches!(arrival.goal, Goal::Hold(_) | Goal::Receive(_))
+        let ours = self.transfers.iter().filter(|(_, transfer)| {
+            transfer.context == index
+                && matches!(transfer.destination, Destination::Hold(_) | Destination::Receive(_))
         });
         for token in ours.map(|(token, _)| token as u32).collect::<Vec<_>>() {
             self.divert(token, Status::Failed);

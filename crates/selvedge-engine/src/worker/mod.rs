@@ -5,33 +5,33 @@
 //! | [`link`] | A link's state, routes to links, and links coming up and going down |
 //! | [`send`], [`access`] | Accepting messages, and one-sided operations |
 //! | [`request`] | What is kept of one of those until it completes |
-//! | [`outbound`], [`parcel`] | Getting frames onto a link, in order, when it has room |
+//! | [`outbound`], [`frame`] | Getting frames onto a link, in order, when it has room |
 //! | [`journal`], [`keep`] | Keeping the frames of a link between hosts until the peer has them |
 //! | [`resume`] | Carrying on such a link over a new connection |
 //! | [`abandon`] | Taking an operation's buffer back at once |
 //! | [`part`] | Closing the link to an address that has been removed |
 //! | [`inbound`] | Taking frames off a link, which may give them in any number of pieces |
-//! | [`arrival`] | Bytes on their way to their place: a receive, a region or a holding buffer |
+//! | [`transfer`] | Bytes on their way to their place: a receive, a region or a holding buffer |
 //! | [`message`] | Matching messages as they come, and credits |
 //! | [`serve`], [`ordered`] | Peers' reads, writes and atomics |
-//! | [`express`] | Short cuts past all of the above, for frames that are whole and plain |
+//! | [`fast_path`] | Short cuts past all of the above, for frames that are whole and plain |
 //! | [`attend`] | Sleeping, and the service thread's visits |
 //! | [`closing`] | The last flush |
 
 mod abandon;
 mod access;
-mod arrival;
 mod attend;
 mod closing;
-mod express;
+mod fast_path;
 mod inbound;
+mod inbound_transfer;
 mod journal;
 mod keep;
 mod link;
 mod message;
 mod ordered;
 mod outbound;
-mod parcel;
+mod outbound_frame;
 mod part;
 mod request;
 mod resume;
@@ -43,20 +43,20 @@ mod table;
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-pub use express::Word;
+pub use fast_path::Word;
 use foldhash::HashMap;
 pub use link::Watcher;
 use selvedge_protocol::Fingerprint;
-use selvedge_protocol::credit::{Strain, WINDOW_POOL};
+use selvedge_protocol::credit::{Pressure, WINDOW_POOL};
 use selvedge_transport::{Event, Events, Fault, LinkId, Transport};
 use slab::Slab;
 
-use crate::address::Memo;
-use crate::bytes::{Cushion, Spares};
-use crate::completion::Outlet;
+use crate::address::AddressCache;
+use crate::bytes::{BufferPool, MemoryReserve};
+use crate::completion::CompletionBatch;
 use crate::receive::{Holder, Member};
 use crate::region::{Exposed, Revoke};
-use crate::{AddressVector, Domain, Error, Receiver, Reservation, Sinks, flags};
+use crate::{AddressVector, CompletionBindings, Domain, Error, Receiver, Reservation, flags};
 pub(crate) use send::Payload;
 
 /// How an endpoint behaves, whatever its transport.
@@ -107,7 +107,7 @@ pub(crate) struct Worker<T> {
     pub transport: T,
     events: Events,
     links: Vec<link::Link>,
-    routes: Memo<LinkId>,
+    routes: AddressCache<LinkId>,
     /// Added to the address vector's version to stamp routes.
     reroutings: u32,
     addresses: Option<Arc<AddressVector>>,
@@ -116,36 +116,36 @@ pub(crate) struct Worker<T> {
     /// Why a dial that an inject was waiting for has failed, until that is tried again.
     unreachable: HashMap<Fingerprint, Error>,
     connection: link::Connection,
-    pub senders: Slab<Sinks>,
+    pub senders: Slab<CompletionBindings>,
     contexts: Vec<Option<Context>>,
-    pub sent: express::Sent,
-    reader: Option<express::Reader>,
+    pub sent: fast_path::Sent,
+    reader: Option<fast_path::Reader>,
     requests: table::Table<request::Request>,
     /// Room for a result of each, in every sender's queue.
     pub reservation: Reservation,
-    arrivals: table::Table<arrival::Arrival>,
+    transfers: table::Table<inbound_transfer::InboundTransfer>,
     /// Links with something to send that they have had no room for.
     backlog: Vec<LinkId>,
     /// Links that are owed credit which cannot be given yet.
-    starved: Vec<LinkId>,
+    credit_withheld: Vec<LinkId>,
     /// Links whose next message there was no memory for.
-    hungry: Vec<LinkId>,
+    blocked_on_memory: Vec<LinkId>,
     /// Links with messages that have yet to leave this host, or with an acknowledgement to send.
     leaving: Vec<LinkId>,
     /// Answers that wait for a crowded queue to be read, each with its receive context.
-    held_back: VecDeque<(LinkId, u16, parcel::Parcel)>,
+    held_back: VecDeque<(LinkId, u16, outbound_frame::OutboundFrame)>,
     /// Links that wait for a new connection, or for the peer's `RESUME` on it.
     suspended: Vec<LinkId>,
     /// Links whose addresses have been removed, oldest first.
     retired: VecDeque<LinkId>,
     timer: keep::Timer,
     /// That of the contexts when they were last looked at.
-    last_strain: Strain,
+    last_strain: Pressure,
     window_pool: usize,
     regions: HashMap<u64, Arc<Exposed>>,
     domain: Arc<Domain>,
-    spares: Spares,
-    cushion: Cushion,
+    buffer_pool: BufferPool,
+    memory_reserve: MemoryReserve,
     spare_queues: outbound::SpareQueues,
     scratch: Box<[u8]>,
     attention: attend::Attention,
@@ -168,7 +168,7 @@ impl<T: Transport> Worker<T> {
             transport,
             events: Events::with_capacity(16),
             links: Vec::new(),
-            routes: Memo::default(),
+            routes: AddressCache::default(),
             reroutings: 0,
             addresses: None,
             by_name: HashMap::default(),
@@ -176,25 +176,25 @@ impl<T: Transport> Worker<T> {
             connection: link::Connection::default(),
             senders: Slab::new(),
             contexts: Vec::new(),
-            sent: express::Sent::default(),
+            sent: fast_path::Sent::default(),
             reader: None,
             requests: table::Table::default(),
             reservation: Reservation::default(),
-            arrivals: table::Table::default(),
+            transfers: table::Table::default(),
             backlog: Vec::with_capacity(16),
-            starved: Vec::with_capacity(16),
-            hungry: Vec::with_capacity(16),
+            credit_withheld: Vec::with_capacity(16),
+            blocked_on_memory: Vec::with_capacity(16),
             leaving: Vec::with_capacity(16),
             held_back: VecDeque::new(),
             suspended: Vec::new(),
             retired: VecDeque::new(),
             timer: keep::Timer::default(),
-            last_strain: Strain::default(),
+            last_strain: Pressure::default(),
             window_pool: WINDOW_POOL,
             regions: HashMap::default(),
             domain,
-            spares: Spares::default(),
-            cushion: Cushion::default(),
+            buffer_pool: BufferPool::default(),
+            memory_reserve: MemoryReserve::default(),
             spare_queues: outbound::SpareQueues::new(),
             scratch: vec![0; inbound::SCRATCH].into(),
             attention: attend::Attention::default(),
@@ -207,24 +207,24 @@ impl<T: Transport> Worker<T> {
 
     /// Does what can be done without waiting, and says whether anything moved.
     #[cold]
-    fn advance(&mut self, outlet: &mut Outlet<'_>) -> bool {
+    fn advance(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
         self.transport.poll(&mut self.events);
-        self.act(outlet)
+        self.act(batch)
     }
 
     /// Handles a link that a glance found ready, with no poll.
     #[inline(never)]
-    fn act_on(&mut self, link: LinkId, outlet: &mut Outlet<'_>) -> bool {
+    fn act_on(&mut self, link: LinkId, batch: &mut CompletionBatch<'_>) -> bool {
         self.events.push_back(Event::Readable(link));
-        self.act(outlet)
+        self.act(batch)
     }
 
     #[inline(never)]
-    fn act(&mut self, outlet: &mut Outlet<'_>) -> bool {
+    fn act(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
         let mut moved = !self.events.is_empty();
         while let Some(event) = self.events.pop_front() {
             match event {
-                Event::Readable(link) => self.read_link(link, outlet),
+                Event::Readable(link) => self.read_link(link, batch),
                 _ => self.handle(event),
             }
         }
@@ -239,8 +239,8 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline(always)]
-    fn read_link(&mut self, link: LinkId, outlet: &mut Outlet<'_>) {
-        match self.drain(link, outlet) {
+    fn read_link(&mut self, link: LinkId, batch: &mut CompletionBatch<'_>) {
+        match self.drain(link, batch) {
             Ok(()) => self.transport.finish(link, &mut self.events),
             Err(Fault::Reset) => self.link_down(link, Fault::Reset),
             Err(Fault::Closed) => self.part(link),
@@ -251,8 +251,8 @@ impl<T: Transport> Worker<T> {
     #[inline(always)]
     fn is_behind(&self) -> bool {
         self.backlog.len()
-            | self.starved.len()
-            | self.hungry.len()
+            | self.credit_withheld.len()
+            | self.blocked_on_memory.len()
             | self.leaving.len()
             | self.held_back.len()
             != 0
@@ -270,8 +270,8 @@ impl<T: Transport> Worker<T> {
 
     #[inline(never)]
     fn catch_up(&mut self) -> bool {
-        self.relieve_starved();
-        self.retry_hungry();
+        self.release_withheld_credit();
+        self.retry_blocked_on_memory();
         self.release_answers();
         (!self.backlog.is_empty() && self.pump_backlog()) | self.settle_links(false)
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use selvedge_transport::{Event, LinkId, Transport};
 
 use super::Worker;
-use super::arrival::{Goal, Stage};
+use super::inbound_transfer::{Destination, Stage};
 use crate::bytes::Bytes;
 
 /// One link's, oldest first.
@@ -19,7 +19,7 @@ pub(super) struct OrderedWrites {
 
 impl<T: Transport> Worker<T> {
     pub(super) fn queue_write(&mut self, link: LinkId, token: u32) {
-        self.arrivals[token as usize].is_ordered = true;
+        self.transfers[token as usize].is_ordered = true;
         self.links[link as usize].writes.tokens.push_back(token);
         self.start_writes(link);
     }
@@ -39,12 +39,14 @@ impl<T: Transport> Worker<T> {
                 continue;
             }
             let is_copying =
-                matches!(self.arrivals[writes.tokens[0] as usize].stage, Stage::Copying);
-            let is_on_host = match &self.arrivals[token as usize].goal {
-                Goal::Write(grant) => grant.only_buffer().is_some_and(|it| !it.has_device_memory()),
+                matches!(self.transfers[writes.tokens[0] as usize].stage, Stage::Copying);
+            let is_on_host = match &self.transfers[token as usize].destination {
+                Destination::Write(range) => {
+                    range.only_buffer().is_some_and(|it| !it.has_device_memory())
+                }
                 _ => false,
             };
-            if !(is_copying && is_on_host && link.traits.copies_in_order && self.start_copy(token))
+            if !(is_copying && is_on_host && link.limits.copies_in_order && self.start_copy(token))
             {
                 break;
             }
@@ -63,7 +65,7 @@ impl<T: Transport> Worker<T> {
             self.transport.cancel(link, later);
             self.events
                 .retain(|event| !matches!(*event, Event::Copied(other, _) if other == later));
-            self.arrivals[later as usize].stage = Stage::Announced(Bytes::default());
+            self.transfers[later as usize].stage = Stage::Rendezvous(Bytes::default());
         }
         at == 0
     }

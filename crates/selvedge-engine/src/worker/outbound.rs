@@ -6,13 +6,13 @@
 use std::collections::VecDeque;
 
 use selvedge_memory::Buffer;
-use selvedge_protocol::credit::Manner;
+use selvedge_protocol::credit::SendMode;
 use selvedge_protocol::frame::{Header, Status, flag, kind};
 use selvedge_transport::{Direction, Event, Fault, LinkId, Transport};
 
 use super::Worker;
 use super::link::Link;
-use super::parcel::{Parcel, Then};
+use super::outbound_frame::{OnSent, OutboundFrame};
 use super::request::{Request, Stage};
 use crate::bytes::Bytes;
 use crate::{flags, staging};
@@ -23,29 +23,29 @@ const LONGEST_WRITE: usize = 64 << 20;
 pub(super) const MOST_UNANSWERED: u32 = 1024;
 
 /// Memory for the queues of links that are behind. The others hold none.
-pub(super) struct SpareQueues(Vec<(VecDeque<Parcel>, VecDeque<u32>)>);
+pub(super) struct SpareQueues(Vec<(VecDeque<OutboundFrame>, VecDeque<u32>)>);
 
 impl SpareQueues {
     const MOST: usize = 64;
 
     pub fn new() -> Self {
-        let mut spares = Vec::with_capacity(Self::MOST);
-        spares.push((VecDeque::with_capacity(8), VecDeque::with_capacity(64)));
-        Self(spares)
+        let mut buffer_pool = Vec::with_capacity(Self::MOST);
+        buffer_pool.push((VecDeque::with_capacity(8), VecDeque::with_capacity(64)));
+        Self(buffer_pool)
     }
 
     fn lend(&mut self, link: &mut Link) {
-        if link.parcels.is_empty() && link.queued.is_empty() {
-            (link.parcels, link.queued) = self.0.pop().unwrap_or_default();
+        if link.frames.is_empty() && link.queued.is_empty() {
+            (link.frames, link.queued) = self.0.pop().unwrap_or_default();
         }
     }
 
     fn take_back(&mut self, link: &mut Link) {
-        let (mut parcels, queued) =
-            (std::mem::take(&mut link.parcels), std::mem::take(&mut link.queued));
+        let (mut frames, queued) =
+            (std::mem::take(&mut link.frames), std::mem::take(&mut link.queued));
         if self.0.len() < Self::MOST {
-            parcels.shrink_to(1024);
-            self.0.push((parcels, queued));
+            frames.shrink_to(1024);
+            self.0.push((frames, queued));
         }
     }
 }
@@ -53,43 +53,43 @@ impl SpareQueues {
 impl<T: Transport> Worker<T> {
     /// Sends a frame that has no payload.
     #[inline]
-    pub(super) fn signal(&mut self, link: LinkId, header: Header, then: Then) {
+    pub(super) fn signal(&mut self, link: LinkId, header: Header, on_sent: OnSent) {
         let state = &mut self.links[link as usize];
-        if state.parcels.is_empty() && state.start_short(&mut self.transport, link, &header, |_| ())
+        if state.frames.is_empty() && state.start_short(&mut self.transport, link, &header, |_| ())
         {
-            return self.sent(link, then, 0);
+            return self.sent(link, on_sent, 0);
         }
-        self.post(link, Parcel::new(header, Bytes::default(), Buffer::default(), then));
+        self.post(link, OutboundFrame::new(header, Bytes::default(), Buffer::default(), on_sent));
     }
 
     /// Ends the peer's request `id`.
     #[inline]
-    pub(super) fn answer(&mut self, link: LinkId, id: u32, status: Status, then: Then) {
+    pub(super) fn answer(&mut self, link: LinkId, id: u32, status: Status, on_sent: OnSent) {
         let done = Header { kind: kind::DONE, id, tag: status as u64, ..Header::default() };
-        self.signal(link, done, then);
+        self.signal(link, done, on_sent);
     }
 
     #[inline]
-    pub(super) fn post(&mut self, id: LinkId, mut parcel: Parcel) {
-        if self.links[id as usize].parcels.is_empty() {
-            while self.offer(id, &mut parcel) {
-                if !parcel.next_chunk() {
-                    self.spares.give(parcel.lead);
-                    return self.sent(id, parcel.then, parcel.header.context);
+    pub(super) fn post(&mut self, id: LinkId, mut frame: OutboundFrame) {
+        if self.links[id as usize].frames.is_empty() {
+            while self.offer(id, &mut frame) {
+                if !frame.next_chunk() {
+                    self.buffer_pool.give(frame.lead);
+                    return self.sent(id, frame.on_sent, frame.header.context);
                 }
             }
         }
         self.note_backlog(id);
-        self.links[id as usize].parcels.push_back(parcel);
+        self.links[id as usize].frames.push_back(frame);
     }
 
     /// Gives a link what it will take of a parcel's current frame, and says whether that was the rest.
     #[inline]
-    fn offer(&mut self, id: LinkId, parcel: &mut Parcel) -> bool {
-        if parcel.taken.is_none() && self.links[id as usize].journal.is_some() {
-            return self.offer_and_keep(id, parcel);
+    fn offer(&mut self, id: LinkId, frame: &mut OutboundFrame) -> bool {
+        if frame.taken.is_none() && self.links[id as usize].journal.is_some() {
+            return self.offer_and_keep(id, frame);
         }
-        parcel.offer_to(&mut self.transport, id)
+        frame.offer_to(&mut self.transport, id)
     }
 
     #[inline]
@@ -97,9 +97,9 @@ impl<T: Transport> Worker<T> {
         let id = request.link;
         let token = self.requests.insert(request);
         if self.links[id as usize].clear
-            && let Some(parcel) = self.launch(token)
+            && let Some(frame) = self.launch(token)
         {
-            return self.post(id, parcel);
+            return self.post(id, frame);
         }
         self.note_backlog(id);
         let link = &mut self.links[id as usize];
@@ -118,7 +118,7 @@ impl<T: Transport> Worker<T> {
         if link.up && !std::mem::replace(&mut link.in_backlog, true) {
             self.spare_queues.lend(link);
             self.backlog.push(id);
-            self.ensure_visits();
+            self.ensure_callbacks();
         }
     }
 
@@ -129,7 +129,7 @@ impl<T: Transport> Worker<T> {
         }
         self.backlog.retain(|&id| {
             let link = &mut self.links[id as usize];
-            link.in_backlog = !(link.parcels.is_empty() && link.queued.is_empty());
+            link.in_backlog = !(link.frames.is_empty() && link.queued.is_empty());
             if !link.in_backlog {
                 self.spare_queues.take_back(link);
             }
@@ -143,36 +143,36 @@ impl<T: Transport> Worker<T> {
     pub(super) fn pump(&mut self, id: LinkId) -> bool {
         let mut moved = false;
         while self.links[id as usize].is_writable() {
-            if self.links[id as usize].owes_a_word() {
+            if self.links[id as usize].is_ack_or_ask_due() {
                 self.send_acknowledgements(id);
             }
             let link = &self.links[id as usize];
             if let Some(&token) = link.queued.front().filter(|_| !link.launching)
-                && let Some(parcel) = self.launch(token)
+                && let Some(frame) = self.launch(token)
             {
                 let link = &mut self.links[id as usize];
                 link.queued.pop_front();
-                link.parcels.push_back(parcel);
+                link.frames.push_back(frame);
             }
-            let Some(mut parcel) = self.links[id as usize].parcels.pop_front() else { break };
-            let before = parcel.taken;
-            if !self.offer(id, &mut parcel) {
-                moved |= parcel.taken != before;
+            let Some(mut frame) = self.links[id as usize].frames.pop_front() else { break };
+            let before = frame.taken;
+            if !self.offer(id, &mut frame) {
+                moved |= frame.taken != before;
                 // The protocol cannot take back bytes that were promised, so the link must go.
-                if let Some(error) = parcel.staged.error() {
+                if let Some(error) = frame.staged.error() {
                     self.links[id as usize].is_doomed = true;
                     self.events.push_back(Event::Down(id, Fault::System(error.code())));
                     moved = true;
                 }
-                self.links[id as usize].parcels.push_front(parcel);
+                self.links[id as usize].frames.push_front(frame);
                 break;
             }
             moved = true;
-            self.pass_frame(id, parcel);
+            self.pass_frame(id, frame);
         }
         let link = &mut self.links[id as usize];
         link.has_moved |= moved;
-        if link.parcels.is_empty() && link.queued.is_empty() {
+        if link.frames.is_empty() && link.queued.is_empty() {
             link.review_clearance();
         } else {
             self.note_backlog(id);
@@ -182,42 +182,42 @@ impl<T: Transport> Worker<T> {
 
     /// Goes on from a frame that was first among a link's parcels, and has been taken.
     #[inline]
-    pub(super) fn pass_frame(&mut self, id: LinkId, mut parcel: Parcel) {
-        let parcels = &mut self.links[id as usize].parcels;
-        if !parcel.next_chunk() {
-            self.spares.give(parcel.lead);
-            self.sent(id, parcel.then, parcel.header.context);
-        } else if matches!(parcel.then, Then::Read { last: false, .. }) {
+    pub(super) fn pass_frame(&mut self, id: LinkId, mut frame: OutboundFrame) {
+        let frames = &mut self.links[id as usize].frames;
+        if !frame.next_chunk() {
+            self.buffer_pool.give(frame.lead);
+            self.sent(id, frame.on_sent, frame.header.context);
+        } else if matches!(frame.on_sent, OnSent::Read { last: false, .. }) {
             // The parts of one read must stay in order.
-            parcels.push_front(parcel);
+            frames.push_front(frame);
         } else {
-            parcels.push_back(parcel);
+            frames.push_back(frame);
         }
     }
 
     #[inline]
-    fn sent(&mut self, id: LinkId, then: Then, context: u16) {
+    fn sent(&mut self, id: LinkId, on_sent: OnSent, context: u16) {
         let link = &mut self.links[id as usize];
-        match then {
-            Then::Nothing | Then::Read { last: false, .. } => {}
-            Then::Answered => link.serving -= 1,
-            Then::Read { last: true, counts, .. } => {
+        match on_sent {
+            OnSent::Nothing | OnSent::Read { last: false, .. } => {}
+            OnSent::Answered => link.serving -= 1,
+            OnSent::Read { last: true, counts, .. } => {
                 link.serving -= 1;
                 if counts {
                     self.count_read(context);
                 }
             }
-            Then::Streamed(token) => self.requests[token as usize].stage = Stage::Sent,
-            Then::Resent(token) => self.requests[token as usize].loans -= 1,
-            Then::Relaunched(token) => self.see_off(id, token),
-            Then::Launched(token) => {
+            OnSent::Streamed(token) => self.requests[token as usize].stage = Stage::Sent,
+            OnSent::Resent(token) => self.requests[token as usize].loans -= 1,
+            OnSent::Relaunched(token) => self.complete_on_departure(id, token),
+            OnSent::Launched(token) => {
                 link.launching = false;
                 let request = &mut self.requests[token as usize];
                 match request.header.kind {
                     kind::MESSAGE if !request.header.has(flag::ACKNOWLEDGE) => {
-                        self.see_off(id, token)
+                        self.complete_on_departure(id, token)
                     }
-                    _ if request.is_announced() => request.stage = Stage::Announced,
+                    _ if request.is_rendezvous() => request.stage = Stage::Rendezvous,
                     _ => request.stage = Stage::Sent,
                 }
             }
@@ -226,12 +226,12 @@ impl<T: Transport> Worker<T> {
 
     /// Makes a request's first frame, unless it has to wait.
     #[inline]
-    fn launch(&mut self, token: u32) -> Option<Parcel> {
+    fn launch(&mut self, token: u32) -> Option<OutboundFrame> {
         let request = &mut self.requests[token as usize];
         let link = &mut self.links[request.link as usize];
         let len = request.buffer.len();
         let is_long =
-            len >= link.traits.direct_from.min(LONGEST_WRITE) || request.is_long_on_device();
+            len >= link.limits.direct_from.min(LONGEST_WRITE) || request.is_long_on_device();
         // The peer keeps announced writes in order among themselves.
         if link.barriers > 0 && !(is_long && request.header.kind == kind::WRITE)
             || request.asked & flags::FENCE != 0 && link.unanswered + link.sending > 0
@@ -240,19 +240,19 @@ impl<T: Transport> Worker<T> {
         }
         let by_offer = if request.is_message() {
             let len = len + request.lead.len();
-            let manner = match request.is_inject() {
-                _ if !link.allowance.is_open => Manner::Wait,
-                true if link.allowance.covers(len) => Manner::Eager,
-                true => Manner::Wait,
-                false => link.allowance.manner(len, link.traits.eager_limit),
+            let mode = match request.is_inject() {
+                _ if !link.send_credit.is_open => SendMode::Wait,
+                true if link.send_credit.covers(len) => SendMode::Eager,
+                true => SendMode::Wait,
+                false => link.send_credit.mode(len, link.limits.eager_limit),
             };
-            match manner {
-                Manner::Wait => return None,
-                Manner::Announce => {}
-                Manner::Eager => link.allowance.spend(len),
+            match mode {
+                SendMode::Wait => return None,
+                SendMode::Rendezvous => {}
+                SendMode::Eager => link.send_credit.spend(len),
             }
             link.sending += 1;
-            manner == Manner::Announce
+            mode == SendMode::Rendezvous
         } else if link.unanswered >= MOST_UNANSWERED {
             return None;
         } else {
@@ -265,16 +265,16 @@ impl<T: Transport> Worker<T> {
         }
         let body = if request.kind & flags::READ == 0 { request.buffer } else { Buffer::default() };
         let lead = std::mem::take(&mut request.lead);
-        Some(Parcel::new(request.header, lead, body, Then::Launched(token)))
+        Some(OutboundFrame::new(request.header, lead, body, OnSent::Launched(token)))
     }
 
-    fn launch_with_offer(&mut self, token: u32) -> Parcel {
+    fn launch_with_offer(&mut self, token: u32) -> OutboundFrame {
         let request = &mut self.requests[token as usize];
         let link = &mut self.links[request.link as usize];
         let (len, is_read) = (request.buffer.len(), request.header.kind == kind::READ);
         let direction = if is_read { Direction::Push } else { Direction::Pull };
         let on_device = request.is_long_on_device();
-        let offer = (len >= link.traits.direct_from || on_device)
+        let offer = (len >= link.limits.direct_from || on_device)
             .then(|| self.transport.offer(request.link, token, &request.buffer, direction))
             .flatten();
         request.offered = offer.is_some();
@@ -284,8 +284,8 @@ impl<T: Transport> Worker<T> {
         let offer = offer.as_ref().map_or(&[][..], |offer| offer.bytes());
         let mut body = Buffer::default();
         let lead = if request.is_message() {
-            request.header.kind = kind::ANNOUNCE;
-            self.spares.join(&[
+            request.header.kind = kind::RTS;
+            self.buffer_pool.join(&[
                 &((len + request.lead.len()) as u64).to_le_bytes(),
                 connection,
                 offer,
@@ -296,7 +296,7 @@ impl<T: Transport> Worker<T> {
                     || link.barriers > 0
                     || len >= if on_device { staging::FRAME } else { LONGEST_WRITE })
             {
-                request.header.flags |= flag::ANNOUNCED;
+                request.header.flags |= flag::RENDEZVOUS;
                 if self.options.ordered_writes {
                     request.header.flags |= flag::ORDERED;
                     (link.barriers, link.clear) = (link.barriers + 1, false);
@@ -305,10 +305,10 @@ impl<T: Transport> Worker<T> {
                 body = request.buffer;
             }
             let spans = std::mem::take(&mut request.lead);
-            let lead = self.spares.join(&[&spans, connection, offer]);
-            self.spares.give(spans);
+            let lead = self.buffer_pool.join(&[&spans, connection, offer]);
+            self.buffer_pool.give(spans);
             lead
         };
-        Parcel::new(request.header, lead, body, Then::Launched(token))
+        OutboundFrame::new(request.header, lead, body, OnSent::Launched(token))
     }
 }

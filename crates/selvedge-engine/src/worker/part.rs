@@ -5,7 +5,7 @@ use selvedge_protocol::frame::{Header, Parting, kind};
 use selvedge_transport::{Fault, LinkId, Transport};
 
 use super::Worker;
-use super::parcel::Then;
+use super::outbound_frame::OnSent;
 use crate::Error;
 
 /// This many links that we dialled wait for the timer, in case their addresses come back. Those that
@@ -19,7 +19,7 @@ pub(super) struct Retirement {
     heard: Option<u32>,
     /// Whether we have proposed to part, and whether the peer has been knocked on since.
     has_proposed: bool,
-    has_knocked: bool,
+    has_woken_peer: bool,
 }
 
 impl<T: Transport> Worker<T> {
@@ -29,9 +29,10 @@ impl<T: Transport> Worker<T> {
             self.unreachable.remove(&name);
             return;
         };
-        self.stay(id);
+        self.cancel_retirement(id);
         let link = &mut self.links[id as usize];
-        link.retirement = Some(Retirement { heard: None, has_proposed: false, has_knocked: false });
+        link.retirement =
+            Some(Retirement { heard: None, has_proposed: false, has_woken_peer: false });
         let is_dialled = link.is_dialled;
         self.retired.push_back(id);
         self.start_timer();
@@ -41,21 +42,21 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Keeps a link after all.
-    pub(super) fn stay(&mut self, id: LinkId) {
+    pub(super) fn cancel_retirement(&mut self, id: LinkId) {
         let link = &mut self.links[id as usize];
         let Some(retirement) = link.retirement.take() else { return };
         // It is likely to be among the latest.
         self.retired.iter().rposition(|&other| other == id).map(|at| self.retired.remove(at));
         if retirement.has_proposed {
-            self.say(id, Parting::Stay, self.links[id as usize].proposal);
+            self.send_part(id, Parting::Stay, self.links[id as usize].proposal);
         }
     }
 
-    fn say(&mut self, link: LinkId, step: Parting, id: u32) {
+    fn send_part(&mut self, link: LinkId, step: Parting, id: u32) {
         self.signal(
             link,
             Header { kind: kind::PART, id, tag: step as u64, ..Header::default() },
-            Then::Nothing,
+            OnSent::Nothing,
         );
     }
 
@@ -77,7 +78,7 @@ impl<T: Transport> Worker<T> {
         let mut is_in_use = false;
         for id in due {
             if self.is_listed(id) {
-                self.stay(id);
+                self.cancel_retirement(id);
                 continue;
             }
             let link = &mut self.links[id as usize];
@@ -88,19 +89,19 @@ impl<T: Transport> Worker<T> {
             };
             let is_quiet = std::mem::replace(&mut retirement.heard, heard) == heard;
             if retirement.has_proposed && is_quiet {
-                if !std::mem::replace(&mut retirement.has_knocked, true) {
-                    self.transport.knock(id);
+                if !std::mem::replace(&mut retirement.has_woken_peer, true) {
+                    self.transport.wake_peer(id);
                 }
             } else if is_idle && (is_quiet || !is_timer) {
-                (retirement.has_proposed, retirement.has_knocked) = (true, false);
+                (retirement.has_proposed, retirement.has_woken_peer) = (true, false);
                 link.proposal = link.proposal.wrapping_add(1);
-                self.say(id, Parting::Propose, self.links[id as usize].proposal);
+                self.send_part(id, Parting::Propose, self.links[id as usize].proposal);
                 // Once the peer has agreed, it waits for us.
-                self.ensure_visits();
+                self.ensure_callbacks();
             } else if retirement.has_proposed {
                 // The peer was busy and ignored it, or has agreed since and must not be left waiting.
                 retirement.has_proposed = false;
-                self.say(id, Parting::Stay, self.links[id as usize].proposal);
+                self.send_part(id, Parting::Stay, self.links[id as usize].proposal);
             }
             is_in_use |= !is_quiet;
         }
@@ -109,12 +110,12 @@ impl<T: Transport> Worker<T> {
 
     /// [`Fault::Closed`] means that both ends have agreed to close the link.
     #[cold]
-    pub(super) fn hear_parting(&mut self, id: LinkId, header: &Header) -> Result<(), Fault> {
+    pub(super) fn on_part(&mut self, id: LinkId, header: &Header) -> Result<(), Fault> {
         let link = &mut self.links[id as usize];
-        match Parting::decode(header.tag).ok_or(Fault::Garbled)? {
+        match Parting::decode(header.tag).ok_or(Fault::ProtocolViolation)? {
             Parting::Propose if link.is_idle() => {
                 (link.is_parting, link.clear) = (true, false);
-                self.say(id, Parting::Agree, header.id);
+                self.send_part(id, Parting::Agree, header.id);
             }
             Parting::Propose => {}
             Parting::Stay => {
@@ -126,7 +127,7 @@ impl<T: Transport> Worker<T> {
                     && link.proposal == header.id =>
             {
                 self.is_listed(id).then_some(()).ok_or(Fault::Closed)?;
-                self.stay(id);
+                self.cancel_retirement(id);
             }
             // `Stay` is on its way.
             Parting::Agree => {}

@@ -6,10 +6,12 @@ use selvedge_transport::{Fault, LinkId, Transport};
 use slab::Slab;
 
 use super::Worker;
-use super::parcel::{Parcel, Then};
+use super::outbound_frame::{OnSent, OutboundFrame};
 use super::table::Keyed;
 use crate::bytes::{Bytes, NO_MEMORY, can_grow};
-use crate::{ANY, Address, CONTEXT_SHIFT, Completion, Error, Failure, Result, Sinks, flags};
+use crate::{
+    ANY, Address, CONTEXT_SHIFT, Completion, CompletionBindings, Error, Failure, Result, flags,
+};
 
 /// The sender of a request whose result goes nowhere.
 pub(super) const NO_SENDER: u32 = u32::MAX;
@@ -25,7 +27,7 @@ pub(super) enum Stage {
     /// One of its frames is among the link's parcels.
     Sending,
     /// The peer may ask for its bytes, or end it.
-    Announced,
+    Rendezvous,
     /// The peer will end it.
     Sent,
     /// It ends once it has left this host.
@@ -80,22 +82,22 @@ impl Request {
     }
 
     #[inline]
-    pub fn is_announced(&self) -> bool {
-        self.header.kind == kind::ANNOUNCE
-            || self.header.kind == kind::WRITE && self.header.has(flag::ANNOUNCED)
+    pub fn is_rendezvous(&self) -> bool {
+        self.header.kind == kind::RTS
+            || self.header.kind == kind::WRITE && self.header.has(flag::RENDEZVOUS)
     }
 
     /// Tells its sender how it ended. The failure of an inject names its `peer`, having no context.
     #[inline]
-    pub fn report(&self, senders: &Slab<Sinks>, result: Result, peer: Address) {
-        let Some(sinks) = senders.get(self.sender as usize) else { return };
+    pub fn report(&self, senders: &Slab<CompletionBindings>, result: Result, peer: Address) {
+        let Some(bindings) = senders.get(self.sender as usize) else { return };
         let completion = Completion::new(self.context, self.kind);
         match result {
-            Ok(()) => sinks.succeed(completion, self.asked),
+            Ok(()) => bindings.succeed(completion, self.asked),
             Err(error) => {
                 let error = if self.asked & CANCELLED != 0 { Error::Cancelled } else { error };
                 let source = if self.asked & flags::SILENT != 0 { peer } else { ANY };
-                sinks.fail(Failure::new(Completion { source, ..completion }, error));
+                bindings.fail(Failure::new(Completion { source, ..completion }, error));
             }
         }
     }
@@ -144,7 +146,7 @@ impl<T: Transport> Worker<T> {
             Some(&token) => self.requests[token as usize].asked |= CANCELLED,
             None => {
                 let queue =
-                    self.senders.get(sender as usize).and_then(|sinks| sinks.queue.as_ref());
+                    self.senders.get(sender as usize).and_then(|bindings| bindings.queue.as_ref());
                 queue.inspect(|queue| queue.blame_cancellation(context));
             }
         }
@@ -153,7 +155,7 @@ impl<T: Transport> Worker<T> {
     /// Gets the memory for one more request of `sender`'s, and for its result.
     #[inline]
     pub(super) fn make_room_for_request(&mut self, sender: u32) -> Result {
-        self.senders.get(sender as usize).map_or(Ok(()), Sinks::admit)?;
+        self.senders.get(sender as usize).map_or(Ok(()), CompletionBindings::admit)?;
         self.sent.reopen();
         if self.requests.len() == self.requests.capacity() {
             let wanted = 16.max(2 * self.requests.capacity());
@@ -193,7 +195,7 @@ impl<T: Transport> Worker<T> {
     pub(super) fn copy_of(&mut self, spans: &[Span], buffers: &[&Buffer]) -> Result<Bytes> {
         let len =
             spans.len() * Span::LEN + buffers.iter().map(|buffer| buffer.len()).sum::<usize>();
-        let mut bytes = self.spares.take(len)?;
+        let mut bytes = self.buffer_pool.take(len)?;
         let mut room = Target::from(&mut bytes[..]);
         for span in spans {
             room = room.skip(room.copy_from(span.encode()[..].into()));
@@ -208,40 +210,43 @@ impl<T: Transport> Worker<T> {
     #[inline]
     pub(super) fn awaited(&mut self, link: LinkId, token: u32) -> Result<&mut Request, Fault> {
         let is_awaited = |request: &&mut Request| {
-            request.link == link && matches!(request.stage, Stage::Announced | Stage::Sent)
+            request.link == link && matches!(request.stage, Stage::Rendezvous | Stage::Sent)
         };
-        self.requests.get_mut(token as usize).filter(is_awaited).ok_or(Fault::Garbled)
+        self.requests.get_mut(token as usize).filter(is_awaited).ok_or(Fault::ProtocolViolation)
     }
 
-    pub(super) fn hear_done(&mut self, link: LinkId, header: &Header) -> Result<(), Fault> {
+    pub(super) fn on_done(&mut self, link: LinkId, header: &Header) -> Result<(), Fault> {
         self.awaited(link, header.id)?;
         let (token, request) = (header.id, &self.requests[header.id as usize]);
         let result = Error::check(Status::decode(header.tag));
         // The answer shows that the peer has all its frames.
         if request.loans > 0 {
             self.acknowledge(link, request.last_loan)?;
-            (self.requests[token as usize].loans == 0).then_some(()).ok_or(Fault::Garbled)?;
+            (self.requests[token as usize].loans == 0)
+                .then_some(())
+                .ok_or(Fault::ProtocolViolation)?;
         }
         self.complete(token, result);
         Ok(())
     }
 
     /// The peer wants an announced message's or write's bytes as frames.
-    pub(super) fn hear_clear(&mut self, link: LinkId, header: &Header) -> Result<(), Fault> {
+    pub(super) fn on_cts(&mut self, link: LinkId, header: &Header) -> Result<(), Fault> {
         let request = self.awaited(link, header.id)?;
         let wanted = header.tag as usize;
         // `WITHDRAW` has crossed it.
         if request.is_abandoned {
             return Ok(());
         }
-        if request.stage != Stage::Announced || wanted > request.lead.len() + request.buffer.len() {
-            return Err(Fault::Garbled);
+        if request.stage != Stage::Rendezvous || wanted > request.lead.len() + request.buffer.len()
+        {
+            return Err(Fault::ProtocolViolation);
         }
         request.stage = Stage::Sending;
         let (mut lead, body) = (std::mem::take(&mut request.lead), request.buffer.slice(0, wanted));
         lead.truncate(wanted);
         let data = Header { kind: kind::DATA, id: header.data as u32, ..Header::default() };
-        self.post(link, Parcel::chunked(data, lead, body, Then::Streamed(header.id)));
+        self.post(link, OutboundFrame::chunked(data, lead, body, OnSent::Streamed(header.id)));
         Ok(())
     }
 
@@ -256,14 +261,14 @@ impl<T: Transport> Worker<T> {
         link.copies -= u32::from(request.is_copied);
         if request.stage != Stage::Queued {
             *if request.is_message() { &mut link.sending } else { &mut link.unanswered } -= 1;
-            if request.is_announced() && request.header.has(flag::ORDERED) && !request.is_message()
+            if request.is_rendezvous() && request.header.has(flag::ORDERED) && !request.is_message()
             {
                 link.barriers -= 1;
                 link.review_clearance();
             }
         }
         request.report(&self.senders, result, ANY);
-        self.spares.give(std::mem::take(&mut request.lead));
+        self.buffer_pool.give(std::mem::take(&mut request.lead));
         self.requests.remove(token as usize);
     }
 

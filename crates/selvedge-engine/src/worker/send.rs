@@ -1,13 +1,13 @@
 //! Accepting messages to send, and refusing what a link could not hold or deliver.
 
 use selvedge_memory::{Buffer, Source};
-use selvedge_protocol::credit::Manner;
+use selvedge_protocol::credit::SendMode;
 use selvedge_protocol::frame::{Header, flag, kind};
 use selvedge_transport::{LinkId, Transport};
 
 use super::Worker;
 use super::outbound::MOST_UNANSWERED;
-use super::parcel::{Parcel, Then};
+use super::outbound_frame::{OnSent, OutboundFrame};
 use super::request::{LEVELS, Request, Stage, header_for, send_kind};
 use crate::bytes::Bytes;
 use crate::{Address, Completion, Result, flags};
@@ -42,7 +42,10 @@ impl<T: Transport> Worker<T> {
     #[inline(always)]
     pub(super) fn is_watched(&self, sender: u32, kind: u64, asked: u64) -> bool {
         asked & flags::COMPLETION != 0
-            || self.senders.get(sender as usize).is_some_and(|sinks| sinks.counter(kind).is_some())
+            || self
+                .senders
+                .get(sender as usize)
+                .is_some_and(|bindings| bindings.counter(kind).is_some())
     }
 
     /// The usual send leaves nothing behind: it goes straight out and is complete.
@@ -64,7 +67,7 @@ impl<T: Transport> Worker<T> {
         if let (Some(source), Some(id)) = (source, self.known_route(to))
             && let Some(link) = self.links.get(id as usize)
             && link.leaves_at_once(asked, || self.is_watched(sender, flags::SEND, asked))
-            && link.allowance.manner(source.len(), link.traits.eager_limit) == Manner::Eager
+            && link.send_credit.mode(source.len(), link.limits.eager_limit) == SendMode::Eager
         {
             header.len = source.len() as u32;
             let taken = self
@@ -73,11 +76,11 @@ impl<T: Transport> Worker<T> {
             if taken == Some(source.len()) {
                 let link = &mut self.links[id as usize];
                 link.note_message(source.len());
-                link.allowance.spend(source.len());
+                link.send_credit.spend(source.len());
                 if link.journal.is_some() && self.is_watched(sender, flags::SEND, asked) {
                     self.await_departure(id, sender, header, (context, asked));
-                } else if let Some(sinks) = self.senders.get(sender as usize) {
-                    sinks.succeed(Completion::new(context, send_kind(asked)), asked);
+                } else if let Some(bindings) = self.senders.get(sender as usize) {
+                    bindings.succeed(Completion::new(context, send_kind(asked)), asked);
                 }
                 return Ok(());
             }
@@ -102,7 +105,7 @@ impl<T: Transport> Worker<T> {
             Request { is_watched: true, kind, asked, context, ..Self::request(id, sender, header) };
         let token = self.requests.insert(request);
         self.links[id as usize].sending += 1;
-        self.see_off(id, token);
+        self.complete_on_departure(id, token);
     }
 
     #[cold]
@@ -147,7 +150,9 @@ impl<T: Transport> Worker<T> {
                 (Bytes::default(), *buffer, false)
             }
             Payload::Lent(buffer) => (self.copy_of(&[], &[buffer])?, Buffer::default(), true),
-            Payload::Passing(source) => (self.spares.copy_of(source)?, Buffer::default(), true),
+            Payload::Passing(source) => {
+                (self.buffer_pool.copy_of(source)?, Buffer::default(), true)
+            }
         };
         let link = &mut self.links[id as usize];
         link.note_message(lead.len() + buffer.len());
@@ -182,10 +187,12 @@ impl<T: Transport> Worker<T> {
         let token = self.requests.insert(Request { stage: Stage::Sending, ..request });
         self.note_backlog(id);
         let link = &mut self.links[id as usize];
-        link.allowance.spend(header.len as usize);
+        link.send_credit.spend(header.len as usize);
         (link.launching, link.sending) = (true, link.sending + 1);
-        link.parcels
-            .push_back(Parcel { taken, ..Parcel::new(header, lead, body, Then::Launched(token)) });
+        link.frames.push_back(OutboundFrame {
+            taken,
+            ..OutboundFrame::new(header, lead, body, OnSent::Launched(token))
+        });
         Ok(())
     }
 
@@ -203,7 +210,7 @@ impl<T: Transport> Worker<T> {
         let has_room = link.queued.len() < MOST_QUEUED
             && !(demand.is_copied && link.copies >= MOST_COPIES)
             && (demand.message.is_none()
-                || link.allowance.messages > 0 && link.sending < MOST_SENDING)
+                || link.send_credit.messages > 0 && link.sending < MOST_SENDING)
             && !link.is_parting;
         if !has_room || is_inject && !self.can_inject(id, demand) {
             self.refuse(id)?;
@@ -219,12 +226,12 @@ impl<T: Transport> Worker<T> {
         }
         let link = &mut self.links[id as usize];
         let has_credit = match demand.message {
-            Some(len) => link.allowance.is_open && link.allowance.covers(len),
+            Some(len) => link.send_credit.is_open && link.send_credit.covers(len),
             None => link.unanswered < MOST_UNANSWERED,
         };
         let is_fenced = demand.asked & flags::FENCE != 0 && link.unanswered + link.sending > 0;
         let is_next =
-            link.parcels.is_empty() && link.queued.is_empty() && link.barriers == 0 && !is_fenced;
+            link.frames.is_empty() && link.queued.is_empty() && link.barriers == 0 && !is_fenced;
         let is_overdue = link.inject_waits && link.has_moved;
         link.inject_waits = !(link.is_writable() && has_credit && (is_next || is_overdue));
         link.has_moved = false;

@@ -6,17 +6,17 @@ use selvedge_protocol::frame::{Access, Header, Span, Status, flag, kind};
 use selvedge_transport::{Fault, LinkId, Transport};
 
 use super::Worker;
-use super::arrival::{Arrival, ArrivalKey, Goal, Stage};
 use super::inbound::read_into;
+use super::inbound_transfer::{Destination, InboundTransfer, Stage, TransferKey};
 use super::outbound::MOST_UNANSWERED;
-use super::parcel::{Parcel, Then};
+use super::outbound_frame::{OnSent, OutboundFrame};
 use crate::bytes::Bytes;
 use crate::staging::{self, Taken};
 use crate::{ANY, Completion, CompletionQueue, Counter, MAX_ATOMIC_BYTES, Result, flags};
 
 /// Memory that a request has been allowed to touch, each piece with its region's key.
 #[derive(Default)]
-pub(super) struct Grant {
+pub(super) struct CheckedRange {
     first: (Buffer, u64),
     rest: Vec<(Buffer, u64)>,
     len: usize,
@@ -28,7 +28,7 @@ pub(super) struct Grant {
     counted: bool,
 }
 
-impl Grant {
+impl CheckedRange {
     #[inline]
     fn pieces(&self) -> impl Iterator<Item = &(Buffer, u64)> {
         std::iter::once(&self.first).chain(&self.rest)
@@ -66,51 +66,56 @@ impl<T: Transport> Worker<T> {
         let serving = &mut self.links[link as usize].serving;
         *serving += 1;
         let access = Access::decode(header.tag).filter(|_| *serving <= MOST_UNANSWERED);
-        let access = access.ok_or(Fault::Garbled)?;
+        let access = access.ok_or(Fault::ProtocolViolation)?;
         let (spans, rest) = prefix.split_at(usize::from(access.spans) * Span::LEN);
         let attached = header.len as usize - prefix.len();
         let outcome = match header.kind {
             kind::READ => self.serve_read(link, header, spans, rest),
             kind::ATOMIC => self.serve_atomic(link, header, access, spans, rest)?,
-            _ => match self.grant(
+            _ => match self.authorize(
                 header,
                 spans,
                 flags::RMA | flags::REMOTE_WRITE,
                 flags::REMOTE_WRITE,
             ) {
-                Ok(grant) if header.has(flag::ANNOUNCED) => {
-                    self.drive(link, header, rest, grant.len, Goal::Write(grant));
+                Ok(range) if header.has(flag::RENDEZVOUS) => {
+                    self.drive(link, header, rest, range.len, Destination::Write(range));
                     Ok(())
                 }
-                Ok(grant) if grant.len == attached => {
-                    return Ok(self.take_write(link, header, grant));
+                Ok(range) if range.len == attached => {
+                    return Ok(self.take_write(link, header, range));
                 }
-                Ok(_) => return Err(Fault::Garbled),
+                Ok(_) => return Err(Fault::ProtocolViolation),
                 Err(status) => Err(status),
             },
         };
         let Err(status) = outcome else { return Ok(true) };
-        let goal = Goal::Discard(status, Then::Answered);
-        let token =
-            self.arrivals.insert(Arrival::new(link, header, attached, Stage::Attached, goal));
-        Ok(self.fill_arrival(link, token, attached))
+        let destination = Destination::Discard(status, OnSent::Answered);
+        let token = self.transfers.insert(InboundTransfer::new(
+            link,
+            header,
+            attached,
+            Stage::Attached,
+            destination,
+        ));
+        Ok(self.fill_transfer(link, token, attached))
     }
 
     #[inline]
-    fn grant(
+    fn authorize(
         &mut self,
         header: &Header,
         spans: &[u8],
         kind: u64,
         access: u64,
-    ) -> Result<Grant, Status> {
+    ) -> Result<CheckedRange, Status> {
         let has_data = if header.has(flag::DATA) { flags::REMOTE_CQ_DATA } else { 0 };
         let (kind, data, context) = (kind | has_data, header.data, header.context);
-        let mut grant = Grant { kind, data, context, ..Grant::default() };
+        let mut range = CheckedRange { kind, data, context, ..CheckedRange::default() };
         if self.options.remote_access & access != access {
             return Err(Status::Denied);
         }
-        if self.queue_for(&grant).is_some_and(|queue| !queue.has_memory()) {
+        if self.queue_for(&range).is_some_and(|queue| !queue.has_memory()) {
             return Err(Status::Failed);
         }
         // An empty span touches nothing, and programs send them with any key to carry queue data.
@@ -128,20 +133,28 @@ impl<T: Transport> Worker<T> {
                 None if span.len == 0 => continue,
                 None => return Err(Status::Denied),
             };
-            grant.counted |= region.counter.get().is_some();
-            if grant.len == 0 {
-                grant.first = (buffer, span.key);
+            range.counted |= region.counter.get().is_some();
+            if range.len == 0 {
+                range.first = (buffer, span.key);
             } else {
-                grant.rest.push((buffer, span.key));
+                range.rest.push((buffer, span.key));
             }
-            grant.len = grant.len.checked_add(buffer.len()).ok_or(Status::Denied)?;
+            range.len = range.len.checked_add(buffer.len()).ok_or(Status::Denied)?;
         }
-        Ok(grant)
+        Ok(range)
     }
 
-    fn drive(&mut self, link: LinkId, header: &Header, offer: &[u8], len: usize, goal: Goal) {
-        let stage = Stage::Announced(self.spares.join(&[offer]));
-        let token = self.arrivals.insert(Arrival::new(link, header, len, stage, goal));
+    fn drive(
+        &mut self,
+        link: LinkId,
+        header: &Header,
+        offer: &[u8],
+        len: usize,
+        destination: Destination,
+    ) {
+        let stage = Stage::Rendezvous(self.buffer_pool.join(&[offer]));
+        let token =
+            self.transfers.insert(InboundTransfer::new(link, header, len, stage, destination));
         match header.kind == kind::WRITE && header.has(flag::ORDERED) {
             true => self.queue_write(link, token),
             false => self.fetch(token),
@@ -149,18 +162,24 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline]
-    fn take_write(&mut self, link: LinkId, header: &Header, grant: Grant) -> bool {
-        let (len, from) = (grant.len, (&mut self.transport, &mut self.scratch));
-        let Taken { count: got, placed } = read_into(from, link, (&grant.first.0, 0), len);
+    fn take_write(&mut self, link: LinkId, header: &Header, range: CheckedRange) -> bool {
+        let (len, from) = (range.len, (&mut self.transport, &mut self.scratch));
+        let Taken { count: got, placed } = read_into(from, link, (&range.first.0, 0), len);
         if got == len && placed {
-            self.finish_access(link, header.id, &grant, None);
+            self.finish_access(link, header.id, &range, None);
             return true;
         }
-        let goal =
-            if placed { Goal::Write(grant) } else { Goal::Discard(Status::Failed, Then::Answered) };
-        let arrival = Arrival { got, ..Arrival::new(link, header, len, Stage::Attached, goal) };
-        let token = self.arrivals.insert(arrival);
-        self.fill_arrival(link, token, len - got)
+        let destination = if placed {
+            Destination::Write(range)
+        } else {
+            Destination::Discard(Status::Failed, OnSent::Answered)
+        };
+        let transfer = InboundTransfer {
+            got,
+            ..InboundTransfer::new(link, header, len, Stage::Attached, destination)
+        };
+        let token = self.transfers.insert(transfer);
+        self.fill_transfer(link, token, len - got)
     }
 
     #[inline]
@@ -171,24 +190,25 @@ impl<T: Transport> Worker<T> {
         spans: &[u8],
         offer: &[u8],
     ) -> Result<(), Status> {
-        let grant =
-            self.grant(header, spans, flags::RMA | flags::REMOTE_READ, flags::REMOTE_READ)?;
+        let range =
+            self.authorize(header, spans, flags::RMA | flags::REMOTE_READ, flags::REMOTE_READ)?;
         if offer.is_empty() {
-            self.reply(link, header.id, &grant);
+            self.reply(link, header.id, &range);
         } else {
-            self.drive(link, header, offer, grant.len, Goal::Read(grant));
+            self.drive(link, header, offer, range.len, Destination::Read(range));
         }
         Ok(())
     }
 
     /// Answers a read with frames, which take their bytes from the region as the link has room.
     #[inline]
-    pub(super) fn reply(&mut self, link: LinkId, id: u32, grant: &Grant) {
+    pub(super) fn reply(&mut self, link: LinkId, id: u32, range: &CheckedRange) {
         let mut header =
-            Header { kind: kind::REPLY, id, context: grant.context, ..Header::default() };
-        for (index, &(body, key)) in grant.pieces().enumerate() {
-            let then = Then::Read { key: Some(key), last: index == grant.rest.len(), counts: true };
-            self.post(link, Parcel::chunked(header, Bytes::default(), body, then));
+            Header { kind: kind::REPLY, id, context: range.context, ..Header::default() };
+        for (index, &(body, key)) in range.pieces().enumerate() {
+            let on_sent =
+                OnSent::Read { key: Some(key), last: index == range.rest.len(), counts: true };
+            self.post(link, OutboundFrame::chunked(header, Bytes::default(), body, on_sent));
             header.tag += body.len() as u64;
         }
     }
@@ -201,7 +221,7 @@ impl<T: Transport> Worker<T> {
 
     #[inline]
     pub(super) fn read_counter(&self, context: u16) -> Option<&Counter> {
-        self.context(context)?.member.sinks.reads.as_deref()
+        self.context(context)?.member.bindings.reads.as_deref()
     }
 
     fn serve_atomic(
@@ -221,25 +241,25 @@ impl<T: Transport> Worker<T> {
         let rights =
             (u64::from(fetches) * flags::REMOTE_READ) | (u64::from(writes) * flags::REMOTE_WRITE);
         let kind = flags::ATOMIC | if fetches { flags::REMOTE_READ } else { flags::REMOTE_WRITE };
-        let mut grant = match self.grant(header, spans, kind, rights) {
-            Ok(grant) => grant,
+        let mut range = match self.authorize(header, spans, kind, rights) {
+            Ok(range) => range,
             Err(status) => return Ok(Err(status)),
         };
-        grant.counted &= writes;
+        range.counted &= writes;
         let size = datatype.size();
-        if grant.len > MAX_ATOMIC_BYTES
+        if range.len > MAX_ATOMIC_BYTES
             || rights == 0
-            || arrays.len() != grant.len * operation.arrays()
-            || grant.pieces().any(|(buffer, _)| buffer.len() & (size - 1) != 0)
+            || arrays.len() != range.len * operation.arrays()
+            || range.pieces().any(|(buffer, _)| buffer.len() & (size - 1) != 0)
         {
-            return Err(Fault::Garbled);
+            return Err(Fault::ProtocolViolation);
         }
-        let mut old = self.spares.take(grant.len).map_err(Self::shortage)?;
+        let mut old = self.buffer_pool.take(range.len).map_err(Self::shortage)?;
         let mut at = 0;
         let mut apply = |buffer: staging::Updated<'_>| {
             for offset in (0..buffer.len()).step_by(size) {
                 let element = |array: usize| {
-                    arrays.get(array * grant.len + at..).and_then(|rest| rest.get(..size))
+                    arrays.get(array * range.len + at..).and_then(|rest| rest.get(..size))
                 };
                 let (operand, compare) = (element(0).unwrap_or(&[]), element(1).unwrap_or(&[]));
                 let old = &mut old[at..at + size];
@@ -260,23 +280,23 @@ impl<T: Transport> Worker<T> {
                 at += size;
             }
         };
-        if !grant.pieces().all(|(buffer, _)| staging::update(buffer, &mut apply).is_ok()) {
+        if !range.pieces().all(|(buffer, _)| staging::update(buffer, &mut apply).is_ok()) {
             return Ok(Err(Status::Failed));
         }
         if fetches {
-            self.finish_access(link, header.id, &grant, Some(old));
+            self.finish_access(link, header.id, &range, Some(old));
         } else {
-            self.spares.give(old);
-            self.finish_access(link, header.id, &grant, None);
+            self.buffer_pool.give(old);
+            self.finish_access(link, header.id, &range, None);
         }
         Ok(Ok(()))
     }
 
     /// The queue that gets an entry for an access, if one does.
     #[inline]
-    fn queue_for(&self, grant: &Grant) -> Option<&CompletionQueue> {
-        (grant.kind & flags::REMOTE_CQ_DATA != 0).then_some(())?;
-        self.context(grant.context)?.member.sinks.queue.as_deref()
+    fn queue_for(&self, range: &CheckedRange) -> Option<&CompletionQueue> {
+        (range.kind & flags::REMOTE_CQ_DATA != 0).then_some(())?;
+        self.context(range.context)?.member.bindings.queue.as_deref()
     }
 
     /// Reports an access that has been carried out, and answers it with what it has `fetched`. While its
@@ -286,25 +306,29 @@ impl<T: Transport> Worker<T> {
         &mut self,
         link: LinkId,
         id: u32,
-        grant: &Grant,
+        range: &CheckedRange,
         fetched: Option<Bytes>,
     ) {
         let (has_memory, is_crowded) =
-            self.queue_for(grant).map_or((true, false), |it| (it.has_memory(), it.is_crowded()));
+            self.queue_for(range).map_or((true, false), |it| (it.has_memory(), it.is_crowded()));
         if !has_memory {
-            return self.answer(link, id, Status::Failed, Then::Answered);
+            return self.answer(link, id, Status::Failed, OnSent::Answered);
         }
-        self.report_access(link, grant);
+        self.report_access(link, range);
         let header = match fetched {
-            None if !is_crowded => return self.answer(link, id, Status::Done, Then::Answered),
+            None if !is_crowded => return self.answer(link, id, Status::Done, OnSent::Answered),
             None => Header { kind: kind::DONE, id, tag: Status::Done as u64, ..Header::default() },
             Some(_) => Header { kind: kind::REPLY, flags: flag::LAST, id, ..Header::default() },
         };
-        let answer =
-            Parcel::new(header, fetched.unwrap_or_default(), Buffer::default(), Then::Answered);
+        let answer = OutboundFrame::new(
+            header,
+            fetched.unwrap_or_default(),
+            Buffer::default(),
+            OnSent::Answered,
+        );
         if is_crowded {
-            self.held_back.push_back((link, grant.context, answer));
-            self.ensure_visits();
+            self.held_back.push_back((link, range.context, answer));
+            self.ensure_callbacks();
         } else {
             self.post(link, answer);
         }
@@ -314,7 +338,7 @@ impl<T: Transport> Worker<T> {
     pub(super) fn release_answers(&mut self) {
         while let Some(&(_, context, _)) = self.held_back.front() {
             let queue =
-                self.context(context).and_then(|context| context.member.sinks.queue.as_ref());
+                self.context(context).and_then(|context| context.member.bindings.queue.as_ref());
             if queue.is_some_and(|queue| queue.is_crowded()) && !self.is_closing() {
                 return;
             }
@@ -327,18 +351,18 @@ impl<T: Transport> Worker<T> {
 
     /// Tells the program of a peer's access, if it has asked to know.
     #[inline]
-    fn report_access(&self, link: LinkId, grant: &Grant) {
-        if let Some(context) = self.context(grant.context) {
-            let has_data = grant.kind & flags::REMOTE_CQ_DATA != 0;
+    fn report_access(&self, link: LinkId, range: &CheckedRange) {
+        if let Some(context) = self.context(range.context) {
+            let has_data = range.kind & flags::REMOTE_CQ_DATA != 0;
             let source =
                 has_data.then(|| context.member.source_of(self.links[link as usize].source));
-            let (len, data, source) = (grant.len, grant.data, source.flatten().unwrap_or(ANY));
-            let completion = Completion { len, data, source, ..Completion::new(0, grant.kind) };
-            context.member.sinks.succeed(completion, u64::from(has_data) * flags::COMPLETION);
+            let (len, data, source) = (range.len, range.data, source.flatten().unwrap_or(ANY));
+            let completion = Completion { len, data, source, ..Completion::new(0, range.kind) };
+            context.member.bindings.succeed(completion, u64::from(has_data) * flags::COMPLETION);
         }
-        if grant.counted && grant.kind & (flags::REMOTE_WRITE | flags::ATOMIC) != 0 {
-            for (index, (_, key)) in grant.pieces().enumerate() {
-                let is_first = grant.pieces().position(|(_, other)| other == key) == Some(index);
+        if range.counted && range.kind & (flags::REMOTE_WRITE | flags::ATOMIC) != 0 {
+            for (index, (_, key)) in range.pieces().enumerate() {
+                let is_first = range.pieces().position(|(_, other)| other == key) == Some(index);
                 let counter = self.regions.get(key).and_then(|region| region.counter.get());
                 counter.filter(|_| is_first).inspect(|counter| counter.count());
             }
@@ -349,21 +373,21 @@ impl<T: Transport> Worker<T> {
     pub fn revoke(&mut self, key: u64) {
         self.regions.remove(&key);
         // Those that wait go first, since the end of an ordered write starts the next.
-        let mut users = self.arrivals.find(ArrivalKey::Region(key), usize::MAX);
+        let mut users = self.transfers.find(TransferKey::Region(key), usize::MAX);
         users.sort_by_key(|&token| {
-            !matches!(self.arrivals[token as usize].stage, Stage::Announced(_))
+            !matches!(self.transfers[token as usize].stage, Stage::Rendezvous(_))
         });
         for token in users {
-            if self.arrivals.contains(token as usize) {
+            if self.transfers.contains(token as usize) {
                 self.divert(token, Status::Denied);
             }
         }
         let is_serving = |&link: &LinkId| self.links[link as usize].serving > 0;
         let waiting = self.backlog.iter().chain(&self.suspended).copied().filter(is_serving);
         for link in waiting.collect::<Vec<_>>() {
-            while let Some(id) = self.links[link as usize].parcels.iter().find_map(|parcel| {
-                matches!(parcel.then, Then::Read { key: used, .. } if used == Some(key))
-                    .then_some(parcel.header.id)
+            while let Some(id) = self.links[link as usize].frames.iter().find_map(|frame| {
+                matches!(frame.on_sent, OnSent::Read { key: used, .. } if used == Some(key))
+                    .then_some(frame.header.id)
             }) {
                 if let Err(error) = self.break_off_read(link, id) {
                     self.cut(link, error);
@@ -374,27 +398,27 @@ impl<T: Transport> Worker<T> {
 
     /// Fails the read `id`, unless its last frame has been begun or it has failed already.
     pub(super) fn break_off_read(&mut self, link: LinkId, id: u32) -> Result {
-        let (parcels, mut is_unanswered) = (&mut self.links[link as usize].parcels, false);
-        let mut is_part = |parcel: &Parcel| {
-            let Then::Read { last, .. } = parcel.then else { return false };
-            is_unanswered |= last && parcel.header.id == id;
-            parcel.header.id == id
+        let (frames, mut is_unanswered) = (&mut self.links[link as usize].frames, false);
+        let mut is_part = |frame: &OutboundFrame| {
+            let OnSent::Read { last, .. } = frame.on_sent else { return false };
+            is_unanswered |= last && frame.header.id == id;
+            frame.header.id == id
         };
         // A frame that has been begun must be finished, so it gets a copy of its bytes.
-        if let Some(begun) = parcels.front_mut()
+        if let Some(begun) = frames.front_mut()
             && (begun.taken.is_some() || begun.header.kind == kind::REST)
             && is_part(begun)
         {
-            begun.detach(&mut self.spares)?;
+            begun.detach(&mut self.buffer_pool)?;
             if begun.header.has(flag::LAST) {
-                begun.then = Then::Answered;
+                begun.on_sent = OnSent::Answered;
                 return Ok(());
             }
-            begun.then = Then::Nothing;
+            begun.on_sent = OnSent::Nothing;
         }
-        parcels.retain(|parcel| !is_part(parcel));
+        frames.retain(|frame| !is_part(frame));
         if is_unanswered {
-            self.answer(link, id, Status::Denied, Then::Answered);
+            self.answer(link, id, Status::Denied, OnSent::Answered);
         }
         Ok(())
     }

@@ -41,13 +41,13 @@ fn brief(seed: u64, faults: Faults) -> Run {
 
 #[test]
 fn with_delays_and_cancels_everything_arrives_in_order() {
-    let mut short_cuts = 0;
+    let mut fast_paths = 0;
     each_seed(0..40, |seed| {
         let mut run = Run::new(seed, NONE);
         run.play(1500);
-        short_cuts += run.short_cuts;
+        fast_paths += run.fast_paths;
     });
-    assert!(short_cuts > 0);
+    assert!(fast_paths > 0);
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn a_panic_fails_what_is_in_flight_and_later_calls() {
     let send = Send { to: 1, context: 1, flags: flags::COMPLETION, ..Send::default() };
     node.sender.send(&send).unwrap();
     world.sabotage(0);
-    assert!(catch_unwind(AssertUnwindSafe(|| world.visit(0, Duration::ZERO))).is_err());
+    assert!(catch_unwind(AssertUnwindSafe(|| world.run_service(0, Duration::ZERO))).is_err());
     let results: Vec<_> = node
         .poll()
         .into_iter()
@@ -138,7 +138,7 @@ fn removing_an_address_closes_its_link_at_both_ends() {
     each_seed(0..8, |seed| {
         let world = World::new(seed);
         let nodes = [0, 1].map(|index| Node::start(&world, index, false));
-        let pass = |time| (0..200).for_each(|round| world.visit(round % 2, time));
+        let pass = |time| (0..200).for_each(|round| world.run_service(round % 2, time));
         nodes[0].sender.send(&Send { to: 1, ..Send::default() }).unwrap();
         pass(Duration::ZERO);
         assert_eq!([world.links(0), world.links(1)], [1, 1]);

@@ -102,7 +102,7 @@ pub struct Run {
     slates: BTreeMap<(usize, usize), (usize, Vec<u8>)>,
     /// An address is missing from a vector, or was when an unread result was made.
     has_removed: bool,
-    pub short_cuts: usize,
+    pub fast_paths: usize,
     /// Each node's number in the world, and the counter that its peers add to.
     hosts: Vec<usize>,
     tallies: Vec<usize>,
@@ -126,7 +126,7 @@ impl Run {
             longest: usize::MAX,
             slates: BTreeMap::new(),
             has_removed: false,
-            short_cuts: 0,
+            fast_paths: 0,
             hosts: vec![0; NODES],
             tallies: vec![0; NODES],
             fetched: BTreeSet::new(),
@@ -224,7 +224,7 @@ impl Run {
             true => sender.inject(bytes, send.to, tag, send.data, flags),
             false => sender.send(&send),
         };
-        self.short_cuts += usize::from(is_quick);
+        self.fast_paths += usize::from(is_quick);
         if self.record(accepted, from, Kind::Send, memory) {
             self.work[id].open = !is_inject;
             let acknowledged = flags & level != 0;
@@ -390,7 +390,7 @@ impl Run {
         self.node(node).addresses.remove(peer as u64).unwrap();
         for _ in 0..self.random.usize(..40) {
             let host = self.hosts[self.random.usize(..NODES)];
-            self.world.visit(host, Duration::from_millis(300));
+            self.world.run_service(host, Duration::from_millis(300));
         }
         assert_eq!(self.node(node).addresses.insert(&name(peer)), Ok(peer as u64));
     }
@@ -460,7 +460,7 @@ impl Run {
             666..690 if self.faults.abandons && self.is_outgoing(recent) => self.abandon(recent),
             690..694 if self.faults.abandons => self.replace_sender(node),
             694..698 => self.remove_address(node, other),
-            698..710 => self.world.visit(self.hosts[node], Duration::from_millis(200)),
+            698..710 => self.world.run_service(self.hosts[node], Duration::from_millis(200)),
             710..730 if self.is_exact() && self.node(node).orders_writes => {
                 self.overwrite(node, other)
             }

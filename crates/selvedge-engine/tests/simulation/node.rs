@@ -30,18 +30,22 @@ impl Node {
         let options =
             Options { report_sources: true, ordered_writes: orders_writes, ..Options::default() };
         let endpoint = Endpoint::over(world.host(name(index)), &domain, options, &[]);
-        let sinks = Sinks { queue: Some(queue.clone()), ..Sinks::default() };
-        let (sender, receiver) =
-            (Sender::new(&endpoint, sinks.clone()).unwrap(), Receiver::new(Sinks::default()));
+        let bindings =
+            CompletionBindings { queue: Some(queue.clone()), ..CompletionBindings::default() };
+        let (sender, receiver) = (
+            Sender::new(&endpoint, bindings.clone()).unwrap(),
+            Receiver::new(CompletionBindings::default()),
+        );
         receiver.set_min_multi_receive(3000).unwrap();
-        endpoint.add_receiver(0, &receiver, sinks).unwrap();
+        endpoint.add_receiver(0, &receiver, bindings).unwrap();
         endpoint.enable(addresses.clone()).unwrap();
         Self { endpoint, sender, receiver, queue, domain, addresses, orders_writes }
     }
 
     pub fn replace_sender(&mut self) {
-        let sinks = Sinks { queue: Some(self.queue.clone()), ..Sinks::default() };
-        self.sender = Sender::new(&self.endpoint, sinks).unwrap();
+        let bindings =
+            CompletionBindings { queue: Some(self.queue.clone()), ..CompletionBindings::default() };
+        self.sender = Sender::new(&self.endpoint, bindings).unwrap();
     }
 
     /// One round of progress, and every result that is waiting.

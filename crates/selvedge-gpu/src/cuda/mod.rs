@@ -4,9 +4,9 @@ mod context;
 mod driver;
 mod gdrcopy;
 mod host;
-mod lane;
 mod library;
 mod ordering;
+mod staging_stream;
 
 use std::ffi::{c_int, c_void};
 use std::io;
@@ -22,11 +22,11 @@ use crate::runtime::locked;
 use context::Home;
 use driver::{Driver, IpcHandle, call};
 use gdrcopy::Gdrcopy;
-use lane::Lane;
 use ordering::Ordering;
+use staging_stream::StagingStream;
 
 /// Idle lanes that are kept. Beyond them there is only one for each thread that is copying.
-const SPARE_LANES: usize = 16;
+const SPARE_STAGING_STREAMS: usize = 16;
 
 pub fn availability() -> Result<(), String> {
     Driver::get().map(drop)
@@ -35,7 +35,7 @@ pub fn availability() -> Result<(), String> {
 pub struct Cuda {
     driver: &'static Driver,
     /// Each with the GPU and the context that it serves.
-    lanes: Mutex<Vec<((i32, usize), Lane)>>,
+    staging_streams: Mutex<Vec<((i32, usize), StagingStream)>>,
     gdrcopy: OnceLock<Option<Arc<Gdrcopy>>>,
     ordering: Ordering,
 }
@@ -46,7 +46,7 @@ impl Cuda {
             Driver::get().map_err(|reason| io::Error::new(io::ErrorKind::NotFound, reason))?;
         Ok(Self {
             driver,
-            lanes: Mutex::default(),
+            staging_streams: Mutex::default(),
             gdrcopy: OnceLock::new(),
             ordering: Ordering::default(),
         })
@@ -57,31 +57,38 @@ impl Cuda {
         self.gdrcopy.get_or_init(|| wanted().then(Gdrcopy::open)?).as_ref()
     }
 
-    fn in_lane(
+    fn with_staging_stream(
         &self,
         allocation: &Allocation,
-        work: impl FnOnce(&mut Lane) -> io::Result<()>,
+        work: impl FnOnce(&mut StagingStream) -> io::Result<()>,
     ) -> io::Result<()> {
         let key = (allocation.ordinal, allocation.context);
         let spare = {
-            let mut lanes = locked(&self.lanes);
-            lanes.iter().rposition(|(serves, _)| *serves == key).map(|index| lanes.remove(index).1)
+            let mut staging_streams = locked(&self.staging_streams);
+            staging_streams
+                .iter()
+                .rposition(|(serves, _)| *serves == key)
+                .map(|index| staging_streams.remove(index).1)
         };
-        let (entered, mut lane) = match spare.and_then(|lane| Some((lane.home.enter().ok()?, lane)))
-        {
-            Some(ready) => ready,
-            None => {
-                let lane = Lane::new(Home::of(self.driver, allocation)?, allocation.context == 0)?;
-                (lane.home.enter()?, lane)
-            }
-        };
-        let result = work(&mut lane);
+        let (entered, mut staging) =
+            match spare.and_then(|staging| Some((staging.home.enter().ok()?, staging))) {
+                Some(ready) => ready,
+                None => {
+                    let staging = StagingStream::new(
+                        Home::of(self.driver, allocation)?,
+                        allocation.context == 0,
+                    )?;
+                    (staging.home.enter()?, staging)
+                }
+            };
+        let result = work(&mut staging);
         drop(entered);
-        if lane.is_sound() {
-            let mut lanes = locked(&self.lanes);
-            lanes.push((key, lane));
-            let oldest = (lanes.len() > SPARE_LANES).then(|| lanes.remove(0));
-            drop((lanes, oldest));
+        if staging.is_sound() {
+            let mut staging_streams = locked(&self.staging_streams);
+            staging_streams.push((key, staging));
+            let oldest =
+                (staging_streams.len() > SPARE_STAGING_STREAMS).then(|| staging_streams.remove(0));
+            drop((staging_streams, oldest));
         }
         result
     }
@@ -162,15 +169,15 @@ impl Device for Cuda {
     }
 
     fn load(&self, within: &Allocation, from: usize, to: Target<'_>) -> io::Result<()> {
-        self.in_lane(within, |lane| lane.load(from, to))
+        self.with_staging_stream(within, |staging| staging.load(from, to))
     }
 
     fn store(&self, within: &Allocation, to: usize, from: Source<'_>) -> io::Result<()> {
-        self.in_lane(within, |lane| lane.store(to, from))
+        self.with_staging_stream(within, |staging| staging.store(to, from))
     }
 
     fn copy(&self, beside: &Allocation, to: usize, from: usize, len: usize) -> io::Result<()> {
-        self.in_lane(beside, |lane| lane.copy(to, from, len))
+        self.with_staging_stream(beside, |staging| staging.copy(to, from, len))
     }
 
     fn can_map(&self) -> bool {

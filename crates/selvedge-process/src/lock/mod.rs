@@ -15,7 +15,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::sync::{self, AtomicBool, AtomicU64, STREAK, thread_pointer};
-use crate::{Generation, seldom};
+use crate::{Generation, cold_path};
 
 /// Each thread that was ever favoured keeps a seat: it may be about to write its `inside` flag when
 /// it loses the bias, so no other thread can be given that flag.
@@ -110,14 +110,14 @@ impl<T> Lock<T> {
         let favoured = self.favoured.load(Relaxed);
         let seat = self.inside.get((favoured ^ self.this_thread()) as usize);
         let Some(inside) = seat.filter(|inside| !inside.load(Relaxed)) else {
-            seldom();
+            cold_path();
             return None;
         };
         inside.store(true, Relaxed);
         // The other half of this fence is the heavy one in `withdraw_bias`.
         sync::light_fence();
         if self.favoured.load(Acquire) != favoured {
-            seldom();
+            cold_path();
             inside.store(false, Release);
             return None;
         }

@@ -34,7 +34,7 @@ impl Links for Network {
 
     #[inline(always)]
     fn flush(&mut self) {
-        if self.pace.has_remote_links() {
+        if self.schedule.has_remote_links() {
             self.flush_remote();
         }
     }
@@ -90,7 +90,7 @@ impl Links for Network {
     #[inline(always)]
     fn finish(&mut self, link: LinkId, events: &mut Events) {
         match self.slots.get_mut(link as usize) {
-            Some(Slot::Shm(ring)) if !(ring.garbled | ring.hung_up) => ring.finish(),
+            Some(Slot::Shm(ring)) if !(ring.protocol_violation | ring.hung_up) => ring.finish(),
             _ => self.finish_elsewhere(link, events),
         }
     }
@@ -180,7 +180,7 @@ impl Links for Network {
             Slot::Tcp(stream) => stream.is_drained(),
             _ => true,
         };
-        self.patrolled.0.iter().all(drained) && self.carriers.iter_mut().all(|c| c.is_drained())
+        self.link_timer.0.iter().all(drained) && self.carriers.iter_mut().all(|c| c.is_drained())
     }
 
     fn arm(&mut self) -> bool {
@@ -214,7 +214,7 @@ impl Network {
     ) -> Option<R> {
         let Some(Slot::Tcp(stream)) = self.slots.get_mut(link as usize) else { return None };
         let (result, listed) = (write(stream, &mut self.tcp), &stream.listed);
-        if stream.blocked || !listed.patrolled || stream.has_output() && !listed.unflushed {
+        if stream.blocked || !listed.is_timed || stream.has_output() && !listed.unflushed {
             self.wrote(link);
         }
         Some(result)
@@ -240,7 +240,7 @@ impl Network {
     #[inline(never)]
     fn finish_elsewhere(&mut self, link: LinkId, events: &mut Events) {
         let fault = match self.slots.get_mut(link as usize) {
-            Some(Slot::Shm(ring)) if ring.garbled => Some(Fault::Garbled),
+            Some(Slot::Shm(ring)) if ring.protocol_violation => Some(Fault::ProtocolViolation),
             Some(Slot::Shm(ring)) => {
                 ring.finish();
                 (!ring.is_readable()).then_some(Fault::Closed)
@@ -269,11 +269,11 @@ impl Network {
                     self.wrote(link);
                 }
             }
-            if let Some(ticket) = self.ticket.as_ref().filter(|_| !self.reminded) {
-                ticket.withdraw();
+            if let Some(registration) = self.registration.as_ref().filter(|_| !self.reminded) {
+                registration.withdraw();
             }
         }
-        if self.pace.carried > 0 {
+        if self.schedule.carried > 0 {
             self.carriers.iter_mut().for_each(|carrier| carrier.flush());
         }
     }

@@ -11,7 +11,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, sockopt};
 use selvedge_process::{Descriptor, reserve};
 use selvedge_protocol::Name;
 
-use super::rendezvous::{self, Place};
+use super::unix::{self, Place};
 use super::{LISTENER, Network, Settings};
 use crate::Events;
 
@@ -34,7 +34,7 @@ pub(super) fn family(address: SocketAddr) -> AddressFamily {
 }
 
 fn listen_at(address: SocketAddr) -> io::Result<Descriptor> {
-    let socket = rendezvous::socket(family(address))?;
+    let socket = unix::socket(family(address))?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     net::bind(&socket, &address)?;
     net::listen(&socket, i32::MAX)?;
@@ -89,7 +89,7 @@ impl Network {
             if self.listeners.paused_until.is_some() {
                 return;
             }
-            if self.incoming_meetings() >= MOST_INCOMING && !self.evict_mute_caller() {
+            if self.incoming_handshakes() >= MOST_INCOMING && !self.evict_mute_caller() {
                 return self.pause_listening(Duration::from_millis(10));
             }
             let (listener, flags) =
@@ -113,7 +113,7 @@ impl Network {
                 }
             }
         }
-        self.pace.stir();
+        self.schedule.force_poll();
         self.note_timer(Instant::now());
     }
 

@@ -1,16 +1,16 @@
 //! The transport that real endpoints use: every kind of link behind one set of numbers.
 //!
 //! To reach a peer it tries the Unix socket named after the peer's address, then TCP. One
-//! [`meeting`] runs on either, and turns it into a link of the best kind that both ends have.
+//! [`handshake`] runs on either, and turns it into a link of the best kind that both ends have.
 
 mod frames;
-mod glance;
+mod handshake;
 mod listener;
-mod meeting;
+mod poll_ready;
 mod polling;
-mod rendezvous;
 mod sockets;
 mod timers;
+mod unix;
 mod wire;
 
 use std::io;
@@ -21,17 +21,19 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_memory::{Source, Target};
 use selvedge_process::Descriptor;
-use selvedge_process::seldom;
-use selvedge_process::service::{Client, Ticket};
+use selvedge_process::cold_path;
+use selvedge_process::service::{Client, Registration};
 use selvedge_protocol::Name;
 
+use crate::in_place::{FrameSink, Runs, Stream};
 use crate::shm::{self, Shm};
-use crate::skim::{Runs, Skimmer, Stream};
 use crate::tcp::{self, Tcp};
-use crate::{Carrier, Event, Events, Fault, Glance, Header, LinkId, Links, Mark, Peer, Transport};
+use crate::{
+    Carrier, Event, Events, Fault, Header, LinkId, Links, Mark, Peer, Readiness, Transport,
+};
+use handshake::{DialQueue, Handshake, Session};
 use listener::Listeners;
-use meeting::{Meeting, Session, Turns};
-use polling::Pace;
+use polling::PollSchedule;
 
 /// How an endpoint meets its peers.
 pub struct Settings {
@@ -59,7 +61,7 @@ pub struct Network {
     shm: Option<Shm>,
     /// Shared-memory links whose rings are polled.
     hot_rings: Vec<LinkId>,
-    pace: Pace,
+    schedule: PollSchedule,
     tcp: Tcp,
     /// TCP links that are read without asking epoll first, each with when it last had input.
     hot_sockets: Vec<(LinkId, u64)>,
@@ -70,11 +72,11 @@ pub struct Network {
     /// TCP links with bytes whose leaving the engine waits for.
     departing: Vec<LinkId>,
     /// TCP links whose output may be unacknowledged, and when to look at them next.
-    patrolled: (Vec<LinkId>, Option<Instant>),
+    link_timer: (Vec<LinkId>, Option<Instant>),
     carriers: Vec<Box<dyn Carrier>>,
     /// Links in the handshake.
-    meetings: Vec<LinkId>,
-    turns: Turns,
+    handshakes: Vec<LinkId>,
+    dial_queue: DialQueue,
     /// By link, once it is up.
     peers: Vec<Option<Peer>>,
     /// By link, for those that can resume. It outlives their connections.
@@ -84,11 +86,11 @@ pub struct Network {
     /// Events found outside a poll.
     early: Vec<Event>,
     listeners: Listeners,
-    /// The last [`Transport::knock`], kept open so that it has time to connect.
-    knocker: Option<Descriptor>,
+    /// The last [`Transport::wake_peer`], kept open so that it has time to connect.
+    wake_socket: Option<Descriptor>,
     epoll: Descriptor,
     /// Present once the endpoint is enabled.
-    ticket: Option<Ticket>,
+    registration: Option<Registration>,
     /// A visit has been asked for, for a reason that a flush does not remove.
     reminded: bool,
     /// The service thread knows to come by then.
@@ -106,7 +108,7 @@ enum Slot {
         carrier: usize,
         socket: Option<Descriptor>,
     },
-    Meeting(Box<Meeting>),
+    Handshake(Box<Handshake>),
     /// A TCP link that is not closed yet, with the mark of what had left.
     Down(Mark),
     /// Free, or down and not closed yet.
@@ -125,25 +127,25 @@ impl Network {
             slots: Vec::new(),
             shm: settings.shm.then(Shm::new).transpose()?,
             hot_rings: Vec::with_capacity(8),
-            pace: Pace::default(),
+            schedule: PollSchedule::default(),
             tcp: Tcp::default(),
             hot_sockets: Vec::with_capacity(8),
             own_sockets: Vec::new(),
             unflushed: Vec::with_capacity(8),
             departing: Vec::with_capacity(8),
-            patrolled: (Vec::with_capacity(8), None),
+            link_timer: (Vec::with_capacity(8), None),
             carriers: std::mem::take(&mut settings.carriers),
-            meetings: Vec::new(),
-            turns: Turns::default(),
+            handshakes: Vec::new(),
+            dial_queue: DialQueue::default(),
             peers: Vec::new(),
             sessions: Vec::new(),
             free: Vec::new(),
             scratch: Vec::with_capacity(8),
             early: Vec::new(),
             listeners,
-            knocker: None,
+            wake_socket: None,
             epoll: Descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?,
-            ticket: None,
+            registration: None,
             reminded: false,
             expected: None,
             may_sleep: false,
@@ -186,8 +188,8 @@ impl Network {
     /// Closing is not enough: a child that has not run its fork handler yet keeps the socket alive.
     fn unwatch(&self, socket: impl AsFd) {
         let _ = epoll::delete(&self.epoll, &socket);
-        if let Some(ticket) = &self.ticket {
-            ticket.unwatch(socket);
+        if let Some(registration) = &self.registration {
+            registration.unwatch(socket);
         }
     }
 
@@ -215,19 +217,19 @@ impl Network {
                 self.own_sockets.retain(|&other| other != link);
                 self.unflushed.retain(|&other| other != link);
                 self.departing.retain(|&other| other != link);
-                self.patrolled.0.retain(|&other| other != link);
+                self.link_timer.0.retain(|&other| other != link);
                 self.unwatch(&stream.socket);
-                self.pace.sockets -= 1;
+                self.schedule.sockets -= 1;
             }
             Slot::Carried { carrier, socket } => {
                 self.carriers[carrier].close(link);
                 socket.iter().for_each(|socket| self.unwatch(socket));
-                self.pace.carried -= 1;
+                self.schedule.carried -= 1;
             }
-            Slot::Meeting(mut meeting) => {
-                self.hang_up(link, &mut meeting);
-                self.meetings.retain(|&other| other != link);
-                self.turns.leave(link);
+            Slot::Handshake(mut handshake) => {
+                self.hang_up(link, &mut handshake);
+                self.handshakes.retain(|&other| other != link);
+                self.dial_queue.leave(link);
             }
             Slot::Down(_) | Slot::Empty => {}
         }
@@ -244,7 +246,7 @@ impl Network {
         if let Some(peer) = &self.peers[link as usize] {
             let is_routine = matches!(fault, Fault::Closed | Fault::Reset);
             let level = if is_routine { log::Level::Debug } else { log::Level::Warn };
-            log::log!(level, "the {} link to {} is down: {fault}", peer.traits.name, peer.name);
+            log::log!(level, "the {} link to {} is down: {fault}", peer.limits.name, peer.name);
         }
         let departed = self.departed(link);
         self.vacate(link);
@@ -257,15 +259,15 @@ impl Network {
         let mut events = Events::new();
         self.take_down(link, fault, &mut events);
         self.early.extend(events);
-        self.pace.stir();
+        self.schedule.force_poll();
         self.note_timer(Instant::now());
     }
 }
 
 impl Transport for Network {
     #[inline(always)]
-    fn glance(&mut self) -> Glance {
-        self.glance_at_links()
+    fn poll_ready(&mut self) -> Readiness {
+        self.poll_ready_links()
     }
 
     #[inline(always)]
@@ -280,16 +282,16 @@ impl Transport for Network {
     }
 
     #[inline(always)]
-    fn skim_with<S: Skimmer>(&mut self, link: LinkId, skimmer: S) -> S::Outcome {
+    fn read_in_place_with<S: FrameSink>(&mut self, link: LinkId, sink: S) -> S::Outcome {
         match self.slots.get_mut(link as usize) {
-            Some(Slot::Shm(ring)) => skimmer.run(&mut **ring),
+            Some(Slot::Shm(ring)) => sink.run(&mut **ring),
             Some(Slot::Tcp(stream)) => {
-                seldom();
-                skimmer.run(Stream(&mut **stream))
+                cold_path();
+                sink.run(Stream(&mut **stream))
             }
             Some(Slot::Carried { carrier, .. }) => {
-                seldom();
-                skimmer.run(Stream((&mut *self.carriers[*carrier], link)))
+                cold_path();
+                sink.run(Stream((&mut *self.carriers[*carrier], link)))
             }
             _ => S::Outcome::default(),
         }
@@ -366,18 +368,19 @@ impl Transport for Network {
     }
 
     /// A call at its door is all that it takes. The peer finds that the caller has gone.
-    fn knock(&mut self, link: LinkId) {
-        self.knocker = match (&self.slots[link as usize], &self.peer(link).map(|peer| peer.name)) {
-            (Slot::Shm(_), Some(name)) => self.listeners.place.connect(name).ok(),
-            (_, &Some(Name::Ip(address))) => rendezvous::socket(listener::family(address))
-                .inspect(|socket| _ = rustix::net::connect(socket, &address))
-                .ok(),
-            _ => None,
-        };
+    fn wake_peer(&mut self, link: LinkId) {
+        self.wake_socket =
+            match (&self.slots[link as usize], &self.peer(link).map(|peer| peer.name)) {
+                (Slot::Shm(_), Some(name)) => self.listeners.place.connect(name).ok(),
+                (_, &Some(Name::Ip(address))) => unix::socket(listener::family(address))
+                    .inspect(|socket| _ = rustix::net::connect(socket, &address))
+                    .ok(),
+                _ => None,
+            };
     }
 
     fn enable(&mut self, client: Weak<dyn Client>, may_sleep: bool) -> io::Result<()> {
-        let ticket = Ticket::new(client)?;
+        let registration = Registration::new(client)?;
         self.may_sleep = may_sleep;
         self.carriers.iter_mut().for_each(|carrier| carrier.enable(may_sleep));
         if let Some(shm) = &mut self.shm {
@@ -386,9 +389,9 @@ impl Transport for Network {
         for (index, socket) in self.listeners.sockets.iter().enumerate() {
             let token = EventData::new_u64(LISTENER | index as u64);
             epoll::add(&self.epoll, socket, token, EventFlags::IN)?;
-            ticket.watch(socket)?;
+            registration.watch(socket)?;
         }
-        self.ticket = Some(ticket);
+        self.registration = Some(registration);
         Ok(())
     }
 
@@ -397,29 +400,29 @@ impl Transport for Network {
     }
 
     fn set_watched(&self, watched: bool) {
-        match &self.ticket {
-            Some(ticket) if watched => drop(ticket.watch(&self.epoll)),
-            Some(ticket) => ticket.unwatch(&self.epoll),
+        match &self.registration {
+            Some(registration) if watched => drop(registration.watch(&self.epoll)),
+            Some(registration) => registration.unwatch(&self.epoll),
             None => {}
         }
     }
 
-    fn stir(&mut self) {
-        self.pace.stir();
+    fn force_poll(&mut self) {
+        self.schedule.force_poll();
     }
 
     fn remind(&mut self) {
         self.reminded = true;
-        if let Some(ticket) = &self.ticket {
-            ticket.request();
+        if let Some(registration) = &self.registration {
+            registration.request();
         }
     }
 
-    fn visit_by(&mut self, due: Instant) {
+    fn schedule_callback(&mut self, due: Instant) {
         self.note_timer(due);
     }
 
-    fn visited(&mut self) -> Option<Duration> {
+    fn on_callback(&mut self) -> Option<Duration> {
         self.reminded = false;
         self.expected = self.next_timer();
         Some(self.expected?.saturating_duration_since(Instant::now()))

@@ -14,7 +14,7 @@ const HOT_RINGS_ASLEEP: usize = 8;
 pub(super) const QUIET_EPOLL_NS: u64 = 16_000;
 
 #[derive(Default)]
-pub(super) struct Pace {
+pub(super) struct PollSchedule {
     /// Polls until the next sweep.
     pub countdown: u32,
     pub streak: u32,
@@ -26,7 +26,7 @@ pub(super) struct Pace {
     pub sockets: u32,
     pub carried: u32,
     pub wrote_to_itself: bool,
-    pub stirred: bool,
+    pub is_forced: bool,
     /// [`Links::arm`] was called, and there has been no poll since.
     pub armed: bool,
     /// Carriers' descriptors may be missing from the epoll set.
@@ -37,9 +37,9 @@ pub(super) struct Pace {
     swept: usize,
 }
 
-impl Pace {
-    pub fn stir(&mut self) {
-        (self.stirred, self.restless, self.countdown) = (true, true, 0);
+impl PollSchedule {
+    pub fn force_poll(&mut self) {
+        (self.is_forced, self.restless, self.countdown) = (true, true, 0);
     }
 
     #[inline(always)]
@@ -51,9 +51,9 @@ impl Pace {
 impl Network {
     #[inline(always)]
     pub(super) fn poll_everything(&mut self, events: &mut Events) {
-        (self.pace.streak, self.pace.restless) = (0, false);
-        match self.pace.countdown.checked_sub(1) {
-            Some(countdown) => self.pace.countdown = countdown,
+        (self.schedule.streak, self.schedule.restless) = (0, false);
+        match self.schedule.countdown.checked_sub(1) {
+            Some(countdown) => self.schedule.countdown = countdown,
             None => self.sweep(events),
         }
         if self.shm.as_ref().is_some_and(|shm| shm.doorbell().has_rung()) {
@@ -66,17 +66,17 @@ impl Network {
                 if ring.has_copies() {
                     ring.advance_copies(shm, link, events);
                 }
-                self.pace.restless |= ring.has_copies() | ring.hung_up;
+                self.schedule.restless |= ring.has_copies() | ring.hung_up;
                 if ring.is_readable() | ring.hung_up {
                     events.push_back(Event::Readable(link));
                 }
             }
         }
-        if self.pace.has_remote_links() {
+        if self.schedule.has_remote_links() {
             self.poll_remote(events);
-            let pace = &mut self.pace;
-            let has_news = pace.asked.wrapping_sub(pace.news) < 64 * QUIET_EPOLL_NS;
-            pace.restless |= has_news || !self.hot_sockets.is_empty();
+            let schedule = &mut self.schedule;
+            let has_news = schedule.asked.wrapping_sub(schedule.news) < 64 * QUIET_EPOLL_NS;
+            schedule.restless |= has_news || !self.hot_sockets.is_empty();
         }
     }
 
@@ -93,7 +93,7 @@ impl Network {
     pub(super) fn heat_ring(&mut self, link: LinkId) {
         if let Slot::Shm(ring) = &mut self.slots[link as usize] {
             ring.set_parked(false);
-            self.pace.restless = true;
+            self.schedule.restless = true;
             if !std::mem::replace(&mut ring.hot, true) {
                 // As with TCP, what it sent to itself comes first.
                 let is_own = |peer: &Peer| peer.instance == self.instance;
@@ -106,36 +106,37 @@ impl Network {
     #[inline(never)]
     fn sweep(&mut self, events: &mut Events) {
         events.extend(self.early.drain(..));
-        let woken = std::mem::take(&mut self.pace.armed);
+        let woken = std::mem::take(&mut self.schedule.armed);
         if let Some(shm) = self.shm.as_ref().filter(|_| woken) {
             shm.doorbell().wake_up();
         }
         // Sockets that are only waiting for a peer to come or go are watched by the service thread.
-        let stirred = std::mem::take(&mut self.pace.stirred) || woken || !self.meetings.is_empty();
-        if stirred {
-            self.hear_itself(events);
-            self.pace.asked = rough_nanos();
+        let is_forced =
+            std::mem::take(&mut self.schedule.is_forced) || woken || !self.handshakes.is_empty();
+        if is_forced {
+            self.read_loopback(events);
+            self.schedule.asked = rough_nanos();
             self.ask_epoll(events);
             self.run_timers(events);
         }
-        self.pace.countdown = if self.meetings.is_empty() { SWEEP } else { 0 };
-        self.pace.restless |= !self.meetings.is_empty();
+        self.schedule.countdown = if self.handshakes.is_empty() { SWEEP } else { 0 };
+        self.schedule.restless |= !self.handshakes.is_empty();
         let Some(shm) = &mut self.shm else { return };
         // The last ring stays hot: polling it costs no more than polling the doorbell.
         let mut others = self.hot_rings.len().saturating_sub(1);
         self.hot_rings.retain(|&link| match &mut self.slots[link as usize] {
-            Slot::Shm(ring) if others > 0 && !stirred && !ring.hung_up => {
+            Slot::Shm(ring) if others > 0 && !is_forced && !ring.hung_up => {
                 ring.hot = !ring.cools();
                 others -= usize::from(!ring.hot);
                 ring.hot
             }
             _ => true,
         });
-        self.pace.swept = (self.pace.swept + 1) % self.slots.len().max(1);
-        if let Some(Slot::Shm(ring)) = self.slots.get_mut(self.pace.swept) {
+        self.schedule.swept = (self.schedule.swept + 1) % self.slots.len().max(1);
+        if let Some(Slot::Shm(ring)) = self.slots.get_mut(self.schedule.swept) {
             ring.tidy(shm);
             if !ring.hot && ring.is_readable() {
-                self.heat_ring(self.pace.swept as LinkId);
+                self.heat_ring(self.schedule.swept as LinkId);
             }
         }
     }
@@ -143,8 +144,8 @@ impl Network {
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
         self.flush();
         self.watch_departures();
-        (self.pace.armed, self.pace.restless, self.pace.countdown) = (true, true, 0);
-        if std::mem::take(&mut self.pace.carriers_changed) {
+        (self.schedule.armed, self.schedule.restless, self.schedule.countdown) = (true, true, 0);
+        if std::mem::take(&mut self.schedule.carriers_changed) {
             for (index, carrier) in self.carriers.iter().enumerate() {
                 let token = EventData::new_u64(CARRIER | index as u64);
                 for descriptor in carrier.wait_descriptors() {
@@ -156,8 +157,9 @@ impl Network {
             Slot::Tcp(stream) => stream.has_input(),
             _ => false,
         };
-        let mut quiet =
-            self.early.is_empty() && !self.pace.stirred && !self.hot_sockets.iter().any(has_input);
+        let mut quiet = self.early.is_empty()
+            && !self.schedule.is_forced
+            && !self.hot_sockets.iter().any(has_input);
         if let Some(shm) = &self.shm {
             for slot in &mut self.slots {
                 if let Slot::Shm(ring) = slot {
@@ -182,6 +184,7 @@ impl Network {
                 });
             }
         }
-        quiet && (self.pace.carried == 0 || self.carriers.iter_mut().all(|carrier| carrier.arm()))
+        quiet
+            && (self.schedule.carried == 0 || self.carriers.iter_mut().all(|carrier| carrier.arm()))
     }
 }

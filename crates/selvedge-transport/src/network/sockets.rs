@@ -8,7 +8,7 @@ use rustix::event::epoll::{self, EventFlags};
 use selvedge_process::clock::rough_nanos;
 
 use super::polling::QUIET_EPOLL_NS;
-use super::timers::PATROL;
+use super::timers::LINK_TIMER;
 use super::{CARRIER, LISTENER, Network, Slot};
 use crate::tcp::socket;
 use crate::{Event, Events, Fault, LinkId, Transport};
@@ -20,16 +20,16 @@ const SOCKET_COOLS_NS: u64 = 2_000_000;
 impl Network {
     #[inline(never)]
     pub(super) fn poll_remote(&mut self, events: &mut Events) {
-        if self.pace.carried > 0 {
+        if self.schedule.carried > 0 {
             self.carriers.iter_mut().for_each(|carrier| carrier.poll(events));
         }
         // Input just found in a ring is handed over first, but never twice in a row.
-        if self.pace.sockets == 0 || !events.is_empty() && self.pace.countdown % 2 == 1 {
+        if self.schedule.sockets == 0 || !events.is_empty() && self.schedule.countdown % 2 == 1 {
             return;
         }
         self.tcp.epoch = self.tcp.epoch.wrapping_add(1);
-        if self.pace.wrote_to_itself {
-            self.hear_itself(events);
+        if self.schedule.wrote_to_itself {
+            self.read_loopback(events);
         }
         let now = rough_nanos();
         let mut cooled = None;
@@ -49,20 +49,20 @@ impl Network {
             self.hot_sockets.retain(|&(hot, _)| hot != link);
             self.register(link);
         }
-        let longest = if self.pace.rings_used && self.hot_sockets.is_empty() { 8 } else { 1 }
+        let longest = if self.schedule.rings_used && self.hot_sockets.is_empty() { 8 } else { 1 }
             * QUIET_EPOLL_NS;
-        let interval = (now.wrapping_sub(self.pace.news) / 64).min(longest);
-        let waited = now.wrapping_sub(self.pace.asked);
+        let interval = (now.wrapping_sub(self.schedule.news) / 64).min(longest);
+        let waited = now.wrapping_sub(self.schedule.asked);
         if waited >= interval && (events.is_empty() || waited >= 4 * QUIET_EPOLL_NS) {
-            self.pace.asked = now;
+            self.schedule.asked = now;
             self.ask_epoll(events);
         }
     }
 
     /// What an endpoint sent to itself is read before a peer's answer to something sent later.
     #[cold]
-    pub(super) fn hear_itself(&mut self, events: &mut Events) {
-        if !std::mem::take(&mut self.pace.wrote_to_itself) {
+    pub(super) fn read_loopback(&mut self, events: &mut Events) {
+        if !std::mem::take(&mut self.schedule.wrote_to_itself) {
             return;
         }
         for &link in &self.own_sockets {
@@ -109,22 +109,22 @@ impl Network {
     /// After a write to a TCP link: makes sure that what is left gets sent, and that silence is seen.
     pub(super) fn wrote(&mut self, link: LinkId) {
         let Slot::Tcp(stream) = &mut self.slots[link as usize] else { return };
-        self.pace.restless = true;
-        self.pace.wrote_to_itself |=
+        self.schedule.restless = true;
+        self.schedule.wrote_to_itself |=
             !self.own_sockets.is_empty() && self.own_sockets.contains(&link);
         if stream.has_output() && !stream.blocked && !stream.listed.unflushed {
             stream.listed.unflushed = true;
             self.unflushed.push(link);
-            if let Some(ticket) = &self.ticket {
-                ticket.request();
+            if let Some(registration) = &self.registration {
+                registration.request();
             }
         }
         let newly_blocked = stream.blocked && !stream.listed.awaits_room;
         let has_leftovers = newly_blocked && stream.has_output();
-        if !std::mem::replace(&mut stream.listed.patrolled, true) {
-            self.patrolled.0.push(link);
-            if self.patrolled.1.is_none() {
-                let due = *self.patrolled.1.insert(Instant::now() + PATROL);
+        if !std::mem::replace(&mut stream.listed.is_timed, true) {
+            self.link_timer.0.push(link);
+            if self.link_timer.1.is_none() {
+                let due = *self.link_timer.1.insert(Instant::now() + LINK_TIMER);
                 self.note_timer(due);
             }
         }
@@ -132,21 +132,21 @@ impl Network {
             self.remind();
         }
         if newly_blocked {
-            self.pace.news = rough_nanos();
+            self.schedule.news = rough_nanos();
             self.register(link);
         }
     }
 
     pub(super) fn ask_epoll(&mut self, events: &mut Events) {
         const BATCH: usize = 128;
-        self.pace.rings_used = false;
+        self.schedule.rings_used = false;
         let mut ready = [MaybeUninit::uninit(); BATCH];
         let Ok((ready, _)) = epoll::wait(&self.epoll, &mut ready, Some(&Timespec::default()))
         else {
             return;
         };
         if ready.len() == BATCH {
-            self.pace.stir();
+            self.schedule.force_poll();
         }
         for &epoll::Event { flags, data, .. } in &*ready {
             match (data.u64() & !u64::from(u32::MAX), data.u64() as u32) {
@@ -161,7 +161,7 @@ impl Network {
         match &mut self.slots[link as usize] {
             Slot::Tcp(_) => self.attend_stream(link, flags, events),
             Slot::Shm(ring) => {
-                ring.hear_socket();
+                ring.drain_socket();
                 self.heat_ring(link);
             }
             Slot::Carried { carrier, socket } => {
@@ -171,7 +171,7 @@ impl Network {
                 self.sessions[link as usize].iter_mut().for_each(|session| session.note(fault));
                 socket.take().iter().for_each(|socket| self.unwatch(socket));
             }
-            Slot::Meeting(_) => self.advance_meeting(link, events),
+            Slot::Handshake(_) => self.advance_handshake(link, events),
             Slot::Down(_) | Slot::Empty => {}
         }
     }
@@ -186,7 +186,7 @@ impl Network {
             stream.blocked = false;
             stream.flush(&mut self.tcp);
             changed |= !stream.blocked;
-            self.pace.news = self.pace.asked;
+            self.schedule.news = self.schedule.asked;
         }
         let hot = self.hot_sockets.iter().any(|&(hot, _)| hot == link);
         // A second `begin` would lose what the first one read.
@@ -194,10 +194,10 @@ impl Network {
         if flags != EventFlags::OUT && !queued && stream.begin(&mut self.tcp) {
             events.push_back(Event::Readable(link));
             if !hot && self.hot_sockets.len() < HOT_SOCKETS {
-                self.hot_sockets.push((link, self.pace.asked));
+                self.hot_sockets.push((link, self.schedule.asked));
                 changed |= !self.may_sleep;
             } else if !hot {
-                self.pace.news = self.pace.asked;
+                self.schedule.news = self.schedule.asked;
             }
         }
         if changed {

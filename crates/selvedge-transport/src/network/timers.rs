@@ -7,7 +7,7 @@ use crate::tcp::socket;
 use crate::{Events, Fault, LinkId};
 
 /// How often links with unacknowledged output are looked at.
-pub(super) const PATROL: Duration = Duration::from_millis(500);
+pub(super) const LINK_TIMER: Duration = Duration::from_millis(500);
 
 impl Network {
     pub(super) fn next_timer(&self) -> Option<Instant> {
@@ -15,30 +15,30 @@ impl Network {
             Slot::Tcp(stream) => Some(stream),
             _ => None,
         };
-        let stuck = self.patrolled.0.iter().filter_map(stream).any(|stream| stream.has_output());
+        let stuck = self.link_timer.0.iter().filter_map(stream).any(|stream| stream.has_output());
         let stuck = stuck || self.carriers.iter().any(|carrier| carrier.holds_output());
         let retry = stuck.then(|| Instant::now() + Duration::from_millis(5));
-        let timers = [self.patrolled.1, self.listeners.paused_until, retry, self.next_deadline()];
+        let timers = [self.link_timer.1, self.listeners.paused_until, retry, self.next_deadline()];
         timers.into_iter().flatten().min()
     }
 
     pub(super) fn run_timers(&mut self, events: &mut Events) {
         let now = Instant::now();
-        self.expire_meetings(now, events);
+        self.expire_handshakes(now, events);
         self.resume_listening(now, events);
-        if self.patrolled.1.is_some_and(|due| due <= now) {
-            self.scratch.append(&mut self.patrolled.0);
+        if self.link_timer.1.is_some_and(|due| due <= now) {
+            self.scratch.append(&mut self.link_timer.0);
             while let Some(link) = self.scratch.pop() {
                 let Slot::Tcp(stream) = &mut self.slots[link as usize] else { continue };
                 if stream.is_drained() {
-                    stream.listed.patrolled = false;
+                    stream.listed.is_timed = false;
                 } else if socket::is_silent(&stream.socket, self.settings.peer_timeout) {
                     self.take_down(link, Fault::TimedOut, events);
                 } else {
-                    self.patrolled.0.push(link);
+                    self.link_timer.0.push(link);
                 }
             }
-            self.patrolled.1 = (!self.patrolled.0.is_empty()).then(|| now + PATROL);
+            self.link_timer.1 = (!self.link_timer.0.is_empty()).then(|| now + LINK_TIMER);
         }
     }
 }

@@ -21,7 +21,7 @@ pub(super) enum Trouble {
 }
 
 /// A whole record, its bytes, and its descriptors.
-pub(super) type Arrival = (Record, Vec<u8>, Vec<OwnedFd>);
+pub(super) type Received = (Record, Vec<u8>, Vec<OwnedFd>);
 
 pub(super) struct Wire {
     pub socket: Descriptor,
@@ -49,7 +49,7 @@ impl Wire {
     }
 
     /// The next record, once all of it has come.
-    pub fn receive(&mut self) -> Result<Option<Arrival>, Trouble> {
+    pub fn receive(&mut self) -> Result<Option<Received>, Trouble> {
         loop {
             let missing = Record::missing(&self.partial).map_err(Trouble::Malformed)?;
             if missing == 0 {

@@ -7,15 +7,15 @@ use selvedge_process::Descriptor;
 use selvedge_protocol::handshake::Role;
 
 use super::ring::BODY;
-use super::{Card, Link, Shm};
-use crate::Inlet;
+use super::{Link, LinkAddress, Shm};
+use crate::FrameSource;
 
 fn pair(shm: &Shm) -> std::io::Result<(Link, Link)> {
-    let card = || Card::decode(&shm.card(0)).expect("our own card");
+    let link_address = || LinkAddress::decode(&shm.link_address(0)).expect("our own card");
     let (near, far) = UnixStream::pair()?;
     let own = |socket: UnixStream| Descriptor::open(|| std::io::Result::Ok(socket.into()));
-    let (accepted, rings) = Link::create_parts(card(), shm.pool_file())?;
-    let dialled = Link::map_parts(card(), shm.pool_file(), rings)?;
+    let (accepted, rings) = Link::create_parts(link_address(), shm.pool_file())?;
+    let dialled = Link::map_parts(link_address(), shm.pool_file(), rings)?;
     let acceptor = Link::new(accepted, own(near)?, Role::Acceptor, 0);
     Ok((acceptor, Link::new(dialled, own(far)?, Role::Dialler, 0)))
 }
@@ -23,11 +23,11 @@ fn pair(shm: &Shm) -> std::io::Result<(Link, Link)> {
 /// Each step is a byte that says who moves and how, and for the peer a cell's body. Whatever the cells
 /// say, the reader stays within its mappings and within the frame's length.
 pub fn ring(mut script: &[u8]) {
-    let _ = Card::decode(script);
+    let _ = LinkAddress::decode(script);
     let shm = Shm::new().expect("shared memory");
     let (mut reader, mut peer) = pair(&shm).expect("a link");
     let (mut room, mut left) = (vec![0; 32 << 10], 0);
-    while let Some((&step, rest)) = script.split_first().filter(|_| !reader.garbled) {
+    while let Some((&step, rest)) = script.split_first().filter(|_| !reader.protocol_violation) {
         script = rest;
         let amount = usize::from(step >> 2);
         match step % 4 {
@@ -43,7 +43,7 @@ pub fn ring(mut script: &[u8]) {
                 left -= count;
             }
             1 => left = reader.header().map_or(0, |header| header.len as usize),
-            2 => _ = reader.skim(|header, payload| take(header.len, payload, &mut room)),
+            2 => _ = reader.read_in_place(|header, payload| take(header.len, payload, &mut room)),
             _ => reader.finish(),
         }
     }

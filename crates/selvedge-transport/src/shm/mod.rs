@@ -12,15 +12,15 @@ pub(crate) mod fuzzing;
 mod link;
 mod placement;
 mod pool;
+mod predictor;
 mod remote;
 mod ring;
-mod turns;
 
 use std::io;
 
 use selvedge_process::Descriptor;
 
-use crate::{LinkId, Traits};
+use crate::{LinkId, LinkLimits};
 pub(crate) use link::{Link, Parts};
 use pool::Pool;
 
@@ -35,7 +35,7 @@ pub(crate) struct Shm {
 }
 
 /// What an endpoint tells a peer in the handshake.
-pub(crate) struct Card {
+pub(crate) struct LinkAddress {
     may_sleep: bool,
     /// Its own number for the link, which is the bit to ring on its doorbell.
     link: LinkId,
@@ -49,9 +49,9 @@ impl Shm {
         Ok(Self { pool: Pool::new()?, may_sleep: false, epoch: 1, direct: direct::Shared::new()? })
     }
 
-    pub fn traits(&self) -> Traits {
+    pub fn limits(&self) -> LinkLimits {
         let direct_from = if self.direct.pays() { 32 << 10 } else { usize::MAX };
-        Traits {
+        LinkLimits {
             name: Self::NAME,
             eager_limit: 32 << 10,
             direct_from,
@@ -70,14 +70,14 @@ impl Shm {
         self.pool.doorbell()
     }
 
-    pub fn card(&self, link: LinkId) -> Vec<u8> {
+    pub fn link_address(&self, link: LinkId) -> Vec<u8> {
         let cookie = self.direct.cookie();
         let words = [self.may_sleep.into(), link.into(), cookie.address, cookie.value];
         words.iter().flat_map(|word: &u64| word.to_le_bytes()).collect()
     }
 }
 
-impl Card {
+impl LinkAddress {
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let word = |index: usize| selvedge_protocol::frame::word(bytes, 8 * index);
         let cookie = remote::Cookie { address: word(2)?, value: word(3)? };

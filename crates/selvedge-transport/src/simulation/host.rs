@@ -11,9 +11,9 @@ use selvedge_protocol::Name;
 
 use super::World;
 use super::state::Link;
-use crate::skim::{Runs, Skimmer, Stream};
+use crate::in_place::{FrameSink, Runs, Stream};
 use crate::{
-    Direction, Events, Fault, Glance, Header, LinkId, Links, Mark, Offer, Peer, Transport,
+    Direction, Events, Fault, Header, LinkId, Links, Mark, Offer, Peer, Readiness, Transport,
 };
 
 /// How far the clock moves each time that a waiting call looks.
@@ -113,7 +113,7 @@ impl Links for Simulated {
 
     fn revoke(&mut self, link: LinkId) -> bool {
         let mut state = self.world.state();
-        let can = state.traits.delivers_at_once;
+        let can = state.limits.delivers_at_once;
         let link = state.link((self.host, link)).filter(|_| can);
         link.map(|link| link.offers.values_mut().for_each(|offer| *offer = None)).is_some()
     }
@@ -165,11 +165,11 @@ impl Runs for &mut Link {
 }
 
 impl Transport for Simulated {
-    fn glance(&mut self) -> Glance {
+    fn poll_ready(&mut self) -> Readiness {
         let mut state = self.world.state();
         let link = state.random.u32(..8);
         drop(state);
-        self.upcoming(link).map_or(Glance::Unsure, |kind| Glance::ready(link, kind))
+        self.upcoming(link).map_or(Readiness::Unsure, |kind| Readiness::ready(link, kind))
     }
 
     fn upcoming(&mut self, link: LinkId) -> Option<u8> {
@@ -178,9 +178,9 @@ impl Transport for Simulated {
         link.input.front().copied()
     }
 
-    fn skim_with<S: Skimmer>(&mut self, link: LinkId, skimmer: S) -> S::Outcome {
+    fn read_in_place_with<S: FrameSink>(&mut self, link: LinkId, sink: S) -> S::Outcome {
         let mut state = self.world.state();
-        state.link((self.host, link)).map(|link| skimmer.run(Stream(link))).unwrap_or_default()
+        state.link((self.host, link)).map(|link| sink.run(Stream(link))).unwrap_or_default()
     }
 
     fn keeps_input(&self, _: LinkId) -> bool {
@@ -197,14 +197,14 @@ impl Transport for Simulated {
         header: &Header,
         fill: impl FnOnce(Target<'_>),
     ) -> bool {
-        assert!(self.world.state().traits.delivers_at_once);
+        assert!(self.world.state().limits.delivers_at_once);
         let mut room = [0; 32];
         fill(room.as_mut_slice().into());
         self.write_whole(link, Some(header), room[..header.len as usize].into())
     }
 
     fn start_whole(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool {
-        let can = self.world.state().traits.delivers_at_once;
+        let can = self.world.state().limits.delivers_at_once;
         can && self.write_whole(link, Some(header), payload)
     }
 
@@ -213,7 +213,7 @@ impl Transport for Simulated {
     }
 
     fn redial(&mut self, link: LinkId, fault: Fault) -> bool {
-        fault != Fault::Garbled && self.world.state().redial((self.host, link))
+        fault != Fault::ProtocolViolation && self.world.state().redial((self.host, link))
     }
 
     fn release(&mut self, link: LinkId) {
@@ -230,15 +230,15 @@ impl Transport for Simulated {
         self.world.state().link((self.host, link))?.peer.clone()
     }
 
-    fn knock(&mut self, _: LinkId) {}
+    fn wake_peer(&mut self, _: LinkId) {}
 
-    fn stir(&mut self) {
+    fn force_poll(&mut self) {
         let state = self.world.state();
         let hosts = if state.waiting == Some(self.host) { state.hosts.len() } else { 0 };
         let others: Vec<_> =
             (0..hosts).filter(|&host| host != self.host && state.hosts[host].alive).collect();
         drop(state);
-        others.into_iter().for_each(|host| self.world.visit(host, LOOK));
+        others.into_iter().for_each(|host| self.world.run_service(host, LOOK));
     }
 
     fn remind(&mut self) {}
@@ -247,7 +247,7 @@ impl Transport for Simulated {
         self.world.state().now
     }
 
-    fn visit_by(&mut self, _: Instant) {}
+    fn schedule_callback(&mut self, _: Instant) {}
 
     fn set_watched(&self, _: bool) {}
 
@@ -260,7 +260,7 @@ impl Transport for Simulated {
         Ok(())
     }
 
-    fn visited(&mut self) -> Option<Duration> {
+    fn on_callback(&mut self) -> Option<Duration> {
         None
     }
 }

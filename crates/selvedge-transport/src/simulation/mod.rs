@@ -11,7 +11,7 @@ pub use host::Simulated;
 use selvedge_protocol::Name;
 use state::{Host, Link, State};
 
-use crate::{LinkId, Traits};
+use crate::{LinkId, LinkLimits};
 
 /// Every host and link.
 #[derive(Clone)]
@@ -22,7 +22,7 @@ impl World {
     /// which deliver at once and never reset.
     pub fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
-        let traits = Traits {
+        let limits = LinkLimits {
             name: "simulated",
             eager_limit: 4096 << random.usize(..9),
             direct_from: [1000, 32 << 10, usize::MAX][random.usize(..3)],
@@ -33,7 +33,7 @@ impl World {
         Self(Arc::new(Mutex::new(State {
             random,
             hosts: Vec::new(),
-            traits,
+            limits,
             capacity,
             now: Instant::now(),
             sessions: 0,
@@ -100,12 +100,12 @@ impl World {
     }
 
     /// Moves the clock on, and has a host's service thread visit.
-    pub fn visit(&self, host: usize, after: Duration) {
+    pub fn run_service(&self, host: usize, after: Duration) {
         let mut state = self.state();
         state.now += after;
         let client = state.hosts[host].client.as_ref().and_then(std::sync::Weak::upgrade);
         drop(state);
-        client.inspect(|client| _ = client.visit(true));
+        client.inspect(|client| _ = client.on_ready(true));
     }
 
     /// Runs a call of `host`'s that waits for its peers, whose service threads visit meanwhile.

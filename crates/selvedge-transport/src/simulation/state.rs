@@ -9,7 +9,7 @@ use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::service::Client;
 use selvedge_protocol::Name;
 
-use crate::{Direction, Event, Events, Fault, Header, LinkId, Mark, Outcome, Peer, Traits};
+use crate::{Direction, Event, Events, Fault, Header, LinkId, LinkLimits, Mark, Outcome, Peer};
 
 /// A host, and one of its links.
 pub(super) type End = (usize, LinkId);
@@ -55,7 +55,7 @@ pub(super) struct Host {
 pub(super) struct State {
     pub random: Rng,
     pub hosts: Vec<Host>,
-    pub traits: Traits,
+    pub limits: LinkLimits,
     pub capacity: usize,
     pub now: Instant,
     pub sessions: u64,
@@ -99,11 +99,11 @@ impl State {
             self.link(end).into_iter().for_each(|link| link.fault = Some(Fault::Unreachable));
             return end.1;
         };
-        let (other, session, traits) = (self.add_link(listener), self.sessions, self.traits);
+        let (other, session, limits) = (self.add_link(listener), self.sessions, self.limits);
         self.sessions += 1;
         for (this, that, is_dialled) in [(end, other, true), (other, end, false)] {
-            let (name, can_resume) = (self.hosts[that.0].name.clone(), !traits.delivers_at_once);
-            let peer = Peer { name, instance: that.0 as u64, traits, is_dialled, can_resume };
+            let (name, can_resume) = (self.hosts[that.0].name.clone(), !limits.delivers_at_once);
+            let peer = Peer { name, instance: that.0 as u64, limits, is_dialled, can_resume };
             if let Some(link) = self.link(this) {
                 (link.partner, link.peer, link.is_connected) =
                     (Some((that, session)), Some(peer), true);
@@ -127,7 +127,7 @@ impl State {
     }
 
     pub fn reset(&mut self, end: End) {
-        let Some(other) = self.connected(end).filter(|_| !self.traits.delivers_at_once) else {
+        let Some(other) = self.connected(end).filter(|_| !self.limits.delivers_at_once) else {
             return;
         };
         let unaware = self.random.usize(..4);
@@ -186,7 +186,7 @@ impl State {
     ) -> Option<usize> {
         let unsent = self.link(end).filter(|link| link.up && link.fault.is_none())?.output.len();
         let room = self.capacity.checked_sub(
-            unsent + self.unread(end) * usize::from(self.traits.delivers_at_once) + Header::LEN,
+            unsent + self.unread(end) * usize::from(self.limits.delivers_at_once) + Header::LEN,
         )?;
         let all = payload.iter().map(|source| source.len()).sum();
         let len = if whole { all } else { self.some(all).min(room) };
@@ -196,7 +196,7 @@ impl State {
         link.output.extend(header.iter().flat_map(|header| header.encode()));
         link.output.extend(&bytes);
         link.taken = link.taken.wrapping_add((link.output.len() - unsent) as Mark);
-        if self.traits.delivers_at_once {
+        if self.limits.delivers_at_once {
             self.depart(end, usize::MAX);
         }
         Some(len)
@@ -223,7 +223,7 @@ impl State {
     }
 
     fn finish_copy(&mut self, end: End) -> Option<Event> {
-        let (other, in_order) = (self.connected(end), self.traits.copies_in_order);
+        let (other, in_order) = (self.connected(end), self.limits.copies_in_order);
         let copies = &mut self.link(end)?.copies;
         let (token, local, offer, direction) =
             if in_order { copies.pop_front() } else { copies.pop_back() }?;

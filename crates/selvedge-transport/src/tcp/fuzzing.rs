@@ -8,8 +8,8 @@ use selvedge_memory::Target;
 use selvedge_process::Descriptor;
 
 use super::{Link, Tcp};
-use crate::skim::Stream;
-use crate::{Header, Inlet};
+use crate::in_place::Stream;
+use crate::{FrameSource, Header};
 
 /// A link, and the other end of its socket.
 fn open() -> std::io::Result<(Link, UnixStream)> {
@@ -52,7 +52,7 @@ impl Due {
                     break;
                 }
             } else if (most + step) % 2 == 1 {
-                Stream(&mut *link).skim(|header, payload| {
+                Stream(&mut *link).read_in_place(|header, payload| {
                     let mut bytes = vec![0; payload.len()];
                     Target::from(&mut bytes[..]).copy_from(payload);
                     self.see_header(header);

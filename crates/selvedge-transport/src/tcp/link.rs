@@ -8,7 +8,7 @@ use selvedge_process::Descriptor;
 use selvedge_process::clock::rough_nanos;
 
 use super::{STAGE, Stage, Tcp, socket};
-use crate::skim::Runs;
+use crate::in_place::Runs;
 use crate::{Fault, Header, Mark};
 
 /// From this size up, a payload's own system call costs less than copying it through a stage.
@@ -60,7 +60,7 @@ pub(crate) struct Link {
 #[derive(Default)]
 pub(crate) struct Listed {
     pub unflushed: bool,
-    pub patrolled: bool,
+    pub is_timed: bool,
     pub awaits_room: bool,
     pub departing: bool,
 }

@@ -10,9 +10,9 @@ pub(crate) mod socket;
 
 pub(crate) use link::Link;
 
-use crate::Traits;
+use crate::LinkLimits;
 
-pub(crate) const TRAITS: Traits = Traits {
+pub(crate) const LIMITS: LinkLimits = LinkLimits {
     name: "tcp",
     eager_limit: 1 << 20,
     direct_from: usize::MAX,

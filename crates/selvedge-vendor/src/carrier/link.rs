@@ -20,7 +20,7 @@ pub struct Arrived {
 pub struct Link {
     /// What the peer's packets start with: the link's number below, and random bits above, so that
     /// a late packet cannot reach another link of the same number.
-    pub ticket: u64,
+    pub cookie: u64,
     /// The peer's address and ticket, once its card is in.
     pub peer: Option<(fi_addr_t, u64)>,
     pub sent: u32,
@@ -40,22 +40,22 @@ pub struct Link {
     pub is_reported: bool,
 }
 
-pub fn number(ticket: u64) -> LinkId {
-    ticket as LinkId
+pub fn number(cookie: u64) -> LinkId {
+    cookie as LinkId
 }
 
 impl Link {
     pub fn new(link: LinkId, salt: [u8; 4]) -> Self {
         Self {
-            ticket: u64::from(u32::from_ne_bytes(salt)) << 32 | u64::from(link),
+            cookie: u64::from(u32::from_ne_bytes(salt)) << 32 | u64::from(link),
             ..Self::default()
         }
     }
 
     #[inline]
-    pub fn prefix(&self, peer_ticket: u64) -> [u8; PREFIX] {
+    pub fn prefix(&self, peer_cookie: u64) -> [u8; PREFIX] {
         let mut prefix = [0; PREFIX];
-        prefix[..8].copy_from_slice(&peer_ticket.to_le_bytes());
+        prefix[..8].copy_from_slice(&peer_cookie.to_le_bytes());
         prefix[8..].copy_from_slice(&self.sent.to_le_bytes());
         prefix
     }

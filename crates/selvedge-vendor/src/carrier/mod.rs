@@ -1,10 +1,10 @@
 //! A vendor's RDM provider as a transport. Only its messages and its RMA are used: frames travel
 //! in packets through registered slots, and large payloads by reads and writes.
 
+mod device_endpoint;
 mod link;
 mod packets;
 mod regions;
-mod station;
 mod traffic;
 mod transfer;
 pub mod wire;
@@ -21,11 +21,11 @@ use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::Descriptor;
 use selvedge_protocol::frame::{Header, kind};
 use selvedge_transport::{
-    Carrier, Direction, Event, Events, Fault, Glance, LinkId, Links, Mark, Offer, Traits,
+    Carrier, Direction, Event, Events, Fault, LinkId, LinkLimits, Links, Mark, Offer, Readiness,
 };
 use traffic::Traffic;
 use transfer::Transfer;
-use wire::Card;
+use wire::LinkAddress;
 
 use crate::choice::{Choice, Wishes};
 
@@ -73,7 +73,7 @@ impl VendorCarrier {
                     "the vendor's provider did not end a transfer, so all its links are closed"
                 );
                 self.lost
-                    .extend(traffic.links.iter().flatten().map(|state| link::number(state.ticket)));
+                    .extend(traffic.links.iter().flatten().map(|state| link::number(state.cookie)));
                 self.traffic = None;
                 return;
             }
@@ -84,8 +84,8 @@ impl VendorCarrier {
 }
 
 impl Carrier for VendorCarrier {
-    fn traits(&self) -> Traits {
-        Traits {
+    fn limits(&self) -> LinkLimits {
+        LinkLimits {
             name: "vendor",
             eager_limit: 32 * 1024,
             direct_from: 32 * 1024,
@@ -111,20 +111,28 @@ impl Carrier for VendorCarrier {
             })?),
         };
         let state = Link::new(link, selvedge_process::random()?);
-        let card = Card { ticket: state.ticket, name: &traffic.station.name };
-        let card = card.encode(&self.choice.provider);
+        let link_address =
+            LinkAddress { cookie: state.cookie, name: &traffic.device_endpoint.name };
+        let link_address = link_address.encode(&self.choice.provider);
         traffic.links.resize_with(traffic.links.len().max(link as usize + 1), || None);
         traffic.links[link as usize] = Some(state);
-        Ok(card)
+        Ok(link_address)
     }
 
-    fn answer(&mut self, link: LinkId, local: SocketAddr, card: &[u8]) -> io::Result<Vec<u8>> {
+    fn answer(
+        &mut self,
+        link: LinkId,
+        local: SocketAddr,
+        link_address: &[u8],
+    ) -> io::Result<Vec<u8>> {
         let own = self.propose(link, local)?;
-        self.confirm(link, card).map(|()| own)
+        self.confirm(link, link_address).map(|()| own)
     }
 
-    fn confirm(&mut self, link: LinkId, card: &[u8]) -> io::Result<()> {
-        let Some(Card { ticket, name }) = Card::decode(card, &self.choice.provider) else {
+    fn confirm(&mut self, link: LinkId, link_address: &[u8]) -> io::Result<()> {
+        let Some(LinkAddress { cookie, name }) =
+            LinkAddress::decode(link_address, &self.choice.provider)
+        else {
             log::warn!(
                 "a peer does not use the vendor's provider {:?}, so traffic to it will not",
                 self.choice.provider
@@ -132,10 +140,10 @@ impl Carrier for VendorCarrier {
             return Err(io::ErrorKind::InvalidData.into());
         };
         let traffic = self.traffic.as_mut().ok_or(io::ErrorKind::NotConnected)?;
-        let address = traffic.station.address_of(name).inspect_err(|error| {
+        let address = traffic.device_endpoint.address_of(name).inspect_err(|error| {
             log::warn!("the vendor's provider cannot reach a peer: {error}")
         })?;
-        traffic.link(link).ok_or(io::ErrorKind::NotConnected)?.peer = Some((address, ticket));
+        traffic.link(link).ok_or(io::ErrorKind::NotConnected)?.peer = Some((address, cookie));
         Ok(())
     }
 
@@ -146,11 +154,11 @@ impl Carrier for VendorCarrier {
         }
     }
 
-    fn glance(&mut self) -> Glance {
+    fn poll_ready(&mut self) -> Readiness {
         match &mut self.traffic {
-            _ if !self.lost.is_empty() => Glance::Unsure,
-            Some(traffic) => traffic.glance(),
-            None => Glance::Quiet,
+            _ if !self.lost.is_empty() => Readiness::Unsure,
+            Some(traffic) => traffic.poll_ready(),
+            None => Readiness::Quiet,
         }
     }
 
@@ -166,7 +174,7 @@ impl Carrier for VendorCarrier {
     }
 
     fn wait_descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        let own = self.traffic.as_ref().and_then(|traffic| traffic.station.wait_descriptor);
+        let own = self.traffic.as_ref().and_then(|traffic| traffic.device_endpoint.wait_descriptor);
         // SAFETY: the vendor's queue keeps it open while the station lasts.
         own.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
             .into_iter()
@@ -231,7 +239,7 @@ impl Links for VendorCarrier {
         direction: Direction,
     ) -> Option<Offer> {
         let traffic = self.traffic.as_mut()?;
-        let (pinned, offer) = transfer::expose(&traffic.station, buffer, direction)?;
+        let (pinned, offer) = transfer::expose(&traffic.device_endpoint, buffer, direction)?;
         traffic.offers.insert(token, (link, pinned));
         Some(offer)
     }
@@ -254,7 +262,7 @@ impl Links for VendorCarrier {
         };
         let Some((peer, _)) = traffic.link(link).and_then(|state| state.peer) else { return false };
         let Some(transfer) =
-            Transfer::new(&traffic.station, (link, peer), token, local, offer, direction)
+            Transfer::new(&traffic.device_endpoint, (link, peer), token, local, offer, direction)
         else {
             return false;
         };
@@ -290,7 +298,7 @@ impl Links for VendorCarrier {
 
     fn arm(&mut self) -> bool {
         let Some(traffic) = &self.traffic else { return self.lost.is_empty() };
-        let will_wake = traffic.station.wait_descriptor.is_some();
+        let will_wake = traffic.device_endpoint.wait_descriptor.is_some();
         if !will_wake || traffic.was_busy || !traffic.attention.is_empty() {
             let once = Itimerspec { it_interval: Timespec::default(), it_value: NAP };
             let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
@@ -298,7 +306,7 @@ impl Links for VendorCarrier {
         let has_input = |link: &LinkId| matches!(traffic.links.get(*link as usize), Some(Some(state)) if !state.inbox.is_empty());
         traffic.copied.is_empty()
             && !traffic.attention.iter().any(has_input)
-            && (!will_wake || traffic.station.try_wait())
+            && (!will_wake || traffic.device_endpoint.try_wait())
     }
 }
 

@@ -6,9 +6,9 @@ use selvedge_ffi::fi_context2;
 use selvedge_memory::pool::Pool;
 use selvedge_memory::{Source, Target};
 
+use super::device_endpoint::DeviceEndpoint;
 use super::link::Arrived;
 use super::regions::Region;
-use super::station::Station;
 
 /// The longest message. Providers commonly send this much without a rendezvous of their own.
 pub const PACKET: usize = 16 * 1024;
@@ -51,9 +51,9 @@ impl Packets {
     }
 
     #[inline]
-    pub fn take(&mut self, station: &Station) -> Option<u32> {
+    pub fn take(&mut self, device_endpoint: &DeviceEndpoint) -> Option<u32> {
         if self.0.available() == 0 && self.0.capacity() < MAX_SLOTS {
-            let _ = self.0.grow(station).inspect_err(|error| {
+            let _ = self.0.grow(device_endpoint).inspect_err(|error| {
                 log::warn!("cannot register buffers for the vendor's provider: {error}")
             });
         }

@@ -12,7 +12,7 @@ use selvedge_ffi::*;
 use selvedge_gpu::{Adapter, Reached};
 use selvedge_memory::{Access, Buffer, Registrar};
 
-use super::station::Station;
+use super::device_endpoint::DeviceEndpoint;
 use crate::objects::Owned;
 
 #[derive(Clone, Default)]
@@ -80,12 +80,12 @@ pub struct Region {
 impl Region {
     /// `gpu` is the number of the GPU that holds the memory, if one does.
     fn new(
-        station: &Station,
+        device_endpoint: &DeviceEndpoint,
         range: Range<usize>,
         access: u64,
         gpu: Option<i32>,
     ) -> io::Result<Self> {
-        let regions = &station.regions;
+        let regions = &device_endpoint.regions;
         let number = regions.last.get().wrapping_add(1);
         regions.last.set(number);
         let attr = fi_mr_attr {
@@ -99,7 +99,7 @@ impl Region {
         };
         // SAFETY: the one range outlives the call, and the object is open when its fields are read.
         let (object, fid_mr { mem_desc, key, .. }) = unsafe {
-            let object = station.open_region(&attr)?;
+            let object = device_endpoint.open_region(&attr)?;
             let fields = *object.get();
             (object, fields)
         };
@@ -123,7 +123,7 @@ impl Drop for Region {
 }
 
 /// For the pool of packets.
-impl Registrar for Station {
+impl Registrar for DeviceEndpoint {
     type Registration = Option<Region>;
 
     fn register(&self, range: Range<usize>, _: Access) -> io::Result<Option<Region>> {
@@ -144,11 +144,12 @@ pub enum Pinned {
 
 impl Pinned {
     /// `access` is one of the four rights of RMA. `None` if the buffer is scattered or is refused.
-    pub fn new(station: &Station, buffer: &Buffer, access: u64) -> Option<Self> {
+    pub fn new(device_endpoint: &DeviceEndpoint, buffer: &Buffer, access: u64) -> Option<Self> {
         let &[piece] = buffer.segments() else { return None };
         if piece.is_device() {
-            let register = |range, gpu| Region::new(station, range, access, Some(gpu));
-            let reached = station.regions.gpu.as_ref()?.lend(piece, access, register).ok()?;
+            let register = |range, gpu| Region::new(device_endpoint, range, access, Some(gpu));
+            let reached =
+                device_endpoint.regions.gpu.as_ref()?.lend(piece, access, register).ok()?;
             return Some(Self::Gpu {
                 reached,
                 is_written: access & (FI_READ | FI_REMOTE_WRITE) != 0,
@@ -156,8 +157,8 @@ impl Pinned {
         }
         let is_remote = access & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0;
         let register =
-            || Region::new(station, piece.address..piece.address + piece.len, access, None);
-        let region = (is_remote || station.regions.demand(FI_MR_LOCAL)).then(register);
+            || Region::new(device_endpoint, piece.address..piece.address + piece.len, access, None);
+        let region = (is_remote || device_endpoint.regions.demand(FI_MR_LOCAL)).then(register);
         Some(Self::Host(piece.address, region.transpose().ok()?))
     }
 

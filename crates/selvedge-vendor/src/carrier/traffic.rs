@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use selvedge_ffi::FI_EAGAIN;
 use selvedge_memory::{Source, Target};
-use selvedge_transport::{Event, Events, Fault, Glance, LinkId, Outcome};
+use selvedge_transport::{Event, Events, Fault, LinkId, Outcome, Readiness};
 
+use super::device_endpoint::{DeviceEndpoint, Ended};
 use super::link::{self, Arrived, Link};
 use super::packets::{Context, PACKET, PREFIX, Packets, Purpose};
 use super::regions::Pinned;
-use super::station::{Ended, Station};
 use super::transfer::Transfer;
 use crate::choice::{Choice, Wishes};
 
@@ -23,7 +23,7 @@ const LAST_PACKETS: Duration = Duration::from_millis(200);
 
 pub struct Traffic {
     /// First, because closing it ends every operation, and only then may their memory go.
-    pub station: Station,
+    pub device_endpoint: DeviceEndpoint,
     pub links: Vec<Option<Link>>,
     /// Links with input, a fault or a hang-up, which each poll looks at.
     pub attention: Vec<LinkId>,
@@ -44,15 +44,15 @@ unsafe impl Send for Traffic {}
 
 impl Traffic {
     pub fn open(choice: &Choice, wishes: &Wishes) -> io::Result<Self> {
-        let station = Station::open(choice, wishes)?;
-        if station.max_size < PACKET {
+        let device_endpoint = DeviceEndpoint::open(choice, wishes)?;
+        if device_endpoint.max_size < PACKET {
             return Err(io::Error::other(format!(
                 "its messages hold only {} bytes",
-                station.max_size
+                device_endpoint.max_size
             )));
         }
         let mut traffic = Self {
-            station,
+            device_endpoint,
             links: Vec::new(),
             attention: Vec::new(),
             offers: HashMap::new(),
@@ -114,28 +114,28 @@ impl Traffic {
         confirm: bool,
     ) -> Option<usize> {
         let state = self.links.get_mut(link as usize)?.as_mut()?;
-        let (address, ticket) =
+        let (address, cookie) =
             state.peer.filter(|_| state.fault.is_none() && state.in_flight.len() < SEND_WINDOW)?;
-        let slot = self.packets.take(&self.station)?;
+        let slot = self.packets.take(&self.device_endpoint)?;
         let target = self.packets.target(slot);
-        let start = target.gather(&[state.prefix(ticket)[..].into(), head.into()]);
+        let start = target.gather(&[state.prefix(cookie)[..].into(), head.into()]);
         let mut len = start;
         for piece in payload {
             len += target.skip(len).copy_from(piece.skip(skip));
             skip = skip.saturating_sub(piece.len());
         }
         let (packet, descriptor) = self.packets.locate(slot);
-        let injects = !confirm && len <= self.station.inject_size;
+        let injects = !confirm && len <= self.device_endpoint.inject_size;
         // SAFETY: the slot is registered, and is not given back until its send has ended.
         let code = unsafe {
             match injects {
-                true => self.station.inject(packet, len, address),
-                false => self.station.send(
+                true => self.device_endpoint.inject(packet, len, address),
+                false => self.device_endpoint.send(
                     packet,
                     len,
                     descriptor,
                     address,
-                    self.packets.context(slot, Purpose::Send(slot, state.ticket)),
+                    self.packets.context(slot, Purpose::Send(slot, state.cookie)),
                 ),
             }
         };
@@ -182,19 +182,19 @@ impl Traffic {
             0 => None,
             count if count == LEN => Some(bytes),
             _ => {
-                self.fail(link, Fault::Garbled);
+                self.fail(link, Fault::ProtocolViolation);
                 None
             }
         }
     }
 
     fn replenish(&mut self) {
-        while self.posted < POSTED_RECEIVES.min(self.station.receive_depth) {
-            let Some(slot) = self.packets.take(&self.station) else { return };
+        while self.posted < POSTED_RECEIVES.min(self.device_endpoint.receive_depth) {
+            let Some(slot) = self.packets.take(&self.device_endpoint) else { return };
             let ((start, descriptor), context) =
                 (self.packets.locate(slot), self.packets.context(slot, Purpose::Receive(slot)));
             // SAFETY: the slot is registered, and is not given back until its receive has ended.
-            if unsafe { self.station.receive(start, PACKET, descriptor, context) } != 0 {
+            if unsafe { self.device_endpoint.receive(start, PACKET, descriptor, context) } != 0 {
                 self.was_busy = true;
                 return self.packets.give_back(slot);
             }
@@ -209,13 +209,13 @@ impl Traffic {
         // Here and not as each is used, to keep it off the way from a message to its reply.
         self.replenish();
         let mut ended = std::mem::take(&mut self.ended);
-        self.station.poll(&mut ended);
+        self.device_endpoint.poll(&mut ended);
         // An injection that fails has no context, and its peer's socket tells the rest.
         for (context, result) in ended.drain(..).filter(|(context, _)| !context.is_null()) {
             // SAFETY: it is a context of ours, which lasts until its operation has ended.
             match unsafe { (*context.cast::<Context>()).purpose } {
                 Purpose::Receive(slot) => self.received(slot, result.unwrap_or(0)),
-                Purpose::Send(slot, ticket) => self.sent(slot, ticket, result.err()),
+                Purpose::Send(slot, cookie) => self.sent(slot, cookie, result.err()),
                 Purpose::Transfer(token) => self.transferred(token, result.is_ok()),
             }
         }
@@ -227,14 +227,14 @@ impl Traffic {
 
     fn received(&mut self, slot: u32, len: usize) {
         self.posted -= 1;
-        let (mut ticket, mut sequence) = ([0; 8], [0; 4]);
-        Target::from(&mut ticket[..]).copy_from(self.packets.source(slot));
+        let (mut cookie, mut sequence) = ([0; 8], [0; 4]);
+        Target::from(&mut cookie[..]).copy_from(self.packets.source(slot));
         Target::from(&mut sequence[..]).copy_from(self.packets.source(slot).skip(8));
-        let ticket = u64::from_le_bytes(ticket);
-        let number = link::number(ticket);
+        let cookie = u64::from_le_bytes(cookie);
+        let number = link::number(cookie);
         let Some(state) = self
             .link(number)
-            .filter(|state| state.ticket == ticket && (PREFIX..=PACKET).contains(&len))
+            .filter(|state| state.cookie == cookie && (PREFIX..=PACKET).contains(&len))
         else {
             return self.packets.give_back(slot);
         };
@@ -242,15 +242,15 @@ impl Traffic {
             state.accept(u32::from_le_bytes(sequence), Arrived { slot, start: PREFIX, end: len })
         {
             self.packets.give_back(twin.slot);
-            self.fail(number, Fault::Garbled);
+            self.fail(number, Fault::ProtocolViolation);
         }
         self.attend(number);
     }
 
-    fn sent(&mut self, slot: u32, ticket: u64, error: Option<i32>) {
+    fn sent(&mut self, slot: u32, cookie: u64, error: Option<i32>) {
         self.packets.give_back(slot);
-        let number = link::number(ticket);
-        let Some(state) = self.link(number).filter(|state| state.ticket == ticket) else { return };
+        let number = link::number(cookie);
+        let Some(state) = self.link(number).filter(|state| state.cookie == cookie) else { return };
         if let Some(code) = error {
             state.fault.get_or_insert(if state.hung_up.is_some() {
                 Fault::Closed
@@ -282,28 +282,28 @@ impl Traffic {
 
     pub fn post_transfers(&mut self) {
         self.transfers.retain(|token, transfer| {
-            let goes_on = transfer.is_posted || transfer.post(&self.station);
+            let goes_on = transfer.is_posted || transfer.post(&self.device_endpoint);
             self.was_busy |= !transfer.is_posted;
             self.copied.extend((!goes_on).then_some((*token, transfer.link, Outcome::Declined)));
             goes_on
         });
     }
 
-    /// See [`selvedge_transport::Carrier::glance`].
+    /// See [`selvedge_transport::Carrier::poll_ready`].
     #[inline]
-    pub fn glance(&mut self) -> Glance {
+    pub fn poll_ready(&mut self) -> Readiness {
         if self.attention.is_empty() && self.copied.is_empty() {
             self.progress();
             self.has_news = !(self.attention.is_empty() && self.copied.is_empty());
         }
         match self.attention[..] {
-            _ if !self.copied.is_empty() => Glance::Unsure,
-            [] => Glance::Quiet,
+            _ if !self.copied.is_empty() => Readiness::Unsure,
+            [] => Readiness::Quiet,
             [link] => self
                 .arrived(link, 0)
                 .first()
-                .map_or(Glance::Unsure, |[kind]| Glance::ready(link, kind)),
-            _ => Glance::Unsure,
+                .map_or(Readiness::Unsure, |[kind]| Readiness::ready(link, kind)),
+            _ => Readiness::Unsure,
         }
     }
 

@@ -4,19 +4,23 @@ use selvedge_ffi::*;
 use selvedge_memory::Buffer;
 use selvedge_transport::{Direction, LinkId, Offer};
 
+use super::device_endpoint::DeviceEndpoint;
 use super::packets::{Context, Purpose};
 use super::regions::Pinned;
-use super::station::Station;
 use super::wire::Window;
 
 /// Registers a buffer for the peer. What is not offered goes as packets.
-pub fn expose(station: &Station, buffer: &Buffer, direction: Direction) -> Option<(Pinned, Offer)> {
+pub fn expose(
+    device_endpoint: &DeviceEndpoint,
+    buffer: &Buffer,
+    direction: Direction,
+) -> Option<(Pinned, Offer)> {
     // A raw key does not fit in an offer.
-    if station.regions.demand(FI_MR_RAW) {
+    if device_endpoint.regions.demand(FI_MR_RAW) {
         return None;
     }
     let access = if direction == Direction::Pull { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
-    let pinned = Pinned::new(station, buffer, access)?;
+    let pinned = Pinned::new(device_endpoint, buffer, access)?;
     let (base, key) = pinned.remote()?;
     let offer = Window { base, len: buffer.len() as u64, key }.encode()?;
     Some((pinned, offer))
@@ -42,7 +46,7 @@ unsafe impl Send for Transfer {}
 impl Transfer {
     /// `None` if the offer is malformed or too short, or the buffer cannot be used.
     pub fn new(
-        station: &Station,
+        device_endpoint: &DeviceEndpoint,
         (link, peer): (LinkId, fi_addr_t),
         token: u32,
         local: &Buffer,
@@ -52,7 +56,8 @@ impl Transfer {
         let Window { base, key, .. } =
             Window::decode(offer, local.len()).filter(|_| !local.is_empty())?;
         let is_write = direction == Direction::Push;
-        let pinned = Pinned::new(station, local, if is_write { FI_WRITE } else { FI_READ })?;
+        let pinned =
+            Pinned::new(device_endpoint, local, if is_write { FI_WRITE } else { FI_READ })?;
         let (address, descriptor) = pinned.local();
         Some(Box::new(Self {
             context: Context::new(Purpose::Transfer(token)),
@@ -69,8 +74,8 @@ impl Transfer {
     }
 
     /// Starts the next piece unless the provider is busy. False if it refuses.
-    pub fn post(&mut self, station: &Station) -> bool {
-        let len = self.left.min(station.max_size);
+    pub fn post(&mut self, device_endpoint: &DeviceEndpoint) -> bool {
+        let len = self.left.min(device_endpoint.max_size);
         (self.local.iov_len, self.remote.len) = (len, len);
         let message = fi_msg_rma {
             msg_iov: &self.local,
@@ -83,7 +88,7 @@ impl Transfer {
             data: 0,
         };
         // SAFETY: the carrier keeps this value, and the engine the buffer, until the piece has ended.
-        let code = unsafe { station.transfer(&message, self.is_write) };
+        let code = unsafe { device_endpoint.transfer(&message, self.is_write) };
         self.is_posted = code == 0;
         code == 0 || code == -(FI_EAGAIN as isize)
     }

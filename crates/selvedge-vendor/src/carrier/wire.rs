@@ -6,22 +6,22 @@ use selvedge_transport::Offer;
 
 /// One end of a link. On the wire, the provider's name and its terminator lie between the two fields.
 #[derive(Debug, PartialEq)]
-pub struct Card<'a> {
-    pub ticket: u64,
+pub struct LinkAddress<'a> {
+    pub cookie: u64,
     /// The vendor's name for the endpoint.
     pub name: &'a [u8],
 }
 
-impl<'a> Card<'a> {
+impl<'a> LinkAddress<'a> {
     pub fn encode(&self, provider: &CStr) -> Vec<u8> {
-        [&self.ticket.to_le_bytes(), provider.to_bytes_with_nul(), self.name].concat()
+        [&self.cookie.to_le_bytes(), provider.to_bytes_with_nul(), self.name].concat()
     }
 
     /// `None` unless it is for this provider.
     pub fn decode(bytes: &'a [u8], provider: &CStr) -> Option<Self> {
-        let (ticket, rest) = bytes.split_first_chunk()?;
+        let (cookie, rest) = bytes.split_first_chunk()?;
         let name = rest.strip_prefix(provider.to_bytes_with_nul())?;
-        Some(Self { ticket: u64::from_le_bytes(*ticket), name })
+        Some(Self { cookie: u64::from_le_bytes(*cookie), name })
     }
 }
 
@@ -47,9 +47,9 @@ impl Window {
 
 /// A fuzz target: what is accepted is what was sent, and a copy cannot wrap around.
 #[cfg(feature = "fuzzing")]
-pub fn cards(bytes: &[u8]) {
-    if let Some(card) = Card::decode(bytes, c"cxi") {
-        assert_eq!(card.encode(c"cxi"), bytes);
+pub fn link_addresses(bytes: &[u8]) {
+    if let Some(link_address) = LinkAddress::decode(bytes, c"cxi") {
+        assert_eq!(link_address.encode(c"cxi"), bytes);
     }
     if let Some(window) = Window::decode(bytes, 1000) {
         assert!(window.base.checked_add(1000).is_some());

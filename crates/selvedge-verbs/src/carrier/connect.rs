@@ -7,11 +7,11 @@ use std::time::Duration;
 use selvedge_transport::{Fault, LinkId};
 use zerocopy::IntoBytes;
 
-use super::card::{Card, Half, choose_gid};
+use super::device_endpoint::DeviceEndpoint;
 use super::inbox::Inbox;
 use super::link::{Link, State};
+use super::link_address::{Half, LinkAddress, choose_gid};
 use super::outbox::{DEPTH, INLINE, Outbox};
-use super::station::Station;
 use crate::objects::QueuePair;
 
 /// Long enough for one retransmission.
@@ -21,9 +21,14 @@ const FLUSH_LIMIT: Duration = Duration::from_millis(100);
 /// A request can be stuck behind a send for which the peer has no buffer.
 const CANCEL_LIMIT: Duration = Duration::from_secs(5);
 
-impl Station {
+impl DeviceEndpoint {
     /// Makes our half of a link, joins it to the peer's if that is known, and returns our card.
-    pub fn open(&mut self, id: LinkId, local: IpAddr, peer: Option<&Card>) -> io::Result<Vec<u8>> {
+    pub fn open(
+        &mut self,
+        id: LinkId,
+        local: IpAddr,
+        peer: Option<&LinkAddress>,
+    ) -> io::Result<Vec<u8>> {
         self.close(id);
         let context = self.buffers.device.domain().context();
         self.port.check_addresses(context);
@@ -33,7 +38,7 @@ impl Station {
         let inline = if self.port.pci.is_some() { INLINE as u32 } else { 48 };
         let pair = QueuePair::new(self.buffers.queues.clone(), self.port.number, depth, inline)?;
         let half = Half::new(context, self.port.number, gid, pair.number())?;
-        let card = half.card.as_bytes().to_vec();
+        let link_address = half.link_address.as_bytes().to_vec();
         let mut link = Link {
             state: State::Proposed,
             outbox: Outbox::new(pair, id, depth),
@@ -49,12 +54,12 @@ impl Station {
         let equipped = self.buffers.equip(&link.outbox.pair, depth, &mut link.own_slots);
         let joined = equipped.and_then(|()| peer.map_or(Ok(()), |peer| join(&mut link, peer)));
         self.links.insert(id, link);
-        joined.map(|()| card).inspect_err(|_| self.close(id))
+        joined.map(|()| link_address).inspect_err(|_| self.close(id))
     }
 
     /// Joins a proposed link to the peer's half, and checks that packets get through. Two hosts can
     /// each have an adapter and yet be on separate fabrics, and only a probe shows it.
-    pub fn confirm(&mut self, id: LinkId, peer: &Card) -> io::Result<()> {
+    pub fn confirm(&mut self, id: LinkId, peer: &LinkAddress) -> io::Result<()> {
         let link = self.links.get(id).filter(|link| link.state == State::Proposed);
         join(link.ok_or(io::ErrorKind::NotFound)?, peer)?;
         while self.buffers.sends >= self.buffers.most_sends {
@@ -122,7 +127,7 @@ impl Station {
     }
 }
 
-fn join(link: &mut Link, peer: &Card) -> io::Result<()> {
+fn join(link: &mut Link, peer: &LinkAddress) -> io::Result<()> {
     link.outbox.pair.connect(link.half.route(peer)?)?;
     link.largest_message = link.half.largest_message(peer);
     link.state = State::Up;

@@ -13,7 +13,7 @@ pub struct Inbox {
 }
 
 /// A slot ended in the middle of a header.
-pub struct Garbled;
+pub struct ProtocolViolation;
 
 impl Inbox {
     pub const EMPTY: Self = Self { first: NO_SLOT, last: NO_SLOT, offset: 0 };
@@ -65,14 +65,14 @@ impl Inbox {
     }
 
     #[inline(always)]
-    pub fn header(&mut self, buffers: &mut Buffers) -> Result<Option<Header>, Garbled> {
+    pub fn header(&mut self, buffers: &mut Buffers) -> Result<Option<Header>, ProtocolViolation> {
         if self.is_empty() {
             return Ok(None);
         }
         let mut bytes = [0; Header::LEN];
         match self.read_once(buffers, bytes.as_mut_slice().into()) {
             Header::LEN => Ok(Some(Header::decode(&bytes))),
-            _ => Err(Garbled),
+            _ => Err(ProtocolViolation),
         }
     }
 

@@ -3,9 +3,9 @@
 use foldhash::HashMap;
 use selvedge_transport::{Fault, LinkId};
 
-use super::card::Half;
 use super::direct::Pinned;
 use super::inbox::Inbox;
+use super::link_address::Half;
 use super::outbox::Outbox;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

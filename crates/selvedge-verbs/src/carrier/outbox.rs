@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 
 use selvedge_memory::{Source, Target};
-use selvedge_process::seldom;
+use selvedge_process::cold_path;
 use selvedge_transport::{Header, LinkId, Mark, Outcome, kind};
 
 use super::buffers::{Buffers, NO_SLOT, SLOT};
@@ -117,7 +117,7 @@ impl Outbox {
             || self.in_flight() + 1 >= self.depth
             || buffers.sends >= buffers.most_sends / 2
         {
-            seldom();
+            cold_path();
             flags |= ffi::SEND_SIGNALED;
         }
         if flags & ffi::SEND_SIGNALED != 0 {

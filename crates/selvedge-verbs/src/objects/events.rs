@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use selvedge_process::Lock;
-use selvedge_process::service::{Client, Ticket};
+use selvedge_process::service::{Client, Registration};
 
 use super::{Context, set_nonblocking};
 use crate::ffi;
@@ -28,7 +28,7 @@ impl Alarm {
 
 /// Watches one context for as long as it lives.
 pub struct Events {
-    ticket: Lock<Option<Ticket>>,
+    registration: Lock<Option<Registration>>,
     context: Arc<Context>,
     /// The whole device has failed.
     pub fatal: Alarm,
@@ -39,11 +39,11 @@ impl Events {
     pub fn watch(context: Arc<Context>) -> io::Result<Arc<Self>> {
         set_nonblocking(context.event_fd())?;
         let (fatal, alarms) = Default::default();
-        let events = Arc::new(Self { ticket: Lock::new(None), context, fatal, alarms });
-        let ticket = Ticket::new(Arc::downgrade(&events) as Weak<dyn Client>)?;
-        ticket.watch(events.context.event_fd())?;
-        if let Ok(mut slot) = events.ticket.lock() {
-            *slot = Some(ticket);
+        let events = Arc::new(Self { registration: Lock::new(None), context, fatal, alarms });
+        let registration = Registration::new(Arc::downgrade(&events) as Weak<dyn Client>)?;
+        registration.watch(events.context.event_fd())?;
+        if let Ok(mut slot) = events.registration.lock() {
+            *slot = Some(registration);
         }
         Ok(events)
     }
@@ -84,7 +84,7 @@ impl Events {
 }
 
 impl Client for Events {
-    fn visit(&self, _stirred: bool) -> Option<Duration> {
+    fn on_ready(&self, _ready: bool) -> Option<Duration> {
         let (verbs, mut event) = (self.context.verbs, ffi::Event::default());
         // SAFETY: the context is open, and each event is acknowledged once, after its last use.
         unsafe {
@@ -101,10 +101,10 @@ impl Client for Events {
 
 impl Drop for Events {
     fn drop(&mut self) {
-        if let Ok(ticket) = self.ticket.lock()
-            && let Some(ticket) = &*ticket
+        if let Ok(registration) = self.registration.lock()
+            && let Some(registration) = &*registration
         {
-            ticket.unwatch(self.context.event_fd());
+            registration.unwatch(self.context.event_fd());
         }
     }
 }

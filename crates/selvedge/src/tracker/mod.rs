@@ -18,7 +18,8 @@ use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::task::Waker;
 
 use selvedge_engine::{
-    Address, Completion, CompletionQueue, Endpoint, Error, Receiver, Result, Sender, Sinks, flags,
+    Address, Completion, CompletionBindings, CompletionQueue, Endpoint, Error, Receiver, Result,
+    Sender, flags,
 };
 use selvedge_process::Lock;
 use slots::{Afterwards, Slot, Slots};
@@ -41,10 +42,11 @@ pub(crate) struct Tracker {
 impl Tracker {
     pub fn new(endpoint: &Endpoint, may_sleep: bool) -> Result<Self> {
         let (queue, receiver) = (CompletionQueue::new(may_sleep), Receiver::reversible());
-        let sinks = Sinks { queue: Some(queue.clone()), ..Sinks::default() };
-        endpoint.add_receiver(0, &receiver, sinks.clone())?;
+        let bindings =
+            CompletionBindings { queue: Some(queue.clone()), ..CompletionBindings::default() };
+        endpoint.add_receiver(0, &receiver, bindings.clone())?;
         Ok(Self {
-            sender: Sender::new(endpoint, sinks)?,
+            sender: Sender::new(endpoint, bindings)?,
             receiver,
             queue,
             slots: Lock::default(),

@@ -11,12 +11,12 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use selvedge_engine::{
-    CONTEXT_SHIFT, Completion, CompletionQueue, Counter, Error, Receiver, Reservation, Sender,
-    Sinks,
+    CONTEXT_SHIFT, Completion, CompletionBindings, CompletionQueue, Counter, Error, Receiver,
+    Reservation, Sender,
 };
 use selvedge_ffi::*;
 use selvedge_process::Lock;
-use selvedge_process::service::{Client, Ticket};
+use selvedge_process::service::{Client, Registration};
 
 use self::joins::Join;
 use super::group::Group;
@@ -62,7 +62,7 @@ struct State {
     /// Room for their results.
     reservation: Reservation,
     /// Those that may be able to go on.
-    stirred: VecDeque<usize>,
+    runnable: VecDeque<usize>,
     /// By the group's identity.
     turns: HashMap<u64, Turns>,
     joins: HashMap<usize, Join>,
@@ -76,7 +76,7 @@ struct State {
     inbox: Box<notice::Bytes>,
     is_listening: bool,
     last_event: Option<Instant>,
-    ticket: Option<Ticket>,
+    registration: Option<Registration>,
     is_stopped: bool,
 }
 
@@ -112,13 +112,13 @@ pub struct Collectives {
 impl Collectives {
     pub fn new(endpoint: &selvedge_engine::Endpoint) -> Result<Arc<Self>> {
         let (queue, counter) = (CompletionQueue::new(false), Counter::new(false));
-        let sinks = Sinks {
+        let bindings = CompletionBindings {
             queue: Some(queue.clone()),
             messages: Some(counter.clone()),
-            ..Sinks::default()
+            ..CompletionBindings::default()
         };
         let (sender, receiver) =
-            (Sender::new(endpoint, sinks.clone())?, Receiver::new(sinks.clone()));
+            (Sender::new(endpoint, bindings.clone())?, Receiver::new(bindings.clone()));
         let this = Arc::new_cyclic(|itself| Self {
             itself: itself.clone(),
             sender,
@@ -128,8 +128,8 @@ impl Collectives {
             is_armed: false.into(),
             state: Lock::default(),
         });
-        this.state.lock()?.ticket = Some(Ticket::new(Arc::downgrade(&this) as _)?);
-        endpoint.add_receiver(CONTEXT, &this.receiver, sinks)?;
+        this.state.lock()?.registration = Some(Registration::new(Arc::downgrade(&this) as _)?);
+        endpoint.add_receiver(CONTEXT, &this.receiver, bindings)?;
         Ok(this)
     }
 
@@ -146,8 +146,8 @@ impl Collectives {
         self.change(|state| {
             self.take_results(state);
             require(state.held_up_count < MOST_HELD_UP, FI_EAGAIN)?;
-            running.task.sinks.admit()?;
-            state.reservation.include(&running.task.sinks)?;
+            running.task.bindings.admit()?;
+            state.reservation.include(&running.task.bindings)?;
             state.reservation.cover((state.running.len() + 1).next_power_of_two())?;
             let (number, identity) = (state.new_number(), running.task.group.identity);
             let turns = state.turns.entry(identity).or_default();
@@ -156,7 +156,7 @@ impl Collectives {
             (running.number, running.turn, running.error) = (number, turn, code.map(Error::System));
             state.contexts.insert((running.task.context, number));
             state.running.insert(number, running);
-            state.stirred.push_back(number);
+            state.runnable.push_back(number);
             Ok(())
         })?
     }
@@ -182,17 +182,17 @@ impl Collectives {
         let counted = loop {
             let (successes, failures) = self.counter.peek();
             self.take_results(state);
-            if state.stirred.is_empty() {
+            if state.runnable.is_empty() {
                 break successes + failures;
             }
-            while let Some(number) = state.stirred.pop_front() {
+            while let Some(number) = state.runnable.pop_front() {
                 self.advance(state, number);
             }
         };
         // A program that waits for a join reads only its event queue, which drives nothing.
         let is_unattended = state.joins.len() + state.held_up_count + state.notices_under_way > 0;
         if is_unattended || !state.is_listening {
-            state.ticket.iter().for_each(Ticket::request);
+            state.registration.iter().for_each(Registration::request);
         }
         drop(guard);
         self.resume_after(counted);
@@ -236,7 +236,7 @@ impl Collectives {
                     if let Some(error) = running.ended(&message, error) {
                         self.fail_everywhere(state, number, error);
                     }
-                    state.stirred.push_back(number);
+                    state.runnable.push_back(number);
                 }
             }
         }
@@ -299,7 +299,7 @@ impl Collectives {
 }
 
 impl Client for Collectives {
-    fn visit(&self, _: bool) -> Option<Duration> {
+    fn on_ready(&self, _: bool) -> Option<Duration> {
         self.queue.progress();
         let _ = self.change(|_| ());
         None

@@ -31,7 +31,7 @@ impl Collectives {
             if let Some(running) = running.filter(|running| running.error.is_none()) {
                 running.error = Some(Error::System(code));
                 running.withdraw(&self.sender, &self.receiver);
-                state.stirred.push_back(running.number);
+                state.runnable.push_back(running.number);
             }
         }
         self.discard(Group::tag(identity, turn));

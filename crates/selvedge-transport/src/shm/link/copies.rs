@@ -42,7 +42,7 @@ impl Link {
         buffer: &Buffer,
         direction: Direction,
     ) -> Option<Offer> {
-        let is_burst = self.turns.note_offer(self.reader.count());
+        let is_burst = self.predictor.note_offer(self.reader.count());
         if is_burst
             && buffer.len() < STREAM_BELOW
             && !buffer.has_device_memory()

@@ -15,9 +15,9 @@ use selvedge_protocol::handshake::Role;
 use super::direct::Direct;
 use super::placement::{Timings, Trial};
 use super::pool::{self, Leases};
+use super::predictor::PingPongPredictor;
 use super::ring::{BODY, Reader, Ring, Writer};
-use super::turns::Turns;
-use super::{Card, Shm};
+use super::{LinkAddress, Shm};
 use crate::{Header, LinkId};
 
 /// A cell that starts a frame begins with its header.
@@ -32,7 +32,7 @@ pub(crate) struct Link {
     peer_may_sleep: bool,
     /// The poll during which we last sent a long frame.
     epoch: u32,
-    turns: Turns,
+    predictor: PingPongPredictor,
     /// Long pieces written so far.
     pieces: u32,
     /// The length of the last one, if another like it is worth making ready for.
@@ -51,7 +51,7 @@ pub(crate) struct Link {
     timings: Timings,
     /// What is left of the frame behind that.
     left: usize,
-    pub garbled: bool,
+    pub protocol_violation: bool,
     pub hung_up: bool,
     /// The ring or the pool refused bytes, and has taken none since.
     blocked: bool,
@@ -75,25 +75,32 @@ unsafe impl Send for Link {}
 pub(crate) struct Parts {
     rings: SharedMapping,
     peer_pool: pool::Mapping,
-    card: Card,
+    link_address: LinkAddress,
 }
 
 impl Link {
     /// The acceptor's side: maps the dialler's pool, and makes the rings and their file.
-    pub fn create_parts(card: Card, pool: impl AsFd) -> io::Result<(Parts, Descriptor)> {
+    pub fn create_parts(
+        link_address: LinkAddress,
+        pool: impl AsFd,
+    ) -> io::Result<(Parts, Descriptor)> {
         let peer_pool = pool::Mapping::of_peer(pool)?;
         let (rings, file) = SharedMapping::create("selvedge-rings", RINGS_LEN, RINGS_LEN)?;
-        Ok((Parts { rings, peer_pool, card }, file))
+        Ok((Parts { rings, peer_pool, link_address }, file))
     }
 
     /// The dialler's side: maps the acceptor's pool and rings.
-    pub fn map_parts(card: Card, pool: impl AsFd, rings: impl AsFd) -> io::Result<Parts> {
+    pub fn map_parts(
+        link_address: LinkAddress,
+        pool: impl AsFd,
+        rings: impl AsFd,
+    ) -> io::Result<Parts> {
         let rings = SharedMapping::map(rings, RINGS_LEN)?;
-        Ok(Parts { rings, peer_pool: pool::Mapping::of_peer(pool)?, card })
+        Ok(Parts { rings, peer_pool: pool::Mapping::of_peer(pool)?, link_address })
     }
 
     pub fn new(parts: Parts, socket: Descriptor, role: Role, pid: i32) -> Self {
-        let Parts { rings, peer_pool, card } = parts;
+        let Parts { rings, peer_pool, link_address } = parts;
         let first = rings.start().cast::<Ring>();
         // SAFETY: the mapping holds two rings, and the link keeps it.
         let (writer, reader) = unsafe {
@@ -102,9 +109,9 @@ impl Link {
         };
         Self {
             writer,
-            peer_may_sleep: card.may_sleep,
+            peer_may_sleep: link_address.may_sleep,
             epoch: 0,
-            turns: Turns::default(),
+            predictor: PingPongPredictor::default(),
             pieces: 0,
             to_prepare: 0,
             last_written: Source::EMPTY,
@@ -115,16 +122,16 @@ impl Link {
             drained_at: 0,
             piece: Source::EMPTY,
             left: 0,
-            garbled: false,
+            protocol_violation: false,
             hung_up: false,
             blocked: false,
             idle_sweeps: 0,
             swept_at: 0,
             hot: false,
-            direct: Direct::new(pid, card.cookie),
+            direct: Direct::new(pid, link_address.cookie),
             leases: Leases::default(),
             peer_pool,
-            bell: card.link,
+            bell: link_address.link,
             socket,
             _rings: rings,
         }
@@ -174,7 +181,7 @@ impl Link {
     }
 
     /// Empties the socket of wake-up bytes, and notes if the peer has gone.
-    pub fn hear_socket(&mut self) {
+    pub fn drain_socket(&mut self) {
         match rustix::net::recv(&self.socket, &mut [0; 256], RecvFlags::DONTWAIT) {
             Ok((1.., _)) | Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => {}
             _ => self.hung_up = true,

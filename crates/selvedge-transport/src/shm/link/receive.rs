@@ -5,14 +5,14 @@ use std::sync::atomic::compiler_fence;
 
 use selvedge_memory::{Source, Target, prefetch, prefetch_for_write};
 use selvedge_process::clock::settled_nanos;
-use selvedge_process::seldom;
+use selvedge_process::cold_path;
 
 use super::{HEAD, HEAD_ROOM, Link, POOLED};
 use crate::shm::Shm;
 use crate::shm::placement::{self, Trial};
 use crate::shm::pool::{first_lines, lines_ahead};
 use crate::shm::ring::{BODY, CELLS};
-use crate::{Header, Inlet};
+use crate::{FrameSource, Header};
 
 /// How many cells ahead lines are fetched during a burst.
 const READ_AHEAD: u32 = 4;
@@ -50,9 +50,9 @@ impl Link {
     /// The kind of frame that the next skim is to wait for, if it is to.
     #[inline(always)]
     pub fn expect_answer(&mut self, shm: &mut Shm) -> Option<u8> {
-        let kind = self.turns.expect_answer(self.writer.count())?;
+        let kind = self.predictor.expect_answer(self.writer.count())?;
         if self.to_prepare > 0 {
-            seldom();
+            cold_path();
             self.prepare_piece(shm);
         }
         Some(kind)
@@ -92,7 +92,7 @@ impl Link {
             _ => None,
         };
         let Some(piece) = piece else {
-            self.garbled = true;
+            self.protocol_violation = true;
             return false;
         };
         self.left -= piece.len();
@@ -145,7 +145,7 @@ impl Link {
             let count = self.read_piece(target.skip(done));
             done += count;
             if count == 0 {
-                self.garbled = true;
+                self.protocol_violation = true;
                 break;
             } else if count >= 4096 {
                 self.reader.release();
@@ -164,17 +164,17 @@ impl Link {
     }
 }
 
-impl Inlet for &mut Link {
+impl FrameSource for &mut Link {
     #[inline(always)]
-    fn skim(self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
+    fn read_in_place(self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
         let cell = self.reader.peek().or_else(
             #[inline(always)]
             || {
-                self.turns.wait(
+                self.predictor.wait(
                     #[inline(always)]
                     || {
                         if !self.last_read.is_empty() {
-                            seldom();
+                            cold_path();
                             lines_ahead(self.last_read, 1).for_each(prefetch);
                         }
                         self.reader.peek()
@@ -186,16 +186,16 @@ impl Inlet for &mut Link {
         self.last_read = self.last_read.take(0);
         // The peer has answered, so we may well be about to answer it.
         let (first, is_answer) =
-            (self.reader.count(), self.turns.written_since(self.writer.count()) > 0);
-        if is_answer && self.turns.is_far {
+            (self.reader.count(), self.predictor.written_since(self.writer.count()) > 0);
+        if is_answer && self.predictor.is_far {
             self.writer.prefetch_next();
         }
         // SAFETY: a published body is readable.
-        self.turns.note_input(self.writer.count(), first, unsafe { body.read_volatile() });
+        self.predictor.note_input(self.writer.count(), first, unsafe { body.read_volatile() });
         // A ringful at most, since none of it is released until the end.
         loop {
             // Reading ahead would otherwise only take lines that the writer needs.
-            if self.turns.is_behind {
+            if self.predictor.is_behind {
                 self.reader.prefetch(READ_AHEAD);
             }
             // SAFETY: a published body is readable for `BODY` bytes.
@@ -204,10 +204,10 @@ impl Inlet for &mut Link {
             let payload = if sort == HEAD && len <= HEAD_ROOM {
                 room.take(len)
             } else {
-                seldom();
+                cold_path();
                 match self.pooled(room).filter(|_| sort == HEAD | POOLED) {
                     Some((piece, None)) if piece.len() == len => {
-                        if self.turns.in_burst {
+                        if self.predictor.in_burst {
                             lines_ahead(piece, READ_AHEAD).for_each(prefetch);
                         } else {
                             // These can be on their way while the frame is matched.
@@ -220,12 +220,12 @@ impl Inlet for &mut Link {
                 }
             };
             if !take(&header, payload) {
-                self.turns.is_behind = self.turns.in_burst;
+                self.predictor.is_behind = self.predictor.in_burst;
                 break;
             }
             self.reader.advance();
             let Some(next) = self.reader.peek() else {
-                self.turns.is_behind = false;
+                self.predictor.is_behind = false;
                 break;
             };
             (sort, body) = next;
@@ -236,7 +236,7 @@ impl Inlet for &mut Link {
             if is_answer {
                 self.writer.prefetch_next();
                 if !self.last_written.is_empty() {
-                    seldom();
+                    cold_path();
                     lines_ahead(self.last_written, 1).for_each(prefetch_for_write);
                     self.last_written = Source::EMPTY;
                 }

@@ -97,7 +97,7 @@ impl Link {
     #[inline(never)]
     pub(super) fn prepare_piece(&mut self, shm: &mut Shm) {
         let len = std::mem::take(&mut self.to_prepare) as usize;
-        if !self.turns.is_writing_burst(self.writer.count()) {
+        if !self.predictor.is_writing_burst(self.writer.count()) {
             self.leases.prepare(&mut shm.pool, &mut self.writer, len);
         }
     }
@@ -105,7 +105,7 @@ impl Link {
     /// In a burst, each frame would wait for its cell's line in turn. This takes several at once.
     #[inline(always)]
     fn claim_cells(&mut self) {
-        if let Some(sent) = self.turns.written_beyond_few(self.writer.count()) {
+        if let Some(sent) = self.predictor.written_beyond_few(self.writer.count()) {
             // A cell that is still unread is best left with the reader.
             if self.writer.room() > 2 * WRITE_AHEAD {
                 self.writer.prefetch(2 * WRITE_AHEAD);
@@ -123,7 +123,7 @@ impl Link {
             self.writer.prefetch(ahead);
             pool::lines_ahead(self.last_written, ahead + 1).for_each(prefetch_for_write);
         };
-        match self.turns.written_beyond_few(self.writer.count()) {
+        match self.predictor.written_beyond_few(self.writer.count()) {
             None => {}
             Some(0) => (0..=WRITE_AHEAD).for_each(prefetch),
             Some(_) => {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use selvedge_protocol::handshake::Role;
 use selvedge_protocol::{Fingerprint, Name};
 
-use super::{Meeting, Step};
+use super::{Handshake, Step};
 use crate::network::{Network, Slot};
 use crate::{Events, LinkId};
 
@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(256));
 
 #[derive(Default)]
-pub(in crate::network) struct Turns {
+pub(in crate::network) struct DialQueue {
     /// Each has its slot, but is not listed among the meetings yet.
     waiting: VecDeque<(LinkId, Fingerprint)>,
     moved: Option<Instant>,
@@ -30,7 +30,7 @@ pub(in crate::network) struct Turns {
     pause: Duration,
 }
 
-impl Turns {
+impl DialQueue {
     pub(super) fn find(&self, peer: Fingerprint) -> Option<LinkId> {
         self.waiting.iter().find(|(_, name)| *name == peer).map(|&(link, _)| link)
     }
@@ -55,31 +55,32 @@ impl Network {
     }
 
     fn has_free_turn(&self) -> bool {
-        let has_turn = |(_, meeting): &(_, &Meeting)| {
-            meeting.wire.is_some() && meeting.target.as_ref().is_some_and(|name| self.is_near(name))
+        let has_turn = |(_, handshake): &(_, &Handshake)| {
+            handshake.wire.is_some()
+                && handshake.target.as_ref().is_some_and(|name| self.is_near(name))
         };
-        !self.turns.is_backing_off()
-            && self.all_meetings().filter(has_turn).nth(AT_ONCE - 1).is_none()
+        !self.dial_queue.is_backing_off()
+            && self.all_handshakes().filter(has_turn).nth(AT_ONCE - 1).is_none()
     }
 
     pub(super) fn must_wait(&self, name: &Name) -> bool {
         self.is_near(name) && !self.has_free_turn()
     }
 
-    pub(super) fn await_turn(&mut self, link: LinkId, name: &Name, meeting: Box<Meeting>) {
-        self.slots[link as usize] = Slot::Meeting(meeting);
-        if self.turns.waiting.is_empty() {
-            let now = *self.turns.moved.insert(Instant::now());
+    pub(super) fn queue_dial(&mut self, link: LinkId, name: &Name, handshake: Box<Handshake>) {
+        self.slots[link as usize] = Slot::Handshake(handshake);
+        if self.dial_queue.waiting.is_empty() {
+            let now = *self.dial_queue.moved.insert(Instant::now());
             self.note_timer(now + PATIENCE);
         }
-        self.turns.waiting.push_back((link, name.fingerprint()));
+        self.dial_queue.waiting.push_back((link, name.fingerprint()));
     }
 
     /// The kernel has too many descriptors in flight.
     pub(super) fn back_off(&mut self) {
-        if !self.turns.is_backing_off() {
-            self.turns.pause = (2 * self.turns.pause).clamp(PAUSES.0, PAUSES.1);
-            let retry = *self.turns.retry.insert(Instant::now() + self.turns.pause);
+        if !self.dial_queue.is_backing_off() {
+            self.dial_queue.pause = (2 * self.dial_queue.pause).clamp(PAUSES.0, PAUSES.1);
+            let retry = *self.dial_queue.retry.insert(Instant::now() + self.dial_queue.pause);
             self.note_timer(retry);
         }
     }
@@ -87,35 +88,37 @@ impl Network {
     /// Answers go before our own terms, since each finishes a link.
     fn resend(&mut self, events: &mut Events) {
         let is_refused =
-            |(_, meeting): &(_, &Meeting)| matches!(meeting.step, Step::Resending { .. });
-        while !self.turns.is_backing_off() {
-            let refused = self.all_meetings().filter(is_refused);
-            let Some((link, _)) = refused.min_by_key(|(_, meeting)| meeting.role == Role::Dialler)
+            |(_, handshake): &(_, &Handshake)| matches!(handshake.step, Step::Resending { .. });
+        while !self.dial_queue.is_backing_off() {
+            let refused = self.all_handshakes().filter(is_refused);
+            let Some((link, _)) =
+                refused.min_by_key(|(_, handshake)| handshake.role == Role::Dialler)
             else {
-                self.turns.pause /= 2;
+                self.dial_queue.pause /= 2;
                 return;
             };
-            self.step_meeting(link, events);
+            self.step_handshake(link, events);
         }
     }
 
     /// Goes on with the handshakes and dials whose turn has come.
-    pub(super) fn take_turns(&mut self, events: &mut Events) {
-        if self.turns.retry.take_if(|retry| *retry <= Instant::now()).is_some() {
+    pub(super) fn advance_dial_queue(&mut self, events: &mut Events) {
+        if self.dial_queue.retry.take_if(|retry| *retry <= Instant::now()).is_some() {
             self.resend(events);
         }
-        let is_stuck = self.turns.deadline().is_some_and(|deadline| deadline <= Instant::now());
+        let is_stuck =
+            self.dial_queue.deadline().is_some_and(|deadline| deadline <= Instant::now());
         let mut started = 0;
-        while !self.turns.waiting.is_empty()
+        while !self.dial_queue.waiting.is_empty()
             && (is_stuck && started < AT_ONCE || self.has_free_turn())
-            && let Some((link, _)) = self.turns.waiting.pop_front()
-            && let Some(mut meeting) = self.take_meeting(link)
+            && let Some((link, _)) = self.dial_queue.waiting.pop_front()
+            && let Some(mut handshake) = self.take_handshake(link)
         {
             started += 1;
-            meeting.began = *self.turns.moved.insert(Instant::now());
-            self.meetings.push(link);
-            let outcome = self.connect(link, &mut meeting);
-            self.settle(link, meeting, outcome, events);
+            handshake.began = *self.dial_queue.moved.insert(Instant::now());
+            self.handshakes.push(link);
+            let outcome = self.connect(link, &mut handshake);
+            self.settle(link, handshake, outcome, events);
         }
     }
 }

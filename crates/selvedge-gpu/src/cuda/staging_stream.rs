@@ -12,7 +12,7 @@ use super::driver::{self, Stream, call};
 
 const HALF: usize = 128 << 10;
 
-pub struct Lane {
+pub struct StagingStream {
     stream: Stream,
     /// Our own mapping, so that it outlives the context if the program destroys that.
     memory: usize,
@@ -32,7 +32,7 @@ enum Direction {
 }
 
 /// Every method that copies must be called with the lane's context current.
-impl Lane {
+impl StagingStream {
     pub fn new(home: Home, has_any_pages: bool) -> io::Result<Self> {
         let (driver, _entered) = (home.driver, home.enter()?);
         let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -40,19 +40,19 @@ impl Lane {
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), 2 * HALF, access, MapFlags::PRIVATE) }?;
         let memory = start.expose_provenance();
-        let mut lane =
+        let mut staging =
             Self { stream: 0, memory, pinned: false, unsettled: false, has_any_pages, home };
         // SAFETY: the mapping is the lane's, and a forked child never uses a lane.
         unsafe {
             mm::madvise(start, 2 * HALF, Advice::LinuxDontFork)?;
             // Non-blocking, or it would wait for kernels that may be waiting for this message.
-            call!(driver, cuStreamCreate(&mut lane.stream, driver::STREAM_NON_BLOCKING))?;
+            call!(driver, cuStreamCreate(&mut staging.stream, driver::STREAM_NON_BLOCKING))?;
             let flags = driver::HOST_REGISTER_PORTABLE;
             let pinned = call!(driver, cuMemHostRegister_v2(start.cast(), 2 * HALF, flags));
-            lane.pinned =
+            staging.pinned =
                 pinned.inspect_err(|error| log::info!("staging is slower: {error}")).is_ok();
         }
-        Ok(lane)
+        Ok(staging)
     }
 
     /// The buffer for the piece that starts `offset` bytes into a copy.
@@ -88,11 +88,11 @@ impl Lane {
     }
 
     pub fn load(&mut self, from: usize, to: Target<'_>) -> io::Result<()> {
-        let fetch = |lane: &Self, offset: usize| match to.skip(offset).take(HALF).len() {
+        let fetch = |staging: &Self, offset: usize| match to.skip(offset).take(HALF).len() {
             0 => Ok(()),
             // SAFETY: that half is idle, and the driver checks the device address.
             len => unsafe {
-                lane.start(Direction::ToHost, lane.half(offset).addr(), from + offset, len)
+                staging.start(Direction::ToHost, staging.half(offset).addr(), from + offset, len)
             },
         };
         fetch(self, 0)?;
@@ -126,7 +126,7 @@ impl Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for StagingStream {
     fn drop(&mut self) {
         let (driver, start) = (self.home.driver, self.half(0));
         // SAFETY: the lane owns the stream, the pin and the mapping.

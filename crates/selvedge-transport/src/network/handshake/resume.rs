@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use selvedge_protocol::Name;
 use selvedge_protocol::handshake::{Refusal, Resumption, Role};
 
-use super::{Meeting, Setback, Step};
+use super::{Handshake, HandshakeError, Step};
 use crate::network::{Network, Slot};
 use crate::{Event, Fault, LinkId};
 
@@ -45,19 +45,24 @@ impl Session {
 
 impl Network {
     /// Starts a link's session, or counts another of its connections.
-    pub(super) fn note_connection(&mut self, link: LinkId, meeting: &Meeting) -> io::Result<()> {
-        let hello = meeting.hello.as_ref().ok_or(Errno::NOTCONN)?;
+    pub(super) fn note_connection(
+        &mut self,
+        link: LinkId,
+        handshake: &Handshake,
+    ) -> io::Result<()> {
+        let hello = handshake.hello.as_ref().ok_or(Errno::NOTCONN)?;
         if let Some(Session { resumption, .. }) = self.sessions[link as usize].as_deref_mut() {
             resumption.connections = resumption.connections.saturating_add(1);
             log::info!("the link to {} has a new connection", hello.name);
             return Ok(());
         }
-        let source = rustix::net::getpeername(&meeting.wire()?.socket).ok().flatten();
+        let source = rustix::net::getpeername(&handshake.wire()?.socket).ok().flatten();
         let source = source.and_then(|source| SocketAddr::try_from(source).ok());
         let is_at = |claimed: &SocketAddr| source.is_some_and(|source| source.ip() == claimed.ip());
-        let (role, name) = (meeting.role, meeting.target.as_ref().unwrap_or(&hello.name).clone());
+        let (role, name) =
+            (handshake.role, handshake.target.as_ref().unwrap_or(&hello.name).clone());
         self.sessions[link as usize] = Some(Box::new(Session {
-            resumption: Resumption { token: meeting.transcript.token(role), connections: 1 },
+            resumption: Resumption { token: handshake.transcript.token(role), connections: 1 },
             instance: hello.instance,
             is_proven: role == Role::Dialler || matches!(&name, Name::Ip(at) if is_at(at)),
             name,
@@ -70,16 +75,17 @@ impl Network {
     /// See [`crate::Transport::redial`].
     pub(in crate::network) fn begin_resuming(&mut self, link: LinkId, fault: Fault) -> bool {
         let session = self.sessions.get(link as usize).and_then(Option::as_ref);
-        let Some(session) = session.filter(|session| !session.is_over && fault != Fault::Garbled)
+        let Some(session) =
+            session.filter(|session| !session.is_over && fault != Fault::ProtocolViolation)
         else {
             return false;
         };
-        let mut meeting = Meeting::new(Role::Dialler, Some(session.name.clone()));
-        meeting.resumes = true;
+        let mut handshake = Handshake::new(Role::Dialler, Some(session.name.clone()));
+        handshake.resumes = true;
         self.vacate(link);
         self.early.retain(|event| !matches!(*event, Event::Down(other, _) if other == link));
-        let outcome = self.connect(link, &mut meeting);
-        self.begin(link, meeting, outcome);
+        let outcome = self.connect(link, &mut handshake);
+        self.begin(link, handshake, outcome);
         true
     }
 
@@ -87,18 +93,20 @@ impl Network {
     pub(super) fn pause_in_resuming(
         &self,
         link: LinkId,
-        meeting: &Meeting,
-        setback: Setback,
+        handshake: &Handshake,
+        failure: HandshakeError,
     ) -> Result<Duration, (Fault, String)> {
         let is_proven =
             self.sessions[link as usize].as_ref().is_none_or(|session| session.is_proven);
-        let (patience, fault) = match setback {
-            Setback::Final(fault, reason) => return Err((fault, reason)),
-            Setback::Absent(Fault::Unreachable) if is_proven => (Duration::ZERO, Fault::Closed),
-            Setback::Absent(Fault::Unreachable) => (CALLER_PATIENCE, Fault::Closed),
+        let (patience, fault) = match failure {
+            HandshakeError::Final(fault, reason) => return Err((fault, reason)),
+            HandshakeError::Absent(Fault::Unreachable) if is_proven => {
+                (Duration::ZERO, Fault::Closed)
+            }
+            HandshakeError::Absent(Fault::Unreachable) => (CALLER_PATIENCE, Fault::Closed),
             _ => (self.settings.peer_timeout, Fault::TimedOut),
         };
-        match meeting.began.elapsed() {
+        match handshake.began.elapsed() {
             age if age < patience => Ok((age / 2).clamp(PAUSES.0, PAUSES.1)),
             _ => Err((fault, fault.to_string())),
         }
@@ -108,24 +116,26 @@ impl Network {
     pub(super) fn take_resuming_call(
         &mut self,
         link: &mut LinkId,
-        meeting: &mut Meeting,
+        handshake: &mut Handshake,
         theirs: Resumption,
-    ) -> Result<(), Setback> {
-        let caller = (theirs.token ^ 1, meeting.hello.as_ref().map(|hello| hello.instance));
+    ) -> Result<(), HandshakeError> {
+        let caller = (theirs.token ^ 1, handshake.hello.as_ref().map(|hello| hello.instance));
         let found = self.sessions.iter_mut().enumerate().find_map(|(other, session)| {
             let session = session.as_mut().filter(|session| !session.is_over)?;
             let is_it = (session.resumption.token, Some(session.instance)) == caller;
             is_it.then_some((other as LinkId, session))
         });
-        let Some((other, session)) = found else { return Err(meeting.refuse(Refusal::Forgotten)) };
+        let Some((other, session)) = found else {
+            return Err(handshake.refuse(Refusal::Forgotten));
+        };
         match &self.slots[other as usize] {
-            Slot::Meeting(ours) => {
+            Slot::Handshake(ours) => {
                 let is_through = !matches!(ours.step, Step::Resting | Step::Connecting);
                 if session.role == Role::Dialler && ours.role == Role::Dialler && is_through {
-                    return Err(meeting.refuse(Refusal::Duplicate));
+                    return Err(handshake.refuse(Refusal::Duplicate));
                 }
                 session.catch_up(theirs);
-                return self.replace_dial(other, link, meeting);
+                return self.replace_dial(other, link, handshake);
             }
             // Only the caller has seen it break.
             Slot::Tcp(_) | Slot::Carried { .. }
@@ -135,6 +145,6 @@ impl Network {
             }
             _ => {}
         }
-        Err(meeting.refuse(Refusal::Early))
+        Err(handshake.refuse(Refusal::Early))
     }
 }

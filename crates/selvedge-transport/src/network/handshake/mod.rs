@@ -1,8 +1,8 @@
 //! A link's life before it is up: dialling, retrying and giving up. [`steps`] is the handshake.
 
+mod dial_queue;
 mod resume;
 mod steps;
-mod turns;
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,17 +11,17 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily};
-use selvedge_process::service::Ticket;
+use selvedge_process::service::Registration;
 use selvedge_process::{Descriptor, reserve};
 use selvedge_protocol::Name;
 use selvedge_protocol::handshake::{Hello, Role, Transcript};
 
 use super::wire::{Wire, explain};
-use super::{Network, Slot, listener, rendezvous};
+use super::{Network, Slot, listener, unix};
 use crate::tcp::socket;
 use crate::{Event, Events, Fault, LinkId, shm};
+pub(super) use dial_queue::DialQueue;
 pub(super) use resume::Session;
-pub(super) use turns::Turns;
 
 /// A peer that has published its name may be about to listen, or to listen again.
 const ABSENT_PATIENCE: Duration = Duration::from_millis(500);
@@ -34,7 +34,7 @@ const HELLO_PATIENCE: Duration = Duration::from_secs(10);
 /// Or this long, while others are waiting to be accepted.
 const CROWDED_HELLO_PATIENCE: Duration = Duration::from_millis(250);
 
-pub(super) struct Meeting {
+pub(super) struct Handshake {
     role: Role,
     step: Step,
     wire: Option<Wire>,
@@ -71,7 +71,7 @@ enum Step {
 }
 
 /// Why a handshake stopped.
-enum Setback {
+enum HandshakeError {
     /// Nobody listens there at the moment.
     Absent(Fault),
     /// The peer is dialling us too, and its link is to be kept.
@@ -83,7 +83,7 @@ enum Setback {
     Final(Fault, String),
 }
 
-impl<E: Into<io::Error>> From<E> for Setback {
+impl<E: Into<io::Error>> From<E> for HandshakeError {
     fn from(error: E) -> Self {
         Self::Passing(error.into())
     }
@@ -98,7 +98,7 @@ fn fault_of(error: &io::Error) -> Fault {
     }
 }
 
-impl Meeting {
+impl Handshake {
     fn new(role: Role, target: Option<Name>) -> Box<Self> {
         Box::new(Self {
             role,
@@ -135,13 +135,13 @@ impl Meeting {
 impl Network {
     /// Makes a call from `name` that has all but come up stand for a dial of ours.
     fn claim_call_from(&mut self, name: &Name) -> Option<LinkId> {
-        let (link, _) = self.all_meetings().find(|(_, call)| {
+        let (link, _) = self.all_handshakes().find(|(_, call)| {
             let from = call.hello.as_ref().map(|hello| hello.name.fingerprint());
             !call.claimed
                 && matches!(call.step, Step::AwaitingGo)
                 && from == Some(name.fingerprint())
         })?;
-        let Slot::Meeting(call) = &mut self.slots[link as usize] else { return None };
+        let Slot::Handshake(call) = &mut self.slots[link as usize] else { return None };
         (call.claimed, call.target) = (true, Some(name.clone()));
         Some(link)
     }
@@ -150,17 +150,17 @@ impl Network {
         if let Some(link) = self.claim_call_from(name) {
             return Ok(link);
         }
-        let mut meeting = Meeting::new(Role::Dialler, Some(name.clone()));
+        let mut handshake = Handshake::new(Role::Dialler, Some(name.clone()));
         if reserve::is_needed() {
             return Err(Errno::NOMEM.into());
         }
         let link = self.new_slot();
         if self.must_wait(name) {
-            self.await_turn(link, name, meeting);
+            self.queue_dial(link, name, handshake);
             return Ok(link);
         }
-        let outcome = self.connect(link, &mut meeting);
-        if let Err(Setback::Passing(error)) = &outcome
+        let outcome = self.connect(link, &mut handshake);
+        if let Err(HandshakeError::Passing(error)) = &outcome
             && let Some(code @ (libc::EMFILE | libc::ENFILE)) = error.raw_os_error()
         {
             if !std::mem::replace(&mut self.listeners.warned, true) {
@@ -169,17 +169,17 @@ impl Network {
             self.free.push(link);
             return Err(io::Error::from_raw_os_error(code));
         }
-        self.begin(link, meeting, outcome);
+        self.begin(link, handshake, outcome);
         Ok(link)
     }
 
     /// Has the service thread come once to learn of a timer, unless it will be here in time anyway.
     pub(super) fn note_timer(&mut self, due: Instant) {
-        if let Some(ticket) = &self.ticket
+        if let Some(registration) = &self.registration
             && self.expected.is_none_or(|expected| due < expected)
         {
             (self.expected, self.reminded) = (Some(due), true);
-            ticket.summon();
+            registration.summon();
         }
     }
 
@@ -187,67 +187,80 @@ impl Network {
     /// it. [`Event::Up`] or [`Event::Down`] follows.
     pub fn adopt(&mut self, socket: Descriptor, dialled: bool) -> LinkId {
         let link = self.new_slot();
-        let mut meeting = Meeting::new(if dialled { Role::Dialler } else { Role::Acceptor }, None);
-        (meeting.claimed, meeting.insist) = (true, true);
-        let outcome = self.seat(link, &mut meeting, socket).and_then(|()| match dialled {
-            true => self.say_hello(&mut meeting),
+        let mut handshake =
+            Handshake::new(if dialled { Role::Dialler } else { Role::Acceptor }, None);
+        (handshake.claimed, handshake.insist) = (true, true);
+        let outcome = self.seat(link, &mut handshake, socket).and_then(|()| match dialled {
+            true => self.say_hello(&mut handshake),
             false => Ok(()),
         });
-        self.begin(link, meeting, outcome);
+        self.begin(link, handshake, outcome);
         link
     }
 
-    fn begin(&mut self, link: LinkId, meeting: Box<Meeting>, outcome: Result<(), Setback>) {
+    fn begin(
+        &mut self,
+        link: LinkId,
+        handshake: Box<Handshake>,
+        outcome: Result<(), HandshakeError>,
+    ) {
         let mut events = Events::new();
-        self.meetings.push(link);
-        self.settle(link, meeting, outcome, &mut events);
+        self.handshakes.push(link);
+        self.settle(link, handshake, outcome, &mut events);
         if !events.is_empty() {
             self.note_timer(Instant::now());
         }
         self.early.extend(events);
-        self.pace.stir();
+        self.schedule.force_poll();
     }
 
     /// Takes in a caller.
     pub(super) fn greet(&mut self, socket: Descriptor, events: &mut Events) {
         let link = self.new_slot();
-        let mut meeting = Meeting::new(Role::Acceptor, None);
-        meeting.deadline = Some(meeting.began + HELLO_PATIENCE);
-        self.meetings.push(link);
-        let outcome = self.seat(link, &mut meeting, socket);
-        self.settle(link, meeting, outcome, events);
-        self.advance_meeting(link, events);
+        let mut handshake = Handshake::new(Role::Acceptor, None);
+        handshake.deadline = Some(handshake.began + HELLO_PATIENCE);
+        self.handshakes.push(link);
+        let outcome = self.seat(link, &mut handshake, socket);
+        self.settle(link, handshake, outcome, events);
+        self.advance_handshake(link, events);
     }
 
     /// Gives a meeting its socket.
-    fn seat(&self, link: LinkId, meeting: &mut Meeting, socket: Descriptor) -> Result<(), Setback> {
+    fn seat(
+        &self,
+        link: LinkId,
+        handshake: &mut Handshake,
+        socket: Descriptor,
+    ) -> Result<(), HandshakeError> {
         if net::getsockname(&socket)?.address_family() == AddressFamily::UNIX {
-            let stranger = || Setback::Final(Fault::Refused, "it belongs to another user".into());
-            meeting.local_peer = Some(rendezvous::same_user(&socket).ok_or_else(stranger)?);
+            let stranger =
+                || HandshakeError::Final(Fault::Refused, "it belongs to another user".into());
+            handshake.local_peer = Some(unix::same_user(&socket).ok_or_else(stranger)?);
         } else {
-            meeting.local_peer = None;
+            handshake.local_peer = None;
             socket::configure(&socket, self.settings.peer_timeout)?;
         }
-        let socket = &meeting.wire.insert(Wire::new(socket)).socket;
-        meeting.step = Step::AwaitingHello;
+        let socket = &handshake.wire.insert(Wire::new(socket)).socket;
+        handshake.step = Step::AwaitingHello;
         self.watch(link, socket, EventFlags::IN)?;
-        let may_be_connecting = meeting.local_peer.is_none() && meeting.role == Role::Dialler;
-        let watch = if may_be_connecting { Ticket::watch } else { Ticket::watch_for_input };
-        Ok(self.ticket.as_ref().map_or(Ok(()), |ticket| watch(ticket, socket))?)
+        let may_be_connecting = handshake.local_peer.is_none() && handshake.role == Role::Dialler;
+        let watch =
+            if may_be_connecting { Registration::watch } else { Registration::watch_for_input };
+        Ok(self.registration.as_ref().map_or(Ok(()), |registration| watch(registration, socket))?)
     }
 
-    fn connect(&mut self, link: LinkId, meeting: &mut Meeting) -> Result<(), Setback> {
-        let Some(target) = meeting.target.clone() else { return Err(Errno::NOTCONN.into()) };
-        (meeting.role, meeting.deadline) = (Role::Dialler, None);
+    fn connect(&mut self, link: LinkId, handshake: &mut Handshake) -> Result<(), HandshakeError> {
+        let Some(target) = handshake.target.clone() else { return Err(Errno::NOTCONN.into()) };
+        (handshake.role, handshake.deadline) = (Role::Dialler, None);
         let remote = match target {
             Name::Ip(address) if self.settings.tcp || !self.carriers.is_empty() => Some(address),
             _ => None,
         };
-        if self.shm.is_some() && !meeting.resumes {
+        if self.shm.is_some() && !handshake.resumes {
             match self.listeners.place.connect(&target) {
-                Ok(socket) if remote.is_none() || rendezvous::same_user(&socket).is_some() => {
-                    self.seat(link, meeting, socket)?;
-                    return self.say_hello(meeting);
+                Ok(socket) if remote.is_none() || unix::same_user(&socket).is_some() => {
+                    self.seat(link, handshake, socket)?;
+                    return self.say_hello(handshake);
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(error.into()),
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
@@ -256,57 +269,58 @@ impl Network {
                 _ => {}
             }
         }
-        let address = remote.ok_or(Setback::Absent(Fault::Unreachable))?;
-        let socket = rendezvous::socket(listener::family(address))?;
+        let address = remote.ok_or(HandshakeError::Absent(Fault::Unreachable))?;
+        let socket = unix::socket(listener::family(address))?;
         match net::connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS) => {}
-            Err(errno) => return Err(Setback::Absent(socket::fault_of(errno))),
+            Err(errno) => return Err(HandshakeError::Absent(socket::fault_of(errno))),
         }
-        self.seat(link, meeting, socket)?;
-        meeting.step = Step::Connecting;
-        meeting.deadline = Some(Instant::now() + self.settings.peer_timeout);
-        Ok(self.watch(link, &meeting.wire()?.socket, EventFlags::OUT)?)
+        self.seat(link, handshake, socket)?;
+        handshake.step = Step::Connecting;
+        handshake.deadline = Some(Instant::now() + self.settings.peer_timeout);
+        Ok(self.watch(link, &handshake.wire()?.socket, EventFlags::OUT)?)
     }
 
     /// Drops a meeting's socket and whatever was agreed on it.
-    pub(super) fn hang_up(&mut self, link: LinkId, meeting: &mut Meeting) {
-        if let Some(wire) = meeting.wire.take() {
+    pub(super) fn hang_up(&mut self, link: LinkId, handshake: &mut Handshake) {
+        if let Some(wire) = handshake.wire.take() {
             self.unwatch(&wire.socket);
             // The peer may think that the connection is up, and would take an orderly end for our death.
-            if meeting.resumes {
+            if handshake.resumes {
                 socket::reset_on_close(&wire.socket);
             }
         }
-        if let Some(carrier) = meeting.carrier.take() {
+        if let Some(carrier) = handshake.carrier.take() {
             self.carriers[carrier].close(link);
         }
-        (meeting.step, meeting.transcript) = (Step::Resting, Transcript::default());
+        (handshake.step, handshake.transcript) = (Step::Resting, Transcript::default());
     }
 
     /// Puts a meeting back in its slot, to go on or to try again, or else ends it.
     fn settle(
         &mut self,
         link: LinkId,
-        mut meeting: Box<Meeting>,
-        outcome: Result<(), Setback>,
+        mut handshake: Box<Handshake>,
+        outcome: Result<(), HandshakeError>,
         events: &mut Events,
     ) {
-        if let Err(setback) = outcome {
-            let peer = meeting.describe();
-            self.hang_up(link, &mut meeting);
-            let pause = match meeting.resumes {
-                true => self.pause_in_resuming(link, &meeting, setback),
-                false => self.pause_after(&mut meeting, setback),
+        if let Err(failure) = outcome {
+            let peer = handshake.describe();
+            self.hang_up(link, &mut handshake);
+            let pause = match handshake.resumes {
+                true => self.pause_in_resuming(link, &handshake, failure),
+                false => self.pause_after(&mut handshake, failure),
             };
             match pause {
-                Ok(pause) => meeting.deadline = Some(Instant::now() + pause),
+                Ok(pause) => handshake.deadline = Some(Instant::now() + pause),
                 Err((fault, reason)) => {
-                    let routine = (meeting.resumes || !meeting.claimed) && fault == Fault::Closed;
+                    let routine =
+                        (handshake.resumes || !handshake.claimed) && fault == Fault::Closed;
                     self.sessions[link as usize] = None;
                     let level = if routine { log::Level::Debug } else { log::Level::Warn };
                     log::log!(level, "no link between {} and {peer}: {reason}", self.settings.name);
-                    self.meetings.retain(|&other| other != link);
-                    match meeting.claimed {
+                    self.handshakes.retain(|&other| other != link);
+                    match handshake.claimed {
                         true => events.push_back(Event::Down(link, fault)),
                         false => self.free.push(link),
                     }
@@ -314,84 +328,86 @@ impl Network {
                 }
             }
         }
-        if let Some(deadline) = meeting.deadline {
+        if let Some(deadline) = handshake.deadline {
             self.note_timer(deadline);
         }
-        self.slots[link as usize] = Slot::Meeting(meeting);
+        self.slots[link as usize] = Slot::Handshake(handshake);
     }
 
     /// How long to wait before dialling again, or why not to.
     fn pause_after(
         &self,
-        meeting: &mut Meeting,
-        setback: Setback,
+        handshake: &mut Handshake,
+        failure: HandshakeError,
     ) -> Result<Duration, (Fault, String)> {
-        let (age, can_dial) = (meeting.began.elapsed(), meeting.target.is_some());
-        match setback {
-            Setback::Absent(Fault::Unreachable) if can_dial && age < ABSENT_PATIENCE => {
+        let (age, can_dial) = (handshake.began.elapsed(), handshake.target.is_some());
+        match failure {
+            HandshakeError::Absent(Fault::Unreachable) if can_dial && age < ABSENT_PATIENCE => {
                 Ok(age.clamp(Duration::from_millis(2), ABSENT_PATIENCE / 5))
             }
             // A listener that closes resets the calls that it had not accepted.
-            Setback::Absent(Fault::Reset) => Err((Fault::Closed, Fault::Closed.to_string())),
-            Setback::Absent(fault) => Err((fault, fault.to_string())),
-            Setback::Duplicate if can_dial => {
-                (meeting.insist, meeting.began) = (true, Instant::now());
+            HandshakeError::Absent(Fault::Reset) => Err((Fault::Closed, Fault::Closed.to_string())),
+            HandshakeError::Absent(fault) => Err((fault, fault.to_string())),
+            HandshakeError::Duplicate if can_dial => {
+                (handshake.insist, handshake.began) = (true, Instant::now());
                 Ok(DUPLICATE_PATIENCE)
             }
-            Setback::Early if can_dial => {
-                meeting.insist |= age > DUPLICATE_PATIENCE;
+            HandshakeError::Early if can_dial => {
+                handshake.insist |= age > DUPLICATE_PATIENCE;
                 Ok(age.clamp(Duration::from_millis(1), ABSENT_PATIENCE))
             }
-            Setback::Duplicate | Setback::Early => {
+            HandshakeError::Duplicate | HandshakeError::Early => {
                 Err((Fault::Refused, "it refused a second link".into()))
             }
             // A full queue of callers shows that the peer lives.
-            Setback::Passing(error) if can_dial && error.kind() == io::ErrorKind::WouldBlock => {
+            HandshakeError::Passing(error)
+                if can_dial && error.kind() == io::ErrorKind::WouldBlock =>
+            {
                 Ok(Duration::from_millis(20))
             }
-            Setback::Passing(_) if can_dial && meeting.attempts < ATTEMPTS => {
-                meeting.attempts += 1;
-                Ok(Duration::from_millis(1 << meeting.attempts))
+            HandshakeError::Passing(_) if can_dial && handshake.attempts < ATTEMPTS => {
+                handshake.attempts += 1;
+                Ok(Duration::from_millis(1 << handshake.attempts))
             }
-            Setback::Passing(error) => Err(match fault_of(&error) {
+            HandshakeError::Passing(error) => Err(match fault_of(&error) {
                 Fault::Closed => {
                     (Fault::Closed, "it hung up in the handshake; is it running Selvedge?".into())
                 }
                 fault => (fault, explain(&error)),
             }),
-            Setback::Final(fault, reason) => Err((fault, reason)),
+            HandshakeError::Final(fault, reason) => Err((fault, reason)),
         }
     }
 
-    fn meeting(&self, link: LinkId) -> Option<&Meeting> {
+    fn handshake(&self, link: LinkId) -> Option<&Handshake> {
         match &self.slots[link as usize] {
-            Slot::Meeting(meeting) => Some(meeting),
+            Slot::Handshake(handshake) => Some(handshake),
             _ => None,
         }
     }
 
-    fn take_meeting(&mut self, link: LinkId) -> Option<Box<Meeting>> {
-        self.meeting(link)?;
+    fn take_handshake(&mut self, link: LinkId) -> Option<Box<Handshake>> {
+        self.handshake(link)?;
         match std::mem::replace(&mut self.slots[link as usize], Slot::Empty) {
-            Slot::Meeting(meeting) => Some(meeting),
+            Slot::Handshake(handshake) => Some(handshake),
             _ => None,
         }
     }
 
-    fn all_meetings(&self) -> impl Iterator<Item = (LinkId, &Meeting)> {
-        self.meetings.iter().filter_map(|&link| Some((link, self.meeting(link)?)))
+    fn all_handshakes(&self) -> impl Iterator<Item = (LinkId, &Handshake)> {
+        self.handshakes.iter().filter_map(|&link| Some((link, self.handshake(link)?)))
     }
 
-    pub(super) fn incoming_meetings(&self) -> usize {
-        self.all_meetings().filter(|(_, meeting)| !meeting.claimed).count()
+    pub(super) fn incoming_handshakes(&self) -> usize {
+        self.all_handshakes().filter(|(_, handshake)| !handshake.claimed).count()
     }
 
     /// Makes room by dropping a TCP caller that has said nothing. If it is a peer, it dials again.
     pub(super) fn evict_mute_caller(&mut self) -> bool {
-        let mute = self.all_meetings().find(|(_, meeting)| {
+        let mute = self.all_handshakes().find(|(_, handshake)| {
             let unknown =
-                !meeting.claimed && meeting.hello.is_none() && meeting.local_peer.is_none();
-            unknown && meeting.began.elapsed() > CROWDED_HELLO_PATIENCE
+                !handshake.claimed && handshake.hello.is_none() && handshake.local_peer.is_none();
+            unknown && handshake.began.elapsed() > CROWDED_HELLO_PATIENCE
         });
         let Some((link, _)) = mute else { return false };
         self.vacate(link);
@@ -400,29 +416,33 @@ impl Network {
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        self.all_meetings()
-            .filter_map(|(_, meeting)| meeting.deadline)
-            .chain(self.turns.deadline())
+        self.all_handshakes()
+            .filter_map(|(_, handshake)| handshake.deadline)
+            .chain(self.dial_queue.deadline())
             .min()
     }
 
-    pub(super) fn expire_meetings(&mut self, now: Instant, events: &mut Events) {
-        let is_due = |meeting: &Meeting| meeting.deadline.is_some_and(|deadline| deadline <= now);
-        let due: Vec<_> = self.all_meetings().filter(|(_, m)| is_due(m)).map(|(l, _)| l).collect();
+    pub(super) fn expire_handshakes(&mut self, now: Instant, events: &mut Events) {
+        let is_due =
+            |handshake: &Handshake| handshake.deadline.is_some_and(|deadline| deadline <= now);
+        let due: Vec<_> =
+            self.all_handshakes().filter(|(_, m)| is_due(m)).map(|(l, _)| l).collect();
         for link in due {
             // We may be the ones who were stopped, with the answer waiting in the socket.
-            self.advance_meeting(link, events);
-            if self.meeting(link).is_some_and(is_due)
-                && let Some(mut meeting) = self.take_meeting(link)
+            self.advance_handshake(link, events);
+            if self.handshake(link).is_some_and(is_due)
+                && let Some(mut handshake) = self.take_handshake(link)
             {
-                let outcome = match meeting.step {
-                    Step::Resting => self.connect(link, &mut meeting),
-                    Step::Connecting => Err(Setback::Absent(Fault::TimedOut)),
-                    _ => Err(Setback::Final(Fault::TimedOut, "its handshake stalled".into())),
+                let outcome = match handshake.step {
+                    Step::Resting => self.connect(link, &mut handshake),
+                    Step::Connecting => Err(HandshakeError::Absent(Fault::TimedOut)),
+                    _ => {
+                        Err(HandshakeError::Final(Fault::TimedOut, "its handshake stalled".into()))
+                    }
                 };
-                self.settle(link, meeting, outcome, events);
+                self.settle(link, handshake, outcome, events);
             }
         }
-        self.take_turns(events);
+        self.advance_dial_queue(events);
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use selvedge_transport::{Event, Events, Fault, LinkId};
 
 use super::buffers::Buffers;
-use super::express::Unfiled;
+use super::fast_path::Unfiled;
 use super::link::{Link, State, Table};
 use super::outbox::{Ended, SENT};
 use crate::ffi;
@@ -19,7 +19,7 @@ const SWEEP_EVERY: u32 = 1 << 14;
 const LONG_BURST: u32 = 128;
 
 /// Fields are dropped in order: links before the buffers that they use.
-pub struct Station {
+pub struct DeviceEndpoint {
     pub links: Table,
     pub buffers: Buffers,
     pub port: Port,
@@ -36,7 +36,7 @@ pub struct Station {
     pub broken: bool,
 }
 
-impl Station {
+impl DeviceEndpoint {
     pub fn new(port: Port, buffers: Buffers) -> Self {
         Self {
             links: Table::default(),
@@ -282,12 +282,12 @@ impl Station {
 
     /// Ends a link whose input makes no sense. Nothing more is read from it.
     #[cold]
-    pub fn garbled(&mut self, id: LinkId) {
+    pub fn protocol_violation(&mut self, id: LinkId) {
         if let Some(link) = self.links.get(id) {
             link.inbox.discard(&mut self.buffers);
             link.deaf = true;
         }
-        self.fail(id, Fault::Garbled);
+        self.fail(id, Fault::ProtocolViolation);
     }
 
     /// Whether a poll would report nothing, unless the device has more.

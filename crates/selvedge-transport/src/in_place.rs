@@ -8,30 +8,30 @@ use selvedge_memory::Source;
 use crate::Header;
 
 /// One link's input, between two frames.
-pub trait Inlet {
+pub trait FrameSource {
     /// Shows `take` the next frame, if all of it has arrived in one piece, and so on for as long as it
     /// returns true, and returns how many that was. A frame that it refuses may be shown again.
-    fn skim(self, take: impl FnMut(&Header, Source<'_>) -> bool) -> u32;
+    fn read_in_place(self, take: impl FnMut(&Header, Source<'_>) -> bool) -> u32;
 }
 
-/// Something to be done with an [`Inlet`] of any kind.
-pub trait Skimmer {
+/// Something to be done with an [`FrameSource`] of any kind.
+pub trait FrameSink {
     /// What comes of it. The default stands for a link that has no input.
     type Outcome: Default;
 
     /// Does it.
-    fn run(self, inlet: impl Inlet) -> Self::Outcome;
+    fn run(self, source: impl FrameSource) -> Self::Outcome;
 }
 
-/// The skimmer that only calls [`Inlet::skim`].
+/// The skimmer that only calls [`FrameSource::read_in_place`].
 pub(crate) struct Each<F>(pub F);
 
-impl<F: FnMut(&Header, Source<'_>) -> bool> Skimmer for Each<F> {
+impl<F: FnMut(&Header, Source<'_>) -> bool> FrameSink for Each<F> {
     type Outcome = u32;
 
     #[inline(always)]
-    fn run(self, inlet: impl Inlet) -> u32 {
-        inlet.skim(self.0)
+    fn run(self, source: impl FrameSource) -> u32 {
+        source.read_in_place(self.0)
     }
 }
 
@@ -47,9 +47,9 @@ pub(crate) trait Runs {
 /// The inlet of [`Runs`].
 pub(crate) struct Stream<R>(pub R);
 
-impl<R: Runs> Inlet for Stream<R> {
+impl<R: Runs> FrameSource for Stream<R> {
     #[inline(always)]
-    fn skim(mut self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
+    fn read_in_place(mut self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
         let (mut count, mut run) = (0, self.0.arrived(0));
         while let Some(header) = run.first()
             && let (header, rest) = (Header::decode(&header), run.skip(Header::LEN))

@@ -1,20 +1,20 @@
 //! The cheapest look for work, which sees only busy rings and a carrier's input.
 
 use selvedge_process::clock::rough_nanos;
-use selvedge_process::seldom;
+use selvedge_process::cold_path;
 
 use super::polling::QUIET_EPOLL_NS;
 use super::{Network, Slot};
-use crate::Glance;
+use crate::Readiness;
 
 /// Glances in a row that may find a ring ready before the other links get a poll.
 const STREAK: u32 = 32;
 
 impl Network {
     #[inline(always)]
-    pub(super) fn glance_at_links(&mut self) -> Glance {
-        if self.pace.restless {
-            return Glance::Unsure;
+    pub(super) fn poll_ready_links(&mut self) -> Readiness {
+        if self.schedule.restless {
+            return Readiness::Unsure;
         }
         if let Some(shm) = &mut self.shm {
             shm.epoch = shm.epoch.wrapping_add(1);
@@ -22,55 +22,58 @@ impl Network {
                 if let Some(Slot::Shm(ring)) = self.slots.get(link as usize)
                     && let Some(kind) = ring.upcoming()
                 {
-                    (self.pace.streak, self.pace.rings_used) = (self.pace.streak + 1, true);
+                    (self.schedule.streak, self.schedule.rings_used) =
+                        (self.schedule.streak + 1, true);
                     // One poll reads every ring that is ready: the program may yield before its next.
                     let is_last = index + 1 == self.hot_rings.len();
-                    return match self.pace.streak {
+                    return match self.schedule.streak {
                         ..STREAK if is_last || !self.is_ring_ready_after(index) => {
-                            Glance::ready(link, kind)
+                            Readiness::ready(link, kind)
                         }
-                        _ => Glance::Unsure,
+                        _ => Readiness::Unsure,
                     };
                 }
             }
             if shm.doorbell().has_rung() {
-                return Glance::Unsure;
+                return Readiness::Unsure;
             }
         }
-        let Some(countdown) = self.pace.countdown.checked_sub(1) else { return Glance::Unsure };
-        (self.pace.countdown, self.pace.streak) = (countdown, 0);
-        if self.pace.has_remote_links() {
-            seldom();
+        let Some(countdown) = self.schedule.countdown.checked_sub(1) else {
+            return Readiness::Unsure;
+        };
+        (self.schedule.countdown, self.schedule.streak) = (countdown, 0);
+        if self.schedule.has_remote_links() {
+            cold_path();
             if countdown % 16 == 0 {
-                seldom();
-                if self.pace.sockets > 0 && self.is_epoll_due() {
-                    return Glance::Unsure;
+                cold_path();
+                if self.schedule.sockets > 0 && self.is_epoll_due() {
+                    return Readiness::Unsure;
                 }
             }
-            if self.pace.carried > 0 {
+            if self.schedule.carried > 0 {
                 // An endpoint seldom has two kinds of network hardware.
-                let [carrier] = &mut self.carriers[..] else { return Glance::Unsure };
-                match carrier.glance() {
-                    Glance::Quiet => {}
-                    Glance::Next { link, kind, .. } => return Glance::ready(link, kind),
-                    _ => return Glance::Unsure,
+                let [carrier] = &mut self.carriers[..] else { return Readiness::Unsure };
+                match carrier.poll_ready() {
+                    Readiness::Quiet => {}
+                    Readiness::Next { link, kind, .. } => return Readiness::ready(link, kind),
+                    _ => return Readiness::Unsure,
                 }
             }
         }
-        self.glance_ahead()
+        self.predict_ready()
     }
 
     /// Waiting for one ring would keep the others waiting, so it is done only for a sole busy one.
     #[inline(always)]
-    fn glance_ahead(&mut self) -> Glance {
+    fn predict_ready(&mut self) -> Readiness {
         if let [link] = self.hot_rings[..]
             && let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize)
             && let Some(shm) = &mut self.shm
             && let Some(kind) = ring.expect_answer(shm)
         {
-            return Glance::Next { link, kind, has_come: false };
+            return Readiness::Next { link, kind, has_come: false };
         }
-        Glance::Quiet
+        Readiness::Quiet
     }
 
     #[cold]
@@ -83,7 +86,7 @@ impl Network {
     #[inline(never)]
     fn is_epoll_due(&self) -> bool {
         // Rings that are in use are worth more than sockets that have long been idle.
-        let interval = if self.pace.rings_used { 8 * QUIET_EPOLL_NS } else { QUIET_EPOLL_NS };
-        rough_nanos().wrapping_sub(self.pace.asked) >= interval
+        let interval = if self.schedule.rings_used { 8 * QUIET_EPOLL_NS } else { QUIET_EPOLL_NS };
+        rough_nanos().wrapping_sub(self.schedule.asked) >= interval
     }
 }

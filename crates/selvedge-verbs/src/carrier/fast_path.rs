@@ -3,10 +3,10 @@
 use std::mem::MaybeUninit;
 
 use selvedge_memory::{Run, Source};
-use selvedge_transport::{Glance, LinkId};
+use selvedge_transport::{LinkId, Readiness};
 
+use super::device_endpoint::{BATCH, DeviceEndpoint};
 use super::outbox::SENT;
-use super::station::{BATCH, Station};
 use crate::ffi;
 use crate::objects::Queues;
 
@@ -62,12 +62,12 @@ impl Unfiled {
     }
 }
 
-impl Station {
-    /// See [`selvedge_transport::Carrier::glance`].
+impl DeviceEndpoint {
+    /// See [`selvedge_transport::Carrier::poll_ready`].
     #[inline(always)]
-    pub fn glance(&mut self) -> Glance {
+    pub fn poll_ready(&mut self) -> Readiness {
         if self.copied.len() | self.failing.len() | self.holding.len() | self.readable.len() != 0 {
-            return Glance::Unsure;
+            return Readiness::Unsure;
         }
         if self.unfiled.peek().is_none() {
             match self.unfiled.refill(&self.buffers.queues) {
@@ -78,44 +78,44 @@ impl Station {
                 return ready;
             }
         }
-        self.glance_on()
+        self.poll_ready_in_batch()
     }
 
     #[inline(never)]
-    fn found_nothing(&mut self, is_broken: bool) -> Glance {
+    fn found_nothing(&mut self, is_broken: bool) -> Readiness {
         if is_broken {
             self.break_down();
         }
         self.idle();
-        Glance::Quiet
+        Readiness::Quiet
     }
 
     /// Goes on with a batch.
     #[inline(never)]
-    fn glance_on(&mut self) -> Glance {
+    fn poll_ready_in_batch(&mut self) -> Readiness {
         if let Some([kind]) = self.unfiled.unread.source().first() {
-            return Glance::ready(self.unfiled.link, kind);
+            return Readiness::ready(self.unfiled.link, kind);
         }
         while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = self.unfiled.peek() {
             if wr_id & SENT == 0 || status != ffi::WC_SUCCESS {
-                return self.open_next().unwrap_or(Glance::Unsure);
+                return self.open_next().unwrap_or(Readiness::Unsure);
             }
             self.unfiled.pass();
             self.sent(qp_num, wr_id);
         }
-        Glance::Quiet
+        Readiness::Quiet
     }
 
     /// Opens the next completion, if it is input for a link that is listening.
     #[inline(always)]
-    fn open_next(&mut self) -> Option<Glance> {
+    fn open_next(&mut self) -> Option<Readiness> {
         let &ffi::Completion { wr_id, status, qp_num, byte_len, .. } = self.unfiled.peek()?;
         (status == ffi::WC_SUCCESS && wr_id & SENT == 0).then_some(())?;
         let (id, _) = self.links.with_number(qp_num).filter(|(_, link)| !link.deaf)?;
         let unread = self.buffers.run(wr_id as u32, byte_len)?;
         let [kind] = unread.source().first()?;
         (self.unfiled.link, self.unfiled.slot, self.unfiled.unread) = (id, wr_id as u32, unread);
-        Some(Glance::ready(id, kind))
+        Some(Readiness::ready(id, kind))
     }
 
     /// See [`selvedge_transport::Carrier::arrived`].
@@ -141,8 +141,8 @@ impl Station {
     fn open_after(&mut self, id: LinkId) -> Source<'_> {
         self.buffers.recycle(self.unfiled.slot);
         self.refill(id);
-        match self.glance_on() {
-            Glance::Next { link, .. } if link == id => self.unfiled.unread.source(),
+        match self.poll_ready_in_batch() {
+            Readiness::Next { link, .. } if link == id => self.unfiled.unread.source(),
             _ => Source::EMPTY,
         }
     }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use selvedge_engine::{Datatype, Operation, Run, Source, Span, Word};
 use selvedge_ffi::*;
-use selvedge_process::seldom;
+use selvedge_process::cold_path;
 
 use super::Context;
 use crate::endpoint::Endpoint;
@@ -39,7 +39,7 @@ macro_rules! entry {
                 match $crate::boundary::shielded(None, #[inline(always)] || Some($quick)) {
                     Some(true) => 0,
                     Some(false) => {
-                        selvedge_process::seldom();
+                        selvedge_process::cold_path();
                         next($head, $($argument),*)
                     }
                     None => -(FI_EOTHER as isize),
@@ -62,7 +62,7 @@ impl Endpoint {
     #[inline(always)]
     fn is_plain(&self, start: *const c_void, flags: u64) -> bool {
         if self.gpu.is_some() || start.is_null() || flags & FI_TRIGGER != 0 {
-            seldom();
+            cold_path();
             return false;
         }
         true

@@ -11,9 +11,9 @@ use selvedge_transport::{LinkId, Transport};
 use crate::region::Exposed;
 use crate::worker::Worker;
 use crate::worker::outbound::MOST_UNANSWERED;
-use crate::worker::parcel::{Parcel, Then};
+use crate::worker::outbound_frame::{OnSent, OutboundFrame};
 use crate::worker::request::{Request, Stage, header_for};
-use crate::{Address, Completion, Outlet, flags};
+use crate::{Address, Completion, CompletionBatch, flags};
 
 /// The most bytes that a one-sided short cut moves.
 const WORD: usize = 8;
@@ -64,7 +64,7 @@ impl<T: Transport> Worker<T> {
         let is_plain = asked & (flags::FENCE | flags::REMOTE_CQ_DATA) == 0;
         let has_room = link.unanswered < MOST_UNANSWERED
             && self.requests.len() < self.requests.capacity()
-            && self.senders.get(sender as usize).is_some_and(|sinks| !sinks.is_full());
+            && self.senders.get(sender as usize).is_some_and(|bindings| !bindings.is_full());
         if !(fits && is_plain && link.clear && has_room) {
             return false;
         }
@@ -96,12 +96,16 @@ impl<T: Transport> Worker<T> {
 
     /// Completes requests that have had their whole answer, and says whether there were any.
     #[inline(never)]
-    pub(super) fn skim_answers(&mut self, id: LinkId, outlet: &mut Outlet<'_>) -> bool {
+    pub(super) fn read_answers_in_place(
+        &mut self,
+        id: LinkId,
+        batch: &mut CompletionBatch<'_>,
+    ) -> bool {
         let Some(link) = self.links.get_mut(id as usize) else { return false };
         if !link.is_between_frames() || link.barriers > 0 {
             return false;
         }
-        let count = self.transport.skim(
+        let count = self.transport.read_in_place(
             id,
             #[inline(always)]
             |header, payload| {
@@ -110,7 +114,7 @@ impl<T: Transport> Worker<T> {
                     && request.stage == Stage::Sent
                     && !(request.offered | request.is_abandoned)
                     && request.loans == 0;
-                if !is_ours || header.tag != 0 || outlet.is_full() {
+                if !is_ours || header.tag != 0 || batch.is_full() {
                     return false;
                 }
                 if request.kind & flags::READ != 0 {
@@ -123,9 +127,9 @@ impl<T: Transport> Worker<T> {
                 } else if header.kind != kind::DONE || !payload.is_empty() {
                     return false;
                 }
-                if let Some(sinks) = self.senders.get(request.sender as usize) {
+                if let Some(bindings) = self.senders.get(request.sender as usize) {
                     let completion = Completion::new(request.context, request.kind);
-                    outlet.succeed(sinks, completion, request.asked);
+                    batch.succeed(bindings, completion, request.asked);
                 }
                 *if request.is_message() { &mut link.sending } else { &mut link.unanswered } -= 1;
                 link.copies -= u32::from(request.is_copied);
@@ -139,14 +143,13 @@ impl<T: Transport> Worker<T> {
 
     /// Serves one request for one word, and says whether it did.
     #[inline(never)]
-    pub(super) fn skim_request(&mut self, id: LinkId) -> bool {
+    pub(super) fn read_request_in_place(&mut self, id: LinkId) -> bool {
         let Some(link) = self.links.get_mut(id as usize) else { return false };
-        if !(link.is_between_frames() && link.parcels.is_empty() && link.serving < MOST_UNANSWERED)
-        {
+        if !(link.is_between_frames() && link.frames.is_empty() && link.serving < MOST_UNANSWERED) {
             return false;
         }
         let (mut answer, allowed) = (None, self.options.remote_access);
-        self.transport.skim(
+        self.transport.read_in_place(
             id,
             #[inline(always)]
             |header, payload| {
@@ -159,7 +162,9 @@ impl<T: Transport> Worker<T> {
         let Some(answer @ Answer { context, fetched, old, .. }) = answer else { return false };
         link.heard = link.heard.wrapping_add(1);
         let counted = if fetched.is_some() { flags::REMOTE_READ } else { flags::REMOTE_WRITE };
-        if let Some(counter) = self.context(context).and_then(|c| c.member.sinks.counter(counted)) {
+        if let Some(counter) =
+            self.context(context).and_then(|c| c.member.bindings.counter(counted))
+        {
             counter.count();
         }
         if !self.links[id as usize]
@@ -174,8 +179,8 @@ impl<T: Transport> Worker<T> {
     fn answer_later(&mut self, id: LinkId, answer: Answer) {
         let (header, old) = (answer.header(), answer.old);
         self.links[id as usize].serving += 1;
-        let lead = self.spares.join(&[&old.to_ne_bytes()[..header.len as usize]]);
-        self.post(id, Parcel::new(header, lead, Buffer::default(), Then::Answered));
+        let lead = self.buffer_pool.join(&[&old.to_ne_bytes()[..header.len as usize]]);
+        self.post(id, OutboundFrame::new(header, lead, Buffer::default(), OnSent::Answered));
     }
 }
 

@@ -15,7 +15,7 @@ const FAR_NS: u64 = 350;
 const FEW: u32 = 2;
 
 #[derive(Default)]
-pub(super) struct Turns {
+pub(super) struct PingPongPredictor {
     /// The writer's count and the reader's, when the peer's turn last began.
     written: u32,
     read: u32,
@@ -35,7 +35,7 @@ pub(super) struct Turns {
     offers: (u32, u32),
 }
 
-impl Turns {
+impl PingPongPredictor {
     /// How many cells we have written since the peer's turn.
     #[inline(always)]
     pub fn written_since(&self, written: u32) -> u32 {
@@ -115,13 +115,13 @@ mod tests {
 
     #[test]
     fn a_peer_that_does_not_answer_is_seldom_waited_for() {
-        let (mut turns, mut waits) = (Turns::default(), 0);
+        let (mut predictor, mut waits) = (PingPongPredictor::default(), 0);
         for turn in 1..=10 * (u32::from(TURNS_OFF) + 1) {
-            turns.note_input(turn, turn, 7);
-            assert_eq!(turns.expect_answer(turn), None, "nothing has been sent");
+            predictor.note_input(turn, turn, 7);
+            assert_eq!(predictor.expect_answer(turn), None, "nothing has been sent");
             for _poll in 0..3 {
-                waits += u32::from(turns.expect_answer(turn + 1) == Some(7));
-                assert_eq!(turns.wait(|| None::<()>), None);
+                waits += u32::from(predictor.expect_answer(turn + 1) == Some(7));
+                assert_eq!(predictor.wait(|| None::<()>), None);
             }
         }
         assert_eq!(waits, 10);

@@ -5,7 +5,7 @@ use selvedge_protocol::frame::{Header, flag, kind};
 use selvedge_transport::{LinkId, Transport};
 
 use crate::Result;
-use crate::bytes::{Bytes, Spares};
+use crate::bytes::{BufferPool, Bytes};
 use crate::staging::{self, Staged};
 
 /// A long transfer is cut into frames of this size, so that others can go in between.
@@ -13,7 +13,7 @@ const CHUNK: usize = 2 << 20;
 
 /// What follows once a parcel has been taken whole.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Then {
+pub(super) enum OnSent {
     Nothing,
     /// It was this request's first frame.
     Launched(u32),
@@ -35,7 +35,7 @@ pub(super) enum Then {
     },
 }
 
-impl Then {
+impl OnSent {
     /// The request whose buffer the parcel's body is.
     pub fn request(self) -> Option<u32> {
         match self {
@@ -49,29 +49,30 @@ impl Then {
 }
 
 /// A frame to send, or for `DATA` and `REPLY` as many as its body needs.
-pub(super) struct Parcel {
+pub(super) struct OutboundFrame {
     pub header: Header,
     pub lead: Bytes,
     pub body: Buffer,
     /// Bytes of this frame's payload that the link has, once it has the header.
     pub taken: Option<usize>,
-    pub then: Then,
+    pub on_sent: OnSent,
     /// This frame's part of a body in GPU memory.
     pub staged: Staged,
 }
 
-impl Parcel {
+impl OutboundFrame {
     #[inline]
-    pub fn new(header: Header, lead: Bytes, body: Buffer, then: Then) -> Self {
+    pub fn new(header: Header, lead: Bytes, body: Buffer, on_sent: OnSent) -> Self {
         let header = Header { len: (lead.len() + body.len()) as u32, ..header };
-        Self { header, lead, body, taken: None, then, staged: Staged::default() }
+        Self { header, lead, body, taken: None, on_sent, staged: Staged::default() }
     }
 
     #[inline]
-    pub fn chunked(header: Header, lead: Bytes, body: Buffer, then: Then) -> Self {
-        let mut parcel = Self { header, lead, body, taken: None, then, staged: Staged::default() };
-        parcel.cut_chunk();
-        parcel
+    pub fn chunked(header: Header, lead: Bytes, body: Buffer, on_sent: OnSent) -> Self {
+        let mut frame =
+            Self { header, lead, body, taken: None, on_sent, staged: Staged::default() };
+        frame.cut_chunk();
+        frame
     }
 
     #[inline]
@@ -79,7 +80,7 @@ impl Parcel {
         let staged = self.body.len() > staging::FRAME && self.body.has_device_memory();
         let chunk = if staged { staging::FRAME } else { CHUNK };
         self.header.len = (self.lead.len() + self.body.len().min(chunk)) as u32;
-        if matches!(self.then, Then::Read { last: true, .. }) && self.body.len() <= chunk {
+        if matches!(self.on_sent, OnSent::Read { last: true, .. }) && self.body.len() <= chunk {
             self.header.flags |= flag::LAST;
         }
     }
@@ -87,12 +88,12 @@ impl Parcel {
     /// Whether the peer is waiting for it to complete an operation that has had its effect here.
     pub fn is_answer(&self) -> bool {
         self.header.kind == kind::DONE
-            || matches!(self.then, Then::Answered | Then::Read { key: None, .. })
+            || matches!(self.on_sent, OnSent::Answered | OnSent::Read { key: None, .. })
     }
 
     /// Whether it is an operation that the program takes to be sent, and that a connection lost.
     pub fn is_replay(&self) -> bool {
-        self.then == Then::Nothing && is_operation(&self.header)
+        self.on_sent == OnSent::Nothing && is_operation(&self.header)
     }
 
     /// The part of the body that the current frame has.
@@ -101,10 +102,10 @@ impl Parcel {
     }
 
     /// Makes the current frame its last, with a copy in place of its body.
-    pub fn detach(&mut self, spares: &mut Spares) -> Result {
+    pub fn detach(&mut self, buffer_pool: &mut BufferPool) -> Result {
         if !self.body.is_empty() {
-            let whole = spares.copy_behind(&self.lead, &self.frame_body())?;
-            spares.give(std::mem::replace(&mut self.lead, whole));
+            let whole = buffer_pool.copy_behind(&self.lead, &self.frame_body())?;
+            buffer_pool.give(std::mem::replace(&mut self.lead, whole));
             (self.body, self.staged) = Default::default();
         }
         Ok(())

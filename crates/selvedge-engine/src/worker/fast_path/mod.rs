@@ -15,16 +15,21 @@ pub(super) use sent::Sent;
 pub use words::Word;
 
 use super::Worker;
-use crate::Outlet;
+use crate::CompletionBatch;
 
 impl<T: Transport> Worker<T> {
     /// Handles a run of frames of the kind that comes `next` on a link, and says whether it could.
     #[inline(always)]
-    pub(super) fn skim(&mut self, link: LinkId, next: u8, outlet: &mut Outlet<'_>) -> bool {
+    pub(super) fn read_in_place(
+        &mut self,
+        link: LinkId,
+        next: u8,
+        batch: &mut CompletionBatch<'_>,
+    ) -> bool {
         match next {
-            kind::MESSAGE => self.skim_messages(link, outlet, true),
-            kind::REPLY | kind::DONE => self.skim_answers(link, outlet),
-            kind::READ | kind::WRITE | kind::ATOMIC => self.skim_request(link),
+            kind::MESSAGE => self.read_messages_in_place(link, batch, true),
+            kind::REPLY | kind::DONE => self.read_answers_in_place(link, batch),
+            kind::READ | kind::WRITE | kind::ATOMIC => self.read_request_in_place(link),
             _ => false,
         }
     }

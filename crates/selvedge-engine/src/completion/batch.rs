@@ -2,13 +2,13 @@
 
 use selvedge_memory::Target;
 
-use super::{Completion, CompletionQueue, Sinks};
+use super::{Completion, CompletionBindings, CompletionQueue};
 use crate::flags;
 
 /// Where the reader of one queue wants its entries, each of which is the first 8, 24, 40, 48 or 56 bytes
 /// of a [`Completion`].
 #[derive(Clone, Copy)]
-pub struct Outlet<'a> {
+pub struct CompletionBatch<'a> {
     /// The queue's address.
     queue: usize,
     /// The part of the array that is still free.
@@ -16,7 +16,7 @@ pub struct Outlet<'a> {
     pub(crate) entry_size: usize,
 }
 
-impl<'a> Outlet<'a> {
+impl<'a> CompletionBatch<'a> {
     /// Nobody is reading.
     pub(crate) const fn none() -> Self {
         Self { queue: 0, room: Target::EMPTY, entry_size: 0 }
@@ -54,17 +54,22 @@ impl<'a> Outlet<'a> {
         self.queue == std::ptr::from_ref(queue).addr() && !queue.is_empty()
     }
 
-    /// [`Sinks::succeed`], by way of the array if that keeps the order. It must not be full.
+    /// [`CompletionBindings::succeed`], by way of the array if that keeps the order. It must not be full.
     #[inline(always)]
-    pub(crate) fn succeed(&mut self, sinks: &Sinks, completion: Completion, asked: u64) {
-        if let Some(queue) = sinks.queue.as_deref().filter(|_| asked & flags::COMPLETION != 0) {
+    pub(crate) fn succeed(
+        &mut self,
+        bindings: &CompletionBindings,
+        completion: Completion,
+        asked: u64,
+    ) {
+        if let Some(queue) = bindings.queue.as_deref().filter(|_| asked & flags::COMPLETION != 0) {
             if self.is_next_for(queue) {
                 self.room = completion.put(self.room, self.entry_size);
             } else {
                 queue.push(completion);
             }
         }
-        if let Some(counter) = sinks.counter(completion.flags) {
+        if let Some(counter) = bindings.counter(completion.flags) {
             counter.count();
         }
     }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::{Completion, CompletionQueue, Outlet, Sinks};
+use crate::{Completion, CompletionBatch, CompletionBindings, CompletionQueue};
 
 const MOST: usize = 64;
 
@@ -26,10 +26,10 @@ impl Default for Sent {
 
 impl Sent {
     /// Whether a sender with these sinks may use [`Sent::push`]. One queue is served: the first to ask.
-    pub fn admit(&mut self, sinks: &Sinks) -> bool {
+    pub fn admit(&mut self, bindings: &CompletionBindings) -> bool {
         let is_plain =
-            |queue: &&Arc<CompletionQueue>| !queue.is_waitable() && sinks.messages.is_none();
-        let Some(queue) = sinks.queue.as_ref().filter(is_plain) else { return false };
+            |queue: &&Arc<CompletionQueue>| !queue.is_waitable() && bindings.messages.is_none();
+        let Some(queue) = bindings.queue.as_ref().filter(is_plain) else { return false };
         Arc::ptr_eq(self.queue.get_or_insert_with(|| queue.clone()), queue)
     }
 
@@ -55,16 +55,16 @@ impl Sent {
 
     /// Call before anything else can complete, so that the order is kept.
     #[inline(always)]
-    pub fn report(&mut self, outlet: &mut Outlet<'_>) {
+    pub fn report(&mut self, batch: &mut CompletionBatch<'_>) {
         if self.len == 0 {
             return;
         }
-        let has_room = self.len * outlet.entry_size <= outlet.room.len();
-        if !(has_room && self.queue.as_ref().is_some_and(|queue| outlet.is_next_for(queue))) {
+        let has_room = self.len * batch.entry_size <= batch.room.len();
+        if !(has_room && self.queue.as_ref().is_some_and(|queue| batch.is_next_for(queue))) {
             return self.queue_all();
         }
         for &(context, flags) in self.unreported.iter().take(std::mem::take(&mut self.len)) {
-            outlet.room = Completion::new(context, flags).put(outlet.room, outlet.entry_size);
+            batch.room = Completion::new(context, flags).put(batch.room, batch.entry_size);
         }
     }
 

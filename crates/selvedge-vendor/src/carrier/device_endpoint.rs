@@ -17,7 +17,7 @@ use crate::objects::{Owned, check, enter};
 pub type Ended = (*mut c_void, Result<usize, i32>);
 
 /// Fields drop in order, which is the order in which the objects must close.
-pub struct Station {
+pub struct DeviceEndpoint {
     endpoint: Owned<fid_ep>,
     pub regions: Regions,
     queue: Owned<fid_cq>,
@@ -69,7 +69,7 @@ fn name_of(endpoint: &Owned<fid_ep>) -> io::Result<Vec<u8>> {
     check("fi_getname", code).map(|()| name)
 }
 
-impl Station {
+impl DeviceEndpoint {
     pub fn open(choice: &Choice, wishes: &Wishes) -> io::Result<Self> {
         let _placeholders = Placeholders::new();
         let entries = choice.best_entries(wishes)?;
@@ -271,7 +271,7 @@ impl Station {
     }
 }
 
-impl Drop for Station {
+impl Drop for DeviceEndpoint {
     fn drop(&mut self) {
         // Regions that are bound to the endpoint must close before it. Others must outlive its operations.
         if self.regions.demand(FI_MR_ENDPOINT) {
