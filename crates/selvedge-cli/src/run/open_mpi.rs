@@ -131,7 +131,7 @@ impl Parameters<'_> {
         self.suggest("btl_ofi_mode", if has_sound_rma { "2" } else { "1" });
         if self.chosen("btl_ofi_mode").is_some_and(|mode| mode == "1") {
             // A long message goes in pieces of 4 KiB, and by default only three at a time.
-            self.suggest("pml_ob1_send_pipeline_depth", "16");
+            self.suggest("pml_ob1_send_pipeline_depth", "64");
             // Windows between hosts go as messages. With more receives than one, a compare-and-swap
             // starts the next request while it waits for this btl, and they wait for each other.
             self.suggest("osc_pt2pt_receive_count", "1");
