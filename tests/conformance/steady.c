@@ -1,5 +1,5 @@
-/* The library takes short cuts once one thread has made many calls, so these cases run for long enough to
- * meet them, and mix in what each short cut must leave to the general path. */
+/* The library takes fast paths once one thread has made many calls, so these cases run for long enough to
+ * meet them, and mix in what each fast path must leave to the general path. */
 #include "common.h"
 
 enum { ROUNDS = 1500 };

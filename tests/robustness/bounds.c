@@ -120,7 +120,7 @@ TEST(removing_an_address_releases_its_connection)
 			server_exercise(node, *server);
 			OK(fi_av_remove(node->av, &server->address, 1, 0));
 		}
-		/* One may be kept for knocking. */
+		/* One may be kept for waking a peer. */
 		UNTIL(open_descriptors() <= descriptors + 1);
 		EACH(server, servers)
 			server->address = node_insert(node, server->name);

@@ -8,7 +8,7 @@ use selvedge_process::reserve;
 use crate::{Error, Result};
 
 const INLINE: usize = 38;
-/// What one set of spares keeps for reuse.
+/// What one pool keeps for reuse.
 const MOST_KEPT: usize = 8 << 20;
 
 /// How a call fails for lack of memory.

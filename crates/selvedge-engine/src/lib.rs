@@ -2,8 +2,8 @@
 //!
 //! An [`Endpoint`] owns a *worker*, which holds its links and everything in flight on them. A
 //! [`Sender`] starts operations there. A [`Receiver`] holds posted receives and unexpected messages,
-//! and may serve several endpoints. Results go to [`CompletionBindings`]: a [`CompletionQueue`] and [`Counter`]s,
-//! and reading one of those drives the endpoints that report to it.
+//! and may serve several endpoints. Results go to [`CompletionBindings`]: a [`CompletionQueue`] and
+//! [`Counter`]s, and reading one of those drives the endpoints that report to it.
 //!
 //! Every object may be used from any thread. Locks are taken in this order: a queue's or counter's
 //! drivers, a worker, a receiver, an address vector or a domain, a queue's entries.

@@ -1,7 +1,7 @@
 //! The one background thread. It does what cannot wait for a program that has gone off to compute:
 //! answering a peer that dials, and sending what was gathered or queued.
 //!
-//! It sleeps without a timeout unless some client has asked for a visit lately. With no client it
+//! It sleeps without a timeout unless some client has asked for a callback lately. With no client it
 //! holds no descriptor, so a program that has closed everything may close every descriptor too.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,7 +21,7 @@ use crate::thread::Duty;
 pub use crate::thread::spawn;
 use crate::{Descriptor, PerProcess, blocking, locked, sync};
 
-/// The longest wait for a requested visit: a millisecond, less the time that waking takes.
+/// The longest wait for a requested callback: a millisecond, less the time that waking takes.
 pub const TICK: Duration = Duration::from_micros(800);
 /// Ticks go on this long after the last request, so that a busy client need not wake the thread.
 const LINGER: Duration = Duration::from_millis(20);
@@ -36,11 +36,11 @@ const SUMMONED: u8 = 3;
 
 /// Something that the service thread looks after.
 pub trait Client: Send + Sync {
-    /// Does pending work without blocking, and says when to come again. `is_ready` is true when a
+    /// Does pending work without blocking, and says how soon to call again. `is_ready` is true when a
     /// watched descriptor became ready.
     fn on_ready(&self, is_ready: bool) -> Option<Duration>;
 
-    /// A visit has panicked, and may have left work half done. Visits go on afterwards.
+    /// A callback has panicked, and may have left work half done. Callbacks go on afterwards.
     fn panicked(&self) {}
 
     /// The process is exiting with this client still open. This runs on a thread of ours, and the
@@ -61,7 +61,7 @@ struct Seat {
     due: Option<Instant>,
 }
 
-/// A round costs in proportion to the clients that it visits, however many are idle.
+/// A round costs in proportion to the clients that it calls, however many are idle.
 #[derive(Default)]
 struct Seats {
     by_token: BTreeMap<u64, Seat>,
@@ -180,7 +180,7 @@ impl Service {
                     self.call(token, |client| client.on_ready(ready_tokens.contains(&token)));
                 locked(&self.seats).set_due(token, again.map(|delay| now + delay));
             }
-            // On a thread of its own, since one client's last flush may need visits to another.
+            // On a thread of its own, since one client's last flush may need callbacks to another.
             if self.is_exiting.swap(false, SeqCst)
                 && spawn("selvedge-exit", || self.announce_exit()).is_err()
             {
@@ -208,7 +208,7 @@ impl Service {
         }
     }
 
-    /// Lists the clients that have asked for a visit, or are due one. True if any wants ticks.
+    /// Lists the clients that have asked for a callback, or are due one. True if any wants ticks.
     fn choose(&self, now: Instant, tokens: &mut Vec<u64>) -> bool {
         let Seats { by_token, asking, by_due, .. } = &mut *locked(&self.seats);
         let mut wants_ticks = false;
@@ -270,7 +270,7 @@ extern "C" fn at_exit() {
     sync::while_exiting(|| _ = service.announcer.wait_while_it_runs(is_done));
 }
 
-/// Waits until the service thread has let go of the clients that it is visiting, which may be all
+/// Waits until the service thread has let go of the clients that it is calling, which may be all
 /// that keeps their descriptors open. Call it with no lock held.
 pub fn settle() {
     let Some(service) = SERVICE.get() else { return };
@@ -305,7 +305,7 @@ pub struct Registration {
 }
 
 impl Registration {
-    /// Starts the thread if this process has none yet. Keep the ticket inside a [`crate::Lock`],
+    /// Starts the thread if this process has none yet. Keep the registration inside a [`crate::Lock`],
     /// which stops a forked child from using or dropping it.
     pub fn new(client: Weak<dyn Client>) -> io::Result<Self> {
         let service = SERVICE.get_or_init(Service::default);
@@ -320,13 +320,13 @@ impl Registration {
         Ok(Self { service, files, token: seats.last_token, request })
     }
 
-    /// Asks for a visit within a [`TICK`].
+    /// Asks for a callback within a [`TICK`].
     #[inline]
     pub fn request(&self) {
         self.ask(REQUESTED);
     }
 
-    /// Asks for one visit, and starts no ticks: those of hundreds of processes would fill a host.
+    /// Asks for one callback, and starts no ticks: those of hundreds of processes would fill a host.
     pub fn summon(&self) {
         self.ask(SUMMONED);
     }
@@ -359,18 +359,18 @@ impl Registration {
         }
     }
 
-    /// Asks for a visit whenever `fd` gets input or finishes connecting.
+    /// Asks for a callback whenever `fd` gets input or finishes connecting.
     pub fn watch(&self, fd: impl AsFd) -> io::Result<()> {
         self.watch_for(fd, EventFlags::IN | EventFlags::OUT)
     }
 
-    /// Asks for a visit whenever `fd` gets input. [`Registration::watch`] would also wake the thread each
-    /// time that the other end of a Unix socket reads.
+    /// Asks for a callback whenever `fd` gets input. [`Registration::watch`] would also wake the
+    /// thread each time that the other end of a Unix socket reads.
     pub fn watch_for_input(&self, fd: impl AsFd) -> io::Result<()> {
         self.watch_for(fd, EventFlags::IN)
     }
 
-    /// Asks for a visit when the other end of `socket` closes.
+    /// Asks for a callback when the other end of `socket` closes.
     pub fn watch_for_hang_up(&self, socket: impl AsFd) -> io::Result<()> {
         self.watch_for(socket, EventFlags::RDHUP)
     }

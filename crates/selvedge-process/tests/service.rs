@@ -13,8 +13,8 @@ struct Reporter {
 
 impl Client for Reporter {
     fn on_ready(&self, _: bool) -> Option<Duration> {
-        assert!(!self.panics, "a visit panics");
-        self.reports.send("visited").ok().and(None)
+        assert!(!self.panics, "a callback panics");
+        self.reports.send("called").ok().and(None)
     }
 
     fn panicked(&self) {
@@ -41,7 +41,7 @@ fn a_panic_costs_only_its_own_client() {
     bad_registration.summon();
     assert_eq!(bad.recv_timeout(PATIENCE), Ok("panicked"));
     good_registration.summon();
-    assert_eq!(good.recv_timeout(PATIENCE), Ok("visited"));
+    assert_eq!(good.recv_timeout(PATIENCE), Ok("called"));
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn no_request_is_lost_while_the_last_client_comes_and_goes() {
             } else {
                 registration.request()
             }
-            assert_eq!(reported.recv_timeout(PATIENCE), Ok("visited"));
+            assert_eq!(reported.recv_timeout(PATIENCE), Ok("called"));
             registration.summon();
         }
     };

@@ -3,7 +3,7 @@
 //! A sender spends one credit on each message, and one on each byte that it sends unasked. The
 //! receiver gives them back as it reads, until it holds too much that nobody has asked for:
 //!
-//! 1. Past [`BYTE_BUDGET`] it *throttles* the sender, who then only announces its messages. Matching
+//! 1. Past [`BYTE_BUDGET`] it *throttles* the sender, who then sends only by rendezvous. Matching
 //!    goes on. Injects still bring their bytes, since their sender may leave at any moment.
 //! 2. Past [`BYTE_CEILING`] it keeps the byte credits, which stops injects too.
 //! 3. Past [`MESSAGE_CEILING`] it keeps the message credits, and sends are refused.
@@ -72,7 +72,7 @@ impl Pressure {
 pub enum SendMode {
     /// With its bytes.
     Eager,
-    /// As an announcement.
+    /// As an `RTS`: its bytes wait for a matching receive.
     Rendezvous,
     /// Not yet: the receiver will return credit as it reads what is on its way.
     Wait,
@@ -140,7 +140,7 @@ impl SendCredit {
     }
 }
 
-/// The receiver's account of one link.
+/// The receiver's side of one link's credit.
 #[derive(Debug)]
 pub struct ReceiveWindow {
     /// Spent by the sender and not given back.
@@ -150,7 +150,7 @@ pub struct ReceiveWindow {
     withheld: u32,
     window: u32,
     throttled: bool,
-    /// The sender has announced something that a wider window would have let it send.
+    /// The sender has used rendezvous for something that a wider window would have let it send eagerly.
     cramped: bool,
     /// Whether the first `CREDIT` has gone.
     is_open: bool,
@@ -184,7 +184,8 @@ impl ReceiveWindow {
     }
 
     /// Counts messages that have gone straight into receives, and so cost no memory, and says whether
-    /// [`ReceiveWindow::grant`] is worth a call. `bytes` leaves out the messages that need no byte credit.
+    /// [`ReceiveWindow::grant`] is worth a call. `bytes` leaves out the messages that need no byte
+    /// credit.
     #[inline(always)]
     #[must_use]
     pub fn admit_matched(&mut self, count: u32, bytes: usize) -> bool {
@@ -197,7 +198,7 @@ impl ReceiveWindow {
         self.is_due()
     }
 
-    /// Notes an announcement that was within the link's eager limit.
+    /// Notes a rendezvous message that was within the link's eager limit.
     pub fn note_cramped(&mut self) {
         self.cramped = true;
     }

@@ -45,9 +45,10 @@ pub struct Header {
 pub mod kind {
     /// A whole message.
     pub const MESSAGE: u8 = 1;
-    /// A message whose bytes stay with the sender until a receive matches it.
+    /// Request to send: a rendezvous message, whose bytes stay with the sender until a receive
+    /// matches it.
     pub const RTS: u8 = 2;
-    /// Asks for the bytes of an announced message or write.
+    /// Clear to send: asks for the bytes of a rendezvous message or write.
     pub const CTS: u8 = 3;
     /// Bytes that `CTS` asked for.
     pub const DATA: u8 = 4;
@@ -63,7 +64,7 @@ pub mod kind {
     pub const READ: u8 = 9;
     /// Updates registered memory element by element.
     pub const ATOMIC: u8 = 10;
-    /// Takes back an announced message or write. No more of its bytes will come.
+    /// Takes back a rendezvous message or write. No more of its bytes will come.
     pub const WITHDRAW: u8 = 11;
     /// A step in closing an idle link with nothing in flight either way.
     pub const PART: u8 = 12;
@@ -97,7 +98,7 @@ pub mod flag {
     pub const LAST: u8 = 32;
     /// An atomic that returns the old values.
     pub const FETCH: u8 = 64;
-    /// A `CREDIT` that asks for messages to be announced until the next one.
+    /// A `CREDIT` that asks for messages to go by rendezvous until the next one.
     pub const THROTTLED: u8 = 128;
 }
 

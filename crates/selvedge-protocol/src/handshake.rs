@@ -108,7 +108,7 @@ pub enum Record {
     Hello(Hello),
     /// The second record each way.
     Terms(Terms),
-    /// Whether the dialler's carrier could use the acceptor's card. If not, frames go by TCP.
+    /// Whether the dialler's carrier could use the acceptor's link address. If not, frames go by TCP.
     Go(bool),
     /// The last record.
     Refuse(Refusal),

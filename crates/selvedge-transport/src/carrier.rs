@@ -17,7 +17,7 @@ use crate::{LinkId, LinkLimits, Links, Readiness};
 ///
 /// The socket stays open, so that the network sees the peer close or die. A carrier queues
 /// `Readable`, `Copied` and `Down`, but never `Up`. [`Links::close`] may come at any step, also for a
-/// link that the carrier does not know. Cards are at most 4096 bytes, and are unchecked input.
+/// link that the carrier does not know. Link addresses are at most 4096 bytes, and are unchecked input.
 pub trait Carrier: Links + Send {
     /// The carrier's name and sizes.
     fn limits(&self) -> LinkLimits;
@@ -25,10 +25,10 @@ pub trait Carrier: Links + Send {
     /// Comes before any link. Unless `may_sleep`, [`Links::arm`] will not be called.
     fn enable(&mut self, _may_sleep: bool) {}
 
-    /// Makes our half of a link, and returns a card for it. `local` is the socket's own address.
+    /// Makes our half of a link, and returns its link address. `local` is the socket's own address.
     fn propose(&mut self, link: LinkId, local: SocketAddr) -> io::Result<Vec<u8>>;
 
-    /// Makes our half of a link, joins it to the dialler's, and returns a card for it.
+    /// Makes our half of a link, joins it to the dialler's, and returns its link address.
     fn answer(
         &mut self,
         link: LinkId,
@@ -42,25 +42,25 @@ pub trait Carrier: Links + Send {
     /// The peer's socket has closed. Later polls deliver what had arrived, then `Down`.
     fn hang_up(&mut self, link: LinkId);
 
-    /// A short cut past [`Links::poll`] and [`Links::flush`], for when it has no event to report but
+    /// A fast path past [`Links::poll`] and [`Links::flush`], for when it has no event to report but
     /// input, and no output to push. Whatever it leaves unreported, a later poll must report.
     fn poll_ready(&mut self) -> Readiness {
         Readiness::Unsure
     }
 
-    /// A short cut past [`Links::header`], [`Links::read`] and [`Links::finish`]. It moves past `passed`
+    /// A fast path past [`Links::header`], [`Links::read`] and [`Links::finish`]. It moves past `passed`
     /// bytes of the run that it last gave, and gives the next run of a link's input, in place.
     fn arrived(&mut self, _link: LinkId, _passed: usize) -> Source<'_> {
         Source::EMPTY
     }
 
-    /// A short cut past [`Links::start`] and [`Links::flush`], for a frame in its wire form with at most 32
-    /// bytes of payload. It sends all of it at once, or does nothing and returns false.
+    /// A fast path past [`Links::start`] and [`Links::flush`], for a frame in its wire form with at
+    /// most 32 bytes of payload. It sends all of it at once, or does nothing and returns false.
     fn send_short(&mut self, _link: LinkId, _frame: Source<'_>) -> bool {
         false
     }
 
-    /// Whether bytes that it has taken wait for a poll to send them. The service thread then visits.
+    /// Whether bytes that it has taken wait for a poll to send them. The service thread then polls.
     fn holds_output(&self) -> bool {
         false
     }

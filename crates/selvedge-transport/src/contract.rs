@@ -117,7 +117,7 @@ impl Offer {
 pub struct LinkLimits {
     /// The transport's name, in the handshake and in statistics.
     pub name: &'static str,
-    /// A longer message is announced, and its bytes wait for a matching receive. At least 4096.
+    /// A longer message goes by rendezvous: its bytes wait for a matching receive. At least 4096.
     pub eager_limit: usize,
     /// From this many bytes up, a buffer is worth a [`Links::offer`].
     pub direct_from: usize,
@@ -239,8 +239,8 @@ pub enum Readiness {
         link: LinkId,
         /// The frame's kind.
         kind: u8,
-        /// If not, the frame is only likely to come soon, and a skim that follows at once waits up to a
-        /// microsecond for it.
+        /// If not, the frame is only likely to come soon, and a read in place that follows at once
+        /// waits up to a microsecond for it.
         has_come: bool,
     },
     /// It takes a poll to tell.
@@ -255,9 +255,9 @@ impl Readiness {
     }
 }
 
-/// [`Links`], the means to make them, and short cuts for frames that come and go in one piece.
+/// [`Links`], the means to make them, and fast paths for frames that come and go in one piece.
 pub trait Transport: Links {
-    /// A look that makes no system call and queues no event.
+    /// A check for input that makes no system call and queues no event.
     fn poll_ready(&mut self) -> Readiness;
 
     /// The kind of a link's next frame, if it has begun to arrive. Within a frame it means nothing.
@@ -313,13 +313,13 @@ pub trait Transport: Links {
     /// Who is at the other end of a link that is up.
     fn peer(&self, link: LinkId) -> Option<Peer>;
 
-    /// Has the peer's service thread look in on it, for a peer that is not reading.
+    /// Wakes the peer's service thread, for a peer that is not reading.
     fn wake_peer(&mut self, link: LinkId);
 
     /// Makes the next poll look at everything, however lately it did.
     fn force_poll(&mut self);
 
-    /// Asks the service thread for a visit soon.
+    /// Asks the service thread for a callback soon.
     fn remind(&mut self);
 
     /// The time.
@@ -327,10 +327,10 @@ pub trait Transport: Links {
         Instant::now()
     }
 
-    /// Asks the service thread for one visit, by `due` at the latest.
+    /// Asks the service thread for one callback, by `due` at the latest.
     fn schedule_callback(&mut self, due: Instant);
 
-    /// Has the service thread visit whenever [`Transport::wait_descriptor`] turns readable, or not.
+    /// Has the service thread call back whenever [`Transport::wait_descriptor`] turns readable, or not.
     fn set_watched(&self, watched: bool);
 
     /// Readable, after [`Links::arm`], when there is something to poll for.
@@ -339,6 +339,6 @@ pub trait Transport: Links {
     /// Starts to answer peers. `may_sleep` must be true if [`Links::arm`] will be called.
     fn enable(&mut self, client: Weak<dyn Client>, may_sleep: bool) -> io::Result<()>;
 
-    /// The service thread is visiting. Returns how soon the transport needs it again.
+    /// The service thread is calling back. Returns how soon the transport needs it again.
     fn on_callback(&mut self) -> Option<Duration>;
 }

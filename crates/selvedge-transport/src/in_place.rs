@@ -14,7 +14,7 @@ pub trait FrameSource {
     fn read_in_place(self, take: impl FnMut(&Header, Source<'_>) -> bool) -> u32;
 }
 
-/// Something to be done with an [`FrameSource`] of any kind.
+/// Something to be done with a [`FrameSource`] of any kind.
 pub trait FrameSink {
     /// What comes of it. The default stands for a link that has no input.
     type Outcome: Default;
@@ -23,7 +23,7 @@ pub trait FrameSink {
     fn run(self, source: impl FrameSource) -> Self::Outcome;
 }
 
-/// The skimmer that only calls [`FrameSource::read_in_place`].
+/// The sink that only calls [`FrameSource::read_in_place`].
 pub(crate) struct Each<F>(pub F);
 
 impl<F: FnMut(&Header, Source<'_>) -> bool> FrameSink for Each<F> {
@@ -44,7 +44,7 @@ pub(crate) trait Runs {
     fn arrived(&mut self, passed: usize) -> Source<'_>;
 }
 
-/// The inlet of [`Runs`].
+/// The frame source for [`Runs`].
 pub(crate) struct Stream<R>(pub R);
 
 impl<R: Runs> FrameSource for Stream<R> {

@@ -1,8 +1,8 @@
 //! RDMA for InfiniBand and RoCE, on the system's libibverbs, which is loaded at run time.
 //!
 //! [`ports`] lists what the host has, and [`VerbsCarrier`] carries one endpoint's links over one of
-//! them. Queue pairs are connected with cards that the TCP handshake swaps, so librdmacm, whose one
-//! context a forked child would share with its parent, is not used.
+//! them. Queue pairs are connected with addresses that the TCP handshake exchanges, so librdmacm,
+//! whose one context a forked child would share with its parent, is not used.
 
 mod carrier;
 mod device;

@@ -40,7 +40,7 @@ impl Agreement {
     }
 
     /// `step` is unchecked input.
-    pub fn hear(&mut self, step: JoinStep, out: &mut Outbox) {
+    pub fn on_step(&mut self, step: JoinStep, out: &mut Outbox) {
         let is_other = |rank| (1..self.size).contains(&rank);
         match (self.proposal(), step) {
             (Some(identity), JoinStep::Hello(rank)) if is_other(rank) => {

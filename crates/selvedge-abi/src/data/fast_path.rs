@@ -1,4 +1,4 @@
-//! The engine's short cuts, tried before anything else is worked out.
+//! The engine's fast paths, tried before anything else is worked out.
 
 use std::ffi::c_void;
 
@@ -9,9 +9,9 @@ use selvedge_process::cold_path;
 use super::Context;
 use crate::endpoint::Endpoint;
 
-/// Defines an entry point that returns 0 if a short cut holds, and otherwise jumps to the next with its
-/// arguments untouched. The last is the general path. So a short cut saves no register and builds
-/// nothing for those that follow. `send(…)` stands for the two that messages have.
+/// Defines an entry point that returns 0 if a fast path succeeds, and otherwise jumps to the next
+/// with its arguments untouched. The last is the general path. So a fast path saves no register and
+/// builds nothing for those that follow. `send(…)` stands for the two that messages have.
 macro_rules! entry {
     (fn $name:ident $arguments:tt |$ep:ident| send $message:tt, $general:expr) => {
         entry! {

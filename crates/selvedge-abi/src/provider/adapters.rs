@@ -28,7 +28,7 @@ pub fn places(
     let entries = choice.adapters()?;
     // Peers meet over IP, whichever adapter then carries their traffic.
     let unnamed = Info { fabric_name: None, domain_name: None, ..hints.clone() };
-    let meeting = place::networked(provider, &unnamed, ends, interfaces).ok()?.swap_remove(0);
+    let over_tcp = place::networked(provider, &unnamed, ends, interfaces).ok()?.swap_remove(0);
     let mut places: Vec<Place> = Vec::new();
     for entry in entries.iter() {
         // SAFETY: the entry has its library's layout, and lasts while the list is held.
@@ -37,7 +37,7 @@ pub fn places(
         nic.foreign = None;
         let is_new = places.iter().all(|known| known.nic.name != nic.name);
         if is_new && place::is_named(hints, &fabric, &domain) {
-            places.push(Place { fabric, domain, nic, ..meeting.clone() });
+            places.push(Place { fabric, domain, nic, ..over_tcp.clone() });
         }
     }
     Some(places).filter(|places| !places.is_empty())

@@ -1,4 +1,4 @@
-//! The meeting of two hosts. The caller opens a connection for each library, and the listener puts a
+//! Connecting two hosts. The caller opens a connection for each library, and the listener puts a
 //! worker behind each. A caller never names a file to load.
 
 use std::io::{ErrorKind, Read, Write};

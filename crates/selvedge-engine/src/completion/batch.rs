@@ -54,7 +54,8 @@ impl<'a> CompletionBatch<'a> {
         self.queue == std::ptr::from_ref(queue).addr() && !queue.is_empty()
     }
 
-    /// [`CompletionBindings::succeed`], by way of the array if that keeps the order. It must not be full.
+    /// [`CompletionBindings::succeed`], by way of the array if that keeps the order. It must not be
+    /// full.
     #[inline(always)]
     pub(crate) fn succeed(
         &mut self,

@@ -24,7 +24,7 @@ use crate::{CompletionBatch, Error, Progress, Result, Sleeper};
 pub(super) struct Core<T> {
     /// The service thread has news for whoever holds the lock.
     must_poll: AtomicBool,
-    /// Visits in a row that found the lock taken.
+    /// Callbacks in a row that found the lock taken.
     misses: AtomicU32,
     /// Empty once the endpoint has closed, whoever still holds the core.
     worker: Lock<Option<Worker<T>>>,
@@ -74,7 +74,7 @@ impl<T: Transport> Core<T> {
         result.ok_or(Error::State)
     }
 
-    /// Runs a short cut, if this thread can have the worker at no cost.
+    /// Runs a fast path, if this thread can have the worker at no cost.
     #[inline(always)]
     pub fn try_fast(&self, work: impl FnOnce(&mut Worker<T>) -> bool) -> bool {
         let Some(mut guard) = self.worker.enter_if_favoured() else { return false };

@@ -13,7 +13,7 @@ use crate::{
     Send, Word, flags,
 };
 
-/// Starts operations on an endpoint, and has them reported to its own sinks.
+/// Starts operations on an endpoint, and has them reported to its own queue and counters.
 ///
 /// An operation that is accepted gets exactly one result. [`Error::Again`] means that the peer is too
 /// far behind or the queue is full, and that nothing was done. An inject also gets it until its link is
@@ -21,8 +21,8 @@ use crate::{
 pub struct Sender<T: Transport + std::marker::Send + 'static = Network> {
     core: Arc<Core<T>>,
     key: u32,
-    /// A copy of the worker's, which saves the short cut a search. `None` if the worker may keep the
-    /// short cut's completions until its next turn.
+    /// A copy of the worker's, which saves the fast path a search. `None` if the worker may keep the
+    /// fast path's completions until its next turn.
     bindings: Option<CompletionBindings>,
     attachments: Vec<Attachment>,
 }

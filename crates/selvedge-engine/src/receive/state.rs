@@ -72,7 +72,7 @@ pub(crate) struct State {
     pub min_multi_receive: usize,
     /// No more messages will come.
     pub is_shut: bool,
-    /// A receive may have to be refused, so none takes a short cut.
+    /// A receive may have to be refused, so none takes a fast path.
     pub is_wary: bool,
     /// Room in the queues for each posted receive, and for each match that has not finished.
     pub reservation: Reservation,

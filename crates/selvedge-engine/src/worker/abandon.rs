@@ -1,6 +1,6 @@
 //! Taking an operation's buffer back at once, whatever its peer is doing, at no cost to other traffic.
 //!
-//! Frames that have been promised go from a copy, an announcement is withdrawn, and a reply is thrown
+//! Frames that have been promised go from a copy, an `RTS` is withdrawn, and a reply is thrown
 //! away. The request stays, with no buffer and no sender, until the peer has ended it.
 
 use selvedge_memory::Buffer;
@@ -127,7 +127,7 @@ impl<T: Transport> Worker<T> {
         self.pump(id);
     }
 
-    /// The peer has taken back a message or a write that it announced, unless that is over already.
+    /// The peer has taken back a rendezvous message or write, unless that is over already.
     #[cold]
     pub(super) fn on_withdrawal(&mut self, link: LinkId, id: u32) {
         for token in self.transfers.find(TransferKey::Answer(link, id), 1) {

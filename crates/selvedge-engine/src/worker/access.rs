@@ -52,7 +52,7 @@ impl<T: Transport> Worker<T> {
         self.submit(Request { lead, buffer, ..request });
     }
 
-    /// Tries the short cut, for a request that may be of one word.
+    /// Tries the fast path, for a request that may be of one word.
     #[inline(always)]
     fn try_word(
         &mut self,

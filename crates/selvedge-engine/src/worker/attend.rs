@@ -12,10 +12,10 @@ use crate::{AddressVector, CompletionBatch, Error, Result, Sleeper};
 
 /// How long a peer may take nothing before its service thread is asked to read for it.
 const STALL: Duration = Duration::from_millis(100);
-/// The same while the program is being refused. It doubles with each knock.
+/// The same while the program is being refused. It doubles with each wake-up of the peer.
 const REFUSED_STALL: Duration = Duration::from_millis(2);
 const SOON: Duration = Duration::from_micros(100);
-const SELDOM: Duration = Duration::from_millis(32);
+const LONGEST_INTERVAL: Duration = Duration::from_millis(32);
 
 #[derive(Default)]
 pub(super) struct Attention {
@@ -33,7 +33,7 @@ pub(super) struct Attention {
     interval: Option<Duration>,
     /// Work has been started or done that those who sleep know nothing of.
     pub has_work: bool,
-    /// Since when links that are behind have taken nothing, and how many have been knocked on.
+    /// Since when links that are behind have taken nothing, and how many of their peers have been woken.
     pub stall: Option<(Instant, usize)>,
     pub closing: bool,
     pub reported: bool,
@@ -92,12 +92,12 @@ impl<T: Transport> Worker<T> {
                 Readiness::Unsure => batch.lend(|batch| self.advance(batch)),
             };
         if self.attention.armed {
-            self.keep_promises();
+            self.restore_wakeups();
         }
         moved
     }
 
-    /// Handles a frame for which the tightest short cut would not do.
+    /// Handles a frame for which the tightest fast path would not do.
     #[inline(never)]
     fn follow(
         &mut self,
@@ -120,7 +120,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[cold]
-    fn keep_promises(&mut self) {
+    fn restore_wakeups(&mut self) {
         if std::mem::take(&mut self.attention.watched) {
             self.transport.set_watched(false);
             self.ensure_callbacks();
@@ -200,12 +200,12 @@ impl<T: Transport> Worker<T> {
         if self.attention.armed {
             self.unpark();
             if self.attention.has_work {
-                self.keep_promises();
+                self.restore_wakeups();
             }
         }
     }
 
-    /// The service thread's turn. Returns when it should come again.
+    /// The service thread's callback. Returns how soon to call it again.
     pub fn on_ready(&mut self) -> Option<Duration> {
         let (attended, before) =
             (std::mem::take(&mut self.attention.polled), self.attention.interval);
@@ -216,8 +216,8 @@ impl<T: Transport> Worker<T> {
         let waiting = self.wake_stalled_peer()
             || !(self.credit_withheld.is_empty() && self.held_back.is_empty())
             || self.is_behind() && self.options.auto_progress
-            || before.is_some_and(|before| before < SELDOM) && !self.retired.is_empty();
-        let longer = before.map_or(TICK, |before| (2 * before).min(SELDOM));
+            || before.is_some_and(|before| before < LONGEST_INTERVAL) && !self.retired.is_empty();
+        let longer = before.map_or(TICK, |before| (2 * before).min(LONGEST_INTERVAL));
         let mut again = match moved && !attended {
             true => Some(SOON),
             false => waiting.then_some(longer),
@@ -255,7 +255,7 @@ impl<T: Transport> Worker<T> {
         Err(Error::Again)
     }
 
-    /// Knocks on one peer that has long taken nothing, and says whether any link is behind.
+    /// Wakes one peer that has long taken nothing, and says whether any link is behind.
     fn wake_stalled_peer(&mut self) -> bool {
         let mut behind = self.backlog.iter().chain(&self.leaving).peekable();
         if behind.peek().is_none() {

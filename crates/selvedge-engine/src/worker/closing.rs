@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The same at exit, where the program cannot be told of a loss.
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(60);
-/// The shortest and the longest pause between looks, and the shortest between knocks.
+/// The shortest and the longest pause between polls, and the shortest between wake-ups of a peer.
 const PAUSES: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(5));
 
 impl Link {
@@ -108,7 +108,7 @@ impl<T: Transport> Worker<T> {
                 );
                 return Err(Error::TimedOut);
             }
-            // Ever more seldom, since a whole job may be knocking at one door.
+            // Back off, since a whole job may be waking the same peer.
             let up = (0..).zip(&self.links).filter(|(_, link)| link.up).map(|(id, _)| id);
             let wakeable = if owing.is_empty() { up.collect() } else { owing };
             let interval = PAUSES.1.max(stalled / 2 / wakeable.len().max(1) as u32);

@@ -31,7 +31,7 @@ pub(super) enum Cursor {
         bytes: Bytes,
         have: usize,
     },
-    /// `left` more bytes are for this arrival.
+    /// `left` more bytes are for this transfer.
     InboundTransfer {
         token: u32,
         left: usize,

@@ -19,7 +19,7 @@ use crate::receive::{Matched, NOWHERE, Place};
 use crate::staging::{self, Taken};
 use crate::{Error, Result};
 
-/// The link of an arrival that needs nothing more from it.
+/// The link of a transfer that needs nothing more from it.
 const NO_LINK: LinkId = LinkId::MAX;
 
 pub(super) enum Stage {
@@ -37,7 +37,7 @@ pub(super) enum Stage {
 }
 
 pub(super) enum Destination {
-    /// An unexpected message, with room for it unless it was only announced.
+    /// An unexpected message, with room for it unless only its `RTS` has come.
     Hold(Bytes),
     Receive(Matched),
     Write(CheckedRange),
@@ -170,7 +170,7 @@ impl<T: Transport> Worker<T> {
         true
     }
 
-    /// Sets about getting an announced arrival's bytes, now that they have a place.
+    /// Sets about getting a rendezvous transfer's bytes, now that they have a place.
     pub(super) fn fetch(&mut self, token: u32) {
         let transfer = &mut self.transfers[token as usize];
         match &transfer.destination {
@@ -187,7 +187,7 @@ impl<T: Transport> Worker<T> {
         }
     }
 
-    /// Starts a direct copy for an announced arrival, if the peer's offer allows one.
+    /// Starts a direct copy for a rendezvous transfer, if the peer's offer allows one.
     pub(super) fn start_copy(&mut self, token: u32) -> bool {
         let transfer = &mut self.transfers[token as usize];
         let (Stage::Rendezvous(offer), Some(link)) =
@@ -376,8 +376,8 @@ impl<T: Transport> Worker<T> {
         })
     }
 
-    /// Takes an arrival's memory away from it at once. What is still to come is thrown away, and the
-    /// peer hears `status`.
+    /// Takes a transfer's memory away from it at once. What is still to come is thrown away, and the
+    /// peer is sent `status`.
     pub(super) fn divert(&mut self, token: u32, status: Status) {
         self.divert_with(token, status, Error::Cancelled);
     }

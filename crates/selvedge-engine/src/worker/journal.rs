@@ -28,10 +28,10 @@ const MOST_COPIED: usize = 24 << 20;
 /// The room that [`Transport::start_short`] gives a frame.
 const SHORT: usize = Header::LEN + 32;
 
-/// Whether the wrapping count `count` has got to `destination`.
+/// Whether the wrapping count `count` has got to `target`.
 #[inline(always)]
-pub(super) fn has_reached(count: u32, destination: u32) -> bool {
-    count.wrapping_sub(destination) as i32 >= 0
+pub(super) fn has_reached(count: u32, target: u32) -> bool {
+    count.wrapping_sub(target) as i32 >= 0
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -352,7 +352,7 @@ impl Journal {
 }
 
 impl Frame {
-    /// As a parcel of one frame.
+    /// As a single frame to queue on its link.
     pub fn into_outbound_frame(self, on_sent: OnSent) -> OutboundFrame {
         OutboundFrame::new(self.header, self.lead, self.body, on_sent)
     }

@@ -35,8 +35,8 @@ fn asking(journal: &Journal, header: &Header) -> Header {
 }
 
 impl<T: Transport> Worker<T> {
-    /// [`selvedge_transport::Links::start`] on any link, for a message that is not a parcel. It may decline
-    /// a long one.
+    /// [`selvedge_transport::Links::start`] on any link, for a message that has not been queued. It
+    /// may decline a long one.
     #[inline(always)]
     pub(super) fn start_message(
         &mut self,
@@ -309,7 +309,7 @@ impl<T: Transport> Worker<T> {
                 mark.take_if(&mut has_left);
                 journal.leaving[0].mark = mark;
                 if mark.is_some() {
-                    // The peer may need a knock before it takes the rest.
+                    // The peer may need waking before it takes the rest.
                     self.ensure_callbacks();
                     break;
                 }

@@ -20,7 +20,7 @@ use super::send::MOST_SENDING;
 use super::statistics::Counts;
 use crate::{ANY, Address, AddressVector, Completion, Error, Failure, Result, flags};
 
-/// Hears that a connected endpoint's link is up, and later why it went down. It is called with the
+/// Is told that a connected endpoint's link is up, and later why it went down. It is called with the
 /// endpoint locked.
 pub type Watcher = Box<dyn FnMut(Result<(), Fault>) + Send>;
 
@@ -54,9 +54,9 @@ pub(super) struct Link {
     pub cursor: Cursor,
     /// Frames that are ready to go. Only the first can be partly sent.
     pub frames: VecDeque<OutboundFrame>,
-    /// Requests that have yet to become parcels, in the order in which they were accepted.
+    /// Requests that have yet to become frames, in the order in which they were accepted.
     pub queued: VecDeque<u32>,
-    /// A request is among the parcels.
+    /// A request is among the queued frames.
     pub launching: bool,
     /// One-sided requests that the peer has not answered, and those that later requests must wait for.
     pub unanswered: u32,
@@ -144,7 +144,7 @@ impl Link {
         })
     }
 
-    /// [`Transport::start_short`], on any link that has no parcels.
+    /// [`Transport::start_short`], on any link that has no queued frames.
     #[inline(always)]
     pub fn start_short(
         &mut self,
@@ -184,7 +184,7 @@ impl Link {
         self.counts.bytes += len as u64;
     }
 
-    /// Counts messages that have taken a short cut.
+    /// Counts messages that have taken a fast path.
     #[inline(always)]
     pub fn note_read_in_place(&mut self, count: u32) {
         (self.counts.received, self.heard) =

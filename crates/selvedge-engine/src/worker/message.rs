@@ -36,7 +36,7 @@ impl<T: Transport> Worker<T> {
         self.place_message(id, *header)
     }
 
-    /// Whether an announced message could be given to a receive, or else be kept.
+    /// Whether a rendezvous message could be given to a receive, or else be kept.
     pub(super) fn has_memory_for(&mut self, link: LinkId, header: &Header) -> bool {
         let envelope = Envelope::of(header, self.links[link as usize].source, 0);
         let context = self.contexts.get(usize::from(header.context)).and_then(Option::as_ref);
@@ -68,7 +68,7 @@ impl<T: Transport> Worker<T> {
         }
     }
 
-    /// Makes an arrival of a message of which `got` bytes are in place.
+    /// Makes an inbound transfer for a message of which `got` bytes are in place.
     #[inline(never)]
     fn go_on_with(
         &mut self,

@@ -5,17 +5,17 @@
 //! | [`link`] | A link's state, routes to links, and links coming up and going down |
 //! | [`send`], [`access`] | Accepting messages, and one-sided operations |
 //! | [`request`] | What is kept of one of those until it completes |
-//! | [`outbound`], [`frame`] | Getting frames onto a link, in order, when it has room |
+//! | [`outbound`], [`outbound_frame`] | Getting frames onto a link, in order, when it has room |
 //! | [`journal`], [`keep`] | Keeping the frames of a link between hosts until the peer has them |
 //! | [`resume`] | Carrying on such a link over a new connection |
 //! | [`abandon`] | Taking an operation's buffer back at once |
 //! | [`part`] | Closing the link to an address that has been removed |
 //! | [`inbound`] | Taking frames off a link, which may give them in any number of pieces |
-//! | [`transfer`] | Bytes on their way to their place: a receive, a region or a holding buffer |
+//! | [`inbound_transfer`] | Bytes on their way to their place: a receive, a region or a holding buffer |
 //! | [`message`] | Matching messages as they come, and credits |
 //! | [`serve`], [`ordered`] | Peers' reads, writes and atomics |
-//! | [`fast_path`] | Short cuts past all of the above, for frames that are whole and plain |
-//! | [`attend`] | Sleeping, and the service thread's visits |
+//! | [`fast_path`] | Bypassing all of the above, for frames that are whole and plain |
+//! | [`attend`] | Sleeping, and the service thread's callbacks |
 //! | [`closing`] | The last flush |
 
 mod abandon;
@@ -212,7 +212,7 @@ impl<T: Transport> Worker<T> {
         self.act(batch)
     }
 
-    /// Handles a link that a glance found ready, with no poll.
+    /// Handles a link that [`Transport::poll_ready`] found ready, with no full poll.
     #[inline(never)]
     fn act_on(&mut self, link: LinkId, batch: &mut CompletionBatch<'_>) -> bool {
         self.events.push_back(Event::Readable(link));

@@ -1,4 +1,5 @@
-//! Announced writes that must take effect in order. Their copies overlap where the transport keeps that.
+//! Rendezvous writes that must take effect in order. Their copies overlap where the transport
+//! keeps them in order.
 
 use std::collections::VecDeque;
 

@@ -17,7 +17,7 @@ use super::request::{Request, Stage};
 use crate::bytes::Bytes;
 use crate::{flags, staging};
 
-/// A longer write is announced, since it would hold up the link for too long as one frame.
+/// A longer write goes by rendezvous, since it would hold up the link for too long as one frame.
 const LONGEST_WRITE: usize = 64 << 20;
 /// One-sided requests that a peer may have unanswered.
 pub(super) const MOST_UNANSWERED: u32 = 1024;
@@ -83,7 +83,7 @@ impl<T: Transport> Worker<T> {
         self.links[id as usize].frames.push_back(frame);
     }
 
-    /// Gives a link what it will take of a parcel's current frame, and says whether that was the rest.
+    /// Gives a link what it will take of the current frame of a run, and says whether that was the rest.
     #[inline]
     fn offer(&mut self, id: LinkId, frame: &mut OutboundFrame) -> bool {
         if frame.taken.is_none() && self.links[id as usize].journal.is_some() {
@@ -114,7 +114,7 @@ impl<T: Transport> Worker<T> {
     pub(super) fn note_backlog(&mut self, id: LinkId) {
         let link = &mut self.links[id as usize];
         (link.clear, self.attention.has_work) = (false, true);
-        // A link is pumped when it comes up, and needs no visits until then.
+        // A link is pumped when it comes up, and needs no callbacks until then.
         if link.up && !std::mem::replace(&mut link.in_backlog, true) {
             self.spare_queues.lend(link);
             self.backlog.push(id);
@@ -180,7 +180,7 @@ impl<T: Transport> Worker<T> {
         moved
     }
 
-    /// Goes on from a frame that was first among a link's parcels, and has been taken.
+    /// Goes on from a frame that was first in a link's queue, and has been taken.
     #[inline]
     pub(super) fn pass_frame(&mut self, id: LinkId, mut frame: OutboundFrame) {
         let frames = &mut self.links[id as usize].frames;
@@ -232,7 +232,7 @@ impl<T: Transport> Worker<T> {
         let len = request.buffer.len();
         let is_long =
             len >= link.limits.direct_from.min(LONGEST_WRITE) || request.is_long_on_device();
-        // The peer keeps announced writes in order among themselves.
+        // The peer keeps rendezvous writes in order among themselves.
         if link.barriers > 0 && !(is_long && request.header.kind == kind::WRITE)
             || request.asked & flags::FENCE != 0 && link.unanswered + link.sending > 0
         {

@@ -11,7 +11,7 @@ use crate::staging::{self, Staged};
 /// A long transfer is cut into frames of this size, so that others can go in between.
 const CHUNK: usize = 2 << 20;
 
-/// What follows once a parcel has been taken whole.
+/// What follows once an [`OutboundFrame`] has been taken whole.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum OnSent {
     Nothing,
@@ -36,7 +36,7 @@ pub(super) enum OnSent {
 }
 
 impl OnSent {
-    /// The request whose buffer the parcel's body is.
+    /// The request whose buffer the frame's body is.
     pub fn request(self) -> Option<u32> {
         match self {
             Self::Launched(token)

@@ -15,9 +15,9 @@ const SPARED: usize = 16;
 /// How far a link whose address was removed has got.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Retirement {
-    /// The count of frames heard when it was last looked at.
+    /// The count of frames received when it was last looked at.
     heard: Option<u32>,
-    /// Whether we have proposed to part, and whether the peer has been knocked on since.
+    /// Whether we have proposed to part, and whether the peer has been woken since.
     has_proposed: bool,
     has_woken_peer: bool,
 }
@@ -66,7 +66,7 @@ impl<T: Transport> Worker<T> {
             .is_some_and(|it| it.source_of(self.links[id as usize].source).is_some())
     }
 
-    /// Proposes to close the links that have been idle since the timer last came, or between its visits
+    /// Proposes to close the links that have been idle since the timer last came, or between its ticks
     /// the one that is one too many. Says whether any is still in use.
     pub(super) fn review_retired(&mut self, is_timer: bool) -> bool {
         let from_end =

@@ -24,7 +24,7 @@ const CANCELLED: u64 = 1 << 62;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
     Queued,
-    /// One of its frames is among the link's parcels.
+    /// One of its frames is queued on the link.
     Sending,
     /// The peer may ask for its bytes, or end it.
     Rendezvous,
@@ -230,7 +230,7 @@ impl<T: Transport> Worker<T> {
         Ok(())
     }
 
-    /// The peer wants an announced message's or write's bytes as frames.
+    /// The peer wants the bytes of a rendezvous message or write as frames.
     pub(super) fn on_cts(&mut self, link: LinkId, header: &Header) -> Result<(), Fault> {
         let request = self.awaited(link, header.id)?;
         let wanted = header.tag as usize;

@@ -104,7 +104,7 @@ impl<T: Transport> Worker<T> {
         Ok(false)
     }
 
-    /// Puts what the peer lacks in front of a link's parcels.
+    /// Puts what the peer lacks in front of a link's queued frames.
     fn replay(&mut self, id: LinkId, resume: &Header) -> Result<(), Fault> {
         // Ours must go first. A new connection that has no room for it is as good as broken.
         self.send_acknowledgements(id);
@@ -169,7 +169,7 @@ impl<T: Transport> Worker<T> {
         void.into_iter().try_for_each(|read| self.break_off_read(id, read)).map_err(Self::shortage)
     }
 
-    /// Makes a lost frame a parcel again. A read whose region has closed is added to `void`.
+    /// Makes a lost frame ready to queue again. A read whose region has closed is added to `void`.
     fn requeue(
         &mut self,
         id: LinkId,

@@ -569,7 +569,7 @@ impl Run {
         panic!("the network never fell quiet");
     }
 
-    /// Has every lock favour this thread, as the short cuts need.
+    /// Has every lock favour this thread, as the fast paths need.
     fn warm_up(&self) {
         selvedge_process::allow_bias();
         for node in self.nodes.iter().flatten() {

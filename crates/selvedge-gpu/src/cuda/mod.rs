@@ -25,7 +25,7 @@ use gdrcopy::Gdrcopy;
 use ordering::Ordering;
 use staging_stream::StagingStream;
 
-/// Idle lanes that are kept. Beyond them there is only one for each thread that is copying.
+/// Idle staging streams that are kept. Beyond them there is only one for each thread that is copying.
 const SPARE_STAGING_STREAMS: usize = 16;
 
 pub fn availability() -> Result<(), String> {

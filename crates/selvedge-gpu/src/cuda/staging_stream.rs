@@ -31,7 +31,7 @@ enum Direction {
     OnDevice,
 }
 
-/// Every method that copies must be called with the lane's context current.
+/// Every method that copies must be called with the stream's context current.
 impl StagingStream {
     pub fn new(home: Home, has_any_pages: bool) -> io::Result<Self> {
         let (driver, _entered) = (home.driver, home.enter()?);
@@ -42,7 +42,7 @@ impl StagingStream {
         let memory = start.expose_provenance();
         let mut staging =
             Self { stream: 0, memory, pinned: false, unsettled: false, has_any_pages, home };
-        // SAFETY: the mapping is the lane's, and a forked child never uses a lane.
+        // SAFETY: it owns the mapping, and a forked child never uses a staging stream.
         unsafe {
             mm::madvise(start, 2 * HALF, Advice::LinuxDontFork)?;
             // Non-blocking, or it would wait for kernels that may be waiting for this message.
@@ -129,7 +129,7 @@ impl StagingStream {
 impl Drop for StagingStream {
     fn drop(&mut self) {
         let (driver, start) = (self.home.driver, self.half(0));
-        // SAFETY: the lane owns the stream, the pin and the mapping.
+        // SAFETY: this owns the stream, the pin and the mapping.
         unsafe {
             if let Some(_entered) = self.home.enter_to_release() {
                 if self.stream != 0 {

@@ -4,7 +4,7 @@
 //! has given up the line just written. So once a thread has taken the lock many times in a row, the
 //! lock is *biased* to it: it enters with plain loads and stores. Any other thread takes an ordinary
 //! mutex, withdraws the bias, and pays for both with one process-wide barrier. Every threading level
-//! therefore gets the same code, and the service thread can visit an endpoint at any time.
+//! therefore gets the same code, and the service thread can drive an endpoint at any time.
 
 mod mutex;
 

@@ -91,7 +91,7 @@ pub struct Network {
     epoll: Descriptor,
     /// Present once the endpoint is enabled.
     registration: Option<Registration>,
-    /// A visit has been asked for, for a reason that a flush does not remove.
+    /// A callback has been asked for, for a reason that a flush does not remove.
     reminded: bool,
     /// The service thread knows to come by then.
     expected: Option<Instant>,
@@ -367,7 +367,7 @@ impl Transport for Network {
         self.peers.get(link as usize)?.clone()
     }
 
-    /// A call at its door is all that it takes. The peer finds that the caller has gone.
+    /// Connecting to its listener is enough. The peer then finds that the caller has gone.
     fn wake_peer(&mut self, link: LinkId) {
         self.wake_socket =
             match (&self.slots[link as usize], &self.peer(link).map(|peer| peer.name)) {

@@ -1,4 +1,4 @@
-//! The cheapest look for work, which sees only busy rings and a carrier's input.
+//! The cheapest check for work, which sees only busy rings and a carrier's input.
 
 use selvedge_process::clock::rough_nanos;
 use selvedge_process::cold_path;
@@ -7,7 +7,7 @@ use super::polling::QUIET_EPOLL_NS;
 use super::{Network, Slot};
 use crate::Readiness;
 
-/// Glances in a row that may find a ring ready before the other links get a poll.
+/// Calls in a row that may find a ring ready before the other links get a poll.
 const STREAK: u32 = 32;
 
 impl Network {

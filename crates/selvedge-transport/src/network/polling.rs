@@ -18,9 +18,9 @@ pub(super) struct PollSchedule {
     /// Polls until the next sweep.
     pub countdown: u32,
     pub streak: u32,
-    /// A glance has found a ring ready since epoll was last asked.
+    /// `poll_ready` has found a ring ready since epoll was last asked.
     pub rings_used: bool,
-    /// Something is under way that a glance would not see: a copy, a hang-up, or a busy socket.
+    /// Something is under way that `poll_ready` would not see: a copy, a hang-up, or a busy socket.
     pub restless: bool,
     /// How many TCP links and carried links there are.
     pub sockets: u32,

@@ -11,7 +11,7 @@ use super::{Link, LinkAddress, Shm};
 use crate::FrameSource;
 
 fn pair(shm: &Shm) -> std::io::Result<(Link, Link)> {
-    let link_address = || LinkAddress::decode(&shm.link_address(0)).expect("our own card");
+    let link_address = || LinkAddress::decode(&shm.link_address(0)).expect("our own address");
     let (near, far) = UnixStream::pair()?;
     let own = |socket: UnixStream| Descriptor::open(|| std::io::Result::Ok(socket.into()));
     let (accepted, rings) = Link::create_parts(link_address(), shm.pool_file())?;

@@ -18,7 +18,7 @@ use crate::{LinkId, LinkLimits};
 pub struct World(Arc<Mutex<State>>);
 
 impl World {
-    /// The seed also picks the links' capacity and traits. One in four gives links like shared memory,
+    /// The seed also picks the links' capacity and limits. One in four gives links like shared memory,
     /// which deliver at once and never reset.
     pub fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
@@ -99,7 +99,7 @@ impl World {
         self.state().hosts[host].panics = true;
     }
 
-    /// Moves the clock on, and has a host's service thread visit.
+    /// Moves the clock on, and runs a host's service thread once.
     pub fn run_service(&self, host: usize, after: Duration) {
         let mut state = self.state();
         state.now += after;
@@ -108,7 +108,7 @@ impl World {
         client.inspect(|client| _ = client.on_ready(true));
     }
 
-    /// Runs a call of `host`'s that waits for its peers, whose service threads visit meanwhile.
+    /// Runs a call of `host`'s that waits for its peers, whose service threads run meanwhile.
     pub fn meanwhile<R>(&self, host: usize, call: impl FnOnce() -> R) -> R {
         self.state().waiting = Some(host);
         let result = call();

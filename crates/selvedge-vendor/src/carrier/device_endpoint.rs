@@ -179,7 +179,7 @@ impl DeviceEndpoint {
     ///
     /// # Safety
     /// For all four: the memory is valid, and has this descriptor, until the operation has ended or
-    /// the station is dropped. So is the context, which starts with a `fi_context2`.
+    /// the endpoint is dropped. So is the context, which starts with a `fi_context2`.
     #[inline]
     pub unsafe fn inject(&self, start: usize, len: usize, to: fi_addr_t) -> isize {
         let endpoint = self.endpoint.get();

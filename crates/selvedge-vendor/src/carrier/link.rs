@@ -21,7 +21,7 @@ pub struct Link {
     /// What the peer's packets start with: the link's number below, and random bits above, so that
     /// a late packet cannot reach another link of the same number.
     pub cookie: u64,
-    /// The peer's address and ticket, once its card is in.
+    /// The peer's address and cookie, once its link address has come.
     pub peer: Option<(fi_addr_t, u64)>,
     pub sent: u32,
     /// Sends whose completions are awaited, oldest first: each one's slot until it has come, and the

@@ -175,7 +175,7 @@ impl Carrier for VendorCarrier {
 
     fn wait_descriptors(&self) -> Vec<BorrowedFd<'_>> {
         let own = self.traffic.as_ref().and_then(|traffic| traffic.device_endpoint.wait_descriptor);
-        // SAFETY: the vendor's queue keeps it open while the station lasts.
+        // SAFETY: the vendor's queue keeps it open while the device endpoint lasts.
         own.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
             .into_iter()
             .chain([self.timer.as_fd()])
@@ -190,7 +190,8 @@ impl Carrier for VendorCarrier {
 impl Links for VendorCarrier {
     fn start(&mut self, link: LinkId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
         let traffic = self.traffic.as_mut()?;
-        // A message that takes no short cut is likely to have a completion, which waits for the vendor's.
+        // A message that takes no fast path is likely to have a completion, which waits for the
+        // vendor's.
         let first =
             traffic.send(link, &header.encode(), payload, 0, header.kind == kind::MESSAGE)?;
         Some(send_rest(traffic, link, payload, first))

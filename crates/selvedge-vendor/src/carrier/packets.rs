@@ -12,7 +12,7 @@ use super::regions::Region;
 
 /// The longest message. Providers commonly send this much without a rendezvous of their own.
 pub const PACKET: usize = 16 * 1024;
-/// A packet starts with its link's ticket and its number on that link.
+/// A packet starts with its link's cookie and its number on that link.
 pub const PREFIX: usize = 12;
 /// Past this many slots, senders wait for some to come back.
 const MAX_SLOTS: usize = 2048;
@@ -22,7 +22,7 @@ const RESERVED: usize = 128;
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Receive(u32),
-    /// The slot, and the ticket of the link that sent it.
+    /// The slot, and the cookie of the link that sent it.
     Send(u32, u64),
     /// The engine's token for a copy.
     Transfer(u32),

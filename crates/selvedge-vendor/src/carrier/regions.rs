@@ -25,7 +25,7 @@ impl Table {
     }
 }
 
-/// One station's registrations. Dropping it closes those that are left.
+/// One device endpoint's registrations. Dropping it closes those that are left.
 pub struct Regions {
     table: Table,
     /// Numbers them, and gives the keys that are ours to choose.
@@ -67,7 +67,7 @@ impl Drop for Regions {
     }
 }
 
-/// A registration, which lasts until this or its station is dropped.
+/// A registration, which lasts until this or its device endpoint is dropped.
 pub struct Region {
     table: Table,
     number: u64,

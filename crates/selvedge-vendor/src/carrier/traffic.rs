@@ -32,7 +32,7 @@ pub struct Traffic {
     pub copied: Vec<(u32, LinkId, Outcome)>,
     /// Whether the provider has turned something away since the last poll.
     pub was_busy: bool,
-    /// A glance has just driven the provider, and left what it found to a poll.
+    /// `poll_ready` has just driven the provider, and left what it found to a poll.
     has_news: bool,
     posted: usize,
     ended: Vec<Ended>,
@@ -324,7 +324,7 @@ impl Traffic {
         state.inbox.front().map_or(Source::EMPTY, |packet| self.packets.unread(packet))
     }
 
-    /// Says what the engine should act on. Input is announced at every poll until it has been read.
+    /// Says what the engine should act on. Input is reported at every poll until it has been read.
     #[inline]
     pub fn poll(&mut self, events: &mut Events) {
         if !std::mem::take(&mut self.has_news) {

@@ -252,7 +252,7 @@ impl Buffers {
     #[inline(always)]
     pub fn run(&self, slot: u32, len: u32) -> Option<Run> {
         let address = self.wholes.get(slot as usize)?.addr as usize;
-        // SAFETY: the slot lies in the pool, which outlasts the station's use of the run.
+        // SAFETY: the slot lies in the pool, which outlasts the device endpoint's use of the run.
         Some(unsafe { Run::new(ptr::with_exposed_provenance(address), SLOT.min(len as usize)) })
     }
 

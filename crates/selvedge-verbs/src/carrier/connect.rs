@@ -1,4 +1,4 @@
-//! Making and ending a station's links. Whichever step fails, only that link is touched.
+//! Making and ending a device endpoint's links. Whichever step fails, only that link is touched.
 
 use std::io;
 use std::net::IpAddr;
@@ -22,7 +22,7 @@ const FLUSH_LIMIT: Duration = Duration::from_millis(100);
 const CANCEL_LIMIT: Duration = Duration::from_secs(5);
 
 impl DeviceEndpoint {
-    /// Makes our half of a link, joins it to the peer's if that is known, and returns our card.
+    /// Makes our half of a link, joins it to the peer's if that is known, and returns our link address.
     pub fn open(
         &mut self,
         id: LinkId,

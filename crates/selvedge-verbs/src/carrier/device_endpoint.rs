@@ -32,7 +32,7 @@ pub struct DeviceEndpoint {
     pub burst: u32,
     idle_polls: u32,
     alarms_seen: u32,
-    /// A queue that all links share has failed, and the station must be replaced.
+    /// A queue that all links share has failed, and the device endpoint must be replaced.
     pub broken: bool,
 }
 

@@ -1,4 +1,4 @@
-//! The short cut for input: a frame is read where it landed, without being filed under its link.
+//! The fast path for input: a frame is read where it landed, without being filed under its link.
 
 use std::mem::MaybeUninit;
 

@@ -6,7 +6,8 @@ use zerocopy::IntoBytes;
 use super::direct::Plan;
 use super::link_address::LinkAddress;
 
-/// A card that is accepted is the one that was sent, and no offer leads outside the local buffer.
+/// A link address that is accepted is the one that was sent, and no offer leads outside the local
+/// buffer.
 pub fn link_addresses(bytes: &[u8]) {
     if let Ok(link_address) = LinkAddress::decode(bytes) {
         assert_eq!(link_address.as_bytes(), bytes);

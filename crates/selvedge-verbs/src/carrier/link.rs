@@ -10,7 +10,7 @@ use super::outbox::Outbox;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// The peer's card has not come.
+    /// The peer's link address has not come.
     Proposed,
     Up,
     /// It is reported once the input that came before the fault has been delivered.

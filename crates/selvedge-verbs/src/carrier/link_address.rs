@@ -1,4 +1,4 @@
-//! What each end tells the other about its queue pair, and the route that follows from two cards.
+//! What each end tells the other about its queue pair, and the route that follows from the two.
 
 use std::io;
 use std::net::IpAddr;
@@ -37,8 +37,9 @@ impl LinkAddress {
                 && link_address.largest_message.get() >= super::buffers::SLOT as u32
         };
         let link_address = Self::read_from_bytes(bytes).ok().filter(sane);
-        link_address
-            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "a malformed verbs card"))
+        link_address.ok_or_else(|| {
+            io::Error::new(io::ErrorKind::InvalidData, "a malformed verbs link address")
+        })
     }
 }
 

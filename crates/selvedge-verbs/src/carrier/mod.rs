@@ -36,7 +36,7 @@ use link_address::LinkAddress;
 #[derive(Default)]
 pub struct VerbsCarrier {
     device_endpoint: Option<Box<DeviceEndpoint>>,
-    /// Stations that broke. Their descriptors may still be watched, so they stay open.
+    /// Device endpoints that broke. Their descriptors may still be watched, so they stay open.
     wrecks: Vec<DeviceEndpoint>,
     /// `None` means the best one.
     port: Option<Port>,

@@ -158,7 +158,8 @@ impl Outbox {
             Target::from_raw(frame.as_mut_ptr().cast(), len)
         };
         let taken = room.skip(Header::LEN).gather(payload);
-        // A message that takes no short cut is likely to have a completion, which waits for the adapter's.
+        // A message that takes no fast path is likely to have a completion, which waits for the
+        // adapter's.
         let signal = if header.kind == kind::MESSAGE { ffi::SEND_SIGNALED } else { 0 };
         self.send_inline(buffers, room.as_source().take(Header::LEN + taken), signal)
             .then_some(taken)

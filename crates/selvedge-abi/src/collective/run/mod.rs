@@ -223,7 +223,7 @@ impl Collectives {
                     state.is_listening = false;
                     let is_whole = error.is_none() && message.len == size_of::<notice::Bytes>();
                     if let Some(notice) = Notice::decode(*state.inbox).filter(|_| is_whole) {
-                        self.hear(state, notice);
+                        self.on_notice(state, notice);
                     }
                 }
                 context @ NOTICE_SENT.. => {

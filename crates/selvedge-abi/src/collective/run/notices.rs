@@ -94,10 +94,10 @@ impl Collectives {
         }
     }
 
-    pub(super) fn hear(&self, state: &mut State, notice: Notice) {
+    pub(super) fn on_notice(&self, state: &mut State, notice: Notice) {
         match notice {
             Notice::Join { membership, step } => {
-                self.negotiate(state, membership, |agreement, out| agreement.hear(step, out));
+                self.negotiate(state, membership, |agreement, out| agreement.on_step(step, out));
             }
             Notice::Abort { identity, is_joined, turn, code } => {
                 if !is_joined && state.turns.len() < MOST_GROUPS {

@@ -1,4 +1,4 @@
-//! Short cuts for messages.
+//! Fast paths for messages.
 
 use std::sync::Arc;
 
@@ -24,8 +24,8 @@ pub(in crate::worker) struct Reader {
 }
 
 impl<T: Transport> Worker<T> {
-    /// Sends a message and completes it: to `bindings`, or else by way of [`super::Sent`]. Only a `LONG` one
-    /// may exceed [`FREE_BYTES`].
+    /// Sends a message and completes it: to `bindings`, or else by way of [`super::Sent`]. Only a
+    /// `LONG` one may exceed [`FREE_BYTES`].
     #[inline(always)]
     pub fn send_whole<const LONG: bool>(
         &mut self,
@@ -82,8 +82,8 @@ impl<T: Transport> Worker<T> {
         });
     }
 
-    /// The tightest case of [`Worker::read_messages_in_place`]: each message finds a receive, and its completion
-    /// goes straight to the reader of the queue.
+    /// The tightest case of [`Worker::read_messages_in_place`]: each message finds a receive, and
+    /// its completion goes straight to the reader of the queue.
     #[inline(always)]
     pub(in crate::worker) fn read_in_place_for_reader(
         &mut self,

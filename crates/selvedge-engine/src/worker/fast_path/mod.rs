@@ -1,4 +1,4 @@
-//! Short cuts for frames that come and go in one piece, and need nothing unusual.
+//! Fast paths for frames that come and go in one piece, and need nothing unusual.
 //!
 //! Each either does the whole job or changes nothing, and then the general path does it. They keep
 //! values in registers: copying a structure through the stack can stall behind the store to a ring,

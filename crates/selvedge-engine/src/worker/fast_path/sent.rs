@@ -25,7 +25,8 @@ impl Default for Sent {
 }
 
 impl Sent {
-    /// Whether a sender with these sinks may use [`Sent::push`]. One queue is served: the first to ask.
+    /// Whether a sender with these bindings may use [`Sent::push`]. One queue is served: the first
+    /// to ask.
     pub fn admit(&mut self, bindings: &CompletionBindings) -> bool {
         let is_plain =
             |queue: &&Arc<CompletionQueue>| !queue.is_waitable() && bindings.messages.is_none();

@@ -1,4 +1,4 @@
-//! Short cuts for reads, writes and atomics of one word.
+//! Fast paths for reads, writes and atomics of one word.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use crate::worker::outbound_frame::{OnSent, OutboundFrame};
 use crate::worker::request::{Request, Stage, header_for};
 use crate::{Address, Completion, CompletionBatch, flags};
 
-/// The most bytes that a one-sided short cut moves.
+/// The most bytes that a one-sided fast path moves.
 const WORD: usize = 8;
 
 /// A read, write or atomic of one word in one span.
@@ -33,7 +33,7 @@ pub struct Word<'a> {
     pub flags: u64,
 }
 
-/// Whether an update is one that the short cuts carry out on `len` bytes.
+/// Whether an update is one that the fast paths carry out on `len` bytes.
 #[inline(always)]
 fn is_simple((operation, datatype): (Operation, Datatype), len: usize) -> bool {
     operation.applies_to(datatype) && !operation.compares() && datatype.size() == len

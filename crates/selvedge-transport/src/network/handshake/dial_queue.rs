@@ -1,4 +1,4 @@
-//! Dials on this host take turns.
+//! The queue in which dials on this host wait their turn.
 //!
 //! In an all-to-all most peers then call us before we call them, which halves the handshakes. And the
 //! descriptors that handshakes have in flight count against one limit for all the user's processes.
@@ -22,7 +22,7 @@ const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_m
 
 #[derive(Default)]
 pub(in crate::network) struct DialQueue {
-    /// Each has its slot, but is not listed among the meetings yet.
+    /// Each has its slot, but is not listed among the handshakes yet.
     waiting: VecDeque<(LinkId, Fingerprint)>,
     moved: Option<Instant>,
     /// When to send descriptors again. A timer for each handshake would fill the host with retries.

@@ -225,7 +225,7 @@ impl Network {
         self.advance_handshake(link, events);
     }
 
-    /// Gives a meeting its socket.
+    /// Gives a handshake its socket.
     fn seat(
         &self,
         link: LinkId,
@@ -281,7 +281,7 @@ impl Network {
         Ok(self.watch(link, &handshake.wire()?.socket, EventFlags::OUT)?)
     }
 
-    /// Drops a meeting's socket and whatever was agreed on it.
+    /// Drops a handshake's socket and whatever was agreed on it.
     pub(super) fn hang_up(&mut self, link: LinkId, handshake: &mut Handshake) {
         if let Some(wire) = handshake.wire.take() {
             self.unwatch(&wire.socket);
@@ -296,7 +296,7 @@ impl Network {
         (handshake.step, handshake.transcript) = (Step::Resting, Transcript::default());
     }
 
-    /// Puts a meeting back in its slot, to go on or to try again, or else ends it.
+    /// Puts a handshake back in its slot, to go on or to try again, or else ends it.
     fn settle(
         &mut self,
         link: LinkId,

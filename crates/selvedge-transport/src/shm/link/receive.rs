@@ -47,7 +47,7 @@ impl Link {
         self.open_cell(sort ^ HEAD, room).then_some(header)
     }
 
-    /// The kind of frame that the next skim is to wait for, if it is to.
+    /// The kind of frame that the next read in place is to wait for, if it is to.
     #[inline(always)]
     pub fn expect_answer(&mut self, shm: &mut Shm) -> Option<u8> {
         let kind = self.predictor.expect_answer(self.writer.count())?;
