@@ -573,7 +573,7 @@ impl Run {
     fn warm_up(&self) {
         selvedge_process::allow_bias();
         for node in self.nodes.iter().flatten() {
-            (0..1100).for_each(|_| _ = node.queue.progress());
+            (0..1100).for_each(|_| node.queue.progress());
         }
     }
 
