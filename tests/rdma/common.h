@@ -26,6 +26,8 @@ long objects_alive(enum call);
 /* After `skip` more calls, `count` fail. That repeats every `period` calls, unless it is 0. */
 void make_fail(enum call, int skip, int count, int period);
 void stop_failing(void);
+/* Moves the newest queue pair to the error state, if there is one. */
+bool break_a_queue_pair(void);
 /* Makes the device look like one that has none. */
 extern bool hide_shared_receive_queues;
 /* Nothing of libibverbs' is left, and no page is pinned. */

@@ -35,6 +35,41 @@ TEST(a_killed_peer_fails_its_operations)
 	exchange_size(p, LONG);
 }
 
+TEST(a_broken_queue_pair_loses_nothing)
+{
+	enum { ROUNDS = 8, MESSAGES = 30 };
+	const size_t sizes[] = { 8, 4000, 100, LONG, 12000 };
+	struct pair p = pair_open(PLAIN());
+	struct buffer out = buffer_new(p.a, LONG + MESSAGES, 1), in = buffer_new(p.b, LONG, 0);
+	struct buffer slate = buffer_new(p.b, LONG, 0);
+	struct window window = buffer_expose(p.b, slate, FI_REMOTE_WRITE);
+	pair_connect(p);
+	for (int round = 0; round < ROUNDS; round++) {
+		for (int i = 0; i < MESSAGES; i++) {
+			POST(fi_tsend(p.a->ep, out.data + i, sizes[i % COUNT(sizes)], NULL, PEER, i, CTX(1)));
+			if (round % 2 && i == 3 * round)
+				CHECK(break_a_queue_pair());
+		}
+		POST(fi_write(p.a->ep, out.data + round, LONG, NULL, PEER, window.address, window.key, CTX(1)));
+		for (int i = 0; i < MESSAGES; i++) {
+			note("round %d, message %d", round, i);
+			POST(fi_trecv(p.b->ep, in.data, LONG, NULL, FI_ADDR_UNSPEC, 0, ~0ull, CTX(2)));
+			if (round % 2 == 0 && i == 3 * round)
+				CHECK(break_a_queue_pair());
+			CHECK_EQ(await(p.b, CTX(2)).tag, i);
+			CHECK_PATTERN_AT(in.data, sizes[i % COUNT(sizes)], 1, i);
+		}
+		for (int i = 0; i <= MESSAGES; i++)
+			await(p.a, CTX(1));
+		CHECK_PATTERN_AT(slate.data, LONG, 1, round);
+		exchange_size(p, 8);
+	}
+	CHECK(calls_made(CREATE_QP) >= 2 * ROUNDS);
+	CHECK_QUIET(p.a);
+	node_close_all();
+	check_no_leak();
+}
+
 static void outrun_the_receiver(void)
 {
 	enum { MESSAGES = 400, SIZE = 4000 };

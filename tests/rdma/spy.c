@@ -84,9 +84,41 @@ OBJECT(CREATE_CHANNEL, ibv_create_comp_channel, ibv_destroy_comp_channel)
 OBJECT(CREATE_CQ, ibv_create_cq, ibv_destroy_cq)
 OBJECT(CREATE_SRQ, ibv_create_srq, ibv_destroy_srq)
 OBJECT(REG_MR, ibv_reg_mr_iova2, ibv_dereg_mr)
-OBJECT(CREATE_QP, ibv_create_qp, ibv_destroy_qp)
-ACTION(MODIFY_QP, ibv_modify_qp)
+MAKER(CREATE_QP, ibv_create_qp)
 ACTION(QUERY_PORT, ibv_query_port)
+
+/* The queue pair that was last modified, for as long as it lives. */
+static _Atomic word latest_pair;
+
+int ibv_modify_qp(ARGUMENTS)
+{
+	latest_pair = a;
+	return must_fail(MODIFY_QP) ? ENOMEM : REAL(ibv_modify_qp)(a, b, c, d, e);
+}
+
+/* Waits while break_a_queue_pair() may be using one. A lock would be inherited by a forked child. */
+static atomic_bool is_breaking;
+
+int ibv_destroy_qp(ARGUMENTS)
+{
+	atomic_compare_exchange_strong(&latest_pair, &(word){ a }, 0);
+	while (is_breaking)
+		;
+	int status = REAL(ibv_destroy_qp)(a, b, c, d, e);
+	calls[CREATE_QP].alive -= !status;
+	return status;
+}
+
+bool break_a_queue_pair(void)
+{
+	enum { STATE_ERROR = 6, MASK_STATE = 1 };
+	int attributes[64] = { STATE_ERROR };
+	is_breaking = true;
+	word pair = atomic_exchange(&latest_pair, 0);
+	bool is_broken = pair && !(int)REAL(ibv_modify_qp)(pair, (word)attributes, MASK_STATE, 0, 0);
+	is_breaking = false;
+	return is_broken;
+}
 
 bool hide_shared_receive_queues;
 

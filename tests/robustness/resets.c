@@ -13,7 +13,7 @@ static void receive_in_order(struct process parent)
 	struct buffer in = buffer_new(node, LARGEST, 0), tally = buffer_new(node, 8, 0);
 	struct window windows[] = {
 		buffer_expose(node, tally, FI_REMOTE_READ | FI_REMOTE_WRITE),
-		buffer_expose(node, buffer_new(node, LARGEST + 8, 0), FI_REMOTE_READ | FI_REMOTE_WRITE),
+		buffer_expose(node, buffer_new(node, WINDOW * (LARGEST + 8), 0), FI_REMOTE_READ | FI_REMOTE_WRITE),
 	};
 	introduce(node, parent);
 	tell(parent, windows, sizeof windows);
@@ -55,10 +55,11 @@ static void work_through_resets(void)
 			continue;
 		char *data = out.data + round % 256;
 		size_t size = size_of(round);
+		uint64_t place = slate->address + slot * (LARGEST + 8);
 		POST(size > 100 ? fi_tsend(node->ep, data, size, NULL, PEER, round, back[slot]) :
 				  fi_tinject(node->ep, data, size, PEER, round));
-		POST(fi_write(node->ep, data, size + 8, NULL, PEER, slate->address, slate->key, back[slot]));
-		POST(fi_read(node->ep, back[slot], 8, NULL, PEER, slate->address, slate->key, back[slot]));
+		POST(fi_write(node->ep, data, size + 8, NULL, PEER, place, slate->key, back[slot]));
+		POST(fi_read(node->ep, back[slot], 8, NULL, PEER, place, slate->key, back[slot]));
 		POST(fi_fetch_atomic(node->ep, &one, 1, NULL, &fetched[slot], NULL, PEER,
 				     tally->address, tally->key, FI_UINT64, FI_SUM, back[slot]));
 		if (round % 53 == 52)
