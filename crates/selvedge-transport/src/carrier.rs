@@ -54,9 +54,10 @@ pub trait Carrier: Links + Send {
         Source::EMPTY
     }
 
-    /// A fast path past [`Links::start`] and [`Links::flush`], for a frame in its wire form with at
-    /// most 32 bytes of payload. It sends all of it at once, or does nothing and returns false.
-    fn send_short(&mut self, _link: LinkId, _frame: Source<'_>) -> bool {
+    /// A fast path past [`Links::start`] and [`Links::flush`], for a frame in its wire form with at most 32
+    /// bytes of payload. It sends all of it at once, or does nothing and returns false. See
+    /// [`crate::Transport::start_frame`] for `is_awaited`.
+    fn send_short(&mut self, _link: LinkId, _frame: Source<'_>, _is_awaited: bool) -> bool {
         false
     }
 

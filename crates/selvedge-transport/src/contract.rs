@@ -296,8 +296,9 @@ pub trait Transport: Links {
     /// The same for a longer payload.
     fn start_whole(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool;
 
-    /// The same as [`Transport::start_short`] on any other link, for the frame in its wire form.
-    fn start_frame(&mut self, link: LinkId, frame: Source<'_>) -> bool;
+    /// The same as [`Transport::start_short`] on any other link, for the frame in its wire form. If it
+    /// `is_awaited`, [`Links::departed`] will soon be asked about it.
+    fn start_frame(&mut self, link: LinkId, frame: Source<'_>, is_awaited: bool) -> bool;
 
     /// Drops a link's connection with its offers and copies, and starts to make another to the same
     /// endpoint. [`Event::Up`] or [`Event::Down`] follows. False means that the peer is gone, and that

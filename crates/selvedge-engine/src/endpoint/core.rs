@@ -64,7 +64,7 @@ impl<T: Transport> Core<T> {
             &mut *self.worker.lock()?,
             #[inline(always)]
             |worker| {
-                worker.sent.flush();
+                worker.leave_fast_paths();
                 let result = work(worker);
                 worker.note_unattended_work();
                 result

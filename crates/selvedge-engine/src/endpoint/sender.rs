@@ -53,7 +53,13 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
             && self.core.try_fast(
                 #[inline(always)]
                 |worker| {
-                    worker.send_whole::<LONG>(self.bindings.as_ref(), bytes, label, context, flags)
+                    worker.send_whole::<LONG>(
+                        (self.key, self.bindings.as_ref()),
+                        bytes,
+                        label,
+                        context,
+                        flags,
+                    )
                 },
             )
     }

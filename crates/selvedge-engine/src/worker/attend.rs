@@ -89,12 +89,23 @@ impl<T: Transport> Worker<T> {
                         || batch.lend(|batch| self.follow(link, kind, has_come, batch))
                 }
                 Readiness::Quiet => return false,
-                Readiness::Unsure => batch.lend(|batch| self.advance(batch)),
+                Readiness::Unsure => batch.lend(|batch| self.take_turn(batch)),
             };
         if self.attention.armed {
             self.restore_wakeups();
         }
         moved
+    }
+
+    #[inline(never)]
+    fn take_turn(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
+        if self.departures.len() > 0 {
+            if !self.has_backlog() {
+                return self.follow_departures(batch);
+            }
+            self.leave_fast_paths();
+        }
+        self.advance(batch)
     }
 
     /// Handles a frame for which the tightest fast path would not do.
@@ -114,7 +125,7 @@ impl<T: Transport> Worker<T> {
 
     /// Progress for nobody in particular.
     pub(super) fn step(&mut self) -> bool {
-        self.sent.flush();
+        self.leave_fast_paths();
         self.attention.has_work = true;
         self.advance(&mut CompletionBatch::none())
     }
@@ -153,6 +164,7 @@ impl<T: Transport> Worker<T> {
 
     /// See [`crate::Progress::arm`].
     pub fn arm(&mut self, sleeper: &Arc<Sleeper>) -> bool {
+        self.leave_fast_paths();
         if sleeper.is_parking() && (self.is_behind() || !self.attention.may_sleep) {
             return false;
         }

@@ -9,7 +9,7 @@ use super::Worker;
 use super::journal::Phase;
 use super::link::{Connection, Link};
 use super::outbound_frame::{OutboundFrame, is_operation};
-use super::request::Stage;
+use super::request::{NO_SENDER, Stage};
 use crate::{Error, Result};
 
 /// How long a flush waits for peers that take nothing.
@@ -128,13 +128,17 @@ impl<T: Transport> Worker<T> {
 
     /// The last thing that a worker does. Operations in flight get no completion.
     pub fn close(&mut self) -> Result {
-        self.sent.flush();
+        self.leave_fast_paths();
         self.attention.closing = true;
         self.connection = Connection::Ended;
-        self.senders.clear();
+        // A send that has been taken whole may have arrived already, and then it completes.
+        let unfinished = self.requests.iter_mut().filter(|(_, it)| it.stage != Stage::Leaving);
+        unfinished.for_each(|(_, request)| request.sender = NO_SENDER);
         (0..self.contexts.len() as u16).for_each(|index| self.remove_receiver(index));
         self.release_answers();
         let flushed = self.flush();
+        self.settle_links(true);
+        self.senders.clear();
         self.report();
         flushed
     }
@@ -154,7 +158,7 @@ impl<T: Transport> Worker<T> {
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(step));
         }
         self.attention.closing = true;
-        attempt(|| self.sent.flush());
+        attempt(|| self.leave_fast_paths());
         for id in 0..self.links.len() as LinkId {
             if self.links[id as usize].name.is_some() {
                 attempt(|| self.cut(id, Error::Panicked));

@@ -20,6 +20,8 @@ use crate::region::Exposed;
 pub(super) const LONG: usize = 16 << 10;
 /// The sizes of runs: the first is for frames that would fit in it four times.
 const RUNS: (usize, usize) = (4 << 10, 32 << 10);
+/// The same for a link's first frames, since many links never carry more.
+const FIRST_RUN: usize = 512;
 /// An acknowledgement is asked for after this many frames, or bytes.
 const ASK_FRAMES: u32 = 128;
 const ASK_BYTES: usize = 256 << 10;
@@ -157,9 +159,10 @@ impl Journal {
         (self.asked, self.unasked, self.owes_ask) = (self.sent, 0, false);
     }
 
-    /// [`Transport::start_short`], for a frame that is built where it is to be kept.
+    /// [`Transport::start_short`], for a frame that is built where it is to be kept. `IS_AWAITED` is as for
+    /// [`Transport::start_frame`].
     #[inline(always)]
-    pub fn start_short(
+    pub fn start_short<const IS_AWAITED: bool>(
         &mut self,
         (transport, link): (&mut impl Transport, LinkId),
         header: &Header,
@@ -179,8 +182,11 @@ impl Journal {
         };
         room[..Header::LEN].copy_from_slice(&header.encode());
         fill(Target::from(&mut room[Header::LEN..]));
-        let is_sent =
-            transport.start_frame(link, Target::from(&mut room[..]).as_source().take(len));
+        let is_sent = transport.start_frame(
+            link,
+            Target::from(&mut room[..]).as_source().take(len),
+            IS_AWAITED,
+        );
         if is_sent && self.keeps {
             (self.filled, self.sent) = (self.filled + len, self.sent.wrapping_add(1));
         }
@@ -199,10 +205,12 @@ impl Journal {
         }
         self.close_run(buffer_pool);
         if len < LONG {
-            let size = if 4 * needed <= RUNS.0 { RUNS.0 } else { RUNS.1 };
+            let least = if self.sent < 8 { FIRST_RUN } else { RUNS.0 };
+            let size =
+                [least, RUNS.0].into_iter().find(|&size| 4 * needed <= size).unwrap_or(RUNS.1);
             // Short of memory, a link still gets one small run, without which it could not even answer.
-            let least = if self.older.is_empty() && size == RUNS.0 { size } else { 0 };
-            self.run = buffer_pool.take_memory(size).unwrap_or_else(|_| vec![0; least].into());
+            let scrap = if self.older.is_empty() && size <= RUNS.0 { size } else { 0 };
+            self.run = buffer_pool.take_memory(size).unwrap_or_else(|_| vec![0; scrap].into());
         }
         len >= LONG || !self.run.is_empty()
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use selvedge_memory::{Buffer, Source};
 use selvedge_protocol::frame::{Header, flag, kind};
-use selvedge_transport::{Fault, LinkId, Transport};
+use selvedge_transport::{Fault, LinkId, Mark, Transport};
 
 use super::Worker;
 use super::inbound::Cursor;
@@ -233,17 +233,22 @@ impl<T: Transport> Worker<T> {
     /// Completes a message that its link has taken and the peer will not answer, now or when it has left.
     #[inline]
     pub(super) fn complete_on_departure(&mut self, id: LinkId, token: u32) {
-        let request = &mut self.requests[token as usize];
-        let Some(journal) = self.links[id as usize].journal.as_mut().filter(|_| request.is_watched)
-        else {
-            return self.complete(token, Ok(()));
-        };
-        request.stage = Stage::Leaving;
-        journal.leaving.push_back(Leaving {
-            token,
-            end: journal.sent,
-            mark: Some(self.transport.taken(id)),
-        });
+        match &self.links[id as usize].journal {
+            Some(journal) if self.requests[token as usize].is_watched => {
+                let (end, mark) = (journal.sent, self.transport.taken(id));
+                self.await_mark(id, token, end, mark);
+            }
+            _ => self.complete(token, Ok(())),
+        }
+    }
+
+    /// Has a message complete once `mark` has left, or the first `end` frames have been acknowledged.
+    #[inline]
+    pub(super) fn await_mark(&mut self, id: LinkId, token: u32, end: u32, mark: Mark) {
+        self.requests[token as usize].stage = Stage::Leaving;
+        if let Some(journal) = &mut self.links[id as usize].journal {
+            journal.leaving.push_back(Leaving { token, end, mark: Some(mark) });
+        }
         self.note_leaving(id);
     }
 

@@ -157,7 +157,7 @@ impl Link {
             None => transport.start_short(id, header, fill),
             Some(journal) => {
                 selvedge_process::cold_path();
-                journal.start_short((transport, id), header, fill)
+                journal.start_short::<false>((transport, id), header, fill)
             }
         }
     }
@@ -391,6 +391,7 @@ impl<T: Transport> Worker<T> {
 
     /// Closes a link, and fails everything that was on it. The next operation for its peer dials again.
     pub(super) fn cut(&mut self, id: LinkId, error: Error) {
+        self.leave_fast_paths();
         self.transport.close(id);
         self.forget_link(id, error);
     }
@@ -443,6 +444,9 @@ impl<T: Transport> Worker<T> {
     fn report_loss(&mut self, peer: Address, error: Error) {
         log::warn!("messages that had been sent may not have arrived: {error}");
         self.attention.loss = Some(error);
+        if self.is_closing() {
+            return;
+        }
         let (mut told, completion) =
             (Vec::new(), Completion { source: peer, ..Completion::new(0, flags::SEND) });
         for (_, bindings) in &self.senders {

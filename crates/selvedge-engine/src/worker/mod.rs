@@ -119,6 +119,7 @@ pub(crate) struct Worker<T> {
     pub senders: Slab<CompletionBindings>,
     contexts: Vec<Option<Context>>,
     pub sent: fast_path::Sent,
+    departures: fast_path::Departures,
     reader: Option<fast_path::Reader>,
     requests: table::Table<request::Request>,
     /// Room for a result of each, in every sender's queue.
@@ -177,6 +178,7 @@ impl<T: Transport> Worker<T> {
             senders: Slab::new(),
             contexts: Vec::new(),
             sent: fast_path::Sent::default(),
+            departures: fast_path::Departures::new(),
             reader: None,
             requests: table::Table::default(),
             reservation: Reservation::default(),
@@ -250,6 +252,11 @@ impl<T: Transport> Worker<T> {
 
     #[inline(always)]
     fn is_behind(&self) -> bool {
+        self.has_backlog() | (self.departures.len() > 0)
+    }
+
+    #[inline(always)]
+    fn has_backlog(&self) -> bool {
         self.backlog.len()
             | self.credit_withheld.len()
             | self.blocked_on_memory.len()

@@ -78,7 +78,7 @@ impl<T: Transport> Worker<T> {
                 link.note_message(source.len());
                 link.send_credit.spend(source.len());
                 if link.journal.is_some() && self.is_watched(sender, flags::SEND, asked) {
-                    self.await_departure(id, sender, header, (context, asked));
+                    self.await_departure(id, sender, (context, asked));
                 } else if let Some(bindings) = self.senders.get(sender as usize) {
                     bindings.succeed(Completion::new(context, send_kind(asked)), asked);
                 }
@@ -93,19 +93,29 @@ impl<T: Transport> Worker<T> {
 
     /// Has a message that a link between hosts has taken whole complete once it has left.
     #[inline(never)]
-    fn await_departure(
+    fn await_departure(&mut self, id: LinkId, sender: u32, wishes: (usize, u64)) {
+        let token = self.insert_sent_message(id, sender, wishes);
+        self.links[id as usize].sending += 1;
+        self.complete_on_departure(id, token);
+    }
+
+    /// The request for such a message, which needs no buffer.
+    #[inline]
+    pub(super) fn insert_sent_message(
         &mut self,
         id: LinkId,
         sender: u32,
-        header: Header,
         (context, asked): (usize, u64),
-    ) {
-        let kind = send_kind(asked);
+    ) -> u32 {
         let request =
-            Request { is_watched: true, kind, asked, context, ..Self::request(id, sender, header) };
-        let token = self.requests.insert(request);
-        self.links[id as usize].sending += 1;
-        self.complete_on_departure(id, token);
+            Self::request(id, sender, Header { kind: kind::MESSAGE, ..Header::default() });
+        self.requests.insert(Request {
+            is_watched: true,
+            kind: send_kind(asked),
+            asked,
+            context,
+            ..request
+        })
     }
 
     #[cold]

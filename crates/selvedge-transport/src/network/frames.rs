@@ -39,6 +39,7 @@ impl Links for Network {
         }
     }
 
+    #[inline]
     fn taken(&mut self, link: LinkId) -> Mark {
         match self.slots.get_mut(link as usize) {
             Some(Slot::Tcp(stream)) => stream.taken(),
@@ -47,6 +48,7 @@ impl Links for Network {
         }
     }
 
+    #[inline]
     fn departed(&mut self, link: LinkId) -> Mark {
         match self.slots.get_mut(link as usize) {
             Some(Slot::Tcp(stream)) => {

@@ -330,12 +330,12 @@ impl Transport for Network {
     }
 
     #[inline(always)]
-    fn start_frame(&mut self, link: LinkId, frame: Source<'_>) -> bool {
+    fn start_frame(&mut self, link: LinkId, frame: Source<'_>, is_awaited: bool) -> bool {
         match self.slots.get_mut(link as usize) {
             Some(Slot::Carried { carrier, .. }) => self
                 .carriers
                 .get_mut(*carrier)
-                .is_some_and(|carrier| carrier.send_short(link, frame)),
+                .is_some_and(|carrier| carrier.send_short(link, frame, is_awaited)),
             _ => self
                 .write_to_stream(link, |stream, tcp| stream.start_frame(tcp, frame))
                 .unwrap_or(false),

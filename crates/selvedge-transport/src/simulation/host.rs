@@ -208,7 +208,7 @@ impl Transport for Simulated {
         can && self.write_whole(link, Some(header), payload)
     }
 
-    fn start_frame(&mut self, link: LinkId, frame: Source<'_>) -> bool {
+    fn start_frame(&mut self, link: LinkId, frame: Source<'_>, _: bool) -> bool {
         self.write_whole(link, None, frame)
     }
 

@@ -166,7 +166,7 @@ impl Carrier for VendorCarrier {
         self.traffic.as_mut().map_or(Source::EMPTY, |traffic| traffic.arrived(link, passed))
     }
 
-    fn send_short(&mut self, link: LinkId, frame: Source<'_>) -> bool {
+    fn send_short(&mut self, link: LinkId, frame: Source<'_>, _: bool) -> bool {
         self.traffic
             .as_mut()
             .and_then(|traffic| traffic.send(link, &[], &[frame], 0, false))

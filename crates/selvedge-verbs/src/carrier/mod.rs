@@ -145,14 +145,18 @@ impl Carrier for VerbsCarrier {
             .map_or(Source::EMPTY, |device_endpoint| device_endpoint.arrived(link, passed))
     }
 
-    fn send_short(&mut self, link: LinkId, frame: Source<'_>) -> bool {
+    fn send_short(&mut self, link: LinkId, frame: Source<'_>, is_awaited: bool) -> bool {
         let Some(device_endpoint) = &mut self.device_endpoint else { return false };
         let Some(link) = device_endpoint.links.get(link).filter(|link| link.state == State::Up)
         else {
             return false;
         };
         link.outbox.takes_inline(&device_endpoint.buffers, frame.len())
-            && link.outbox.send_inline(&mut device_endpoint.buffers, frame, 0)
+            && link.outbox.send_inline(
+                &mut device_endpoint.buffers,
+                frame,
+                u32::from(is_awaited) * crate::ffi::SEND_SIGNALED,
+            )
     }
 
     fn holds_output(&self) -> bool {
@@ -202,8 +206,8 @@ impl Links for VerbsCarrier {
     fn departed(&mut self, id: LinkId) -> Mark {
         let Some(device_endpoint) = &mut self.device_endpoint else { return 0 };
         let Some(link) = device_endpoint.links.get(id) else { return 0 };
-        let (departed, is_all) = (link.outbox.confirmed(), link.outbox.in_flight() == 0);
-        if !is_all {
+        let departed = link.outbox.confirmed();
+        if !link.outbox.is_all_signalled() {
             device_endpoint.send(id, |link, buffers| {
                 link.outbox.signal(buffers);
                 Some(())

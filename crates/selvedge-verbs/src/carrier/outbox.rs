@@ -255,6 +255,12 @@ impl Outbox {
         }
     }
 
+    /// Whether a completion has come, or will, for everything taken.
+    #[inline]
+    pub fn is_all_signalled(&self) -> bool {
+        self.signalled == self.posted && self.gathering.is_none()
+    }
+
     /// Makes sure that a completion will come for everything posted so far.
     pub fn signal(&mut self, buffers: &mut Buffers) {
         self.send_gathered(buffers);

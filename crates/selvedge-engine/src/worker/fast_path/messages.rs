@@ -29,7 +29,7 @@ impl<T: Transport> Worker<T> {
     #[inline(always)]
     pub fn send_whole<const LONG: bool>(
         &mut self,
-        bindings: Option<&CompletionBindings>,
+        (sender, bindings): (u32, Option<&CompletionBindings>),
         source: Source<'_>,
         (to, tag, data): (Address, u64, u64),
         context: usize,
@@ -39,6 +39,11 @@ impl<T: Transport> Worker<T> {
         let Some(link) = self.links.get_mut(id as usize) else { return false };
         let len = source.len();
         let header = Header { len: len as u32, ..header_for(kind::MESSAGE, to, tag, data, asked) };
+        if !LONG && link.journal.is_some() && asked & flags::COMPLETION != 0 {
+            selvedge_process::cold_path();
+            return bindings.is_none()
+                && self.send_departing((id, sender), &{ header }, source, (context, asked));
+        }
         let can_report = asked & flags::COMPLETION == 0
             || bindings.map_or_else(|| self.sent.has_room(), |bindings| !bindings.is_full());
         let is_watched =

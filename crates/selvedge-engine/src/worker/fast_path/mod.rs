@@ -4,10 +4,12 @@
 //! values in registers: copying a structure through the stack can stall behind the store to a ring,
 //! which is itself waiting for the peer's cache.
 
+mod departures;
 mod messages;
 mod sent;
 mod words;
 
+pub(super) use departures::Departures;
 pub(super) use messages::Reader;
 use selvedge_protocol::frame::kind;
 use selvedge_transport::{LinkId, Transport};

@@ -69,6 +69,20 @@ impl Sent {
         }
     }
 
+    /// Reports one at once. Call it after [`Sent::report`].
+    #[inline(always)]
+    pub fn report_one(&mut self, batch: &mut CompletionBatch<'_>, context: usize, flags: u64) {
+        let (Some(queue), completion) = (&self.queue, Completion::new(context, flags)) else {
+            return;
+        };
+        if batch.is_next_for(queue) && !batch.is_full() {
+            batch.room = completion.put(batch.room, batch.entry_size);
+        } else {
+            queue.push(completion);
+            self.limit = if queue.is_full() { 0 } else { MOST };
+        }
+    }
+
     /// [`Sent::report`], with nobody reading.
     #[inline(always)]
     pub fn flush(&mut self) {

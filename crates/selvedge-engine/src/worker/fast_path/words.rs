@@ -63,7 +63,7 @@ impl<T: Transport> Worker<T> {
             && result.is_none_or(|result| result.source().len() == len);
         let is_plain = asked & (flags::FENCE | flags::REMOTE_CQ_DATA) == 0;
         let has_room = link.unanswered < MOST_UNANSWERED
-            && self.requests.len() < self.requests.capacity()
+            && self.requests.len() + self.departures.len() < self.requests.capacity()
             && self.senders.get(sender as usize).is_some_and(|bindings| !bindings.is_full());
         if !(fits && is_plain && link.clear && has_room) {
             return false;
