@@ -50,7 +50,8 @@ TEST(a_broken_queue_pair_loses_nothing)
 			if (round % 2 && i == 3 * round)
 				CHECK(break_a_queue_pair());
 		}
-		POST(fi_write(p.a->ep, out.data + round, LONG, NULL, PEER, window.address, window.key, CTX(1)));
+		POST(fi_write(p.a->ep, out.data + round, LONG, NULL, PEER, window.address, window.key,
+			      CTX(1)));
 		for (int i = 0; i < MESSAGES; i++) {
 			note("round %d, message %d", round, i);
 			POST(fi_trecv(p.b->ep, in.data, LONG, NULL, FI_ADDR_UNSPEC, 0, ~0ull, CTX(2)));

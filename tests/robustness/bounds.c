@@ -11,7 +11,8 @@ static ssize_t try_kind(struct node *node, struct server s, int kind)
 	case 1:
 		return try_send(node, s.address, out, sizeof out, NEVER_RECEIVED, NULL, FI_INJECT);
 	case 2:
-		return fi_inject_write(node->ep, out, sizeof out, s.address, s.writable.address, s.writable.key);
+		return fi_inject_write(node->ep, out, sizeof out, s.address, s.writable.address,
+				       s.writable.key);
 	default:
 		return fi_inject_atomic(node->ep, out, 1, s.address, s.writable.address, s.writable.key,
 					FI_UINT64, FI_SUM);

@@ -14,8 +14,8 @@ static void send_and_leave(struct process parent)
 	struct buffer out = buffer_new(node, size, SEED);
 	introduce(node, parent);
 	for (int tag = 0; tag < count; tag++) {
-		POST(injects ? fi_tinject(node->ep, out.data, size, PEER, tag) :
-			       fi_tsend(node->ep, out.data, size, NULL, PEER, tag, CTX(1)));
+		POST(injects ? fi_tinject(node->ep, out.data, size, PEER, tag)
+			     : fi_tsend(node->ep, out.data, size, NULL, PEER, tag, CTX(1)));
 	}
 	for (int tag = 0; tag < count && !injects; tag++)
 		await(node, CTX(1));

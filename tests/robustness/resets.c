@@ -5,7 +5,10 @@ enum { ROUNDS = 3000, WINDOW = 16, LARGEST = 300000 };
 
 static bool peer_resets_too;
 
-static size_t size_of(int round) { return round % 97 ? (size_t[]){ 8, 100, 5000, 1, 20000 }[round % 5] : LARGEST; }
+static size_t size_of(int round)
+{
+	return round % 97 ? (size_t[]){ 8, 100, 5000, 1, 20000 }[round % 5] : LARGEST;
+}
 
 static void receive_in_order(struct process parent)
 {
@@ -13,7 +16,8 @@ static void receive_in_order(struct process parent)
 	struct buffer in = buffer_new(node, LARGEST, 0), tally = buffer_new(node, 8, 0);
 	struct window windows[] = {
 		buffer_expose(node, tally, FI_REMOTE_READ | FI_REMOTE_WRITE),
-		buffer_expose(node, buffer_new(node, WINDOW * (LARGEST + 8), 0), FI_REMOTE_READ | FI_REMOTE_WRITE),
+		buffer_expose(node, buffer_new(node, WINDOW * (LARGEST + 8), 0),
+			      FI_REMOTE_READ | FI_REMOTE_WRITE),
 	};
 	introduce(node, parent);
 	tell(parent, windows, sizeof windows);
@@ -56,12 +60,12 @@ static void work_through_resets(void)
 		char *data = out.data + round % 256;
 		size_t size = size_of(round);
 		uint64_t place = slate->address + slot * (LARGEST + 8);
-		POST(size > 100 ? fi_tsend(node->ep, data, size, NULL, PEER, round, back[slot]) :
-				  fi_tinject(node->ep, data, size, PEER, round));
+		POST(size > 100 ? fi_tsend(node->ep, data, size, NULL, PEER, round, back[slot])
+				: fi_tinject(node->ep, data, size, PEER, round));
 		POST(fi_write(node->ep, data, size + 8, NULL, PEER, place, slate->key, back[slot]));
 		POST(fi_read(node->ep, back[slot], 8, NULL, PEER, place, slate->key, back[slot]));
-		POST(fi_fetch_atomic(node->ep, &one, 1, NULL, &fetched[slot], NULL, PEER,
-				     tally->address, tally->key, FI_UINT64, FI_SUM, back[slot]));
+		POST(fi_fetch_atomic(node->ep, &one, 1, NULL, &fetched[slot], NULL, PEER, tally->address,
+				     tally->key, FI_UINT64, FI_SUM, back[slot]));
 		if (round % 53 == 52)
 			resets += reset_connections();
 	}
@@ -80,7 +84,8 @@ TEST_ON(seen_by_both_ends, "tcp")
 TEST_ON(seen_by_one_end, "tcp")
 {
 	NEED_PRIVATE_NETWORK();
-	shell("nft 'table inet hush { chain leaving { type filter hook output priority 0; tcp flags & rst != 0 drop; }; }'");
+	shell("nft 'table inet hush { chain leaving { type filter hook output priority 0; tcp flags & rst != "
+	      "0 drop; }; }'");
 	work_through_resets();
 }
 

@@ -185,7 +185,8 @@ TEST(random_kills)
 	kills += run_for(node, seconds * 4 / 5);
 	ssize_t heap_growth = mallinfo2().uordblks - heap, growth = resident_bytes() - resident;
 	if (getenv("SOAK_SECONDS"))
-		printf("%s: %lu messages, %d kills, %lu resets; after the first fifth the heap grew by %zd KiB and the "
+		printf("%s: %lu messages, %d kills, %lu resets; after the first fifth the heap grew by %zd "
+		       "KiB and the "
 		       "resident set by %zd KiB\n",
 		       provider, total, kills, resets, heap_growth / 1024, growth / 1024);
 	CHECK(resets || !on_provider("tcp"));
