@@ -6,7 +6,7 @@
 mod c_api;
 mod frames;
 
-use selvedge_abi::greeting::{self, Decoded};
+use selvedge_protocol::greeting::{self, Decoded};
 use selvedge_protocol::handshake::Record;
 
 /// The target with this name.

@@ -31,7 +31,5 @@ mod runtime;
 mod socket;
 mod work;
 
-#[doc(hidden)]
-pub use connection::greeting;
 pub use info::{Info, Nic};
 pub use provider::{Declined, Query, Survey, survey};

@@ -7,6 +7,7 @@
 pub mod atomic;
 pub mod credit;
 pub mod frame;
+pub mod greeting;
 pub mod handshake;
 pub mod matching;
 mod name;

@@ -5,6 +5,7 @@
 //! the best of shared memory, a [`Carrier`] and TCP.
 
 mod carrier;
+pub mod connection;
 mod contract;
 mod in_place;
 mod network;

@@ -3,9 +3,10 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use selvedge_process::Descriptor;
 
@@ -20,8 +21,17 @@ fn at_any(
     name.to_socket_addrs()?.fold(none, |opened, address| opened.or_else(|_| open(address)))
 }
 
-fn wait_for(socket: &Descriptor, events: PollFlags) -> io::Result<()> {
-    Ok(retry_on_intr(|| poll(&mut [PollFd::new(socket, events)], None)).map(drop)?)
+/// Sleeps until one of `sockets` is ready, the time is up, or a signal comes. True for the first.
+pub(crate) fn wait_for<'a>(
+    sockets: impl IntoIterator<Item = &'a Descriptor>,
+    events: PollFlags,
+    timeout: Option<Duration>,
+) -> io::Result<bool> {
+    let mut files: Vec<_> = sockets.into_iter().map(|socket| PollFd::new(socket, events)).collect();
+    match poll(&mut files, timeout.and_then(|time| time.try_into().ok()).as_ref()) {
+        Err(Errno::INTR) => Ok(false),
+        ready => Ok(ready? > 0),
+    }
 }
 
 pub(crate) fn listen(name: impl ToSocketAddrs) -> io::Result<Descriptor> {
@@ -33,25 +43,13 @@ pub(crate) fn listen(name: impl ToSocketAddrs) -> io::Result<Descriptor> {
     })
 }
 
-pub(crate) fn accept(listener: &Descriptor) -> io::Result<Descriptor> {
-    loop {
-        match Descriptor::open(|| net::accept_with(listener, FLAGS)) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                wait_for(listener, PollFlags::IN)?
-            }
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            accepted => return accepted,
-        }
-    }
-}
-
 pub(crate) fn connect(name: impl ToSocketAddrs) -> io::Result<Descriptor> {
     at_any(name, |address| {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let socket =
             Descriptor::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
         match net::connect(&socket, &address) {
-            Ok(()) | Err(Errno::INPROGRESS) => wait_for(&socket, PollFlags::OUT)?,
+            Ok(()) | Err(Errno::INPROGRESS) => while !wait_for([&socket], PollFlags::OUT, None)? {},
             Err(errno) => return Err(errno.into()),
         }
         sockopt::socket_error(&socket)??;

@@ -10,9 +10,9 @@ use selvedge_engine::{Error, Fault};
 use selvedge_ffi::*;
 use selvedge_process::service::{self, Client};
 use selvedge_process::{Descriptor, Lock};
+use selvedge_transport::connection::{self, Incoming};
 
 use super::RequestHandle;
-use super::greeting::{self, Incoming};
 use super::passive::Passive;
 use crate::boundary::object::Object;
 use crate::boundary::{Code, Result, require};
@@ -167,7 +167,7 @@ impl Connection {
         let Stage::Requested(handle) = state.stage else { return Err(Code(FI_EOPBADSTATE)) };
         state.stage = Stage::Over;
         let request = handle.consume()?;
-        greeting::send(&request.socket, greeting::ACCEPT, data)?;
+        connection::send(&request.socket, connection::ACCEPT, data)?;
         self.report(|reporter| reporter.to = Some((events, Subject::of(endpoint))));
         self.hand_over(endpoint, request.socket, false, Vec::new())?;
         state.stage = Stage::Adopted;
@@ -219,10 +219,10 @@ impl Dial {
         if let Some(data) = &self.unsent {
             sockopt::socket_error(&self.socket)??;
             // A socket that is still connecting has no room.
-            greeting::send(&self.socket, greeting::REQUEST, data)?;
+            connection::send(&self.socket, connection::REQUEST, data)?;
             self.unsent = None;
         }
-        self.answer.receive(&self.socket)
+        Ok(self.answer.receive(&self.socket)?)
     }
 }
 
@@ -236,7 +236,7 @@ impl Client for Connection {
         };
         dial.registration.unwatch(&dial.socket);
         let (code, data) = match answer {
-            Ok((greeting::ACCEPT, data)) => {
+            Ok((connection::ACCEPT, data)) => {
                 // SAFETY: a closing endpoint takes this lock to end the dial, so it is still open.
                 let endpoint = unsafe { Object::<Endpoint>::own(dial.endpoint as *const fid) };
                 let Err(Code(code)) = self.hand_over(endpoint, dial.socket, true, data) else {

@@ -2,7 +2,6 @@
 //! connected socket to the engine.
 
 pub mod active;
-pub mod greeting;
 mod listener;
 pub mod passive;
 mod request;

@@ -9,8 +9,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use selvedge_ffi::*;
 use selvedge_process::{Descriptor, PerProcess};
+use selvedge_transport::connection;
 
-use super::greeting;
 use crate::boundary::unsupported::unsupported;
 use crate::boundary::{INVALID, Result, require, status};
 
@@ -27,7 +27,7 @@ pub struct Request {
 impl Request {
     pub fn reject(self, data: &[u8]) {
         // A peer that has gone needs no answer.
-        let _ = greeting::send(&self.socket, greeting::REJECT, data);
+        let _ = connection::send(&self.socket, connection::REJECT, data);
     }
 }
 

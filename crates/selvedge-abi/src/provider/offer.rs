@@ -10,7 +10,7 @@ pub const ATOMIC_SIZE: usize = 4096;
 pub const IOV_LIMIT: usize = 4;
 /// The engine has one more, which collectives use.
 pub const MAX_CONTEXTS: usize = 255;
-pub const CM_DATA_SIZE: usize = 256;
+pub const CM_DATA_SIZE: usize = selvedge_transport::connection::MAX_DATA;
 pub const MAX_AUTH_KEY: usize = 256;
 /// What fits in one IPv4 packet, fragments allowed.
 pub const DATAGRAM_SIZE: usize = 65_507;

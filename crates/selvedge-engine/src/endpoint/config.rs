@@ -57,6 +57,14 @@ impl Config {
         Self { name, listen: true, ports: None, transports, auth_key: Vec::new(), options }
     }
 
+    /// How long a peer may stay silent before it is given up.
+    pub fn peer_timeout() -> Duration {
+        let seconds =
+            |text: &str| text.parse().ok().filter(|seconds| (1..=86_400).contains(seconds));
+        settings::parsed("SELVEDGE_PEER_TIMEOUT", "1 to 86400 seconds", seconds)
+            .map_or(PEER_TIMEOUT, Duration::from_secs)
+    }
+
     /// Also gives the transports' names.
     pub(super) fn into_settings(self) -> (Settings, Vec<&'static str>) {
         let Self { name, listen, ports, transports, auth_key: mut key, .. } = self;
@@ -67,10 +75,7 @@ impl Config {
         if key.is_empty() {
             key = std::env::var_os("SELVEDGE_AUTH_KEY").unwrap_or_default().into_encoded_bytes();
         }
-        let seconds =
-            |text: &str| text.parse().ok().filter(|seconds| (1..=86_400).contains(seconds));
-        let peer_timeout = settings::parsed("SELVEDGE_PEER_TIMEOUT", "1 to 86400 seconds", seconds)
-            .map_or(PEER_TIMEOUT, Duration::from_secs);
+        let peer_timeout = Self::peer_timeout();
         (Settings { name, listen, ports, shm, tcp, carriers, key, peer_timeout }, names)
     }
 }
