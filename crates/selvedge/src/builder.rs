@@ -2,8 +2,8 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use selvedge_engine::{Carrier, Config, Name, Transports};
-use selvedge_verbs::VerbsCarrier;
+use selvedge_engine::{Config, Name};
+use selvedge_selection::{Kind, Selection};
 
 use crate::error::During;
 use crate::{Endpoint, Result};
@@ -18,6 +18,8 @@ pub enum Transport {
     Verbs,
     /// TCP.
     Tcp,
+    /// Slingshot, EFA or Omni-Path, through the libfabric that `SELVEDGE_VENDOR_LIBRARY` names.
+    Vendor,
 }
 
 /// Settings for an [`Endpoint`] or a [`crate::Connection`]. The defaults need no tuning.
@@ -25,7 +27,7 @@ pub enum Transport {
 #[must_use]
 pub struct Builder {
     address: Option<SocketAddr>,
-    excluded: Vec<Transport>,
+    excluded: Vec<Kind>,
     key: Vec<u8>,
     background: bool,
     spin: bool,
@@ -39,7 +41,12 @@ impl Builder {
 
     /// Never uses `transport`. By default each peer gets the fastest that both ends have.
     pub fn without(mut self, transport: Transport) -> Self {
-        self.excluded.push(transport);
+        self.excluded.push(match transport {
+            Transport::Shm => Kind::Shm,
+            Transport::Verbs => Kind::Verbs,
+            Transport::Tcp => Kind::Tcp,
+            Transport::Vendor => Kind::Vendor,
+        });
         self
     }
 
@@ -66,16 +73,11 @@ impl Builder {
         self.open_at(address.unwrap_or((Ipv4Addr::LOCALHOST, 0).into()), true)
     }
 
-    pub(crate) fn open_at(self, address: SocketAddr, listen: bool) -> Result<Endpoint> {
-        let allows =
-            |transport, name| !self.excluded.contains(&transport) && Transports::is_allowed(name);
-        let has_verbs = allows(Transport::Verbs, "verbs") && selvedge_verbs::has_devices();
-        let verbs = has_verbs.then(|| Box::new(VerbsCarrier::new(None)) as Box<dyn Carrier>);
-        let transports = Transports {
-            shm: listen && allows(Transport::Shm, "shm"),
-            carriers: verbs.into_iter().collect(),
-            tcp: allows(Transport::Tcp, "tcp"),
-        };
+    pub(crate) fn open_at(mut self, address: SocketAddr, listen: bool) -> Result<Endpoint> {
+        // A connection has its TCP socket already, and shared memory needs a Unix one.
+        self.excluded.extend((!listen).then_some(Kind::Shm));
+        let selection = Selection { excluded: &self.excluded, ..Selection::default() };
+        let transports = selection.open().during("open an endpoint")?;
         let mut config =
             Config { listen, auth_key: self.key, ..Config::new(Name::Ip(address), transports) };
         config.options.auto_progress = self.background;

@@ -1,5 +1,5 @@
 //! Tagged messages, remote memory access and atomics between processes: over shared memory on a host,
-//! and over RDMA or TCP between hosts.
+//! and over RDMA, a vendor's network or TCP between hosts.
 //!
 //! ```
 //! use selvedge::{Endpoint, Filter};

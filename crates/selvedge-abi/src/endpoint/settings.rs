@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use selvedge_engine::{Config, Name, Options, Transports};
 use selvedge_ffi::*;
-use selvedge_vendor::{Choice, VendorCarrier};
+use selvedge_selection::{Kind, Selection};
 
 use super::{Endpoint, Role};
 use crate::address::Format;
@@ -12,7 +12,7 @@ use crate::boundary::{INVALID, Result};
 use crate::domain::Domain;
 use crate::info::{Info, address};
 use crate::provider::offer::WRITE_ORDERS;
-use crate::provider::{Path, place, verbs};
+use crate::provider::{Path, place};
 use crate::socket;
 
 /// The name that an endpoint takes unless the program sets another.
@@ -38,29 +38,21 @@ pub fn first_name(domain: &Domain, info: &Info) -> Result<Name> {
 }
 
 fn transports(endpoint: &Endpoint, may_use_shm: bool) -> Result<Transports> {
-    let provider = endpoint.domain.fabric.provider;
-    let device = endpoint.domain.info.domain_name.as_deref().unwrap_or_default();
-    let has = |path, name| {
-        provider.path == path || provider.path == Path::Best && Transports::is_allowed(name)
+    let domain = &endpoint.domain;
+    let only = match domain.fabric.provider.path {
+        Path::Best => None,
+        Path::Shm => Some(Kind::Shm),
+        Path::Tcp => Some(Kind::Tcp),
+        Path::Verbs => Some(Kind::Verbs),
+        Path::Udp => return Ok(Transports::default()),
     };
-    let mut carriers: Vec<Box<dyn selvedge_engine::Carrier>> = Vec::new();
-    if let Some(choice) = (provider.path == Path::Best && Transports::is_allowed("vendor"))
-        .then(Choice::get)
-        .flatten()
-    {
-        carriers.push(Box::new(VendorCarrier::new(choice, device, endpoint.domain.gpu.is_some())?));
-    }
-    if has(Path::Verbs, "verbs") {
-        carriers.extend(
-            verbs::carrier(provider, device, endpoint.domain.gpu.is_some())
-                .map_err(selvedge_engine::Error::from)?,
-        );
-    }
-    Ok(Transports {
-        shm: may_use_shm && has(Path::Shm, "shm"),
-        carriers,
-        tcp: has(Path::Tcp, "tcp"),
-    })
+    let selection = Selection {
+        only,
+        excluded: if may_use_shm { &[] } else { &[Kind::Shm] },
+        domain: domain.info.domain_name.as_deref().unwrap_or_default(),
+        gpu: domain.gpu.is_some(),
+    };
+    Ok(selection.open().map_err(selvedge_engine::Error::from)?)
 }
 
 pub fn config(endpoint: &Endpoint, name: Name, may_use_shm: bool) -> Result<Config> {

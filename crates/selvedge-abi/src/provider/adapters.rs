@@ -2,8 +2,8 @@
 //! the one beside its GPU or its cores.
 
 use selvedge_discovery::Interface;
-use selvedge_engine::Transports;
 use selvedge_ffi::*;
+use selvedge_selection::Kind;
 use selvedge_vendor::Choice;
 
 use super::place::{self, Ends, Place};
@@ -18,11 +18,11 @@ pub fn places(
     (ends, interfaces): (&[Ends], &[Interface]),
 ) -> Option<Vec<Place>> {
     let ports = || {
-        let is_wanted = hints.caps & FI_HMEM != 0 && Transports::is_allowed("verbs");
+        let is_wanted = hints.caps & FI_HMEM != 0 && Kind::Verbs.is_allowed();
         let ports = is_wanted.then(selvedge_verbs::ports)?.ok()?;
         verbs::places(provider, hints, ends, (&ports, interfaces)).ok()
     };
-    let Some(choice) = Transports::is_allowed("vendor").then(Choice::get).flatten() else {
+    let Some(choice) = Kind::Vendor.is_allowed().then(Choice::get).flatten() else {
         return ports();
     };
     let entries = choice.adapters()?;

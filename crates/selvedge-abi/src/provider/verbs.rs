@@ -1,26 +1,16 @@
-//! Where the verbs providers sit, and the carrier that their endpoints get.
+//! Where the verbs providers sit.
 //!
 //! A domain is an RDMA port. An endpoint's address is an IP address, at which peers meet it: the
 //! port's own if it has one, and otherwise any that the host has.
 
-use std::io;
-
 use selvedge_discovery::Interface;
 use selvedge_ffi::*;
-use selvedge_transport::Carrier;
-use selvedge_verbs::{Network, Port, VerbsCarrier};
+use selvedge_selection::domain_name;
+use selvedge_verbs::{Network, Port};
 
+use super::Provider;
 use super::place::{self, Ends, Place};
-use super::{Path, Provider};
 use crate::info::{Info, Nic};
-
-/// libfabric names a domain after its device. A later port must be told apart.
-fn domain_name(port: &Port) -> String {
-    match port.number {
-        1 => port.device.clone(),
-        number => format!("{}:{number}", port.device),
-    }
-}
 
 fn fabric_name(port: &Port) -> String {
     let subnet = port.gids.iter().min_by_key(|gid| gid.index).map(|gid| gid.value.to_bits() >> 64);
@@ -87,29 +77,4 @@ pub fn places(
         });
     }
     Ok(places)
-}
-
-/// The RDMA carrier for an endpoint of `provider` in the domain with this name, if it has one.
-pub fn carrier(
-    provider: &Provider,
-    domain: &str,
-    gpu: bool,
-) -> io::Result<Option<Box<dyn Carrier>>> {
-    let named = |ports: Vec<Port>| ports.into_iter().find(|port| domain_name(port) == domain);
-    match provider.path {
-        Path::Best if selvedge_verbs::has_devices() => {
-            // Only its entries for GPU memory name a port.
-            let port = gpu.then(selvedge_verbs::ports).and_then(Result::ok).and_then(named);
-            Ok(Some(Box::new(VerbsCarrier::new(port))))
-        }
-        Path::Verbs => {
-            let absent =
-                || io::Error::new(io::ErrorKind::NotFound, format!("{domain} is not active"));
-            let port = named(selvedge_verbs::ports()?).ok_or_else(absent)?;
-            let mut carrier = VerbsCarrier::new(Some(port));
-            carrier.open()?;
-            Ok(Some(Box::new(carrier)))
-        }
-        _ => Ok(None),
-    }
 }

@@ -21,19 +21,6 @@ pub struct Transports {
     pub tcp: bool,
 }
 
-impl Transports {
-    /// Whether `SELVEDGE_TRANSPORTS` lets the combined provider use the transport `name`.
-    pub fn is_allowed(name: &str) -> bool {
-        let parse = |text: &str| {
-            let list = settings::List::new(text);
-            let is_known = |name: &String| ["shm", "tcp", "verbs", "vendor"].contains(&&**name);
-            list.names.iter().all(is_known).then(|| list.admits(name))
-        };
-        let expected = "a list of shm, tcp, verbs and vendor, after ^ to leave them out";
-        settings::parsed("SELVEDGE_TRANSPORTS", expected, parse).unwrap_or(true)
-    }
-}
-
 /// How to open an endpoint.
 pub struct Config {
     /// Where to listen. Port 0 takes any free port.
