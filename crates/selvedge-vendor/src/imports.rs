@@ -6,34 +6,26 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::io;
 
+use goblin::elf64::dynamic::{
+    DT_JMPREL, DT_NULL, DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_STRTAB, DT_SYMTAB, Dyn,
+};
+use goblin::elf64::reloc::{self, Rela};
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
-
-const DT_PLTRELSZ: i64 = 2;
-const DT_STRTAB: i64 = 5;
-const DT_SYMTAB: i64 = 6;
-const DT_RELA: i64 = 7;
-const DT_RELASZ: i64 = 8;
-const DT_JMPREL: i64 = 23;
 
 /// The relocations that store a symbol's address: absolute, in the global table, and in a jump slot.
 #[cfg(target_arch = "x86_64")]
-const ADDRESS_RELOCATIONS: [u32; 3] = [1, 6, 7];
+const ADDRESS_RELOCATIONS: [u32; 3] =
+    [reloc::R_X86_64_64, reloc::R_X86_64_GLOB_DAT, reloc::R_X86_64_JUMP_SLOT];
 #[cfg(target_arch = "aarch64")]
-const ADDRESS_RELOCATIONS: [u32; 3] = [257, 1025, 1026];
-
-#[repr(C)]
-struct Relocation {
-    offset: usize,
-    info: u64,
-    addend: isize,
-}
+const ADDRESS_RELOCATIONS: [u32; 3] =
+    [reloc::R_AARCH64_ABS64, reloc::R_AARCH64_GLOB_DAT, reloc::R_AARCH64_JUMP_SLOT];
 
 /// The public start of the loader's `struct link_map`.
 #[repr(C)]
 struct LinkMap {
     base: usize,
     name: *const c_char,
-    dynamic: *const (i64, usize),
+    dynamic: *const Dyn,
 }
 
 /// Rebinds the library's own `fi_*` symbols, and gives each import in `replaced` a new address.
@@ -48,21 +40,26 @@ pub unsafe fn rebind(handle: *mut c_void, replaced: &[(&CStr, usize)]) -> io::Re
             return Err(io::Error::other("the loader does not know it"));
         }
         let LinkMap { base, dynamic, .. } = *map;
-        let entries = (0..).map(|index| dynamic.add(index).read()).take_while(|(tag, _)| *tag != 0);
-        let value =
-            |wanted| entries.clone().find(|(tag, _)| *tag == wanted).map_or(0, |(_, value)| value);
+        let entries =
+            (0..).map(|index| dynamic.add(index).read()).take_while(|entry| entry.d_tag != DT_NULL);
+        let value = |wanted| {
+            entries
+                .clone()
+                .find(|entry| entry.d_tag == wanted)
+                .map_or(0, |entry| entry.d_val as usize)
+        };
         // Some loaders have added the base to these already.
         let table = |tag| if value(tag) < base { base + value(tag) } else { value(tag) };
         let (symbols, strings) =
             (table(DT_SYMTAB) as *const Elf64_Sym, table(DT_STRTAB) as *const c_char);
         let segments = segments(base);
         for (start, size) in [(DT_RELA, DT_RELASZ), (DT_JMPREL, DT_PLTRELSZ)] {
-            for index in 0..value(size) / size_of::<Relocation>() {
-                let relocation = &*(table(start) as *const Relocation).add(index);
-                if !ADDRESS_RELOCATIONS.contains(&(relocation.info as u32)) {
+            for index in 0..value(size) / size_of::<Rela>() {
+                let relocation = &*(table(start) as *const Rela).add(index);
+                if !ADDRESS_RELOCATIONS.contains(&reloc::r_type(relocation.r_info)) {
                     continue;
                 }
-                let symbol = &*symbols.add((relocation.info >> 32) as usize);
+                let symbol = &*symbols.add(reloc::r_sym(relocation.r_info) as usize);
                 let name = CStr::from_ptr(strings.add(symbol.st_name as usize));
                 let is_own = symbol.st_shndx != 0 && name.to_bytes().starts_with(b"fi_");
                 let own = is_own.then(|| base + symbol.st_value as usize);
@@ -71,10 +68,10 @@ pub unsafe fn rebind(handle: *mut c_void, replaced: &[(&CStr, usize)]) -> io::Re
                     .find(|(import, _)| *import == name)
                     .map(|(_, address)| *address);
                 if let Some(address) = own.or(other) {
-                    let is_sealed = is_sealed(&segments, relocation.offset);
+                    let is_sealed = is_sealed(&segments, relocation.r_offset as usize);
                     store(
-                        base + relocation.offset,
-                        address.wrapping_add_signed(relocation.addend),
+                        base + relocation.r_offset as usize,
+                        address.wrapping_add_signed(relocation.r_addend as isize),
                         is_sealed,
                     )?;
                 }

@@ -5,24 +5,25 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
+use linux_raw_sys::general::{
+    _IOC_SIZEMASK, _IOC_SIZESHIFT, UFFD_API, UFFD_EVENT_REMAP, UFFD_EVENT_REMOVE, UFFD_EVENT_UNMAP,
+    UFFD_FEATURE_EVENT_REMAP, UFFD_FEATURE_EVENT_REMOVE, UFFD_FEATURE_EVENT_UNMAP,
+    UFFD_FEATURE_PAGEFAULT_FLAG_WP, UFFD_USER_MODE_ONLY, UFFDIO_REGISTER_MODE_WP, uffd_msg,
+    uffdio_api, uffdio_range, uffdio_register, uffdio_writeprotect,
+};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 use rustix::event::{PollFd, PollFlags, poll};
 use selvedge_process::Descriptor;
 
-/// Lets a user other than root have one.
-const USER_MODE_ONLY: libc::c_int = 1;
-const API_VERSION: u64 = 0xaa;
 /// Write-protect mode, and events for `mremap`, `madvise` and `munmap`.
-const FEATURES: u64 = 1 << 0 | 1 << 2 | 1 << 3 | 1 << 6;
-const MODE_WRITE_PROTECT: u64 = 2;
+const FEATURES: u32 = UFFD_FEATURE_PAGEFAULT_FLAG_WP
+    | UFFD_FEATURE_EVENT_REMAP
+    | UFFD_FEATURE_EVENT_REMOVE
+    | UFFD_FEATURE_EVENT_UNMAP;
 
-const API: u32 = 0x3f;
-const REGISTER: u32 = 0x00;
-const UNREGISTER: u32 = 0x01;
-const WRITE_PROTECT: u32 = 0x06;
-
-const EVENT_REMAP: u8 = 0x14;
-const EVENT_REMOVE: u8 = 0x15;
-const EVENT_UNMAP: u8 = 0x16;
+fn range(pages: &Range<usize>) -> uffdio_range {
+    uffdio_range { start: pages.start as u64, len: pages.len() as u64 }
+}
 
 pub struct Userfault(Descriptor);
 
@@ -37,16 +38,21 @@ impl Userfault {
                 fd => Ok(unsafe { OwnedFd::from_raw_fd(fd as _) }),
             }
         };
-        let file = Self(Descriptor::open(|| open(USER_MODE_ONLY).or_else(|_| open(0)))?);
-        file.control(API, [API_VERSION, FEATURES, 0])?;
+        // The flag lets a user other than root have one.
+        let file = Self(Descriptor::open(|| open(UFFD_USER_MODE_ONLY as _).or_else(|_| open(0)))?);
+        file.control::<UFFDIO_API, _>(uffdio_api {
+            api: UFFD_API.into(),
+            features: FEATURES.into(),
+            ioctls: 0,
+        })?;
         Ok(file)
     }
 
-    /// Each request's argument is a structure of `N` 64-bit words.
-    fn control<const N: usize>(&self, number: u32, mut words: [u64; N]) -> io::Result<()> {
-        let request = libc::_IOWR::<[u64; N]>(API_VERSION as u32, number);
-        // SAFETY: the request's number carries the size of `words`, so the kernel stays inside it.
-        match unsafe { libc::ioctl(self.0.as_raw_fd(), request, words.as_mut_ptr()) } {
+    /// Each request's argument is a structure of integers.
+    fn control<const REQUEST: u32, T>(&self, mut argument: T) -> io::Result<()> {
+        const { assert!((REQUEST >> _IOC_SIZESHIFT & _IOC_SIZEMASK) as usize == size_of::<T>()) };
+        // SAFETY: the request's number carries the size of `argument`, so the kernel stays inside it.
+        match unsafe { libc::ioctl(self.0.as_raw_fd(), REQUEST as _, &raw mut argument) } {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
@@ -54,24 +60,24 @@ impl Userfault {
 
     /// Asks for events about whole pages. It fails for memory that another userfaultfd watches.
     pub fn watch(&self, pages: &Range<usize>) -> io::Result<()> {
-        self.control(REGISTER, [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0])
+        let mode = UFFDIO_REGISTER_MODE_WP.into();
+        self.control::<UFFDIO_REGISTER, _>(uffdio_register { range: range(pages), mode, ioctls: 0 })
     }
 
     /// Stops events about whole pages, unless they are another userfaultfd's, which older kernels
     /// would let us take.
     pub fn unwatch(&self, pages: &Range<usize>) {
-        let range = [pages.start as u64, pages.len() as u64];
-        let request = libc::_IOR::<[u64; 2]>(API_VERSION as u32, UNREGISTER);
         if self.watch(pages).is_ok() {
-            // SAFETY: the kernel reads the two words.
-            unsafe { libc::ioctl(self.0.as_raw_fd(), request, range.as_ptr()) };
+            let _ = self.control::<UFFDIO_UNREGISTER, _>(range(pages));
         }
     }
 
     /// Whether watched memory has changed, or is changing, and the event has not yet been read. The
     /// kernel checks for that before it finds fault with an empty request.
     pub fn is_changing(&self) -> bool {
-        self.control(WRITE_PROTECT, [0; 3]).map_err(|e| e.raw_os_error()) != Err(Some(libc::EINVAL))
+        let empty = uffdio_writeprotect { range: range(&(0..0)), mode: 0 };
+        self.control::<UFFDIO_WRITEPROTECT, _>(empty).map_err(|e| e.raw_os_error())
+            != Err(Some(libc::EINVAL))
     }
 
     /// Sleeps until there is an event. False if the descriptor has been closed behind our back.
@@ -83,17 +89,21 @@ impl Userfault {
 
     /// The ranges named by the events that are waiting. Reading them lets their threads go on.
     pub fn read(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        const MESSAGE: usize = 32;
+        const MESSAGE: usize = size_of::<uffd_msg>();
         let mut bytes = [0; 16 * MESSAGE];
         let len = rustix::io::read(&self.0, &mut bytes).unwrap_or(0);
         (0..len / MESSAGE).filter_map(move |index| {
-            let (words, _) = bytes[index * MESSAGE..].as_chunks::<8>();
-            let word = |at: usize| u64::from_ne_bytes(words[at]) as usize;
-            match words[0][0] {
-                EVENT_REMOVE | EVENT_UNMAP => Some(word(1)..word(2)),
-                EVENT_REMAP => Some(word(1)..word(1) + word(3)),
-                _ => None,
-            }
+            // SAFETY: a whole message lies there, and it and each arm of its union are plain integers.
+            let (start, end) = unsafe {
+                let uffd_msg { event, arg, .. } =
+                    bytes.as_ptr().cast::<uffd_msg>().add(index).read_unaligned();
+                match event.into() {
+                    UFFD_EVENT_REMOVE | UFFD_EVENT_UNMAP => (arg.remove.start, arg.remove.end),
+                    UFFD_EVENT_REMAP => (arg.remap.from, arg.remap.from + arg.remap.len),
+                    _ => return None,
+                }
+            };
+            Some(start as usize..end as usize)
         })
     }
 }
