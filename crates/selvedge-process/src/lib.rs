@@ -10,6 +10,7 @@ mod descriptor;
 mod fork;
 mod gate;
 pub mod limits;
+pub mod loader;
 mod lock;
 pub mod reserve;
 pub mod service;

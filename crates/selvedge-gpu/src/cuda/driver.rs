@@ -7,8 +7,6 @@ use std::marker::PhantomData;
 use selvedge_process::PerProcess;
 use selvedge_process::stdio::Placeholders;
 
-use super::library::library;
-
 /// CUDA 11.0, in which `cuIpcOpenMemHandle_v2` and the pointer attributes that we read all exist.
 const OLDEST: c_int = 11_000;
 
@@ -58,8 +56,8 @@ pub struct Location {
     pub id: c_int,
 }
 
-library! {
-    Driver = "libcuda.so.1";
+selvedge_process::library! {
+    Driver = "libcuda.so.1", Private;
     required {
         cuInit(c_uint) -> Status;
         cuDriverGetVersion(*mut c_int) -> Status;

@@ -10,7 +10,6 @@ use selvedge_memory::{Source, Target};
 use selvedge_process::PerProcess;
 use selvedge_process::stdio::Placeholders;
 
-use super::library::library;
 use crate::device::Window;
 use crate::runtime::locked;
 
@@ -34,8 +33,8 @@ pub struct Info {
     _rest: [u64; 14],
 }
 
-library! {
-    Functions = "libgdrapi.so.2";
+selvedge_process::library! {
+    Functions = "libgdrapi.so.2", Private;
     required {
         gdr_open() -> Session;
         gdr_close(Session) -> c_int;

@@ -4,7 +4,6 @@ mod context;
 mod driver;
 mod gdrcopy;
 mod host;
-mod library;
 mod ordering;
 mod staging_stream;
 

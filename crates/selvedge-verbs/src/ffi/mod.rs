@@ -5,38 +5,11 @@ mod types;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io;
 
-use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use selvedge_process::PerProcess;
 pub use types::*;
 
-const NAME: &str = "libibverbs.so.1";
-
-macro_rules! functions {
-    (
-        required { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* }
-        optional { $($late:ident($($late_argument:ty),*) -> $late_result:ty;)* }
-    ) => {
-        pub struct Verbs {
-            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            $(pub $late: Option<unsafe extern "C" fn($($late_argument),*) -> $late_result>,)*
-        }
-
-        impl Verbs {
-            fn bind(library: &Library) -> Result<Self, String> {
-                let old = |name| format!("{NAME} lacks {name}: rdma-core 32 or later is needed");
-                // SAFETY: each type is that of the function's declaration in rdma-core.
-                unsafe {
-                    Ok(Self {
-                        $($name: find(library, stringify!($name)).ok_or_else(|| old(stringify!($name)))?,)*
-                        $($late: find(library, stringify!($late)),)*
-                    })
-                }
-            }
-        }
-    };
-}
-
-functions! {
+selvedge_process::library! {
+    Verbs = "libibverbs.so.1", Linked;
     required {
         ibv_get_device_list(*mut c_int) -> *mut *mut Device;
         ibv_free_device_list(*mut *mut Device);
@@ -75,27 +48,14 @@ functions! {
     }
 }
 
-/// Looks where the linker would, so that a tool which wraps verbs sees our calls too.
-///
-/// # Safety
-/// `T` is the symbol's type.
-unsafe fn find<T: Copy>(library: &Library, name: &str) -> Option<T> {
-    // SAFETY: the caller's promise.
-    let look = |library: &Library| unsafe { library.get::<T>(name.as_bytes()) }.ok();
-    look(&Library::this()).or_else(|| look(library)).map(|symbol| *symbol)
-}
-
 impl Verbs {
     /// The library, or why there is none.
     pub fn get() -> io::Result<&'static Self> {
         static VERBS: PerProcess<Result<Verbs, String>> = PerProcess::new();
         let load = || {
-            // SAFETY: the system's libibverbs has no initialiser that needs anything of us.
-            let library =
-                unsafe { Library::open(Some(NAME), RTLD_NOW | RTLD_LOCAL) }.map_err(|error| {
-                    format!("cannot load {NAME}, which is part of rdma-core: {error}")
-                })?;
-            Self::bind(&std::mem::ManuallyDrop::new(library))
+            Self::load().map_err(|error| {
+                format!("cannot load libibverbs, from rdma-core 32 or later: {error}")
+            })
         };
         let absent = |reason: &String| io::Error::new(io::ErrorKind::NotFound, reason.clone());
         VERBS.get_or_init(load).as_ref().map_err(absent)
