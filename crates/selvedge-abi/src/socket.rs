@@ -3,12 +3,11 @@
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
-use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
-use selvedge_ffi::FI_EADDRINUSE;
 use selvedge_process::{Descriptor, settings};
+use selvedge_transport::bind_in_range;
 
-use crate::boundary::{Code, INVALID, Result};
+use crate::boundary::{INVALID, Result};
 
 pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -34,19 +33,12 @@ pub fn port_range() -> Option<RangeInclusive<u16>> {
 }
 
 /// A TCP socket at `address`. Port 0 means any in the job's range.
-pub fn bound_stream(mut address: SocketAddr) -> Result<Descriptor> {
+pub fn bound_stream(address: SocketAddr) -> Result<Descriptor> {
     let socket = open(address, SocketType::STREAM)?;
     // With reuse, two sockets that do not listen yet could choose the same port.
     sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
-    let range = port_range().filter(|_| address.port() == 0);
-    for port in range.unwrap_or(address.port()..=address.port()) {
-        address.set_port(port);
-        match net::bind(&socket, &address) {
-            Err(Errno::ADDRINUSE) => {}
-            result => return result.map(|()| socket).map_err(Code::from),
-        }
-    }
-    Err(Code(FI_EADDRINUSE))
+    bind_in_range(address, port_range(), |address| Ok(net::bind(&socket, &address)?))?;
+    Ok(socket)
 }
 
 pub fn local_address(socket: &Descriptor) -> Result<SocketAddr> {

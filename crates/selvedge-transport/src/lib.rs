@@ -9,6 +9,7 @@ pub mod connection;
 mod contract;
 mod in_place;
 mod network;
+mod ports;
 mod shm;
 #[cfg(feature = "simulation")]
 pub mod simulation;
@@ -33,4 +34,5 @@ pub use contract::{
 };
 pub use in_place::{FrameSink, FrameSource};
 pub use network::{Network, Settings};
+pub use ports::bind_in_range;
 pub use selvedge_protocol::frame::{Header, kind};

@@ -51,16 +51,7 @@ impl Listeners {
             return Ok(listeners);
         }
         if let Name::Ip(address) = &mut settings.name {
-            let ports = settings.ports.clone().filter(|_| address.port() == 0);
-            let mut socket = Err(io::Error::from_raw_os_error(libc::EADDRINUSE));
-            for port in ports.unwrap_or(address.port()..=address.port()) {
-                let mut candidate = *address;
-                candidate.set_port(port);
-                socket = listen_at(candidate);
-                if !socket.as_ref().is_err_and(|e| e.kind() == io::ErrorKind::AddrInUse) {
-                    break;
-                }
-            }
+            let socket = crate::bind_in_range(*address, settings.ports.clone(), listen_at);
             let socket = socket.inspect_err(|e| log::warn!("cannot listen at {address}: {e}"))?;
             address.set_port(SocketAddr::try_from(net::getsockname(&socket)?)?.port());
             listeners.sockets.push(socket);
