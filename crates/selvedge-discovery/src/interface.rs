@@ -2,13 +2,16 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::ffi::CStr;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
+use ipnet::IpNet;
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
+use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::SockaddrStorage;
 use selvedge_process::settings::List;
 
-use crate::{Adapter, sockaddr};
+use crate::Adapter;
 
 /// How likely an address is to reach the other hosts of a cluster. Earlier is likelier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,7 +31,7 @@ pub enum Kind {
 pub struct Interface {
     /// The address, with port 0.
     pub address: SocketAddr,
-    pub prefix_length: u32,
+    subnet: IpNet,
     pub kind: Kind,
     pub has_default_route: bool,
     pub adapter: Adapter,
@@ -42,24 +45,21 @@ impl Interface {
 
     /// The subnet, such as `192.0.2.0/24`.
     pub fn network(&self) -> String {
-        format!("{}/{}", masked(self.address.ip(), self.prefix_length), self.prefix_length)
+        self.subnet.to_string()
     }
 
     /// Whether `address` lies in this interface's subnet.
     pub fn contains(&self, address: IpAddr) -> bool {
-        masked(address, self.prefix_length) == masked(self.address.ip(), self.prefix_length)
+        self.subnet.contains(&address)
     }
 
     fn matches(&self, pattern: &str) -> bool {
         if let Some(start) = pattern.strip_suffix('*') {
             return self.name().to_lowercase().starts_with(start);
         }
-        let (address, length) = pattern.split_once('/').unwrap_or((pattern, "128"));
-        match (address.parse(), length.parse()) {
-            (Ok(address), Ok(length)) => {
-                masked(address, length) == masked(self.address.ip(), length)
-            }
-            _ => self.name().to_lowercase() == pattern,
+        match pattern.parse().or_else(|_| pattern.parse::<IpAddr>().map(IpNet::from)) {
+            Ok(subnet) => subnet.contains(&self.address.ip()),
+            Err(_) => self.name().to_lowercase() == pattern,
         }
     }
 }
@@ -76,11 +76,13 @@ pub fn interfaces() -> io::Result<Vec<Interface>> {
     let default_routes = default_routes();
     let mut adapters = HashMap::new();
     let mut found = Vec::new();
-    for (name, flags, address, prefix_length) in addresses()? {
+    for entry in getifaddrs()? {
+        let Some((address, subnet)) = live_address(&entry) else { continue };
+        let InterfaceAddress { interface_name: name, flags, .. } = entry;
         let adapter = adapters.entry(name.clone()).or_insert_with(|| Adapter::query(&name)).clone();
         let has_default_route = default_routes.contains(&name);
         let kind = classify(&adapter, flags, address.ip(), has_default_route);
-        found.push(Interface { address, prefix_length, kind, has_default_route, adapter });
+        found.push(Interface { address, subnet, kind, has_default_route, adapter });
     }
     sort(&mut found);
     Ok(found)
@@ -103,17 +105,24 @@ fn is_hardware(adapter: &Adapter) -> bool {
     }
 }
 
-fn classify(adapter: &Adapter, flags: i32, address: IpAddr, has_default_route: bool) -> Kind {
+fn classify(
+    adapter: &Adapter,
+    flags: InterfaceFlags,
+    address: IpAddr,
+    has_default_route: bool,
+) -> Kind {
     const TUNNELS: [&str; 5] = ["tun", "wireguard", "vxlan", "geneve", "dummy"];
     let is_link_local = match address {
         IpAddr::V4(v4) => v4.is_link_local(),
         IpAddr::V6(v6) => v6.is_unicast_link_local(),
     };
-    if flags & libc::IFF_LOOPBACK != 0 {
+    if flags.contains(InterfaceFlags::IFF_LOOPBACK) {
         Kind::Loopback
     } else if is_link_local {
         Kind::LinkLocal
-    } else if flags & libc::IFF_POINTOPOINT != 0 || TUNNELS.contains(&adapter.driver.as_str()) {
+    } else if flags.contains(InterfaceFlags::IFF_POINTOPOINT)
+        || TUNNELS.contains(&adapter.driver.as_str())
+    {
         Kind::Tunnel
     } else if has_default_route || is_hardware(adapter) {
         Kind::Uplink
@@ -122,42 +131,15 @@ fn classify(adapter: &Adapter, flags: i32, address: IpAddr, has_default_route: b
     }
 }
 
-fn masked(address: IpAddr, length: u32) -> IpAddr {
-    let mask = !u128::MAX.checked_shr(length).unwrap_or(0);
-    match address {
-        IpAddr::V4(v4) => Ipv4Addr::from_bits(v4.to_bits() & (mask >> 96) as u32).into(),
-        IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() & mask).into(),
-    }
-}
-
-/// The name, flags, address and prefix length of each live address.
-fn addresses() -> io::Result<Vec<(String, i32, SocketAddr, u32)>> {
-    const LIVE: i32 = libc::IFF_UP | libc::IFF_RUNNING;
-    let mut list = std::ptr::null_mut();
-    // SAFETY: the call only writes `list`.
-    if unsafe { libc::getifaddrs(&mut list) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    let mut found = Vec::new();
-    // SAFETY: the list is ours until it is freed, and holds whole addresses and terminated names.
-    unsafe {
-        for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
-            let flags = entry.ifa_flags as i32;
-            let address = sockaddr::read(entry.ifa_addr.cast()).filter(|_| flags & LIVE == LIVE);
-            let Some((address, mask)) = address.zip(sockaddr::read(entry.ifa_netmask.cast()))
-            else {
-                continue;
-            };
-            let length = match mask.ip() {
-                IpAddr::V4(mask) => mask.to_bits().count_ones(),
-                IpAddr::V6(mask) => mask.to_bits().count_ones(),
-            };
-            let name = CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned();
-            found.push((name, flags, address, length));
-        }
-        libc::freeifaddrs(list);
-    }
-    Ok(found)
+/// The entry's IP address and subnet, if it has them and its interface is up and has a carrier.
+fn live_address(entry: &InterfaceAddress) -> Option<(SocketAddr, IpNet)> {
+    let ip = |address: SockaddrStorage| {
+        let v4 = address.as_sockaddr_in().map(|&v4| SocketAddr::V4(v4.into()));
+        v4.or_else(|| address.as_sockaddr_in6().map(|&v6| SocketAddr::V6(v6.into())))
+    };
+    entry.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING).then_some(())?;
+    let (address, mask) = (ip(entry.address?)?, ip(entry.netmask?)?);
+    Some((address, IpNet::with_netmask(address.ip(), mask.ip()).ok()?.trunc()))
 }
 
 /// The names of the interfaces that carry a default route.
@@ -195,9 +177,11 @@ mod tests {
             ..Adapter::default()
         };
         let address = SocketAddr::new(address.parse().unwrap(), 0);
-        let flags = if name == "lo" { libc::IFF_LOOPBACK } else { 0 };
+        let flags =
+            if name == "lo" { InterfaceFlags::IFF_LOOPBACK } else { InterfaceFlags::empty() };
+        let subnet = IpNet::new(address.ip(), 24).unwrap().trunc();
         let kind = classify(&adapter, flags, address.ip(), default);
-        Interface { address, prefix_length: 24, kind, has_default_route: default, adapter }
+        Interface { address, subnet, kind, has_default_route: default, adapter }
     }
 
     fn order(mut interfaces: Vec<Interface>) -> String {

@@ -1,11 +1,9 @@
 //! Names to addresses, and destinations to the local address that reaches them.
 
-use std::ffi::{CStr, CString};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::ptr::{null, null_mut};
 
-use crate::sockaddr;
+use dns_lookup::{AddrInfoHints, getaddrinfo};
 
 /// The addresses of a node and a service, IPv4 first. No node means "any local address".
 ///
@@ -19,28 +17,17 @@ pub fn resolve(
     if service.parse::<i64>().is_ok() && service.parse::<u16>().is_err() {
         return Err(io::Error::other(format!("port {service} is out of range")));
     }
-    let (c_node, c_service) = (node.map(CString::new).transpose()?, CString::new(service)?);
-    // SAFETY: `addrinfo` is integers and pointers, for which zero is valid.
-    let mut hints: libc::addrinfo = unsafe { std::mem::zeroed() };
-    hints.ai_socktype = libc::SOCK_STREAM;
-    hints.ai_flags = libc::AI_PASSIVE | if numeric { libc::AI_NUMERICHOST } else { 0 };
-    let c_node = c_node.as_deref().map_or(null(), CStr::as_ptr);
-    let mut list = null_mut();
-    // SAFETY: the strings and `hints` outlive the call.
-    let status = unsafe { libc::getaddrinfo(c_node, c_service.as_ptr(), &hints, &mut list) };
-    if status != 0 {
-        // SAFETY: `gai_strerror` returns a static string for any code.
-        let reason = unsafe { CStr::from_ptr(libc::gai_strerror(status)) }.to_string_lossy();
-        let node = node.unwrap_or("*");
-        return Err(io::Error::other(format!("cannot resolve {node}:{service}: {reason}")));
-    }
+    let flags = libc::AI_PASSIVE | if numeric { libc::AI_NUMERICHOST } else { 0 };
+    let hints = AddrInfoHints { flags, socktype: libc::SOCK_STREAM, ..AddrInfoHints::default() };
+    let entries = getaddrinfo(node, Some(service), Some(hints)).map_err(|error| {
+        let (node, reason) = (node.unwrap_or("*"), io::Error::from(error));
+        io::Error::other(format!("cannot resolve {node}:{service}: {reason}"))
+    })?;
     let mut found = Vec::new();
-    // SAFETY: the list is ours until it is freed, and each entry holds a whole address.
-    unsafe {
-        for entry in std::iter::successors(list.as_ref(), |entry| entry.ai_next.as_ref()) {
-            found.extend(sockaddr::read(entry.ai_addr.cast()).filter(|new| !found.contains(new)));
+    for entry in entries.flatten() {
+        if !found.contains(&entry.sockaddr) {
+            found.push(entry.sockaddr);
         }
-        libc::freeaddrinfo(list);
     }
     found.sort_by_key(SocketAddr::is_ipv6);
     Ok(found)

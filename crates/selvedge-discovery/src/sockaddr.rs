@@ -38,21 +38,6 @@ pub fn encode(address: SocketAddr) -> Vec<u8> {
     }
 }
 
-/// Reads an address whose length only its family tells.
-///
-/// # Safety
-/// `address` is null, or points to a whole socket address of the family that it states.
-pub unsafe fn read(address: *const u8) -> Option<SocketAddr> {
-    if address.is_null() {
-        return None;
-    }
-    // SAFETY: every socket address starts with its family, and is as long as that family says.
-    unsafe {
-        let length = length(address.cast::<u16>().read_unaligned())?;
-        decode(std::slice::from_raw_parts(address, length))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
