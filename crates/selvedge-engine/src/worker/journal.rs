@@ -25,6 +25,8 @@ const FIRST_RUN: usize = 512;
 /// An acknowledgement is asked for after this many frames, or bytes.
 const ASK_FRAMES: u32 = 128;
 const ASK_BYTES: usize = 256 << 10;
+/// The same while long frames are being copied, so that no send waits for the answer.
+const ASK_BYTES_OF_COPIES: usize = 1 << 20;
 /// With copies of this many bytes kept, a link takes no more. Credit keeps an honest peer below it.
 const MOST_COPIED: usize = 24 << 20;
 /// The room that [`Transport::start_short`] gives a frame.
@@ -95,7 +97,9 @@ pub(super) struct Journal {
     /// The count of frames before all that is kept.
     first: u32,
     copied: usize,
+    /// Bytes sent since we last asked, and how many make us ask.
     unasked: usize,
+    ask_bytes: usize,
     pub leaving: VecDeque<Leaving>,
     /// The peer has asked for an acknowledgement, which goes when this many more rounds have passed.
     pub ack_in: Option<u8>,
@@ -128,6 +132,7 @@ impl Journal {
             first: 0,
             copied: 0,
             unasked: 0,
+            ask_bytes: ASK_BYTES,
             leaving: VecDeque::new(),
             ack_in: None,
             owes_ask: false,
@@ -152,7 +157,7 @@ impl Journal {
     /// Whether the next frame, of `len` bytes, is to ask for an acknowledgement.
     #[inline]
     pub fn is_time_to_ask(&self, len: usize) -> bool {
-        self.sent.wrapping_sub(self.asked) >= ASK_FRAMES || self.unasked + len >= ASK_BYTES
+        self.sent.wrapping_sub(self.asked) >= ASK_FRAMES || self.unasked + len >= self.ask_bytes
     }
 
     pub fn note_asked(&mut self) {
@@ -279,6 +284,7 @@ impl Journal {
                     self.copied -= lead.len();
                     buffer_pool.give(lead);
                     if let Lender::Request(token) = lender {
+                        self.ask_bytes = ASK_BYTES;
                         repaid(token);
                     }
                 }
@@ -310,7 +316,7 @@ impl Journal {
         });
         let Some((token, frame)) = lent else { return Ok(None) };
         let whole = buffer_pool.copy_behind(&frame.lead, &frame.body)?;
-        self.copied += frame.body.len();
+        (self.copied, self.ask_bytes) = (self.copied + frame.body.len(), ASK_BYTES_OF_COPIES);
         buffer_pool.give(std::mem::replace(&mut frame.lead, whole));
         (frame.body, frame.lender) = (Buffer::default(), Lender::Nobody);
         Ok(Some(token))
