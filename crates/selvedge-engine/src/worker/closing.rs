@@ -7,9 +7,10 @@ use selvedge_transport::{LinkId, Transport};
 
 use super::Worker;
 use super::journal::Phase;
-use super::link::{Connection, Link};
+use super::link::Link;
 use super::outbound_frame::{OutboundFrame, is_operation};
 use super::request::{NO_SENDER, Stage};
+use super::routes::Connection;
 use crate::{Error, Result};
 
 /// How long a flush waits for peers that take nothing.

@@ -2,7 +2,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`link`] | A link's state, routes to links, and links coming up and going down |
+//! | [`link`] | One link's state |
+//! | [`routes`] | Routes to links, and links coming up and going down |
 //! | [`send`], [`access`] | Accepting messages, and one-sided operations |
 //! | [`request`] | What is kept of one of those until it completes |
 //! | [`outbound`], [`outbound_frame`] | Getting frames onto a link, in order, when it has room |
@@ -35,6 +36,7 @@ mod outbound_frame;
 mod part;
 mod request;
 mod resume;
+mod routes;
 mod send;
 mod serve;
 mod statistics;
@@ -45,7 +47,7 @@ use std::sync::{Arc, Weak};
 
 pub use fast_path::Word;
 use foldhash::HashMap;
-pub use link::Watcher;
+pub use routes::Watcher;
 use selvedge_protocol::Fingerprint;
 use selvedge_protocol::credit::{Pressure, WINDOW_POOL};
 use selvedge_transport::{Event, Events, Fault, LinkId, Transport};
@@ -115,7 +117,7 @@ pub(crate) struct Worker<T> {
     by_name: HashMap<Fingerprint, LinkId>,
     /// Why a dial that an inject was waiting for has failed, until that is tried again.
     unreachable: HashMap<Fingerprint, Error>,
-    connection: link::Connection,
+    connection: routes::Connection,
     pub senders: Slab<CompletionBindings>,
     contexts: Vec<Option<Context>>,
     pub sent: fast_path::Sent,
@@ -174,7 +176,7 @@ impl<T: Transport> Worker<T> {
             addresses: None,
             by_name: HashMap::default(),
             unreachable: HashMap::default(),
-            connection: link::Connection::default(),
+            connection: routes::Connection::default(),
             senders: Slab::new(),
             contexts: Vec::new(),
             sent: fast_path::Sent::default(),
