@@ -19,6 +19,8 @@ const IN_PLACE: usize = 16 << 10;
 /// within a page, and an idle socket's buffer starts a page. So the payload starts clear of the first lines,
 /// where large allocations put their data.
 const PADDING: usize = 3 * 64 - Header::LEN;
+/// Deep in a burst, one system call for three frames pays for copying even these.
+const LONGEST_GATHERED: usize = STAGE / 3 - Header::LEN - PADDING;
 /// Reads in one turn, so that a fast writer cannot keep the reader from everything else.
 const READS_A_TURN: u8 = 16;
 /// After a pause this many frames leave at once, since the program may be about to `_exit`.
@@ -30,6 +32,8 @@ pub(crate) struct Link {
     output: Stage,
     /// The round of progress during which we last sent.
     epoch: u32,
+    /// A round of progress, and how many long frames it has had.
+    long_frames: (u32, u8),
     /// How many more frames leave at once, and when the socket was last written.
     prompt: u8,
     written_at: u64,
@@ -71,6 +75,7 @@ impl Link {
             socket,
             output: Stage::default(),
             epoch: u32::MAX,
+            long_frames: (0, 0),
             prompt: 0,
             written_at: 0,
             written: 0,
@@ -111,20 +116,31 @@ impl Link {
         payload: &[Source<'_>],
     ) -> Option<usize> {
         let len = header.len as usize;
-        let staged = if len < IN_PLACE { len } else { PADDING };
-        if !self.make_room(tcp, Header::LEN + staged) {
+        let padding = if len < IN_PLACE { 0 } else { PADDING };
+        let is_staged = len < IN_PLACE || len <= LONGEST_GATHERED && self.is_deep_in_burst(tcp);
+        if !self.make_room(tcp, Header::LEN + padding + usize::from(is_staged) * len) {
             return None;
         }
         let room = Target::from(&mut self.output.memory[self.output.end..]);
         room.copy_from(header.encode()[..].into());
         self.output.end += Header::LEN;
-        if staged < len {
+        if padding > 0 {
             self.output.end += room.skip(Header::LEN).copy_from([0; PADDING][..].into());
+        }
+        if !is_staged {
             return Some(self.resume(tcp, payload));
         }
-        self.output.end += room.skip(Header::LEN).take(len).gather(payload);
+        self.output.end += room.skip(Header::LEN + padding).take(len).gather(payload);
         self.flush_unless_in_burst(tcp);
         Some(len)
+    }
+
+    /// Counts a long frame, and says whether enough have come before it in this round of progress.
+    fn is_deep_in_burst(&mut self, tcp: &Tcp) -> bool {
+        let (epoch, count) = self.long_frames;
+        self.long_frames =
+            (tcp.epoch, if epoch == tcp.epoch { count.saturating_add(1) } else { 1 });
+        self.long_frames.1 > PROMPT_FRAMES
     }
 
     /// Takes a short frame in its wire form, or nothing.
