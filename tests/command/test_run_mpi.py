@@ -36,6 +36,13 @@ class Settings(Case):
             found = self.parameters(script)
             self.assertEqual((found["btl_ofi_mode"], "osc_rdma_acc_use_amo" in found), (mode, version == "4.1.10rc1"))
 
+    def test_only_version_5s_launcher_gets_described_buffers(self) -> None:
+        name, launcher = "PMIX_MCA_bfrops_base_default_type", self.open_mpi("5.0.11", "btl:ofi")
+        self.assertEqual(self.plan(launcher)[name], "2")
+        self.assertNotIn(name, self.plan(self.open_mpi("4.1.6", "btl:ofi")))
+        for settings in [{name: "1"}, {"PMIX_RANK": "0"}, {"OMPI_MCA_btl": "self,tcp"}]:
+            self.assertNotIn(name, self.plan(launcher, **settings))
+
     def test_a_parameter_file_is_read_as_open_mpi_reads_it(self) -> None:
         forms = [b"osc = sm\n", b"\xef\xbb\xbfosc = sm\r\n", b'# caf\xe9\n--mca pml ob1 -mca osc "sm"\n']
         for content in [*forms, b"/*\nosc = sm\n*/\n"]:

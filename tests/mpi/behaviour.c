@@ -11,7 +11,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -182,6 +184,57 @@ static void passive_on_host(void)
 	MPI_Comm_free(&host);
 }
 
+/* The first rank and the last swap their numbers over a communicator that joins them. */
+static void greet(MPI_Comm *other)
+{
+	int theirs = -1;
+	MPI_Sendrecv(&rank, 1, MPI_INT, 0, 4, &theirs, 1, MPI_INT, 0, 4, *other, MPI_STATUS_IGNORE);
+	CHECK(theirs == last - rank);
+	MPI_Comm_free(other);
+}
+
+static void port(void)
+{
+	char name[MPI_MAX_PORT_NAME] = "";
+	MPI_Comm other;
+	if (rank == 0)
+		MPI_Open_port(MPI_INFO_NULL, name);
+	MPI_Bcast(name, sizeof name, MPI_CHAR, 0, WORLD);
+	if (rank == 0) {
+		MPI_Comm_accept(name, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other);
+		MPI_Close_port(name);
+	} else if (rank == last) {
+		MPI_Comm_connect(name, MPI_INFO_NULL, 0, MPI_COMM_SELF, &other);
+	} else {
+		return;
+	}
+	greet(&other);
+}
+
+/* The hosts of these tests share their files, so a Unix socket reaches from one to the other. */
+static void join(void)
+{
+	struct sockaddr_un place = { AF_UNIX, "/tmp/selvedge-join-XXXXXX" };
+	int end = socket(AF_UNIX, SOCK_STREAM, 0);
+	MPI_Comm other;
+	if (rank == 0) {
+		CHECK(!close(mkstemp(place.sun_path)) && !unlink(place.sun_path));
+		CHECK(!bind(end, (struct sockaddr *)&place, sizeof place) && !listen(end, 1));
+	}
+	MPI_Bcast(&place, sizeof place, MPI_BYTE, 0, WORLD);
+	if (rank == 0) {
+		int listener = end;
+		end = accept(listener, NULL, NULL);
+		CHECK(end >= 0 && !close(listener) && !unlink(place.sun_path));
+	}
+	CHECK(rank != last || !connect(end, (struct sockaddr *)&place, sizeof place));
+	if (rank == 0 || rank == last) {
+		MPI_Comm_join(end, &other);
+		greet(&other);
+	}
+	close(end);
+}
+
 static void limits(void)
 {
 	struct rlimit descriptors, locked;
@@ -223,6 +276,8 @@ int main(int argc, char **argv)
 		{ "swap", swap },
 		{ "passive", passive },
 		{ "passive-on-host", passive_on_host },
+		{ "port", port },
+		{ "join", join },
 		{ "limits", limits },
 		{ "survive", survive },
 	};

@@ -47,6 +47,8 @@ pub fn configure(job: &Job, plan: &mut Plan) -> Option<String> {
         if is_certain {
             parameters.plan.say(format!("this job's messages will not use Selvedge: {reason}"));
         }
+    } else {
+        parameters.describe_buffers();
     }
     parameters.answer?.chosen.remove("orte_fork_agent")
 }
@@ -192,6 +194,19 @@ impl Parameters<'_> {
         // Below that of the shared-memory component. Version 4.1 otherwise uses a btl for a window that
         // it allocated on one host, and crashes in compare-and-swap.
         self.suggest("osc_rdma_priority", "90");
+    }
+
+    /// When ranks connect between hosts, version 5's launcher reads their addresses out of step, and
+    /// with libfabric's that kills it. If its buffers name each value's type, it stops at the first.
+    fn describe_buffers(&mut self) {
+        const PARAMETER: &str = "bfrops_base_default_type";
+        let variable = format!("PMIX_MCA_{PARAMETER}");
+        let is_affected = self.answer.as_ref().is_some_and(|answer| answer.version >= [5, 0, 0]);
+        let is_chosen = self.chosen(PARAMETER).is_some() || self.plan.get(&variable).is_some();
+        // A rank takes the format from its launcher.
+        if is_affected && !is_chosen && self.plan.get("PMIX_RANK").is_none() {
+            self.plan.suggest(&variable, "2");
+        }
     }
 
     /// For windows that go through the btl.
