@@ -2,6 +2,7 @@
 //!
 //! The side that was made an offer *drives*: it posts a job on its board and claims pieces from the
 //! front. The side that made the offer *helps* if it happens to be polling, and claims from the back.
+//! One job runs at a time: most of the cost is the kernel's pinning of pages, which a second would not hide.
 
 use std::collections::VecDeque;
 use std::io;

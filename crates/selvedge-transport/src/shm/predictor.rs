@@ -2,7 +2,8 @@
 //!
 //! Answering a frame costs two transfers of a line: the writer must take it from the polling reader, and
 //! the reader must fetch it back. The first can overlap with the work on the frame, if the line is
-//! claimed at the right moment. Claimed too soon, it is lost again to the reader's next look.
+//! claimed at the right moment. Claimed too soon, it is lost again to the reader's next look. It is claimed
+//! with a hint, since a store in its place is up to 30% slower.
 
 use selvedge_process::clock::rough_nanos;
 

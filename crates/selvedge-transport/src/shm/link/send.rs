@@ -15,6 +15,7 @@ use crate::shm::pool::{self, Shortage};
 use crate::shm::ring::BODY;
 
 /// A reader that is waiting starts sooner on a long frame that comes in pieces, down to this size.
+/// Smaller pieces cost more than both cores' copying at once saves.
 const SHORTEST_PIECE: usize = 4096;
 /// How many frames ahead lines are claimed during a burst.
 const WRITE_AHEAD: u32 = 8;
