@@ -216,7 +216,8 @@ impl Network {
     ) -> Option<R> {
         let Some(Slot::Tcp(stream)) = self.slots.get_mut(link as usize) else { return None };
         let (result, listed) = (write(stream, &mut self.tcp), &stream.listed);
-        if stream.blocked || !listed.is_timed || stream.has_output() && !listed.unflushed {
+        let is_unlisted = !listed.is_timed || stream.has_output() && !listed.unflushed;
+        if stream.blocked || is_unlisted || self.own_sockets.contains(&link) {
             self.wrote(link);
         }
         Some(result)
