@@ -43,11 +43,14 @@ TEST(none_in_steady_traffic)
 	EACH(size, few_sizes) {
 		note("%zu bytes", *size);
 		struct buffer out = buffer_new(p.a, *size, 1), in = buffer_new(p.b, *size, 0);
-		for (int round = 0; round < 100; round++) {
-			if (round == 50)
-				before = allocations;
-			window_of_messages(p, out, in);
-		}
+		/* Pools grow at each new peak of what awaits an acknowledgement. A spell has several of
+		 * those. */
+		int spells = 0;
+		do {
+			before = allocations;
+			for (int round = 0; round < (*size < KIB ? 200 : 50); round++)
+				window_of_messages(p, out, in);
+		} while (allocations > before && ++spells < 8);
 		CHECK_EQ(allocations - before, 0);
 	}
 }

@@ -83,7 +83,11 @@ static int try_everything(struct pair p, struct buffer out, struct buffer in, st
 		CHECK_PATTERN(out.data, 8, 4);
 	else
 		failures++;
-	CHECK_EQ(backlog_size(p.a) + backlog_size(p.b), 0);
+	/* A link that had to be ended reports the messages that it had not confirmed, with no context. */
+	struct node *ends[] = { p.a, p.b };
+	EACH(node, ends)
+		while (backlog_size(*node))
+			CHECK(failures && !await_error(*node, ANY_CONTEXT, ANY_ERROR).context);
 	return failures;
 }
 

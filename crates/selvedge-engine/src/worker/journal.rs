@@ -23,7 +23,7 @@ const RUNS: (usize, usize) = (4 << 10, 32 << 10);
 /// The same for a link's first frames, since many links never carry more.
 const FIRST_RUN: usize = 512;
 /// An acknowledgement is asked for after this many frames, or bytes.
-const ASK_FRAMES: u32 = 128;
+const ASK_FRAMES: u32 = 512;
 const ASK_BYTES: usize = 256 << 10;
 /// The same while long frames are being copied, so that no send waits for the answer.
 const ASK_BYTES_OF_COPIES: usize = 1 << 20;
@@ -174,7 +174,7 @@ impl Journal {
         fill: impl FnOnce(Target<'_>),
     ) -> bool {
         let len = Header::LEN + header.len as usize;
-        let mut spare = [0; SHORT];
+        let mut spare;
         let room = match self.run.get_mut(self.filled..).and_then(<[u8]>::first_chunk_mut::<SHORT>)
         {
             Some(room)
@@ -183,7 +183,10 @@ impl Journal {
                 room
             }
             _ if self.keeps => return false,
-            _ => &mut spare,
+            _ => {
+                spare = [0; SHORT];
+                &mut spare
+            }
         };
         room[..Header::LEN].copy_from_slice(&header.encode());
         fill(Target::from(&mut room[Header::LEN..]));
