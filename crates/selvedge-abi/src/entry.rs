@@ -3,7 +3,7 @@
 
 #![allow(clippy::missing_safety_doc, reason = "the crate's documentation states the one contract")]
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::ffi::{CString, c_char, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicU32;
@@ -20,6 +20,7 @@ use crate::boundary::{
 use crate::info::{Info, list};
 use crate::provider::vendor;
 use crate::runtime::logging::{self, Origin};
+use crate::runtime::reasons;
 use crate::runtime::{errors, parameters};
 use crate::{Query, Survey, fabric, print, survey};
 
@@ -84,12 +85,10 @@ pub unsafe extern "C" fn fi_getinfo<const ABI: u32>(
     })
 }
 
-thread_local!(static REASONS: RefCell<CString> = RefCell::default());
-
 /// Our own addition: a line for each provider that declined this thread's last `fi_getinfo`, valid
 /// until its next.
 pub extern "C" fn selvedge_getinfo_reasons() -> *const c_char {
-    REASONS.try_with(|reasons| reasons.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+    reasons::get()
 }
 
 /// Our own addition: 1 if this provider is Selvedge's, and 0 if it would be the vendor's.
@@ -102,7 +101,7 @@ pub unsafe extern "C" fn selvedge_has_provider(name: *const c_char) -> i32 {
 /// a log and got nothing.
 fn explain(survey: &Survey) {
     let lines: String = survey.declined.iter().map(|declined| format!("{declined}\n")).collect();
-    let _ = REASONS.try_with(|reasons| reasons.replace(CString::new(lines).unwrap_or_default()));
+    reasons::set(&CString::new(lines).unwrap_or_default());
     for declined in &survey.declined {
         let is_warning = declined.is_mistake || survey.entries.is_empty() && logging::is_wanted();
         let level = if is_warning { log::Level::Warn } else { log::Level::Info };

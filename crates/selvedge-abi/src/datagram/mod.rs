@@ -111,7 +111,10 @@ impl Datagrams {
 
     pub fn cancel(&self, context: usize) {
         let _ = self.with(|state| {
-            let index = state.posted.iter().position(|receive| receive.context == context);
+            // From both ends, since a program cancels its receives in order or in reverse.
+            let len = state.posted.len();
+            let mut indexes = (0..len.div_ceil(2)).flat_map(|index| [index, len - 1 - index]);
+            let index = indexes.find(|&index| state.posted[index].context == context);
             if let Some((_, enabled)) =
                 index.and_then(|index| state.posted.remove(index)).zip(state.enabled.as_ref())
             {

@@ -3,3 +3,4 @@
 pub mod errors;
 pub mod logging;
 pub mod parameters;
+pub mod reasons;
