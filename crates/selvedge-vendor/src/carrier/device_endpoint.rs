@@ -273,6 +273,16 @@ impl DeviceEndpoint {
 
 impl Drop for DeviceEndpoint {
     fn drop(&mut self) {
+        // `ofi_rxm` acts on unread completions after it has freed their connection, and may crash. Some
+        // of them are its own, so one empty read does not show that there are none.
+        let (mut ended, mut empty_reads) = (Vec::new(), 0);
+        for _ in 0..256 {
+            self.poll(&mut ended);
+            empty_reads = if ended.drain(..).count() == 0 { empty_reads + 1 } else { 0 };
+            if empty_reads == 4 {
+                break;
+            }
+        }
         // Regions that are bound to the endpoint must close before it. Others must outlive its operations.
         if self.regions.demand(FI_MR_ENDPOINT) {
             self.regions.close_all();

@@ -151,7 +151,7 @@ impl Network {
             return Ok(link);
         }
         let mut handshake = Handshake::new(Role::Dialler, Some(name.clone()));
-        if reserve::is_needed() {
+        if reserve::is_short() {
             return Err(Errno::NOMEM.into());
         }
         let link = self.new_slot();
