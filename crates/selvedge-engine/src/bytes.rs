@@ -164,16 +164,13 @@ impl BufferPool {
         if self.kept + size > MOST_KEPT {
             // Sizes that the program no longer uses must not keep out the ones that it does.
             let fullest = self.classes.iter_mut().enumerate().filter(|(other, _)| *other != class);
-            let bytes_in = |buffer_pool: &Vec<Box<[u8]>>| {
-                buffer_pool.first().map_or(0, |m| m.len() * buffer_pool.len())
-            };
-            let Some((_, buffer_pool)) =
-                fullest.max_by_key(|(_, buffer_pool)| bytes_in(buffer_pool))
-            else {
+            let bytes_in =
+                |spares: &Vec<Box<[u8]>>| spares.first().map_or(0, |m| m.len() * spares.len());
+            let Some((_, spares)) = fullest.max_by_key(|(_, spares)| bytes_in(spares)) else {
                 return;
             };
-            self.kept -= bytes_in(buffer_pool);
-            *buffer_pool = Vec::new();
+            self.kept -= bytes_in(spares);
+            *spares = Vec::new();
         }
         if self.kept + size <= MOST_KEPT && size == memory.len() {
             let missing = (class + 1).saturating_sub(self.classes.len());

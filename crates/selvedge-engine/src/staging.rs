@@ -117,7 +117,7 @@ impl Staged {
     #[cold]
     pub fn bytes(&mut self, body: &Buffer, len: usize) -> Option<&[u8]> {
         let copy = self.0.get_or_insert_with(|| {
-            let spare = with_spares(|buffer_pool| buffer_pool.iter_mut().find_map(Option::take));
+            let spare = with_spares(|spares| spares.iter_mut().find_map(Option::take));
             let mut copy = spare.unwrap_or_default();
             copy.bytes.resize(len.max(copy.bytes.len()), 0);
             copy.error = read(body, 0, (&mut copy.bytes[..len]).into()).err();
@@ -142,11 +142,8 @@ impl Drop for Staged {
     fn drop(&mut self) {
         #[cold]
         fn keep(copy: Box<HostCopy>) {
-            with_spares(|buffer_pool| {
-                buffer_pool
-                    .iter_mut()
-                    .find(|spare| spare.is_none())
-                    .map(|spare| *spare = Some(copy))
+            with_spares(|spares| {
+                spares.iter_mut().find(|spare| spare.is_none()).map(|spare| *spare = Some(copy))
             });
         }
         if let Some(copy) = self.0.take() {

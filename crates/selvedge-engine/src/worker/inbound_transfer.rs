@@ -232,6 +232,12 @@ impl<T: Transport> Worker<T> {
         }
     }
 
+    /// Stops a direct copy, whose end may be among the events already.
+    pub(super) fn cancel_copy(&mut self, link: LinkId, token: u32) {
+        self.transport.cancel(link, token);
+        self.events.retain(|event| !matches!(*event, Event::Copied(other, _) if other == token));
+    }
+
     /// Goes on without a direct copy that has ended unfinished.
     pub(super) fn fall_back(&mut self, token: u32) {
         let transfer = &self.transfers[token as usize];
@@ -396,9 +402,7 @@ impl<T: Transport> Worker<T> {
         match transfer.stage {
             Stage::Attached | Stage::CtsSent => {}
             Stage::Copying => {
-                self.transport.cancel(link, token);
-                self.events
-                    .retain(|event| !matches!(*event, Event::Copied(other, _) if other == token));
+                self.cancel_copy(link, token);
                 self.arrive(token);
             }
             Stage::Rendezvous(_) | Stage::Whole | Stage::Lost(_) => self.arrive(token),

@@ -204,27 +204,22 @@ impl<T: Transport> Worker<T> {
         let link = &mut self.links[id as usize];
         let is_between = link.frames.front().is_none_or(|first| first.taken.is_none());
         let Some(journal) = link.journal.as_mut().filter(|_| is_between) else { return };
-        let mut send_part = |header: Header| self.transport.start(id, &header, &[]).is_some();
+        let mut start = |header: Header| self.transport.start(id, &header, &[]).is_some();
         if journal.phase == Phase::Greeting {
             let (tag, data) =
                 (journal.cut.as_ref().map_or(0, Cursor::missing) as u64, journal.connection.into());
-            if send_part(Header {
-                kind: kind::RESUME,
-                id: link.heard,
-                tag,
-                data,
-                ..Header::default()
-            }) {
+            if start(Header { kind: kind::RESUME, id: link.heard, tag, data, ..Header::default() })
+            {
                 journal.phase = Phase::Resuming;
             }
         } else if journal.phase == Phase::Open {
             let whole = link.heard.wrapping_sub(u32::from(!matches!(link.cursor, Cursor::Between)));
             if journal.ack_in == Some(0)
-                && send_part(Header { kind: kind::ACK, id: whole, ..Header::default() })
+                && start(Header { kind: kind::ACK, id: whole, ..Header::default() })
             {
                 journal.ack_in = None;
             }
-            if journal.owes_ask && send_part(Header { kind: kind::ASK, ..Header::default() }) {
+            if journal.owes_ask && start(Header { kind: kind::ASK, ..Header::default() }) {
                 journal.note_asked();
             }
         }

@@ -99,6 +99,12 @@ impl Link {
         self.is_writable() && is_empty && self.unanswered + self.sending + self.serving == 0
     }
 
+    /// Whether an operation with these flags must wait for the earlier ones to complete.
+    #[inline(always)]
+    pub fn is_fenced(&self, asked: u64) -> bool {
+        asked & flags::FENCE != 0 && self.unanswered + self.sending > 0
+    }
+
     /// Works out [`Link::clear`].
     #[inline]
     pub fn review_clearance(&mut self) {

@@ -215,7 +215,7 @@ impl<T: Transport> Worker<T> {
     #[inline(never)]
     pub(super) fn grant_credit(&mut self, link: LinkId) {
         let pressure = self.pressure();
-        self.last_strain = self.last_strain.or(pressure);
+        self.last_pressure = self.last_pressure.or(pressure);
         if !self.grant_under(link, pressure) && !self.links[link as usize].credit_withheld {
             self.links[link as usize].credit_withheld = true;
             self.credit_withheld.push(link);
@@ -241,7 +241,7 @@ impl<T: Transport> Worker<T> {
             return;
         }
         let pressure = self.pressure();
-        if std::mem::replace(&mut self.last_strain, pressure) == pressure && !pressure.is_none() {
+        if std::mem::replace(&mut self.last_pressure, pressure) == pressure && !pressure.is_none() {
             return;
         }
         let mut credit_withheld = std::mem::take(&mut self.credit_withheld);

@@ -143,7 +143,7 @@ pub(crate) struct Worker<T> {
     retired: VecDeque<LinkId>,
     timer: keep::Timer,
     /// That of the contexts when they were last looked at.
-    last_strain: Pressure,
+    last_pressure: Pressure,
     window_pool: usize,
     regions: HashMap<u64, Arc<Exposed>>,
     domain: Arc<Domain>,
@@ -193,7 +193,7 @@ impl<T: Transport> Worker<T> {
             suspended: Vec::new(),
             retired: VecDeque::new(),
             timer: keep::Timer::default(),
-            last_strain: Pressure::default(),
+            last_pressure: Pressure::default(),
             window_pool: WINDOW_POOL,
             regions: HashMap::default(),
             domain,

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use selvedge_transport::{Event, LinkId, Transport};
+use selvedge_transport::{LinkId, Transport};
 
 use super::Worker;
 use super::inbound_transfer::{Destination, Stage};
@@ -62,10 +62,9 @@ impl<T: Transport> Worker<T> {
         let writes = &mut self.links[link as usize].writes;
         let at = writes.tokens.iter().position(|&other| other == token).unwrap_or(0);
         let stopped = at.max(1)..std::mem::replace(&mut writes.started, at.max(1)).max(at.max(1));
-        for &later in writes.tokens.range(stopped).rev() {
-            self.transport.cancel(link, later);
-            self.events
-                .retain(|event| !matches!(*event, Event::Copied(other, _) if other == later));
+        for index in stopped.rev() {
+            let later = self.links[link as usize].writes.tokens[index];
+            self.cancel_copy(link, later);
             self.transfers[later as usize].stage = Stage::Rendezvous(Bytes::default());
         }
         at == 0

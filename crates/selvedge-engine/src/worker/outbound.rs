@@ -29,9 +29,9 @@ impl SpareQueues {
     const MOST: usize = 64;
 
     pub fn new() -> Self {
-        let mut buffer_pool = Vec::with_capacity(Self::MOST);
-        buffer_pool.push((VecDeque::with_capacity(8), VecDeque::with_capacity(64)));
-        Self(buffer_pool)
+        let mut spares = Vec::with_capacity(Self::MOST);
+        spares.push((VecDeque::with_capacity(8), VecDeque::with_capacity(64)));
+        Self(spares)
     }
 
     fn lend(&mut self, link: &mut Link) {
@@ -234,7 +234,7 @@ impl<T: Transport> Worker<T> {
             len >= link.limits.direct_from.min(LONGEST_WRITE) || request.is_long_on_device();
         // The peer keeps rendezvous writes in order among themselves.
         if link.barriers > 0 && !(is_long && request.header.kind == kind::WRITE)
-            || request.asked & flags::FENCE != 0 && link.unanswered + link.sending > 0
+            || link.is_fenced(request.asked)
         {
             return None;
         }

@@ -239,7 +239,7 @@ impl<T: Transport> Worker<T> {
             Some(len) => link.send_credit.is_open && link.send_credit.covers(len),
             None => link.unanswered < MOST_UNANSWERED,
         };
-        let is_fenced = demand.asked & flags::FENCE != 0 && link.unanswered + link.sending > 0;
+        let is_fenced = link.is_fenced(demand.asked);
         let is_next =
             link.frames.is_empty() && link.queued.is_empty() && link.barriers == 0 && !is_fenced;
         let is_overdue = link.inject_waits && link.has_moved;

@@ -68,7 +68,7 @@ pub(super) struct Slots {
 impl Slots {
     #[inline(always)]
     pub fn open(&mut self) -> Result<Key> {
-        if self.slab.len() == self.slab.capacity() && !selvedge_engine::can_grow(&self.slab) {
+        if !selvedge_engine::can_grow(&self.slab) {
             return Err(selvedge_engine::NO_MEMORY);
         }
         Ok(self.slab.insert(Slot::Running(None)) + 1)
