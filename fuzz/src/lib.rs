@@ -26,8 +26,8 @@ pub fn target(name: &str) -> Option<fn(&[u8])> {
 fn handshakes(stream: &[u8]) {
     greeting(stream);
     records(stream);
-    selvedge_verbs::fuzz_link_addresses(stream);
-    selvedge_vendor::fuzz_link_addresses(stream);
+    selvedge_verbs::fuzz_lane_addresses(stream);
+    selvedge_vendor::fuzz_lane_addresses(stream);
 }
 
 /// Reads a connected endpoint's greeting as a socket would give it.

@@ -54,7 +54,7 @@ pub enum Error {
     #[error("Selvedge met a fault of its own, and has closed the endpoint")]
     Panicked,
     #[error("{0}")]
-    Link(Fault),
+    Peer(Fault),
     #[error("{}", io::Error::from_raw_os_error(*.0))]
     System(i32),
 }
@@ -66,7 +66,7 @@ impl Error {
         match self {
             Self::Again => ffi::FI_EAGAIN,
             Self::Available => ffi::FI_EAVAIL,
-            Self::TimedOut | Self::Link(Fault::TimedOut) => ffi::FI_ETIMEDOUT,
+            Self::TimedOut | Self::Peer(Fault::TimedOut) => ffi::FI_ETIMEDOUT,
             Self::Interrupted => ffi::FI_EINTR,
             Self::UnknownAddress | Self::Lengths => ffi::FI_EINVAL,
             Self::TooLong => ffi::FI_EMSGSIZE,
@@ -79,13 +79,13 @@ impl Error {
             Self::NoMessage => ffi::FI_ENOMSG,
             Self::Truncated => ffi::FI_ETRUNC,
             Self::Cancelled => ffi::FI_ECANCELED,
-            Self::Denied | Self::Link(Fault::Refused) => ffi::FI_EACCES,
+            Self::Denied | Self::Peer(Fault::Refused) => ffi::FI_EACCES,
             Self::Panicked => ffi::FI_EOTHER,
             Self::Remote => ffi::FI_EREMOTEIO,
-            Self::Link(Fault::Closed | Fault::Reset | Fault::Forgotten) => ffi::FI_ECONNRESET,
-            Self::Link(Fault::Unreachable) => ffi::FI_ECONNREFUSED,
-            Self::Link(Fault::ProtocolViolation) => ffi::FI_EPROTO,
-            Self::Link(Fault::System(errno)) | Self::System(errno) => errno,
+            Self::Peer(Fault::Closed | Fault::Reset | Fault::Forgotten) => ffi::FI_ECONNRESET,
+            Self::Peer(Fault::Unreachable) => ffi::FI_ECONNREFUSED,
+            Self::Peer(Fault::ProtocolViolation) => ffi::FI_EPROTO,
+            Self::Peer(Fault::System(errno)) | Self::System(errno) => errno,
         }
     }
 

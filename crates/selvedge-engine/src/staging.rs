@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::PerProcess;
-use selvedge_transport::{LinkId, Transport};
+use selvedge_transport::{LaneId, Lanes};
 
 use crate::{Error, Result};
 
@@ -161,8 +161,8 @@ pub(crate) struct Taken {
 /// Reads up to `most` bytes from a link into GPU memory, by way of `scratch`.
 #[cold]
 pub(crate) fn receive(
-    (transport, scratch): (&mut impl Transport, &mut Box<[u8]>),
-    link: LinkId,
+    (transport, scratch): (&mut impl Lanes, &mut Box<[u8]>),
+    link: LaneId,
     (buffer, offset): (&Buffer, usize),
     most: usize,
 ) -> Taken {

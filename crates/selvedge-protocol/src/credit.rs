@@ -8,7 +8,7 @@
 //! 2. Past [`BYTE_CEILING`] it keeps the byte credits, which stops injects too.
 //! 3. Past [`MESSAGE_CEILING`] it keeps the message credits, and sends are refused.
 //!
-//! A new link has no credit until its first `CREDIT` frame, so senders that come and go add nothing.
+//! A new lane has no credit until its first `CREDIT` frame, so senders that come and go add nothing.
 
 use crate::frame::{Header, flag, kind};
 
@@ -18,13 +18,13 @@ pub const BYTE_BUDGET: usize = 64 << 20;
 pub const BYTE_CEILING: usize = 80 << 20;
 /// Unexpected messages that a receive context holds before senders are stopped.
 pub const MESSAGE_CEILING: usize = 1 << 20;
-/// The same, before a new link gets no credit. Its messages may be the ones that receives wait for.
+/// The same, before a new lane gets no credit. Its messages may be the ones that receives wait for.
 pub const NEWCOMER_CEILING: usize = MESSAGE_CEILING + (1 << 16);
 /// Messages that a sender may have on their way to one peer.
 pub const MESSAGE_WINDOW: u32 = 4096;
 /// A message this short costs no more than its header, and so needs no byte credit.
 pub const FREE_BYTES: usize = 32;
-/// What an endpoint may add to its links' byte windows, all together.
+/// What an endpoint may add to its lanes' byte windows, all together.
 pub const WINDOW_POOL: usize = 64 << 20;
 
 const FIRST_WINDOW: u32 = 256 << 10;
@@ -78,7 +78,7 @@ pub enum SendMode {
     Wait,
 }
 
-/// The sender's credit on one link.
+/// The sender's credit on one lane.
 #[derive(Debug)]
 pub struct SendCredit {
     /// Taken when a send is accepted.
@@ -103,7 +103,7 @@ impl Default for SendCredit {
 }
 
 impl SendCredit {
-    /// How to send `len` bytes on a link that takes up to `eager_limit` unasked.
+    /// How to send `len` bytes on a lane that takes up to `eager_limit` unasked.
     #[inline(always)]
     pub fn mode(&self, len: usize, eager_limit: usize) -> SendMode {
         if len <= FREE_BYTES {
@@ -140,7 +140,7 @@ impl SendCredit {
     }
 }
 
-/// The receiver's side of one link's credit.
+/// The receiver's side of one lane's credit.
 #[derive(Debug)]
 pub struct ReceiveWindow {
     /// Spent by the sender and not given back.
@@ -198,7 +198,7 @@ impl ReceiveWindow {
         self.is_due()
     }
 
-    /// Notes a rendezvous message that was within the link's eager limit.
+    /// Notes a rendezvous message that was within the lane's eager limit.
     pub fn note_cramped(&mut self) {
         self.cramped = true;
     }
@@ -253,7 +253,7 @@ impl ReceiveWindow {
         })
     }
 
-    /// What this link has taken from the pool.
+    /// What this lane has taken from the pool.
     pub fn borrowed(&self) -> usize {
         (self.window - FIRST_WINDOW) as usize
     }

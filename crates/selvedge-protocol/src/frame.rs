@@ -1,4 +1,4 @@
-//! Frames: what a link carries once the handshake is over. All numbers are little-endian.
+//! Frames: what a lane carries once the handshake is over. All numbers are little-endian.
 //!
 //! | Kind | `id` | `tag` | `data` | Payload |
 //! |---|---|---|---|---|
@@ -17,7 +17,7 @@
 //! | `ACK` | frames read whole | | | |
 //! | `RESUME` | frames begun | bytes missing from the last | the number of the new connection | |
 //!
-//! A link between hosts outlives its connections. Each end numbers its frames, apart from the last three
+//! A lane between hosts outlives its connections. Each end numbers its frames, apart from the last three
 //! kinds, and keeps them until they are acknowledged. On a new connection each end first sends `RESUME`,
 //! and the other goes on from that byte. There an offer starts with its connection's number (4 bytes),
 //! since it is void on any later one.
@@ -66,7 +66,7 @@ pub mod kind {
     pub const ATOMIC: u8 = 10;
     /// Takes back a rendezvous message or write. No more of its bytes will come.
     pub const WITHDRAW: u8 = 11;
-    /// A step in closing an idle link with nothing in flight either way.
+    /// A step in closing an idle lane with nothing in flight either way.
     pub const PART: u8 = 12;
     /// Finishes a frame that a broken connection cut short.
     pub const REST: u8 = 13;
@@ -180,13 +180,13 @@ impl Status {
     }
 }
 
-/// The steps of `PART`. The end that proposed closes the link once it has the agreement, which comes behind
+/// The steps of `PART`. The end that proposed closes the lane once it has the agreement, which comes behind
 /// all the other's frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Parting {
-    /// The sender has no more use for the link. A busy peer ignores this.
+    /// The sender has no more use for the lane. A busy peer ignores this.
     Propose = 0,
-    /// The sender starts nothing more on the link, unless it hears [`Parting::Stay`].
+    /// The sender starts nothing more on the lane, unless it hears [`Parting::Stay`].
     Agree = 1,
     /// The proposal is void.
     Stay = 2,

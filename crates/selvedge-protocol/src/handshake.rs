@@ -1,4 +1,4 @@
-//! The records that open a link.
+//! The records that open a lane.
 //!
 //! ```text
 //! dialler                     acceptor
@@ -38,10 +38,10 @@ pub enum Malformed {
     Body,
 }
 
-/// Why a link was refused.
+/// Why a lane was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    /// Both ends dialled at once, and the other link is to be kept.
+    /// Both ends dialled at once, and the other lane is to be kept.
     #[error("the two endpoints are already linked")]
     Duplicate = 0,
     /// The proofs differ.
@@ -59,8 +59,8 @@ pub enum Refusal {
     /// The refuser has yet to let go of an earlier connection. The caller tries again soon.
     #[error("the peer still has an earlier connection")]
     Early = 4,
-    /// The refuser has no link with the token that was to be resumed.
-    #[error("the peer has given up the link")]
+    /// The refuser has no lane with the token that was to be resumed.
+    #[error("the peer has given up the lane")]
     Forgotten = 5,
 }
 
@@ -73,7 +73,7 @@ pub struct Hello {
     pub nonce: [u8; 16],
     /// Where the speaker listens.
     pub name: Name,
-    /// The transports that it can use on this link, best first.
+    /// The transports that it can use on this lane, best first.
     pub transports: Vec<String>,
 }
 
@@ -82,22 +82,22 @@ pub struct Hello {
 pub struct Terms {
     /// From [`Transcript::prove`].
     pub proof: [u8; 32],
-    /// The dialler wants this link even if there is another.
+    /// The dialler wants this lane even if there is another.
     pub insist: bool,
-    /// Present if the connection is to carry on a link whose last one broke.
+    /// Present if the connection is to carry on a lane whose last one broke.
     pub resumption: Option<Resumption>,
     /// The transport's name.
     pub transport: String,
     /// Whatever that transport needs to reach the speaker.
-    pub link_address: Vec<u8>,
+    pub lane_address: Vec<u8>,
 }
 
-/// Which link a connection is to carry on.
+/// Which lane a connection is to carry on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Resumption {
-    /// The speaker's [`Transcript::token`] from the link's first handshake.
+    /// The speaker's [`Transcript::token`] from the lane's first handshake.
     pub token: u64,
-    /// How many connections the link has had. It shows up a call that a later one has overtaken.
+    /// How many connections the lane has had. It shows up a call that a later one has overtaken.
     pub connections: u32,
 }
 
@@ -108,7 +108,7 @@ pub enum Record {
     Hello(Hello),
     /// The second record each way.
     Terms(Terms),
-    /// Whether the dialler's carrier could use the acceptor's link address. If not, frames go by TCP.
+    /// Whether the dialler's carrier could use the acceptor's lane address. If not, frames go by TCP.
     Go(bool),
     /// The last record.
     Refuse(Refusal),
@@ -140,7 +140,7 @@ impl Record {
                     body.extend(connections.to_le_bytes());
                 }
                 put_field(&mut body, terms.transport.as_bytes());
-                put_field(&mut body, &terms.link_address);
+                put_field(&mut body, &terms.lane_address);
                 1
             }
             Self::Go(carried) => {
@@ -212,7 +212,7 @@ impl<'a> Body<'a> {
                     }),
                 },
                 transport: self.text()?.into(),
-                link_address: self.field()?.into(),
+                lane_address: self.field()?.into(),
             }),
             2 => Record::Go(self.array()? != [0]),
             3 => Record::Refuse(match self.array()? {
@@ -261,7 +261,7 @@ impl Transcript {
         self.0.extend(record);
     }
 
-    /// What the end in `role` knows the link by. The two ends' tokens differ in their lowest bit.
+    /// What the end in `role` knows the lane by. The two ends' tokens differ in their lowest bit.
     pub fn token(&self, role: Role) -> u64 {
         crate::frame::word(&Sha256::digest(&self.0), 0).unwrap_or(0) & !1 | role as u64
     }
@@ -299,7 +299,7 @@ mod tests {
     fn records_survive_the_wire_and_no_part_of_one_passes_for_whole() {
         let (transport, resumption) = ("shm".into(), Some(Resumption { token: 5, connections: 2 }));
         let terms =
-            Terms { proof: [9; 32], insist: true, resumption, transport, link_address: vec![1] };
+            Terms { proof: [9; 32], insist: true, resumption, transport, lane_address: vec![1] };
         for record in [
             hello(Name::Ip("[::1]:80".parse().unwrap())),
             hello(Name::Local("fi_shm://a".into())),

@@ -13,35 +13,35 @@ use selvedge_protocol::frame::Header;
 
 use crate::in_place::{Each, FrameSink};
 
-/// A small number for one link, which may be given to another after [`Links::close`].
-pub type LinkId = u32;
+/// A small number for one lane, which may be given to another after [`Transport::close`].
+pub type LaneId = u32;
 
-/// What [`Links::poll`] found. A link's events are handled in the order in which they were queued.
+/// What [`Transport::poll`] found. A lane's events are handled in the order in which they were queued.
 pub type Events = VecDeque<Event>;
 
 /// One thing for the engine to act on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// The engine reads until nothing more is given, then calls [`Links::finish`].
-    Readable(LinkId),
-    /// Frames can now go either way. A link that a peer dialled is first heard of here. It comes again
-    /// after each [`Transport::redial`].
-    Up(LinkId),
-    /// Nothing more will arrive or leave. The engine answers with [`Transport::redial`] or
-    /// [`Links::close`].
-    Down(LinkId, Fault),
-    /// The [`Links::copy`] with this token has ended.
+    /// The engine reads until nothing more is given, then calls [`Transport::finish`].
+    Readable(LaneId),
+    /// Frames can now go either way. A lane that a peer dialled is first heard of here. It comes again
+    /// after each [`Lanes::redial`].
+    Up(LaneId),
+    /// Nothing more will arrive or leave. The engine answers with [`Lanes::redial`] or
+    /// [`Transport::close`].
+    Down(LaneId, Fault),
+    /// The [`Transport::copy`] with this token has ended.
     Copied(u32, Outcome),
 }
 
-/// Why a link went down.
+/// Why a lane went down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// The peer closed or died.
     Closed,
     /// The connection was reset, and the peer may well live.
     Reset,
-    /// The peer lives, and has given up the link.
+    /// The peer lives, and has given up the lane.
     Forgotten,
     /// Nobody listens at that name.
     Unreachable,
@@ -70,7 +70,7 @@ impl std::fmt::Display for Fault {
     }
 }
 
-/// Which way a direct copy goes, as seen by the side that calls [`Links::copy`].
+/// Which way a direct copy goes, as seen by the side that calls [`Transport::copy`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     /// From the offered memory.
@@ -112,101 +112,101 @@ impl Offer {
     }
 }
 
-/// What the engine needs to know about a kind of link.
+/// What the engine needs to know about a kind of lane.
 #[derive(Clone, Copy, Debug)]
-pub struct LinkLimits {
+pub struct LaneLimits {
     /// The transport's name, in the handshake and in statistics.
     pub name: &'static str,
     /// A longer message goes by rendezvous: its bytes wait for a matching receive. At least 4096.
     pub eager_limit: usize,
-    /// From this many bytes up, a buffer is worth a [`Links::offer`].
+    /// From this many bytes up, a buffer is worth a [`Transport::offer`].
     pub direct_from: usize,
-    /// Bytes that the link has taken are already at the peer's host.
+    /// Bytes that the lane has taken are already at the peer's host.
     pub delivers_at_once: bool,
     /// Copies into host memory take effect, and end, in the order in which they were started.
     pub copies_in_order: bool,
 }
 
-/// The other end of a link.
+/// The other end of a lane.
 #[derive(Clone, Debug)]
-pub struct Peer {
+pub struct PeerInfo {
     /// Where it says that it listens.
     pub name: Name,
     /// Differs between two endpoints that had the same name.
     pub instance: u64,
-    /// The kind of link.
-    pub limits: LinkLimits,
+    /// The kind of lane.
+    pub limits: LaneLimits,
     /// Whether we dialled it.
     pub is_dialled: bool,
-    /// Whether [`Transport::redial`] can work.
+    /// Whether [`Lanes::redial`] can work.
     pub can_resume: bool,
 }
 
 /// A wrapping count of what one connection has taken, in the transport's own units.
 pub type Mark = u32;
 
-/// Frames and direct copies on links that are up. No call waits for a peer unless it says so.
+/// Frames and direct copies on lanes that are up. No call waits for a peer unless it says so.
 ///
 /// A frame is a [`Header`], taken and given whole, then `len` bytes of payload, in any number of
-/// steps. No pointer to a payload is kept after a call returns. A link that is not up, or has failed,
+/// steps. No pointer to a payload is kept after a call returns. A lane that is not up, or has failed,
 /// takes and gives nothing.
-pub trait Links {
+pub trait Transport {
     /// Takes `header` and as much as fits of `payload`, which is all `header.len` bytes, and returns
     /// how many of those. `None` means that nothing was taken; the engine tries again after a poll.
-    fn start(&mut self, link: LinkId, header: &Header, payload: &[Source<'_>]) -> Option<usize>;
+    fn start(&mut self, lane: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize>;
 
     /// Takes as much as fits of `payload`, which is all that is left of the frame.
-    fn resume(&mut self, link: LinkId, payload: &[Source<'_>]) -> usize;
+    fn resume(&mut self, lane: LaneId, payload: &[Source<'_>]) -> usize;
 
     /// Pushes out whatever was gathered. Called at the end of each round of progress.
     fn flush(&mut self);
 
-    /// The mark of all that a link has taken so far.
-    fn taken(&mut self, link: LinkId) -> Mark;
+    /// The mark of all that a lane has taken so far.
+    fn taken(&mut self, lane: LaneId) -> Mark;
 
     /// The mark of what no longer needs this process in order to arrive. If that is not all, the rest is
-    /// hurried along, and [`Links::arm`] covers its leaving. It may be asked until the link is closed.
-    fn departed(&mut self, link: LinkId) -> Mark;
+    /// hurried along, and [`Transport::arm`] covers its leaving. It may be asked until the lane is closed.
+    fn departed(&mut self, lane: LaneId) -> Mark;
 
     /// Looks for input, finished copies and failures. The engine handles every event before it
     /// polls again.
     fn poll(&mut self, events: &mut Events);
 
     /// The next frame's header, once the last frame's payload has all been read.
-    fn header(&mut self, link: LinkId) -> Option<Header>;
+    fn header(&mut self, lane: LaneId) -> Option<Header>;
 
     /// Fills as much of `target` as has arrived, and returns how many bytes. `target` is never longer
     /// than the rest of the payload. A short count means that there is no more for now.
-    fn read(&mut self, link: LinkId, target: Target<'_>) -> usize;
+    fn read(&mut self, lane: LaneId, target: Target<'_>) -> usize;
 
     /// The engine has read all that it was given after [`Event::Readable`].
-    fn finish(&mut self, link: LinkId, events: &mut Events);
+    fn finish(&mut self, lane: LaneId, events: &mut Events);
 
-    /// Lets the peer copy from (`Pull`) or to (`Push`) `buffer` until [`Links::withdraw`]. `token` is
+    /// Lets the peer copy from (`Pull`) or to (`Push`) `buffer` until [`Transport::withdraw`]. `token` is
     /// small, and unique among this endpoint's open offers.
     fn offer(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         token: u32,
         buffer: &Buffer,
         direction: Direction,
     ) -> Option<Offer>;
 
     /// Ends an offer that the peer has said it is done with.
-    fn withdraw(&mut self, link: LinkId, token: u32);
+    fn withdraw(&mut self, lane: LaneId, token: u32);
 
-    /// Makes void every offer on a link, and waits until the peer touches none. They are still to be
+    /// Makes void every offer on a lane, and waits until the peer touches none. They are still to be
     /// withdrawn. False means that only the end of the connection can do that.
-    fn revoke(&mut self, _link: LinkId) -> bool {
+    fn revoke(&mut self, _lane: LaneId) -> bool {
         false
     }
 
     /// Starts to copy all of `local` from or to the start of what the peer offered, or returns false.
     /// `offer` is unchecked input. [`Event::Copied`] follows, from a later poll, unless the copy is
-    /// cancelled or the link is closed first.
+    /// cancelled or the lane is closed first.
     fn copy(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         token: u32,
         local: &Buffer,
         offer: &[u8],
@@ -214,29 +214,29 @@ pub trait Links {
     ) -> bool;
 
     /// Stops a copy, and waits until nothing touches its local buffer.
-    fn cancel(&mut self, link: LinkId, token: u32);
+    fn cancel(&mut self, lane: LaneId, token: u32);
 
-    /// Frees a link with its offers and copies, and waits until nothing touches their buffers. A peer that
+    /// Frees a lane with its offers and copies, and waits until nothing touches their buffers. A peer that
     /// can resume does not take it for our death.
-    fn close(&mut self, link: LinkId);
+    fn close(&mut self, lane: LaneId);
 
-    /// Whether everything taken so far would still reach its peer if all links closed now.
+    /// Whether everything taken so far would still reach its peer if all lanes closed now.
     fn is_drained(&mut self) -> bool;
 
     /// Prepares for sleep: from now until the next poll, anything that calls for one makes the wait
-    /// descriptor readable, room on a link that refused bytes included. False means poll first.
+    /// descriptor readable, room on a lane that refused bytes included. False means poll first.
     fn arm(&mut self) -> bool;
 }
 
-/// What a [`Transport::poll_ready`] saw.
+/// What a [`Lanes::poll_ready`] saw.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Readiness {
     /// A poll would find nothing.
     Quiet,
-    /// A link has a frame to [`Transport::read_in_place`], and the rest can wait.
+    /// A lane has a frame to [`Lanes::read_in_place`], and the rest can wait.
     Next {
-        /// Which link.
-        link: LinkId,
+        /// Which lane.
+        lane: LaneId,
         /// The frame's kind.
         kind: u8,
         /// If not, the frame is only likely to come soon, and a read in place that follows at once
@@ -248,74 +248,74 @@ pub enum Readiness {
 }
 
 impl Readiness {
-    /// A frame of this kind has come on this link.
+    /// A frame of this kind has come on this lane.
     #[inline(always)]
-    pub fn ready(link: LinkId, kind: u8) -> Self {
-        Self::Next { link, kind, has_come: true }
+    pub fn ready(lane: LaneId, kind: u8) -> Self {
+        Self::Next { lane, kind, has_come: true }
     }
 }
 
-/// [`Links`], the means to make them, and fast paths for frames that come and go in one piece.
-pub trait Transport: Links {
+/// [`Transport`], the means to make them, and fast paths for frames that come and go in one piece.
+pub trait Lanes: Transport {
     /// A check for input that makes no system call and queues no event.
     fn poll_ready(&mut self) -> Readiness;
 
-    /// The kind of a link's next frame, if it has begun to arrive. Within a frame it means nothing.
-    fn upcoming(&mut self, link: LinkId) -> Option<u8>;
+    /// The kind of a lane's next frame, if it has begun to arrive. Within a frame it means nothing.
+    fn upcoming(&mut self, lane: LaneId) -> Option<u8>;
 
-    /// Runs `sink` on a link's input. It is called between frames, with or without [`Event::Readable`].
-    fn read_in_place_with<S: FrameSink>(&mut self, link: LinkId, sink: S) -> S::Outcome;
+    /// Runs `sink` on a lane's input. It is called between frames, with or without [`Event::Readable`].
+    fn read_in_place_with<S: FrameSink>(&mut self, lane: LaneId, sink: S) -> S::Outcome;
 
     /// [`crate::FrameSource::read_in_place`], in the same way.
     #[inline(always)]
     fn read_in_place(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         take: impl FnMut(&Header, Source<'_>) -> bool,
     ) -> u32 {
-        self.read_in_place_with(link, Each(take))
+        self.read_in_place_with(lane, Each(take))
     }
 
     /// Whether input that is left unread after [`Event::Readable`] costs nothing and is reported again.
-    fn keeps_input(&self, link: LinkId) -> bool;
+    fn keeps_input(&self, lane: LaneId) -> bool;
 
     /// Whether the next poll would report such input again, even if at some cost.
-    fn can_leave_input(&self, link: LinkId) -> bool {
-        self.keeps_input(link)
+    fn can_leave_input(&self, lane: LaneId) -> bool {
+        self.keeps_input(lane)
     }
 
-    /// Spins for some microseconds until a full link has room, which costs less than queueing if the peer
+    /// Spins for some microseconds until a full lane has room, which costs less than queueing if the peer
     /// is reading.
-    fn await_room(&mut self, link: LinkId) -> bool;
+    fn await_room(&mut self, lane: LaneId) -> bool;
 
-    /// As [`Links::start`], on a link that delivers at once, for a payload of at most 32 bytes. `fill` writes
+    /// As [`Transport::start`], on a lane that delivers at once, for a payload of at most 32 bytes. `fill` writes
     /// that at the start of room for that many. It takes all or nothing, and only if that is quick.
-    fn start_short(&mut self, link: LinkId, header: &Header, fill: impl FnOnce(Target<'_>))
+    fn start_short(&mut self, lane: LaneId, header: &Header, fill: impl FnOnce(Target<'_>))
     -> bool;
 
     /// The same for a longer payload.
-    fn start_whole(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool;
+    fn start_whole(&mut self, lane: LaneId, header: &Header, payload: Source<'_>) -> bool;
 
-    /// The same as [`Transport::start_short`] on any other link, for the frame in its wire form. If it
-    /// `is_awaited`, [`Links::departed`] will soon be asked about it.
-    fn start_frame(&mut self, link: LinkId, frame: Source<'_>, is_awaited: bool) -> bool;
+    /// The same as [`Lanes::start_short`] on any other lane, for the frame in its wire form. If it
+    /// `is_awaited`, [`Transport::departed`] will soon be asked about it.
+    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, is_awaited: bool) -> bool;
 
-    /// Drops a link's connection with its offers and copies, and starts to make another to the same
+    /// Drops a lane's connection with its offers and copies, and starts to make another to the same
     /// endpoint. [`Event::Up`] or [`Event::Down`] follows. False means that the peer is gone, and that
     /// nothing was done.
-    fn redial(&mut self, link: LinkId, fault: Fault) -> bool;
+    fn redial(&mut self, lane: LaneId, fault: Fault) -> bool;
 
-    /// [`Links::close`], for a link that the peer expects to end.
-    fn release(&mut self, link: LinkId);
+    /// [`Transport::close`], for a lane that the peer expects to end.
+    fn release(&mut self, lane: LaneId);
 
-    /// Starts to make a link. [`Event::Up`] or [`Event::Down`] follows.
-    fn dial(&mut self, name: &Name) -> io::Result<LinkId>;
+    /// Starts to make a lane. [`Event::Up`] or [`Event::Down`] follows.
+    fn dial(&mut self, name: &Name) -> io::Result<LaneId>;
 
-    /// Who is at the other end of a link that is up.
-    fn peer(&self, link: LinkId) -> Option<Peer>;
+    /// Who is at the other end of a lane that is up.
+    fn peer(&self, lane: LaneId) -> Option<PeerInfo>;
 
     /// Wakes the peer's service thread, for a peer that is not reading.
-    fn wake_peer(&mut self, link: LinkId);
+    fn wake_peer(&mut self, lane: LaneId);
 
     /// Makes the next poll look at everything, however lately it did.
     fn force_poll(&mut self);
@@ -331,13 +331,13 @@ pub trait Transport: Links {
     /// Asks the service thread for one callback, by `due` at the latest.
     fn schedule_callback(&mut self, due: Instant);
 
-    /// Has the service thread call back whenever [`Transport::wait_descriptor`] turns readable, or not.
+    /// Has the service thread call back whenever [`Lanes::wait_descriptor`] turns readable, or not.
     fn set_watched(&self, watched: bool);
 
-    /// Readable, after [`Links::arm`], when there is something to poll for.
+    /// Readable, after [`Transport::arm`], when there is something to poll for.
     fn wait_descriptor(&self) -> Option<BorrowedFd<'_>>;
 
-    /// Starts to answer peers. `may_sleep` must be true if [`Links::arm`] will be called.
+    /// Starts to answer peers. `may_sleep` must be true if [`Transport::arm`] will be called.
     fn enable(&mut self, client: Weak<dyn Client>, may_sleep: bool) -> io::Result<()>;
 
     /// The service thread is calling back. Returns how soon the transport needs it again.

@@ -1,13 +1,13 @@
 //! Reading whole frames in place.
 //!
-//! The engine's tightest loops are compiled once for each kind of link, so a transport hands its link to
+//! The engine's tightest loops are compiled once for each kind of lane, so a transport hands its lane to
 //! the loop, and not the other way round.
 
 use selvedge_memory::Source;
 
 use crate::Header;
 
-/// One link's input, between two frames.
+/// One lane's input, between two frames.
 pub trait FrameSource {
     /// Shows `take` the next frame, if all of it has arrived in one piece, and so on for as long as it
     /// returns true, and returns how many that was. A frame that it refuses may be shown again.
@@ -16,7 +16,7 @@ pub trait FrameSource {
 
 /// Something to be done with a [`FrameSource`] of any kind.
 pub trait FrameSink {
-    /// What comes of it. The default stands for a link that has no input.
+    /// What comes of it. The default stands for a lane that has no input.
     type Outcome: Default;
 
     /// Does it.

@@ -1,7 +1,7 @@
-//! Links between endpoints. A link carries ordered, reliable frames and may offer direct copies of
+//! Lanes between endpoints. A lane carries ordered, reliable frames and may offer direct copies of
 //! the peer's memory; it knows nothing of tags or completion queues.
 //!
-//! [`Network`] is the [`Transport`] that real endpoints use. It listens, dials, and gives each peer
+//! [`Network`] is the [`Lanes`] that real endpoints use. It listens, dials, and gives each peer
 //! the best of shared memory, a [`Carrier`] and TCP.
 
 mod carrier;
@@ -29,7 +29,7 @@ mod sync {
 
 pub use carrier::Carrier;
 pub use contract::{
-    Direction, Event, Events, Fault, LinkId, LinkLimits, Links, Mark, Offer, Outcome, Peer,
+    Direction, Event, Events, Fault, LaneId, LaneLimits, Lanes, Mark, Offer, Outcome, PeerInfo,
     Readiness, Transport,
 };
 pub use in_place::{FrameSink, FrameSource};

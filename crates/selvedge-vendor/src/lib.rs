@@ -8,7 +8,7 @@ mod objects;
 
 pub use carrier::VendorCarrier;
 #[cfg(feature = "fuzzing")]
-pub use carrier::wire::link_addresses as fuzz_link_addresses;
+pub use carrier::wire::lane_addresses as fuzz_lane_addresses;
 pub use choice::Choice;
 pub use imports::rebind;
 pub use library::{Entries, Library};

@@ -13,5 +13,5 @@ mod port;
 
 pub use carrier::VerbsCarrier;
 #[cfg(feature = "fuzzing")]
-pub use carrier::fuzzing::link_addresses as fuzz_link_addresses;
+pub use carrier::fuzzing::lane_addresses as fuzz_lane_addresses;
 pub use port::{Gid, Network, Port, has_devices, ports};

@@ -69,7 +69,7 @@ fn request(socket: &Descriptor) -> engine::Result {
         socket::wait_for([socket], PollFlags::IN, Some(left.ok_or(engine::Error::TimedOut)?))?;
         heard = answer.receive(socket);
     }
-    Err(engine::Error::Link(match heard {
+    Err(engine::Error::Peer(match heard {
         Ok((connection::ACCEPT, _)) => return Ok(()),
         Ok((connection::REJECT, _)) | Err(Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE) => {
             Fault::Unreachable
@@ -89,7 +89,7 @@ impl Builder {
         outcome
             .recv()
             .unwrap_or(Err(Fault::Closed))
-            .map_err(engine::Error::Link)
+            .map_err(engine::Error::Peer)
             .during("connect")?;
         Ok(connection)
     }
@@ -171,7 +171,7 @@ impl Connection {
         self.progress();
         self.ended
             .get()
-            .map_or(Ok(()), |&fault| Err(engine::Error::Link(fault)))
+            .map_or(Ok(()), |&fault| Err(engine::Error::Peer(fault)))
             .during("stay connected")
     }
 }

@@ -52,9 +52,9 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         use engine::Error::*;
         match self.cause {
-            Link(Fault::Unreachable) => ErrorKind::Unreachable,
-            Link(Fault::Refused) | Denied => ErrorKind::Denied,
-            Link(_) | NotConnected | Remote => ErrorKind::Disconnected,
+            Peer(Fault::Unreachable) => ErrorKind::Unreachable,
+            Peer(Fault::Refused) | Denied => ErrorKind::Denied,
+            Peer(_) | NotConnected | Remote => ErrorKind::Disconnected,
             Truncated => ErrorKind::Truncated,
             Cancelled => ErrorKind::Cancelled,
             TimedOut => ErrorKind::TimedOut,
@@ -71,9 +71,9 @@ impl Error {
     fn advice(&self) -> &'static str {
         use engine::Error::*;
         match self.cause {
-            Link(Fault::Unreachable) => "; check that the peer is running and its port is open",
-            Link(Fault::Refused) => "; give both ends the same key and a transport in common",
-            Link(Fault::Closed | Fault::Reset | Fault::Forgotten) => {
+            Peer(Fault::Unreachable) => "; check that the peer is running and its port is open",
+            Peer(Fault::Refused) => "; give both ends the same key and a transport in common",
+            Peer(Fault::Closed | Fault::Reset | Fault::Forgotten) => {
                 "; a later operation dials it again"
             }
             Denied => "; check the offset and length, and that the peer still exposes the memory",

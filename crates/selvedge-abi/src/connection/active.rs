@@ -185,7 +185,7 @@ impl Connection {
         let reporter = self.reporter.clone();
         let watcher = move |news: std::result::Result<(), Fault>| match (reporter.lock(), news) {
             (Ok(mut reporter), Ok(())) => reporter.up(&data),
-            (Ok(mut reporter), Err(fault)) => reporter.down(Error::Link(fault).code(), &[]),
+            (Ok(mut reporter), Err(fault)) => reporter.down(Error::Peer(fault).code(), &[]),
             (Err(_), _) => {}
         };
         Ok(endpoint.engine()?.adopt(socket, dialled, Box::new(watcher))?)

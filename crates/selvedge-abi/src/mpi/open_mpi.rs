@@ -115,5 +115,5 @@ fn allow_nested_sends() {
 /// Whether a failure must be reported as that of the queue itself. The btl passes over one that has no
 /// context, so a rank whose injected message was refused would wait for ever.
 pub fn would_overlook(context: usize, error: &Error) -> bool {
-    context == 0 && matches!(error, Error::Link(Fault::Refused)) && HAS_BTL.load(Relaxed)
+    context == 0 && matches!(error, Error::Peer(Fault::Refused)) && HAS_BTL.load(Relaxed)
 }

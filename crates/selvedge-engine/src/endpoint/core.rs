@@ -11,7 +11,7 @@ use scopeguard::ScopeGuard;
 use selvedge_process::Lock;
 use selvedge_process::service::{Client, TICK};
 use selvedge_protocol::Fingerprint;
-use selvedge_transport::{Network, Transport};
+use selvedge_transport::{Lanes, Network};
 
 use crate::address::Retire;
 use crate::completion::run_due_actions;
@@ -32,7 +32,7 @@ pub(super) struct Core<T> {
 
 /// Runs `work` on the worker, unless it has closed. A panic may leave it half changed, and so ends it.
 #[inline(always)]
-fn enter<T: Transport, R>(
+fn enter<T: Lanes, R>(
     slot: &mut Option<Worker<T>>,
     work: impl FnOnce(&mut Worker<T>) -> R,
 ) -> Option<R> {
@@ -44,12 +44,12 @@ fn enter<T: Transport, R>(
 
 #[cold]
 #[inline(never)]
-fn wreck<T: Transport>(slot: &mut Option<Worker<T>>) {
+fn wreck<T: Lanes>(slot: &mut Option<Worker<T>>) {
     slot.iter_mut().for_each(Worker::fail);
     let _ = catch_unwind(AssertUnwindSafe(|| *slot = None));
 }
 
-impl<T: Transport> Core<T> {
+impl<T: Lanes> Core<T> {
     pub fn new(worker: Worker<T>) -> Self {
         Self {
             must_poll: AtomicBool::new(false),
@@ -152,7 +152,7 @@ impl FastPath {
     }
 }
 
-impl<T: Transport + Send + 'static> Progress for Core<T> {
+impl<T: Lanes + Send + 'static> Progress for Core<T> {
     fn progress(&self) -> bool {
         self.progress_into(&mut CompletionBatch::none())
     }
@@ -177,7 +177,7 @@ impl<T: Transport + Send + 'static> Progress for Core<T> {
     }
 }
 
-impl<T: Transport + Send> Client for Core<T> {
+impl<T: Lanes + Send> Client for Core<T> {
     fn on_ready(&self, must_poll: bool) -> Option<Duration> {
         let Some(mut worker) = self.worker.try_lock() else {
             self.must_poll.fetch_or(must_poll, Relaxed);
@@ -198,7 +198,7 @@ impl<T: Transport + Send> Client for Core<T> {
     }
 }
 
-impl<T: Transport + Send> Holder for Core<T> {
+impl<T: Lanes + Send> Holder for Core<T> {
     fn deliver(&self, token: u32, mut matched: Option<Matched>) -> Option<Matched> {
         let Ok(mut slot) = self.worker.lock() else { return matched };
         enter(&mut slot, |worker| {
@@ -209,13 +209,13 @@ impl<T: Transport + Send> Holder for Core<T> {
     }
 }
 
-impl<T: Transport + Send> Revoke for Core<T> {
+impl<T: Lanes + Send> Revoke for Core<T> {
     fn revoke(&self, key: u64) {
         let _ = self.with(|worker| worker.revoke(key));
     }
 }
 
-impl<T: Transport + Send> Retire for Core<T> {
+impl<T: Lanes + Send> Retire for Core<T> {
     fn retire(&self, name: Fingerprint) {
         let _ = self.with(|worker| worker.retire(name));
     }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 pub use config::{Config, Transports};
 use selvedge_process::{Descriptor, Lock};
-use selvedge_transport::{Network, Transport};
+use selvedge_transport::{Lanes, Network};
 pub use sender::Sender;
 
 use self::core::Core;
@@ -22,7 +22,7 @@ use crate::{
 
 /// One name on the network. Dropping it flushes what was injected, and ends everything else in flight
 /// without a completion; nothing touches the program's buffers after that.
-pub struct Endpoint<T: Transport + Send + 'static = Network> {
+pub struct Endpoint<T: Lanes + Send + 'static = Network> {
     core: Arc<Core<T>>,
     /// Each receive context's hold on its queue and counters.
     attachments: Lock<Vec<(u16, Vec<Attachment>)>>,
@@ -73,7 +73,7 @@ impl Endpoint {
     }
 }
 
-impl<T: Transport + Send + 'static> Endpoint<T> {
+impl<T: Lanes + Send + 'static> Endpoint<T> {
     /// An endpoint over any transport. `transports` names the lines of its statistics.
     pub fn over(
         transport: T,
@@ -155,7 +155,7 @@ impl<T: Transport + Send + 'static> Endpoint<T> {
     }
 }
 
-impl<T: Transport + Send + 'static> Drop for Endpoint<T> {
+impl<T: Lanes + Send + 'static> Drop for Endpoint<T> {
     fn drop(&mut self) {
         let _ = self.close();
     }

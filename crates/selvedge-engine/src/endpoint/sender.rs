@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use selvedge_memory::Source;
 use selvedge_protocol::credit::FREE_BYTES;
-use selvedge_transport::{Network, Transport};
+use selvedge_transport::{Lanes, Network};
 
 use super::core::Core;
 use crate::worker::Payload;
@@ -18,7 +18,7 @@ use crate::{
 /// An operation that is accepted gets exactly one result. [`Error::Again`] means that the peer is too
 /// far behind or the queue is full, and that nothing was done. An inject also gets it until its link is
 /// up and has room, since nothing would tell its program to stay.
-pub struct Sender<T: Transport + std::marker::Send + 'static = Network> {
+pub struct Sender<T: Lanes + std::marker::Send + 'static = Network> {
     core: Arc<Core<T>>,
     key: u32,
     /// A copy of the worker's, which saves the fast path a search. `None` if the worker may keep the
@@ -27,7 +27,7 @@ pub struct Sender<T: Transport + std::marker::Send + 'static = Network> {
     attachments: Vec<Attachment>,
 }
 
-impl<T: Transport + std::marker::Send + 'static> Sender<T> {
+impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
     /// Drop it after its endpoint, if that is closing too: see [`Sender::drop`].
     pub fn new(endpoint: &Endpoint<T>, bindings: CompletionBindings) -> Result<Self> {
         let attachments = bindings.attach(&endpoint.driver())?;
@@ -134,7 +134,7 @@ impl<T: Transport + std::marker::Send + 'static> Sender<T> {
     }
 }
 
-impl<T: Transport + std::marker::Send + 'static> Drop for Sender<T> {
+impl<T: Lanes + std::marker::Send + 'static> Drop for Sender<T> {
     /// Nothing touches its buffers afterwards, and what it injected still goes.
     fn drop(&mut self) {
         self.attachments.clear();

@@ -5,7 +5,7 @@
 
 use selvedge_memory::Buffer;
 use selvedge_protocol::frame::{Header, Status, kind};
-use selvedge_transport::{Fault, LinkId, Transport};
+use selvedge_transport::{Fault, LaneId, Lanes};
 
 use super::Worker;
 use super::inbound_transfer::{self, Destination, TransferKey};
@@ -13,7 +13,7 @@ use super::outbound_frame::OnSent;
 use super::request::{NO_SENDER, Request, RequestKey, Stage};
 use crate::{Address, Error, Result};
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// See [`crate::Sender::abandon`].
     pub fn abandon_context(&mut self, sender: u32, context: usize) {
         let found = self.requests.find(RequestKey::Context(sender, context), usize::MAX);
@@ -67,7 +67,7 @@ impl<T: Transport> Worker<T> {
     /// Makes sure that nothing on a link touches the buffers of its abandoned requests.
     fn free_buffers(
         &mut self,
-        id: LinkId,
+        id: LaneId,
         tokens: impl Iterator<Item = u32> + Clone,
     ) -> Result<(), Fault> {
         let (link, requests) = (&mut self.links[id as usize], &mut self.requests);
@@ -103,7 +103,7 @@ impl<T: Transport> Worker<T> {
         Ok(())
     }
 
-    fn report_abandoned(&mut self, id: LinkId, tokens: impl Iterator<Item = u32>) {
+    fn report_abandoned(&mut self, id: LaneId, tokens: impl Iterator<Item = u32>) {
         for token in tokens {
             let Some(request) = self.requests.get_mut(token as usize) else { continue };
             if request.stage == Stage::Queued {
@@ -129,7 +129,7 @@ impl<T: Transport> Worker<T> {
 
     /// The peer has taken back a rendezvous message or write, unless that is over already.
     #[cold]
-    pub(super) fn on_withdrawal(&mut self, link: LinkId, id: u32) {
+    pub(super) fn on_withdrawal(&mut self, link: LaneId, id: u32) {
         for token in self.transfers.find(TransferKey::Answer(link, id), 1) {
             let transfer = &self.transfers[token as usize];
             if matches!(transfer.destination, Destination::Hold(_)) && !self.unlist_held(token) {

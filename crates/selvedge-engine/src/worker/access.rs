@@ -3,7 +3,7 @@
 use selvedge_memory::{Buffer, Run};
 use selvedge_protocol::atomic::{Datatype, Operation};
 use selvedge_protocol::frame::{Access, Header, Span, flag, kind};
-use selvedge_transport::Transport;
+use selvedge_transport::Lanes;
 
 use super::request::{Request, header_for};
 use super::send::Demand;
@@ -11,7 +11,7 @@ use super::{Word, Worker};
 use crate::bytes::Bytes;
 use crate::{Atomic, Error, INJECT_SIZE, MAX_ATOMIC_BYTES, Result, Rma, flags};
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// Checks a one-sided request's spans, and finds it a link with room. `kind` is that of its completion.
     #[inline]
     fn prepare(

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use selvedge_process::service::{Client, TICK};
 use selvedge_protocol::frame::kind;
-use selvedge_transport::{LinkId, Readiness, Transport};
+use selvedge_transport::{LaneId, Lanes, Readiness};
 
 use super::Worker;
 use crate::{AddressVector, CompletionBatch, Error, Result, Sleeper};
@@ -50,7 +50,7 @@ pub(super) struct Refusals {
     patience: Duration,
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     pub fn enable(&mut self, addresses: Arc<AddressVector>, client: Weak<dyn Client>) -> Result {
         if self.addresses.is_some() {
             return Err(Error::State);
@@ -84,7 +84,7 @@ impl<T: Transport> Worker<T> {
         self.sent.report(batch);
         let moved =
             match if self.is_behind() { Readiness::Unsure } else { self.transport.poll_ready() } {
-                Readiness::Next { link, kind, has_come } => {
+                Readiness::Next { lane: link, kind, has_come } => {
                     kind == kind::MESSAGE && self.read_in_place_for_reader(link, batch)
                         || batch.lend(|batch| self.follow(link, kind, has_come, batch))
                 }
@@ -112,7 +112,7 @@ impl<T: Transport> Worker<T> {
     #[inline(never)]
     fn follow(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         next: u8,
         has_come: bool,
         batch: &mut CompletionBatch<'_>,
@@ -250,7 +250,7 @@ impl<T: Transport> Worker<T> {
 
     /// Refuses an operation for now. A caller that only retries must get through in the end.
     #[cold]
-    pub(super) fn refuse(&mut self, id: LinkId) -> Result {
+    pub(super) fn refuse(&mut self, id: LaneId) -> Result {
         let (link, now) = (&mut self.links[id as usize], self.transport.now());
         let traffic = link.counts.operations() + u64::from(link.unanswered);
         let fresh = Refusals { traffic, since: now, patience: REFUSED_STALL };

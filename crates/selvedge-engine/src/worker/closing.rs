@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use selvedge_process::blocking;
-use selvedge_transport::{LinkId, Transport};
+use selvedge_transport::{LaneId, Lanes};
 
 use super::Worker;
 use super::journal::Phase;
@@ -28,9 +28,9 @@ impl Link {
     }
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// The links that have yet to take something that the program counts on.
-    fn links_with_injects(&self) -> impl Iterator<Item = LinkId> {
+    fn links_with_injects(&self) -> impl Iterator<Item = LaneId> {
         let unsent = self.requests.iter().filter(|(_, it)| {
             it.is_copied
                 && matches!(it.stage, Stage::Queued | Stage::Sending | Stage::Rendezvous)
@@ -48,9 +48,9 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Those, and the ones with an answer that a peer counts on.
-    fn owing_links(&self) -> Vec<LinkId> {
+    fn owing_links(&self) -> Vec<LaneId> {
         let has_answer =
-            |&id: &LinkId| self.links[id as usize].frames.iter().any(OutboundFrame::is_answer);
+            |&id: &LaneId| self.links[id as usize].frames.iter().any(OutboundFrame::is_answer);
         let answers = self.backlog.iter().copied().filter(has_answer);
         let mut links: Vec<_> = self.links_with_injects().chain(answers).collect();
         links.sort_unstable();
@@ -61,7 +61,7 @@ impl<T: Transport> Worker<T> {
     /// Whether closing now could lose something that the program takes to be sent.
     fn would_lose(&mut self) -> bool {
         self.links_with_injects().next().is_some()
-            || (0..self.links.len() as LinkId).any(|id| {
+            || (0..self.links.len() as LaneId).any(|id| {
                 let link = &self.links[id as usize];
                 let is_counted_on =
                     link.journal.as_ref().is_some_and(|it| !it.keeps || link.keeps_operations());
@@ -160,7 +160,7 @@ impl<T: Transport> Worker<T> {
         }
         self.attention.closing = true;
         attempt(|| self.leave_fast_paths());
-        for id in 0..self.links.len() as LinkId {
+        for id in 0..self.links.len() as LaneId {
             if self.links[id as usize].name.is_some() {
                 attempt(|| self.cut(id, Error::Panicked));
             }

@@ -2,7 +2,7 @@
 
 use selvedge_memory::{Buffer, Target};
 use selvedge_protocol::frame::{Access, Header, Span, flag, kind};
-use selvedge_transport::{Fault, LinkId, Offer, Transport};
+use selvedge_transport::{Fault, LaneId, Lanes, Offer};
 
 use super::Worker;
 use crate::bytes::Bytes;
@@ -75,8 +75,8 @@ fn prefix_len(header: &Header) -> Option<usize> {
 /// Reads up to `most` bytes into `buffer` at `offset`.
 #[inline]
 pub(super) fn read_into(
-    (transport, scratch): (&mut impl Transport, &mut Box<[u8]>),
-    link: LinkId,
+    (transport, scratch): (&mut impl Lanes, &mut Box<[u8]>),
+    link: LaneId,
     (buffer, offset): (&Buffer, usize),
     most: usize,
 ) -> Taken {
@@ -99,8 +99,8 @@ pub(super) fn read_into(
 
 #[cold]
 fn skip_payload(
-    (transport, scratch): (&mut impl Transport, &mut Box<[u8]>),
-    link: LinkId,
+    (transport, scratch): (&mut impl Lanes, &mut Box<[u8]>),
+    link: LaneId,
     most: usize,
 ) -> Taken {
     let mut count = 0;
@@ -114,12 +114,12 @@ fn skip_payload(
     }
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// Handles everything that a link gives. An error is the end of the link.
     #[inline(always)]
     pub(super) fn drain(
         &mut self,
-        id: LinkId,
+        id: LaneId,
         batch: &mut CompletionBatch<'_>,
     ) -> Result<(), Fault> {
         let Some(link) = self.links.get(id as usize).filter(|link| link.up) else { return Ok(()) };
@@ -174,7 +174,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline(always)]
-    pub(super) fn update_window(&mut self, link: LinkId) {
+    pub(super) fn update_window(&mut self, link: LaneId) {
         if self.links[link as usize].receive_window.is_due() {
             self.grant_credit(link);
         }
@@ -182,7 +182,7 @@ impl<T: Transport> Worker<T> {
 
     /// Stops reading a link until there is memory for its next frame. Its sender soon stops too.
     #[cold]
-    pub(super) fn block_on_memory(&mut self, link: LinkId, cursor: Cursor) -> Result<bool, Fault> {
+    pub(super) fn block_on_memory(&mut self, link: LaneId, cursor: Cursor) -> Result<bool, Fault> {
         self.memory_reserve.let_go();
         log::warn!("out of memory for unexpected messages: their senders must wait");
         self.links[link as usize].cursor = cursor;
@@ -209,7 +209,7 @@ impl<T: Transport> Worker<T> {
 
     /// Starts on any frame but a message, and says whether it is all done with.
     #[inline(never)]
-    fn on_frame(&mut self, link: LinkId, mut header: Header) -> Result<bool, Fault> {
+    fn on_frame(&mut self, link: LaneId, mut header: Header) -> Result<bool, Fault> {
         if header.kind & kind::ASKING != 0 {
             header.kind &= !kind::ASKING;
             self.on_ask(link)?;
@@ -271,7 +271,7 @@ impl<T: Transport> Worker<T> {
 
     /// Goes on with a frame, and says whether it is all done with.
     #[inline(never)]
-    pub(super) fn resume(&mut self, link: LinkId) -> Result<bool, Fault> {
+    pub(super) fn resume(&mut self, link: LaneId) -> Result<bool, Fault> {
         match std::mem::replace(&mut self.links[link as usize].cursor, Cursor::Between) {
             Cursor::Between => Ok(true),
             Cursor::Resuming => self.on_resume(link),
@@ -285,7 +285,7 @@ impl<T: Transport> Worker<T> {
     #[inline]
     fn fill_prefix(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         header: Header,
         mut bytes: Bytes,
         mut have: usize,
@@ -307,7 +307,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline]
-    fn fill_reply(&mut self, link: LinkId, token: u32, mut left: usize, last: bool) -> bool {
+    fn fill_reply(&mut self, link: LaneId, token: u32, mut left: usize, last: bool) -> bool {
         let request = &mut self.requests[token as usize];
         let from = (&mut self.transport, &mut self.scratch);
         let Taken { count, placed } = match request.is_abandoned {

@@ -6,7 +6,7 @@
 use selvedge_memory::{Buffer, Target};
 use selvedge_protocol::Name;
 use selvedge_protocol::frame::{Header, Status, kind};
-use selvedge_transport::{Direction, Event, Fault, LinkId, Outcome, Transport};
+use selvedge_transport::{Direction, Event, Fault, LaneId, Lanes, Outcome};
 
 use super::Worker;
 use super::inbound::{Cursor, read_into};
@@ -20,7 +20,7 @@ use crate::staging::{self, Taken};
 use crate::{Error, Result};
 
 /// The link of a transfer that needs nothing more from it.
-const NO_LINK: LinkId = LinkId::MAX;
+const NO_LINK: LaneId = LaneId::MAX;
 
 pub(super) enum Stage {
     /// The bytes are with the peer, who made this offer.
@@ -48,7 +48,7 @@ pub(super) enum Destination {
 }
 
 pub(super) struct InboundTransfer {
-    pub link: LinkId,
+    pub link: LaneId,
     pub context: u16,
     /// The peer's request, if it is owed `DONE`, and whether that must wait for a match.
     pub answer: Option<u32>,
@@ -68,9 +68,9 @@ pub(super) struct InboundTransfer {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum TransferKey {
-    Link(LinkId),
+    Link(LaneId),
     /// A link, and the peer's request.
-    Answer(LinkId, u32),
+    Answer(LaneId, u32),
     Region(u64),
 }
 
@@ -93,7 +93,7 @@ impl Keyed for InboundTransfer {
 impl InboundTransfer {
     #[inline]
     pub fn new(
-        link: LinkId,
+        link: LaneId,
         header: &Header,
         len: usize,
         stage: Stage,
@@ -116,9 +116,9 @@ impl InboundTransfer {
     }
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// Checks that a `DATA` frame is the next that we asked for.
-    pub(super) fn expect_data(&self, link: LinkId, header: &Header) -> Result<(), Fault> {
+    pub(super) fn expect_data(&self, link: LaneId, header: &Header) -> Result<(), Fault> {
         let fits = |transfer: &InboundTransfer| {
             transfer.link == link
                 && matches!(transfer.stage, Stage::CtsSent)
@@ -133,7 +133,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Reads the `left` bytes that the frame still has, and says whether they had all come.
-    pub(super) fn fill_transfer(&mut self, link: LinkId, token: u32, mut left: usize) -> bool {
+    pub(super) fn fill_transfer(&mut self, link: LaneId, token: u32, mut left: usize) -> bool {
         while left > 0 {
             let transfer = &mut self.transfers[token as usize];
             let place = match &transfer.destination {
@@ -233,7 +233,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Stops a direct copy, whose end may be among the events already.
-    pub(super) fn cancel_copy(&mut self, link: LinkId, token: u32) {
+    pub(super) fn cancel_copy(&mut self, link: LaneId, token: u32) {
         self.transport.cancel(link, token);
         self.events.retain(|event| !matches!(*event, Event::Copied(other, _) if other == token));
     }
@@ -354,7 +354,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Ends what was arriving on a closed link. A message that had come whole can still be received.
-    pub(super) fn fail_transfers(&mut self, link: LinkId, error: Error) {
+    pub(super) fn fail_transfers(&mut self, link: LaneId, error: Error) {
         for token in self.transfers.find(TransferKey::Link(link), usize::MAX) {
             let transfer = &mut self.transfers[token as usize];
             (transfer.link, transfer.answer) = (NO_LINK, None);

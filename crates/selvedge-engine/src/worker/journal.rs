@@ -8,7 +8,7 @@ use std::sync::Weak;
 
 use selvedge_memory::{Buffer, Target};
 use selvedge_protocol::frame::Header;
-use selvedge_transport::{LinkId, Mark, Transport};
+use selvedge_transport::{LaneId, Lanes, Mark};
 
 use super::inbound::Cursor;
 use super::outbound_frame::{OnSent, OutboundFrame};
@@ -29,7 +29,7 @@ const ASK_BYTES: usize = 256 << 10;
 const ASK_BYTES_OF_COPIES: usize = 1 << 20;
 /// With copies of this many bytes kept, a link takes no more. Credit keeps an honest peer below it.
 const MOST_COPIED: usize = 24 << 20;
-/// The room that [`Transport::start_short`] gives a frame.
+/// The room that [`Lanes::start_short`] gives a frame.
 const SHORT: usize = Header::LEN + 32;
 
 /// Whether the wrapping count `count` has got to `target`.
@@ -164,12 +164,12 @@ impl Journal {
         (self.asked, self.unasked, self.owes_ask) = (self.sent, 0, false);
     }
 
-    /// [`Transport::start_short`], for a frame that is built where it is to be kept. `IS_AWAITED` is as for
-    /// [`Transport::start_frame`].
+    /// [`Lanes::start_short`], for a frame that is built where it is to be kept. `IS_AWAITED` is as for
+    /// [`Lanes::start_frame`].
     #[inline(always)]
     pub fn start_short<const IS_AWAITED: bool>(
         &mut self,
-        (transport, link): (&mut impl Transport, LinkId),
+        (transport, link): (&mut impl Lanes, LaneId),
         header: &Header,
         fill: impl FnOnce(Target<'_>),
     ) -> bool {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use selvedge_memory::{Buffer, Source};
 use selvedge_protocol::frame::{Header, flag, kind};
-use selvedge_transport::{Fault, LinkId, Mark, Transport};
+use selvedge_transport::{Fault, LaneId, Lanes, Mark};
 
 use super::Worker;
 use super::inbound::Cursor;
@@ -22,7 +22,7 @@ const TIMER: (Duration, Duration) = (Duration::from_millis(500), Duration::from_
 /// The links that keep frames, and when to look at them.
 #[derive(Default)]
 pub(super) struct Timer {
-    pub links: Vec<LinkId>,
+    pub links: Vec<LaneId>,
     due: Option<Instant>,
     period: Duration,
 }
@@ -34,13 +34,13 @@ fn asking(journal: &Journal, header: &Header) -> Header {
     Header { kind: header.kind | (u8::from(asks) * kind::ASKING), ..*header }
 }
 
-impl<T: Transport> Worker<T> {
-    /// [`selvedge_transport::Links::start`] on any link, for a message that has not been queued. It
+impl<T: Lanes> Worker<T> {
+    /// [`selvedge_transport::Transport::start`] on any link, for a message that has not been queued. It
     /// may decline a long one.
     #[inline(always)]
     pub(super) fn start_message(
         &mut self,
-        id: LinkId,
+        id: LaneId,
         header: &Header,
         source: Source<'_>,
     ) -> Option<usize> {
@@ -61,7 +61,7 @@ impl<T: Transport> Worker<T> {
 
     /// [`OutboundFrame::offer_to`], for a frame that has not been begun.
     #[inline(never)]
-    pub(super) fn offer_and_keep(&mut self, id: LinkId, frame: &mut OutboundFrame) -> bool {
+    pub(super) fn offer_and_keep(&mut self, id: LaneId, frame: &mut OutboundFrame) -> bool {
         let (header, len) = (frame.header, frame.header.len as usize);
         let lender = if len < LONG { Lender::Nobody } else { self.lender_of(frame) };
         let Some(journal) = self.links[id as usize].journal.as_mut() else { return false };
@@ -124,7 +124,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline]
-    fn note_kept(&mut self, id: LinkId, sent_kind: u8) {
+    fn note_kept(&mut self, id: LaneId, sent_kind: u8) {
         let Some(journal) = &mut self.links[id as usize].journal else { return };
         if sent_kind & kind::ASKING != 0 {
             journal.note_asked();
@@ -176,7 +176,7 @@ impl<T: Transport> Worker<T> {
 
     /// The peer wants to know how many of its frames we have.
     #[cold]
-    pub(super) fn on_ask(&mut self, id: LinkId) -> Result<(), Fault> {
+    pub(super) fn on_ask(&mut self, id: LaneId) -> Result<(), Fault> {
         // Not in this round: the program may be about to answer, and that should go first.
         self.links[id as usize]
             .journal
@@ -189,7 +189,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// The peer has read `count` frames whole.
-    pub(super) fn acknowledge(&mut self, id: LinkId, count: u32) -> Result<(), Fault> {
+    pub(super) fn acknowledge(&mut self, id: LaneId, count: u32) -> Result<(), Fault> {
         let journal = self.links[id as usize].journal.as_mut().ok_or(Fault::ProtocolViolation)?;
         let repaid = |token| self.requests[token as usize].loans -= 1;
         journal
@@ -200,7 +200,7 @@ impl<T: Transport> Worker<T> {
 
     /// Sends `RESUME`, `ACK` and `ASK` as they are due, if the link is between frames. None is kept.
     #[cold]
-    pub(super) fn send_acknowledgements(&mut self, id: LinkId) {
+    pub(super) fn send_acknowledgements(&mut self, id: LaneId) {
         let link = &mut self.links[id as usize];
         let is_between = link.frames.front().is_none_or(|first| first.taken.is_none());
         let Some(journal) = link.journal.as_mut().filter(|_| is_between) else { return };
@@ -227,7 +227,7 @@ impl<T: Transport> Worker<T> {
 
     /// Completes a message that its link has taken and the peer will not answer, now or when it has left.
     #[inline]
-    pub(super) fn complete_on_departure(&mut self, id: LinkId, token: u32) {
+    pub(super) fn complete_on_departure(&mut self, id: LaneId, token: u32) {
         match &self.links[id as usize].journal {
             Some(journal) if self.requests[token as usize].is_watched => {
                 let (end, mark) = (journal.sent, self.transport.taken(id));
@@ -239,7 +239,7 @@ impl<T: Transport> Worker<T> {
 
     /// Has a message complete once `mark` has left, or the first `end` frames have been acknowledged.
     #[inline]
-    pub(super) fn await_mark(&mut self, id: LinkId, token: u32, end: u32, mark: Mark) {
+    pub(super) fn await_mark(&mut self, id: LaneId, token: u32, end: u32, mark: Mark) {
         self.requests[token as usize].stage = Stage::Leaving;
         if let Some(journal) = &mut self.links[id as usize].journal {
             journal.leaving.push_back(Leaving { token, end, mark: Some(mark) });
@@ -248,7 +248,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline]
-    pub(super) fn note_leaving(&mut self, id: LinkId) {
+    pub(super) fn note_leaving(&mut self, id: LaneId) {
         self.attention.has_work = true;
         if let Some(journal) = &mut self.links[id as usize].journal
             && !std::mem::replace(&mut journal.is_leaving, true)
@@ -280,7 +280,7 @@ impl<T: Transport> Worker<T> {
         moved
     }
 
-    pub(super) fn settle_link(&mut self, id: LinkId, is_urgent: bool) -> bool {
+    pub(super) fn settle_link(&mut self, id: LaneId, is_urgent: bool) -> bool {
         let link = &mut self.links[id as usize];
         let is_backed_up = !link.frames.is_empty();
         let Some(journal) = &mut link.journal else { return false };

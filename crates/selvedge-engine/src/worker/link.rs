@@ -6,7 +6,7 @@ use selvedge_memory::Target;
 use selvedge_protocol::credit::{ReceiveWindow, SendCredit};
 use selvedge_protocol::frame::{Header, flag, kind};
 use selvedge_protocol::{Fingerprint, Name};
-use selvedge_transport::{LinkId, LinkLimits, Transport};
+use selvedge_transport::{LaneId, LaneLimits, Lanes};
 
 use super::attend::Refusals;
 use super::inbound::Cursor;
@@ -28,7 +28,7 @@ pub(super) struct Link {
     pub journal: Option<Box<Journal>>,
     /// How many of the peer's numbered frames we have begun to read.
     pub heard: u32,
-    pub limits: LinkLimits,
+    pub limits: LaneLimits,
     pub send_credit: SendCredit,
     pub receive_window: ReceiveWindow,
     /// The peer as the matcher knows it.
@@ -135,12 +135,12 @@ impl Link {
         })
     }
 
-    /// [`Transport::start_short`], on any link that has no queued frames.
+    /// [`Lanes::start_short`], on any link that has no queued frames.
     #[inline(always)]
     pub fn start_short(
         &mut self,
-        transport: &mut impl Transport,
-        id: LinkId,
+        transport: &mut impl Lanes,
+        id: LaneId,
         header: &Header,
         fill: impl FnOnce(Target<'_>),
     ) -> bool {
@@ -211,7 +211,7 @@ impl Link {
         Self {
             clear: false,
             up: false,
-            limits: LinkLimits {
+            limits: LaneLimits {
                 name: "",
                 eager_limit: 0,
                 direct_from: 0,

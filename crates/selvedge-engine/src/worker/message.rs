@@ -5,7 +5,7 @@ use std::sync::Arc;
 use selvedge_memory::Target;
 use selvedge_protocol::credit::Pressure;
 use selvedge_protocol::frame::{Header, Status, flag, word};
-use selvedge_transport::{Fault, LinkId, Transport};
+use selvedge_transport::{Fault, LaneId, Lanes};
 
 use super::inbound::Cursor;
 use super::inbound_transfer::{Destination, InboundTransfer, Stage};
@@ -19,14 +19,14 @@ const CONTEXTS: usize = 1 << (64 - CONTEXT_SHIFT);
 /// A peer that leaves this many answers unread gets no more credit until it reads them.
 const MOST_FRAMES: usize = 8192;
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     #[inline(always)]
     pub(super) fn context(&self, index: u16) -> Option<&Context> {
         self.contexts.get(usize::from(index))?.as_ref()
     }
 
     /// Starts on a message that brings its bytes, and says whether it is all done with.
-    pub(super) fn on_message(&mut self, id: LinkId, header: &Header) -> Result<bool, Fault> {
+    pub(super) fn on_message(&mut self, id: LaneId, header: &Header) -> Result<bool, Fault> {
         let link = &mut self.links[id as usize];
         if !link.receive_window.admit(header.len) {
             return Err(Fault::ProtocolViolation);
@@ -37,7 +37,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Whether a rendezvous message could be given to a receive, or else be kept.
-    pub(super) fn has_memory_for(&mut self, link: LinkId, header: &Header) -> bool {
+    pub(super) fn has_memory_for(&mut self, link: LaneId, header: &Header) -> bool {
         let envelope = Envelope::of(header, self.links[link as usize].source, 0);
         let context = self.contexts.get(usize::from(header.context)).and_then(Option::as_ref);
         let state = context.and_then(|context| context.receiver.state.lock().ok());
@@ -51,7 +51,7 @@ impl<T: Transport> Worker<T> {
 
     fn transfer_of(
         &self,
-        link: LinkId,
+        link: LaneId,
         header: &Header,
         len: usize,
         stage: Stage,
@@ -72,7 +72,7 @@ impl<T: Transport> Worker<T> {
     #[inline(never)]
     fn go_on_with(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         header: Header,
         (destination, place): (Destination, Place),
         got: usize,
@@ -100,7 +100,7 @@ impl<T: Transport> Worker<T> {
         self.context(index).is_some()
     }
 
-    pub(super) fn place_message(&mut self, link: LinkId, header: Header) -> Result<bool, Fault> {
+    pub(super) fn place_message(&mut self, link: LaneId, header: Header) -> Result<bool, Fault> {
         let (len, mut got, mut place) = (header.len as usize, 0, NOWHERE);
         let envelope = Envelope::of(&header, self.links[link as usize].source, len);
         let is_simple = !self.options.report_strangers;
@@ -162,7 +162,7 @@ impl<T: Transport> Worker<T> {
 
     pub(super) fn on_rts(
         &mut self,
-        id: LinkId,
+        id: LaneId,
         header: &Header,
         payload: &[u8],
     ) -> Result<(), Fault> {
@@ -213,7 +213,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline(never)]
-    pub(super) fn grant_credit(&mut self, link: LinkId) {
+    pub(super) fn grant_credit(&mut self, link: LaneId) {
         let pressure = self.pressure();
         self.last_pressure = self.last_pressure.or(pressure);
         if !self.grant_under(link, pressure) && !self.links[link as usize].credit_withheld {
@@ -224,7 +224,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Gives what credit can be given, and says whether that was all of it.
-    fn grant_under(&mut self, id: LinkId, pressure: Pressure) -> bool {
+    fn grant_under(&mut self, id: LaneId, pressure: Pressure) -> bool {
         let link = &mut self.links[id as usize];
         if link.frames.len() > MOST_FRAMES {
             return false;

@@ -50,7 +50,7 @@ use foldhash::HashMap;
 pub use routes::Watcher;
 use selvedge_protocol::Fingerprint;
 use selvedge_protocol::credit::{Pressure, WINDOW_POOL};
-use selvedge_transport::{Event, Events, Fault, LinkId, Transport};
+use selvedge_transport::{Event, Events, Fault, LaneId, Lanes};
 use slab::Slab;
 
 use crate::address::AddressCache;
@@ -109,12 +109,12 @@ pub(crate) struct Worker<T> {
     pub transport: T,
     events: Events,
     links: Vec<link::Link>,
-    routes: AddressCache<LinkId>,
+    routes: AddressCache<LaneId>,
     /// Added to the address vector's version to stamp routes.
     reroutings: u32,
     addresses: Option<Arc<AddressVector>>,
     /// The link that new operations for each name take.
-    by_name: HashMap<Fingerprint, LinkId>,
+    by_name: HashMap<Fingerprint, LaneId>,
     /// Why a dial that an inject was waiting for has failed, until that is tried again.
     unreachable: HashMap<Fingerprint, Error>,
     connection: routes::Connection,
@@ -128,19 +128,19 @@ pub(crate) struct Worker<T> {
     pub reservation: Reservation,
     transfers: table::Table<inbound_transfer::InboundTransfer>,
     /// Links with something to send that they have had no room for.
-    backlog: Vec<LinkId>,
+    backlog: Vec<LaneId>,
     /// Links that are owed credit which cannot be given yet.
-    credit_withheld: Vec<LinkId>,
+    credit_withheld: Vec<LaneId>,
     /// Links whose next message there was no memory for.
-    blocked_on_memory: Vec<LinkId>,
+    blocked_on_memory: Vec<LaneId>,
     /// Links with messages that have yet to leave this host, or with an acknowledgement to send.
-    leaving: Vec<LinkId>,
+    leaving: Vec<LaneId>,
     /// Answers that wait for a crowded queue to be read, each with its receive context.
-    held_back: VecDeque<(LinkId, u16, outbound_frame::OutboundFrame)>,
+    held_back: VecDeque<(LaneId, u16, outbound_frame::OutboundFrame)>,
     /// Links that wait for a new connection, or for the peer's `RESUME` on it.
-    suspended: Vec<LinkId>,
+    suspended: Vec<LaneId>,
     /// Links whose addresses have been removed, oldest first.
-    retired: VecDeque<LinkId>,
+    retired: VecDeque<LaneId>,
     timer: keep::Timer,
     /// That of the contexts when they were last looked at.
     last_pressure: Pressure,
@@ -158,7 +158,7 @@ pub(crate) struct Worker<T> {
     pub options: Options,
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// `owner` is what receivers and regions call back. `transports` names the lines of statistics.
     pub fn new<O: Holder + Revoke + 'static>(
         transport: T,
@@ -216,9 +216,9 @@ impl<T: Transport> Worker<T> {
         self.act(batch)
     }
 
-    /// Handles a link that [`Transport::poll_ready`] found ready, with no full poll.
+    /// Handles a link that [`Lanes::poll_ready`] found ready, with no full poll.
     #[inline(never)]
-    fn act_on(&mut self, link: LinkId, batch: &mut CompletionBatch<'_>) -> bool {
+    fn act_on(&mut self, link: LaneId, batch: &mut CompletionBatch<'_>) -> bool {
         self.events.push_back(Event::Readable(link));
         self.act(batch)
     }
@@ -243,7 +243,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline(always)]
-    fn read_link(&mut self, link: LinkId, batch: &mut CompletionBatch<'_>) {
+    fn read_link(&mut self, link: LaneId, batch: &mut CompletionBatch<'_>) {
         match self.drain(link, batch) {
             Ok(()) => self.transport.finish(link, &mut self.events),
             Err(Fault::Reset) => self.link_down(link, Fault::Reset),
@@ -286,7 +286,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[cold]
-    fn give_up(&mut self, link: LinkId, fault: Fault) {
+    fn give_up(&mut self, link: LaneId, fault: Fault) {
         if let Some(name) = self.links.get(link as usize).and_then(|link| link.name.as_ref()) {
             log::warn!("ending the link to {name}: {fault}");
             self.links[link as usize].is_doomed = true;

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use selvedge_transport::{LinkId, Transport};
+use selvedge_transport::{LaneId, Lanes};
 
 use super::Worker;
 use super::inbound_transfer::{Destination, Stage};
@@ -18,14 +18,14 @@ pub(super) struct OrderedWrites {
     is_starting: bool,
 }
 
-impl<T: Transport> Worker<T> {
-    pub(super) fn queue_write(&mut self, link: LinkId, token: u32) {
+impl<T: Lanes> Worker<T> {
+    pub(super) fn queue_write(&mut self, link: LaneId, token: u32) {
         self.transfers[token as usize].is_ordered = true;
         self.links[link as usize].writes.tokens.push_back(token);
         self.start_writes(link);
     }
 
-    fn start_writes(&mut self, id: LinkId) {
+    fn start_writes(&mut self, id: LaneId) {
         // A write can end as it starts.
         if std::mem::replace(&mut self.links[id as usize].writes.is_starting, true) {
             return;
@@ -58,7 +58,7 @@ impl<T: Transport> Worker<T> {
 
     /// A write's copy has been declined. Those behind it are stopped, to go again after it, and so is it
     /// unless it is the oldest. Says whether it is.
-    pub(super) fn restart_writes_from(&mut self, link: LinkId, token: u32) -> bool {
+    pub(super) fn restart_writes_from(&mut self, link: LaneId, token: u32) -> bool {
         let writes = &mut self.links[link as usize].writes;
         let at = writes.tokens.iter().position(|&other| other == token).unwrap_or(0);
         let stopped = at.max(1)..std::mem::replace(&mut writes.started, at.max(1)).max(at.max(1));
@@ -71,7 +71,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// A write has ended, one way or another.
-    pub(super) fn unqueue_write(&mut self, link: LinkId, token: u32) {
+    pub(super) fn unqueue_write(&mut self, link: LaneId, token: u32) {
         let writes = &mut self.links[link as usize].writes;
         if let Some(at) = writes.tokens.iter().position(|&other| other == token) {
             writes.tokens.remove(at);

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use selvedge_memory::Buffer;
 use selvedge_protocol::credit::SendMode;
 use selvedge_protocol::frame::{Header, Status, flag, kind};
-use selvedge_transport::{Direction, Event, Fault, LinkId, Transport};
+use selvedge_transport::{Direction, Event, Fault, LaneId, Lanes};
 
 use super::Worker;
 use super::link::Link;
@@ -50,10 +50,10 @@ impl SpareQueues {
     }
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// Sends a frame that has no payload.
     #[inline]
-    pub(super) fn signal(&mut self, link: LinkId, header: Header, on_sent: OnSent) {
+    pub(super) fn signal(&mut self, link: LaneId, header: Header, on_sent: OnSent) {
         let state = &mut self.links[link as usize];
         if state.frames.is_empty() && state.start_short(&mut self.transport, link, &header, |_| ())
         {
@@ -64,13 +64,13 @@ impl<T: Transport> Worker<T> {
 
     /// Ends the peer's request `id`.
     #[inline]
-    pub(super) fn answer(&mut self, link: LinkId, id: u32, status: Status, on_sent: OnSent) {
+    pub(super) fn answer(&mut self, link: LaneId, id: u32, status: Status, on_sent: OnSent) {
         let done = Header { kind: kind::DONE, id, tag: status as u64, ..Header::default() };
         self.signal(link, done, on_sent);
     }
 
     #[inline]
-    pub(super) fn post(&mut self, id: LinkId, mut frame: OutboundFrame) {
+    pub(super) fn post(&mut self, id: LaneId, mut frame: OutboundFrame) {
         if self.links[id as usize].frames.is_empty() {
             while self.offer(id, &mut frame) {
                 if !frame.next_chunk() {
@@ -85,7 +85,7 @@ impl<T: Transport> Worker<T> {
 
     /// Gives a link what it will take of the current frame of a run, and says whether that was the rest.
     #[inline]
-    fn offer(&mut self, id: LinkId, frame: &mut OutboundFrame) -> bool {
+    fn offer(&mut self, id: LaneId, frame: &mut OutboundFrame) -> bool {
         if frame.taken.is_none() && self.links[id as usize].journal.is_some() {
             return self.offer_and_keep(id, frame);
         }
@@ -111,7 +111,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Call before anything is put in a link's queues.
-    pub(super) fn note_backlog(&mut self, id: LinkId) {
+    pub(super) fn note_backlog(&mut self, id: LaneId) {
         let link = &mut self.links[id as usize];
         (link.clear, self.attention.has_work) = (false, true);
         // A link is pumped when it comes up, and needs no callbacks until then.
@@ -140,7 +140,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Sends what a link will take, and says whether it took anything.
-    pub(super) fn pump(&mut self, id: LinkId) -> bool {
+    pub(super) fn pump(&mut self, id: LaneId) -> bool {
         let mut moved = false;
         while self.links[id as usize].is_writable() {
             if self.links[id as usize].is_ack_or_ask_due() {
@@ -182,7 +182,7 @@ impl<T: Transport> Worker<T> {
 
     /// Goes on from a frame that was first in a link's queue, and has been taken.
     #[inline]
-    pub(super) fn pass_frame(&mut self, id: LinkId, mut frame: OutboundFrame) {
+    pub(super) fn pass_frame(&mut self, id: LaneId, mut frame: OutboundFrame) {
         let frames = &mut self.links[id as usize].frames;
         if !frame.next_chunk() {
             self.buffer_pool.give(frame.lead);
@@ -196,7 +196,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline]
-    fn sent(&mut self, id: LinkId, on_sent: OnSent, context: u16) {
+    fn sent(&mut self, id: LaneId, on_sent: OnSent, context: u16) {
         let link = &mut self.links[id as usize];
         match on_sent {
             OnSent::Nothing | OnSent::Read { last: false, .. } => {}

@@ -2,7 +2,7 @@
 
 use selvedge_memory::{Buffer, MAX_SEGMENTS, Source};
 use selvedge_protocol::frame::{Header, flag, kind};
-use selvedge_transport::{LinkId, Transport};
+use selvedge_transport::{LaneId, Lanes};
 
 use crate::Result;
 use crate::bytes::{BufferPool, Bytes};
@@ -126,7 +126,7 @@ impl OutboundFrame {
 
     /// Gives the link what it will take of the current frame, and says whether that was the rest.
     #[inline]
-    pub fn offer_to(&mut self, transport: &mut impl Transport, link: LinkId) -> bool {
+    pub fn offer_to(&mut self, transport: &mut impl Lanes, link: LaneId) -> bool {
         let (done, len) = (self.taken.unwrap_or(0), self.header.len as usize);
         let lead = Source::from(&self.lead[..]).skip(done);
         let (offset, left) = (done.saturating_sub(self.lead.len()), len - done - lead.len());

@@ -2,7 +2,7 @@
 
 use selvedge_protocol::Fingerprint;
 use selvedge_protocol::frame::{Header, Parting, kind};
-use selvedge_transport::{Fault, LinkId, Transport};
+use selvedge_transport::{Fault, LaneId, Lanes};
 
 use super::Worker;
 use super::outbound_frame::OnSent;
@@ -22,7 +22,7 @@ pub(super) struct Retirement {
     has_woken_peer: bool,
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// A name has been removed from the address vector.
     pub fn retire(&mut self, name: Fingerprint) {
         let Some(&id) = self.by_name.get(&name) else {
@@ -42,7 +42,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Keeps a link after all.
-    pub(super) fn cancel_retirement(&mut self, id: LinkId) {
+    pub(super) fn cancel_retirement(&mut self, id: LaneId) {
         let link = &mut self.links[id as usize];
         let Some(retirement) = link.retirement.take() else { return };
         // It is likely to be among the latest.
@@ -52,7 +52,7 @@ impl<T: Transport> Worker<T> {
         }
     }
 
-    fn send_part(&mut self, link: LinkId, step: Parting, id: u32) {
+    fn send_part(&mut self, link: LaneId, step: Parting, id: u32) {
         self.signal(
             link,
             Header { kind: kind::PART, id, tag: step as u64, ..Header::default() },
@@ -60,7 +60,7 @@ impl<T: Transport> Worker<T> {
         );
     }
 
-    fn is_listed(&self, id: LinkId) -> bool {
+    fn is_listed(&self, id: LaneId) -> bool {
         self.addresses
             .as_ref()
             .is_some_and(|it| it.source_of(self.links[id as usize].source).is_some())
@@ -110,7 +110,7 @@ impl<T: Transport> Worker<T> {
 
     /// [`Fault::Closed`] means that both ends have agreed to close the link.
     #[cold]
-    pub(super) fn on_part(&mut self, id: LinkId, header: &Header) -> Result<(), Fault> {
+    pub(super) fn on_part(&mut self, id: LaneId, header: &Header) -> Result<(), Fault> {
         let link = &mut self.links[id as usize];
         match Parting::decode(header.tag).ok_or(Fault::ProtocolViolation)? {
             Parting::Propose if link.is_idle() => {
@@ -136,8 +136,8 @@ impl<T: Transport> Worker<T> {
     }
 
     #[cold]
-    pub(super) fn part(&mut self, id: LinkId) {
+    pub(super) fn part(&mut self, id: LaneId) {
         self.transport.release(id);
-        self.forget_link(id, Error::Link(Fault::Closed));
+        self.forget_link(id, Error::Peer(Fault::Closed));
     }
 }

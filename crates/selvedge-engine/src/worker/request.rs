@@ -2,7 +2,7 @@
 
 use selvedge_memory::{Buffer, Target};
 use selvedge_protocol::frame::{Header, Span, Status, flag, kind};
-use selvedge_transport::{Fault, LinkId, Transport};
+use selvedge_transport::{Fault, LaneId, Lanes};
 use slab::Slab;
 
 use super::Worker;
@@ -35,7 +35,7 @@ pub(super) enum Stage {
 }
 
 pub(super) struct Request {
-    pub link: LinkId,
+    pub link: LaneId,
     pub sender: u32,
     pub stage: Stage,
     /// The transport has an open offer of `buffer`.
@@ -105,7 +105,7 @@ impl Request {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum RequestKey {
-    Link(LinkId),
+    Link(LaneId),
     Sender(u32),
     /// A sender, and the caller's word.
     Context(u32, usize),
@@ -140,7 +140,7 @@ pub(super) fn send_kind(asked: u64) -> u64 {
     flags::SEND | if asked & flags::TAGGED != 0 { flags::TAGGED } else { flags::MSG }
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     pub fn cancel(&mut self, sender: u32, context: usize) {
         match self.requests.find(RequestKey::Context(sender, context), 1).first() {
             Some(&token) => self.requests[token as usize].asked |= CANCELLED,
@@ -168,7 +168,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline(always)]
-    pub(super) fn request(link: LinkId, sender: u32, header: Header) -> Request {
+    pub(super) fn request(link: LaneId, sender: u32, header: Header) -> Request {
         Request {
             link,
             sender,
@@ -208,14 +208,14 @@ impl<T: Transport> Worker<T> {
 
     /// The request that a peer's frame names, if it is that peer's to answer.
     #[inline]
-    pub(super) fn awaited(&mut self, link: LinkId, token: u32) -> Result<&mut Request, Fault> {
+    pub(super) fn awaited(&mut self, link: LaneId, token: u32) -> Result<&mut Request, Fault> {
         let is_awaited = |request: &&mut Request| {
             request.link == link && matches!(request.stage, Stage::Rendezvous | Stage::Sent)
         };
         self.requests.get_mut(token as usize).filter(is_awaited).ok_or(Fault::ProtocolViolation)
     }
 
-    pub(super) fn on_done(&mut self, link: LinkId, header: &Header) -> Result<(), Fault> {
+    pub(super) fn on_done(&mut self, link: LaneId, header: &Header) -> Result<(), Fault> {
         self.awaited(link, header.id)?;
         let (token, request) = (header.id, &self.requests[header.id as usize]);
         let result = Error::check(Status::decode(header.tag));
@@ -231,7 +231,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// The peer wants the bytes of a rendezvous message or write as frames.
-    pub(super) fn on_cts(&mut self, link: LinkId, header: &Header) -> Result<(), Fault> {
+    pub(super) fn on_cts(&mut self, link: LaneId, header: &Header) -> Result<(), Fault> {
         let request = self.awaited(link, header.id)?;
         let wanted = header.tag as usize;
         // `WITHDRAW` has crossed it.
@@ -273,7 +273,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Fails the requests of a link to `peer` that has closed.
-    pub(super) fn fail_requests(&mut self, link: LinkId, error: Error, peer: Address) {
+    pub(super) fn fail_requests(&mut self, link: LaneId, error: Error, peer: Address) {
         let mut lost = 0;
         for token in self.requests.find(RequestKey::Link(link), usize::MAX) {
             let request = self.requests.remove(token as usize);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use selvedge_memory::Buffer;
 use selvedge_protocol::frame::{Header, flag, kind};
-use selvedge_transport::{Fault, LinkId, Transport};
+use selvedge_transport::{Fault, LaneId, Lanes};
 
 use super::Worker;
 use super::inbound::Cursor;
@@ -17,9 +17,9 @@ use super::request::{RequestKey, Stage};
 /// A link is given up after this many breaks with nothing acknowledged in between.
 const MOST_BREAKS: u8 = 64;
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// Has a link wait for a new connection, or returns false if it can have none.
-    pub(super) fn suspend(&mut self, id: LinkId, fault: Fault) -> bool {
+    pub(super) fn suspend(&mut self, id: LaneId, fault: Fault) -> bool {
         let link = &self.links[id as usize];
         let can_resume =
             link.journal.as_ref().is_some_and(|it| it.keeps && it.breaks < MOST_BREAKS);
@@ -70,7 +70,7 @@ impl<T: Transport> Worker<T> {
 
     /// Reads what opens a new connection, and says whether the link is then between frames.
     #[cold]
-    pub(super) fn on_resume(&mut self, id: LinkId) -> Result<bool, Fault> {
+    pub(super) fn on_resume(&mut self, id: LaneId) -> Result<bool, Fault> {
         self.links[id as usize].cursor = Cursor::Resuming;
         while let Some(mut header) = self.transport.header(id) {
             let phase =
@@ -105,7 +105,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Puts what the peer lacks in front of a link's queued frames.
-    fn replay(&mut self, id: LinkId, resume: &Header) -> Result<(), Fault> {
+    fn replay(&mut self, id: LaneId, resume: &Header) -> Result<(), Fault> {
         // Ours must go first. A new connection that has no room for it is as good as broken.
         self.send_acknowledgements(id);
         let (begun, missing) = (resume.id, resume.tag as usize);
@@ -172,7 +172,7 @@ impl<T: Transport> Worker<T> {
     /// Makes a lost frame ready to queue again. A read whose region has closed is added to `void`.
     fn requeue(
         &mut self,
-        id: LinkId,
+        id: LaneId,
         frame: Frame,
         leaving: Option<Leaving>,
         void: &mut Vec<u32>,

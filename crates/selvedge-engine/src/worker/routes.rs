@@ -1,7 +1,7 @@
 //! Routes to links, and links coming up and going down.
 
 use selvedge_protocol::Name;
-use selvedge_transport::{Event, Fault, LinkId, Transport};
+use selvedge_transport::{Event, Fault, LaneId, Lanes};
 
 use super::Worker;
 use super::journal::{Journal, Phase};
@@ -18,25 +18,25 @@ pub(super) enum Connection {
     /// The endpoint reaches many peers, by address.
     #[default]
     None,
-    Linked(LinkId, Watcher),
+    Linked(LaneId, Watcher),
     Ended,
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// The link to `to`, if one has been found since routes last changed.
     #[inline(always)]
-    pub(super) fn known_route(&self, to: Address) -> Option<LinkId> {
+    pub(super) fn known_route(&self, to: Address) -> Option<LaneId> {
         self.routes.get(to, self.addresses.as_ref()?.version().wrapping_add(self.reroutings))
     }
 
     /// The link to `to`, which is dialled if there is none.
     #[inline]
-    pub(super) fn route(&mut self, to: Address) -> Result<LinkId> {
+    pub(super) fn route(&mut self, to: Address) -> Result<LaneId> {
         self.known_route(to).map_or_else(|| self.find_route(to), Ok)
     }
 
     #[cold]
-    fn find_route(&mut self, to: Address) -> Result<LinkId> {
+    fn find_route(&mut self, to: Address) -> Result<LaneId> {
         let addresses = self.addresses.clone().ok_or(Error::State)?;
         let stamp = addresses.version().wrapping_add(self.reroutings);
         let link = match self.connection {
@@ -64,7 +64,7 @@ impl<T: Transport> Worker<T> {
         Ok(link)
     }
 
-    fn open_link(&mut self, link: LinkId, name: Name) {
+    fn open_link(&mut self, link: LaneId, name: Name) {
         if self.links.len() <= link as usize {
             self.links.resize_with(link as usize + 1, || Link::new(None));
         }
@@ -77,7 +77,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Makes `link`, which is on its way up, the only one.
-    pub fn connect(&mut self, link: LinkId, name: Name, watcher: Watcher) {
+    pub fn connect(&mut self, link: LaneId, name: Name, watcher: Watcher) {
         self.open_link(link, name);
         self.connection = Connection::Linked(link, watcher);
     }
@@ -91,14 +91,14 @@ impl<T: Transport> Worker<T> {
     }
 
     /// The link to `peer`, if there is one.
-    pub(super) fn link_to(&self, peer: Address) -> Option<LinkId> {
+    pub(super) fn link_to(&self, peer: Address) -> Option<LaneId> {
         if let Connection::Linked(link, _) = self.connection {
             return Some(link);
         }
         self.by_name.get(&self.addresses.as_ref()?.lookup(peer)?.fingerprint()).copied()
     }
 
-    pub(super) fn link_up(&mut self, id: LinkId) {
+    pub(super) fn link_up(&mut self, id: LaneId) {
         let Some(peer) = self.transport.peer(id) else { return };
         if self.links.get(id as usize).is_none_or(|link| link.name.is_none()) {
             self.open_link(id, peer.name);
@@ -135,14 +135,14 @@ impl<T: Transport> Worker<T> {
         }
     }
 
-    pub(super) fn link_down(&mut self, link: LinkId, fault: Fault) {
+    pub(super) fn link_down(&mut self, link: LaneId, fault: Fault) {
         if self.links.get(link as usize).is_some_and(|link| link.journal.is_some()) {
             self.settle_link(link, true);
             if self.suspend(link, fault) {
                 return;
             }
         }
-        self.cut(link, Error::Link(fault));
+        self.cut(link, Error::Peer(fault));
         if let Connection::Linked(_, watcher) = &mut self.connection {
             watcher(Err(fault));
             self.connection = Connection::Ended;
@@ -150,14 +150,14 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Closes a link, and fails everything that was on it. The next operation for its peer dials again.
-    pub(super) fn cut(&mut self, id: LinkId, error: Error) {
+    pub(super) fn cut(&mut self, id: LaneId, error: Error) {
         self.leave_fast_paths();
         self.transport.close(id);
         self.forget_link(id, error);
     }
 
     /// Drops the events of a connection that has gone.
-    pub(super) fn drop_events(&mut self, id: LinkId) {
+    pub(super) fn drop_events(&mut self, id: LaneId) {
         let transfers = &self.transfers;
         self.events.retain(|event| match *event {
             Event::Readable(link) | Event::Up(link) | Event::Down(link, _) => link != id,
@@ -166,7 +166,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// The rest of [`Worker::cut`], once the transport has closed the link.
-    pub(super) fn forget_link(&mut self, id: LinkId, error: Error) {
+    pub(super) fn forget_link(&mut self, id: LaneId, error: Error) {
         self.drop_events(id);
         let Some(link) = self.links.get_mut(id as usize) else { return };
         let link = std::mem::replace(link, Link::new(None));
@@ -184,7 +184,7 @@ impl<T: Transport> Worker<T> {
         if self.by_name.get(&link.source) == Some(&id) {
             let is_spare = |other: &Link| other.up && other.source == link.source;
             match self.links.iter().position(is_spare) {
-                Some(spare) => self.by_name.insert(link.source, spare as LinkId),
+                Some(spare) => self.by_name.insert(link.source, spare as LaneId),
                 None => self.by_name.remove(&link.source),
             };
         }
@@ -193,7 +193,7 @@ impl<T: Transport> Worker<T> {
             self.unreachable.insert(link.source, error);
         }
         // A peer that has closed or died would raise this at the end of every job.
-        if error != Error::Link(Fault::Closed) && link.unconfirmed_messages() > 0 {
+        if error != Error::Peer(Fault::Closed) && link.unconfirmed_messages() > 0 {
             self.report_loss(address.unwrap_or(ANY), error);
         }
         self.fail_requests(id, error, address.unwrap_or(ANY));

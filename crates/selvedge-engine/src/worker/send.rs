@@ -3,7 +3,7 @@
 use selvedge_memory::{Buffer, Source};
 use selvedge_protocol::credit::SendMode;
 use selvedge_protocol::frame::{Header, flag, kind};
-use selvedge_transport::{LinkId, Transport};
+use selvedge_transport::{LaneId, Lanes};
 
 use super::Worker;
 use super::outbound::MOST_UNANSWERED;
@@ -37,7 +37,7 @@ pub(super) struct Demand {
     pub is_watched: bool,
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// Whether the success of an operation of this `kind` would go to a queue or a counter.
     #[inline(always)]
     pub(super) fn is_watched(&self, sender: u32, kind: u64, asked: u64) -> bool {
@@ -93,7 +93,7 @@ impl<T: Transport> Worker<T> {
 
     /// Has a message that a link between hosts has taken whole complete once it has left.
     #[inline(never)]
-    fn await_departure(&mut self, id: LinkId, sender: u32, wishes: (usize, u64)) {
+    fn await_departure(&mut self, id: LaneId, sender: u32, wishes: (usize, u64)) {
         let token = self.insert_sent_message(id, sender, wishes);
         self.links[id as usize].sending += 1;
         self.complete_on_departure(id, token);
@@ -103,7 +103,7 @@ impl<T: Transport> Worker<T> {
     #[inline]
     pub(super) fn insert_sent_message(
         &mut self,
-        id: LinkId,
+        id: LaneId,
         sender: u32,
         (context, asked): (usize, u64),
     ) -> u32 {
@@ -119,7 +119,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[cold]
-    fn start_again(&mut self, id: LinkId, header: Header, source: Source<'_>) -> Option<usize> {
+    fn start_again(&mut self, id: LaneId, header: Header, source: Source<'_>) -> Option<usize> {
         self.transport.await_room(id).then(|| self.start_message(id, &header, source))?
     }
 
@@ -150,7 +150,7 @@ impl<T: Transport> Worker<T> {
     #[inline]
     fn message(
         &mut self,
-        id: LinkId,
+        id: LaneId,
         sender: u32,
         (payload, header): (Payload<'_>, Header),
         (context, asked): (usize, u64),
@@ -184,7 +184,7 @@ impl<T: Transport> Worker<T> {
     #[inline(never)]
     fn take_over(
         &mut self,
-        id: LinkId,
+        id: LaneId,
         sender: u32,
         message: (Payload<'_>, Header),
         wishes: (usize, u64),
@@ -208,7 +208,7 @@ impl<T: Transport> Worker<T> {
 
     /// Finds an operation a link that can take it.
     #[inline]
-    pub(super) fn admit(&mut self, to: Address, demand: Demand) -> Result<LinkId> {
+    pub(super) fn admit(&mut self, to: Address, demand: Demand) -> Result<LaneId> {
         let is_inject = demand.is_copied && !demand.is_watched;
         if is_inject && !self.unreachable.is_empty() {
             let name = self.addresses.as_ref().and_then(|addresses| addresses.lookup(to));
@@ -230,7 +230,7 @@ impl<T: Transport> Worker<T> {
 
     /// Nothing tells a program to stay for an inject, so one is accepted only as the next to leave. The
     /// exception is one that would never get its turn, on a link that keeps moving.
-    fn can_inject(&mut self, id: LinkId, demand: Demand) -> bool {
+    fn can_inject(&mut self, id: LaneId, demand: Demand) -> bool {
         if !self.links[id as usize].clear {
             self.pump(id);
         }

@@ -3,7 +3,7 @@
 use selvedge_memory::{Buffer, Target};
 use selvedge_protocol::atomic::{Datatype, MAX_ELEMENT, Operation};
 use selvedge_protocol::frame::{Access, Header, Span, Status, flag, kind};
-use selvedge_transport::{Fault, LinkId, Transport};
+use selvedge_transport::{Fault, LaneId, Lanes};
 
 use super::Worker;
 use super::inbound::read_into;
@@ -55,11 +55,11 @@ impl CheckedRange {
     }
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// Starts on a one-sided request, and says whether its frame is all done with.
     pub(super) fn serve(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         header: &Header,
         prefix: &[u8],
     ) -> Result<bool, Fault> {
@@ -146,7 +146,7 @@ impl<T: Transport> Worker<T> {
 
     fn drive(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         header: &Header,
         offer: &[u8],
         len: usize,
@@ -162,7 +162,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline]
-    fn take_write(&mut self, link: LinkId, header: &Header, range: CheckedRange) -> bool {
+    fn take_write(&mut self, link: LaneId, header: &Header, range: CheckedRange) -> bool {
         let (len, from) = (range.len, (&mut self.transport, &mut self.scratch));
         let Taken { count: got, placed } = read_into(from, link, (&range.first.0, 0), len);
         if got == len && placed {
@@ -185,7 +185,7 @@ impl<T: Transport> Worker<T> {
     #[inline]
     fn serve_read(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         header: &Header,
         spans: &[u8],
         offer: &[u8],
@@ -202,7 +202,7 @@ impl<T: Transport> Worker<T> {
 
     /// Answers a read with frames, which take their bytes from the region as the link has room.
     #[inline]
-    pub(super) fn reply(&mut self, link: LinkId, id: u32, range: &CheckedRange) {
+    pub(super) fn reply(&mut self, link: LaneId, id: u32, range: &CheckedRange) {
         let mut header =
             Header { kind: kind::REPLY, id, context: range.context, ..Header::default() };
         for (index, &(body, key)) in range.pieces().enumerate() {
@@ -226,7 +226,7 @@ impl<T: Transport> Worker<T> {
 
     fn serve_atomic(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         header: &Header,
         access: Access,
         spans: &[u8],
@@ -304,7 +304,7 @@ impl<T: Transport> Worker<T> {
     #[inline]
     pub(super) fn finish_access(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         id: u32,
         range: &CheckedRange,
         fetched: Option<Bytes>,
@@ -351,7 +351,7 @@ impl<T: Transport> Worker<T> {
 
     /// Tells the program of a peer's access, if it has asked to know.
     #[inline]
-    fn report_access(&self, link: LinkId, range: &CheckedRange) {
+    fn report_access(&self, link: LaneId, range: &CheckedRange) {
         if let Some(context) = self.context(range.context) {
             let has_data = range.kind & flags::REMOTE_CQ_DATA != 0;
             let source =
@@ -382,7 +382,7 @@ impl<T: Transport> Worker<T> {
                 self.divert(token, Status::Denied);
             }
         }
-        let is_serving = |&link: &LinkId| self.links[link as usize].serving > 0;
+        let is_serving = |&link: &LaneId| self.links[link as usize].serving > 0;
         let waiting = self.backlog.iter().chain(&self.suspended).copied().filter(is_serving);
         for link in waiting.collect::<Vec<_>>() {
             while let Some(id) = self.links[link as usize].frames.iter().find_map(|frame| {
@@ -397,7 +397,7 @@ impl<T: Transport> Worker<T> {
     }
 
     /// Fails the read `id`, unless its last frame has been begun or it has failed already.
-    pub(super) fn break_off_read(&mut self, link: LinkId, id: u32) -> Result {
+    pub(super) fn break_off_read(&mut self, link: LaneId, id: u32) -> Result {
         let (frames, mut is_unanswered) = (&mut self.links[link as usize].frames, false);
         let mut is_part = |frame: &OutboundFrame| {
             let OnSent::Read { last, .. } = frame.on_sent else { return false };

@@ -1,30 +1,30 @@
-//! Hands each call to the kind of link that it is for.
+//! Hands each call to the kind of lane that it is for.
 
 use selvedge_memory::{Buffer, Source, Target};
 
 use super::{Network, Slot};
 use crate::tcp::{self, Tcp};
-use crate::{Direction, Event, Events, Fault, Header, LinkId, Links, Mark, Offer, Transport};
+use crate::{Direction, Event, Events, Fault, Header, LaneId, Lanes, Mark, Offer, Transport};
 
-impl Links for Network {
+impl Transport for Network {
     #[inline(always)]
-    fn start(&mut self, link: LinkId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
-        match (self.slots.get_mut(link as usize), &mut self.shm) {
+    fn start(&mut self, lane: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
+        match (self.slots.get_mut(lane as usize), &mut self.shm) {
             (Some(Slot::Shm(ring)), Some(shm)) => ring.start(shm, header, payload),
-            _ => self.start_elsewhere(link, *header, payload),
+            _ => self.start_elsewhere(lane, *header, payload),
         }
     }
 
-    fn resume(&mut self, link: LinkId, payload: &[Source<'_>]) -> usize {
-        match (self.slots.get_mut(link as usize), &mut self.shm) {
+    fn resume(&mut self, lane: LaneId, payload: &[Source<'_>]) -> usize {
+        match (self.slots.get_mut(lane as usize), &mut self.shm) {
             (Some(Slot::Shm(ring)), Some(shm)) => ring.write(shm, None, payload),
             (Some(Slot::Tcp(stream)), _) => {
                 let taken = stream.resume(&mut self.tcp, payload);
-                self.wrote(link);
+                self.wrote(lane);
                 taken
             }
             (Some(&mut Slot::Carried { carrier, .. }), _) => {
-                let taken = self.carriers[carrier].resume(link, payload);
+                let taken = self.carriers[carrier].resume(lane, payload);
                 self.carried(carrier);
                 taken
             }
@@ -34,33 +34,33 @@ impl Links for Network {
 
     #[inline(always)]
     fn flush(&mut self) {
-        if self.schedule.has_remote_links() {
+        if self.schedule.has_remote_lanes() {
             self.flush_remote();
         }
     }
 
     #[inline]
-    fn taken(&mut self, link: LinkId) -> Mark {
-        match self.slots.get_mut(link as usize) {
+    fn taken(&mut self, lane: LaneId) -> Mark {
+        match self.slots.get_mut(lane as usize) {
             Some(Slot::Tcp(stream)) => stream.taken(),
-            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].taken(link),
+            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].taken(lane),
             _ => 0,
         }
     }
 
     #[inline]
-    fn departed(&mut self, link: LinkId) -> Mark {
-        match self.slots.get_mut(link as usize) {
+    fn departed(&mut self, lane: LaneId) -> Mark {
+        match self.slots.get_mut(lane as usize) {
             Some(Slot::Tcp(stream)) => {
                 let departed = stream.departed();
                 if departed != stream.taken()
                     && !std::mem::replace(&mut stream.listed.departing, true)
                 {
-                    self.departing.push(link);
+                    self.departing.push(lane);
                 }
                 departed
             }
-            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].departed(link),
+            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].departed(lane),
             Some(&mut Slot::Down(departed)) => departed,
             _ => 0,
         }
@@ -72,117 +72,117 @@ impl Links for Network {
     }
 
     #[inline(always)]
-    fn header(&mut self, link: LinkId) -> Option<Header> {
-        match self.slots.get_mut(link as usize)? {
+    fn header(&mut self, lane: LaneId) -> Option<Header> {
+        match self.slots.get_mut(lane as usize)? {
             Slot::Shm(ring) => ring.header(),
             Slot::Tcp(stream) => stream.header(&mut self.tcp),
-            Slot::Carried { carrier, .. } => self.carriers[*carrier].header(link),
+            Slot::Carried { carrier, .. } => self.carriers[*carrier].header(lane),
             _ => None,
         }
     }
 
     #[inline(always)]
-    fn read(&mut self, link: LinkId, target: Target<'_>) -> usize {
-        match self.slots.get_mut(link as usize) {
+    fn read(&mut self, lane: LaneId, target: Target<'_>) -> usize {
+        match self.slots.get_mut(lane as usize) {
             Some(Slot::Shm(ring)) => ring.read(target),
-            _ => self.read_elsewhere(link, target),
+            _ => self.read_elsewhere(lane, target),
         }
     }
 
     #[inline(always)]
-    fn finish(&mut self, link: LinkId, events: &mut Events) {
-        match self.slots.get_mut(link as usize) {
+    fn finish(&mut self, lane: LaneId, events: &mut Events) {
+        match self.slots.get_mut(lane as usize) {
             Some(Slot::Shm(ring)) if !(ring.protocol_violation | ring.hung_up) => ring.finish(),
-            _ => self.finish_elsewhere(link, events),
+            _ => self.finish_elsewhere(lane, events),
         }
     }
 
     fn offer(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         token: u32,
         buffer: &Buffer,
         direction: Direction,
     ) -> Option<Offer> {
-        match self.slots.get_mut(link as usize)? {
+        match self.slots.get_mut(lane as usize)? {
             Slot::Shm(ring) => {
-                let offer = ring.offer(self.shm.as_mut()?, (link, token), buffer, direction);
-                self.heat_ring(link);
+                let offer = ring.offer(self.shm.as_mut()?, (lane, token), buffer, direction);
+                self.heat_ring(lane);
                 offer
             }
             Slot::Carried { carrier, .. } => {
-                self.carriers[*carrier].offer(link, token, buffer, direction)
+                self.carriers[*carrier].offer(lane, token, buffer, direction)
             }
             _ => None,
         }
     }
 
-    fn withdraw(&mut self, link: LinkId, token: u32) {
-        match (self.slots.get_mut(link as usize), &mut self.shm) {
+    fn withdraw(&mut self, lane: LaneId, token: u32) {
+        match (self.slots.get_mut(lane as usize), &mut self.shm) {
             (Some(Slot::Shm(ring)), Some(shm)) => ring.withdraw(shm, token),
             (Some(Slot::Carried { carrier, .. }), _) => {
-                self.carriers[*carrier].withdraw(link, token)
+                self.carriers[*carrier].withdraw(lane, token)
             }
             _ => {}
         }
     }
 
-    fn revoke(&mut self, link: LinkId) -> bool {
-        match self.slots.get_mut(link as usize) {
+    fn revoke(&mut self, lane: LaneId) -> bool {
+        match self.slots.get_mut(lane as usize) {
             Some(Slot::Shm(ring)) => {
                 ring.revoke();
                 true
             }
-            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].revoke(link),
+            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].revoke(lane),
             _ => true,
         }
     }
 
     fn copy(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         token: u32,
         local: &Buffer,
         offer: &[u8],
         direction: Direction,
     ) -> bool {
-        match (self.slots.get_mut(link as usize), &self.shm) {
+        match (self.slots.get_mut(lane as usize), &self.shm) {
             (Some(Slot::Shm(ring)), Some(shm)) => {
                 let started = ring.copy(shm, token, local, offer, direction);
-                self.heat_ring(link);
+                self.heat_ring(lane);
                 started
             }
             (Some(Slot::Carried { carrier, .. }), _) => {
-                self.carriers[*carrier].copy(link, token, local, offer, direction)
+                self.carriers[*carrier].copy(lane, token, local, offer, direction)
             }
             _ => false,
         }
     }
 
-    fn cancel(&mut self, link: LinkId, token: u32) {
-        match self.slots.get_mut(link as usize) {
+    fn cancel(&mut self, lane: LaneId, token: u32) {
+        match self.slots.get_mut(lane as usize) {
             Some(Slot::Shm(ring)) => ring.cancel(token),
-            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].cancel(link, token),
+            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].cancel(lane, token),
             _ => {}
         }
     }
 
-    fn close(&mut self, link: LinkId) {
-        self.vacate(link);
-        self.sessions.get_mut(link as usize).map(Option::take);
-        self.early.retain(|event| !matches!(*event, Event::Down(other, _) if other == link));
-        // A carrier can report a link whose handshake has meanwhile failed.
-        if !self.free.contains(&link) {
-            self.free.push(link);
+    fn close(&mut self, lane: LaneId) {
+        self.vacate(lane);
+        self.sessions.get_mut(lane as usize).map(Option::take);
+        self.early.retain(|event| !matches!(*event, Event::Down(other, _) if other == lane));
+        // A carrier can report a lane whose handshake has meanwhile failed.
+        if !self.free.contains(&lane) {
+            self.free.push(lane);
         }
     }
 
     fn is_drained(&mut self) -> bool {
-        let drained = |&link: &LinkId| match &self.slots[link as usize] {
+        let drained = |&lane: &LaneId| match &self.slots[lane as usize] {
             Slot::Tcp(stream) => stream.is_drained(),
             _ => true,
         };
-        self.link_timer.0.iter().all(drained) && self.carriers.iter_mut().all(|c| c.is_drained())
+        self.lane_timer.0.iter().all(drained) && self.carriers.iter_mut().all(|c| c.is_drained())
     }
 
     fn arm(&mut self) -> bool {
@@ -194,31 +194,31 @@ impl Network {
     #[inline(never)]
     fn start_elsewhere(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         header: Header,
         payload: &[Source<'_>],
     ) -> Option<usize> {
-        match self.slots.get_mut(link as usize)? {
+        match self.slots.get_mut(lane as usize)? {
             &mut Slot::Carried { carrier, .. } => {
-                let taken = self.carriers[carrier].start(link, &header, payload);
+                let taken = self.carriers[carrier].start(lane, &header, payload);
                 self.carried(carrier);
                 taken
             }
-            _ => self.write_to_stream(link, |stream, tcp| stream.start(tcp, &header, payload))?,
+            _ => self.write_to_stream(lane, |stream, tcp| stream.start(tcp, &header, payload))?,
         }
     }
 
     #[inline(always)]
     pub(super) fn write_to_stream<R>(
         &mut self,
-        link: LinkId,
-        write: impl FnOnce(&mut tcp::Link, &mut Tcp) -> R,
+        lane: LaneId,
+        write: impl FnOnce(&mut tcp::Lane, &mut Tcp) -> R,
     ) -> Option<R> {
-        let Some(Slot::Tcp(stream)) = self.slots.get_mut(link as usize) else { return None };
+        let Some(Slot::Tcp(stream)) = self.slots.get_mut(lane as usize) else { return None };
         let (result, listed) = (write(stream, &mut self.tcp), &stream.listed);
         let is_unlisted = !listed.is_timed || stream.has_output() && !listed.unflushed;
-        if stream.blocked || is_unlisted || self.own_sockets.contains(&link) {
-            self.wrote(link);
+        if stream.blocked || is_unlisted || self.own_sockets.contains(&lane) {
+            self.wrote(lane);
         }
         Some(result)
     }
@@ -232,17 +232,17 @@ impl Network {
     }
 
     #[inline(never)]
-    fn read_elsewhere(&mut self, link: LinkId, target: Target<'_>) -> usize {
-        match self.slots.get_mut(link as usize) {
+    fn read_elsewhere(&mut self, lane: LaneId, target: Target<'_>) -> usize {
+        match self.slots.get_mut(lane as usize) {
             Some(Slot::Tcp(stream)) => stream.read(&mut self.tcp, target),
-            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].read(link, target),
+            Some(Slot::Carried { carrier, .. }) => self.carriers[*carrier].read(lane, target),
             _ => 0,
         }
     }
 
     #[inline(never)]
-    fn finish_elsewhere(&mut self, link: LinkId, events: &mut Events) {
-        let fault = match self.slots.get_mut(link as usize) {
+    fn finish_elsewhere(&mut self, lane: LaneId, events: &mut Events) {
+        let fault = match self.slots.get_mut(lane as usize) {
             Some(Slot::Shm(ring)) if ring.protocol_violation => Some(Fault::ProtocolViolation),
             Some(Slot::Shm(ring)) => {
                 ring.finish();
@@ -253,23 +253,23 @@ impl Network {
                 stream.fault
             }
             Some(Slot::Carried { carrier, .. }) => {
-                return self.carriers[*carrier].finish(link, events);
+                return self.carriers[*carrier].finish(lane, events);
             }
             _ => None,
         };
         if let Some(fault) = fault {
-            self.take_down(link, fault, events);
+            self.take_down(lane, fault, events);
         }
     }
 
     fn flush_remote(&mut self) {
         self.tcp.epoch = self.tcp.epoch.wrapping_add(1);
         if !self.unflushed.is_empty() {
-            while let Some(link) = self.unflushed.pop() {
-                if let Slot::Tcp(stream) = &mut self.slots[link as usize] {
+            while let Some(lane) = self.unflushed.pop() {
+                if let Slot::Tcp(stream) = &mut self.slots[lane as usize] {
                     stream.listed.unflushed = false;
                     stream.flush(&mut self.tcp);
-                    self.wrote(link);
+                    self.wrote(lane);
                 }
             }
             if let Some(registration) = self.registration.as_ref().filter(|_| !self.reminded) {

@@ -1,7 +1,7 @@
-//! The transport that real endpoints use: every kind of link behind one set of numbers.
+//! The transport that real endpoints use: every kind of lane behind one set of numbers.
 //!
 //! To reach a peer it tries the Unix socket named after the peer's address, then TCP. One
-//! [`handshake`] runs on either, and turns it into a link of the best kind that both ends have.
+//! [`handshake`] runs on either, and turns it into a lane of the best kind that both ends have.
 
 mod frames;
 mod handshake;
@@ -29,7 +29,7 @@ use crate::in_place::{FrameSink, Runs, Stream};
 use crate::shm::{self, Shm};
 use crate::tcp::{self, Tcp};
 use crate::{
-    Carrier, Event, Events, Fault, Header, LinkId, Links, Mark, Peer, Readiness, Transport,
+    Carrier, Event, Events, Fault, Header, LaneId, Lanes, Mark, PeerInfo, Readiness, Transport,
 };
 use handshake::{DialQueue, Handshake, Session};
 use listener::Listeners;
@@ -39,7 +39,7 @@ use polling::PollSchedule;
 pub struct Settings {
     /// Where to listen. Port 0 takes any free port.
     pub name: Name,
-    /// False for an endpoint whose one link comes from [`Network::adopt`].
+    /// False for an endpoint whose one lane comes from [`Network::adopt`].
     pub listen: bool,
     /// The ports to choose from when the name has none.
     pub ports: Option<std::ops::RangeInclusive<u16>>,
@@ -59,34 +59,34 @@ pub struct Settings {
 pub struct Network {
     slots: Vec<Slot>,
     shm: Option<Shm>,
-    /// Shared-memory links whose rings are polled.
-    hot_rings: Vec<LinkId>,
+    /// Shared-memory lanes whose rings are polled.
+    hot_rings: Vec<LaneId>,
     schedule: PollSchedule,
     tcp: Tcp,
-    /// TCP links that are read without asking epoll first, each with when it last had input.
-    hot_sockets: Vec<(LinkId, u64)>,
-    /// The ends of this endpoint's TCP link to itself.
-    own_sockets: Vec<LinkId>,
-    /// TCP links with gathered output.
-    unflushed: Vec<LinkId>,
-    /// TCP links with bytes whose leaving the engine waits for.
-    departing: Vec<LinkId>,
-    /// TCP links whose output may be unacknowledged, and when to look at them next.
-    link_timer: (Vec<LinkId>, Option<Instant>),
+    /// TCP lanes that are read without asking epoll first, each with when it last had input.
+    hot_sockets: Vec<(LaneId, u64)>,
+    /// The ends of this endpoint's TCP lane to itself.
+    own_sockets: Vec<LaneId>,
+    /// TCP lanes with gathered output.
+    unflushed: Vec<LaneId>,
+    /// TCP lanes with bytes whose leaving the engine waits for.
+    departing: Vec<LaneId>,
+    /// TCP lanes whose output may be unacknowledged, and when to look at them next.
+    lane_timer: (Vec<LaneId>, Option<Instant>),
     carriers: Vec<Box<dyn Carrier>>,
-    /// Links in the handshake.
-    handshakes: Vec<LinkId>,
+    /// Lanes in the handshake.
+    handshakes: Vec<LaneId>,
     dial_queue: DialQueue,
-    /// By link, once it is up.
-    peers: Vec<Option<Peer>>,
-    /// By link, for those that can resume. It outlives their connections.
+    /// By lane, once it is up.
+    peers: Vec<Option<PeerInfo>>,
+    /// By lane, for those that can resume. It outlives their connections.
     sessions: Vec<Option<Box<Session>>>,
-    free: Vec<LinkId>,
-    scratch: Vec<LinkId>,
+    free: Vec<LaneId>,
+    scratch: Vec<LaneId>,
     /// Events found outside a poll.
     early: Vec<Event>,
     listeners: Listeners,
-    /// The last [`Transport::wake_peer`], kept open so that it has time to connect.
+    /// The last [`Lanes::wake_peer`], kept open so that it has time to connect.
     wake_socket: Option<Descriptor>,
     epoll: Descriptor,
     /// Present once the endpoint is enabled.
@@ -102,25 +102,25 @@ pub struct Network {
 
 #[repr(u8)]
 enum Slot {
-    Shm(Box<shm::Link>),
-    Tcp(Box<tcp::Link>),
+    Shm(Box<shm::Lane>),
+    Tcp(Box<tcp::Lane>),
     Carried {
         carrier: usize,
         socket: Option<Descriptor>,
     },
     Handshake(Box<Handshake>),
-    /// A TCP link that is not closed yet, with the mark of what had left.
+    /// A TCP lane that is not closed yet, with the mark of what had left.
     Down(Mark),
     /// Free, or down and not closed yet.
     Empty,
 }
 
-/// What epoll reports besides links.
+/// What epoll reports besides lanes.
 const LISTENER: u64 = 1 << 32;
 const CARRIER: u64 = 2 << 32;
 
 impl Network {
-    /// Takes the name and starts to listen. No peer is answered before [`Transport::enable`].
+    /// Takes the name and starts to listen. No peer is answered before [`Lanes::enable`].
     pub fn open(mut settings: Settings) -> io::Result<Self> {
         let listeners = Listeners::bind(&mut settings)?;
         Ok(Self {
@@ -133,7 +133,7 @@ impl Network {
             own_sockets: Vec::new(),
             unflushed: Vec::with_capacity(8),
             departing: Vec::with_capacity(8),
-            link_timer: (Vec::with_capacity(8), None),
+            lane_timer: (Vec::with_capacity(8), None),
             carriers: std::mem::take(&mut settings.carriers),
             handshakes: Vec::new(),
             dial_queue: DialQueue::default(),
@@ -159,7 +159,7 @@ impl Network {
         &self.settings.name
     }
 
-    /// Listens at another name. It is for use before [`Transport::enable`].
+    /// Listens at another name. It is for use before [`Lanes::enable`].
     pub fn rename(&mut self, name: Name) -> io::Result<()> {
         if name != self.settings.name {
             let before = std::mem::replace(&mut self.settings.name, name);
@@ -169,17 +169,17 @@ impl Network {
         Ok(())
     }
 
-    fn new_slot(&mut self) -> LinkId {
+    fn new_slot(&mut self) -> LaneId {
         self.free.pop().unwrap_or_else(|| {
             self.slots.push(Slot::Empty);
             self.peers.push(None);
             self.sessions.push(None);
-            self.slots.len() as LinkId - 1
+            self.slots.len() as LaneId - 1
         })
     }
 
-    fn watch(&self, link: LinkId, socket: impl AsFd, flags: EventFlags) -> io::Result<()> {
-        let token = EventData::new_u64(link.into());
+    fn watch(&self, lane: LaneId, socket: impl AsFd, flags: EventFlags) -> io::Result<()> {
+        let token = EventData::new_u64(lane.into());
         epoll::modify(&self.epoll, &socket, token, flags)
             .or_else(|_| epoll::add(&self.epoll, &socket, token, flags))?;
         Ok(())
@@ -193,10 +193,10 @@ impl Network {
         }
     }
 
-    /// Lets go of everything that a link holds but its number.
-    fn vacate(&mut self, link: LinkId) {
-        let Some(slot) = self.slots.get_mut(link as usize) else { return };
-        if self.sessions[link as usize].is_some() {
+    /// Lets go of everything that a lane holds but its number.
+    fn vacate(&mut self, lane: LaneId) {
+        let Some(slot) = self.slots.get_mut(lane as usize) else { return };
+        if self.sessions[lane as usize].is_some() {
             match slot {
                 Slot::Tcp(stream) => tcp::socket::reset_on_close(&stream.socket),
                 Slot::Carried { socket: Some(socket), .. } => tcp::socket::reset_on_close(socket),
@@ -206,84 +206,84 @@ impl Network {
         match std::mem::replace(slot, Slot::Empty) {
             Slot::Shm(mut ring) => {
                 if let Some(shm) = &mut self.shm {
-                    ring.close(shm, link);
+                    ring.close(shm, lane);
                 }
-                self.hot_rings.retain(|&hot| hot != link);
+                self.hot_rings.retain(|&hot| hot != lane);
                 self.unwatch(&ring.socket);
             }
             Slot::Tcp(mut stream) => {
                 stream.close(&mut self.tcp);
-                self.hot_sockets.retain(|&(hot, _)| hot != link);
-                self.own_sockets.retain(|&other| other != link);
-                self.unflushed.retain(|&other| other != link);
-                self.departing.retain(|&other| other != link);
-                self.link_timer.0.retain(|&other| other != link);
+                self.hot_sockets.retain(|&(hot, _)| hot != lane);
+                self.own_sockets.retain(|&other| other != lane);
+                self.unflushed.retain(|&other| other != lane);
+                self.departing.retain(|&other| other != lane);
+                self.lane_timer.0.retain(|&other| other != lane);
                 self.unwatch(&stream.socket);
                 self.schedule.sockets -= 1;
             }
             Slot::Carried { carrier, socket } => {
-                self.carriers[carrier].close(link);
+                self.carriers[carrier].close(lane);
                 socket.iter().for_each(|socket| self.unwatch(socket));
                 self.schedule.carried -= 1;
             }
             Slot::Handshake(mut handshake) => {
-                self.hang_up(link, &mut handshake);
-                self.handshakes.retain(|&other| other != link);
-                self.dial_queue.leave(link);
+                self.hang_up(lane, &mut handshake);
+                self.handshakes.retain(|&other| other != lane);
+                self.dial_queue.leave(lane);
             }
             Slot::Down(_) | Slot::Empty => {}
         }
-        self.peers[link as usize] = None;
+        self.peers[lane as usize] = None;
     }
 
-    /// The engine may have nothing to do with the link's buffers once it hears, so they go first.
-    fn take_down(&mut self, link: LinkId, mut fault: Fault, events: &mut Events) {
-        match &mut self.sessions[link as usize] {
+    /// The engine may have nothing to do with the lane's buffers once it hears, so they go first.
+    fn take_down(&mut self, lane: LaneId, mut fault: Fault, events: &mut Events) {
+        match &mut self.sessions[lane as usize] {
             Some(session) => session.note(fault),
             None if fault == Fault::Reset => fault = Fault::Closed,
             None => {}
         }
-        if let Some(peer) = &self.peers[link as usize] {
+        if let Some(peer) = &self.peers[lane as usize] {
             let is_routine = matches!(fault, Fault::Closed | Fault::Reset);
             let level = if is_routine { log::Level::Debug } else { log::Level::Warn };
-            log::log!(level, "the {} link to {} is down: {fault}", peer.limits.name, peer.name);
+            log::log!(level, "the {} lane to {} is down: {fault}", peer.limits.name, peer.name);
         }
-        let departed = self.departed(link);
-        self.vacate(link);
-        self.slots[link as usize] = Slot::Down(departed);
-        events.push_back(Event::Down(link, fault));
+        let departed = self.departed(lane);
+        self.vacate(lane);
+        self.slots[lane as usize] = Slot::Down(departed);
+        events.push_back(Event::Down(lane, fault));
     }
 
     /// [`Network::take_down`], outside a poll or in the middle of one.
-    fn take_down_later(&mut self, link: LinkId, fault: Fault) {
+    fn take_down_later(&mut self, lane: LaneId, fault: Fault) {
         let mut events = Events::new();
-        self.take_down(link, fault, &mut events);
+        self.take_down(lane, fault, &mut events);
         self.early.extend(events);
         self.schedule.force_poll();
         self.note_timer(Instant::now());
     }
 }
 
-impl Transport for Network {
+impl Lanes for Network {
     #[inline(always)]
     fn poll_ready(&mut self) -> Readiness {
-        self.poll_ready_links()
+        self.poll_ready_lanes()
     }
 
     #[inline(always)]
-    fn upcoming(&mut self, link: LinkId) -> Option<u8> {
-        let run = match self.slots.get_mut(link as usize)? {
+    fn upcoming(&mut self, lane: LaneId) -> Option<u8> {
+        let run = match self.slots.get_mut(lane as usize)? {
             Slot::Shm(ring) => return ring.upcoming(),
             Slot::Tcp(stream) => stream.arrived(0),
-            Slot::Carried { carrier, .. } => self.carriers[*carrier].arrived(link, 0),
+            Slot::Carried { carrier, .. } => self.carriers[*carrier].arrived(lane, 0),
             _ => return None,
         };
         run.first().map(|[kind]| kind)
     }
 
     #[inline(always)]
-    fn read_in_place_with<S: FrameSink>(&mut self, link: LinkId, sink: S) -> S::Outcome {
-        match self.slots.get_mut(link as usize) {
+    fn read_in_place_with<S: FrameSink>(&mut self, lane: LaneId, sink: S) -> S::Outcome {
+        match self.slots.get_mut(lane as usize) {
             Some(Slot::Shm(ring)) => sink.run(&mut **ring),
             Some(Slot::Tcp(stream)) => {
                 cold_path();
@@ -291,86 +291,86 @@ impl Transport for Network {
             }
             Some(Slot::Carried { carrier, .. }) => {
                 cold_path();
-                sink.run(Stream((&mut *self.carriers[*carrier], link)))
+                sink.run(Stream((&mut *self.carriers[*carrier], lane)))
             }
             _ => S::Outcome::default(),
         }
     }
 
     #[inline]
-    fn keeps_input(&self, link: LinkId) -> bool {
-        matches!(self.slots.get(link as usize), Some(Slot::Shm(_)))
+    fn keeps_input(&self, lane: LaneId) -> bool {
+        matches!(self.slots.get(lane as usize), Some(Slot::Shm(_)))
     }
 
-    fn can_leave_input(&self, link: LinkId) -> bool {
-        match self.slots.get(link as usize) {
+    fn can_leave_input(&self, lane: LaneId) -> bool {
+        match self.slots.get(lane as usize) {
             Some(Slot::Tcp(stream)) => {
                 stream.fault.is_none()
-                    && !self.own_sockets.contains(&link)
-                    && self.hot_sockets.iter().any(|&(hot, _)| hot == link)
+                    && !self.own_sockets.contains(&lane)
+                    && self.hot_sockets.iter().any(|&(hot, _)| hot == lane)
             }
-            _ => self.keeps_input(link),
+            _ => self.keeps_input(lane),
         }
     }
 
-    fn await_room(&mut self, link: LinkId) -> bool {
-        let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize) else { return false };
+    fn await_room(&mut self, lane: LaneId) -> bool {
+        let Some(Slot::Shm(ring)) = self.slots.get_mut(lane as usize) else { return false };
         ring.await_room()
     }
 
     #[inline(always)]
     fn start_short(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         header: &Header,
         fill: impl FnOnce(Target<'_>),
     ) -> bool {
-        let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize) else { return false };
+        let Some(Slot::Shm(ring)) = self.slots.get_mut(lane as usize) else { return false };
         ring.start_short(header, fill)
     }
 
     #[inline(always)]
-    fn start_frame(&mut self, link: LinkId, frame: Source<'_>, is_awaited: bool) -> bool {
-        match self.slots.get_mut(link as usize) {
+    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, is_awaited: bool) -> bool {
+        match self.slots.get_mut(lane as usize) {
             Some(Slot::Carried { carrier, .. }) => self
                 .carriers
                 .get_mut(*carrier)
-                .is_some_and(|carrier| carrier.send_short(link, frame, is_awaited)),
+                .is_some_and(|carrier| carrier.send_short(lane, frame, is_awaited)),
             _ => self
-                .write_to_stream(link, |stream, tcp| stream.start_frame(tcp, frame))
+                .write_to_stream(lane, |stream, tcp| stream.start_frame(tcp, frame))
                 .unwrap_or(false),
         }
     }
 
-    fn redial(&mut self, link: LinkId, fault: Fault) -> bool {
-        self.begin_resuming(link, fault)
+    fn redial(&mut self, lane: LaneId, fault: Fault) -> bool {
+        self.begin_resuming(lane, fault)
     }
 
-    fn release(&mut self, link: LinkId) {
-        self.sessions[link as usize] = None;
-        self.close(link);
+    fn release(&mut self, lane: LaneId) {
+        self.sessions[lane as usize] = None;
+        self.close(lane);
     }
 
     #[inline(always)]
-    fn start_whole(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool {
-        match (self.slots.get_mut(link as usize), &mut self.shm) {
+    fn start_whole(&mut self, lane: LaneId, header: &Header, payload: Source<'_>) -> bool {
+        match (self.slots.get_mut(lane as usize), &mut self.shm) {
             (Some(Slot::Shm(ring)), Some(shm)) => ring.start_piece(shm, header, payload),
             _ => false,
         }
     }
 
-    fn dial(&mut self, name: &Name) -> io::Result<LinkId> {
+    fn dial(&mut self, name: &Name) -> io::Result<LaneId> {
         self.begin_dial(name)
     }
 
-    fn peer(&self, link: LinkId) -> Option<Peer> {
-        self.peers.get(link as usize)?.clone()
+    fn peer(&self, lane: LaneId) -> Option<PeerInfo> {
+        self.peers.get(lane as usize)?.clone()
     }
 
     /// Connecting to its listener is enough. The peer then finds that the caller has gone.
-    fn wake_peer(&mut self, link: LinkId) {
+    fn wake_peer(&mut self, lane: LaneId) {
         self.wake_socket =
-            match (&self.slots[link as usize], &self.peer(link).map(|peer| peer.name)) {
+            match (&self.slots[lane as usize], &self.peer(lane).map(|peer| peer.name)) {
                 (Slot::Shm(_), Some(name)) => self.listeners.place.connect(name).ok(),
                 (_, &Some(Name::Ip(address))) => unix::socket(listener::family(address))
                     .inspect(|socket| _ = rustix::net::connect(socket, &address))
@@ -429,7 +429,7 @@ impl Transport for Network {
     }
 }
 
-impl Runs for (&mut (dyn Carrier + 'static), LinkId) {
+impl Runs for (&mut (dyn Carrier + 'static), LaneId) {
     #[inline(always)]
     fn arrived(&mut self, passed: usize) -> Source<'_> {
         self.0.arrived(self.1, passed)
@@ -441,6 +441,6 @@ impl Drop for Network {
         // First, so that a peer which takes the end for a reset is refused at once.
         std::mem::take(&mut self.listeners.sockets).iter().for_each(|socket| self.unwatch(socket));
         self.sessions.fill_with(|| None);
-        (0..self.slots.len() as LinkId).for_each(|link| self.vacate(link));
+        (0..self.slots.len() as LaneId).for_each(|lane| self.vacate(lane));
     }
 }

@@ -7,19 +7,19 @@ use super::polling::QUIET_EPOLL_NS;
 use super::{Network, Slot};
 use crate::Readiness;
 
-/// Calls in a row that may find a ring ready before the other links get a poll.
+/// Calls in a row that may find a ring ready before the other lanes get a poll.
 const STREAK: u32 = 32;
 
 impl Network {
     #[inline(always)]
-    pub(super) fn poll_ready_links(&mut self) -> Readiness {
+    pub(super) fn poll_ready_lanes(&mut self) -> Readiness {
         if self.schedule.restless {
             return Readiness::Unsure;
         }
         if let Some(shm) = &mut self.shm {
             shm.epoch = shm.epoch.wrapping_add(1);
-            for (index, &link) in self.hot_rings.iter().enumerate() {
-                if let Some(Slot::Shm(ring)) = self.slots.get(link as usize)
+            for (index, &lane) in self.hot_rings.iter().enumerate() {
+                if let Some(Slot::Shm(ring)) = self.slots.get(lane as usize)
                     && let Some(kind) = ring.upcoming()
                 {
                     (self.schedule.streak, self.schedule.rings_used) =
@@ -28,7 +28,7 @@ impl Network {
                     let is_last = index + 1 == self.hot_rings.len();
                     return match self.schedule.streak {
                         ..STREAK if is_last || !self.is_ring_ready_after(index) => {
-                            Readiness::ready(link, kind)
+                            Readiness::ready(lane, kind)
                         }
                         _ => Readiness::Unsure,
                     };
@@ -42,7 +42,7 @@ impl Network {
             return Readiness::Unsure;
         };
         (self.schedule.countdown, self.schedule.streak) = (countdown, 0);
-        if self.schedule.has_remote_links() {
+        if self.schedule.has_remote_lanes() {
             cold_path();
             if countdown % 16 == 0 {
                 cold_path();
@@ -55,7 +55,7 @@ impl Network {
                 let [carrier] = &mut self.carriers[..] else { return Readiness::Unsure };
                 match carrier.poll_ready() {
                     Readiness::Quiet => {}
-                    Readiness::Next { link, kind, .. } => return Readiness::ready(link, kind),
+                    Readiness::Next { lane, kind, .. } => return Readiness::ready(lane, kind),
                     _ => return Readiness::Unsure,
                 }
             }
@@ -66,12 +66,12 @@ impl Network {
     /// Waiting for one ring would keep the others waiting, so it is done only for a sole busy one.
     #[inline(always)]
     fn predict_ready(&mut self) -> Readiness {
-        if let [link] = self.hot_rings[..]
-            && let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize)
+        if let [lane] = self.hot_rings[..]
+            && let Some(Slot::Shm(ring)) = self.slots.get_mut(lane as usize)
             && let Some(shm) = &mut self.shm
             && let Some(kind) = ring.expect_answer(shm)
         {
-            return Readiness::Next { link, kind, has_come: false };
+            return Readiness::Next { lane, kind, has_come: false };
         }
         Readiness::Quiet
     }
@@ -79,7 +79,7 @@ impl Network {
     #[cold]
     fn is_ring_ready_after(&self, index: usize) -> bool {
         let mut rest =
-            self.hot_rings.iter().skip(index + 1).map(|&link| self.slots.get(link as usize));
+            self.hot_rings.iter().skip(index + 1).map(|&lane| self.slots.get(lane as usize));
         rest.any(|slot| matches!(slot, Some(Slot::Shm(ring)) if ring.is_readable()))
     }
 

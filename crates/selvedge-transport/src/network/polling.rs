@@ -1,10 +1,10 @@
-//! Finding work cheaply: busy links are polled directly, and everything else at a slower pace.
+//! Finding work cheaply: busy lanes are polled directly, and everything else at a slower pace.
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use selvedge_process::clock::rough_nanos;
 
 use super::{CARRIER, Network, Slot};
-use crate::{Event, Events, LinkId, Links, Peer};
+use crate::{Event, Events, LaneId, PeerInfo, Transport};
 
 /// Polls between sweeps, which park idle rings and look at one parked ring.
 const SWEEP: u32 = 512;
@@ -22,12 +22,12 @@ pub(super) struct PollSchedule {
     pub rings_used: bool,
     /// Something is under way that `poll_ready` would not see: a copy, a hang-up, or a busy socket.
     pub restless: bool,
-    /// How many TCP links and carried links there are.
+    /// How many TCP lanes and carried lanes there are.
     pub sockets: u32,
     pub carried: u32,
     pub wrote_to_itself: bool,
     pub is_forced: bool,
-    /// [`Links::arm`] was called, and there has been no poll since.
+    /// [`Transport::arm`] was called, and there has been no poll since.
     pub armed: bool,
     /// Carriers' descriptors may be missing from the epoll set.
     pub carriers_changed: bool,
@@ -43,7 +43,7 @@ impl PollSchedule {
     }
 
     #[inline(always)]
-    pub fn has_remote_links(&self) -> bool {
+    pub fn has_remote_lanes(&self) -> bool {
         self.sockets | self.carried != 0
     }
 }
@@ -61,18 +61,18 @@ impl Network {
         }
         if let Some(shm) = &mut self.shm {
             shm.epoch = shm.epoch.wrapping_add(1);
-            for &link in &self.hot_rings {
-                let Some(Slot::Shm(ring)) = self.slots.get_mut(link as usize) else { continue };
+            for &lane in &self.hot_rings {
+                let Some(Slot::Shm(ring)) = self.slots.get_mut(lane as usize) else { continue };
                 if ring.has_copies() {
-                    ring.advance_copies(shm, link, events);
+                    ring.advance_copies(shm, lane, events);
                 }
                 self.schedule.restless |= ring.has_copies() | ring.hung_up;
                 if ring.is_readable() | ring.hung_up {
-                    events.push_back(Event::Readable(link));
+                    events.push_back(Event::Readable(lane));
                 }
             }
         }
-        if self.schedule.has_remote_links() {
+        if self.schedule.has_remote_lanes() {
             self.poll_remote(events);
             let schedule = &mut self.schedule;
             let has_news = schedule.asked.wrapping_sub(schedule.news) < 64 * QUIET_EPOLL_NS;
@@ -85,20 +85,20 @@ impl Network {
         if let Some(shm) = &self.shm {
             shm.doorbell().answer(self.slots.len(), &mut self.scratch);
         }
-        while let Some(link) = self.scratch.pop() {
-            self.heat_ring(link);
+        while let Some(lane) = self.scratch.pop() {
+            self.heat_ring(lane);
         }
     }
 
-    pub(super) fn heat_ring(&mut self, link: LinkId) {
-        if let Slot::Shm(ring) = &mut self.slots[link as usize] {
+    pub(super) fn heat_ring(&mut self, lane: LaneId) {
+        if let Slot::Shm(ring) = &mut self.slots[lane as usize] {
             ring.set_parked(false);
             self.schedule.restless = true;
             if !std::mem::replace(&mut ring.hot, true) {
                 // As with TCP, what it sent to itself comes first.
-                let is_own = |peer: &Peer| peer.instance == self.instance;
-                let is_first = self.peers[link as usize].as_ref().is_some_and(is_own);
-                self.hot_rings.insert(if is_first { 0 } else { self.hot_rings.len() }, link);
+                let is_own = |peer: &PeerInfo| peer.instance == self.instance;
+                let is_first = self.peers[lane as usize].as_ref().is_some_and(is_own);
+                self.hot_rings.insert(if is_first { 0 } else { self.hot_rings.len() }, lane);
             }
         }
     }
@@ -124,7 +124,7 @@ impl Network {
         let Some(shm) = &mut self.shm else { return };
         // The last ring stays hot: polling it costs no more than polling the doorbell.
         let mut others = self.hot_rings.len().saturating_sub(1);
-        self.hot_rings.retain(|&link| match &mut self.slots[link as usize] {
+        self.hot_rings.retain(|&lane| match &mut self.slots[lane as usize] {
             Slot::Shm(ring) if others > 0 && !is_forced && !ring.hung_up => {
                 ring.hot = !ring.cools();
                 others -= usize::from(!ring.hot);
@@ -136,7 +136,7 @@ impl Network {
         if let Some(Slot::Shm(ring)) = self.slots.get_mut(self.schedule.swept) {
             ring.tidy(shm);
             if !ring.hot && ring.is_readable() {
-                self.heat_ring(self.schedule.swept as LinkId);
+                self.heat_ring(self.schedule.swept as LaneId);
             }
         }
     }
@@ -153,7 +153,7 @@ impl Network {
                 }
             }
         }
-        let has_input = |&(link, _): &(LinkId, u64)| match &self.slots[link as usize] {
+        let has_input = |&(lane, _): &(LaneId, u64)| match &self.slots[lane as usize] {
             Slot::Tcp(stream) => stream.has_input(),
             _ => false,
         };
@@ -175,7 +175,7 @@ impl Network {
             quiet &= !shm.doorbell().has_rung();
             // A program that sleeps between messages never polls long enough for a sweep to do this.
             if self.hot_rings.len() > HOT_RINGS_ASLEEP {
-                self.hot_rings.retain(|&link| match &mut self.slots[link as usize] {
+                self.hot_rings.retain(|&lane| match &mut self.slots[lane as usize] {
                     Slot::Shm(ring) => {
                         ring.hot = ring.is_readable() || ring.has_copies() || ring.hung_up;
                         ring.hot

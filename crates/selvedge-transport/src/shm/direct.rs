@@ -16,7 +16,7 @@ use selvedge_protocol::frame::word;
 
 use super::remote::{self, Cookie, Process};
 use super::ring::Apart;
-use crate::{Direction, Event, Events, LinkId, Offer, Outcome};
+use crate::{Direction, Event, Events, LaneId, Offer, Outcome};
 
 /// Two cores that each pass every byte through the pool beat two that each hand half to the kernel,
 /// once the kernel's copy is this much slower than ours.
@@ -85,12 +85,12 @@ impl Boards<'_> {
 
 #[derive(Clone, Copy)]
 struct Offered {
-    link: LinkId,
+    lane: LaneId,
     memory: Segment,
     direction: Direction,
 }
 
-/// What an endpoint's links share.
+/// What an endpoint's lanes share.
 pub(crate) struct Shared {
     cookie: Box<u64>,
     policy: Option<bool>,
@@ -163,7 +163,7 @@ struct Running {
     failed: bool,
 }
 
-/// One link's direct copies.
+/// One lane's direct copies.
 pub(super) struct Direct {
     process: Process,
     denied: bool,
@@ -221,7 +221,7 @@ impl Direct {
     pub fn offer(
         &mut self,
         shared: &mut Shared,
-        (link, token): (LinkId, u32),
+        (lane, token): (LaneId, u32),
         buffer: &Buffer,
         direction: Direction,
     ) -> Option<Offer> {
@@ -239,7 +239,7 @@ impl Direct {
         if shared.offers.len() <= token as usize {
             shared.offers.resize(token as usize + 1, None);
         }
-        shared.offers[token as usize] = Some(Offered { link, memory, direction });
+        shared.offers[token as usize] = Some(Offered { lane, memory, direction });
         self.offers += 1;
         Offer::new(&content[..len])
     }
@@ -352,7 +352,7 @@ impl Direct {
             Running { claimed: 1, failed: !self.copy_piece(boards, ends, 0, direction) }
         });
         let claim = |cursor| (!unclaimed(cursor).is_empty()).then(|| cursor + 1);
-        // A few pieces a poll, so that a huge copy does not starve other links.
+        // A few pieces a poll, so that a huge copy does not starve other lanes.
         for _ in 0..16 {
             if running.claimed == pieces
                 || posting.cursor.fetch_update(AcqRel, Acquire, claim).is_err()
@@ -380,7 +380,7 @@ impl Direct {
     }
 
     /// Copies pieces of the peer's job, if it is for one of our offers.
-    pub fn help(&mut self, shared: &Shared, link: LinkId, boards: Boards<'_>) {
+    pub fn help(&mut self, shared: &Shared, lane: LaneId, boards: Boards<'_>) {
         let posting = &boards.theirs.posting.0;
         for _ in 0..16 {
             let cursor = posting.cursor.load(Acquire);
@@ -392,7 +392,7 @@ impl Direct {
             else {
                 return;
             };
-            if offered.link != link || len > offered.memory.len {
+            if offered.lane != lane || len > offered.memory.len {
                 return;
             }
             if posting.cursor.compare_exchange(cursor, cursor - (1 << 16), AcqRel, Relaxed).is_ok()
@@ -434,7 +434,7 @@ impl Direct {
     pub fn close(
         &mut self,
         shared: &mut Shared,
-        link: LinkId,
+        lane: LaneId,
         boards: Boards<'_>,
         pause: impl Fn() -> bool,
     ) {
@@ -442,7 +442,7 @@ impl Direct {
         if self.is_busy() {
             boards.await_peer(pause);
             for offer in &mut shared.offers {
-                offer.take_if(|offer| offer.link == link);
+                offer.take_if(|offer| offer.lane == lane);
             }
         }
     }

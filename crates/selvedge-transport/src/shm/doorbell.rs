@@ -2,10 +2,10 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
-use crate::LinkId;
+use crate::LaneId;
 use crate::sync::{AtomicU32, AtomicU64, fence};
 
-/// A two-level bitmap of links with something to read. All zeroes is its quiet state.
+/// A two-level bitmap of lanes with something to read. All zeroes is its quiet state.
 #[repr(C)]
 pub(crate) struct Doorbell {
     summary: AtomicU64,
@@ -14,12 +14,12 @@ pub(crate) struct Doorbell {
 }
 
 impl Doorbell {
-    /// Links whose numbers differ by this much share a bit.
+    /// Lanes whose numbers differ by this much share a bit.
     const BITS: usize = 64 * 64;
 
     /// True for the one caller that must also wake the owner.
-    pub(super) fn ring(&self, link: LinkId) -> bool {
-        let bit = link as usize % Self::BITS;
+    pub(super) fn ring(&self, lane: LaneId) -> bool {
+        let bit = lane as usize % Self::BITS;
         self.words.0[bit / 64].fetch_or(1 << (bit % 64), SeqCst);
         self.summary.fetch_or(1 << (bit / 64), SeqCst);
         self.sleeping.load(SeqCst) != 0 && self.sleeping.swap(0, SeqCst) != 0
@@ -30,11 +30,11 @@ impl Doorbell {
         self.summary.load(Relaxed) != 0
     }
 
-    /// Clears the bell, and returns the links below `count` that may have rung it.
-    pub fn answer(&self, count: usize, links: &mut Vec<LinkId>) {
+    /// Clears the bell, and returns the lanes below `count` that may have rung it.
+    pub fn answer(&self, count: usize, lanes: &mut Vec<LaneId>) {
         for word in bits(self.summary.swap(0, Acquire)) {
             for bit in bits(self.words.0[word].swap(0, Acquire)) {
-                links.extend((word * 64 + bit..count).step_by(Self::BITS).map(|id| id as LinkId));
+                lanes.extend((word * 64 + bit..count).step_by(Self::BITS).map(|id| id as LaneId));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! A link whose peer writes arbitrary cells.
+//! A lane whose peer writes arbitrary cells.
 
 use std::os::unix::net::UnixStream;
 
@@ -7,25 +7,25 @@ use selvedge_process::Descriptor;
 use selvedge_protocol::handshake::Role;
 
 use super::ring::BODY;
-use super::{Link, LinkAddress, Shm};
+use super::{Lane, LaneAddress, Shm};
 use crate::FrameSource;
 
-fn pair(shm: &Shm) -> std::io::Result<(Link, Link)> {
-    let link_address = || LinkAddress::decode(&shm.link_address(0)).expect("our own address");
+fn pair(shm: &Shm) -> std::io::Result<(Lane, Lane)> {
+    let lane_address = || LaneAddress::decode(&shm.lane_address(0)).expect("our own address");
     let (near, far) = UnixStream::pair()?;
     let own = |socket: UnixStream| Descriptor::open(|| std::io::Result::Ok(socket.into()));
-    let (accepted, rings) = Link::create_parts(link_address(), shm.pool_file())?;
-    let dialled = Link::map_parts(link_address(), shm.pool_file(), rings)?;
-    let acceptor = Link::new(accepted, own(near)?, Role::Acceptor, 0);
-    Ok((acceptor, Link::new(dialled, own(far)?, Role::Dialler, 0)))
+    let (accepted, rings) = Lane::create_parts(lane_address(), shm.pool_file())?;
+    let dialled = Lane::map_parts(lane_address(), shm.pool_file(), rings)?;
+    let acceptor = Lane::new(accepted, own(near)?, Role::Acceptor, 0);
+    Ok((acceptor, Lane::new(dialled, own(far)?, Role::Dialler, 0)))
 }
 
 /// Each step is a byte that says who moves and how, and for the peer a cell's body. Whatever the cells
 /// say, the reader stays within its mappings and within the frame's length.
 pub fn ring(mut script: &[u8]) {
-    let _ = LinkAddress::decode(script);
+    let _ = LaneAddress::decode(script);
     let shm = Shm::new().expect("shared memory");
-    let (mut reader, mut peer) = pair(&shm).expect("a link");
+    let (mut reader, mut peer) = pair(&shm).expect("a lane");
     let (mut room, mut left) = (vec![0; 32 << 10], 0);
     while let Some((&step, rest)) = script.split_first().filter(|_| !reader.protocol_violation) {
         script = rest;

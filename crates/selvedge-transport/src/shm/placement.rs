@@ -2,7 +2,7 @@
 //!
 //! Between cores that share a cache, the cache is much faster. Between chiplets or sockets, reading
 //! another core's modified lines can take twice as long as reading memory. Nothing says reliably which
-//! case a link is in, least of all in a virtual machine, so now and then the writer tries each way, both
+//! case a lane is in, least of all in a virtual machine, so now and then the writer tries each way, both
 //! sides time their copy, and the reader compares the sums.
 
 /// Shorter pieces are always left in the cache.

@@ -17,7 +17,7 @@ pub(super) const LONGEST: usize = BLOCK / 2;
 const BLOCKS: usize = 256;
 const LEN: usize = BLOCK * BLOCKS;
 /// So that a peer that has stopped reading cannot hold the whole pool.
-const BLOCKS_PER_LINK: usize = 16;
+const BLOCKS_PER_LANE: usize = 16;
 /// A line is quicker to write once it has left the cache of the core that read it. So a run of pieces
 /// of this length or more cycles through 2 MiB, which is more than most cores keep to themselves.
 const SHORTEST_CYCLED: usize = 1024;
@@ -64,7 +64,7 @@ impl Mapping {
     #[inline(always)]
     pub fn bytes(&self, offset: u32, len: u32) -> Option<Source<'static>> {
         let (offset, len) = (offset as usize, len as usize);
-        // SAFETY: the range is mapped, and the link that keeps the view also keeps the mapping.
+        // SAFETY: the range is mapped, and the lane that keeps the view also keeps the mapping.
         (offset + len <= LEN)
             .then(|| unsafe { Source::from_raw(self.0.start().as_ptr().add(offset), len) })
     }
@@ -138,12 +138,12 @@ impl Pool {
 /// Why [`Leases::allocate`] gave nothing.
 pub(super) enum Shortage {
     /// The peer will give some back as it reads.
-    Link,
-    /// Other links hold the pool, and may never let go.
+    Lane,
+    /// Other lanes hold the pool, and may never let go.
     Pool,
 }
 
-/// The blocks that one link holds, oldest first, each with the count of cells that frees it.
+/// The blocks that one lane holds, oldest first, each with the count of cells that frees it.
 #[derive(Default)]
 pub(super) struct Leases {
     blocks: VecDeque<(u32, u32)>,
@@ -168,7 +168,7 @@ impl Leases {
         *freed_by = ring.count().wrapping_add(1);
         let offset = *block as usize + BLOCK - self.room;
         self.room -= len.next_multiple_of(64);
-        // SAFETY: the range lies in a block that has pages and is leased to this link.
+        // SAFETY: the range lies in a block that has pages and is leased to this lane.
         let target = unsafe { Target::from_raw(pool.mapping.0.start().as_ptr().add(offset), len) };
         Ok((offset as u32, target))
     }
@@ -183,7 +183,7 @@ impl Leases {
         let Some(&(block, _)) = self.blocks.back() else { return };
         let start =
             pool.mapping.0.start().as_ptr().wrapping_add(block as usize + BLOCK - self.room);
-        // SAFETY: the range lies in the unused end of a block that has pages and is leased to this link.
+        // SAFETY: the range lies in the unused end of a block that has pages and is leased to this lane.
         unsafe { Target::from_raw(start, len.min(self.room)) }.seize();
     }
 
@@ -194,16 +194,16 @@ impl Leases {
         ring: &mut Writer,
         len: usize,
     ) -> Result<(), Shortage> {
-        // Links that take turns are better off with blocks that are still in the cache.
+        // Lanes that take turns are better off with blocks that are still in the cache.
         let is_run = len >= SHORTEST_CYCLED
             && self.blocks.back().is_some_and(|&(block, _)| block == pool.latest);
         self.reclaim(pool, ring);
-        if self.blocks.len() == BLOCKS_PER_LINK {
-            return Err(Shortage::Link);
+        if self.blocks.len() == BLOCKS_PER_LANE {
+            return Err(Shortage::Lane);
         }
-        let shortage = if self.blocks.is_empty() { Shortage::Pool } else { Shortage::Link };
+        let shortage = if self.blocks.is_empty() { Shortage::Pool } else { Shortage::Lane };
         let block = if is_run { pool.take_oldest() } else { pool.take_newest() }.ok_or(shortage)?;
-        self.blocks.reserve_exact(BLOCKS_PER_LINK - self.blocks.len());
+        self.blocks.reserve_exact(BLOCKS_PER_LANE - self.blocks.len());
         self.blocks.push_back((block, ring.count()));
         (self.room, pool.latest) = (BLOCK, block);
         Ok(())
@@ -253,17 +253,17 @@ mod tests {
     }
 
     #[test]
-    fn links_that_take_turns_keep_to_a_block_each() {
-        let blocks_for = |links| {
+    fn lanes_that_take_turns_keep_to_a_block_each() {
+        let blocks_for = |lanes| {
             // SAFETY: all zeroes is an empty ring, which outlives its two ends.
             let ring: Box<Ring> = Box::new(unsafe { std::mem::zeroed() });
             // SAFETY: as above.
             let (mut writer, mut reader) =
                 unsafe { (Writer::new((&*ring).into()), Reader::new((&*ring).into())) };
             let mut pool = Pool::new().unwrap();
-            let mut leases: Vec<_> = (0..links).map(|_| Leases::default()).collect();
+            let mut leases: Vec<_> = (0..lanes).map(|_| Leases::default()).collect();
             for turn in 0..5000 {
-                assert!(leases[turn % links].allocate(&mut pool, &mut writer, LONGEST).is_ok());
+                assert!(leases[turn % lanes].allocate(&mut pool, &mut writer, LONGEST).is_ok());
                 writer.publish(0);
                 reader.advance();
                 reader.release();

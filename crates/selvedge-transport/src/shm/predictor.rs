@@ -1,4 +1,4 @@
-//! What a link learns of how its two ends take turns, and how that shapes its use of the cache.
+//! What a lane learns of how its two ends take turns, and how that shapes its use of the cache.
 //!
 //! Answering a frame costs two transfers of a line: the writer must take it from the polling reader, and
 //! the reader must fetch it back. The first can overlap with the work on the frame, if the line is

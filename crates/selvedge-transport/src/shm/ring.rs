@@ -39,7 +39,7 @@ struct Signals {
     prefers_memory: AtomicU32,
 }
 
-/// One direction of a link. All zeroes is its empty state.
+/// One direction of a lane. All zeroes is its empty state.
 #[repr(C)]
 pub(super) struct Ring {
     consumed: Apart<AtomicU32>,

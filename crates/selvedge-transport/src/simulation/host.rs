@@ -10,10 +10,10 @@ use selvedge_process::service::Client;
 use selvedge_protocol::Name;
 
 use super::World;
-use super::state::Link;
+use super::state::Lane;
 use crate::in_place::{FrameSink, Runs, Stream};
 use crate::{
-    Direction, Events, Fault, Header, LinkId, Links, Mark, Offer, Peer, Readiness, Transport,
+    Direction, Events, Fault, Header, LaneId, Lanes, Mark, Offer, PeerInfo, Readiness, Transport,
 };
 
 /// How far the clock moves each time that a waiting call looks.
@@ -31,124 +31,124 @@ impl Simulated {
     }
 
     /// Takes a frame whole, or on a whim declines it.
-    fn write_whole(&self, link: LinkId, header: Option<&Header>, payload: Source<'_>) -> bool {
+    fn write_whole(&self, lane: LaneId, header: Option<&Header>, payload: Source<'_>) -> bool {
         let mut state = self.world.state();
         state.random.usize(..4) > 0
-            && state.write((self.host, link), header, &[payload], true).is_some()
+            && state.write((self.host, lane), header, &[payload], true).is_some()
     }
 }
 
-impl Links for Simulated {
-    fn start(&mut self, link: LinkId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
+impl Transport for Simulated {
+    fn start(&mut self, lane: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
         assert_eq!(payload.iter().map(|source| source.len()).sum::<usize>(), header.len as usize);
-        self.world.state().write((self.host, link), Some(header), payload, false)
+        self.world.state().write((self.host, lane), Some(header), payload, false)
     }
 
-    fn resume(&mut self, link: LinkId, payload: &[Source<'_>]) -> usize {
-        self.world.state().write((self.host, link), None, payload, false).unwrap_or(0)
+    fn resume(&mut self, lane: LaneId, payload: &[Source<'_>]) -> usize {
+        self.world.state().write((self.host, lane), None, payload, false).unwrap_or(0)
     }
 
     fn flush(&mut self) {
         let mut state = self.world.state();
-        (0..state.hosts[self.host].links.len() as LinkId)
-            .for_each(|link| state.send_some((self.host, link)));
+        (0..state.hosts[self.host].lanes.len() as LaneId)
+            .for_each(|lane| state.send_some((self.host, lane)));
     }
 
-    fn taken(&mut self, link: LinkId) -> Mark {
-        self.world.state().link((self.host, link)).map_or(0, |link| link.taken)
+    fn taken(&mut self, lane: LaneId) -> Mark {
+        self.world.state().lane((self.host, lane)).map_or(0, |lane| lane.taken)
     }
 
-    fn departed(&mut self, link: LinkId) -> Mark {
-        let departed = |link: &mut Link| link.taken.wrapping_sub(link.output.len() as Mark);
-        self.world.state().link((self.host, link)).map_or(0, departed)
+    fn departed(&mut self, lane: LaneId) -> Mark {
+        let departed = |lane: &mut Lane| lane.taken.wrapping_sub(lane.output.len() as Mark);
+        self.world.state().lane((self.host, lane)).map_or(0, departed)
     }
 
     fn poll(&mut self, events: &mut Events) {
         let mut state = self.world.state();
         assert!(!std::mem::take(&mut state.hosts[self.host].panics), "the transport was sabotaged");
-        for link in 0..state.hosts[self.host].links.len() as LinkId {
-            state.poll((self.host, link), events);
+        for lane in 0..state.hosts[self.host].lanes.len() as LaneId {
+            state.poll((self.host, lane), events);
         }
     }
 
-    fn header(&mut self, link: LinkId) -> Option<Header> {
-        self.world.state().link((self.host, link)).filter(|link| link.arrived >= Header::LEN)?;
+    fn header(&mut self, lane: LaneId) -> Option<Header> {
+        self.world.state().lane((self.host, lane)).filter(|lane| lane.arrived >= Header::LEN)?;
         let mut bytes = [0; Header::LEN];
-        self.read(link, (&mut bytes[..]).into());
+        self.read(lane, (&mut bytes[..]).into());
         Some(Header::decode(&bytes))
     }
 
-    fn read(&mut self, link: LinkId, target: Target<'_>) -> usize {
+    fn read(&mut self, lane: LaneId, target: Target<'_>) -> usize {
         let mut state = self.world.state();
-        let Some(link) = state.link((self.host, link)) else { return 0 };
-        let (front, back) = link.input.as_slices();
-        let count = target.take(link.arrived).gather(&[front.into(), back.into()]);
-        link.input.drain(..count);
-        link.arrived -= count;
+        let Some(lane) = state.lane((self.host, lane)) else { return 0 };
+        let (front, back) = lane.input.as_slices();
+        let count = target.take(lane.arrived).gather(&[front.into(), back.into()]);
+        lane.input.drain(..count);
+        lane.arrived -= count;
         count
     }
 
-    fn finish(&mut self, _: LinkId, _: &mut Events) {}
+    fn finish(&mut self, _: LaneId, _: &mut Events) {}
 
     fn offer(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         token: u32,
         buffer: &Buffer,
         way: Direction,
     ) -> Option<Offer> {
         let mut state = self.world.state();
         assert!(
-            state.link((self.host, link))?.offers.insert(token, Some((*buffer, way))).is_none()
+            state.lane((self.host, lane))?.offers.insert(token, Some((*buffer, way))).is_none()
         );
         Offer::new(&token.to_le_bytes())
     }
 
-    fn withdraw(&mut self, link: LinkId, token: u32) {
+    fn withdraw(&mut self, lane: LaneId, token: u32) {
         let mut state = self.world.state();
         assert!(
-            state.link((self.host, link)).is_some_and(|link| link.offers.remove(&token).is_some())
+            state.lane((self.host, lane)).is_some_and(|lane| lane.offers.remove(&token).is_some())
         );
     }
 
-    fn revoke(&mut self, link: LinkId) -> bool {
+    fn revoke(&mut self, lane: LaneId) -> bool {
         let mut state = self.world.state();
         let can = state.limits.delivers_at_once;
-        let link = state.link((self.host, link)).filter(|_| can);
-        link.map(|link| link.offers.values_mut().for_each(|offer| *offer = None)).is_some()
+        let lane = state.lane((self.host, lane)).filter(|_| can);
+        lane.map(|lane| lane.offers.values_mut().for_each(|offer| *offer = None)).is_some()
     }
 
     fn copy(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         token: u32,
         local: &Buffer,
         offer: &[u8],
         way: Direction,
     ) -> bool {
         let mut state = self.world.state();
-        let (Some(link), Ok(offer)) = (state.link((self.host, link)), offer.try_into()) else {
+        let (Some(lane), Ok(offer)) = (state.lane((self.host, lane)), offer.try_into()) else {
             return false;
         };
-        link.copies.push_back((token, *local, u32::from_le_bytes(offer), way));
+        lane.copies.push_back((token, *local, u32::from_le_bytes(offer), way));
         true
     }
 
-    fn cancel(&mut self, link: LinkId, token: u32) {
-        if let Some(link) = self.world.state().link((self.host, link)) {
-            link.copies.retain(|copy| copy.0 != token);
+    fn cancel(&mut self, lane: LaneId, token: u32) {
+        if let Some(lane) = self.world.state().lane((self.host, lane)) {
+            lane.copies.retain(|copy| copy.0 != token);
         }
     }
 
-    fn close(&mut self, link: LinkId) {
-        self.world.state().reset((self.host, link));
-        self.release(link);
+    fn close(&mut self, lane: LaneId) {
+        self.world.state().reset((self.host, lane));
+        self.release(lane);
     }
 
     fn is_drained(&mut self) -> bool {
         let state = self.world.state();
-        let mut links = state.hosts[self.host].links.iter().flatten();
-        links.all(|link| link.output.is_empty() || link.fault.is_some())
+        let mut lanes = state.hosts[self.host].lanes.iter().flatten();
+        lanes.all(|lane| lane.output.is_empty() || lane.fault.is_some())
     }
 
     fn arm(&mut self) -> bool {
@@ -156,7 +156,7 @@ impl Links for Simulated {
     }
 }
 
-impl Runs for &mut Link {
+impl Runs for &mut Lane {
     fn arrived(&mut self, passed: usize) -> Source<'_> {
         self.input.drain(..passed);
         self.arrived -= passed;
@@ -164,73 +164,73 @@ impl Runs for &mut Link {
     }
 }
 
-impl Transport for Simulated {
+impl Lanes for Simulated {
     fn poll_ready(&mut self) -> Readiness {
         let mut state = self.world.state();
-        let link = state.random.u32(..8);
+        let lane = state.random.u32(..8);
         drop(state);
-        self.upcoming(link).map_or(Readiness::Unsure, |kind| Readiness::ready(link, kind))
+        self.upcoming(lane).map_or(Readiness::Unsure, |kind| Readiness::ready(lane, kind))
     }
 
-    fn upcoming(&mut self, link: LinkId) -> Option<u8> {
+    fn upcoming(&mut self, lane: LaneId) -> Option<u8> {
         let mut state = self.world.state();
-        let link = state.link((self.host, link)).filter(|link| link.up && link.arrived > 0)?;
-        link.input.front().copied()
+        let lane = state.lane((self.host, lane)).filter(|lane| lane.up && lane.arrived > 0)?;
+        lane.input.front().copied()
     }
 
-    fn read_in_place_with<S: FrameSink>(&mut self, link: LinkId, sink: S) -> S::Outcome {
+    fn read_in_place_with<S: FrameSink>(&mut self, lane: LaneId, sink: S) -> S::Outcome {
         let mut state = self.world.state();
-        state.link((self.host, link)).map(|link| sink.run(Stream(link))).unwrap_or_default()
+        state.lane((self.host, lane)).map(|lane| sink.run(Stream(lane))).unwrap_or_default()
     }
 
-    fn keeps_input(&self, _: LinkId) -> bool {
+    fn keeps_input(&self, _: LaneId) -> bool {
         false
     }
 
-    fn await_room(&mut self, _: LinkId) -> bool {
+    fn await_room(&mut self, _: LaneId) -> bool {
         self.world.state().random.bool()
     }
 
     fn start_short(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         header: &Header,
         fill: impl FnOnce(Target<'_>),
     ) -> bool {
         assert!(self.world.state().limits.delivers_at_once);
         let mut room = [0; 32];
         fill(room.as_mut_slice().into());
-        self.write_whole(link, Some(header), room[..header.len as usize].into())
+        self.write_whole(lane, Some(header), room[..header.len as usize].into())
     }
 
-    fn start_whole(&mut self, link: LinkId, header: &Header, payload: Source<'_>) -> bool {
+    fn start_whole(&mut self, lane: LaneId, header: &Header, payload: Source<'_>) -> bool {
         let can = self.world.state().limits.delivers_at_once;
-        can && self.write_whole(link, Some(header), payload)
+        can && self.write_whole(lane, Some(header), payload)
     }
 
-    fn start_frame(&mut self, link: LinkId, frame: Source<'_>, _: bool) -> bool {
-        self.write_whole(link, None, frame)
+    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, _: bool) -> bool {
+        self.write_whole(lane, None, frame)
     }
 
-    fn redial(&mut self, link: LinkId, fault: Fault) -> bool {
-        fault != Fault::ProtocolViolation && self.world.state().redial((self.host, link))
+    fn redial(&mut self, lane: LaneId, fault: Fault) -> bool {
+        fault != Fault::ProtocolViolation && self.world.state().redial((self.host, lane))
     }
 
-    fn release(&mut self, link: LinkId) {
+    fn release(&mut self, lane: LaneId) {
         let mut state = self.world.state();
-        state.hang_up((self.host, link));
-        assert!(state.hosts[self.host].links[link as usize].take().is_some());
+        state.hang_up((self.host, lane));
+        assert!(state.hosts[self.host].lanes[lane as usize].take().is_some());
     }
 
-    fn dial(&mut self, name: &Name) -> io::Result<LinkId> {
+    fn dial(&mut self, name: &Name) -> io::Result<LaneId> {
         Ok(self.world.state().dial(self.host, name))
     }
 
-    fn peer(&self, link: LinkId) -> Option<Peer> {
-        self.world.state().link((self.host, link))?.peer.clone()
+    fn peer(&self, lane: LaneId) -> Option<PeerInfo> {
+        self.world.state().lane((self.host, lane))?.peer.clone()
     }
 
-    fn wake_peer(&mut self, _: LinkId) {}
+    fn wake_peer(&mut self, _: LaneId) {}
 
     fn force_poll(&mut self) {
         let state = self.world.state();
@@ -268,6 +268,6 @@ impl Transport for Simulated {
 impl Drop for Simulated {
     fn drop(&mut self) {
         self.world.kill(self.host);
-        self.world.state().hosts[self.host].links.clear();
+        self.world.state().hosts[self.host].lanes.clear();
     }
 }

@@ -9,20 +9,20 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 pub use host::Simulated;
 use selvedge_protocol::Name;
-use state::{Host, Link, State};
+use state::{Host, Lane, State};
 
-use crate::{LinkId, LinkLimits};
+use crate::{LaneId, LaneLimits};
 
-/// Every host and link.
+/// Every host and lane.
 #[derive(Clone)]
 pub struct World(Arc<Mutex<State>>);
 
 impl World {
-    /// The seed also picks the links' capacity and limits. One in four gives links like shared memory,
+    /// The seed also picks the lanes' capacity and limits. One in four gives lanes like shared memory,
     /// which deliver at once and never reset.
     pub fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
-        let limits = LinkLimits {
+        let limits = LaneLimits {
             name: "simulated",
             eager_limit: 4096 << random.usize(..9),
             direct_from: [1000, 32 << 10, usize::MAX][random.usize(..3)],
@@ -56,7 +56,7 @@ impl World {
             alive: true,
             panics: false,
             client: None,
-            links: Vec::new(),
+            lanes: Vec::new(),
         });
         Simulated::new(self.clone(), state.hosts.len() - 1)
     }
@@ -64,7 +64,7 @@ impl World {
     /// Resets all of a host's connections. Often only one end is told.
     pub fn reset(&self, host: usize) {
         let mut state = self.state();
-        (0..state.hosts[host].links.len() as LinkId).for_each(|link| state.reset((host, link)));
+        (0..state.hosts[host].lanes.len() as LaneId).for_each(|lane| state.reset((host, lane)));
     }
 
     /// Resets the connection that carries the next byte after `count` have arrived in the whole world.
@@ -82,16 +82,16 @@ impl World {
         self.state().resumptions
     }
 
-    /// How many links a host has.
-    pub fn links(&self, host: usize) -> usize {
-        self.state().hosts[host].links.iter().flatten().count()
+    /// How many lanes a host has.
+    pub fn lanes(&self, host: usize) -> usize {
+        self.state().hosts[host].lanes.iter().flatten().count()
     }
 
     /// Ends a host's process. What has not left it never will.
     pub fn kill(&self, host: usize) {
         let mut state = self.state();
         state.hosts[host].alive = false;
-        (0..state.hosts[host].links.len() as LinkId).for_each(|link| state.hang_up((host, link)));
+        (0..state.hosts[host].lanes.len() as LaneId).for_each(|lane| state.hang_up((host, lane)));
     }
 
     /// Has a host's next poll panic.
@@ -116,16 +116,16 @@ impl World {
         result
     }
 
-    /// Puts bytes on every link into `host`, as if its peers had sent them.
+    /// Puts bytes on every lane into `host`, as if its peers had sent them.
     pub fn forge(&self, host: usize, bytes: &[u8]) {
         let mut state = self.state();
-        state.hosts[host].links.iter_mut().flatten().for_each(|link| link.input.extend(bytes));
+        state.hosts[host].lanes.iter_mut().flatten().for_each(|lane| lane.input.extend(bytes));
     }
 
     /// Whether no byte, copy or failure is on its way.
     pub fn is_quiet(&self) -> bool {
         let state = self.state();
         let alive = state.hosts.iter().filter(|host| host.alive);
-        alive.flat_map(|host| &host.links).flatten().all(Link::is_quiet)
+        alive.flat_map(|host| &host.lanes).flatten().all(Lane::is_quiet)
     }
 }

@@ -1,4 +1,4 @@
-//! A link whose stream comes in arbitrary pieces, and is read in others.
+//! A lane whose stream comes in arbitrary pieces, and is read in others.
 
 use std::collections::VecDeque;
 use std::io::{Read, Write};
@@ -7,15 +7,15 @@ use std::os::unix::net::UnixStream;
 use selvedge_memory::Target;
 use selvedge_process::Descriptor;
 
-use super::{Link, Tcp};
+use super::{Lane, Tcp};
 use crate::in_place::Stream;
 use crate::{FrameSource, Header};
 
-/// A link, and the other end of its socket.
-fn open() -> std::io::Result<(Link, UnixStream)> {
+/// A lane, and the other end of its socket.
+fn open() -> std::io::Result<(Lane, UnixStream)> {
     let (near, far) = UnixStream::pair()?;
     far.set_nonblocking(true)?;
-    Ok((Link::new(Descriptor::open(|| std::io::Result::Ok(near.into()))?), far))
+    Ok((Lane::new(Descriptor::open(|| std::io::Result::Ok(near.into()))?), far))
 }
 
 /// What the reader has yet to see.
@@ -39,20 +39,20 @@ impl Due {
     }
 
     /// One turn of a reader that takes up to `most` bytes at a time, and gives up after `steps`.
-    fn turn(&mut self, link: &mut Link, tcp: &mut Tcp, most: usize, steps: usize) {
-        if !link.begin(tcp) {
+    fn turn(&mut self, lane: &mut Lane, tcp: &mut Tcp, most: usize, steps: usize) {
+        if !lane.begin(tcp) {
             return;
         }
         for step in 0..steps {
             if self.left > 0 {
                 let mut room = vec![0; most.min(self.left)];
-                let count = link.read(tcp, Target::from(&mut room[..]));
+                let count = lane.read(tcp, Target::from(&mut room[..]));
                 self.see_bytes(&room[..count]);
                 if count < room.len() {
                     break;
                 }
             } else if (most + step) % 2 == 1 {
-                Stream(&mut *link).read_in_place(|header, payload| {
+                Stream(&mut *lane).read_in_place(|header, payload| {
                     let mut bytes = vec![0; payload.len()];
                     Target::from(&mut bytes[..]).copy_from(payload);
                     self.see_header(header);
@@ -60,11 +60,11 @@ impl Due {
                     true
                 });
             } else {
-                let Some(header) = link.header(tcp) else { break };
+                let Some(header) = lane.header(tcp) else { break };
                 self.see_header(&header);
             }
         }
-        link.finish(tcp);
+        lane.finish(tcp);
     }
 }
 

@@ -1,18 +1,18 @@
-//! Links over TCP. System calls are nearly the whole cost, so the aim is to make few of them.
+//! Lanes over TCP. System calls are nearly the whole cost, so the aim is to make few of them.
 //!
 //! The first frame of a burst leaves at once, or after a pause the first few, and the rest are gathered
 //! into one write. Input is read a buffer at a time, except that a long payload goes straight into place.
 
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
-mod link;
+mod lane;
 pub(crate) mod socket;
 
-pub(crate) use link::Link;
+pub(crate) use lane::Lane;
 
-use crate::LinkLimits;
+use crate::LaneLimits;
 
-pub(crate) const LIMITS: LinkLimits = LinkLimits {
+pub(crate) const LIMITS: LaneLimits = LaneLimits {
     name: "tcp",
     eager_limit: 1 << 20,
     direct_from: usize::MAX,
@@ -24,7 +24,7 @@ const STAGE: usize = 64 << 10;
 /// Spare stages beyond this many go back to the allocator.
 const MOST_SPARES: usize = 16;
 
-/// Bytes on their way to or from a socket. An idle link holds no memory.
+/// Bytes on their way to or from a socket. An idle lane holds no memory.
 #[derive(Default)]
 struct Stage {
     memory: Box<[u8]>,
@@ -50,11 +50,11 @@ impl Stage {
     }
 }
 
-/// What all of an endpoint's TCP links have in common.
+/// What all of an endpoint's TCP lanes have in common.
 #[derive(Default)]
 pub(crate) struct Tcp {
     spares: Vec<Box<[u8]>>,
-    /// Counts rounds of progress, so that a link can tell the first frame of a burst.
+    /// Counts rounds of progress, so that a lane can tell the first frame of a burst.
     pub epoch: u32,
 }
 

@@ -1,4 +1,4 @@
-//! The socket calls behind a TCP link.
+//! The socket calls behind a TCP lane.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;

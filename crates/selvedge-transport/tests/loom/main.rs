@@ -22,14 +22,14 @@ use loom::cell::Cell;
 use ring::{CELLS, Reader, Ring, Writer};
 use sync::Weaken;
 
-type LinkId = u32;
+type LaneId = u32;
 
 struct Shared {
     ring: Ring,
     doorbell: Doorbell,
 }
 
-fn link() -> (Rc<Shared>, Writer, Reader) {
+fn lane() -> (Rc<Shared>, Writer, Reader) {
     // SAFETY: all zeroes is the empty state, and each model keeps the memory until its threads end.
     unsafe {
         let shared = Rc::new(std::mem::zeroed::<Shared>());
@@ -69,7 +69,7 @@ fn check(model: fn(), needed: [Weaken; 2]) {
 fn a_published_cell_is_read_whole() {
     fn model() {
         let ((_shared, mut writer, mut reader), bodies) =
-            (link(), Rc::new([Cell::new(0), Cell::new(0)]));
+            (lane(), Rc::new([Cell::new(0), Cell::new(0)]));
         let written = bodies.clone();
         let thread = loom::thread::spawn(move || {
             for (body, value) in written.iter().zip([1, 2]) {
@@ -91,7 +91,7 @@ fn a_published_cell_is_read_whole() {
 #[test]
 fn a_cell_is_not_reused_while_it_is_read() {
     fn model() {
-        let ((_shared, mut writer, mut reader), first) = (link(), Rc::new(Cell::new(1)));
+        let ((_shared, mut writer, mut reader), first) = (lane(), Rc::new(Cell::new(1)));
         fill(&mut writer, CELLS);
         let read = first.clone();
         let thread = loom::thread::spawn(move || {
@@ -111,7 +111,7 @@ fn a_cell_is_not_reused_while_it_is_read() {
 #[test]
 fn claiming_ahead_spares_cells_that_are_unread() {
     fn model() {
-        let (_shared, mut writer, mut reader) = link();
+        let (_shared, mut writer, mut reader) = lane();
         for _ in 0..CELLS {
             // SAFETY: a reserved body is ours.
             unsafe { writer.reserve().unwrap().write(7) };
@@ -134,7 +134,7 @@ const EITHER_FENCE: [Weaken; 2] = [Weaken::Fences { main: true }, Weaken::Fences
 #[test]
 fn a_reader_never_sleeps_through_a_frame() {
     fn model() {
-        let (shared, mut writer, reader) = link();
+        let (shared, mut writer, reader) = lane();
         let bell = shared.clone();
         let wakes = loom::thread::spawn(move || {
             fill(&mut writer, 1);
@@ -155,7 +155,7 @@ fn a_reader_never_sleeps_through_a_frame() {
 #[test]
 fn a_writer_never_sleeps_through_room() {
     fn model() {
-        let (shared, mut writer, mut reader) = link();
+        let (shared, mut writer, mut reader) = lane();
         fill(&mut writer, CELLS);
         let bell = shared.clone();
         let wakes = loom::thread::spawn(move || {

@@ -2,7 +2,7 @@
 //! in packets through registered slots, and large payloads by reads and writes.
 
 mod device_endpoint;
-mod link;
+mod lane;
 mod packets;
 mod regions;
 mod traffic;
@@ -15,17 +15,17 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use link::Link;
+use lane::Lane;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::Descriptor;
 use selvedge_protocol::frame::{Header, kind};
 use selvedge_transport::{
-    Carrier, Direction, Event, Events, Fault, LinkId, LinkLimits, Links, Mark, Offer, Readiness,
+    Carrier, Direction, Event, Events, Fault, LaneId, LaneLimits, Mark, Offer, Readiness, Transport,
 };
 use traffic::Traffic;
 use transfer::Transfer;
-use wire::LinkAddress;
+use wire::LaneAddress;
 
 use crate::choice::{Choice, Wishes};
 
@@ -34,13 +34,13 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How often a sleeper looks for what the provider will not wake it for.
 const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
-/// Carries one endpoint's links. The vendor's endpoint opens with the first of them.
+/// Carries one endpoint's lanes. The vendor's endpoint opens with the first of them.
 pub struct VendorCarrier {
     choice: &'static Choice,
     wishes: Wishes,
     traffic: Option<Traffic>,
-    /// Links that went down with the vendor's endpoint, and have not been reported.
-    lost: Vec<LinkId>,
+    /// Lanes that went down with the vendor's endpoint, and have not been reported.
+    lost: Vec<LaneId>,
     timer: Descriptor,
 }
 
@@ -54,26 +54,26 @@ impl VendorCarrier {
     }
 
     /// Ends the transfers that `is_doomed` picks, and waits until the provider has let go of them.
-    fn abandon(&mut self, is_doomed: impl Fn(u32, LinkId) -> bool) {
+    fn abandon(&mut self, is_doomed: impl Fn(u32, LaneId) -> bool) {
         let Some(traffic) = &mut self.traffic else { return };
         let doomed =
-            traffic.transfers.iter().filter(|(token, transfer)| is_doomed(**token, transfer.link));
+            traffic.transfers.iter().filter(|(token, transfer)| is_doomed(**token, transfer.lane));
         let (tokens, start): (Vec<u32>, _) =
             (doomed.map(|(token, _)| *token).collect(), Instant::now());
         loop {
             traffic
                 .transfers
                 .retain(|token, transfer| transfer.is_posted || !tokens.contains(token));
-            traffic.copied.retain(|&(token, link, _)| !is_doomed(token, link));
+            traffic.copied.retain(|&(token, lane, _)| !is_doomed(token, lane));
             if !tokens.iter().any(|token| traffic.transfers.contains_key(token)) {
                 return;
             }
             if start.elapsed() > PATIENCE {
                 log::warn!(
-                    "the vendor's provider did not end a transfer, so all its links are closed"
+                    "the vendor's provider did not end a transfer, so all its lanes are closed"
                 );
                 self.lost
-                    .extend(traffic.links.iter().flatten().map(|state| link::number(state.cookie)));
+                    .extend(traffic.lanes.iter().flatten().map(|state| lane::number(state.cookie)));
                 self.traffic = None;
                 return;
             }
@@ -84,8 +84,8 @@ impl VendorCarrier {
 }
 
 impl Carrier for VendorCarrier {
-    fn limits(&self) -> LinkLimits {
-        LinkLimits {
+    fn limits(&self) -> LaneLimits {
+        LaneLimits {
             name: "vendor",
             eager_limit: 32 * 1024,
             direct_from: 32 * 1024,
@@ -98,7 +98,7 @@ impl Carrier for VendorCarrier {
         self.wishes.waits = may_sleep;
     }
 
-    fn propose(&mut self, link: LinkId, local: SocketAddr) -> io::Result<Vec<u8>> {
+    fn propose(&mut self, lane: LaneId, local: SocketAddr) -> io::Result<Vec<u8>> {
         self.wishes.source = Some(local.ip());
         let traffic = match &mut self.traffic {
             Some(traffic) => traffic,
@@ -110,28 +110,28 @@ impl Carrier for VendorCarrier {
                 );
             })?),
         };
-        let state = Link::new(link, selvedge_process::random()?);
-        let link_address =
-            LinkAddress { cookie: state.cookie, name: &traffic.device_endpoint.name };
-        let link_address = link_address.encode(&self.choice.provider);
-        traffic.links.resize_with(traffic.links.len().max(link as usize + 1), || None);
-        traffic.links[link as usize] = Some(state);
-        Ok(link_address)
+        let state = Lane::new(lane, selvedge_process::random()?);
+        let lane_address =
+            LaneAddress { cookie: state.cookie, name: &traffic.device_endpoint.name };
+        let lane_address = lane_address.encode(&self.choice.provider);
+        traffic.lanes.resize_with(traffic.lanes.len().max(lane as usize + 1), || None);
+        traffic.lanes[lane as usize] = Some(state);
+        Ok(lane_address)
     }
 
     fn answer(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         local: SocketAddr,
-        link_address: &[u8],
+        lane_address: &[u8],
     ) -> io::Result<Vec<u8>> {
-        let own = self.propose(link, local)?;
-        self.confirm(link, link_address).map(|()| own)
+        let own = self.propose(lane, local)?;
+        self.confirm(lane, lane_address).map(|()| own)
     }
 
-    fn confirm(&mut self, link: LinkId, link_address: &[u8]) -> io::Result<()> {
-        let Some(LinkAddress { cookie, name }) =
-            LinkAddress::decode(link_address, &self.choice.provider)
+    fn confirm(&mut self, lane: LaneId, lane_address: &[u8]) -> io::Result<()> {
+        let Some(LaneAddress { cookie, name }) =
+            LaneAddress::decode(lane_address, &self.choice.provider)
         else {
             log::warn!(
                 "a peer does not use the vendor's provider {:?}, so traffic to it will not",
@@ -143,14 +143,14 @@ impl Carrier for VendorCarrier {
         let address = traffic.device_endpoint.address_of(name).inspect_err(|error| {
             log::warn!("the vendor's provider cannot reach a peer: {error}")
         })?;
-        traffic.link(link).ok_or(io::ErrorKind::NotConnected)?.peer = Some((address, cookie));
+        traffic.lane(lane).ok_or(io::ErrorKind::NotConnected)?.peer = Some((address, cookie));
         Ok(())
     }
 
-    fn hang_up(&mut self, link: LinkId) {
+    fn hang_up(&mut self, lane: LaneId) {
         if let Some(traffic) = &mut self.traffic {
-            traffic.link(link).into_iter().for_each(|state| state.hung_up = Some(Instant::now()));
-            traffic.attend(link);
+            traffic.lane(lane).into_iter().for_each(|state| state.hung_up = Some(Instant::now()));
+            traffic.attend(lane);
         }
     }
 
@@ -162,14 +162,14 @@ impl Carrier for VendorCarrier {
         }
     }
 
-    fn arrived(&mut self, link: LinkId, passed: usize) -> Source<'_> {
-        self.traffic.as_mut().map_or(Source::EMPTY, |traffic| traffic.arrived(link, passed))
+    fn arrived(&mut self, lane: LaneId, passed: usize) -> Source<'_> {
+        self.traffic.as_mut().map_or(Source::EMPTY, |traffic| traffic.arrived(lane, passed))
     }
 
-    fn send_short(&mut self, link: LinkId, frame: Source<'_>, _: bool) -> bool {
+    fn send_short(&mut self, lane: LaneId, frame: Source<'_>, _: bool) -> bool {
         self.traffic
             .as_mut()
-            .and_then(|traffic| traffic.send(link, &[], &[frame], 0, false))
+            .and_then(|traffic| traffic.send(lane, &[], &[frame], 0, false))
             .is_some()
     }
 
@@ -187,72 +187,72 @@ impl Carrier for VendorCarrier {
     }
 }
 
-impl Links for VendorCarrier {
-    fn start(&mut self, link: LinkId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
+impl Transport for VendorCarrier {
+    fn start(&mut self, lane: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
         let traffic = self.traffic.as_mut()?;
         // A message that takes no fast path is likely to have a completion, which waits for the
         // vendor's.
         let first =
-            traffic.send(link, &header.encode(), payload, 0, header.kind == kind::MESSAGE)?;
-        Some(send_rest(traffic, link, payload, first))
+            traffic.send(lane, &header.encode(), payload, 0, header.kind == kind::MESSAGE)?;
+        Some(send_rest(traffic, lane, payload, first))
     }
 
-    fn resume(&mut self, link: LinkId, payload: &[Source<'_>]) -> usize {
-        self.traffic.as_mut().map_or(0, |traffic| send_rest(traffic, link, payload, 0))
+    fn resume(&mut self, lane: LaneId, payload: &[Source<'_>]) -> usize {
+        self.traffic.as_mut().map_or(0, |traffic| send_rest(traffic, lane, payload, 0))
     }
 
     fn flush(&mut self) {}
 
-    fn taken(&mut self, link: LinkId) -> Mark {
-        self.traffic.as_mut().and_then(|traffic| traffic.link(link)).map_or(0, |state| state.sent)
+    fn taken(&mut self, lane: LaneId) -> Mark {
+        self.traffic.as_mut().and_then(|traffic| traffic.lane(lane)).map_or(0, |state| state.sent)
     }
 
-    fn departed(&mut self, link: LinkId) -> Mark {
+    fn departed(&mut self, lane: LaneId) -> Mark {
         let Some(traffic) = &mut self.traffic else { return 0 };
-        traffic.confirm(link);
-        traffic.link(link).map_or(0, |state| state.confirmed)
+        traffic.confirm(lane);
+        traffic.lane(lane).map_or(0, |state| state.confirmed)
     }
 
     fn poll(&mut self, events: &mut Events) {
-        if let Some(link) = self.lost.pop() {
-            events.push_back(Event::Down(link, Fault::TimedOut));
+        if let Some(lane) = self.lost.pop() {
+            events.push_back(Event::Down(lane, Fault::TimedOut));
         }
         if let Some(traffic) = &mut self.traffic {
             traffic.poll(events);
         }
     }
 
-    fn header(&mut self, link: LinkId) -> Option<Header> {
-        Some(Header::decode(&self.traffic.as_mut()?.read_header(link)?))
+    fn header(&mut self, lane: LaneId) -> Option<Header> {
+        Some(Header::decode(&self.traffic.as_mut()?.read_header(lane)?))
     }
 
-    fn read(&mut self, link: LinkId, target: Target<'_>) -> usize {
-        self.traffic.as_mut().map_or(0, |traffic| traffic.read(link, target))
+    fn read(&mut self, lane: LaneId, target: Target<'_>) -> usize {
+        self.traffic.as_mut().map_or(0, |traffic| traffic.read(lane, target))
     }
 
-    fn finish(&mut self, _: LinkId, _: &mut Events) {}
+    fn finish(&mut self, _: LaneId, _: &mut Events) {}
 
     fn offer(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         token: u32,
         buffer: &Buffer,
         direction: Direction,
     ) -> Option<Offer> {
         let traffic = self.traffic.as_mut()?;
         let (pinned, offer) = transfer::expose(&traffic.device_endpoint, buffer, direction)?;
-        traffic.offers.insert(token, (link, pinned));
+        traffic.offers.insert(token, (lane, pinned));
         Some(offer)
     }
 
-    fn withdraw(&mut self, _: LinkId, token: u32) {
+    fn withdraw(&mut self, _: LaneId, token: u32) {
         let offer = self.traffic.as_mut().and_then(|traffic| traffic.offers.remove(&token));
         offer.map(|(_, pinned)| pinned.finish());
     }
 
     fn copy(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         token: u32,
         local: &Buffer,
         offer: &[u8],
@@ -261,9 +261,9 @@ impl Links for VendorCarrier {
         let Some(traffic) = self.traffic.as_mut() else {
             return false;
         };
-        let Some((peer, _)) = traffic.link(link).and_then(|state| state.peer) else { return false };
+        let Some((peer, _)) = traffic.lane(lane).and_then(|state| state.peer) else { return false };
         let Some(transfer) =
-            Transfer::new(&traffic.device_endpoint, (link, peer), token, local, offer, direction)
+            Transfer::new(&traffic.device_endpoint, (lane, peer), token, local, offer, direction)
         else {
             return false;
         };
@@ -272,27 +272,27 @@ impl Links for VendorCarrier {
         true
     }
 
-    fn cancel(&mut self, _: LinkId, token: u32) {
+    fn cancel(&mut self, _: LaneId, token: u32) {
         self.abandon(|other, _| other == token);
     }
 
-    fn close(&mut self, link: LinkId) {
-        self.abandon(|_, owner| owner == link);
-        self.lost.retain(|other| *other != link);
-        self.traffic.iter_mut().for_each(|traffic| traffic.forget(link));
+    fn close(&mut self, lane: LaneId) {
+        self.abandon(|_, owner| owner == lane);
+        self.lost.retain(|other| *other != lane);
+        self.traffic.iter_mut().for_each(|traffic| traffic.forget(lane));
     }
 
     fn is_drained(&mut self) -> bool {
         let Some(traffic) = &mut self.traffic else { return true };
         let mut is_drained = true;
-        for link in 0..traffic.links.len() as LinkId {
+        for lane in 0..traffic.lanes.len() as LaneId {
             let Some(state) =
-                traffic.link(link).filter(|state| state.fault.is_none() && state.hung_up.is_none())
+                traffic.lane(lane).filter(|state| state.fault.is_none() && state.hung_up.is_none())
             else {
                 continue;
             };
             is_drained &= state.in_flight.is_empty() && !state.is_unconfirmed;
-            traffic.confirm(link);
+            traffic.confirm(lane);
         }
         is_drained
     }
@@ -304,7 +304,7 @@ impl Links for VendorCarrier {
             let once = Itimerspec { it_interval: Timespec::default(), it_value: NAP };
             let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
         }
-        let has_input = |link: &LinkId| matches!(traffic.links.get(*link as usize), Some(Some(state)) if !state.inbox.is_empty());
+        let has_input = |lane: &LaneId| matches!(traffic.lanes.get(*lane as usize), Some(Some(state)) if !state.inbox.is_empty());
         traffic.copied.is_empty()
             && !traffic.attention.iter().any(has_input)
             && (!will_wake || traffic.device_endpoint.try_wait())
@@ -315,13 +315,13 @@ impl Links for VendorCarrier {
 #[inline]
 fn send_rest(
     traffic: &mut Traffic,
-    link: LinkId,
+    lane: LaneId,
     payload: &[Source<'_>],
     mut done: usize,
 ) -> usize {
     let len: usize = payload.iter().map(|piece| piece.len()).sum();
     while done < len {
-        let Some(count) = traffic.send(link, &[], payload, done, false) else { break };
+        let Some(count) = traffic.send(lane, &[], payload, done, false) else { break };
         done += count;
     }
     done

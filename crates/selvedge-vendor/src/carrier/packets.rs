@@ -1,4 +1,4 @@
-//! The registered slots in which a link's bytes travel, one message of the vendor's to each.
+//! The registered slots in which a lane's bytes travel, one message of the vendor's to each.
 
 use std::ffi::c_void;
 
@@ -7,12 +7,12 @@ use selvedge_memory::pool::Pool;
 use selvedge_memory::{Source, Target};
 
 use super::device_endpoint::DeviceEndpoint;
-use super::link::Arrived;
+use super::lane::Arrived;
 use super::regions::Region;
 
 /// The longest message. Providers commonly send this much without a rendezvous of their own.
 pub const PACKET: usize = 16 * 1024;
-/// A packet starts with its link's cookie and its number on that link.
+/// A packet starts with its lane's cookie and its number on that lane.
 pub const PREFIX: usize = 12;
 /// Past this many slots, senders wait for some to come back.
 const MAX_SLOTS: usize = 2048;
@@ -22,7 +22,7 @@ const RESERVED: usize = 128;
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Receive(u32),
-    /// The slot, and the cookie of the link that sent it.
+    /// The slot, and the cookie of the lane that sent it.
     Send(u32, u64),
     /// The engine's token for a copy.
     Transfer(u32),

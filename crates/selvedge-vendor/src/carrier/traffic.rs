@@ -1,4 +1,4 @@
-//! Everything that exists once the vendor's endpoint is open: its links, packets and transfers.
+//! Everything that exists once the vendor's endpoint is open: its lanes, packets and transfers.
 
 use std::collections::HashMap;
 use std::io;
@@ -6,17 +6,17 @@ use std::time::{Duration, Instant};
 
 use selvedge_ffi::FI_EAGAIN;
 use selvedge_memory::{Source, Target};
-use selvedge_transport::{Event, Events, Fault, LinkId, Outcome, Readiness};
+use selvedge_transport::{Event, Events, Fault, LaneId, Outcome, Readiness};
 
 use super::device_endpoint::{DeviceEndpoint, Ended};
-use super::link::{self, Arrived, Link};
+use super::lane::{self, Arrived, Lane};
 use super::packets::{Context, PACKET, PREFIX, Packets, Purpose};
 use super::regions::Pinned;
 use super::transfer::Transfer;
 use crate::choice::{Choice, Wishes};
 
 const POSTED_RECEIVES: usize = 64;
-/// The most sends of one link that are under way, so that a slow peer cannot take every slot.
+/// The most sends of one lane that are under way, so that a slow peer cannot take every slot.
 const SEND_WINDOW: usize = 64;
 /// A peer's socket can close before its last packets arrive by the other network.
 const LAST_PACKETS: Duration = Duration::from_millis(200);
@@ -24,12 +24,12 @@ const LAST_PACKETS: Duration = Duration::from_millis(200);
 pub struct Traffic {
     /// First, because closing it ends every operation, and only then may their memory go.
     pub device_endpoint: DeviceEndpoint,
-    pub links: Vec<Option<Link>>,
-    /// Links with input, a fault or a hang-up, which each poll looks at.
-    pub attention: Vec<LinkId>,
-    pub offers: HashMap<u32, (LinkId, Pinned)>,
+    pub lanes: Vec<Option<Lane>>,
+    /// Lanes with input, a fault or a hang-up, which each poll looks at.
+    pub attention: Vec<LaneId>,
+    pub offers: HashMap<u32, (LaneId, Pinned)>,
     pub transfers: HashMap<u32, Box<Transfer>>,
-    pub copied: Vec<(u32, LinkId, Outcome)>,
+    pub copied: Vec<(u32, LaneId, Outcome)>,
     /// Whether the provider has turned something away since the last poll.
     pub was_busy: bool,
     /// `poll_ready` has just driven the provider, and left what it found to a poll.
@@ -53,7 +53,7 @@ impl Traffic {
         }
         let mut traffic = Self {
             device_endpoint,
-            links: Vec::new(),
+            lanes: Vec::new(),
             attention: Vec::new(),
             offers: HashMap::new(),
             transfers: HashMap::new(),
@@ -72,33 +72,33 @@ impl Traffic {
     }
 
     #[inline]
-    pub fn link(&mut self, link: LinkId) -> Option<&mut Link> {
-        self.links.get_mut(link as usize)?.as_mut()
+    pub fn lane(&mut self, lane: LaneId) -> Option<&mut Lane> {
+        self.lanes.get_mut(lane as usize)?.as_mut()
     }
 
-    pub fn forget(&mut self, link: LinkId) {
-        self.attention.retain(|other| *other != link);
-        self.offers.retain(|_, (owner, _)| *owner != link);
+    pub fn forget(&mut self, lane: LaneId) {
+        self.attention.retain(|other| *other != lane);
+        self.offers.retain(|_, (owner, _)| *owner != lane);
         let slots = self
-            .links
-            .get_mut(link as usize)
+            .lanes
+            .get_mut(lane as usize)
             .and_then(Option::take)
             .into_iter()
-            .flat_map(Link::into_slots);
+            .flat_map(Lane::into_slots);
         slots.for_each(|slot| self.packets.give_back(slot));
     }
 
     #[inline]
-    pub fn attend(&mut self, link: LinkId) {
-        if !self.attention.contains(&link) {
-            self.attention.push(link);
+    pub fn attend(&mut self, lane: LaneId) {
+        if !self.attention.contains(&lane) {
+            self.attention.push(lane);
         }
     }
 
-    fn fail(&mut self, link: LinkId, fault: Fault) {
-        if let Some(state) = self.link(link) {
+    fn fail(&mut self, lane: LaneId, fault: Fault) {
+        if let Some(state) = self.lane(lane) {
             state.fault.get_or_insert(fault);
-            self.attend(link);
+            self.attend(lane);
         }
     }
 
@@ -107,13 +107,13 @@ impl Traffic {
     #[inline]
     pub fn send(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         head: &[u8],
         payload: &[Source<'_>],
         mut skip: usize,
         confirm: bool,
     ) -> Option<usize> {
-        let state = self.links.get_mut(link as usize)?.as_mut()?;
+        let state = self.lanes.get_mut(lane as usize)?.as_mut()?;
         let (address, cookie) =
             state.peer.filter(|_| state.fault.is_none() && state.in_flight.len() < SEND_WINDOW)?;
         let slot = self.packets.take(&self.device_endpoint)?;
@@ -149,15 +149,15 @@ impl Traffic {
                 return Some(len - start);
             }
             FI_EAGAIN => self.was_busy = true,
-            code => self.fail(link, Fault::System(code)),
+            code => self.fail(lane, Fault::System(code)),
         }
         None
     }
 
     /// Fills as much of `target` as has arrived.
     #[inline]
-    pub fn read(&mut self, link: LinkId, target: Target<'_>) -> usize {
-        let Some(Some(state)) = self.links.get_mut(link as usize) else { return 0 };
+    pub fn read(&mut self, lane: LaneId, target: Target<'_>) -> usize {
+        let Some(Some(state)) = self.lanes.get_mut(lane as usize) else { return 0 };
         let mut done = 0;
         while let Some(packet) = state.inbox.front_mut() {
             let count = target.skip(done).copy_from(self.packets.unread(packet));
@@ -169,20 +169,20 @@ impl Traffic {
             state.inbox.pop_front();
         }
         if state.is_quiet() {
-            self.attention.retain(|other| *other != link);
+            self.attention.retain(|other| *other != lane);
         }
         done
     }
 
     /// A whole header, which never spans two packets.
     #[inline]
-    pub fn read_header<const LEN: usize>(&mut self, link: LinkId) -> Option<[u8; LEN]> {
+    pub fn read_header<const LEN: usize>(&mut self, lane: LaneId) -> Option<[u8; LEN]> {
         let mut bytes = [0; LEN];
-        match self.read(link, bytes.as_mut_slice().into()) {
+        match self.read(lane, bytes.as_mut_slice().into()) {
             0 => None,
             count if count == LEN => Some(bytes),
             _ => {
-                self.fail(link, Fault::ProtocolViolation);
+                self.fail(lane, Fault::ProtocolViolation);
                 None
             }
         }
@@ -231,9 +231,9 @@ impl Traffic {
         Target::from(&mut cookie[..]).copy_from(self.packets.source(slot));
         Target::from(&mut sequence[..]).copy_from(self.packets.source(slot).skip(8));
         let cookie = u64::from_le_bytes(cookie);
-        let number = link::number(cookie);
+        let number = lane::number(cookie);
         let Some(state) = self
-            .link(number)
+            .lane(number)
             .filter(|state| state.cookie == cookie && (PREFIX..=PACKET).contains(&len))
         else {
             return self.packets.give_back(slot);
@@ -249,8 +249,8 @@ impl Traffic {
 
     fn sent(&mut self, slot: u32, cookie: u64, error: Option<i32>) {
         self.packets.give_back(slot);
-        let number = link::number(cookie);
-        let Some(state) = self.link(number).filter(|state| state.cookie == cookie) else { return };
+        let number = lane::number(cookie);
+        let Some(state) = self.lane(number).filter(|state| state.cookie == cookie) else { return };
         if let Some(code) = error {
             state.fault.get_or_insert(if state.hung_up.is_some() {
                 Fault::Closed
@@ -265,9 +265,9 @@ impl Traffic {
     }
 
     /// Puts an empty packet behind injected ones, whose completion speaks for them.
-    pub fn confirm(&mut self, link: LinkId) {
-        if self.link(link).is_some_and(|state| state.is_unconfirmed) {
-            self.send(link, &[], &[], 0, true);
+    pub fn confirm(&mut self, lane: LaneId) {
+        if self.lane(lane).is_some_and(|state| state.is_unconfirmed) {
+            self.send(lane, &[], &[], 0, true);
         }
     }
 
@@ -276,7 +276,7 @@ impl Traffic {
             let Some(transfer) = self.transfers.remove(&token) else { return };
             let is_done = succeeded && transfer.pinned.finish();
             let outcome = if is_done { Outcome::Done } else { Outcome::Declined };
-            self.copied.push((token, transfer.link, outcome));
+            self.copied.push((token, transfer.lane, outcome));
         }
     }
 
@@ -284,7 +284,7 @@ impl Traffic {
         self.transfers.retain(|token, transfer| {
             let goes_on = transfer.is_posted || transfer.post(&self.device_endpoint);
             self.was_busy |= !transfer.is_posted;
-            self.copied.extend((!goes_on).then_some((*token, transfer.link, Outcome::Declined)));
+            self.copied.extend((!goes_on).then_some((*token, transfer.lane, Outcome::Declined)));
             goes_on
         });
     }
@@ -299,18 +299,18 @@ impl Traffic {
         match self.attention[..] {
             _ if !self.copied.is_empty() => Readiness::Unsure,
             [] => Readiness::Quiet,
-            [link] => self
-                .arrived(link, 0)
+            [lane] => self
+                .arrived(lane, 0)
                 .first()
-                .map_or(Readiness::Unsure, |[kind]| Readiness::ready(link, kind)),
+                .map_or(Readiness::Unsure, |[kind]| Readiness::ready(lane, kind)),
             _ => Readiness::Unsure,
         }
     }
 
     /// See [`selvedge_transport::Carrier::arrived`].
     #[inline]
-    pub fn arrived(&mut self, link: LinkId, passed: usize) -> Source<'_> {
-        let Some(Some(state)) = self.links.get_mut(link as usize) else { return Source::EMPTY };
+    pub fn arrived(&mut self, lane: LaneId, passed: usize) -> Source<'_> {
+        let Some(Some(state)) = self.lanes.get_mut(lane as usize) else { return Source::EMPTY };
         if let Some(packet) = state.inbox.front_mut().filter(|_| passed > 0) {
             (packet.start, self.has_news) = (packet.start + passed, false);
             if packet.start >= packet.end {
@@ -318,7 +318,7 @@ impl Traffic {
                 state.inbox.pop_front();
             }
             if state.is_quiet() {
-                self.attention.retain(|other| *other != link);
+                self.attention.retain(|other| *other != lane);
             }
         }
         state.inbox.front().map_or(Source::EMPTY, |packet| self.packets.unread(packet))
@@ -335,17 +335,17 @@ impl Traffic {
                 self.copied.drain(..).map(|(token, _, outcome)| Event::Copied(token, outcome)),
             );
         }
-        self.attention.retain(|&link| {
-            let Some(Some(state)) = self.links.get_mut(link as usize) else { return false };
+        self.attention.retain(|&lane| {
+            let Some(Some(state)) = self.lanes.get_mut(lane as usize) else { return false };
             if state.hung_up.is_some_and(|since| Instant::now() - since > LAST_PACKETS) {
                 state.fault.get_or_insert(Fault::Closed);
             }
             match state.fault {
                 _ if state.is_reported => return false,
-                _ if !state.inbox.is_empty() => events.push_back(Event::Readable(link)),
+                _ if !state.inbox.is_empty() => events.push_back(Event::Readable(lane)),
                 Some(fault) => {
                     state.is_reported = true;
-                    events.push_back(Event::Down(link, fault));
+                    events.push_back(Event::Down(lane, fault));
                 }
                 None => return state.hung_up.is_some(),
             }

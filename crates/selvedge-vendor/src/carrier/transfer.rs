@@ -2,7 +2,7 @@
 
 use selvedge_ffi::*;
 use selvedge_memory::Buffer;
-use selvedge_transport::{Direction, LinkId, Offer};
+use selvedge_transport::{Direction, LaneId, Offer};
 
 use super::device_endpoint::DeviceEndpoint;
 use super::packets::{Context, Purpose};
@@ -29,7 +29,7 @@ pub fn expose(
 /// One copy, made a piece at a time. It is boxed, because the vendor keeps pointers into it.
 pub struct Transfer {
     context: Context,
-    pub link: LinkId,
+    pub lane: LaneId,
     peer: fi_addr_t,
     is_write: bool,
     local: iovec,
@@ -47,7 +47,7 @@ impl Transfer {
     /// `None` if the offer is malformed or too short, or the buffer cannot be used.
     pub fn new(
         device_endpoint: &DeviceEndpoint,
-        (link, peer): (LinkId, fi_addr_t),
+        (lane, peer): (LaneId, fi_addr_t),
         token: u32,
         local: &Buffer,
         offer: &[u8],
@@ -61,7 +61,7 @@ impl Transfer {
         let (address, descriptor) = pinned.local();
         Some(Box::new(Self {
             context: Context::new(Purpose::Transfer(token)),
-            link,
+            lane,
             peer,
             is_write,
             local: iovec { iov_base: address as _, iov_len: 0 },

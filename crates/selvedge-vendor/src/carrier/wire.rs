@@ -4,15 +4,15 @@ use std::ffi::CStr;
 
 use selvedge_transport::Offer;
 
-/// One end of a link. On the wire, the provider's name and its terminator lie between the two fields.
+/// One end of a lane. On the wire, the provider's name and its terminator lie between the two fields.
 #[derive(Debug, PartialEq)]
-pub struct LinkAddress<'a> {
+pub struct LaneAddress<'a> {
     pub cookie: u64,
     /// The vendor's name for the endpoint.
     pub name: &'a [u8],
 }
 
-impl<'a> LinkAddress<'a> {
+impl<'a> LaneAddress<'a> {
     pub fn encode(&self, provider: &CStr) -> Vec<u8> {
         [&self.cookie.to_le_bytes(), provider.to_bytes_with_nul(), self.name].concat()
     }
@@ -47,9 +47,9 @@ impl Window {
 
 /// A fuzz target: what is accepted is what was sent, and a copy cannot wrap around.
 #[cfg(feature = "fuzzing")]
-pub fn link_addresses(bytes: &[u8]) {
-    if let Some(link_address) = LinkAddress::decode(bytes, c"cxi") {
-        assert_eq!(link_address.encode(c"cxi"), bytes);
+pub fn lane_addresses(bytes: &[u8]) {
+    if let Some(lane_address) = LaneAddress::decode(bytes, c"cxi") {
+        assert_eq!(lane_address.encode(c"cxi"), bytes);
     }
     if let Some(window) = Window::decode(bytes, 1000) {
         assert!(window.base.checked_add(1000).is_some());

@@ -1,5 +1,5 @@
-//! An endpoint's registered buffers and the queues that they are posted to. All links draw on them,
-//! so an idle link holds none, provided that the device has shared receive queues.
+//! An endpoint's registered buffers and the queues that they are posted to. All lanes draw on them,
+//! so an idle lane holds none, provided that the device has shared receive queues.
 
 use std::io;
 use std::ptr;
@@ -18,7 +18,7 @@ pub const SLOT: usize = 8 << 10;
 /// Three quarters of the first slab wait for input, and the rest is for sending.
 const FIRST_RECEIVES: u32 = (SLAB / SLOT * 3 / 4) as u32;
 const MOST_RECEIVES: u32 = 2048;
-/// Where a device has no shared receive queue, as irdma has not, each link holds this many slots.
+/// Where a device has no shared receive queue, as irdma has not, each lane holds this many slots.
 const OWN_RECEIVES: u32 = 8;
 const MOST_OWN_RECEIVES: u32 = 4096 * OWN_RECEIVES;
 const MOST_SENDS: u32 = 6143;
@@ -29,7 +29,7 @@ const GROWTH_PAUSE: Duration = Duration::from_millis(100);
 /// Marks the end of a chain of slots.
 pub const NO_SLOT: u32 = u32::MAX;
 
-/// A filled receive slot's place in its link's input.
+/// A filled receive slot's place in its lane's input.
 #[derive(Clone, Copy, Default)]
 pub struct Chunk {
     pub len: u32,
@@ -81,7 +81,7 @@ impl Buffers {
             receives: 0,
             most_receives,
             sends: 0,
-            // One entry is left for the request with which a closing link is flushed.
+            // One entry is left for the request with which a closing lane is flushed.
             most_sends: completions.saturating_sub(most_receives + 1),
             last_failure: None,
             device,
@@ -137,11 +137,11 @@ impl Buffers {
         self.post_spent(None);
     }
 
-    /// Notes that `burst` receives completed with no pause. If that was most of them and many links
+    /// Notes that `burst` receives completed with no pause. If that was most of them and many lanes
     /// share them, senders are probably being told to wait, and more are posted.
     #[cold]
-    pub fn after_burst(&mut self, burst: u32, links: usize) {
-        let deserved = (links as u32 * 16).min(self.most_receives);
+    pub fn after_burst(&mut self, burst: u32, lanes: usize) {
+        let deserved = (lanes as u32 * 16).min(self.most_receives);
         if self.is_shared()
             && burst >= self.receives * 3 / 4
             && self.receives < deserved
@@ -183,7 +183,7 @@ impl Buffers {
         is_quick
     }
 
-    /// Gives a link its own receive slots, if it needs them. They are added to `own` as they are taken.
+    /// Gives a lane its own receive slots, if it needs them. They are added to `own` as they are taken.
     pub fn equip(&mut self, pair: &QueuePair, depth: u32, own: &mut Vec<u32>) -> io::Result<()> {
         let wanted = if self.is_shared() { 0 } else { OWN_RECEIVES.min(depth) };
         for _ in 0..wanted {
@@ -195,7 +195,7 @@ impl Buffers {
         self.refill(pair).then_some(()).ok_or_else(|| io::Error::other("ibv_post_recv failed"))
     }
 
-    /// Posts again the slots that were just read from a link, if they are its own. False if that fails.
+    /// Posts again the slots that were just read from a lane, if they are its own. False if that fails.
     #[inline(always)]
     pub fn refill(&mut self, pair: &QueuePair) -> bool {
         self.is_shared() || {
@@ -204,14 +204,14 @@ impl Buffers {
         }
     }
 
-    /// Returns a receive slot of a link that takes no more input. The link's own stay with it.
+    /// Returns a receive slot of a lane that takes no more input. The lane's own stay with it.
     pub fn discard(&mut self, slot: u32) {
         if self.is_shared() {
             self.recycle(slot);
         }
     }
 
-    /// Takes back a link's own receive slots, once its queue pair has gone.
+    /// Takes back a lane's own receive slots, once its queue pair has gone.
     pub fn take_back(&mut self, own: Vec<u32>) {
         self.spent.retain(|slot| !own.contains(slot));
         self.receives -= own.len() as u32;
@@ -256,7 +256,7 @@ impl Buffers {
         Some(unsafe { Run::new(ptr::with_exposed_provenance(address), SLOT.min(len as usize)) })
     }
 
-    /// Whether links share one receive queue.
+    /// Whether lanes share one receive queue.
     #[inline(always)]
     pub fn is_shared(&self) -> bool {
         self.batch > 0

@@ -1,16 +1,16 @@
-//! Making and ending a device endpoint's links. Whichever step fails, only that link is touched.
+//! Making and ending a device endpoint's lanes. Whichever step fails, only that lane is touched.
 
 use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use selvedge_transport::{Fault, LinkId};
+use selvedge_transport::{Fault, LaneId};
 use zerocopy::IntoBytes;
 
 use super::device_endpoint::DeviceEndpoint;
 use super::inbox::Inbox;
-use super::link::{Link, State};
-use super::link_address::{Half, LinkAddress, choose_gid};
+use super::lane::{Lane, State};
+use super::lane_address::{Half, LaneAddress, choose_gid};
 use super::outbox::{DEPTH, INLINE, Outbox};
 use crate::objects::QueuePair;
 
@@ -22,12 +22,12 @@ const FLUSH_LIMIT: Duration = Duration::from_millis(100);
 const CANCEL_LIMIT: Duration = Duration::from_secs(5);
 
 impl DeviceEndpoint {
-    /// Makes our half of a link, joins it to the peer's if that is known, and returns our link address.
+    /// Makes our half of a lane, joins it to the peer's if that is known, and returns our lane address.
     pub fn open(
         &mut self,
-        id: LinkId,
+        id: LaneId,
         local: IpAddr,
-        peer: Option<&LinkAddress>,
+        peer: Option<&LaneAddress>,
     ) -> io::Result<Vec<u8>> {
         self.close(id);
         let context = self.buffers.device.domain().context();
@@ -38,8 +38,8 @@ impl DeviceEndpoint {
         let inline = if self.port.pci.is_some() { INLINE as u32 } else { 48 };
         let pair = QueuePair::new(self.buffers.queues.clone(), self.port.number, depth, inline)?;
         let half = Half::new(context, self.port.number, gid, pair.number())?;
-        let link_address = half.link_address.as_bytes().to_vec();
-        let mut link = Link {
+        let lane_address = half.lane_address.as_bytes().to_vec();
+        let mut lane = Lane {
             state: State::Proposed,
             outbox: Outbox::new(pair, id, depth),
             inbox: Inbox::EMPTY,
@@ -51,28 +51,28 @@ impl DeviceEndpoint {
             largest_message: 0,
             half,
         };
-        let equipped = self.buffers.equip(&link.outbox.pair, depth, &mut link.own_slots);
-        let joined = equipped.and_then(|()| peer.map_or(Ok(()), |peer| join(&mut link, peer)));
-        self.links.insert(id, link);
-        joined.map(|()| link_address).inspect_err(|_| self.close(id))
+        let equipped = self.buffers.equip(&lane.outbox.pair, depth, &mut lane.own_slots);
+        let joined = equipped.and_then(|()| peer.map_or(Ok(()), |peer| join(&mut lane, peer)));
+        self.lanes.insert(id, lane);
+        joined.map(|()| lane_address).inspect_err(|_| self.close(id))
     }
 
-    /// Joins a proposed link to the peer's half, and checks that packets get through. Two hosts can
+    /// Joins a proposed lane to the peer's half, and checks that packets get through. Two hosts can
     /// each have an adapter and yet be on separate fabrics, and only a probe shows it.
-    pub fn confirm(&mut self, id: LinkId, peer: &LinkAddress) -> io::Result<()> {
-        let link = self.links.get(id).filter(|link| link.state == State::Proposed);
-        join(link.ok_or(io::ErrorKind::NotFound)?, peer)?;
+    pub fn confirm(&mut self, id: LaneId, peer: &LaneAddress) -> io::Result<()> {
+        let lane = self.lanes.get(id).filter(|lane| lane.state == State::Proposed);
+        join(lane.ok_or(io::ErrorKind::NotFound)?, peer)?;
         while self.buffers.sends >= self.buffers.most_sends {
             if self.harvest() == 0 {
                 return Ok(());
             }
         }
-        self.send(id, |link, buffers| {
-            link.outbox.probe(buffers);
+        self.send(id, |lane, buffers| {
+            lane.outbox.probe(buffers);
             Some(())
         });
-        let answered = self.wait(id, PROBE_LIMIT, |link| link.outbox.in_flight() == 0);
-        if answered && self.links.get(id).is_some_and(|link| link.state == State::Up) {
+        let answered = self.wait(id, PROBE_LIMIT, |lane| lane.outbox.in_flight() == 0);
+        if answered && self.lanes.get(id).is_some_and(|lane| lane.state == State::Up) {
             return Ok(());
         }
         let (device, port) = (&self.port.device, self.port.number);
@@ -81,11 +81,11 @@ impl DeviceEndpoint {
     }
 
     /// Stops a transfer, and waits until the device has let go of its memory.
-    pub fn cancel(&mut self, id: LinkId, token: u32) {
-        let Some(link) = self.links.get(id) else { return };
-        link.outbox.cancel(token);
-        self.copied.retain(|ended| (ended.link, ended.token) != (id, token));
-        if !self.wait(id, CANCEL_LIMIT, |link| !link.outbox.is_cancelling()) {
+    pub fn cancel(&mut self, id: LaneId, token: u32) {
+        let Some(lane) = self.lanes.get(id) else { return };
+        lane.outbox.cancel(token);
+        self.copied.retain(|ended| (ended.lane, ended.token) != (id, token));
+        if !self.wait(id, CANCEL_LIMIT, |lane| !lane.outbox.is_cancelling()) {
             self.fail(id, Fault::TimedOut);
             self.halt(id);
         }
@@ -93,28 +93,28 @@ impl DeviceEndpoint {
 
     /// Stops a queue pair and collects all its completions. mlx5 discards those of one that is
     /// destroyed, and the receive slots that they name would be lost.
-    pub fn halt(&mut self, id: LinkId) {
-        let Some(link) = self.links.get(id).filter(|link| link.largest_message > 0) else { return };
-        link.outbox.abandon();
-        if link.outbox.pair.halt().is_ok() {
-            link.outbox.probe(&mut self.buffers);
-            if !self.wait(id, FLUSH_LIMIT, |link| link.outbox.in_flight() == 0) {
+    pub fn halt(&mut self, id: LaneId) {
+        let Some(lane) = self.lanes.get(id).filter(|lane| lane.largest_message > 0) else { return };
+        lane.outbox.abandon();
+        if lane.outbox.pair.halt().is_ok() {
+            lane.outbox.probe(&mut self.buffers);
+            if !self.wait(id, FLUSH_LIMIT, |lane| lane.outbox.in_flight() == 0) {
                 log::debug!("a halted queue pair was not flushed");
             }
         }
     }
 
-    pub fn close(&mut self, id: LinkId) {
+    pub fn close(&mut self, id: LaneId) {
         self.file();
-        let Some(link) = self.links.get(id) else { return };
-        let running = std::mem::replace(&mut link.state, State::Down) != State::Down;
-        link.deaf = true;
-        self.copied.retain(|ended| ended.link != id);
+        let Some(lane) = self.lanes.get(id) else { return };
+        let running = std::mem::replace(&mut lane.state, State::Down) != State::Down;
+        lane.deaf = true;
+        self.copied.retain(|ended| ended.lane != id);
         if running {
             self.halt(id);
         }
-        if let Some(link) = self.links.remove(id) {
-            let Link { outbox, mut inbox, offers, own_slots, .. } = *link;
+        if let Some(lane) = self.lanes.remove(id) {
+            let Lane { outbox, mut inbox, offers, own_slots, .. } = *lane;
             outbox.destroy(&mut self.buffers);
             inbox.discard(&mut self.buffers);
             self.buffers.take_back(own_slots);
@@ -127,9 +127,9 @@ impl DeviceEndpoint {
     }
 }
 
-fn join(link: &mut Link, peer: &LinkAddress) -> io::Result<()> {
-    link.outbox.pair.connect(link.half.route(peer)?)?;
-    link.largest_message = link.half.largest_message(peer);
-    link.state = State::Up;
+fn join(lane: &mut Lane, peer: &LaneAddress) -> io::Result<()> {
+    lane.outbox.pair.connect(lane.half.route(peer)?)?;
+    lane.largest_message = lane.half.largest_message(peer);
+    lane.state = State::Up;
     Ok(())
 }

@@ -1,12 +1,12 @@
-//! An endpoint's presence on a port: its links, and the completions that drive them.
+//! An endpoint's presence on a port: its lanes, and the completions that drive them.
 
 use std::time::{Duration, Instant};
 
-use selvedge_transport::{Event, Events, Fault, LinkId};
+use selvedge_transport::{Event, Events, Fault, LaneId};
 
 use super::buffers::Buffers;
 use super::fast_path::Unfiled;
-use super::link::{Link, State, Table};
+use super::lane::{Lane, State, Table};
 use super::outbox::{Ended, SENT};
 use crate::ffi;
 use crate::port::Port;
@@ -18,28 +18,28 @@ const SWEEP_EVERY: u32 = 1 << 14;
 /// Shorter bursts cannot have emptied the receive queue.
 const LONG_BURST: u32 = 128;
 
-/// Fields are dropped in order: links before the buffers that they use.
+/// Fields are dropped in order: lanes before the buffers that they use.
 pub struct DeviceEndpoint {
-    pub links: Table,
+    pub lanes: Table,
     pub buffers: Buffers,
     pub port: Port,
-    /// Links with unread input, with output that waits for room, and with a fault to report.
-    pub readable: Vec<LinkId>,
-    pub holding: Vec<LinkId>,
-    pub failing: Vec<LinkId>,
+    /// Lanes with unread input, with output that waits for room, and with a fault to report.
+    pub readable: Vec<LaneId>,
+    pub holding: Vec<LaneId>,
+    pub failing: Vec<LaneId>,
     pub copied: Vec<Ended>,
     pub unfiled: Unfiled,
     pub burst: u32,
     idle_polls: u32,
     alarms_seen: u32,
-    /// A queue that all links share has failed, and the device endpoint must be replaced.
+    /// A queue that all lanes share has failed, and the device endpoint must be replaced.
     pub broken: bool,
 }
 
 impl DeviceEndpoint {
     pub fn new(port: Port, buffers: Buffers) -> Self {
         Self {
-            links: Table::default(),
+            lanes: Table::default(),
             alarms_seen: buffers.device.events.alarms(),
             buffers,
             port,
@@ -54,30 +54,30 @@ impl DeviceEndpoint {
         }
     }
 
-    /// Runs `send` on a link that is up, and notes what it left behind.
+    /// Runs `send` on a lane that is up, and notes what it left behind.
     #[inline(always)]
     pub fn send<T>(
         &mut self,
-        id: LinkId,
-        send: impl FnOnce(&mut Link, &mut Buffers) -> Option<T>,
+        id: LaneId,
+        send: impl FnOnce(&mut Lane, &mut Buffers) -> Option<T>,
     ) -> Option<T> {
-        let link = self.links.get(id).filter(|link| link.state == State::Up)?;
-        let result = send(link, &mut self.buffers);
-        if let Some(errno) = link.outbox.refusal {
+        let lane = self.lanes.get(id).filter(|lane| lane.state == State::Up)?;
+        let result = send(lane, &mut self.buffers);
+        if let Some(errno) = lane.outbox.refusal {
             self.fail(id, Fault::System(errno));
-        } else if link.outbox.is_holding() && !link.listed_holding {
-            link.listed_holding = true;
+        } else if lane.outbox.is_holding() && !lane.listed_holding {
+            lane.listed_holding = true;
             self.holding.push(id);
         }
         result
     }
 
     #[cold]
-    pub fn fail(&mut self, id: LinkId, fault: Fault) {
-        if let Some(link) = self.links.get(id)
-            && matches!(link.state, State::Up | State::Proposed)
+    pub fn fail(&mut self, id: LaneId, fault: Fault) {
+        if let Some(lane) = self.lanes.get(id)
+            && matches!(lane.state, State::Up | State::Proposed)
         {
-            link.state = State::Failing(fault);
+            lane.state = State::Failing(fault);
             self.failing.push(id);
         }
     }
@@ -92,15 +92,15 @@ impl DeviceEndpoint {
                 self.copied.drain(..).map(|ended| Event::Copied(ended.token, ended.outcome)),
             );
         }
-        // A link stays listed until it has been read, because the first frame can overtake the end
+        // A lane stays listed until it has been read, because the first frame can overtake the end
         // of the handshake.
         self.readable.retain(|&id| {
-            let Some(link) = self.links.get(id) else { return false };
-            link.listed_readable = !link.inbox.is_empty();
-            if link.listed_readable {
+            let Some(lane) = self.lanes.get(id) else { return false };
+            lane.listed_readable = !lane.inbox.is_empty();
+            if lane.listed_readable {
                 events.push_back(Event::Readable(id));
             }
-            link.listed_readable
+            lane.listed_readable
         });
         if count < BATCH && known_faults > 0 {
             self.report_faults(known_faults, events);
@@ -147,8 +147,8 @@ impl DeviceEndpoint {
 
     #[inline(always)]
     pub fn sent(&mut self, pair: u32, request: u64) {
-        if let Some((_, link)) = self.links.with_number(pair) {
-            link.outbox.retire(&mut self.buffers, request as u32, &mut self.copied);
+        if let Some((_, lane)) = self.lanes.with_number(pair) {
+            lane.outbox.retire(&mut self.buffers, request as u32, &mut self.copied);
         }
     }
 
@@ -157,15 +157,15 @@ impl DeviceEndpoint {
     fn received(&mut self, completion: &ffi::Completion, unread: usize) {
         let slot = completion.wr_id as u32;
         self.burst = self.burst.wrapping_add(1);
-        match self.links.with_number(completion.qp_num) {
-            Some((id, link)) if completion.status == ffi::WC_SUCCESS && !link.deaf => {
-                link.inbox.push(&mut self.buffers, slot, completion.byte_len);
+        match self.lanes.with_number(completion.qp_num) {
+            Some((id, lane)) if completion.status == ffi::WC_SUCCESS && !lane.deaf => {
+                lane.inbox.push(&mut self.buffers, slot, completion.byte_len);
                 if unread > 0 {
-                    let read = link.inbox.unread(&self.buffers).len() - unread;
-                    link.inbox.pass(&mut self.buffers, read);
+                    let read = lane.inbox.unread(&self.buffers).len() - unread;
+                    lane.inbox.pass(&mut self.buffers, read);
                 }
-                if !link.listed_readable {
-                    link.listed_readable = true;
+                if !lane.listed_readable {
+                    lane.listed_readable = true;
                     self.readable.push(id);
                 }
             }
@@ -175,9 +175,9 @@ impl DeviceEndpoint {
 
     #[cold]
     fn complain(&mut self, completion: &ffi::Completion) {
-        let Some((id, link)) = self.links.with_number(completion.qp_num) else { return };
-        link.outbox.abandon();
-        if link.state == State::Up {
+        let Some((id, lane)) = self.lanes.with_number(completion.qp_num) else { return };
+        lane.outbox.abandon();
+        if lane.state == State::Up {
             let context = self.buffers.device.domain().context();
             let status = ffi::describe(context.verbs.ibv_wc_status_str, completion.status);
             let (device, code) = (&context.name, completion.vendor_err);
@@ -187,17 +187,17 @@ impl DeviceEndpoint {
         self.fail(id, if silent { Fault::TimedOut } else { Fault::System(libc::EIO) });
     }
 
-    /// Gives each link that waits for room its turn.
+    /// Gives each lane that waits for room its turn.
     #[inline(never)]
     pub fn advance(&mut self) {
         let waiting = self.holding.len();
         for index in 0..waiting {
             let id = self.holding[index];
-            if let Some(link) = self.links.get(id) {
-                link.listed_holding = false;
+            if let Some(lane) = self.lanes.get(id) {
+                lane.listed_holding = false;
             }
-            self.send(id, |link, buffers| {
-                link.outbox.advance(buffers);
+            self.send(id, |lane, buffers| {
+                lane.outbox.advance(buffers);
                 Some(())
             });
         }
@@ -207,10 +207,10 @@ impl DeviceEndpoint {
     #[cold]
     fn report_faults(&mut self, count: usize, events: &mut Events) {
         for id in self.failing.drain(..count).collect::<Vec<_>>() {
-            if let Some(link) = self.links.get(id)
-                && let State::Failing(fault) = link.state
+            if let Some(lane) = self.lanes.get(id)
+                && let State::Failing(fault) = lane.state
             {
-                (link.state, link.deaf) = (State::Down, true);
+                (lane.state, lane.deaf) = (State::Down, true);
                 self.halt(id);
                 events.push_back(Event::Down(id, fault));
             }
@@ -222,7 +222,7 @@ impl DeviceEndpoint {
         self.idle_polls += 1;
         let burst = std::mem::take(&mut self.burst);
         if burst >= LONG_BURST {
-            self.buffers.after_burst(burst, self.links.len());
+            self.buffers.after_burst(burst, self.lanes.len());
         }
         if self.idle_polls >= SWEEP_EVERY || self.buffers.device.events.alarms() != self.alarms_seen
         {
@@ -244,8 +244,8 @@ impl DeviceEndpoint {
         if events.fatal.is_raised() || self.buffers.queues.alarm.is_raised() {
             return self.break_down();
         }
-        for id in self.links.ids() {
-            if self.links.get(id).is_some_and(|link| link.outbox.pair.alarm.is_raised()) {
+        for id in self.lanes.ids() {
+            if self.lanes.get(id).is_some_and(|lane| lane.outbox.pair.alarm.is_raised()) {
                 self.fail(id, Fault::System(libc::EIO));
             }
         }
@@ -254,55 +254,55 @@ impl DeviceEndpoint {
     #[cold]
     pub fn break_down(&mut self) {
         self.broken = true;
-        for id in self.links.ids() {
+        for id in self.lanes.ids() {
             self.fail(id, Fault::System(libc::EIO));
         }
     }
 
-    /// The engine has read a link's input.
-    pub fn finish(&mut self, id: LinkId) {
+    /// The engine has read a lane's input.
+    pub fn finish(&mut self, id: LaneId) {
         self.refill(id);
-        if let Some(link) =
-            self.links.get(id).filter(|link| link.listed_readable && link.inbox.is_empty())
+        if let Some(lane) =
+            self.lanes.get(id).filter(|lane| lane.listed_readable && lane.inbox.is_empty())
         {
-            link.listed_readable = false;
+            lane.listed_readable = false;
             self.readable.retain(|&listed| listed != id);
         }
     }
 
-    /// Slots that a link has read go back to its own queue, if it has one, before another link is read.
+    /// Slots that a lane has read go back to its own queue, if it has one, before another lane is read.
     #[inline(always)]
-    pub fn refill(&mut self, id: LinkId) {
+    pub fn refill(&mut self, id: LaneId) {
         if !self.buffers.is_shared()
-            && self.links.get(id).is_some_and(|link| !self.buffers.refill(&link.outbox.pair))
+            && self.lanes.get(id).is_some_and(|lane| !self.buffers.refill(&lane.outbox.pair))
         {
             self.fail(id, Fault::System(libc::EIO));
         }
     }
 
-    /// Ends a link whose input makes no sense. Nothing more is read from it.
+    /// Ends a lane whose input makes no sense. Nothing more is read from it.
     #[cold]
-    pub fn protocol_violation(&mut self, id: LinkId) {
-        if let Some(link) = self.links.get(id) {
-            link.inbox.discard(&mut self.buffers);
-            link.deaf = true;
+    pub fn protocol_violation(&mut self, id: LaneId) {
+        if let Some(lane) = self.lanes.get(id) {
+            lane.inbox.discard(&mut self.buffers);
+            lane.deaf = true;
         }
         self.fail(id, Fault::ProtocolViolation);
     }
 
     /// Whether a poll would report nothing, unless the device has more.
     pub fn is_quiet(&mut self) -> bool {
-        let unread = |id: &LinkId| self.links.get(*id).is_some_and(|link| !link.inbox.is_empty());
+        let unread = |id: &LaneId| self.lanes.get(*id).is_some_and(|lane| !lane.inbox.is_empty());
         self.copied.is_empty() && self.failing.is_empty() && !self.readable.iter().any(unread)
     }
 
     /// Waits for the device, not for the peer's program, until `done` holds or `limit` has passed.
-    pub fn wait(&mut self, id: LinkId, limit: Duration, done: impl Fn(&Link) -> bool) -> bool {
+    pub fn wait(&mut self, id: LaneId, limit: Duration, done: impl Fn(&Lane) -> bool) -> bool {
         let start = Instant::now();
         loop {
             let expired = self.broken || start.elapsed() > limit;
             let count = self.harvest();
-            if self.links.get(id).is_none_or(|link| done(link)) {
+            if self.lanes.get(id).is_none_or(|lane| done(lane)) {
                 return true;
             }
             if expired && count < BATCH {

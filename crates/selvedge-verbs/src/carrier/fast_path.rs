@@ -1,9 +1,9 @@
-//! The fast path for input: a frame is read where it landed, without being filed under its link.
+//! The fast path for input: a frame is read where it landed, without being filed under its lane.
 
 use std::mem::MaybeUninit;
 
 use selvedge_memory::{Run, Source};
-use selvedge_transport::{LinkId, Readiness};
+use selvedge_transport::{LaneId, Readiness};
 
 use super::device_endpoint::{BATCH, DeviceEndpoint};
 use super::outbox::SENT;
@@ -16,8 +16,8 @@ pub struct Unfiled {
     completions: [MaybeUninit<ffi::Completion>; BATCH],
     next: usize,
     end: usize,
-    /// If the next is a receive that has been opened: its link, its slot, and what is unread of it.
-    link: LinkId,
+    /// If the next is a receive that has been opened: its lane, its slot, and what is unread of it.
+    lane: LaneId,
     slot: u32,
     unread: Run,
 }
@@ -27,7 +27,7 @@ impl Unfiled {
         completions: [const { MaybeUninit::uninit() }; BATCH],
         next: 0,
         end: 0,
-        link: 0,
+        lane: 0,
         slot: 0,
         unread: Run::EMPTY,
     };
@@ -94,7 +94,7 @@ impl DeviceEndpoint {
     #[inline(never)]
     fn poll_ready_in_batch(&mut self) -> Readiness {
         if let Some([kind]) = self.unfiled.unread.source().first() {
-            return Readiness::ready(self.unfiled.link, kind);
+            return Readiness::ready(self.unfiled.lane, kind);
         }
         while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = self.unfiled.peek() {
             if wr_id & SENT == 0 || status != ffi::WC_SUCCESS {
@@ -106,23 +106,23 @@ impl DeviceEndpoint {
         Readiness::Quiet
     }
 
-    /// Opens the next completion, if it is input for a link that is listening.
+    /// Opens the next completion, if it is input for a lane that is listening.
     #[inline(always)]
     fn open_next(&mut self) -> Option<Readiness> {
         let &ffi::Completion { wr_id, status, qp_num, byte_len, .. } = self.unfiled.peek()?;
         (status == ffi::WC_SUCCESS && wr_id & SENT == 0).then_some(())?;
-        let (id, _) = self.links.with_number(qp_num).filter(|(_, link)| !link.deaf)?;
+        let (id, _) = self.lanes.with_number(qp_num).filter(|(_, lane)| !lane.deaf)?;
         let unread = self.buffers.run(wr_id as u32, byte_len)?;
         let [kind] = unread.source().first()?;
-        (self.unfiled.link, self.unfiled.slot, self.unfiled.unread) = (id, wr_id as u32, unread);
+        (self.unfiled.lane, self.unfiled.slot, self.unfiled.unread) = (id, wr_id as u32, unread);
         Some(Readiness::ready(id, kind))
     }
 
     /// See [`selvedge_transport::Carrier::arrived`].
     #[inline(always)]
-    pub fn arrived(&mut self, id: LinkId, passed: usize) -> Source<'_> {
+    pub fn arrived(&mut self, id: LaneId, passed: usize) -> Source<'_> {
         let unread = self.unfiled.unread.source().len();
-        if unread == 0 || self.unfiled.link != id {
+        if unread == 0 || self.unfiled.lane != id {
             return self.arrived_in_inbox(id, passed);
         }
         if passed < unread {
@@ -138,21 +138,21 @@ impl DeviceEndpoint {
     }
 
     #[inline(never)]
-    fn open_after(&mut self, id: LinkId) -> Source<'_> {
+    fn open_after(&mut self, id: LaneId) -> Source<'_> {
         self.buffers.recycle(self.unfiled.slot);
         self.refill(id);
         match self.poll_ready_in_batch() {
-            Readiness::Next { link, .. } if link == id => self.unfiled.unread.source(),
+            Readiness::Next { lane, .. } if lane == id => self.unfiled.unread.source(),
             _ => Source::EMPTY,
         }
     }
 
     #[inline(never)]
-    fn arrived_in_inbox(&mut self, id: LinkId, passed: usize) -> Source<'_> {
-        if let Some(link) = self.links.get(id).filter(|_| passed > 0) {
-            link.inbox.pass(&mut self.buffers, passed);
+    fn arrived_in_inbox(&mut self, id: LaneId, passed: usize) -> Source<'_> {
+        if let Some(lane) = self.lanes.get(id).filter(|_| passed > 0) {
+            lane.inbox.pass(&mut self.buffers, passed);
             self.refill(id);
         }
-        self.links.get(id).map_or(Source::EMPTY, |link| link.inbox.unread(&self.buffers))
+        self.lanes.get(id).map_or(Source::EMPTY, |lane| lane.inbox.unread(&self.buffers))
     }
 }

@@ -4,13 +4,13 @@ use selvedge_memory::Segment;
 use zerocopy::IntoBytes;
 
 use super::direct::Plan;
-use super::link_address::LinkAddress;
+use super::lane_address::LaneAddress;
 
-/// A link address that is accepted is the one that was sent, and no offer leads outside the local
+/// A lane address that is accepted is the one that was sent, and no offer leads outside the local
 /// buffer.
-pub fn link_addresses(bytes: &[u8]) {
-    if let Ok(link_address) = LinkAddress::decode(bytes) {
-        assert_eq!(link_address.as_bytes(), bytes);
+pub fn lane_addresses(bytes: &[u8]) {
+    if let Ok(lane_address) = LaneAddress::decode(bytes) {
+        assert_eq!(lane_address.as_bytes(), bytes);
     }
     let Some((lens, offer)) = bytes.split_first_chunk::<2>() else { return };
     let first = Segment { address: 4096, len: lens[0].into() };

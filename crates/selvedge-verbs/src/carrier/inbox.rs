@@ -1,4 +1,4 @@
-//! A link's input: a chain of receive slots, read in place. A header never spans two of them.
+//! A lane's input: a chain of receive slots, read in place. A header never spans two of them.
 
 use selvedge_memory::{Source, Target};
 use selvedge_transport::Header;

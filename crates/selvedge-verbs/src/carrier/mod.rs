@@ -1,6 +1,6 @@
-//! Links over reliable connections.
+//! Lanes over reliable connections.
 //!
-//! A link's frames are a byte stream cut into sends, which land in a receive queue that the whole
+//! A lane's frames are a byte stream cut into sends, which land in a receive queue that the whole
 //! endpoint shares. When that runs dry, the device makes senders wait. Long buffers go by RDMA.
 
 mod buffers;
@@ -11,8 +11,8 @@ mod fast_path;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod inbox;
-mod link;
-mod link_address;
+mod lane;
+mod lane_address;
 mod outbox;
 
 use std::io;
@@ -21,7 +21,8 @@ use std::os::fd::BorrowedFd;
 
 use selvedge_memory::{Access, Buffer, Source, Target};
 use selvedge_transport::{
-    Carrier, Direction, Events, Fault, Header, LinkId, LinkLimits, Links, Mark, Offer, Readiness,
+    Carrier, Direction, Events, Fault, Header, LaneId, LaneLimits, Mark, Offer, Readiness,
+    Transport,
 };
 
 use crate::device::Device;
@@ -29,8 +30,8 @@ use crate::port::{Port, ports};
 use buffers::Buffers;
 use device_endpoint::DeviceEndpoint;
 use direct::{Pinned, Transfer};
-use link::State;
-use link_address::LinkAddress;
+use lane::State;
+use lane_address::LaneAddress;
 
 /// One endpoint's RDMA connections, all on one port.
 #[derive(Default)]
@@ -47,7 +48,7 @@ impl VerbsCarrier {
     /// The name in the handshake, in statistics and in `SELVEDGE_TRANSPORTS`.
     pub const NAME: &str = "verbs";
 
-    /// A carrier on `port`, or on the best one. It touches no device until its first link.
+    /// A carrier on `port`, or on the best one. It touches no device until its first lane.
     pub fn new(port: Option<Port>) -> Self {
         Self { port, ..Self::default() }
     }
@@ -60,7 +61,7 @@ impl VerbsCarrier {
     fn device_endpoint(&mut self) -> io::Result<&mut DeviceEndpoint> {
         let wreck = self
             .device_endpoint
-            .take_if(|device_endpoint| device_endpoint.broken && device_endpoint.links.len() == 0);
+            .take_if(|device_endpoint| device_endpoint.broken && device_endpoint.lanes.len() == 0);
         self.wrecks.extend(wreck.map(|device_endpoint| *device_endpoint));
         match &mut self.device_endpoint {
             Some(device_endpoint) if device_endpoint.broken => {
@@ -97,8 +98,8 @@ impl VerbsCarrier {
 }
 
 impl Carrier for VerbsCarrier {
-    fn limits(&self) -> LinkLimits {
-        LinkLimits {
+    fn limits(&self) -> LaneLimits {
+        LaneLimits {
             name: Self::NAME,
             eager_limit: 16 << 10,
             direct_from: 16 << 10,
@@ -107,29 +108,29 @@ impl Carrier for VerbsCarrier {
         }
     }
 
-    fn propose(&mut self, link: LinkId, local: SocketAddr) -> io::Result<Vec<u8>> {
-        self.device_endpoint()?.open(link, local.ip(), None)
+    fn propose(&mut self, lane: LaneId, local: SocketAddr) -> io::Result<Vec<u8>> {
+        self.device_endpoint()?.open(lane, local.ip(), None)
     }
 
     fn answer(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         local: SocketAddr,
-        link_address: &[u8],
+        lane_address: &[u8],
     ) -> io::Result<Vec<u8>> {
-        let link_address = LinkAddress::decode(link_address)?;
-        self.device_endpoint()?.open(link, local.ip(), Some(&link_address))
+        let lane_address = LaneAddress::decode(lane_address)?;
+        self.device_endpoint()?.open(lane, local.ip(), Some(&lane_address))
     }
 
-    fn confirm(&mut self, link: LinkId, link_address: &[u8]) -> io::Result<()> {
-        let confirmed = LinkAddress::decode(link_address)
-            .and_then(|link_address| self.device_endpoint()?.confirm(link, &link_address));
-        confirmed.inspect_err(|_| self.close(link))
+    fn confirm(&mut self, lane: LaneId, lane_address: &[u8]) -> io::Result<()> {
+        let confirmed = LaneAddress::decode(lane_address)
+            .and_then(|lane_address| self.device_endpoint()?.confirm(lane, &lane_address));
+        confirmed.inspect_err(|_| self.close(lane))
     }
 
-    fn hang_up(&mut self, link: LinkId) {
+    fn hang_up(&mut self, lane: LaneId) {
         if let Some(device_endpoint) = &mut self.device_endpoint {
-            device_endpoint.fail(link, Fault::Closed);
+            device_endpoint.fail(lane, Fault::Closed);
         }
     }
 
@@ -139,20 +140,20 @@ impl Carrier for VerbsCarrier {
             .map_or(Readiness::Quiet, |device_endpoint| device_endpoint.poll_ready())
     }
 
-    fn arrived(&mut self, link: LinkId, passed: usize) -> Source<'_> {
+    fn arrived(&mut self, lane: LaneId, passed: usize) -> Source<'_> {
         self.device_endpoint
             .as_mut()
-            .map_or(Source::EMPTY, |device_endpoint| device_endpoint.arrived(link, passed))
+            .map_or(Source::EMPTY, |device_endpoint| device_endpoint.arrived(lane, passed))
     }
 
-    fn send_short(&mut self, link: LinkId, frame: Source<'_>, is_awaited: bool) -> bool {
+    fn send_short(&mut self, lane: LaneId, frame: Source<'_>, is_awaited: bool) -> bool {
         let Some(device_endpoint) = &mut self.device_endpoint else { return false };
-        let Some(link) = device_endpoint.links.get(link).filter(|link| link.state == State::Up)
+        let Some(lane) = device_endpoint.lanes.get(lane).filter(|lane| lane.state == State::Up)
         else {
             return false;
         };
-        link.outbox.takes_inline(&device_endpoint.buffers, frame.len())
-            && link.outbox.send_inline(
+        lane.outbox.takes_inline(&device_endpoint.buffers, frame.len())
+            && lane.outbox.send_inline(
                 &mut device_endpoint.buffers,
                 frame,
                 u32::from(is_awaited) * crate::ffi::SEND_SIGNALED,
@@ -179,37 +180,37 @@ impl Carrier for VerbsCarrier {
     }
 }
 
-impl Links for VerbsCarrier {
-    fn start(&mut self, link: LinkId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
+impl Transport for VerbsCarrier {
+    fn start(&mut self, lane: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
         self.device_endpoint
             .as_mut()?
-            .send(link, |link, buffers| link.outbox.start(buffers, header, payload))
+            .send(lane, |lane, buffers| lane.outbox.start(buffers, header, payload))
     }
 
-    fn resume(&mut self, link: LinkId, payload: &[Source<'_>]) -> usize {
+    fn resume(&mut self, lane: LaneId, payload: &[Source<'_>]) -> usize {
         let Some(device_endpoint) = &mut self.device_endpoint else { return 0 };
         device_endpoint
-            .send(link, |link, buffers| Some(link.outbox.resume(buffers, payload)))
+            .send(lane, |lane, buffers| Some(lane.outbox.resume(buffers, payload)))
             .unwrap_or(0)
     }
 
     /// Nothing is held back while there is room for it.
     fn flush(&mut self) {}
 
-    fn taken(&mut self, link: LinkId) -> Mark {
+    fn taken(&mut self, lane: LaneId) -> Mark {
         self.device_endpoint
             .as_mut()
-            .and_then(|device_endpoint| device_endpoint.links.get(link))
-            .map_or(0, |link| link.outbox.taken())
+            .and_then(|device_endpoint| device_endpoint.lanes.get(lane))
+            .map_or(0, |lane| lane.outbox.taken())
     }
 
-    fn departed(&mut self, id: LinkId) -> Mark {
+    fn departed(&mut self, id: LaneId) -> Mark {
         let Some(device_endpoint) = &mut self.device_endpoint else { return 0 };
-        let Some(link) = device_endpoint.links.get(id) else { return 0 };
-        let departed = link.outbox.confirmed();
-        if !link.outbox.is_all_signalled() {
-            device_endpoint.send(id, |link, buffers| {
-                link.outbox.signal(buffers);
+        let Some(lane) = device_endpoint.lanes.get(id) else { return 0 };
+        let departed = lane.outbox.confirmed();
+        if !lane.outbox.is_all_signalled() {
+            device_endpoint.send(id, |lane, buffers| {
+                lane.outbox.signal(buffers);
                 Some(())
             });
         }
@@ -222,33 +223,33 @@ impl Links for VerbsCarrier {
         }
     }
 
-    fn header(&mut self, id: LinkId) -> Option<Header> {
+    fn header(&mut self, id: LaneId) -> Option<Header> {
         let device_endpoint = self.device_endpoint.as_mut()?;
         device_endpoint.file();
-        let link = device_endpoint.links.get(id)?;
-        link.inbox.header(&mut device_endpoint.buffers).unwrap_or_else(|_| {
+        let lane = device_endpoint.lanes.get(id)?;
+        lane.inbox.header(&mut device_endpoint.buffers).unwrap_or_else(|_| {
             device_endpoint.protocol_violation(id);
             None
         })
     }
 
-    fn read(&mut self, link: LinkId, target: Target<'_>) -> usize {
+    fn read(&mut self, lane: LaneId, target: Target<'_>) -> usize {
         let Some(device_endpoint) = &mut self.device_endpoint else { return 0 };
         device_endpoint
-            .links
-            .get(link)
-            .map_or(0, |link| link.inbox.read(&mut device_endpoint.buffers, target))
+            .lanes
+            .get(lane)
+            .map_or(0, |lane| lane.inbox.read(&mut device_endpoint.buffers, target))
     }
 
-    fn finish(&mut self, link: LinkId, _events: &mut Events) {
+    fn finish(&mut self, lane: LaneId, _events: &mut Events) {
         if let Some(device_endpoint) = &mut self.device_endpoint {
-            device_endpoint.finish(link);
+            device_endpoint.finish(lane);
         }
     }
 
     fn offer(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         token: u32,
         buffer: &Buffer,
         way: Direction,
@@ -256,23 +257,23 @@ impl Links for VerbsCarrier {
         let access = if way == Direction::Pull { Access::Read } else { Access::Write };
         let pinned = self.pin(buffer, access)?;
         let offer = pinned.offer()?;
-        self.device_endpoint.as_mut()?.links.get(link)?.offers.insert(token, pinned);
+        self.device_endpoint.as_mut()?.lanes.get(lane)?.offers.insert(token, pinned);
         Some(offer)
     }
 
-    fn withdraw(&mut self, link: LinkId, token: u32) {
-        if let Some(link) = self
+    fn withdraw(&mut self, lane: LaneId, token: u32) {
+        if let Some(lane) = self
             .device_endpoint
             .as_mut()
-            .and_then(|device_endpoint| device_endpoint.links.get(link))
+            .and_then(|device_endpoint| device_endpoint.lanes.get(lane))
         {
-            link.offers.remove(&token).inspect(|pinned| _ = pinned.finish());
+            lane.offers.remove(&token).inspect(|pinned| _ = pinned.finish());
         }
     }
 
     fn copy(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         token: u32,
         local: &Buffer,
         offer: &[u8],
@@ -284,23 +285,23 @@ impl Links for VerbsCarrier {
         else {
             return false;
         };
-        let started = device_endpoint.send(link, |link, buffers| {
-            let transfer = Transfer::new(token, pinned, offer, way, link.largest_message)?;
-            link.outbox.add_transfer(buffers, transfer);
+        let started = device_endpoint.send(lane, |lane, buffers| {
+            let transfer = Transfer::new(token, pinned, offer, way, lane.largest_message)?;
+            lane.outbox.add_transfer(buffers, transfer);
             Some(())
         });
         started.is_some()
     }
 
-    fn cancel(&mut self, link: LinkId, token: u32) {
+    fn cancel(&mut self, lane: LaneId, token: u32) {
         if let Some(device_endpoint) = &mut self.device_endpoint {
-            device_endpoint.cancel(link, token);
+            device_endpoint.cancel(lane, token);
         }
     }
 
-    fn close(&mut self, link: LinkId) {
+    fn close(&mut self, lane: LaneId) {
         if let Some(device_endpoint) = &mut self.device_endpoint {
-            device_endpoint.close(link);
+            device_endpoint.close(lane);
         }
     }
 
@@ -310,10 +311,10 @@ impl Links for VerbsCarrier {
             return true;
         };
         let mut drained = true;
-        for id in device_endpoint.links.ids() {
-            device_endpoint.send(id, |link, buffers| {
-                link.outbox.signal(buffers);
-                drained &= link.outbox.in_flight() == 0 && !link.outbox.is_holding();
+        for id in device_endpoint.lanes.ids() {
+            device_endpoint.send(id, |lane, buffers| {
+                lane.outbox.signal(buffers);
+                drained &= lane.outbox.in_flight() == 0 && !lane.outbox.is_holding();
                 Some(())
             });
         }

@@ -1,4 +1,4 @@
-//! A link's send queue.
+//! A lane's send queue.
 //!
 //! The queue is short, so that an idle connection costs little. That does not limit the message rate:
 //! while it is full, frames are gathered in one slot, and they then leave as one request.
@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 
 use selvedge_memory::{Source, Target};
 use selvedge_process::cold_path;
-use selvedge_transport::{Header, LinkId, Mark, Outcome, kind};
+use selvedge_transport::{Header, LaneId, Mark, Outcome, kind};
 
 use super::buffers::{Buffers, NO_SLOT, SLOT};
 use super::direct::Transfer;
@@ -29,14 +29,14 @@ const TRANSFER: u32 = NO_SLOT - 1;
 
 /// A transfer that has ended, and is still to be reported.
 pub struct Ended {
-    pub link: LinkId,
+    pub lane: LaneId,
     pub token: u32,
     pub outcome: Outcome,
 }
 
 pub struct Outbox {
     pub pair: QueuePair,
-    link: LinkId,
+    lane: LaneId,
     depth: u32,
     inline: usize,
     /// Counts of requests. A completion retires its request and all before it.
@@ -56,11 +56,11 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(pair: QueuePair, link: LinkId, depth: u32) -> Self {
+    pub fn new(pair: QueuePair, lane: LaneId, depth: u32) -> Self {
         Self {
             inline: pair.inline.min(INLINE),
             pair,
-            link,
+            lane,
             depth,
             posted: 0,
             signalled: 0,
@@ -111,7 +111,7 @@ impl Outbox {
         holds: u32,
     ) -> bool {
         let number = self.posted.wrapping_add(1);
-        // Requests that are never signalled stay on the books while their link is idle. They may take
+        // Requests that are never signalled stay on the books while their lane is idle. They may take
         // up only half of the endpoint's allowance.
         if number.wrapping_sub(self.signalled) >= SIGNAL_EVERY
             || self.in_flight() + 1 >= self.depth
@@ -226,7 +226,7 @@ impl Outbox {
         if let Some((slot, filled)) = self.gathering
             && self.has_room(buffers)
         {
-            // Signalled, or an idle link would keep the slot.
+            // Signalled, or an idle lane would keep the slot.
             let kind = (ffi::WR_SEND, ffi::SEND_SIGNALED);
             let piece = buffers.piece(slot, filled);
             // SAFETY: the slot is registered, and is held until the request is retired.
@@ -331,7 +331,7 @@ impl Outbox {
             if let Some(token) = oldest.token {
                 let outcome =
                     if oldest.pinned.finish() { Outcome::Done } else { Outcome::Declined };
-                copied.push(Ended { link: self.link, token, outcome });
+                copied.push(Ended { lane: self.lane, token, outcome });
             }
             self.transfers.pop_front();
         }

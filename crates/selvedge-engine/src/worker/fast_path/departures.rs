@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use selvedge_memory::Source;
 use selvedge_protocol::credit::FREE_BYTES;
 use selvedge_protocol::frame::{Header, kind};
-use selvedge_transport::{LinkId, Mark, Readiness, Transport};
+use selvedge_transport::{LaneId, Lanes, Mark, Readiness};
 
 use crate::CompletionBatch;
 use crate::worker::Worker;
@@ -20,7 +20,7 @@ const PATIENCE: u32 = 256;
 
 #[derive(Clone, Copy)]
 struct Departure {
-    link: LinkId,
+    link: LaneId,
     sender: u32,
     /// The count of frames that it ends, and the transport's mark behind it.
     end: u32,
@@ -48,12 +48,12 @@ impl Departures {
     }
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// Sends a short message whose completion goes by way of [`super::Sent`], on a link between hosts.
     #[inline(never)]
     pub(super) fn send_departing(
         &mut self,
-        (id, sender): (LinkId, u32),
+        (id, sender): (LaneId, u32),
         header: &Header,
         source: Source<'_>,
         (context, asked): (usize, u64),
@@ -83,7 +83,7 @@ impl<T: Transport> Worker<T> {
     pub(in crate::worker) fn follow_departures(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
         let (moved, is_done) = match self.transport.poll_ready() {
             Readiness::Quiet => (false, true),
-            Readiness::Next { link, kind: kind::MESSAGE, has_come: true } => {
+            Readiness::Next { lane: link, kind: kind::MESSAGE, has_come: true } => {
                 let moved = self.read_in_place_for_reader(link, batch);
                 (moved, moved)
             }

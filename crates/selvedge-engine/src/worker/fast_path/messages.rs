@@ -5,7 +5,7 @@ use std::sync::Arc;
 use selvedge_memory::{Source, Target};
 use selvedge_protocol::credit::{FREE_BYTES, SendMode};
 use selvedge_protocol::frame::{Header, kind};
-use selvedge_transport::{FrameSink, FrameSource, LinkId, Transport};
+use selvedge_transport::{FrameSink, FrameSource, LaneId, Lanes};
 
 use crate::receive::{Body, Entry, Envelope, Message, Sort};
 use crate::worker::Worker;
@@ -23,7 +23,7 @@ pub(in crate::worker) struct Reader {
     sources: Option<Arc<AddressVector>>,
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// Sends a message and completes it: to `bindings`, or else by way of [`super::Sent`]. Only a
     /// `LONG` one may exceed [`FREE_BYTES`].
     #[inline(always)]
@@ -92,7 +92,7 @@ impl<T: Transport> Worker<T> {
     #[inline(always)]
     pub(in crate::worker) fn read_in_place_for_reader(
         &mut self,
-        id: LinkId,
+        id: LaneId,
         batch: &mut CompletionBatch<'_>,
     ) -> bool {
         let (Some(link), Some(reader)) = (self.links.get_mut(id as usize), &self.reader) else {
@@ -116,7 +116,7 @@ impl<T: Transport> Worker<T> {
     #[inline(never)]
     pub(in crate::worker) fn read_messages_in_place(
         &mut self,
-        id: LinkId,
+        id: LaneId,
         batch: &mut CompletionBatch<'_>,
         may_keep: bool,
     ) -> bool {

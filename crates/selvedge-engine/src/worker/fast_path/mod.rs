@@ -12,19 +12,19 @@ mod words;
 pub(super) use departures::Departures;
 pub(super) use messages::Reader;
 use selvedge_protocol::frame::kind;
-use selvedge_transport::{LinkId, Transport};
+use selvedge_transport::{LaneId, Lanes};
 pub(super) use sent::Sent;
 pub use words::Word;
 
 use super::Worker;
 use crate::CompletionBatch;
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// Handles a run of frames of the kind that comes `next` on a link, and says whether it could.
     #[inline(always)]
     pub(super) fn read_in_place(
         &mut self,
-        link: LinkId,
+        link: LaneId,
         next: u8,
         batch: &mut CompletionBatch<'_>,
     ) -> bool {

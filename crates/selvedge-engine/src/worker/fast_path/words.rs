@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use selvedge_memory::{Buffer, Run, Source, Target};
 use selvedge_protocol::atomic::{Datatype, Operation};
 use selvedge_protocol::frame::{Access, Header, Span, Status, flag, kind};
-use selvedge_transport::{LinkId, Transport};
+use selvedge_transport::{LaneId, Lanes};
 
 use crate::region::Exposed;
 use crate::worker::Worker;
@@ -39,7 +39,7 @@ fn is_simple((operation, datatype): (Operation, Datatype), len: usize) -> bool {
     operation.applies_to(datatype) && !operation.compares() && datatype.size() == len
 }
 
-impl<T: Transport> Worker<T> {
+impl<T: Lanes> Worker<T> {
     /// Starts a one-word request.
     #[inline(always)]
     pub fn start_word(&mut self, sender: u32, word: &Word<'_>) -> bool {
@@ -98,7 +98,7 @@ impl<T: Transport> Worker<T> {
     #[inline(never)]
     pub(super) fn read_answers_in_place(
         &mut self,
-        id: LinkId,
+        id: LaneId,
         batch: &mut CompletionBatch<'_>,
     ) -> bool {
         let Some(link) = self.links.get_mut(id as usize) else { return false };
@@ -143,7 +143,7 @@ impl<T: Transport> Worker<T> {
 
     /// Serves one request for one word, and says whether it did.
     #[inline(never)]
-    pub(super) fn read_request_in_place(&mut self, id: LinkId) -> bool {
+    pub(super) fn read_request_in_place(&mut self, id: LaneId) -> bool {
         let Some(link) = self.links.get_mut(id as usize) else { return false };
         if !(link.is_between_frames() && link.frames.is_empty() && link.serving < MOST_UNANSWERED) {
             return false;
@@ -176,7 +176,7 @@ impl<T: Transport> Worker<T> {
     }
 
     #[inline(never)]
-    fn answer_later(&mut self, id: LinkId, answer: Answer) {
+    fn answer_later(&mut self, id: LaneId, answer: Answer) {
         let (header, old) = (answer.header(), answer.old);
         self.links[id as usize].serving += 1;
         let lead = self.buffer_pool.join(&[&old.to_ne_bytes()[..header.len as usize]]);

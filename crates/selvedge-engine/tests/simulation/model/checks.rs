@@ -15,7 +15,7 @@ impl Run {
         let (id, error) = (completion.context, failure.map(|failure| failure.error));
         if id == 0 {
             return assert!(
-                self.faults.deaths && matches!(error, Some(Error::Link(_))),
+                self.faults.deaths && matches!(error, Some(Error::Peer(_))),
                 "{error:?}"
             );
         }
@@ -31,7 +31,7 @@ impl Run {
                 !self.regions.contains_key(&region) || self.faults.deaths
             }
             (Some(error), _) => {
-                self.faults.deaths && matches!(error, Error::Link(_) | Error::Remote)
+                self.faults.deaths && matches!(error, Error::Peer(_) | Error::Remote)
             }
         };
         assert!(excusable, "operation {id} failed: {error:?}");

@@ -192,7 +192,7 @@ impl Run {
     }
 
     fn record(&mut self, accepted: Result, node: usize, kind: Kind, memory: usize) -> bool {
-        let is_excused = self.faults.deaths && matches!(accepted, Err(Error::Link(_)));
+        let is_excused = self.faults.deaths && matches!(accepted, Err(Error::Peer(_)));
         assert!(matches!(accepted, Ok(()) | Err(Error::Again)) || is_excused, "{accepted:?}");
         self.work.push(Work { node, kind, memory, open: accepted.is_ok(), abandoned: false });
         accepted.is_ok()

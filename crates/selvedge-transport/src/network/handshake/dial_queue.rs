@@ -11,7 +11,7 @@ use selvedge_protocol::{Fingerprint, Name};
 
 use super::{Handshake, Step};
 use crate::network::{Network, Slot};
-use crate::{Events, LinkId};
+use crate::{Events, LaneId};
 
 /// How many are under way at once.
 const AT_ONCE: usize = 4;
@@ -23,7 +23,7 @@ const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_m
 #[derive(Default)]
 pub(in crate::network) struct DialQueue {
     /// Each has its slot, but is not listed among the handshakes yet.
-    waiting: VecDeque<(LinkId, Fingerprint)>,
+    waiting: VecDeque<(LaneId, Fingerprint)>,
     moved: Option<Instant>,
     /// When to send descriptors again. A timer for each handshake would fill the host with retries.
     retry: Option<Instant>,
@@ -31,12 +31,12 @@ pub(in crate::network) struct DialQueue {
 }
 
 impl DialQueue {
-    pub(super) fn find(&self, peer: Fingerprint) -> Option<LinkId> {
-        self.waiting.iter().find(|(_, name)| *name == peer).map(|&(link, _)| link)
+    pub(super) fn find(&self, peer: Fingerprint) -> Option<LaneId> {
+        self.waiting.iter().find(|(_, name)| *name == peer).map(|&(lane, _)| lane)
     }
 
-    pub fn leave(&mut self, link: LinkId) {
-        self.waiting.retain(|&(other, _)| other != link);
+    pub fn leave(&mut self, lane: LaneId) {
+        self.waiting.retain(|&(other, _)| other != lane);
     }
 
     pub(super) fn is_backing_off(&self) -> bool {
@@ -67,13 +67,13 @@ impl Network {
         self.is_near(name) && !self.has_free_turn()
     }
 
-    pub(super) fn queue_dial(&mut self, link: LinkId, name: &Name, handshake: Box<Handshake>) {
-        self.slots[link as usize] = Slot::Handshake(handshake);
+    pub(super) fn queue_dial(&mut self, lane: LaneId, name: &Name, handshake: Box<Handshake>) {
+        self.slots[lane as usize] = Slot::Handshake(handshake);
         if self.dial_queue.waiting.is_empty() {
             let now = *self.dial_queue.moved.insert(Instant::now());
             self.note_timer(now + PATIENCE);
         }
-        self.dial_queue.waiting.push_back((link, name.fingerprint()));
+        self.dial_queue.waiting.push_back((lane, name.fingerprint()));
     }
 
     /// The kernel has too many descriptors in flight.
@@ -85,19 +85,19 @@ impl Network {
         }
     }
 
-    /// Answers go before our own terms, since each finishes a link.
+    /// Answers go before our own terms, since each finishes a lane.
     fn resend(&mut self, events: &mut Events) {
         let is_refused =
             |(_, handshake): &(_, &Handshake)| matches!(handshake.step, Step::Resending { .. });
         while !self.dial_queue.is_backing_off() {
             let refused = self.all_handshakes().filter(is_refused);
-            let Some((link, _)) =
+            let Some((lane, _)) =
                 refused.min_by_key(|(_, handshake)| handshake.role == Role::Dialler)
             else {
                 self.dial_queue.pause /= 2;
                 return;
             };
-            self.step_handshake(link, events);
+            self.step_handshake(lane, events);
         }
     }
 
@@ -111,14 +111,14 @@ impl Network {
         let mut started = 0;
         while !self.dial_queue.waiting.is_empty()
             && (is_stuck && started < AT_ONCE || self.has_free_turn())
-            && let Some((link, _)) = self.dial_queue.waiting.pop_front()
-            && let Some(mut handshake) = self.take_handshake(link)
+            && let Some((lane, _)) = self.dial_queue.waiting.pop_front()
+            && let Some(mut handshake) = self.take_handshake(lane)
         {
             started += 1;
             handshake.began = *self.dial_queue.moved.insert(Instant::now());
-            self.handshakes.push(link);
-            let outcome = self.connect(link, &mut handshake);
-            self.settle(link, handshake, outcome, events);
+            self.handshakes.push(lane);
+            let outcome = self.connect(lane, &mut handshake);
+            self.settle(lane, handshake, outcome, events);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A link's life before it is up: dialling, retrying and giving up. [`steps`] is the handshake.
+//! A lane's life before it is up: dialling, retrying and giving up. [`steps`] is the handshake.
 
 mod dial_queue;
 mod resume;
@@ -19,13 +19,13 @@ use selvedge_protocol::handshake::{Hello, Role, Transcript};
 use super::wire::{Wire, explain};
 use super::{Network, Slot, listener, unix};
 use crate::tcp::socket;
-use crate::{Event, Events, Fault, LinkId, shm};
+use crate::{Event, Events, Fault, LaneId, shm};
 pub(super) use dial_queue::DialQueue;
 pub(super) use resume::Session;
 
 /// A peer that has published its name may be about to listen, or to listen again.
 const ABSENT_PATIENCE: Duration = Duration::from_millis(500);
-/// How long the peer's own call, or its letting go of an earlier link, is waited for.
+/// How long the peer's own call, or its letting go of an earlier lane, is waited for.
 const DUPLICATE_PATIENCE: Duration = Duration::from_secs(2);
 /// How many handshakes may break off before the peer is given up.
 const ATTEMPTS: u32 = 8;
@@ -42,14 +42,14 @@ pub(super) struct Handshake {
     local_peer: Option<i32>,
     /// The name that we dialled. An adopted socket has none, and is never dialled again.
     target: Option<Name>,
-    /// Whether the engine knows of the link, and so must hear if it fails.
+    /// Whether the engine knows of the lane, and so must hear if it fails.
     claimed: bool,
     insist: bool,
-    /// Whether it is to carry on the link's session.
+    /// Whether it is to carry on the lane's session.
     resumes: bool,
     transcript: Transcript,
     hello: Option<Hello>,
-    /// The carrier that holds state for this link.
+    /// The carrier that holds state for this lane.
     carrier: Option<usize>,
     began: Instant,
     attempts: u32,
@@ -74,7 +74,7 @@ enum Step {
 enum HandshakeError {
     /// Nobody listens there at the moment.
     Absent(Fault),
-    /// The peer is dialling us too, and its link is to be kept.
+    /// The peer is dialling us too, and its lane is to be kept.
     Duplicate,
     /// The peer has yet to let go of an earlier connection.
     Early,
@@ -134,43 +134,43 @@ impl Handshake {
 
 impl Network {
     /// Makes a call from `name` that has all but come up stand for a dial of ours.
-    fn claim_call_from(&mut self, name: &Name) -> Option<LinkId> {
-        let (link, _) = self.all_handshakes().find(|(_, call)| {
+    fn claim_call_from(&mut self, name: &Name) -> Option<LaneId> {
+        let (lane, _) = self.all_handshakes().find(|(_, call)| {
             let from = call.hello.as_ref().map(|hello| hello.name.fingerprint());
             !call.claimed
                 && matches!(call.step, Step::AwaitingGo)
                 && from == Some(name.fingerprint())
         })?;
-        let Slot::Handshake(call) = &mut self.slots[link as usize] else { return None };
+        let Slot::Handshake(call) = &mut self.slots[lane as usize] else { return None };
         (call.claimed, call.target) = (true, Some(name.clone()));
-        Some(link)
+        Some(lane)
     }
 
-    pub(super) fn begin_dial(&mut self, name: &Name) -> io::Result<LinkId> {
-        if let Some(link) = self.claim_call_from(name) {
-            return Ok(link);
+    pub(super) fn begin_dial(&mut self, name: &Name) -> io::Result<LaneId> {
+        if let Some(lane) = self.claim_call_from(name) {
+            return Ok(lane);
         }
         let mut handshake = Handshake::new(Role::Dialler, Some(name.clone()));
         if reserve::is_short() {
             return Err(Errno::NOMEM.into());
         }
-        let link = self.new_slot();
+        let lane = self.new_slot();
         if self.must_wait(name) {
-            self.queue_dial(link, name, handshake);
-            return Ok(link);
+            self.queue_dial(lane, name, handshake);
+            return Ok(lane);
         }
-        let outcome = self.connect(link, &mut handshake);
+        let outcome = self.connect(lane, &mut handshake);
         if let Err(HandshakeError::Passing(error)) = &outcome
             && let Some(code @ (libc::EMFILE | libc::ENFILE)) = error.raw_os_error()
         {
             if !std::mem::replace(&mut self.listeners.warned, true) {
                 log::warn!("cannot reach {name}: {}", explain(error));
             }
-            self.free.push(link);
+            self.free.push(lane);
             return Err(io::Error::from_raw_os_error(code));
         }
-        self.begin(link, handshake, outcome);
-        Ok(link)
+        self.begin(lane, handshake, outcome);
+        Ok(lane)
     }
 
     /// Has the service thread come once to learn of a timer, unless it will be here in time anyway.
@@ -185,28 +185,28 @@ impl Network {
 
     /// Runs the handshake on a TCP socket that is already connected, as if we had dialled or accepted
     /// it. [`Event::Up`] or [`Event::Down`] follows.
-    pub fn adopt(&mut self, socket: Descriptor, dialled: bool) -> LinkId {
-        let link = self.new_slot();
+    pub fn adopt(&mut self, socket: Descriptor, dialled: bool) -> LaneId {
+        let lane = self.new_slot();
         let mut handshake =
             Handshake::new(if dialled { Role::Dialler } else { Role::Acceptor }, None);
         (handshake.claimed, handshake.insist) = (true, true);
-        let outcome = self.seat(link, &mut handshake, socket).and_then(|()| match dialled {
+        let outcome = self.seat(lane, &mut handshake, socket).and_then(|()| match dialled {
             true => self.say_hello(&mut handshake),
             false => Ok(()),
         });
-        self.begin(link, handshake, outcome);
-        link
+        self.begin(lane, handshake, outcome);
+        lane
     }
 
     fn begin(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         handshake: Box<Handshake>,
         outcome: Result<(), HandshakeError>,
     ) {
         let mut events = Events::new();
-        self.handshakes.push(link);
-        self.settle(link, handshake, outcome, &mut events);
+        self.handshakes.push(lane);
+        self.settle(lane, handshake, outcome, &mut events);
         if !events.is_empty() {
             self.note_timer(Instant::now());
         }
@@ -216,19 +216,19 @@ impl Network {
 
     /// Takes in a caller.
     pub(super) fn greet(&mut self, socket: Descriptor, events: &mut Events) {
-        let link = self.new_slot();
+        let lane = self.new_slot();
         let mut handshake = Handshake::new(Role::Acceptor, None);
         handshake.deadline = Some(handshake.began + HELLO_PATIENCE);
-        self.handshakes.push(link);
-        let outcome = self.seat(link, &mut handshake, socket);
-        self.settle(link, handshake, outcome, events);
-        self.advance_handshake(link, events);
+        self.handshakes.push(lane);
+        let outcome = self.seat(lane, &mut handshake, socket);
+        self.settle(lane, handshake, outcome, events);
+        self.advance_handshake(lane, events);
     }
 
     /// Gives a handshake its socket.
     fn seat(
         &self,
-        link: LinkId,
+        lane: LaneId,
         handshake: &mut Handshake,
         socket: Descriptor,
     ) -> Result<(), HandshakeError> {
@@ -242,14 +242,14 @@ impl Network {
         }
         let socket = &handshake.wire.insert(Wire::new(socket)).socket;
         handshake.step = Step::AwaitingHello;
-        self.watch(link, socket, EventFlags::IN)?;
+        self.watch(lane, socket, EventFlags::IN)?;
         let may_be_connecting = handshake.local_peer.is_none() && handshake.role == Role::Dialler;
         let watch =
             if may_be_connecting { Registration::watch } else { Registration::watch_for_input };
         Ok(self.registration.as_ref().map_or(Ok(()), |registration| watch(registration, socket))?)
     }
 
-    fn connect(&mut self, link: LinkId, handshake: &mut Handshake) -> Result<(), HandshakeError> {
+    fn connect(&mut self, lane: LaneId, handshake: &mut Handshake) -> Result<(), HandshakeError> {
         let Some(target) = handshake.target.clone() else { return Err(Errno::NOTCONN.into()) };
         (handshake.role, handshake.deadline) = (Role::Dialler, None);
         let remote = match target {
@@ -259,7 +259,7 @@ impl Network {
         if self.shm.is_some() && !handshake.resumes {
             match self.listeners.place.connect(&target) {
                 Ok(socket) if remote.is_none() || unix::same_user(&socket).is_some() => {
-                    self.seat(link, handshake, socket)?;
+                    self.seat(lane, handshake, socket)?;
                     return self.say_hello(handshake);
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(error.into()),
@@ -275,14 +275,14 @@ impl Network {
             Ok(()) | Err(Errno::INPROGRESS) => {}
             Err(errno) => return Err(HandshakeError::Absent(socket::fault_of(errno))),
         }
-        self.seat(link, handshake, socket)?;
+        self.seat(lane, handshake, socket)?;
         handshake.step = Step::Connecting;
         handshake.deadline = Some(Instant::now() + self.settings.peer_timeout);
-        Ok(self.watch(link, &handshake.wire()?.socket, EventFlags::OUT)?)
+        Ok(self.watch(lane, &handshake.wire()?.socket, EventFlags::OUT)?)
     }
 
     /// Drops a handshake's socket and whatever was agreed on it.
-    pub(super) fn hang_up(&mut self, link: LinkId, handshake: &mut Handshake) {
+    pub(super) fn hang_up(&mut self, lane: LaneId, handshake: &mut Handshake) {
         if let Some(wire) = handshake.wire.take() {
             self.unwatch(&wire.socket);
             // The peer may think that the connection is up, and would take an orderly end for our death.
@@ -291,7 +291,7 @@ impl Network {
             }
         }
         if let Some(carrier) = handshake.carrier.take() {
-            self.carriers[carrier].close(link);
+            self.carriers[carrier].close(lane);
         }
         (handshake.step, handshake.transcript) = (Step::Resting, Transcript::default());
     }
@@ -299,16 +299,16 @@ impl Network {
     /// Puts a handshake back in its slot, to go on or to try again, or else ends it.
     fn settle(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         mut handshake: Box<Handshake>,
         outcome: Result<(), HandshakeError>,
         events: &mut Events,
     ) {
         if let Err(failure) = outcome {
             let peer = handshake.describe();
-            self.hang_up(link, &mut handshake);
+            self.hang_up(lane, &mut handshake);
             let pause = match handshake.resumes {
-                true => self.pause_in_resuming(link, &handshake, failure),
+                true => self.pause_in_resuming(lane, &handshake, failure),
                 false => self.pause_after(&mut handshake, failure),
             };
             match pause {
@@ -316,13 +316,13 @@ impl Network {
                 Err((fault, reason)) => {
                     let routine =
                         (handshake.resumes || !handshake.claimed) && fault == Fault::Closed;
-                    self.sessions[link as usize] = None;
+                    self.sessions[lane as usize] = None;
                     let level = if routine { log::Level::Debug } else { log::Level::Warn };
-                    log::log!(level, "no link between {} and {peer}: {reason}", self.settings.name);
-                    self.handshakes.retain(|&other| other != link);
+                    log::log!(level, "no lane between {} and {peer}: {reason}", self.settings.name);
+                    self.handshakes.retain(|&other| other != lane);
                     match handshake.claimed {
-                        true => events.push_back(Event::Down(link, fault)),
-                        false => self.free.push(link),
+                        true => events.push_back(Event::Down(lane, fault)),
+                        false => self.free.push(lane),
                     }
                     return;
                 }
@@ -331,7 +331,7 @@ impl Network {
         if let Some(deadline) = handshake.deadline {
             self.note_timer(deadline);
         }
-        self.slots[link as usize] = Slot::Handshake(handshake);
+        self.slots[lane as usize] = Slot::Handshake(handshake);
     }
 
     /// How long to wait before dialling again, or why not to.
@@ -357,7 +357,7 @@ impl Network {
                 Ok(age.clamp(Duration::from_millis(1), ABSENT_PATIENCE))
             }
             HandshakeError::Duplicate | HandshakeError::Early => {
-                Err((Fault::Refused, "it refused a second link".into()))
+                Err((Fault::Refused, "it refused a second lane".into()))
             }
             // A full queue of callers shows that the peer lives.
             HandshakeError::Passing(error)
@@ -379,23 +379,23 @@ impl Network {
         }
     }
 
-    fn handshake(&self, link: LinkId) -> Option<&Handshake> {
-        match &self.slots[link as usize] {
+    fn handshake(&self, lane: LaneId) -> Option<&Handshake> {
+        match &self.slots[lane as usize] {
             Slot::Handshake(handshake) => Some(handshake),
             _ => None,
         }
     }
 
-    fn take_handshake(&mut self, link: LinkId) -> Option<Box<Handshake>> {
-        self.handshake(link)?;
-        match std::mem::replace(&mut self.slots[link as usize], Slot::Empty) {
+    fn take_handshake(&mut self, lane: LaneId) -> Option<Box<Handshake>> {
+        self.handshake(lane)?;
+        match std::mem::replace(&mut self.slots[lane as usize], Slot::Empty) {
             Slot::Handshake(handshake) => Some(handshake),
             _ => None,
         }
     }
 
-    fn all_handshakes(&self) -> impl Iterator<Item = (LinkId, &Handshake)> {
-        self.handshakes.iter().filter_map(|&link| Some((link, self.handshake(link)?)))
+    fn all_handshakes(&self) -> impl Iterator<Item = (LaneId, &Handshake)> {
+        self.handshakes.iter().filter_map(|&lane| Some((lane, self.handshake(lane)?)))
     }
 
     pub(super) fn incoming_handshakes(&self) -> usize {
@@ -409,9 +409,9 @@ impl Network {
                 !handshake.claimed && handshake.hello.is_none() && handshake.local_peer.is_none();
             unknown && handshake.began.elapsed() > CROWDED_HELLO_PATIENCE
         });
-        let Some((link, _)) = mute else { return false };
-        self.vacate(link);
-        self.free.push(link);
+        let Some((lane, _)) = mute else { return false };
+        self.vacate(lane);
+        self.free.push(lane);
         true
     }
 
@@ -427,20 +427,20 @@ impl Network {
             |handshake: &Handshake| handshake.deadline.is_some_and(|deadline| deadline <= now);
         let due: Vec<_> =
             self.all_handshakes().filter(|(_, m)| is_due(m)).map(|(l, _)| l).collect();
-        for link in due {
+        for lane in due {
             // We may be the ones who were stopped, with the answer waiting in the socket.
-            self.advance_handshake(link, events);
-            if self.handshake(link).is_some_and(is_due)
-                && let Some(mut handshake) = self.take_handshake(link)
+            self.advance_handshake(lane, events);
+            if self.handshake(lane).is_some_and(is_due)
+                && let Some(mut handshake) = self.take_handshake(lane)
             {
                 let outcome = match handshake.step {
-                    Step::Resting => self.connect(link, &mut handshake),
+                    Step::Resting => self.connect(lane, &mut handshake),
                     Step::Connecting => Err(HandshakeError::Absent(Fault::TimedOut)),
                     _ => {
                         Err(HandshakeError::Final(Fault::TimedOut, "its handshake stalled".into()))
                     }
                 };
-                self.settle(link, handshake, outcome, events);
+                self.settle(lane, handshake, outcome, events);
             }
         }
         self.advance_dial_queue(events);

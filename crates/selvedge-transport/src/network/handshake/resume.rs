@@ -1,4 +1,4 @@
-//! Carrying on a link between hosts after its connection has broken.
+//! Carrying on a lane between hosts after its connection has broken.
 //!
 //! Both ends dial at once, since either may be the only one that knows, or the only one that can. If both
 //! get through, the call from the end that dialled first is kept. An orderly end of the stream, a refused
@@ -14,13 +14,13 @@ use selvedge_protocol::handshake::{Refusal, Resumption, Role};
 
 use super::{Handshake, HandshakeError, Step};
 use crate::network::{Network, Slot};
-use crate::{Event, Fault, LinkId};
+use crate::{Event, Fault, LaneId};
 
 /// How long a caller whose own address refuses us gets to call again. It may be behind NAT.
 const CALLER_PATIENCE: Duration = Duration::from_secs(1);
 const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(500));
 
-/// What a link keeps from one connection to the next.
+/// What a lane keeps from one connection to the next.
 pub(in crate::network) struct Session {
     pub(super) resumption: Resumption,
     pub(super) instance: u64,
@@ -44,16 +44,16 @@ impl Session {
 }
 
 impl Network {
-    /// Starts a link's session, or counts another of its connections.
+    /// Starts a lane's session, or counts another of its connections.
     pub(super) fn note_connection(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         handshake: &Handshake,
     ) -> io::Result<()> {
         let hello = handshake.hello.as_ref().ok_or(Errno::NOTCONN)?;
-        if let Some(Session { resumption, .. }) = self.sessions[link as usize].as_deref_mut() {
+        if let Some(Session { resumption, .. }) = self.sessions[lane as usize].as_deref_mut() {
             resumption.connections = resumption.connections.saturating_add(1);
-            log::info!("the link to {} has a new connection", hello.name);
+            log::info!("the lane to {} has a new connection", hello.name);
             return Ok(());
         }
         let source = rustix::net::getpeername(&handshake.wire()?.socket).ok().flatten();
@@ -61,7 +61,7 @@ impl Network {
         let is_at = |claimed: &SocketAddr| source.is_some_and(|source| source.ip() == claimed.ip());
         let (role, name) =
             (handshake.role, handshake.target.as_ref().unwrap_or(&hello.name).clone());
-        self.sessions[link as usize] = Some(Box::new(Session {
+        self.sessions[lane as usize] = Some(Box::new(Session {
             resumption: Resumption { token: handshake.transcript.token(role), connections: 1 },
             instance: hello.instance,
             is_proven: role == Role::Dialler || matches!(&name, Name::Ip(at) if is_at(at)),
@@ -72,9 +72,9 @@ impl Network {
         Ok(())
     }
 
-    /// See [`crate::Transport::redial`].
-    pub(in crate::network) fn begin_resuming(&mut self, link: LinkId, fault: Fault) -> bool {
-        let session = self.sessions.get(link as usize).and_then(Option::as_ref);
+    /// See [`crate::Lanes::redial`].
+    pub(in crate::network) fn begin_resuming(&mut self, lane: LaneId, fault: Fault) -> bool {
+        let session = self.sessions.get(lane as usize).and_then(Option::as_ref);
         let Some(session) =
             session.filter(|session| !session.is_over && fault != Fault::ProtocolViolation)
         else {
@@ -82,22 +82,22 @@ impl Network {
         };
         let mut handshake = Handshake::new(Role::Dialler, Some(session.name.clone()));
         handshake.resumes = true;
-        self.vacate(link);
-        self.early.retain(|event| !matches!(*event, Event::Down(other, _) if other == link));
-        let outcome = self.connect(link, &mut handshake);
-        self.begin(link, handshake, outcome);
+        self.vacate(lane);
+        self.early.retain(|event| !matches!(*event, Event::Down(other, _) if other == lane));
+        let outcome = self.connect(lane, &mut handshake);
+        self.begin(lane, handshake, outcome);
         true
     }
 
     /// How long to wait before dialling again, or why not to.
     pub(super) fn pause_in_resuming(
         &self,
-        link: LinkId,
+        lane: LaneId,
         handshake: &Handshake,
         failure: HandshakeError,
     ) -> Result<Duration, (Fault, String)> {
         let is_proven =
-            self.sessions[link as usize].as_ref().is_none_or(|session| session.is_proven);
+            self.sessions[lane as usize].as_ref().is_none_or(|session| session.is_proven);
         let (patience, fault) = match failure {
             HandshakeError::Final(fault, reason) => return Err((fault, reason)),
             HandshakeError::Absent(Fault::Unreachable) if is_proven => {
@@ -112,10 +112,10 @@ impl Network {
         }
     }
 
-    /// Lets a call carry on the link that it names, once the engine has let go of the last connection.
+    /// Lets a call carry on the lane that it names, once the engine has let go of the last connection.
     pub(super) fn take_resuming_call(
         &mut self,
-        link: &mut LinkId,
+        lane: &mut LaneId,
         handshake: &mut Handshake,
         theirs: Resumption,
     ) -> Result<(), HandshakeError> {
@@ -123,7 +123,7 @@ impl Network {
         let found = self.sessions.iter_mut().enumerate().find_map(|(other, session)| {
             let session = session.as_mut().filter(|session| !session.is_over)?;
             let is_it = (session.resumption.token, Some(session.instance)) == caller;
-            is_it.then_some((other as LinkId, session))
+            is_it.then_some((other as LaneId, session))
         });
         let Some((other, session)) = found else {
             return Err(handshake.refuse(Refusal::Forgotten));
@@ -135,7 +135,7 @@ impl Network {
                     return Err(handshake.refuse(Refusal::Duplicate));
                 }
                 session.catch_up(theirs);
-                return self.replace_dial(other, link, handshake);
+                return self.replace_dial(other, lane, handshake);
             }
             // Only the caller has seen it break.
             Slot::Tcp(_) | Slot::Carried { .. }

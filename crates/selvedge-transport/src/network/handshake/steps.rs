@@ -19,7 +19,7 @@ use super::{Handshake, HandshakeError, Step};
 use crate::network::wire::{Trouble, explain};
 use crate::network::{Network, Slot};
 use crate::shm::{self, Shm};
-use crate::{Event, Events, Fault, LinkId, Peer, tcp};
+use crate::{Event, Events, Fault, LaneId, PeerInfo, tcp};
 
 /// What the two ends agreed on.
 enum Agreed {
@@ -68,30 +68,30 @@ impl Handshake {
 }
 
 impl Network {
-    pub(in crate::network) fn advance_handshake(&mut self, link: LinkId, events: &mut Events) {
-        self.step_handshake(link, events);
+    pub(in crate::network) fn advance_handshake(&mut self, lane: LaneId, events: &mut Events) {
+        self.step_handshake(lane, events);
         self.advance_dial_queue(events);
     }
 
-    pub(super) fn step_handshake(&mut self, mut link: LinkId, events: &mut Events) {
-        let Some(mut handshake) = self.take_handshake(link) else { return };
-        let outcome = match self.converse(&mut link, &mut handshake) {
-            Ok(Some(agreed)) => match self.establish(link, &mut handshake, agreed) {
-                Ok(()) => return events.push_back(Event::Up(link)),
+    pub(super) fn step_handshake(&mut self, mut lane: LaneId, events: &mut Events) {
+        let Some(mut handshake) = self.take_handshake(lane) else { return };
+        let outcome = match self.converse(&mut lane, &mut handshake) {
+            Ok(Some(agreed)) => match self.establish(lane, &mut handshake, agreed) {
+                Ok(()) => return events.push_back(Event::Up(lane)),
                 Err(error) => Err(error.into()),
             },
             outcome => outcome.map(drop),
         };
-        self.settle(link, handshake, outcome, events);
+        self.settle(lane, handshake, outcome, events);
     }
 
     /// Goes as far as the peer's records allow. A call that replaces our own dial takes its number.
-    fn converse(&mut self, link: &mut LinkId, handshake: &mut Handshake) -> Progress {
+    fn converse(&mut self, lane: &mut LaneId, handshake: &mut Handshake) -> Progress {
         match std::mem::replace(&mut handshake.step, Step::Resting) {
             Step::Resting => return Ok(None),
             Step::Connecting => {
                 handshake.step = Step::Connecting;
-                return self.finish_connecting(*link, handshake).map(|()| None);
+                return self.finish_connecting(*lane, handshake).map(|()| None);
             }
             Step::Resending { record, rings } => {
                 return self.send_shm_terms(handshake, record, rings);
@@ -115,13 +115,13 @@ impl Network {
                 (Record::Refuse(refusal), ..) => return Err(refused(refusal)),
                 (Record::Hello(hello), Step::AwaitingHello, _) => {
                     handshake.transcript.add(&bytes);
-                    self.on_hello(*link, handshake, hello)?
+                    self.on_hello(*lane, handshake, hello)?
                 }
                 (Record::Terms(terms), Step::AwaitingTerms, Role::Acceptor) => {
-                    self.answer(link, handshake, &terms, &files)?
+                    self.answer(lane, handshake, &terms, &files)?
                 }
                 (Record::Terms(terms), Step::AwaitingTerms, Role::Dialler) => {
-                    self.conclude(*link, handshake, &terms, &files)?
+                    self.conclude(*lane, handshake, &terms, &files)?
                 }
                 (Record::Go(true), Step::AwaitingGo, _) => handshake.carrier.map(Agreed::Carrier),
                 (Record::Go(false), Step::AwaitingGo, _) if self.settings.tcp => Some(Agreed::Tcp),
@@ -136,7 +136,7 @@ impl Network {
 
     fn finish_connecting(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         handshake: &mut Handshake,
     ) -> Result<(), HandshakeError> {
         let socket = &handshake.wire()?.socket;
@@ -150,7 +150,7 @@ impl Network {
                 Err(HandshakeError::Absent(Fault::Unreachable))
             }
             _ => {
-                self.watch(link, socket, EventFlags::IN)?;
+                self.watch(lane, socket, EventFlags::IN)?;
                 (handshake.step, handshake.deadline) = (Step::AwaitingHello, None);
                 self.say_hello(handshake)
             }
@@ -183,25 +183,25 @@ impl Network {
 
     fn terms(
         &self,
-        link: LinkId,
+        lane: LaneId,
         handshake: &Handshake,
         transport: &str,
-        link_address: Vec<u8>,
+        lane_address: Vec<u8>,
     ) -> Record {
-        let resumption = self.sessions[link as usize].as_ref().map(|session| session.resumption);
+        let resumption = self.sessions[lane as usize].as_ref().map(|session| session.resumption);
         let proof = handshake.transcript.prove(&self.settings.key, handshake.role);
         Record::Terms(Terms {
             proof,
             insist: handshake.insist,
             resumption,
             transport: transport.into(),
-            link_address,
+            lane_address,
         })
     }
 
     /// The acceptor greets in return. The dialler proposes the best transport that both have.
-    fn on_hello(&mut self, link: LinkId, handshake: &mut Handshake, hello: Hello) -> Progress {
-        if self.sessions[link as usize].as_ref().is_some_and(|it| it.instance != hello.instance) {
+    fn on_hello(&mut self, lane: LaneId, handshake: &mut Handshake, hello: Hello) -> Progress {
+        if self.sessions[lane as usize].as_ref().is_some_and(|it| it.instance != hello.instance) {
             return Err(HandshakeError::Final(
                 Fault::Closed,
                 "another endpoint has its address now".into(),
@@ -217,7 +217,7 @@ impl Network {
             return self.say_hello(handshake).map(|()| None);
         }
         if let Some(shm) = self.shm.as_ref().filter(|_| handshake.local_peer.is_some()) {
-            let record = self.terms(link, handshake, Shm::NAME, shm.link_address(link)).encode();
+            let record = self.terms(lane, handshake, Shm::NAME, shm.lane_address(lane)).encode();
             if self.dial_queue.is_backing_off() {
                 handshake.step = Step::Resending { record, rings: None };
                 return Ok(None);
@@ -229,20 +229,20 @@ impl Network {
             let name = self.carriers[index].limits().name;
             if handshake.peer_has(name) {
                 handshake.carrier = Some(index);
-                match self.carriers[index].propose(link, handshake.local_address()?) {
-                    Ok(link_address) => {
+                match self.carriers[index].propose(lane, handshake.local_address()?) {
+                    Ok(lane_address) => {
                         return Ok(handshake
-                            .send(&self.terms(link, handshake, name, link_address))
+                            .send(&self.terms(lane, handshake, name, lane_address))
                             .map(|()| None)?);
                     }
-                    Err(error) => failure = Some(self.drop_carrier(link, handshake, error)),
+                    Err(error) => failure = Some(self.drop_carrier(lane, handshake, error)),
                 }
             }
         }
         if !self.can_use_tcp(handshake) {
             return Err(failure.unwrap_or_else(|| handshake.refuse(Refusal::Transport)));
         }
-        handshake.send(&self.terms(link, handshake, tcp::LIMITS.name, Vec::new()))?;
+        handshake.send(&self.terms(lane, handshake, tcp::LIMITS.name, Vec::new()))?;
         Ok(None)
     }
 
@@ -252,15 +252,15 @@ impl Network {
 
     fn drop_carrier(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         handshake: &mut Handshake,
         error: io::Error,
     ) -> HandshakeError {
         if let Some(index) = handshake.carrier.take() {
             let (name, peer) = (self.carriers[index].limits().name, handshake.describe());
             let next = if self.can_use_tcp(handshake) { "; using TCP" } else { "" };
-            log::warn!("cannot make a {name} link to {peer}: {}{next}", explain(&error));
-            self.carriers[index].close(link);
+            log::warn!("cannot make a {name} lane to {peer}: {}{next}", explain(&error));
+            self.carriers[index].close(lane);
         }
         error.into()
     }
@@ -289,11 +289,11 @@ impl Network {
         }
     }
 
-    /// Settles which of two links between the same endpoints is kept. A caller that insists knows that
-    /// we may have a link to it already, but still gives way to a dial of ours that is under way.
+    /// Settles which of two lanes between the same endpoints is kept. A caller that insists knows that
+    /// we may have a lane to it already, but still gives way to a dial of ours that is under way.
     fn break_tie(
         &mut self,
-        link: &mut LinkId,
+        lane: &mut LaneId,
         handshake: &mut Handshake,
         insists: bool,
     ) -> Result<(), HandshakeError> {
@@ -316,22 +316,22 @@ impl Network {
         if !insists && self.is_linked_to(hello.instance) {
             return Err(handshake.refuse(Refusal::Early));
         }
-        ours.map_or(Ok(()), |(other, _)| self.replace_dial(other, link, handshake))
+        ours.map_or(Ok(()), |(other, _)| self.replace_dial(other, lane, handshake))
     }
 
     /// Has a call that we accepted take the place, and the number, of our dial `other`.
     pub(super) fn replace_dial(
         &mut self,
-        other: LinkId,
-        link: &mut LinkId,
+        other: LaneId,
+        lane: &mut LaneId,
         handshake: &mut Handshake,
     ) -> Result<(), HandshakeError> {
         let Some(mut dial) = self.take_handshake(other) else { return Ok(()) };
         self.hang_up(other, &mut dial);
         self.dial_queue.leave(other);
-        self.handshakes.retain(|&listed| listed != *link && listed != other);
+        self.handshakes.retain(|&listed| listed != *lane && listed != other);
         self.handshakes.push(other);
-        self.free.push(std::mem::replace(link, other));
+        self.free.push(std::mem::replace(lane, other));
         (handshake.claimed, handshake.resumes, handshake.target) =
             (true, dial.resumes, dial.target);
         (handshake.began, handshake.attempts) = (dial.began, dial.attempts);
@@ -341,7 +341,7 @@ impl Network {
     /// The acceptor's reply to the dialler's terms.
     fn answer(
         &mut self,
-        link: &mut LinkId,
+        lane: &mut LaneId,
         handshake: &mut Handshake,
         terms: &Terms,
         files: &[OwnedFd],
@@ -350,56 +350,56 @@ impl Network {
             return Err(handshake.refuse(Refusal::Key));
         }
         match terms.resumption.filter(|_| handshake.local_peer.is_none()) {
-            Some(resumption) => self.take_resuming_call(link, handshake, resumption)?,
-            None => self.break_tie(link, handshake, terms.insist)?,
+            Some(resumption) => self.take_resuming_call(lane, handshake, resumption)?,
+            None => self.break_tie(lane, handshake, terms.insist)?,
         }
         if let Some(shm) = self.shm.as_ref().filter(|_| handshake.local_peer.is_some()) {
-            let (Some(link_address), [pool]) =
-                (shm::LinkAddress::decode(&terms.link_address), files)
+            let (Some(lane_address), [pool]) =
+                (shm::LaneAddress::decode(&terms.lane_address), files)
             else {
                 return Err(protocol_violation("it sent no shared memory"));
             };
-            let record = self.terms(*link, handshake, Shm::NAME, shm.link_address(*link)).encode();
+            let record = self.terms(*lane, handshake, Shm::NAME, shm.lane_address(*lane)).encode();
             return self.send_shm_terms(
                 handshake,
                 record,
-                Some(shm::Link::create_parts(link_address, pool)?),
+                Some(shm::Lane::create_parts(lane_address, pool)?),
             );
         }
         let mut failure = None;
         handshake.carrier = self.carriers.iter().position(|c| c.limits().name == terms.transport);
         if let Some(index) = handshake.carrier {
             match self.carriers[index].answer(
-                *link,
+                *lane,
                 handshake.local_address()?,
-                &terms.link_address,
+                &terms.lane_address,
             ) {
-                Ok(link_address) => {
+                Ok(lane_address) => {
                     handshake.send(&self.terms(
-                        *link,
+                        *lane,
                         handshake,
                         &terms.transport,
-                        link_address,
+                        lane_address,
                     ))?;
                     handshake.step = Step::AwaitingGo;
                     // It has proved the key, and keep-alive will show if it is gone.
                     handshake.deadline = None;
                     return Ok(None);
                 }
-                Err(error) => failure = Some(self.drop_carrier(*link, handshake, error)),
+                Err(error) => failure = Some(self.drop_carrier(*lane, handshake, error)),
             }
         }
         if !self.can_use_tcp(handshake) {
             return Err(failure.unwrap_or_else(|| handshake.refuse(Refusal::Transport)));
         }
-        handshake.send(&self.terms(*link, handshake, tcp::LIMITS.name, Vec::new()))?;
+        handshake.send(&self.terms(*lane, handshake, tcp::LIMITS.name, Vec::new()))?;
         Ok(Some(Agreed::Tcp))
     }
 
     /// The dialler's last step.
     fn conclude(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         handshake: &mut Handshake,
         terms: &Terms,
         files: &[OwnedFd],
@@ -407,22 +407,22 @@ impl Network {
         if !handshake.transcript.verify(&self.settings.key, Role::Acceptor, &terms.proof) {
             return Err(refused(Refusal::Key));
         }
-        if let (Some(session), Some(theirs)) = (&mut self.sessions[link as usize], terms.resumption)
+        if let (Some(session), Some(theirs)) = (&mut self.sessions[lane as usize], terms.resumption)
         {
             session.catch_up(theirs);
         }
         if handshake.local_peer.is_some() {
-            let (Some(link_address), [pool, rings]) =
-                (shm::LinkAddress::decode(&terms.link_address), files)
+            let (Some(lane_address), [pool, rings]) =
+                (shm::LaneAddress::decode(&terms.lane_address), files)
             else {
                 return Err(protocol_violation("it sent no shared memory"));
             };
-            return Ok(Some(Agreed::Shm(shm::Link::map_parts(link_address, pool, rings)?)));
+            return Ok(Some(Agreed::Shm(shm::Lane::map_parts(lane_address, pool, rings)?)));
         }
         if let Some(index) = handshake.carrier.filter(|_| terms.transport != tcp::LIMITS.name) {
-            let confirmed = self.carriers[index].confirm(link, &terms.link_address);
+            let confirmed = self.carriers[index].confirm(lane, &terms.lane_address);
             if let Err(error) = confirmed {
-                let failure = self.drop_carrier(link, handshake, error);
+                let failure = self.drop_carrier(lane, handshake, error);
                 if !self.can_use_tcp(handshake) {
                     return Err(failure);
                 }
@@ -438,20 +438,20 @@ impl Network {
 
     fn establish(
         &mut self,
-        link: LinkId,
+        lane: LaneId,
         handshake: &mut Handshake,
         agreed: Agreed,
     ) -> io::Result<()> {
         if let Some(registration) = &self.registration {
             registration.unwatch(&handshake.wire()?.socket);
-            // A TCP link's end is found behind its input. The others' sockets are seldom looked at,
+            // A TCP lane's end is found behind its input. The others' sockets are seldom looked at,
             // and the owner of a connected endpoint may be waiting for nothing but its end.
             if !matches!(agreed, Agreed::Tcp) || !self.settings.listen {
                 registration.watch_for_hang_up(&handshake.wire()?.socket)?;
             }
         }
         if handshake.local_peer.is_none() && self.settings.listen {
-            self.note_connection(link, handshake)?;
+            self.note_connection(lane, handshake)?;
         }
         let (Some(hello), Some(wire)) = (handshake.hello.take(), handshake.wire.take()) else {
             return Err(Errno::NOTCONN.into());
@@ -461,17 +461,17 @@ impl Network {
                 let pid = handshake.local_peer.unwrap_or(0);
                 let limits = self.shm.as_ref().ok_or(Errno::NOTCONN)?.limits();
                 (
-                    Slot::Shm(Box::new(shm::Link::new(parts, wire.socket, handshake.role, pid))),
+                    Slot::Shm(Box::new(shm::Lane::new(parts, wire.socket, handshake.role, pid))),
                     limits,
                 )
             }
             Agreed::Tcp => {
                 if let Some(carrier) = handshake.carrier.take() {
-                    self.carriers[carrier].close(link);
+                    self.carriers[carrier].close(lane);
                 }
                 self.schedule.sockets += 1;
-                self.own_sockets.extend((hello.instance == self.instance).then_some(link));
-                (Slot::Tcp(Box::new(tcp::Link::new(wire.socket))), tcp::LIMITS)
+                self.own_sockets.extend((hello.instance == self.instance).then_some(lane));
+                (Slot::Tcp(Box::new(tcp::Lane::new(wire.socket))), tcp::LIMITS)
             }
             Agreed::Carrier(carrier) => {
                 self.schedule.carried += 1;
@@ -483,12 +483,13 @@ impl Network {
             }
         };
         log::debug!("{} is linked to {} by {}", self.settings.name, hello.name, limits.name);
-        self.slots[link as usize] = slot;
+        self.slots[lane as usize] = slot;
         let (Hello { name, instance, .. }, is_dialled) = (hello, handshake.role == Role::Dialler);
-        let can_resume = self.sessions[link as usize].is_some();
-        self.peers[link as usize] = Some(Peer { name, instance, limits, is_dialled, can_resume });
-        self.handshakes.retain(|&other| other != link);
-        self.heat_ring(link);
+        let can_resume = self.sessions[lane as usize].is_some();
+        self.peers[lane as usize] =
+            Some(PeerInfo { name, instance, limits, is_dialled, can_resume });
+        self.handshakes.retain(|&other| other != lane);
+        self.heat_ring(lane);
         self.schedule.force_poll();
         Ok(())
     }

@@ -1,18 +1,18 @@
-//! A link's part in direct copies, and closing, which must wait for them.
+//! A lane's part in direct copies, and closing, which must wait for them.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use selvedge_memory::Buffer;
 
-use super::Link;
+use super::Lane;
 use crate::shm::Shm;
 use crate::shm::direct::{Boards, Direct};
 use crate::shm::placement::Placement;
-use crate::{Direction, Events, LinkId, Offer};
+use crate::{Direction, Events, LaneId, Offer};
 
 /// Below this size, one of a burst of payloads gets a direct copy only between near cores, with a quick kernel.
 const STREAM_BELOW: usize = 256 << 10;
 
-impl Link {
+impl Lane {
     fn split(&mut self) -> (&mut Direct, Boards<'_>, impl Fn() -> bool) {
         let boards = Boards { ours: &self.writer.ring().board, theirs: &self.reader.ring().board };
         let socket = &self.socket;
@@ -29,16 +29,16 @@ impl Link {
     }
 
     #[inline(never)]
-    pub fn advance_copies(&mut self, shm: &Shm, link: LinkId, events: &mut Events) {
+    pub fn advance_copies(&mut self, shm: &Shm, lane: LaneId, events: &mut Events) {
         let (direct, boards, _) = self.split();
         direct.drive(boards, events);
-        direct.help(&shm.direct, link, boards);
+        direct.help(&shm.direct, lane, boards);
     }
 
     pub fn offer(
         &mut self,
         shm: &mut Shm,
-        ids: (LinkId, u32),
+        ids: (LaneId, u32),
         buffer: &Buffer,
         direction: Direction,
     ) -> Option<Offer> {
@@ -84,9 +84,9 @@ impl Link {
     }
 
     /// Blocks that a living peer may yet read are never reused, or it could take new bytes for old.
-    pub fn close(&mut self, shm: &mut Shm, link: LinkId) {
+    pub fn close(&mut self, shm: &mut Shm, lane: LaneId) {
         let (direct, boards, pause) = self.split();
-        direct.close(&mut shm.direct, link, boards, pause);
+        direct.close(&mut shm.direct, lane, boards, pause);
         if self.hung_up {
             self.leases.forfeit(&mut shm.pool);
         } else {

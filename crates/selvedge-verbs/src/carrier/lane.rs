@@ -1,16 +1,16 @@
 //! One connection, and the table of an endpoint's.
 
 use foldhash::HashMap;
-use selvedge_transport::{Fault, LinkId};
+use selvedge_transport::{Fault, LaneId};
 
 use super::direct::Pinned;
 use super::inbox::Inbox;
-use super::link_address::Half;
+use super::lane_address::Half;
 use super::outbox::Outbox;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// The peer's link address has not come.
+    /// The peer's lane address has not come.
     Proposed,
     Up,
     /// It is reported once the input that came before the fault has been delivered.
@@ -19,7 +19,7 @@ pub enum State {
 }
 
 /// Fields are dropped in order: the queue pair must go before the registrations that it uses.
-pub struct Link {
+pub struct Lane {
     pub state: State,
     pub outbox: Outbox,
     pub inbox: Inbox,
@@ -27,7 +27,7 @@ pub struct Link {
     pub own_slots: Vec<u32>,
     /// Whatever still arrives is dropped.
     pub deaf: bool,
-    /// Whether it is on the endpoint's lists of links with input, and of links that wait for room.
+    /// Whether it is on the endpoint's lists of lanes with input, and of lanes that wait for room.
     pub listed_readable: bool,
     pub listed_holding: bool,
     pub offers: HashMap<u32, Pinned>,
@@ -38,21 +38,21 @@ pub struct Link {
 
 #[derive(Default)]
 pub struct Table {
-    links: Vec<Option<Box<Link>>>,
+    lanes: Vec<Option<Box<Lane>>>,
     /// A shared receive queue says only which queue pair a message came by.
-    by_number: HashMap<u32, LinkId>,
+    by_number: HashMap<u32, LaneId>,
     /// The last one looked up. No reliable queue pair has the number 0.
-    latest: (u32, LinkId),
+    latest: (u32, LaneId),
 }
 
 impl Table {
     #[inline(always)]
-    pub fn get(&mut self, id: LinkId) -> Option<&mut Link> {
-        self.links.get_mut(id as usize)?.as_deref_mut()
+    pub fn get(&mut self, id: LaneId) -> Option<&mut Lane> {
+        self.lanes.get_mut(id as usize)?.as_deref_mut()
     }
 
     #[inline(always)]
-    pub fn with_number(&mut self, number: u32) -> Option<(LinkId, &mut Link)> {
+    pub fn with_number(&mut self, number: u32) -> Option<(LaneId, &mut Lane)> {
         if self.latest.0 != number {
             self.latest = (number, *self.by_number.get(&number)?);
         }
@@ -60,22 +60,22 @@ impl Table {
         Some((id, self.get(id)?))
     }
 
-    pub fn insert(&mut self, id: LinkId, link: Link) {
-        if self.links.len() <= id as usize {
-            self.links.resize_with(id as usize + 1, || None);
+    pub fn insert(&mut self, id: LaneId, lane: Lane) {
+        if self.lanes.len() <= id as usize {
+            self.lanes.resize_with(id as usize + 1, || None);
         }
-        self.by_number.insert(link.outbox.pair.number(), id);
-        self.links[id as usize] = Some(Box::new(link));
+        self.by_number.insert(lane.outbox.pair.number(), id);
+        self.lanes[id as usize] = Some(Box::new(lane));
     }
 
-    pub fn remove(&mut self, id: LinkId) -> Option<Box<Link>> {
-        let link = self.links.get_mut(id as usize)?.take()?;
-        self.by_number.remove(&link.outbox.pair.number());
+    pub fn remove(&mut self, id: LaneId) -> Option<Box<Lane>> {
+        let lane = self.lanes.get_mut(id as usize)?.take()?;
+        self.by_number.remove(&lane.outbox.pair.number());
         self.latest = (0, 0);
-        Some(link)
+        Some(lane)
     }
 
-    pub fn ids(&self) -> Vec<LinkId> {
+    pub fn ids(&self) -> Vec<LaneId> {
         self.by_number.values().copied().collect()
     }
 

@@ -16,7 +16,7 @@ const NUMBER_MASK: u32 = (1 << 24) - 1;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct LinkAddress {
+pub struct LaneAddress {
     gid: [u8; 16],
     number: U32,
     first_packet: U32,
@@ -29,23 +29,23 @@ pub struct LinkAddress {
     needs_global_route: u8,
 }
 
-impl LinkAddress {
+impl LaneAddress {
     pub fn decode(bytes: &[u8]) -> io::Result<Self> {
-        let sane = |link_address: &Self| {
-            (ffi::MTU_256..=ffi::MTU_4096).contains(&link_address.mtu.into())
-                && link_address.number.get().max(link_address.first_packet.get()) <= NUMBER_MASK
-                && link_address.largest_message.get() >= super::buffers::SLOT as u32
+        let sane = |lane_address: &Self| {
+            (ffi::MTU_256..=ffi::MTU_4096).contains(&lane_address.mtu.into())
+                && lane_address.number.get().max(lane_address.first_packet.get()) <= NUMBER_MASK
+                && lane_address.largest_message.get() >= super::buffers::SLOT as u32
         };
-        let link_address = Self::read_from_bytes(bytes).ok().filter(sane);
-        link_address.ok_or_else(|| {
-            io::Error::new(io::ErrorKind::InvalidData, "a malformed verbs link address")
+        let lane_address = Self::read_from_bytes(bytes).ok().filter(sane);
+        lane_address.ok_or_else(|| {
+            io::Error::new(io::ErrorKind::InvalidData, "a malformed verbs lane address")
         })
     }
 }
 
 /// Of a port's addresses, the one that the handshake has shown to work, or else the best that speaks
 /// the peer's kind of packet.
-pub fn choose_gid(port: &Port, local: IpAddr, peer: Option<&LinkAddress>) -> io::Result<Gid> {
+pub fn choose_gid(port: &Port, local: IpAddr, peer: Option<&LaneAddress>) -> io::Result<Gid> {
     let usable =
         || port.gids.iter().filter(|gid| peer.is_none_or(|p| p.network == gid.network as u8));
     let proven = usable().find(|gid| gid.ip() == Some(local.to_canonical()));
@@ -59,7 +59,7 @@ pub fn choose_gid(port: &Port, local: IpAddr, peer: Option<&LinkAddress>) -> io:
 
 /// Our end of a connection that is not yet made.
 pub struct Half {
-    pub link_address: LinkAddress,
+    pub lane_address: LaneAddress,
     gid: Gid,
     port: u8,
 }
@@ -73,7 +73,7 @@ impl Half {
             return Err(io::Error::new(io::ErrorKind::NetworkDown, reason));
         }
         let reads = |limit: i32| limit.clamp(0, 16) as u8;
-        let link_address = LinkAddress {
+        let lane_address = LaneAddress {
             gid: gid.value.octets(),
             number: number.into(),
             // Random, so that a stray packet of an earlier connection is not taken for ours.
@@ -86,16 +86,16 @@ impl Half {
             reads_served: reads(context.limits.max_qp_rd_atom),
             needs_global_route: attributes.flags & ffi::QPF_GRH_REQUIRED,
         };
-        Ok(Self { link_address, gid, port })
+        Ok(Self { lane_address, gid, port })
     }
 
     /// The longest request that both ports take.
-    pub fn largest_message(&self, peer: &LinkAddress) -> u32 {
-        self.link_address.largest_message.get().min(peer.largest_message.get()).min(1 << 30)
+    pub fn largest_message(&self, peer: &LaneAddress) -> u32 {
+        self.lane_address.largest_message.get().min(peer.largest_message.get()).min(1 << 30)
     }
 
-    pub fn route(&self, peer: &LinkAddress) -> io::Result<Route> {
-        let ours = &self.link_address;
+    pub fn route(&self, peer: &LaneAddress) -> io::Result<Route> {
+        let ours = &self.lane_address;
         if peer.network != ours.network {
             return Err(io::Error::other("the peer answered for another kind of RDMA network"));
         }
@@ -134,7 +134,7 @@ mod tests {
 
     fn half(value: &str, network: Network, mtu: u8) -> Half {
         let gid = Gid { index: 3, value: value.parse().unwrap(), network };
-        let link_address = LinkAddress {
+        let lane_address = LaneAddress {
             gid: gid.value.octets(),
             number: 17.into(),
             first_packet: 5.into(),
@@ -146,44 +146,44 @@ mod tests {
             reads_served: mtu,
             needs_global_route: 0,
         };
-        Half { link_address, gid, port: 2 }
+        Half { lane_address, gid, port: 2 }
     }
 
     #[test]
     fn infiniband_goes_by_local_identifier_only_within_a_subnet() {
         let ours = half("fe80::1", Network::InfiniBand, 5);
-        let mut peer = half("fe80::2", Network::InfiniBand, 4).link_address;
+        let mut peer = half("fe80::2", Network::InfiniBand, 4).lane_address;
         let route = ours.route(&peer).unwrap();
         assert_eq!((route.path.is_global, route.path.dlid, route.path.port_num), (0, 9, 2));
         assert_eq!((route.mtu, route.reads_issued, route.reads_served), (4, 4, 5));
         peer.needs_global_route = 1;
         assert_eq!(ours.route(&peer).unwrap().path.is_global, 1);
-        let far = half("fec0::2", Network::InfiniBand, 5).link_address;
+        let far = half("fec0::2", Network::InfiniBand, 5).lane_address;
         assert_eq!(ours.route(&far).unwrap().path.is_global, 1);
     }
 
     #[test]
     fn roce_always_has_a_global_route_and_never_meets_infiniband() {
         let ours = half("::ffff:192.0.2.1", Network::RoceV2Ipv4, 3);
-        let peer = half("::ffff:192.0.2.2", Network::RoceV2Ipv4, 3).link_address;
+        let peer = half("::ffff:192.0.2.2", Network::RoceV2Ipv4, 3).lane_address;
         let path = ours.route(&peer).unwrap().path;
         assert_eq!((path.is_global, path.grh.sgid_index), (1, 3));
         assert_eq!(path.grh.dgid.as_bytes(), peer.gid);
-        assert!(ours.route(&half("fe80::2", Network::InfiniBand, 5).link_address).is_err());
+        assert!(ours.route(&half("fe80::2", Network::InfiniBand, 5).lane_address).is_err());
     }
 
     #[test]
-    fn malformed_link_addresses_are_refused() {
-        let good = half("fe80::1", Network::InfiniBand, 5).link_address;
-        assert!(LinkAddress::decode(good.as_bytes()).is_ok());
-        assert!(LinkAddress::decode(&good.as_bytes()[1..]).is_err());
+    fn malformed_lane_addresses_are_refused() {
+        let good = half("fe80::1", Network::InfiniBand, 5).lane_address;
+        assert!(LaneAddress::decode(good.as_bytes()).is_ok());
+        assert!(LaneAddress::decode(&good.as_bytes()[1..]).is_err());
         let (huge, tiny) = ((1 << 24).into(), 64.into());
         for bad in [
-            LinkAddress { mtu: 0, ..good },
-            LinkAddress { number: huge, ..good },
-            LinkAddress { largest_message: tiny, ..good },
+            LaneAddress { mtu: 0, ..good },
+            LaneAddress { number: huge, ..good },
+            LaneAddress { largest_message: tiny, ..good },
         ] {
-            assert!(LinkAddress::decode(bad.as_bytes()).is_err());
+            assert!(LaneAddress::decode(bad.as_bytes()).is_err());
         }
     }
 }

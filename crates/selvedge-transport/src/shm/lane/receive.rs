@@ -7,7 +7,7 @@ use selvedge_memory::{Source, Target, prefetch, prefetch_for_write};
 use selvedge_process::clock::settled_nanos;
 use selvedge_process::cold_path;
 
-use super::{HEAD, HEAD_ROOM, Link, POOLED};
+use super::{HEAD, HEAD_ROOM, Lane, POOLED};
 use crate::shm::Shm;
 use crate::shm::placement::{self, Trial};
 use crate::shm::pool::{first_lines, lines_ahead};
@@ -17,7 +17,7 @@ use crate::{FrameSource, Header};
 /// How many cells ahead lines are fetched during a burst.
 const READ_AHEAD: u32 = 4;
 
-impl Link {
+impl Lane {
     #[inline(always)]
     pub fn is_readable(&self) -> bool {
         self.reader.peek().is_some()
@@ -164,7 +164,7 @@ impl Link {
     }
 }
 
-impl FrameSource for &mut Link {
+impl FrameSource for &mut Lane {
     #[inline(always)]
     fn read_in_place(self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
         let cell = self.reader.peek().or_else(
@@ -199,7 +199,7 @@ impl FrameSource for &mut Link {
                 self.reader.prefetch(READ_AHEAD);
             }
             // SAFETY: a published body is readable for `BODY` bytes.
-            let (header, room) = unsafe { Link::open_head(body) };
+            let (header, room) = unsafe { Lane::open_head(body) };
             let len = header.len as usize;
             let payload = if sort == HEAD && len <= HEAD_ROOM {
                 room.take(len)

@@ -1,4 +1,4 @@
-//! One link's state: making it, and parking it when it is idle.
+//! One lane's state: making it, and parking it when it is idle.
 
 mod copies;
 mod receive;
@@ -17,8 +17,8 @@ use super::placement::{Timings, Trial};
 use super::pool::{self, Leases};
 use super::predictor::PingPongPredictor;
 use super::ring::{BODY, Reader, Ring, Writer};
-use super::{LinkAddress, Shm};
-use crate::{Header, LinkId};
+use super::{LaneAddress, Shm};
+use crate::{Header, LaneId};
 
 /// A cell that starts a frame begins with its header.
 const HEAD: u32 = 1;
@@ -27,7 +27,7 @@ const POOLED: u32 = 2;
 const HEAD_ROOM: usize = BODY - Header::LEN;
 const RINGS_LEN: usize = 2 * size_of::<Ring>();
 
-pub(crate) struct Link {
+pub(crate) struct Lane {
     writer: Writer,
     peer_may_sleep: bool,
     /// The poll during which we last sent a long frame.
@@ -62,54 +62,54 @@ pub(crate) struct Link {
     direct: Direct,
     leases: Leases,
     peer_pool: pool::Mapping,
-    /// The peer's number for this link.
-    bell: LinkId,
+    /// The peer's number for this lane.
+    bell: LaneId,
     pub socket: Descriptor,
     _rings: SharedMapping,
 }
 
 // SAFETY: its pointers are into mappings that it owns.
-unsafe impl Send for Link {}
+unsafe impl Send for Lane {}
 
-/// The memory of a link that is being made.
+/// The memory of a lane that is being made.
 pub(crate) struct Parts {
     rings: SharedMapping,
     peer_pool: pool::Mapping,
-    link_address: LinkAddress,
+    lane_address: LaneAddress,
 }
 
-impl Link {
+impl Lane {
     /// The acceptor's side: maps the dialler's pool, and makes the rings and their file.
     pub fn create_parts(
-        link_address: LinkAddress,
+        lane_address: LaneAddress,
         pool: impl AsFd,
     ) -> io::Result<(Parts, Descriptor)> {
         let peer_pool = pool::Mapping::of_peer(pool)?;
         let (rings, file) = SharedMapping::create("selvedge-rings", RINGS_LEN, RINGS_LEN)?;
-        Ok((Parts { rings, peer_pool, link_address }, file))
+        Ok((Parts { rings, peer_pool, lane_address }, file))
     }
 
     /// The dialler's side: maps the acceptor's pool and rings.
     pub fn map_parts(
-        link_address: LinkAddress,
+        lane_address: LaneAddress,
         pool: impl AsFd,
         rings: impl AsFd,
     ) -> io::Result<Parts> {
         let rings = SharedMapping::map(rings, RINGS_LEN)?;
-        Ok(Parts { rings, peer_pool: pool::Mapping::of_peer(pool)?, link_address })
+        Ok(Parts { rings, peer_pool: pool::Mapping::of_peer(pool)?, lane_address })
     }
 
     pub fn new(parts: Parts, socket: Descriptor, role: Role, pid: i32) -> Self {
-        let Parts { rings, peer_pool, link_address } = parts;
+        let Parts { rings, peer_pool, lane_address } = parts;
         let first = rings.start().cast::<Ring>();
-        // SAFETY: the mapping holds two rings, and the link keeps it.
+        // SAFETY: the mapping holds two rings, and the lane keeps it.
         let (writer, reader) = unsafe {
             let (out, back) = (first.add(role as usize), first.add(1 - role as usize));
             (Writer::new(out), Reader::new(back))
         };
         Self {
             writer,
-            peer_may_sleep: link_address.may_sleep,
+            peer_may_sleep: lane_address.may_sleep,
             epoch: 0,
             predictor: PingPongPredictor::default(),
             pieces: 0,
@@ -128,10 +128,10 @@ impl Link {
             idle_sweeps: 0,
             swept_at: 0,
             hot: false,
-            direct: Direct::new(pid, link_address.cookie),
+            direct: Direct::new(pid, lane_address.cookie),
             leases: Leases::default(),
             peer_pool,
-            bell: link_address.link,
+            bell: lane_address.lane,
             socket,
             _rings: rings,
         }
@@ -139,13 +139,13 @@ impl Link {
 }
 
 /// Parking and sleeping.
-impl Link {
+impl Lane {
     pub fn set_parked(&mut self, parked: bool) {
         self.reader.set_parked(parked);
         self.idle_sweeps = 0;
     }
 
-    /// Parks a hot link that has been idle, and at a later sweep says to stop polling it.
+    /// Parks a hot lane that has been idle, and at a later sweep says to stop polling it.
     pub fn cools(&mut self) -> bool {
         let moved = std::mem::replace(&mut self.swept_at, self.drained_at) != self.drained_at;
         if moved || self.direct.is_busy() {
@@ -166,7 +166,7 @@ impl Link {
         }
     }
 
-    /// The first half of going to sleep. A fence and [`Link::can_sleep`] follow.
+    /// The first half of going to sleep. A fence and [`Lane::can_sleep`] follow.
     pub fn ask_to_be_woken(&mut self) {
         self.set_parked(true);
         if self.blocked {

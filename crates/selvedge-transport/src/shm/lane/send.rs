@@ -7,7 +7,7 @@ use rustix::net::SendFlags;
 use selvedge_memory::{Source, Target, prefetch_for_write};
 use selvedge_process::clock::{rough_nanos, settled_nanos};
 
-use super::{HEAD, HEAD_ROOM, Link, POOLED};
+use super::{HEAD, HEAD_ROOM, Lane, POOLED};
 use crate::Header;
 use crate::shm::Shm;
 use crate::shm::placement::{self, Placement, Trial};
@@ -21,7 +21,7 @@ const SHORTEST_PIECE: usize = 4096;
 const WRITE_AHEAD: u32 = 8;
 const ROOM_PATIENCE_NS: u64 = 25_000;
 
-impl Link {
+impl Lane {
     #[inline(always)]
     pub fn start(
         &mut self,
@@ -82,7 +82,7 @@ impl Link {
         }
         self.writer.publish(HEAD | POOLED);
         if len <= pool::LONGEST_HINTED {
-            // SAFETY: the pool outlasts its links.
+            // SAFETY: the pool outlasts its lanes.
             self.last_written = unsafe { Source::from_raw(target.as_ptr(), len) };
             self.prefetch_pieces();
         } else if target.suits_strings() && !in_memory {
@@ -212,7 +212,7 @@ impl Link {
                     sort |= POOLED;
                 }
                 Err(Shortage::Pool) => done += gather_from(room.skip(skip), payload, done, false),
-                Err(Shortage::Link) => break,
+                Err(Shortage::Lane) => break,
             }
             if let Some(header) = header.take() {
                 room.copy_from(header.encode()[..].into());

@@ -27,7 +27,7 @@ const READS_A_TURN: u8 = 16;
 const PROMPT_FRAMES: u8 = 8;
 const PAUSE_NS: u64 = 1_000_000;
 
-pub(crate) struct Link {
+pub(crate) struct Lane {
     pub socket: Descriptor,
     output: Stage,
     /// The round of progress during which we last sent.
@@ -60,7 +60,7 @@ pub(crate) struct Link {
     pub listed: Listed,
 }
 
-/// The network's notes on which of its lists hold a link.
+/// The network's notes on which of its lists hold a lane.
 #[derive(Default)]
 pub(crate) struct Listed {
     pub unflushed: bool,
@@ -69,7 +69,7 @@ pub(crate) struct Listed {
     pub departing: bool,
 }
 
-impl Link {
+impl Lane {
     pub fn new(socket: Descriptor) -> Self {
         Self {
             socket,
@@ -101,7 +101,7 @@ impl Link {
 }
 
 /// Sending.
-impl Link {
+impl Lane {
     /// Whether bytes are waiting for a flush or for room.
     #[inline(always)]
     pub fn has_output(&self) -> bool {
@@ -238,7 +238,7 @@ impl Link {
 }
 
 /// Receiving.
-impl Link {
+impl Lane {
     pub fn has_input(&self) -> bool {
         !self.input.is_empty()
     }
@@ -359,11 +359,11 @@ impl Link {
     }
 }
 
-impl Runs for &mut Link {
+impl Runs for &mut Lane {
     const LONGEST: usize = IN_PLACE - 1;
 
     #[inline(always)]
     fn arrived(&mut self, passed: usize) -> Source<'_> {
-        Link::arrived(self, passed)
+        Lane::arrived(self, passed)
     }
 }

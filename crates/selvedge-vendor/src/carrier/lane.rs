@@ -1,10 +1,10 @@
-//! One link: an ordered stream made of packets that may complete in any order.
+//! One lane: an ordered stream made of packets that may complete in any order.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use selvedge_ffi::fi_addr_t;
-use selvedge_transport::{Fault, LinkId};
+use selvedge_transport::{Fault, LaneId};
 
 use super::packets::PREFIX;
 
@@ -17,11 +17,11 @@ pub struct Arrived {
 }
 
 #[derive(Default)]
-pub struct Link {
-    /// What the peer's packets start with: the link's number below, and random bits above, so that
-    /// a late packet cannot reach another link of the same number.
+pub struct Lane {
+    /// What the peer's packets start with: the lane's number below, and random bits above, so that
+    /// a late packet cannot reach another lane of the same number.
     pub cookie: u64,
-    /// The peer's address and cookie, once its link address has come.
+    /// The peer's address and cookie, once its lane address has come.
     pub peer: Option<(fi_addr_t, u64)>,
     pub sent: u32,
     /// Sends whose completions are awaited, oldest first: each one's slot until it has come, and the
@@ -40,14 +40,14 @@ pub struct Link {
     pub is_reported: bool,
 }
 
-pub fn number(cookie: u64) -> LinkId {
-    cookie as LinkId
+pub fn number(cookie: u64) -> LaneId {
+    cookie as LaneId
 }
 
-impl Link {
-    pub fn new(link: LinkId, salt: [u8; 4]) -> Self {
+impl Lane {
+    pub fn new(lane: LaneId, salt: [u8; 4]) -> Self {
         Self {
-            cookie: u64::from(u32::from_ne_bytes(salt)) << 32 | u64::from(link),
+            cookie: u64::from(u32::from_ne_bytes(salt)) << 32 | u64::from(lane),
             ..Self::default()
         }
     }
@@ -105,14 +105,14 @@ mod tests {
 
     #[test]
     fn packets_are_read_in_the_order_sent() {
-        let mut link = Link { expected: u32::MAX, ..Link::default() };
+        let mut lane = Lane { expected: u32::MAX, ..Lane::default() };
         for sequence in [1, 0, 3, u32::MAX] {
-            assert!(link.accept(sequence, Arrived { slot: sequence, start: 0, end: 0 }).is_none());
+            assert!(lane.accept(sequence, Arrived { slot: sequence, start: 0, end: 0 }).is_none());
         }
         assert_eq!(
-            link.inbox.iter().map(|packet| packet.slot).collect::<Vec<_>>(),
+            lane.inbox.iter().map(|packet| packet.slot).collect::<Vec<_>>(),
             [u32::MAX, 0, 1]
         );
-        assert_eq!(link.into_slots().count(), 4);
+        assert_eq!(lane.into_slots().count(), 4);
     }
 }
