@@ -141,9 +141,9 @@ fn removing_an_address_closes_its_link_at_both_ends() {
         let pass = |time| (0..200).for_each(|round| world.run_service(round % 2, time));
         nodes[0].sender.send(&Send { to: 1, ..Send::default() }).unwrap();
         pass(Duration::ZERO);
-        assert_eq!([world.links(0), world.links(1)], [1, 1]);
+        assert_eq!([world.lanes(0), world.lanes(1)], [1, 1]);
         nodes[0].addresses.remove(1).unwrap();
         pass(Duration::from_millis(100));
-        assert_eq!([world.links(0), world.links(1)], [0, 0]);
+        assert_eq!([world.lanes(0), world.lanes(1)], [0, 0]);
     });
 }
