@@ -1,7 +1,10 @@
 //! The exported functions. `ABI` is the minor number of the symbol version, which fixes the layout
 //! of the caller's `fi_info`; how a call behaves follows the API version that it passes.
+//!
+//! # Safety
+//! Each has the contract of its manual page.
 
-#![allow(clippy::missing_safety_doc, reason = "the crate's documentation states the one contract")]
+#![allow(clippy::missing_safety_doc, reason = "the module's documentation states the one contract")]
 
 use std::cell::Cell;
 use std::ffi::{CString, c_char, c_void};
@@ -13,16 +16,57 @@ use selvedge_ffi::*;
 use selvedge_process::reserve;
 use selvedge_vendor::Library;
 
-use crate::boundary::variadic::Arguments;
+use crate::boundary::variadic::{Arguments, Formatted};
 use crate::boundary::{
-    Code, INVALID, Result, only, prefix, put, put_text, require, shielded, status, text,
+    Code, Context, Given, INVALID, InOut, Out, Pointer, Raw, Result, Room, enter, only, prefix,
+    require, text,
 };
-use crate::info::{Info, list};
-use crate::provider::vendor;
+use crate::info::{Info, List};
+use crate::provider::{Provider, Query, Survey, survey};
 use crate::runtime::logging::{self, Origin};
-use crate::runtime::reasons;
-use crate::runtime::{errors, parameters};
-use crate::{Query, Survey, fabric, print, survey};
+use crate::runtime::{errors, parameters, reasons};
+use crate::{print, tables};
+
+macro_rules! exported {
+    ($($(#[$doc:meta])* $name:ident $(<$abi:ident>)? ($($argument:ident: $type:ty),*) -> $result:ty
+        = $entry:expr;)*) => {$(
+        $(#[$doc])*
+        #[allow(clippy::unused_unit)]
+        pub unsafe extern "C" fn $name$(<const $abi: u32>)?($($argument: $type),*) -> $result {
+            // SAFETY: the contract of the manual page.
+            unsafe { enter($entry, list!($($argument),*; ())) }
+        }
+    )*};
+}
+
+type Text = *const c_char;
+type Opaque = *mut c_void;
+type Source = *const fi_provider;
+
+exported! {
+    fi_getinfo<ABI>(
+        api: u32, node: Text, service: Text, flags: u64, hints: *const fi_info, result: *mut *mut fi_info
+    ) -> i32 = get_info::<ABI>;
+    fi_dupinfo<ABI>(info: *const fi_info) -> *mut fi_info = duplicate_info::<ABI>;
+    fi_freeinfo<ABI>(info: *mut fi_info) -> () = free_info::<ABI>;
+    fi_fabric<ABI>(attr: *mut fi_fabric_attr, result: *mut *mut fid_fabric, context: Opaque) -> i32
+        = open_fabric::<ABI>;
+    fi_fabric2(info: *mut fi_info, result: *mut *mut fid_fabric, flags: u64, context: Opaque) -> i32
+        = open_fabric_of;
+    fi_open(
+        api: u32, name: Text, attr: Opaque, len: usize, flags: u64, result: *mut *mut fid, context: Opaque
+    ) -> i32 = open;
+    fi_tostr(data: *const c_void, kind: u32) -> *mut c_char = print_for_thread;
+    fi_tostr_r(buffer: *mut c_char, room: usize, data: *const c_void, kind: u32) -> *mut c_char
+        = print_into;
+    fi_log_enabled(provider: Source, level: u32, subsystem: u32) -> i32 = is_log_enabled;
+    fi_log_ready(provider: Source, level: u32, subsystem: u32, due: *mut u64) -> i32 = is_log_ready;
+    fi_param_get(provider: Source, name: Text, value: Opaque) -> i32 = parameters::get;
+    fi_getparams(result: *mut *mut fi_param, count: *mut i32) -> i32 = parameters::list;
+    fi_freeparams(entries: *mut fi_param) -> () = parameters::free;
+    /// Our own addition: 1 if this provider is Selvedge's, and 0 if it would be the vendor's.
+    selvedge_has_provider(name: Text) -> i32 = has_provider;
+}
 
 fn layout(abi: u32) -> Layout {
     match abi {
@@ -49,40 +93,7 @@ pub extern "C" fn fi_version() -> u32 {
 }
 
 pub extern "C" fn fi_strerror(code: i32) -> *const c_char {
-    errors::describe(code)
-}
-
-pub unsafe extern "C" fn fi_getinfo<const ABI: u32>(
-    api_version: u32,
-    node: *const c_char,
-    service: *const c_char,
-    flags: u64,
-    hints: *const fi_info,
-    result: *mut *mut fi_info,
-) -> i32 {
-    // SAFETY: the contract of fi_getinfo(3).
-    status(|| unsafe {
-        logging::start();
-        put(result, null_mut())?;
-        require(api_version <= API_VERSION, FI_ENOSYS)?;
-        require(!reserve::is_short(), FI_ENOMEM)?;
-        only(flags, FI_SOURCE | FI_NUMERICHOST | FI_PROV_ATTR_ONLY | FI_RESCAN)?;
-        let _placeholders = selvedge_process::stdio::Placeholders::new();
-        let (layout, has_hints) = (called_at(ABI), !hints.is_null());
-        let (node, service, hints) = (text(node), text(service), Info::read(hints, layout));
-        let survey = survey(&Query {
-            api_version,
-            node,
-            service,
-            flags,
-            hints,
-            has_hints,
-            ..Query::default()
-        });
-        explain(&survey);
-        require(!survey.entries.is_empty(), FI_ENODATA)?;
-        put(result, list::allocate(&survey.entries, layout)?)
-    })
+    errors::describe(code).as_ptr()
 }
 
 /// Our own addition: a line for each provider that declined this thread's last `fi_getinfo`, valid
@@ -91,10 +102,39 @@ pub extern "C" fn selvedge_getinfo_reasons() -> *const c_char {
     reasons::get()
 }
 
-/// Our own addition: 1 if this provider is Selvedge's, and 0 if it would be the vendor's.
-pub unsafe extern "C" fn selvedge_has_provider(name: *const c_char) -> i32 {
-    // SAFETY: the name is null or a string.
-    shielded(0, || unsafe { text(name) }.is_some_and(|name| vendor::is_ours(&name)).into())
+fn has_provider(name: Option<String>) -> Result<bool> {
+    Ok(name.as_deref().and_then(Provider::named).is_some())
+}
+
+/// Null, or a well-formed `fi_info` at the layout of this symbol version.
+struct Hints<const ABI: u32>(Option<Info>);
+
+argument!([const ABI: u32] Hints<ABI> = |info: *const fi_info| {
+    let layout = called_at(ABI);
+    // SAFETY: the type's rule.
+    Hints((!info.is_null()).then(|| unsafe { Info::read(info, layout) }))
+});
+
+fn get_info<const ABI: u32>(
+    api_version: u32,
+    node: Option<String>,
+    service: Option<String>,
+    flags: u64,
+    Hints(hints): Hints<ABI>,
+    result: Out<*mut fi_info>,
+) -> Result {
+    logging::start();
+    result.put(null_mut())?;
+    require(api_version <= API_VERSION, FI_ENOSYS)?;
+    require(!reserve::is_short(), FI_ENOMEM)?;
+    only(flags, FI_SOURCE | FI_NUMERICHOST | FI_PROV_ATTR_ONLY | FI_RESCAN)?;
+    let _placeholders = selvedge_process::stdio::Placeholders::new();
+    let (has_hints, hints) = (hints.is_some(), hints.unwrap_or_default());
+    let query = Query { api_version, node, service, flags, hints, has_hints, ..Query::default() };
+    let survey = survey(&query);
+    explain(&survey);
+    require(!survey.entries.is_empty(), FI_ENODATA)?;
+    result.put(List::new(&survey.entries, layout(ABI))?.into_raw())
 }
 
 /// Logs why providers declined: as warnings where the user has a setting to put right, or asked for
@@ -109,119 +149,107 @@ fn explain(survey: &Survey) {
     }
 }
 
-pub unsafe extern "C" fn fi_dupinfo<const ABI: u32>(info: *const fi_info) -> *mut fi_info {
-    shielded(null_mut(), || {
-        // SAFETY: the contract of fi_getinfo(3).
-        let info = unsafe { Info::read(info, called_at(ABI)) };
-        info.allocate(layout(ABI)).unwrap_or(null_mut())
-    })
+fn duplicate_info<const ABI: u32>(Hints(info): Hints<ABI>) -> Result<*mut fi_info> {
+    List::new(&[info.unwrap_or_default()], layout(ABI)).map(List::into_raw)
 }
 
-pub unsafe extern "C" fn fi_freeinfo<const ABI: u32>(info: *mut fi_info) {
-    // SAFETY: the contract of fi_getinfo(3).
-    shielded((), || unsafe { list::free(info, layout(ABI)) });
+fn free_info<const ABI: u32>(info: Raw<fi_info>) -> Result {
+    // SAFETY: the program gives up null or a list at the layout of this symbol version.
+    drop(unsafe { List::from_raw(info.as_ptr(), layout(ABI)) });
+    Ok(())
 }
 
-pub unsafe extern "C" fn fi_fabric<const ABI: u32>(
-    attr: *mut fi_fabric_attr,
-    result: *mut *mut fid_fabric,
-    context: *mut c_void,
-) -> i32 {
-    // SAFETY: the contract of fi_fabric(3).
-    status(|| unsafe {
-        logging::start();
-        require(!attr.is_null() && !result.is_null(), FI_EINVAL)?;
-        let mut attr = prefix(attr, layout(ABI).fabric);
-        attr.api_version = if ABI == 0 { version(1, 0) } else { attr.api_version };
-        let provider = text(attr.prov_name).ok_or(INVALID)?;
-        if vendor::is_ours(&provider) {
-            // Every layout but the first has the field, and a program that leaves it blank is as old.
-            return fabric::open(&provider, attr.api_version.max(version(1, 0)), result, context);
-        }
-        let library = Library::get().and_then(|loaded| loaded.ok()).ok_or(Code(FI_ENODEV))?;
-        let code = library.open_fabric(&mut attr, result, context);
-        require(code == 0, -code)
-    })
-}
-
-pub unsafe extern "C" fn fi_fabric2(
-    info: *mut fi_info,
-    result: *mut *mut fid_fabric,
-    flags: u64,
-    context: *mut c_void,
-) -> i32 {
-    if info.is_null() || flags != 0 {
-        return -FI_EINVAL;
+fn open_fabric<const ABI: u32>(
+    attr: Raw<fi_fabric_attr>,
+    result: Out<*mut fid_fabric>,
+    context: Context,
+) -> Result {
+    logging::start();
+    result.check()?;
+    // SAFETY: the attributes are null, or well formed at the layout of this symbol version.
+    let (mut attr, name) = unsafe {
+        let attr = prefix(attr.as_ptr(), layout(ABI).fabric);
+        (attr, text(attr.prov_name).ok_or(INVALID)?)
+    };
+    attr.api_version = if ABI == 0 { version(1, 0) } else { attr.api_version };
+    if let Some(provider) = Provider::named(&name) {
+        // Every layout but the first has the field, and a program that leaves it blank is as old.
+        return tables::open_fabric(provider, attr.api_version.max(version(1, 0)), result, context);
     }
-    // SAFETY: the contract of fi_fabric(3).
-    unsafe { fi_fabric::<8>((*info).fabric_attr, result, context) }
+    let library = Library::get().and_then(|loaded| loaded.ok()).ok_or(Code(FI_ENODEV))?;
+    let mut fabric = null_mut();
+    // SAFETY: the attributes are a copy of the program's.
+    let code = unsafe { library.open_fabric(&mut attr, &mut fabric, context.as_ptr()) };
+    require(code == 0, -code).and_then(|()| result.put(fabric))
 }
 
-pub unsafe extern "C" fn fi_open(
+fn open_fabric_of(
+    info: Given<fi_info>,
+    result: Out<*mut fid_fabric>,
+    flags: u64,
+    context: Context,
+) -> Result {
+    require(flags == 0, FI_EINVAL)?;
+    open_fabric::<8>(info.fabric()?, result, context)
+}
+
+parts! { unsafe impl<'a> fi_info {
+    fabric(fabric_attr) -> Raw<'a, fi_fabric_attr>;
+}}
+
+fn open(
     api_version: u32,
-    name: *const c_char,
-    _attr: *mut c_void,
+    name: Option<String>,
+    _attr: Raw,
     attr_len: usize,
     flags: u64,
-    result: *mut *mut fid,
-    context: *mut c_void,
-) -> i32 {
-    // SAFETY: the contract of fi_provider(3).
-    status(|| unsafe {
-        logging::start();
-        // That includes "mr_cache": we watch memory ourselves, and need no monitor of Open MPI's.
-        require(text(name).ok_or(INVALID)? == "logging", FI_ENOSYS)?;
-        require(api_version >= version(1, 13) && attr_len == 0 && !result.is_null(), FI_EINVAL)?;
-        only(flags, 0)?;
-        put(result, logging::open(context)?)
-    })
+    result: Out<*mut fid>,
+    context: Context,
+) -> Result {
+    logging::start();
+    // That includes "mr_cache": we watch memory ourselves, and need no monitor of Open MPI's.
+    require(name.ok_or(INVALID)? == "logging", FI_ENOSYS)?;
+    require(api_version >= version(1, 13) && attr_len == 0, FI_EINVAL)?;
+    only(flags, 0)?;
+    logging::open(result, context)
 }
 
-pub unsafe extern "C" fn fi_tostr_r(
-    buffer: *mut c_char,
-    room: usize,
-    data: *const c_void,
-    kind: u32,
-) -> *mut c_char {
-    // SAFETY: the contract of fi_fabric(3).
-    shielded(null_mut(), || unsafe {
-        match print::any(data, kind, layout(OLDEST_ABI.load(Relaxed))) {
-            Some(text) if room > 0 => put_text(&text, buffer, room),
-            _ => return null_mut(),
-        }
-        buffer
-    })
+/// A value and its `fi_type`, as text.
+struct Printed(String);
+
+argument!([P: Pointer] Printed = |data: P, kind: u32| {
+    // SAFETY: the type's rule, and no structure is shorter than at the oldest symbol version.
+    Printed(unsafe { print::any(data.cast(), kind, layout(OLDEST_ABI.load(Relaxed))) }.ok_or(INVALID)?)
+});
+
+fn print_into(buffer: Room, Printed(text): Printed) -> Result<*mut c_char> {
+    require(buffer.capacity()? > 0, FI_EINVAL).map(|()| buffer.put_text(&text))
 }
 
-pub unsafe extern "C" fn fi_tostr(data: *const c_void, kind: u32) -> *mut c_char {
-    const ROOM: usize = 8192;
+fn print_for_thread(text: Printed) -> Result<*mut c_char> {
     // Never freed: the text may be read after its thread has ended, or from an exit handler.
-    thread_local!(static BUFFER: Cell<*mut c_char> = const { Cell::new(null_mut()) });
-    if BUFFER.get().is_null() {
-        BUFFER.set(Box::into_raw(Box::new([0 as c_char; ROOM])).cast());
-    }
-    // SAFETY: the contract of fi_fabric(3), and the buffer is this thread's.
-    unsafe { fi_tostr_r(BUFFER.get(), ROOM, data, kind) }
+    thread_local!(static BUFFER: Cell<Option<&'static mut [u8]>> = const { Cell::new(None) });
+    let buffer = BUFFER.take().unwrap_or_else(|| vec![0; 8192].leak());
+    let printed = print_into(Room::from(&mut *buffer), text);
+    BUFFER.set(Some(buffer));
+    printed
 }
 
-pub unsafe extern "C" fn fi_log_enabled(
-    provider: *const fi_provider,
-    level: u32,
-    subsystem: u32,
-) -> i32 {
-    // SAFETY: the contract of fi_provider(3).
-    shielded(0, || unsafe { Origin { provider, level, subsystem }.is_enabled().into() })
+type MaybeProvider<'a> = Option<Given<'a, fi_provider>>;
+
+fn is_log_enabled(provider: MaybeProvider, level: u32, subsystem: u32) -> Result<bool> {
+    Ok(Origin::new(&provider, level, subsystem).is_enabled())
 }
 
-pub unsafe extern "C" fn fi_log_ready(
-    provider: *const fi_provider,
+fn is_log_ready(
+    provider: MaybeProvider,
     level: u32,
     subsystem: u32,
-    due: *mut u64,
-) -> i32 {
-    let origin = Origin { provider, level, subsystem };
-    // SAFETY: the contract of fi_provider(3).
-    shielded(0, || unsafe { due.as_mut().is_some_and(|due| origin.is_ready(due)).into() })
+    due: InOut<u64>,
+) -> Result<bool> {
+    let mut next = **due;
+    let is_ready = Origin::new(&provider, level, subsystem).is_ready(&mut next);
+    due.replace(next).map(|()| is_ready)
 }
 
 variadic! {
@@ -230,19 +258,26 @@ variadic! {
 }
 
 unsafe extern "C" fn write_log(arguments: &Arguments) {
+    fn write(
+        provider: MaybeProvider,
+        level: u32,
+        subsystem: u32,
+        function: Option<String>,
+        line: i32,
+        Formatted(message): Formatted,
+    ) -> Result {
+        Origin::new(&provider, level, subsystem).write(
+            &function.unwrap_or_default(),
+            line,
+            &message,
+        );
+        Ok(())
+    }
     let [provider, level, subsystem, function, line, ..] = arguments.integers;
-    let origin =
-        Origin { provider: provider as _, level: level as u32, subsystem: subsystem as u32 };
+    let (provider, level, subsystem) = (provider as Source, level as u32, subsystem as u32);
+    let (function, line) = (function as Text, line as i32);
     // SAFETY: the contract of fi_provider(3).
-    shielded((), || unsafe {
-        origin.write(function as _, line as i32, &arguments.formatted(5).unwrap_or_default());
-    });
-}
-
-unsafe fn variable(provider: *const fi_provider, name: *const c_char) -> Result<String> {
-    // SAFETY: the caller passes a null or valid provider and name.
-    let (provider, name) = unsafe { (text(prefix(provider, usize::MAX).name), text(name)) };
-    Ok(parameters::variable(provider.as_deref(), &name.ok_or(Code(FI_EINVAL))?))
+    unsafe { enter(write, list!(provider, level, subsystem, function, line, arguments, 5; ())) }
 }
 
 variadic! {
@@ -251,37 +286,11 @@ variadic! {
 }
 
 unsafe extern "C" fn define_parameter(arguments: &Arguments) -> i32 {
+    fn define(provider: MaybeProvider, name: Option<String>, kind: u32, help: Formatted) -> Result {
+        parameters::define(parameters::variable(provider, name)?, kind, help.0)
+    }
     let [provider, name, kind, ..] = arguments.integers;
+    let (provider, name, kind) = (provider as Source, name as Text, kind as u32);
     // SAFETY: the contract of fi_provider(3).
-    status(|| unsafe {
-        let help = arguments.formatted(3).unwrap_or_default();
-        parameters::define(variable(provider as _, name as _)?, kind as u32, help)
-    })
-}
-
-pub unsafe extern "C" fn fi_param_get(
-    provider: *const fi_provider,
-    name: *const c_char,
-    value: *mut c_void,
-) -> i32 {
-    // SAFETY: the contract of fi_provider(3).
-    status(|| unsafe {
-        logging::start();
-        parameters::get(&variable(provider, name)?, value)
-    })
-}
-
-pub unsafe extern "C" fn fi_getparams(result: *mut *mut fi_param, count: *mut i32) -> i32 {
-    // SAFETY: the contract of fi_provider(3).
-    status(|| unsafe {
-        require(!result.is_null() && !count.is_null(), FI_EINVAL)?;
-        let (entries, len) = parameters::list()?;
-        put(result, entries)?;
-        put(count, len as i32)
-    })
-}
-
-pub unsafe extern "C" fn fi_freeparams(entries: *mut fi_param) {
-    // SAFETY: the contract of fi_provider(3).
-    shielded((), || unsafe { parameters::free(entries) });
+    unsafe { enter(define, list!(provider, name, kind, arguments, 3; ())) }
 }

@@ -1,6 +1,5 @@
 //! `FI_HMEM`: telling GPU buffers from the host's, and the options that say how they may be reached.
 
-use std::ffi::c_void;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -12,9 +11,7 @@ use selvedge_gpu::{Claim, Copier, Gpu, Override, Policy};
 use selvedge_memory::{Segment, Source, Target};
 use selvedge_process::{Lock, settings};
 
-use crate::boundary::object::Object;
-use crate::boundary::{Code, INVALID, Result, given, require};
-use crate::region::Region;
+use crate::boundary::{Code, INVALID, Raw, Result, prefix, require};
 
 fn refusal(error: io::Error) -> Code {
     log::warn!("cannot use a GPU buffer: {error}");
@@ -69,12 +66,8 @@ impl DomainMemory {
     pub fn claim(
         &self,
         pieces: &mut [Segment],
-        dma_buf: Option<&fi_mr_dmabuf>,
+        file: Option<(BorrowedFd<'_>, usize)>,
     ) -> Result<Vec<Claim>> {
-        require(dma_buf.is_none_or(|file| file.fd >= 0), FI_EINVAL)?;
-        // SAFETY: the program keeps the file open during the call, and a closed one only fails.
-        let file =
-            dma_buf.map(|file| (unsafe { BorrowedFd::borrow_raw(file.fd) }, file.base_addr.addr()));
         let mut claims = Vec::new();
         for piece in pieces {
             if let Some(claim) = self.gpu.claim(*piece, file).map_err(refusal)? {
@@ -85,17 +78,11 @@ impl DomainMemory {
         Ok(claims)
     }
 
-    /// # Safety
-    /// `operations` is null or an `fi_hmem_override_ops`, whose functions outlive the domain.
-    pub unsafe fn set_override(&self, operations: *const c_void) -> Result {
-        // SAFETY: the caller's promise, and the size comes first in every version.
-        let operations = unsafe {
-            require(
-                *given(operations.cast::<usize>())? >= size_of::<OverrideOperations>(),
-                FI_EINVAL,
-            )?;
-            given(operations.cast::<OverrideOperations>())?
-        };
+    /// Takes the program's copy functions, which outlive the domain.
+    pub fn set_override(&self, operations: Raw) -> Result {
+        let start = operations.as_ptr().cast::<OverrideOperations>();
+        // SAFETY: the program passes null or its table, and the size comes first in every version.
+        let operations = unsafe { prefix(start, prefix(start, size_of::<usize>()).size) };
         let (load, store) = operations.load.zip(operations.store).ok_or(INVALID)?;
         let added =
             self.gpu.add_override(Arc::new(ProgramCopier { load, store })).map_err(refusal)?;
@@ -116,25 +103,13 @@ impl EndpointMemory {
         Arc::new(Self { choices: Choices::default(), domain: domain.clone() })
     }
 
-    /// The address under which the engine is to know a piece of an operation's buffer.
-    ///
-    /// # Safety
-    /// `descriptor` is null or an open object.
-    #[inline(never)]
-    pub unsafe fn address_of(
-        &self,
-        address: usize,
-        len: usize,
-        descriptor: *mut c_void,
-    ) -> Result<usize> {
-        let (piece, policy) = (Segment { address, len }, self.domain.policy(&self.choices));
-        // SAFETY: the caller's promise.
-        let region =
-            (len > 0).then(|| unsafe { Object::<Region>::checked(descriptor) }.ok()).flatten();
-        match region.and_then(|region| region.describe(piece, policy)) {
-            Some(piece) => Ok(piece.address),
-            None => Ok(self.domain.gpu.classify(piece, policy).map_err(refusal)?.address),
-        }
+    pub fn policy(&self) -> Policy {
+        self.domain.policy(&self.choices)
+    }
+
+    /// Asks the driver, and marks `piece` if it is in GPU memory.
+    pub fn classify(&self, piece: Segment) -> Result<Segment> {
+        self.domain.gpu.classify(piece, self.policy()).map_err(refusal)
     }
 
     pub fn peer_to_peer(&self) -> i32 {
@@ -168,12 +143,16 @@ type Load = unsafe extern "C" fn(*mut u8, usize, u32, u64, *const Segment, usize
 type Store = unsafe extern "C" fn(u32, u64, *const Segment, usize, u64, *const u8, usize) -> isize;
 
 /// `struct fi_hmem_override_ops`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct OverrideOperations {
     size: usize,
     load: Option<Load>,
     store: Option<Store>,
 }
+
+// SAFETY: its fields are an integer and optional functions.
+unsafe impl Zeroed for OverrideOperations {}
 
 struct ProgramCopier {
     load: Load,

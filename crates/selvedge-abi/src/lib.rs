@@ -1,35 +1,58 @@
 //! libfabric's C interface: C structures in, calls to the engine, C results out.
 //!
-//! `selvedge-libfabric` exports the functions in [`entry`]. Rust callers use [`survey`], which is
-//! `fi_getinfo` with the reason for each provider that declined.
-//!
-//! # Safety
-//! Every `unsafe` function here that C calls has the contract of its manual page: a pointer is null
-//! or valid for what the page says, and an object is used only until it is closed. A null pointer,
-//! an object of the wrong kind and an unknown flag are answered with an error code.
+//! `selvedge-libfabric` exports the functions in [`entry`]. The modules are listed from the bottom
+//! up, and each imports only those before it. `boundary` has the rules for C's pointers.
+
+#![allow(clippy::too_many_arguments, reason = "an entry point has those of its C function")]
 
 #[macro_use]
 mod boundary;
 
-mod address;
-mod collective;
-mod connection;
-mod data;
-mod datagram;
-mod domain;
-mod endpoint;
-pub mod entry;
-mod fabric;
-mod hmem;
+// Plain data, and the host.
+mod page;
+mod socket;
+
 mod info;
+
 mod mpi;
 mod print;
 mod provider;
-mod queue;
-mod region;
-mod runtime;
-mod socket;
-mod work;
 
-pub use info::{Info, Nic};
-pub use provider::{Declined, Query, Survey, survey};
+mod request;
+mod runtime;
+
+// The fabric, and what is opened on it.
+mod fabric;
+
+mod wait;
+
+mod events;
+
+// The domain, and what is opened on it.
+mod hmem;
+mod schedule;
+
+mod domain;
+
+mod address;
+mod queue;
+
+mod region;
+
+// What an endpoint runs beside the engine.
+mod operation;
+
+mod collective;
+mod connection;
+mod datagram;
+
+mod endpoint;
+
+// The calls on an endpoint.
+mod cm;
+mod data;
+
+// The function tables that lead from an object to its children.
+mod tables;
+
+pub mod entry;

@@ -1,27 +1,34 @@
 //! Memory regions. A key is 64 bits on every transport, so its raw form is those eight bytes.
 
-use std::ffi::c_void;
 use std::mem::offset_of;
+use std::os::fd::BorrowedFd;
 
 use selvedge_engine::{Attachment, Buffer, Segment};
 use selvedge_ffi::*;
 use selvedge_gpu::{Claim, Policy};
 use selvedge_process::Lock;
 
-use crate::boundary::object::{Held, Kind, Object};
 use crate::boundary::{
-    Code, INVALID, Result, array, given, only, prefix, put, put_bytes, require, status,
+    Code, Command, Context, Fid, Given, Held, INVALID, Kind, Object, Out, Raw, Result, array,
+    convert, only, prefix, require,
 };
 use crate::domain::Domain;
-use crate::endpoint::Endpoint;
+use crate::events::Subject;
 use crate::provider::offer::IOV_LIMIT;
 use crate::queue::counter::Counter;
-use crate::queue::events::Subject;
 
 const ACCESS: u64 =
     FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_COLLECTIVE;
 /// Programs often pass their capabilities as the access rights.
 const HARMLESS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
+const ENDPOINTS: [usize; 6] = [
+    FI_CLASS_EP,
+    FI_CLASS_SEP,
+    FI_CLASS_TX_CTX,
+    FI_CLASS_RX_CTX,
+    FI_CLASS_STX_CTX,
+    FI_CLASS_SRX_CTX,
+];
 
 /// Its C descriptor is a pointer to the object.
 pub struct Region {
@@ -60,179 +67,140 @@ impl Kind for Region {
 
     fn closing(this: &Object<Self>) {
         if let Ok(Some((queue, true))) = this.domain.events.lock().as_deref() {
-            queue.events.forget(this.fid() as usize);
+            queue.events.forget(this.address());
         }
     }
 
-    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
-        // SAFETY: the caller's promise.
-        unsafe {
-            // Every endpoint of the domain serves the region already.
-            if Object::<Endpoint>::checked(other).is_ok() {
-                return only(flags, 0);
-            }
-            let (counter, mut bound) = (Object::<Counter>::checked(other)?, this.counter.lock()?);
-            require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS)?;
-            require(bound.is_none(), FI_EINVAL)?;
-            this.engine.bind_counter(counter.engine.clone())?;
-            *bound = Some((counter.engine.attach(this.domain.endpoints.clone())?, counter.hold()));
-            Ok(())
+    fn bind(this: &Object<Self>, other: Fid, flags: u64) -> Result {
+        // Every endpoint of the domain serves the region already.
+        if ENDPOINTS.contains(&other.read()?.fclass) {
+            return only(flags, 0);
         }
+        let (counter, mut bound) = (other.hold::<Counter>()?, this.counter.lock()?);
+        require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS)?;
+        require(bound.is_none(), FI_EINVAL)?;
+        this.engine.bind_counter(counter.engine.clone())?;
+        *bound = Some((counter.engine.attach(this.domain.endpoints.clone())?, counter));
+        Ok(())
     }
 
-    unsafe fn control(this: &Object<Self>, command: i32, argument: *mut c_void) -> Result {
+    fn control(this: &Object<Self>, command: Command) -> Result {
         match command {
             // Access goes by address, so there are no pages to refresh.
-            FI_ENABLE | FI_REFRESH => Ok(()),
-            // SAFETY: the caller's promise.
-            FI_GET_RAW_MR => unsafe {
-                let raw = given(argument.cast::<fi_mr_raw_attr>())?;
+            Command::Enable | Command::Refresh => Ok(()),
+            Command::GetRawKey(raw) => {
                 only(raw.flags, 0)?;
-                require(
-                    put_bytes(&this.engine.key().to_le_bytes(), raw.raw_key.cast(), raw.key_size)?,
-                    FI_ETOOSMALL,
-                )?;
-                put(raw.base_addr, this.base)
-            },
+                raw.key()?.put(&this.engine.key().to_le_bytes())?;
+                raw.base()?.put(this.base)
+            }
             _ => Err(Code(FI_ENOSYS)),
         }
     }
 }
 
-/// # Safety
-/// `raw` is null or as `fi_mr_map_raw` fills it.
-pub unsafe fn map_raw(raw: *const fi_mr_map_raw) -> Result {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let raw = given(raw)?;
-        only(raw.flags, 0)?;
-        put(
-            raw.key,
-            u64::from_le_bytes(array(raw.raw_key, raw.key_size)?.try_into().map_err(|_| INVALID)?),
-        )
-    }
+pub fn map_raw(raw: &Given<fi_mr_map_raw>) -> Result {
+    only(raw.flags, 0)?;
+    raw.result()?.put(u64::from_le_bytes(raw.bytes()?.try_into().map_err(|_| INVALID)?))
 }
 
-pub static OPS: fi_ops_mr = fi_ops_mr { size: size_of::<fi_ops_mr>(), reg, regv, regattr };
+pub static OPS: fi_ops_mr = table!(fi_ops_mr {
+    reg: register_pieces::<_, false>,
+    regv: register_pieces::<_, true>,
+    regattr
+});
 
-unsafe fn register(
-    domain: *mut fid,
-    attr: &fi_mr_attr,
-    flags: u64,
-    result: *mut *mut fid_mr,
-) -> Result {
-    // SAFETY: the contract of fi_mr(3), by which the memory is valid wherever a peer may reach it.
-    unsafe {
-        let domain = Object::<Domain>::checked(domain)?;
-        let dma_buf = if domain.gpu.is_some() { FI_MR_DMABUF } else { 0 };
-        only(flags, FI_RMA_EVENT | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY | dma_buf)?;
-        require(attr.access & !(ACCESS | HARMLESS) == 0 && attr.iov_count <= IOV_LIMIT, FI_EINVAL)?;
-        require(
-            attr.iface == FI_HMEM_SYSTEM || attr.iface == FI_HMEM_CUDA && domain.gpu.is_some(),
-            FI_ENOSYS,
-        )?;
-        // Peers prove a key when they connect, so a region cannot demand another.
-        require(
-            attr.auth_key_size == 0
-                || array(attr.auth_key, attr.auth_key_size)? == domain.info.domain_key,
-            FI_ENOSYS,
-        )?;
-        let dma_buf = (flags & dma_buf != 0)
-            .then(|| given(attr.mr_iov.cast::<fi_mr_dmabuf>()))
-            .transpose()?;
-        let pieces = match dma_buf {
-            Some(file) => {
-                // Short transfers are copied, so the memory must have an address.
-                require(!file.base_addr.is_null() && attr.iov_count == 1, FI_EINVAL)?;
-                let address = file.base_addr.expose_provenance().checked_add(file.offset as usize);
-                &[Segment { address: address.ok_or(INVALID)?, len: file.len }]
-            }
-            None => array(attr.mr_iov.cast::<Segment>(), attr.iov_count)?,
-        };
-        require(
-            pieces.iter().all(|piece| piece.address.checked_add(piece.len).is_some()),
-            FI_EINVAL,
-        )?;
-        let mut marked = pieces.to_vec();
-        let claims =
-            domain.gpu.as_ref().map_or(Ok(Vec::new()), |gpu| gpu.claim(&mut marked, dma_buf))?;
-        let buffer = Buffer::from_segments(marked).ok_or(INVALID)?;
-        let has = |mode| {
-            domain.info.domain.mr_mode == FI_MR_BASIC || domain.info.domain.mr_mode & mode != 0
-        };
-        let base =
-            pieces.first().filter(|_| has(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.address as u64);
-        let requested = (!has(FI_MR_PROV_KEY)).then_some(attr.requested_key);
-        let engine = domain.engine.register(buffer, base, attr.access, requested)?;
-        let key = engine.key();
-        let region = Region {
-            engine,
-            base,
-            buffer,
-            claims,
-            counter: Lock::new(None),
-            domain: domain.hold(),
-        };
-        let region = Object::publish(region, FI_CLASS_MR, attr.context, result, |fid| fid_mr {
-            fid,
-            key,
-            ..Zeroed::ZERO
-        })?;
-        (*region.fid().cast::<fid_mr>()).mem_desc = region.fid().cast();
-        if let Some((queue, true)) = &*domain.events.lock()? {
-            queue.events.completed(FI_MR_COMPLETE, Subject::of(region), 0);
-        }
-        Ok(())
-    }
-}
-
-unsafe extern "C" fn reg(
-    domain: *mut fid,
-    start: *const c_void,
+/// `start` and `len` are an array of pieces if `IS_ARRAY`, and otherwise the one piece.
+fn register_pieces<T, const IS_ARRAY: bool>(
+    domain: &Object<Domain>,
+    start: Raw<T>,
     len: usize,
     access: u64,
-    offset: u64,
-    key: u64,
-    flags: u64,
-    result: *mut *mut fid_mr,
-    context: *mut c_void,
-) -> i32 {
-    let piece = iovec { iov_base: start.cast_mut(), iov_len: len };
-    // SAFETY: the contract of fi_mr(3).
-    unsafe { regv(domain, &piece, 1, access, offset, key, flags, result, context) }
-}
-
-unsafe extern "C" fn regv(
-    domain: *mut fid,
-    mr_iov: *const iovec,
-    iov_count: usize,
-    access: u64,
-    offset: u64,
+    _offset: u64,
     requested_key: u64,
     flags: u64,
-    result: *mut *mut fid_mr,
-    context: *mut c_void,
-) -> i32 {
-    let attr =
-        fi_mr_attr { mr_iov, iov_count, access, offset, requested_key, context, ..Zeroed::ZERO };
-    // SAFETY: the contract of fi_mr(3).
-    status(|| unsafe { register(domain, &attr, flags, result) })
+    result: Out<*mut fid_mr>,
+    context: Context,
+) -> Result {
+    require(IS_ARRAY || flags & FI_MR_DMABUF == 0, FI_EBADFLAGS)?;
+    let piece = iovec { iov_base: start.as_ptr().cast(), iov_len: len };
+    let (mr_iov, iov_count) =
+        if IS_ARRAY { (piece.iov_base as _, len) } else { (&raw const piece, 1) };
+    let attr = fi_mr_attr {
+        mr_iov,
+        iov_count,
+        access,
+        requested_key,
+        context: context.as_ptr(),
+        ..Zeroed::ZERO
+    };
+    // SAFETY: these are the attributes that the program's arguments stand for.
+    unsafe { register(domain, &attr, flags, result) }
 }
 
-unsafe extern "C" fn regattr(
-    domain: *mut fid,
-    attr: *const fi_mr_attr,
+fn regattr(
+    domain: &Object<Domain>,
+    attr: Raw<fi_mr_attr>,
     flags: u64,
-    result: *mut *mut fid_mr,
-) -> i32 {
-    // SAFETY: the contract of fi_mr(3), and the program's structure is as long as its API version says.
-    status(|| unsafe {
-        require(!attr.is_null(), FI_EINVAL)?;
-        let len = match Object::<Domain>::checked(domain)?.fabric.api_version {
-            api if api < version(1, 5) => offset_of!(fi_mr_attr, auth_key_size),
-            api if api < version(1, 10) => offset_of!(fi_mr_attr, iface),
-            _ => offset_of!(fi_mr_attr, hmem_data),
-        };
-        register(domain, &prefix(attr, len), flags, result)
-    })
+    result: Out<*mut fid_mr>,
+) -> Result {
+    require(!attr.is_null(), FI_EINVAL)?;
+    let len = match domain.fabric.api_version {
+        api if api < version(1, 5) => offset_of!(fi_mr_attr, auth_key_size),
+        api if api < version(1, 10) => offset_of!(fi_mr_attr, iface),
+        _ => offset_of!(fi_mr_attr, hmem_data),
+    };
+    // SAFETY: the program's attributes are as long as its API version says.
+    unsafe { register(domain, &prefix(attr.as_ptr(), len), flags, result) }
+}
+
+/// # Safety
+/// `attr` is as fi_mr(3) has it with these flags, and the memory is valid wherever a peer may reach it.
+unsafe fn register(
+    domain: &Object<Domain>,
+    attr: &fi_mr_attr,
+    flags: u64,
+    result: Out<*mut fid_mr>,
+) -> Result {
+    let dma_buf = if domain.gpu.is_some() { FI_MR_DMABUF } else { 0 };
+    only(flags, FI_RMA_EVENT | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY | dma_buf)?;
+    require(attr.access & !(ACCESS | HARMLESS) == 0 && attr.iov_count <= IOV_LIMIT, FI_EINVAL)?;
+    let is_served =
+        attr.iface == FI_HMEM_SYSTEM || attr.iface == FI_HMEM_CUDA && domain.gpu.is_some();
+    require(is_served, FI_ENOSYS)?;
+    // SAFETY: the caller's promise. The program keeps a file open during the call.
+    let (key, context, mut pieces, file) = unsafe {
+        let (key, context) = (array(attr.auth_key, attr.auth_key_size)?, convert(attr.context)?);
+        if flags & dma_buf == 0 {
+            (key, context, array(attr.mr_iov.cast::<Segment>(), attr.iov_count)?.to_vec(), None)
+        } else {
+            let file = attr.mr_iov.cast::<fi_mr_dmabuf>().as_ref().ok_or(INVALID)?;
+            let base = file.base_addr.expose_provenance();
+            // Short transfers are copied, so the memory must have an address.
+            require(base != 0 && attr.iov_count == 1 && file.fd >= 0, FI_EINVAL)?;
+            let address = base.checked_add(file.offset as usize).ok_or(INVALID)?;
+            let pieces = vec![Segment { address, len: file.len }];
+            (key, context, pieces, Some((BorrowedFd::borrow_raw(file.fd), base)))
+        }
+    };
+    // Peers prove a key when they connect, so a region cannot demand another.
+    require(key.is_empty() || key == domain.info.domain_key, FI_ENOSYS)?;
+    require(pieces.iter().all(|piece| piece.address.checked_add(piece.len).is_some()), FI_EINVAL)?;
+    let mode = domain.info.domain.mr_mode;
+    let has = |bit| mode == FI_MR_BASIC || mode & bit != 0;
+    let base =
+        pieces.first().filter(|_| has(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.address as u64);
+    let claims = domain.gpu.as_ref().map_or(Ok(Vec::new()), |gpu| gpu.claim(&mut pieces, file))?;
+    // SAFETY: the caller's promise.
+    let buffer = unsafe { Buffer::from_segments(pieces) }.ok_or(INVALID)?;
+    let requested = (!has(FI_MR_PROV_KEY)).then_some(attr.requested_key);
+    let engine = domain.engine.register(buffer, base, attr.access, requested)?;
+    let key = engine.key();
+    let region =
+        Region { engine, base, buffer, claims, counter: Lock::new(None), domain: domain.hold() };
+    let head = |fid, mem_desc| fid_mr { fid, key, mem_desc };
+    let region = Object::publish_at(region, FI_CLASS_MR, (result, context), head)?;
+    if let Some((queue, true)) = &*domain.events.lock()? {
+        queue.events.completed(FI_MR_COMPLETE, Subject::of(region), 0);
+    }
+    Ok(())
 }

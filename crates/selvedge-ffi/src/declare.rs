@@ -78,17 +78,28 @@ macro_rules! structures {
         $(
             // SAFETY: only function tables hold fields that cannot be zero, and `tables!` declares those.
             unsafe impl crate::Zeroed for $name {}
+
+            impl Default for $name {
+                fn default() -> Self {
+                    crate::Zeroed::ZERO
+                }
+            }
         )*
     };
 }
 
+/// `pthread_cancel` unwinds through a slot that is marked `cancellable`.
 macro_rules! tables {
-    ($($(#[$doc:meta])* $name:ident { $($slot:ident($($argument:ty),*) -> $result:ty;)* })*) => {
+    (@ cancellable $($signature:tt)*) => { unsafe extern "C-unwind" fn $($signature)* };
+    (@ $($signature:tt)*) => { unsafe extern "C" fn $($signature)* };
+    ($($(#[$doc:meta])* $name:ident {
+        $($slot:ident($($argument:ty),*) -> $result:ty $(, $mark:ident)?;)*
+    })*) => {
         layouts! {$(
             $(#[$doc])*
             $name {
                 size: usize,
-                $($slot: unsafe extern "C" fn($($argument),*) -> $result,)*
+                $($slot: tables!(@ $($mark)? ($($argument),*) -> $result),)*
             }
         )*}
     };

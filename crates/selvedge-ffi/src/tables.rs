@@ -83,7 +83,7 @@ tables! {
         addr(Set, *mut Peer) -> i32;
     }
     fi_ops_wait {
-        wait(*mut fid_wait, i32) -> i32;
+        wait(*mut fid_wait, i32) -> i32, cancellable;
     }
     fi_ops_poll {
         poll(*mut fid_poll, *mut Context, i32) -> i32;
@@ -94,15 +94,15 @@ tables! {
         read(*mut fid_eq, *mut u32, Out, usize, Flags) -> isize;
         readerr(*mut fid_eq, *mut fi_eq_err_entry, Flags) -> isize;
         write(*mut fid_eq, u32, In, usize, Flags) -> isize;
-        sread(*mut fid_eq, *mut u32, Out, usize, i32, Flags) -> isize;
+        sread(*mut fid_eq, *mut u32, Out, usize, i32, Flags) -> isize, cancellable;
         strerror(*mut fid_eq, i32, In, *mut c_char, usize) -> Text;
     }
     fi_ops_cq {
         read(*mut fid_cq, Out, usize) -> isize;
         readfrom(*mut fid_cq, Out, usize, *mut Peer) -> isize;
         readerr(*mut fid_cq, *mut fi_cq_err_entry, Flags) -> isize;
-        sread(*mut fid_cq, Out, usize, In, i32) -> isize;
-        sreadfrom(*mut fid_cq, Out, usize, *mut Peer, In, i32) -> isize;
+        sread(*mut fid_cq, Out, usize, In, i32) -> isize, cancellable;
+        sreadfrom(*mut fid_cq, Out, usize, *mut Peer, In, i32) -> isize, cancellable;
         signal(*mut fid_cq) -> i32;
         strerror(*mut fid_cq, i32, In, *mut c_char, usize) -> Text;
     }
@@ -111,7 +111,7 @@ tables! {
         readerr(*mut fid_cntr) -> u64;
         add(*mut fid_cntr, u64) -> i32;
         set(*mut fid_cntr, u64) -> i32;
-        wait(*mut fid_cntr, u64, i32) -> i32;
+        wait(*mut fid_cntr, u64, i32) -> i32, cancellable;
         adderr(*mut fid_cntr, u64) -> i32;
         seterr(*mut fid_cntr, u64) -> i32;
     }

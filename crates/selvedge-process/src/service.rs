@@ -40,12 +40,9 @@ pub trait Client: Send + Sync {
     /// watched descriptor became ready.
     fn on_ready(&self, is_ready: bool) -> Option<Duration>;
 
-    /// A callback has panicked, and may have left work half done. Callbacks go on afterwards.
-    fn panicked(&self) {}
-
     /// The process is exiting with this client still open. This runs on a thread of ours, and the
     /// exit goes ahead without it if it sleeps for a second at a stretch.
-    fn exiting(&self);
+    fn exiting(&self) {}
 }
 
 #[derive(Default)]
@@ -230,10 +227,7 @@ impl Service {
         work: impl FnOnce(&dyn Client) -> Option<Duration>,
     ) -> Option<Duration> {
         let client = locked(&self.seats).by_token.get(&token)?.client.clone();
-        catch_unwind(AssertUnwindSafe(|| work(&*client.upgrade()?))).unwrap_or_else(|_| {
-            let _ = catch_unwind(AssertUnwindSafe(|| client.upgrade().map(|one| one.panicked())));
-            Some(RETRY)
-        })
+        catch_unwind(AssertUnwindSafe(|| work(&*client.upgrade()?))).unwrap_or(Some(RETRY))
     }
 
     fn announce_exit(&self) {

@@ -12,8 +12,6 @@ impl Client for Nobody {
     fn on_ready(&self, _: bool) -> Option<Duration> {
         None
     }
-
-    fn exiting(&self) {}
 }
 
 fn bias_to_this_thread<T>(lock: &Lock<T>) {

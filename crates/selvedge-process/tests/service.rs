@@ -13,16 +13,10 @@ struct Reporter {
 
 impl Client for Reporter {
     fn on_ready(&self, _: bool) -> Option<Duration> {
+        let _ = self.reports.send("called");
         assert!(!self.panics, "a callback panics");
-        self.reports.send("called").ok().and(None)
+        None
     }
-
-    fn panicked(&self) {
-        let _ = self.reports.send("panicked");
-        panic!("so does its clean-up");
-    }
-
-    fn exiting(&self) {}
 }
 
 fn client(panics: bool) -> (Arc<Reporter>, Registration, Receiver<&'static str>) {
@@ -39,7 +33,8 @@ fn a_panic_costs_only_its_own_client() {
     let ((_bad, bad_registration, bad), (_good, good_registration, good)) =
         (client(true), client(false));
     bad_registration.summon();
-    assert_eq!(bad.recv_timeout(PATIENCE), Ok("panicked"));
+    assert_eq!(bad.recv_timeout(PATIENCE), Ok("called"));
+    assert_eq!(bad.recv_timeout(PATIENCE), Ok("called"), "it is tried again");
     good_registration.summon();
     assert_eq!(good.recv_timeout(PATIENCE), Ok("called"));
 }

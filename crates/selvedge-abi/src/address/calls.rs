@@ -1,24 +1,27 @@
-//! The function table of an address vector.
+//! The calls that open and use an address vector.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::c_char;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use selvedge_engine::Name;
 use selvedge_ffi::*;
+use selvedge_process::Lock;
 
-use super::{AddressVector, Format, format, set};
-use crate::boundary::object::Object;
-use crate::boundary::unsupported::unsupported;
+use super::journal::Journal;
+use super::{AddressVector, set};
 use crate::boundary::{
-    Code, INVALID, Result, array, counted, only, put_bytes, put_text, require, shielded, status,
-    text,
+    Code, Context, INVALID, InOut, Object, Out, Own, Raw, Reply, Result, only, require, unsupported,
 };
+use crate::domain::Domain;
 use crate::info::address::fits;
+use crate::info::{Format, format};
 use crate::mpi::open_mpi;
 use crate::provider::place;
 
-pub static OPS: fi_ops_av = fi_ops_av {
-    size: size_of::<fi_ops_av>(),
+/// Leaves 32 bits for the index.
+const MAX_CONTEXT_BITS: i32 = 32;
+
+static OPS: fi_ops_av = table!(fi_ops_av {
     insert,
     insertsvc,
     insertsym,
@@ -26,10 +29,56 @@ pub static OPS: fi_ops_av = fi_ops_av {
     lookup,
     straddr,
     av_set: set::open,
-    insert_auth_key: unsupported(),
-    lookup_auth_key: unsupported(),
-    set_user_id,
-};
+    insert_auth_key: unsupported,
+    lookup_auth_key: unsupported,
+    set_user_id
+});
+
+parts! { unsafe impl<'a> fi_av_attr {
+    name(name) -> Option<String>;
+}}
+
+pub fn open(
+    domain: &Object<Domain>,
+    attr: InOut<fi_av_attr>,
+    result: Out<*mut fid_av>,
+    context: Context,
+) -> Result {
+    let old @ fi_av_attr { r#type, rx_ctx_bits, count, flags, map_addr, .. } = **attr;
+    require(flags & FI_EVENT == 0, FI_ENOSYS)?;
+    only(flags, FI_READ | FI_SYMMETRIC | FI_AV_USER_ID)?;
+    require(r#type <= FI_AV_TABLE && (0..=MAX_CONTEXT_BITS).contains(&rx_ctx_bits), FI_EINVAL)?;
+    let journal = match attr.name()? {
+        Some(name) => Some(Lock::new(Journal::open(&name, flags & FI_READ == 0)?)),
+        None if flags & FI_READ != 0 => return Err(INVALID),
+        None => None,
+    };
+    let mapped =
+        if journal.is_some() && map_addr.is_null() { count.clamp(1024, 1 << 20) } else { 0 };
+    let mut indexes = Vec::new();
+    indexes.try_reserve_exact(mapped).map_err(|_| Code(FI_ENOMEM))?;
+    indexes.extend(0..mapped as u64);
+    // Attributes that leave nothing to us may be constant.
+    if mapped > 0 || r#type == FI_AV_UNSPEC {
+        attr.replace(fi_av_attr {
+            map_addr: if mapped > 0 { indexes.as_mut_ptr().cast() } else { map_addr },
+            r#type: if r#type == FI_AV_UNSPEC { FI_AV_TABLE } else { r#type },
+            ..old
+        })?;
+    }
+    let vector = AddressVector {
+        engine: selvedge_engine::AddressVector::new(),
+        context_bits: rx_ctx_bits as u32,
+        sets: Lock::default(),
+        flags,
+        journal,
+        _indexes: indexes,
+        domain: domain.hold(),
+    };
+    vector.replay(None)?;
+    Object::publish(vector, FI_CLASS_AV, (result, context), |fid| fid_av { fid, ops: &OPS })
+        .map(drop)
+}
 
 impl AddressVector {
     /// Inserts each name, and counts those that went in.
@@ -39,10 +88,11 @@ impl AddressVector {
     unsafe fn insert_all(
         &self,
         names: impl Iterator<Item = Option<Name>>,
-        addresses: *mut fi_addr_t,
+        addresses: Raw<fi_addr_t>,
         flags: u64,
-        context: *mut c_void,
+        context: Context,
     ) -> Result<usize> {
+        let (addresses, context) = (addresses.as_ptr(), context.as_ptr());
         only(flags, FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID)?;
         require(self.flags & FI_READ == 0, FI_EACCES)?;
         require(flags & FI_SYNC_ERR == 0 || !context.is_null(), FI_EINVAL)?;
@@ -97,39 +147,31 @@ impl AddressVector {
     }
 }
 
-unsafe extern "C" fn insert(
-    vector: *mut fid_av,
-    mut next: *const c_void,
+fn insert(
+    vector: &Object<AddressVector>,
+    names: Raw,
     count: usize,
-    addresses: *mut fi_addr_t,
+    addresses: Raw<fi_addr_t>,
     flags: u64,
-    context: *mut c_void,
-) -> i32 {
-    // SAFETY: the contract of fi_av(3).
-    counted(|| unsafe {
-        require(!next.is_null() || count == 0, FI_EINVAL)?;
-        let vector = Object::<AddressVector>::checked(vector)?;
-        open_mpi::note_peers();
-        let format = vector.domain.names();
-        let names = (0..count).map(|_| {
-            let bytes = format.bytes_at(next);
-            next = next.byte_add(bytes.len());
-            format.decode(bytes)
-        });
-        vector.insert_all(names, addresses, flags, context)
-    }) as i32
+    context: Context,
+) -> Result<usize> {
+    require(!names.is_null() || count == 0, FI_EINVAL)?;
+    open_mpi::note_peers();
+    // SAFETY: each array has `count` elements, and the names are in the domain's format.
+    unsafe {
+        vector.insert_all(vector.domain.names().read(names).take(count), addresses, flags, context)
+    }
 }
 
-unsafe extern "C" fn insertsvc(
-    vector: *mut fid_av,
-    node: *const c_char,
-    service: *const c_char,
-    address: *mut fi_addr_t,
+fn insertsvc(
+    vector: &Object<AddressVector>,
+    node: Option<String>,
+    service: Option<String>,
+    address: Raw<fi_addr_t>,
     flags: u64,
-    context: *mut c_void,
-) -> i32 {
-    // SAFETY: the contract of fi_av(3).
-    unsafe { insertsym(vector, node, 1, service, 1, address, flags, context) }
+    context: Context,
+) -> Result<usize> {
+    insertsym(vector, node, 1, service, 1, address, flags, context)
 }
 
 /// The node or service `steps` after `text`: the next addresses, or the next numbers at its end.
@@ -150,100 +192,59 @@ fn stepped(text: &str, steps: usize) -> Option<String> {
     })
 }
 
-unsafe extern "C" fn insertsym(
-    vector: *mut fid_av,
-    node: *const c_char,
+fn insertsym(
+    vector: &Object<AddressVector>,
+    node: Option<String>,
     nodes: usize,
-    service: *const c_char,
+    service: Option<String>,
     services: usize,
-    addresses: *mut fi_addr_t,
+    addresses: Raw<fi_addr_t>,
     flags: u64,
-    context: *mut c_void,
-) -> i32 {
-    // SAFETY: the contract of fi_av(3).
-    counted(|| unsafe {
-        let (vector, node, service) =
-            (Object::<AddressVector>::checked(vector)?, text(node), text(service));
-        require(node.is_some() || service.is_some(), FI_EINVAL)?;
-        let count = nodes
-            .checked_mul(services)
-            .filter(|count| i32::try_from(*count).is_ok())
-            .ok_or(INVALID)?;
-        let step = |text: &Option<String>, steps| {
-            text.as_deref().map_or(Some(None), |text| stepped(text, steps).map(Some))
-        };
-        let names = (0..count).map(|index| {
-            vector.resolve(
-                step(&node, index / services)?.as_deref(),
-                step(&service, index % services)?.as_deref(),
-            )
-        });
-        vector.insert_all(names, addresses, flags, context)
-    }) as i32
+    context: Context,
+) -> Result<usize> {
+    require(node.is_some() || service.is_some(), FI_EINVAL)?;
+    let count = nodes.checked_mul(services).filter(|count| i32::try_from(*count).is_ok());
+    let step = |text: &Option<String>, steps| {
+        text.as_deref().map_or(Some(None), |text| stepped(text, steps).map(Some))
+    };
+    let names = (0..count.ok_or(INVALID)?).map(|index| {
+        let (node, service) = (step(&node, index / services)?, step(&service, index % services)?);
+        vector.resolve(node.as_deref(), service.as_deref())
+    });
+    // SAFETY: each array has an element for each service on each node.
+    unsafe { vector.insert_all(names, addresses, flags, context) }
 }
 
-unsafe extern "C" fn remove(
-    vector: *mut fid_av,
-    addresses: *mut fi_addr_t,
-    count: usize,
-    flags: u64,
-) -> i32 {
-    // SAFETY: the contract of fi_av(3).
-    status(|| unsafe {
-        only(flags, 0)?;
-        let vector = Object::<AddressVector>::checked(vector)?;
-        require(vector.flags & FI_READ == 0, FI_EACCES)?;
-        let mut outcome = Ok(());
-        for &address in array(addresses, count)? {
-            outcome = vector.remove(address).and(outcome);
-        }
-        outcome
-    })
+fn remove(vector: &Object<AddressVector>, addresses: &[fi_addr_t], flags: u64) -> Result {
+    only(flags, 0)?;
+    require(vector.flags & FI_READ == 0, FI_EACCES)?;
+    let mut outcome = Ok(());
+    for &address in addresses {
+        outcome = vector.remove(address).and(outcome);
+    }
+    outcome
 }
 
-unsafe extern "C" fn lookup(
-    vector: *mut fid_av,
-    address: fi_addr_t,
-    name: *mut c_void,
-    room: *mut usize,
-) -> i32 {
-    // SAFETY: the contract of fi_av(3), by which a short buffer gets a truncated name.
-    status(|| unsafe {
-        let vector = Object::<AddressVector>::checked(vector)?;
-        put_bytes(&vector.domain.names().encode(&vector.name_at(address)?), name, room).map(drop)
-    })
+/// By fi_av(3), a short buffer gets a truncated name.
+fn lookup(vector: &Object<AddressVector>, address: fi_addr_t, name: Reply) -> Result {
+    name.put_some(&vector.domain.names().encode(&vector.name_at(address)?)).map(drop)
 }
 
-unsafe extern "C" fn straddr(
-    vector: *mut fid_av,
-    name: *const c_void,
-    buffer: *mut c_char,
-    room: *mut usize,
-) -> *const c_char {
-    // SAFETY: the contract of fi_av(3).
-    shielded(std::ptr::null(), || unsafe {
-        let format = Object::<AddressVector>::own(vector).domain.names();
-        let name = (!name.is_null()).then(|| format.decode(format.bytes_at(name))).flatten();
-        let (Some(name), Some(room)) = (name, room.as_mut()) else { return std::ptr::null() };
-        let text = format::to_text(&name);
-        put_text(&text, buffer, std::mem::replace(room, text.len() + 1));
-        buffer
-    })
+fn straddr(Own(vector): Own<AddressVector>, name: Raw, text: Reply) -> Result<*const c_char> {
+    // SAFETY: the name is null or in the domain's format.
+    let name = unsafe { vector.domain.names().read(name) }.next().flatten();
+    Ok(text.put_text(&format::to_text(&name.ok_or(INVALID)?))?)
 }
 
-unsafe extern "C" fn set_user_id(
-    vector: *mut fid_av,
+fn set_user_id(
+    vector: &Object<AddressVector>,
     address: fi_addr_t,
     id: fi_addr_t,
     flags: u64,
-) -> i32 {
-    status(|| {
-        only(flags, 0)?;
-        // SAFETY: the contract of fi_av(3).
-        let vector = unsafe { Object::<AddressVector>::checked(vector)? };
-        require(vector.flags & FI_AV_USER_ID != 0, FI_EINVAL)?;
-        Ok(vector.engine.set_alias(address, id)?)
-    })
+) -> Result {
+    only(flags, 0)?;
+    require(vector.flags & FI_AV_USER_ID != 0, FI_EINVAL)?;
+    Ok(vector.engine.set_alias(address, id)?)
 }
 
 #[cfg(test)]

@@ -1,30 +1,25 @@
 //! Address vectors. `FI_AV_MAP` and `FI_AV_TABLE` alike give indexes that count from zero.
 
-mod calls;
-mod format;
+pub mod calls;
 mod journal;
 mod nameless;
 mod range_lock;
 pub mod set;
 
 use std::collections::HashMap;
-use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub use format::Format;
 use journal::Journal;
 use selvedge_engine::Name;
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 
-use crate::boundary::object::{Held, Kind, Object};
-use crate::boundary::{Code, INVALID, Result, only, require, status, text};
+use crate::boundary::{Fid, Held, INVALID, Kind, Object, Result, only};
 use crate::domain::Domain;
+use crate::events::EventQueue;
 
-/// Leaves 32 bits for the index.
-const MAX_CONTEXT_BITS: i32 = 32;
 /// What the journal's records start with. A name or an index follows.
 const INSERTED: u8 = b'+';
 const REMOVED: u8 = b'-';
@@ -35,11 +30,13 @@ pub fn group_address() -> fi_addr_t {
     NEXT.fetch_add(1, Relaxed)
 }
 
+pub type Members = Arc<Lock<Vec<fi_addr_t>>>;
+
 pub struct AddressVector {
     pub engine: Arc<selvedge_engine::AddressVector>,
     pub context_bits: u32,
     /// The members of each open set, by the set's address.
-    pub sets: Lock<HashMap<fi_addr_t, set::Members>>,
+    pub sets: Lock<HashMap<fi_addr_t, Members>>,
     flags: u64,
     journal: Option<Lock<Journal>>,
     /// What `map_addr` points to. Programs read the addresses of a shared vector from there.
@@ -51,9 +48,8 @@ identity!(AddressVector, fid_av);
 
 impl Kind for AddressVector {
     /// Inserts are synchronous, so there is never an event for the queue.
-    unsafe fn bind(_: &Object<Self>, other: *mut fid, flags: u64) -> Result {
-        // SAFETY: the caller's promise.
-        unsafe { Object::<crate::queue::events::EventQueue>::checked(other) }.and(only(flags, 0))
+    fn bind(_: &Object<Self>, other: Fid, flags: u64) -> Result {
+        other.get::<EventQueue>().and(only(flags, 0))
     }
 }
 
@@ -110,53 +106,4 @@ impl AddressVector {
         }
         Ok(!records.is_empty())
     }
-}
-
-pub unsafe extern "C" fn open(
-    domain: *mut fid_domain,
-    attr: *mut fi_av_attr,
-    result: *mut *mut fid_av,
-    context: *mut c_void,
-) -> i32 {
-    // SAFETY: the contract of fi_av(3).
-    status(|| unsafe {
-        require(!attr.is_null(), FI_EINVAL)?;
-        let (domain, fi_av_attr { r#type, rx_ctx_bits, count, name, flags, map_addr, .. }) =
-            (Object::<Domain>::checked(domain)?.hold(), *attr);
-        require(flags & FI_EVENT == 0, FI_ENOSYS)?;
-        only(flags, FI_READ | FI_SYMMETRIC | FI_AV_USER_ID)?;
-        require(r#type <= FI_AV_TABLE && (0..=MAX_CONTEXT_BITS).contains(&rx_ctx_bits), FI_EINVAL)?;
-        let journal = match text(name) {
-            Some(name) => Some(Lock::new(Journal::open(&name, flags & FI_READ == 0)?)),
-            None if flags & FI_READ != 0 => return Err(Code(FI_EINVAL)),
-            None => None,
-        };
-        let mapped =
-            if journal.is_some() && map_addr.is_null() { count.clamp(1024, 1 << 20) } else { 0 };
-        let mut indexes = Vec::new();
-        indexes.try_reserve_exact(mapped).map_err(|_| Code(FI_ENOMEM))?;
-        indexes.extend(0..mapped as u64);
-        if mapped > 0 {
-            (*attr).map_addr = indexes.as_mut_ptr().cast();
-        }
-        if r#type == FI_AV_UNSPEC {
-            (*attr).r#type = FI_AV_TABLE;
-        }
-        let (engine, context_bits) = (selvedge_engine::AddressVector::new(), rx_ctx_bits as u32);
-        let vector = AddressVector {
-            engine,
-            context_bits,
-            sets: Lock::default(),
-            flags,
-            journal,
-            _indexes: indexes,
-            domain,
-        };
-        vector.replay(None)?;
-        Object::publish(vector, FI_CLASS_AV, context, result, |fid| fid_av {
-            fid,
-            ops: &calls::OPS,
-        })
-        .map(drop)
-    })
 }

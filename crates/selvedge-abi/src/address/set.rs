@@ -1,16 +1,15 @@
 //! Address-vector sets: ordered lists of addresses, which name the members of a collective.
 
-use std::ffi::c_void;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 
-use super::AddressVector;
-use crate::boundary::object::{Held, Kind, Object};
-use crate::boundary::{INVALID, Result, given, only, put, require, status};
-
-pub type Members = Arc<Lock<Vec<fi_addr_t>>>;
+use super::{AddressVector, Members};
+use crate::boundary::{
+    Context, Given, Held, INVALID, Kind, Object, Out, Own, Result, only, require,
+};
 
 pub struct AddressSet {
     members: Members,
@@ -42,126 +41,75 @@ const PURPOSES: u64 = FI_BARRIER_SET
     | FI_SCATTER_SET
     | FI_GATHER_SET;
 
-pub unsafe extern "C" fn open(
-    vector: *mut fid_av,
-    attr: *mut fi_av_set_attr,
-    result: *mut *mut fid_av_set,
-    context: *mut c_void,
-) -> i32 {
-    static OPS: fi_ops_av_set = fi_ops_av_set {
-        size: size_of::<fi_ops_av_set>(),
+pub fn open(
+    vector: &Object<AddressVector>,
+    attr: Given<fi_av_set_attr>,
+    result: Out<*mut fid_av_set>,
+    context: Context,
+) -> Result {
+    static OPS: fi_ops_av_set = table!(fi_ops_av_set {
         set_union,
-        intersect,
-        diff,
+        intersect: keep::<true>,
+        diff: keep::<false>,
         insert,
         remove,
-        addr,
+        addr
+    });
+    only(attr.flags, FI_UNIVERSE | PURPOSES)?;
+    require(attr.comm_key_size == 0, FI_ENOSYS)?;
+    let mut members = vector.addresses();
+    if attr.flags & FI_UNIVERSE == 0 {
+        let (start, end) = (attr.start_addr, attr.end_addr);
+        require(
+            (start == FI_ADDR_NOTAVAIL) == (end == FI_ADDR_NOTAVAIL) && start <= end,
+            FI_EINVAL,
+        )?;
+        require(attr.stride > 0 || start == end, FI_EINVAL)?;
+        members.retain(|address| {
+            (start..=end).contains(address) && (address - start) % attr.stride.max(1) == 0
+        });
+        require(attr.count == 0 || members.len() <= attr.count, FI_EINVAL)?;
+    }
+    let set = AddressSet {
+        members: Arc::new(Lock::new(members)),
+        address: super::group_address(),
+        vector: vector.hold(),
     };
-    // SAFETY: the contract of fi_av_set(3).
-    status(|| unsafe {
-        let (vector, attr) = (Object::<AddressVector>::checked(vector)?, given(attr)?);
-        only(attr.flags, FI_UNIVERSE | PURPOSES)?;
-        require(attr.comm_key_size == 0, FI_ENOSYS)?;
-        let mut members = vector.addresses();
-        if attr.flags & FI_UNIVERSE == 0 {
-            let (start, end) = (attr.start_addr, attr.end_addr);
-            require(
-                (start == FI_ADDR_NOTAVAIL) == (end == FI_ADDR_NOTAVAIL) && start <= end,
-                FI_EINVAL,
-            )?;
-            require(attr.stride > 0 || start == end, FI_EINVAL)?;
-            members.retain(|address| {
-                (start..=end).contains(address) && (address - start) % attr.stride.max(1) == 0
-            });
-            require(attr.count == 0 || members.len() <= attr.count, FI_EINVAL)?;
-        }
-        let set = AddressSet {
-            members: Arc::new(Lock::new(members)),
-            address: super::group_address(),
-            vector: vector.hold(),
-        };
-        let set = Object::publish(set, FI_CLASS_AV_SET, context, result, |fid| fid_av_set {
-            fid,
-            ops: &OPS,
-        })?;
-        vector.sets.lock()?.insert(set.address, set.members.clone());
-        Ok(())
-    })
+    let head = |fid| fid_av_set { fid, ops: &OPS };
+    let set = Object::publish(set, FI_CLASS_AV_SET, (result, context), head)?;
+    vector.sets.lock()?.insert(set.address, set.members.clone());
+    Ok(())
 }
 
-unsafe fn combine(
-    set: *mut fid_av_set,
-    other: *const fid_av_set,
-    change: fn(&mut Vec<fi_addr_t>, &[fi_addr_t]),
-) -> i32 {
-    status(|| {
-        // SAFETY: the contract of fi_av_set(3).
-        let (set, other) =
-            unsafe { (Object::<AddressSet>::own(set), Object::<AddressSet>::checked(other)?) };
-        require(Arc::ptr_eq(&set.vector, &other.vector), FI_EINVAL)?;
-        let other = other.members()?;
-        change(&mut *set.members.lock()?, &other);
-        Ok(())
-    })
+fn set_union(Own(set): Own<AddressSet>, other: &Object<AddressSet>) -> Result {
+    require(Arc::ptr_eq(&set.vector, &other.vector), FI_EINVAL)?;
+    let (other, mut own) = (other.members()?, set.members.lock()?);
+    let present: HashSet<_> = own.iter().copied().collect();
+    own.extend(other.iter().filter(|address| !present.contains(address)));
+    Ok(())
 }
 
-fn lookup(addresses: &[fi_addr_t]) -> std::collections::HashSet<fi_addr_t> {
-    addresses.iter().copied().collect()
+/// Keeps the members that the other set has too, or those that it lacks.
+fn keep<const IF_SHARED: bool>(Own(set): Own<AddressSet>, other: &Object<AddressSet>) -> Result {
+    require(Arc::ptr_eq(&set.vector, &other.vector), FI_EINVAL)?;
+    let other: HashSet<_> = other.members()?.into_iter().collect();
+    set.members.lock()?.retain(|address| other.contains(address) == IF_SHARED);
+    Ok(())
 }
 
-unsafe extern "C" fn set_union(set: *mut fid_av_set, other: *const fid_av_set) -> i32 {
-    // SAFETY: the contract of fi_av_set(3).
-    unsafe {
-        combine(set, other, |own, other| {
-            let present = lookup(own);
-            own.extend(other.iter().filter(|address| !present.contains(address)));
-        })
-    }
+fn insert(Own(set): Own<AddressSet>, address: fi_addr_t) -> Result {
+    set.vector.name_at(address)?;
+    let mut members = set.members.lock()?;
+    require(!members.contains(&address), FI_EINVAL).map(|()| members.push(address))
 }
 
-unsafe extern "C" fn intersect(set: *mut fid_av_set, other: *const fid_av_set) -> i32 {
-    // SAFETY: the contract of fi_av_set(3).
-    unsafe {
-        combine(set, other, |own, other| {
-            let other = lookup(other);
-            own.retain(|address| other.contains(address));
-        })
-    }
+fn remove(Own(set): Own<AddressSet>, address: fi_addr_t) -> Result {
+    let mut members = set.members.lock()?;
+    let index = members.iter().position(|member| *member == address).ok_or(INVALID)?;
+    members.remove(index);
+    Ok(())
 }
 
-unsafe extern "C" fn diff(set: *mut fid_av_set, other: *const fid_av_set) -> i32 {
-    // SAFETY: the contract of fi_av_set(3).
-    unsafe {
-        combine(set, other, |own, other| {
-            let other = lookup(other);
-            own.retain(|address| !other.contains(address));
-        })
-    }
-}
-
-unsafe extern "C" fn insert(set: *mut fid_av_set, address: fi_addr_t) -> i32 {
-    status(|| {
-        // SAFETY: the contract of fi_av_set(3).
-        let set = unsafe { Object::<AddressSet>::own(set) };
-        set.vector.name_at(address)?;
-        let mut members = set.members.lock()?;
-        require(!members.contains(&address), FI_EINVAL)?;
-        members.push(address);
-        Ok(())
-    })
-}
-
-unsafe extern "C" fn remove(set: *mut fid_av_set, address: fi_addr_t) -> i32 {
-    status(|| {
-        // SAFETY: the contract of fi_av_set(3).
-        let mut members = unsafe { Object::<AddressSet>::own(set) }.members.lock()?;
-        let index = members.iter().position(|member| *member == address).ok_or(INVALID)?;
-        members.remove(index);
-        Ok(())
-    })
-}
-
-unsafe extern "C" fn addr(set: *mut fid_av_set, result: *mut fi_addr_t) -> i32 {
-    // SAFETY: the contract of fi_av_set(3).
-    status(|| unsafe { put(result, Object::<AddressSet>::own(set).address) })
+fn addr(Own(set): Own<AddressSet>, result: Out<fi_addr_t>) -> Result {
+    result.put(set.address)
 }

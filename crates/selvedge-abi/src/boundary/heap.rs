@@ -1,12 +1,12 @@
 //! Memory that C may `free`: programs replace the strings and addresses of an `fi_info` themselves.
 
 use std::cell::RefCell;
-use std::ffi::{c_char, c_void};
+use std::ffi::c_char;
 use std::ptr::null_mut;
 
 use selvedge_ffi::FI_ENOMEM;
 
-use super::{Code, Result};
+use super::code::{Code, Result};
 
 /// Zeros after each structure, where a vendor's library that is newer than 2.6 finds its own fields.
 const ROOM_TO_GROW: usize = 64;
@@ -21,7 +21,7 @@ pub fn build<T>(structure: impl FnOnce(&Heap) -> T) -> Result<T> {
     let blocks = heap.0.into_inner();
     if blocks.contains(&null_mut()) {
         // SAFETY: they are from `calloc`, and what points to them is not given out.
-        blocks.into_iter().for_each(|block| unsafe { free(block) });
+        blocks.into_iter().for_each(|block| unsafe { libc::free(block.cast()) });
         return Err(Code(FI_ENOMEM));
     }
     Ok(built)
@@ -30,12 +30,13 @@ pub fn build<T>(structure: impl FnOnce(&Heap) -> T) -> Result<T> {
 impl Heap {
     /// A copy of `items`, with `zeros` bytes after it.
     fn copy<T: Copy>(&self, items: &[T], zeros: usize) -> *mut T {
-        // SAFETY: any size may be asked for.
-        let block = unsafe { libc::calloc(1, size_of_val(items) + zeros) }.cast::<T>();
-        if !block.is_null() {
-            // SAFETY: the block is fresh, large enough, and aligned for any C type.
-            unsafe { block.copy_from_nonoverlapping(items.as_ptr(), items.len()) };
-        }
+        // SAFETY: the block is fresh, large enough, and aligned for any C type.
+        let block = unsafe {
+            let block = libc::calloc(1, size_of_val(items) + zeros).cast::<T>();
+            let count = if block.is_null() { 0 } else { items.len() };
+            block.copy_from_nonoverlapping(items.as_ptr(), count);
+            block
+        };
         self.0.borrow_mut().push(block.cast());
         block
     }
@@ -59,9 +60,7 @@ impl Heap {
     }
 }
 
-/// # Safety
-/// `block` is null, or is from `malloc` and is not used again.
-pub unsafe fn free<T>(block: *const T) {
-    // SAFETY: the caller's promise.
-    unsafe { libc::free(block as *mut c_void) }
+/// Frees each of some blocks, whatever their types. It needs an `unsafe` block, as `free` does.
+macro_rules! free {
+    ($($block:expr),+) => {{ $(libc::free($block as *mut std::ffi::c_void);)+ }};
 }

@@ -3,14 +3,19 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use selvedge_ffi::*;
 use selvedge_process::{Generation, reserve};
 
-use super::unsupported::unsupported;
-use super::{Code, INVALID, Result, given, put, require, status, text};
+use super::argument::Pointer;
+use super::code::{Code, INVALID, Result, require};
+use super::command::Command;
+use super::pointer::{Context, Holds, Out, Raw};
+use super::slot::{slot, unsupported};
 
 /// What an object is and does, apart from its C head.
 pub trait Kind: Identity + Send + Sync + Sized + 'static {
@@ -30,42 +35,37 @@ pub trait Kind: Identity + Send + Sync + Sized + 'static {
         Ok(())
     }
 
-    /// # Safety
-    /// `other` is a valid object, which need not be ours.
-    unsafe fn bind(_this: &Object<Self>, _other: *mut fid, _flags: u64) -> Result {
+    fn bind(_this: &Object<Self>, _other: Fid, _flags: u64) -> Result {
         Err(Code(FI_ENOSYS))
     }
 
-    /// # Safety
-    /// `argument` is null or what `command` takes.
-    unsafe fn control(_this: &Object<Self>, _command: i32, _argument: *mut c_void) -> Result {
+    fn control(_this: &Object<Self>, _command: Command) -> Result {
         Err(Code(FI_ENOSYS))
     }
 
-    /// # Safety
     /// `operations` is null or the table that `name` stands for.
-    unsafe fn set_operations(
-        _this: &Object<Self>,
-        _name: &str,
-        _operations: *mut c_void,
-    ) -> Result {
+    fn set_operations(_this: &Object<Self>, _name: &str, _operations: Raw) -> Result {
         Err(Code(FI_ENOSYS))
     }
 }
 
 /// The C head of a kind, and the table by whose address its objects are known. See [`identity!`].
-pub trait Identity {
-    /// Starts with a `fid`.
-    type Head;
+///
+/// # Safety
+/// The head starts with a `fid`, and no other kind has the table.
+pub unsafe trait Identity {
+    type Head: Copy;
     fn table() -> &'static fi_ops;
 }
 
 macro_rules! identity {
     ($kind:ty, $head:ty) => {
-        impl $crate::boundary::object::Identity for $kind {
+        const _: fn($head) -> selvedge_ffi::fid = |head| head.fid;
+        // SAFETY: libfabric puts each `fid` first, and the table is a static of its own.
+        unsafe impl $crate::boundary::Identity for $kind {
             type Head = $head;
             fn table() -> &'static selvedge_ffi::fi_ops {
-                static TABLE: selvedge_ffi::fi_ops = $crate::boundary::object::table::<$kind>();
+                static TABLE: selvedge_ffi::fi_ops = $crate::boundary::operations::<$kind>();
                 &TABLE
             }
         }
@@ -98,47 +98,32 @@ impl<K: Kind> Deref for Object<K> {
 
 impl<K: Kind> Object<K> {
     /// Gives a new object to the program. `head` completes the C structure around its `fid`.
-    ///
-    /// # Safety
-    /// `result` is null or valid. The reference that comes back lasts until the program closes it.
-    pub unsafe fn publish<'a>(
+    pub fn publish<'a, Head>(
         state: K,
         class: usize,
-        context: *mut c_void,
-        result: *mut *mut K::Head,
+        place: (Out<'a, *mut Head>, Context),
         head: impl FnOnce(fid) -> K::Head,
     ) -> Result<&'a Self> {
-        require(!result.is_null(), FI_EINVAL)?;
-        let head = UnsafeCell::new(head(fid { fclass: class, context, ops: K::table() }));
-        let object = Arc::new(Self { head, state, generation: Generation::current() });
+        Self::publish_at(state, class, place, |fid, _| head(fid))
+    }
+
+    /// As [`Object::publish`], for a head that holds the object's own address.
+    pub fn publish_at<'a, Head>(
+        state: K,
+        class: usize,
+        (result, context): (Out<'a, *mut Head>, Context),
+        head: impl FnOnce(fid, *mut c_void) -> K::Head,
+    ) -> Result<&'a Self> {
+        result.check()?;
+        let fid = fid { fclass: class, context: context.as_ptr(), ops: K::table() };
+        let object = Arc::new_cyclic(|itself| {
+            let head = head(fid, itself.as_ptr() as _).into();
+            Self { head, state, generation: Generation::current() }
+        });
         require(!reserve::is_needed(), FI_ENOMEM)?;
         let object = Arc::into_raw(object);
-        // SAFETY: the caller's promise, and the object starts with its head.
-        unsafe { put(result, object.cast_mut().cast()).map(|()| &*object) }
-    }
-
-    /// The object through whose own function table a call came.
-    ///
-    /// # Safety
-    /// `head` is an open object of this kind.
-    #[inline(always)]
-    pub unsafe fn own<'a, H>(head: *const H) -> &'a Self {
-        // SAFETY: the caller's promise.
-        unsafe { &*head.cast() }
-    }
-
-    /// An object that was passed as an argument, if it is of this kind and of this process.
-    ///
-    /// # Safety
-    /// `head` is null or an open object of any kind.
-    pub unsafe fn checked<'a, H>(head: *const H) -> Result<&'a Self> {
-        // SAFETY: every object starts with a `fid`, and only ours of this kind have this table.
-        let object = unsafe {
-            require(std::ptr::eq(given(head.cast::<fid>())?.ops, K::table()), FI_EINVAL)?;
-            Self::own(head)
-        };
-        require(K::SERVES_CHILDREN || object.generation.is_current(), FI_EOPBADSTATE)?;
-        Ok(object)
+        // SAFETY: it lasts until the program closes it, which is after this call.
+        result.put(object.cast_mut().cast()).map(|()| unsafe { &*object })
     }
 
     pub fn hold(&self) -> Held<K> {
@@ -149,89 +134,132 @@ impl<K: Kind> Object<K> {
         }
     }
 
-    pub fn fid(&self) -> *mut fid {
-        self.head.get().cast()
+    /// The program's pointer, as a number that stands for the object.
+    pub fn address(&self) -> usize {
+        self.head.get() as usize
     }
 
-    pub fn context(&self) -> *mut c_void {
-        // SAFETY: the head starts with a `fid`.
-        unsafe { (*self.fid()).context }
+    pub fn context(&self) -> usize {
+        self.fid().read().map_or(0, |head| head.context as usize)
+    }
+
+    /// The head as it is now.
+    pub fn head(&self) -> K::Head {
+        // SAFETY: it is not written during a call on the object.
+        unsafe { *self.head.get() }
+    }
+
+    pub fn fid(&self) -> Fid<'_> {
+        Fid(self.head.get().cast(), PhantomData)
     }
 }
 
-pub const fn table<K: Kind>() -> fi_ops {
+/// The open object through whose own function table a call came, so that it needs no check.
+pub struct Own<'a, K: Kind>(pub &'a Object<K>);
+
+argument!(['a, K: Kind, P: Pointer<To = K::Head>] Own<'a, K> = |head: P| {
+    let object = head.cast::<Object<K>>();
+    // SAFETY: the type's rule. Untold, the compiler takes null for a failure and tests for it.
+    unsafe {
+        std::hint::assert_unchecked(!object.is_null());
+        Own(&*object)
+    }
+});
+
+/// Null, or an open object of any kind, which need not be ours.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Fid<'a>(*mut fid, PhantomData<&'a ()>);
+
+argument!(['a, P: Pointer] Fid<'a> = |head: P| Fid(head.cast(), PhantomData));
+
+impl Holds<Fid<'_>> for *mut fid {}
+
+// As a `Fid`, and it is refused unless it is of this kind and of this process.
+argument!(['a, K: Kind, P: Pointer] &'a Object<K> = |head: P| Fid(head.cast(), PhantomData).get()?);
+
+impl<'a> Fid<'a> {
+    pub const NULL: Self = Self(std::ptr::null_mut(), PhantomData);
+
+    pub fn as_ptr(self) -> *mut fid {
+        self.0
+    }
+
+    pub fn read(self) -> Result<fid> {
+        // SAFETY: the type's rule, and every object starts with a `fid`.
+        unsafe { self.0.as_ref() }.copied().ok_or(INVALID)
+    }
+
+    /// The object, if it is of this kind and of this process.
+    pub fn get<K: Kind>(self) -> Result<&'a Object<K>> {
+        require(std::ptr::eq(self.read()?.ops, K::table()), FI_EINVAL)?;
+        // SAFETY: the type's rule, and only objects of this kind have this table.
+        let object = unsafe { &*self.0.cast::<Object<K>>() };
+        require(K::SERVES_CHILDREN || object.generation.is_current(), FI_EOPBADSTATE)?;
+        Ok(object)
+    }
+
+    pub fn hold<K: Kind>(self) -> Result<Held<K>> {
+        self.get().map(Object::hold)
+    }
+}
+
+pub const NO_OPERATIONS: fi_ops = table!(fi_ops {
+    close: unsupported,
+    bind: unsupported,
+    control: unsupported,
+    ops_open: unsupported,
+    tostr: unsupported,
+    ops_set: unsupported,
+});
+
+pub const fn operations<K: Kind>() -> fi_ops {
     fi_ops {
-        size: size_of::<fi_ops>(),
-        close: close::<K>,
-        bind: bind::<K>,
-        control: control::<K>,
-        ops_open: unsupported(),
-        tostr: unsupported(),
-        ops_set: set_operations::<K>,
+        close: slot(close::<K>),
+        bind: slot(bind::<K>),
+        control: slot(K::control),
+        ops_set: slot(set_operations::<K>),
+        ..NO_OPERATIONS
     }
 }
 
-/// The table of an object whose closing reported a loss.
-static CLOSED: fi_ops = fi_ops {
-    size: size_of::<fi_ops>(),
-    close: close_again,
-    bind: unsupported(),
-    control: unsupported(),
-    ops_open: unsupported(),
-    tostr: unsupported(),
-    ops_set: unsupported(),
-};
+fn close<K: Kind>(head: Raw<fid>) -> Result {
+    /// The table of an object whose closing reported a loss.
+    static CLOSED: fi_ops = fi_ops { close: slot(|_: Raw<fid>| Ok(())), ..NO_OPERATIONS };
 
-extern "C" fn close_again(_head: *mut fid) -> i32 {
-    0
-}
-
-unsafe extern "C" fn close<K: Kind>(head: *mut fid) -> i32 {
     // SAFETY: the program gives up its reference, unless it is told that the object is busy.
-    status(|| unsafe {
-        let object = std::mem::ManuallyDrop::new(Arc::from_raw(head.cast::<Object<K>>()));
-        // A forked child has a copy of something that is still its parent's, and leaves it be.
-        if object.generation.is_current() {
-            require(Arc::strong_count(&object) == 1 && !K::is_calling_back(&object), FI_EBUSY)?;
-            K::closing(&object);
-            let flushed = K::flush(&object);
-            if flushed.is_err() {
-                // A program may well try again after an error, so the head stays behind to answer it.
-                (*head).ops = &CLOSED;
-                std::mem::forget(Arc::downgrade(&object));
-            }
-            drop(std::mem::ManuallyDrop::into_inner(object));
-            return flushed;
-        } else if K::SERVES_CHILDREN {
-            // The parent's objects hold references that are never given up, so it stays allocated.
+    let object = ManuallyDrop::new(unsafe { Arc::from_raw(head.as_ptr().cast::<Object<K>>()) });
+    // A forked child has a copy of something that is still its parent's, and leaves it be. The
+    // parent's objects hold references that are never given up, so it stays allocated.
+    if !object.generation.is_current() {
+        if K::SERVES_CHILDREN {
             K::closing(&object);
         }
-        Ok(())
-    })
+        return Ok(());
+    }
+    require(Arc::strong_count(&object) == 1 && !K::is_calling_back(&object), FI_EBUSY)?;
+    K::closing(&object);
+    let flushed = K::flush(&object);
+    if flushed.is_err() {
+        // A program may well try again after an error, so the head stays behind to answer it.
+        // SAFETY: nothing else refers to the object.
+        unsafe { (*head.as_ptr()).ops = &CLOSED };
+        std::mem::forget(Arc::downgrade(&object));
+    }
+    drop(ManuallyDrop::into_inner(object));
+    flushed
 }
 
-unsafe extern "C" fn bind<K: Kind>(head: *mut fid, other: *mut fid, flags: u64) -> i32 {
-    // SAFETY: the contract of the call.
-    status(|| unsafe {
-        given(other)?;
-        K::bind(Object::checked(head)?, other, flags)
-    })
+fn bind<K: Kind>(this: &Object<K>, other: Fid, flags: u64) -> Result {
+    other.read().and_then(|_| K::bind(this, other, flags))
 }
 
-unsafe extern "C" fn control<K: Kind>(head: *mut fid, command: i32, argument: *mut c_void) -> i32 {
-    // SAFETY: the contract of the call.
-    status(|| unsafe { K::control(Object::checked(head)?, command, argument) })
-}
-
-unsafe extern "C" fn set_operations<K: Kind>(
-    head: *mut fid,
-    name: *const std::ffi::c_char,
+fn set_operations<K: Kind>(
+    this: &Object<K>,
+    name: Option<String>,
     _flags: u64,
-    operations: *mut c_void,
-    _context: *mut c_void,
-) -> i32 {
-    // SAFETY: the contract of the call.
-    status(|| unsafe {
-        K::set_operations(Object::checked(head)?, &text(name).ok_or(INVALID)?, operations)
-    })
+    operations: Raw,
+    _: Context,
+) -> Result {
+    K::set_operations(this, &name.ok_or(INVALID)?, operations)
 }

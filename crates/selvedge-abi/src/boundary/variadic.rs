@@ -65,31 +65,36 @@ unsafe extern "C" {
     fn vasprintf(result: *mut *mut c_char, format: *const c_char, list: *mut c_void) -> i32;
 }
 
+/// What `printf` makes of the format at a position among the arguments, and of those after it. Only
+/// integers and pointers precede the format, which is null or matches the arguments.
+pub struct Formatted(pub String);
+
+argument!(['a] Formatted = |arguments: &'a Arguments, position: usize| {
+    let (format, mut list) = arguments.list_after(position);
+    let mut result = std::ptr::null_mut();
+    // SAFETY: the type's rule; on success `result` is a string from `malloc`.
+    unsafe {
+        let has_failed = format.is_null() || vasprintf(&mut result, format, list.as_mut_ptr().cast()) < 0;
+        let result = if has_failed { std::ptr::null_mut() } else { result };
+        let text = super::pointer::text(result);
+        free!(result);
+        Formatted(text.unwrap_or_default())
+    }
+});
+
 impl Arguments {
-    /// What `printf` makes of the format at this position and the arguments after it.
-    ///
-    /// # Safety
-    /// Only integers and pointers precede the format, which is null or matches the arguments.
-    pub unsafe fn formatted(&self, position: usize) -> Option<String> {
+    /// The format at this position, and the `va_list` of what follows.
+    fn list_after(&self, position: usize) -> (*const c_char, [usize; 4]) {
         let format = self.integers[position] as *const c_char;
         let used = (position + 1) * 8;
         let halves = |low: isize, high: isize| low as u32 as usize | (high as u32 as usize) << 32;
         let (integers, stack) = (&raw const *self as usize, self.stack as usize);
         let vectors = integers + INTEGER_REGISTERS * 8;
-        let mut list = if cfg!(target_arch = "x86_64") {
+        let list = if cfg!(target_arch = "x86_64") {
             [halves(used as isize, 48), stack, integers, 0]
         } else {
             [stack, vectors, vectors + 128, halves(used as isize - 64, -128)]
         };
-        let mut result = std::ptr::null_mut();
-        // SAFETY: the caller's promise; on success `result` is a string from `malloc`.
-        unsafe {
-            if format.is_null() || vasprintf(&mut result, format, list.as_mut_ptr().cast()) < 0 {
-                return None;
-            }
-            let text = super::text(result);
-            super::heap::free(result);
-            text
-        }
+        (format, list)
     }
 }

@@ -8,9 +8,8 @@ use selvedge_engine::{
 };
 use selvedge_ffi::*;
 
-use super::group::Group;
+use super::group::{Group, address_of};
 use super::plan::{Area, Plan, Span, Step};
-use super::run::address_of;
 use crate::boundary::{Code, Result};
 
 /// A message's context is its collective's number above, and its place in the round in these bits.

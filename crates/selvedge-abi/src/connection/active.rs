@@ -6,19 +6,17 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, sockopt};
-use selvedge_engine::{Error, Fault};
+use selvedge_engine::{Endpoint, Error, Fault};
 use selvedge_ffi::*;
 use selvedge_process::service::{self, Client};
 use selvedge_process::{Descriptor, Lock};
 use selvedge_transport::connection::{self, Incoming};
 
-use super::RequestHandle;
 use super::passive::Passive;
-use crate::boundary::object::Object;
-use crate::boundary::{Code, Result, require};
-use crate::endpoint::Endpoint;
+use crate::boundary::{Code, Fid, Result, require};
+use crate::events::{Events, Subject};
 use crate::info::{Info, address};
-use crate::queue::events::{Events, Subject};
+use crate::request::RequestHandle;
 use crate::socket;
 
 enum Stage {
@@ -36,20 +34,25 @@ struct Dial {
     unsent: Option<Vec<u8>>,
     answer: Incoming,
     registration: service::Registration,
-    /// The endpoint is not held: it ends the dial as it closes.
-    endpoint: usize,
+    /// A closing endpoint ends the dial first, so this is never the last reference.
+    endpoint: Arc<Endpoint>,
 }
 
 struct State {
     stage: Stage,
     local: SocketAddr,
     peer: Option<SocketAddr>,
+    /// Whether its source was chosen to suit a destination.
+    has_destination: bool,
 }
+
+/// An event queue, and what its events are about.
+type ReportTo = (Arc<Events>, Subject);
 
 /// Tells the program of at most one `FI_CONNECTED`, and then of at most one end.
 #[derive(Default)]
 struct Reporter {
-    to: Option<(Arc<Events>, Subject)>,
+    to: Option<ReportTo>,
     is_up: bool,
 }
 
@@ -77,20 +80,19 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// # Safety
-    /// The entry's handle is null, a request's, or an open passive endpoint.
-    pub unsafe fn new(info: &Info) -> Result<Arc<Self>> {
-        let mut state =
-            State { stage: Stage::Idle(None), local: address::source_or_any(info)?, peer: None };
-        // SAFETY: the caller's promise, and a request's handle is never freed.
-        if let Ok(passive) = unsafe { Object::<Passive>::checked(info.handle) } {
+    /// `handle` is the entry's: null, a request, or a passive endpoint.
+    pub fn new(info: &Info, handle: Fid) -> Result<Arc<Self>> {
+        let (local, has_destination) =
+            (address::source_or_any(info)?, !info.destination.is_empty());
+        let mut state = State { stage: Stage::Idle(None), local, peer: None, has_destination };
+        if let Ok(passive) = handle.get::<Passive>() {
             let socket = passive.surrender()?;
             (state.local, state.stage) =
                 (socket::local_address(&socket)?, Stage::Idle(Some(socket)));
-        } else if !info.handle.is_null() {
-            let handle = RequestHandle(info.handle as usize);
+        } else if handle != Fid::NULL {
+            let handle = RequestHandle(handle.as_ptr() as usize);
             let (local, peer) = handle.claim()?;
-            state = State { stage: Stage::Requested(handle), local, peer: Some(peer) };
+            state = State { stage: Stage::Requested(handle), local, peer: Some(peer), ..state };
         }
         Ok(Arc::new(Self { state: Lock::new(state), reporter: Arc::default() }))
     }
@@ -122,15 +124,15 @@ impl Connection {
 
     pub fn dial(
         self: &Arc<Self>,
-        endpoint: &Object<Endpoint>,
+        endpoint: &Arc<Endpoint>,
+        to: ReportTo,
         peer: SocketAddr,
         data: &[u8],
     ) -> Result {
-        let events = endpoint.events()?;
         let state = &mut *self.state.lock()?;
         let Stage::Idle(bound) = &mut state.stage else { return Err(Code(FI_EOPBADSTATE)) };
         // A source that nobody chose must not stand in the way of the route to this peer.
-        let is_chosen = state.local.port() != 0 || !endpoint.info.destination.is_empty();
+        let is_chosen = state.local.port() != 0 || state.has_destination;
         let socket = match bound.take() {
             Some(socket) => socket,
             None if is_chosen
@@ -141,13 +143,13 @@ impl Connection {
             None => socket::open(peer, net::SocketType::STREAM)?,
         };
         let registration = service::Registration::new(Arc::downgrade(self) as _)?;
-        self.report(|reporter| reporter.to = Some((events, Subject::of(endpoint))));
+        self.report(|reporter| reporter.to = Some(to));
         (state.stage, state.peer) = (Stage::Over, Some(peer));
         match net::connect(&socket, &peer) {
             Ok(()) | Err(Errno::INPROGRESS) => {
                 state.local = socket::local_address(&socket)?;
                 registration.watch(&socket)?;
-                let (unsent, endpoint) = (Some(data.to_vec()), endpoint.fid() as usize);
+                let (unsent, endpoint) = (Some(data.to_vec()), endpoint.clone());
                 state.stage = Stage::Dialling(Dial {
                     socket,
                     unsent,
@@ -161,14 +163,13 @@ impl Connection {
         Ok(())
     }
 
-    pub fn accept(&self, endpoint: &Object<Endpoint>, data: &[u8]) -> Result {
-        let events = endpoint.events()?;
+    pub fn accept(&self, endpoint: &Endpoint, to: ReportTo, data: &[u8]) -> Result {
         let mut state = self.state.lock()?;
         let Stage::Requested(handle) = state.stage else { return Err(Code(FI_EOPBADSTATE)) };
         state.stage = Stage::Over;
         let request = handle.consume()?;
         connection::send(&request.socket, connection::ACCEPT, data)?;
-        self.report(|reporter| reporter.to = Some((events, Subject::of(endpoint))));
+        self.report(|reporter| reporter.to = Some(to));
         self.hand_over(endpoint, request.socket, false, Vec::new())?;
         state.stage = Stage::Adopted;
         Ok(())
@@ -177,7 +178,7 @@ impl Connection {
     /// `data` goes with `FI_CONNECTED`, once the engine's handshake is over.
     fn hand_over(
         &self,
-        endpoint: &Object<Endpoint>,
+        endpoint: &Endpoint,
         socket: Descriptor,
         dialled: bool,
         data: Vec<u8>,
@@ -188,16 +189,16 @@ impl Connection {
             (Ok(mut reporter), Err(fault)) => reporter.down(Error::Peer(fault).code(), &[]),
             (Err(_), _) => {}
         };
-        Ok(endpoint.engine()?.adopt(socket, dialled, Box::new(watcher))?)
+        Ok(endpoint.adopt(socket, dialled, Box::new(watcher))?)
     }
 
-    pub fn shut_down(&self, endpoint: &Object<Endpoint>) -> Result {
+    pub fn shut_down(&self, endpoint: Result<&Arc<Endpoint>>) -> Result {
         let mut state = self.state.lock()?;
         require(!matches!(state.stage, Stage::Idle(_) | Stage::Requested(_)), FI_ENOTCONN)?;
         let was_adopted =
             matches!(std::mem::replace(&mut state.stage, Stage::Over), Stage::Adopted);
         drop(state);
-        let flushed = if was_adopted { endpoint.engine()?.disconnect() } else { Ok(()) };
+        let flushed = if was_adopted { endpoint?.disconnect() } else { Ok(()) };
         self.report(|reporter| reporter.down(FI_ECONNABORTED, &[]));
         Ok(flushed?)
     }
@@ -237,9 +238,8 @@ impl Client for Connection {
         dial.registration.unwatch(&dial.socket);
         let (code, data) = match answer {
             Ok((connection::ACCEPT, data)) => {
-                // SAFETY: a closing endpoint takes this lock to end the dial, so it is still open.
-                let endpoint = unsafe { Object::<Endpoint>::own(dial.endpoint as *const fid) };
-                let Err(Code(code)) = self.hand_over(endpoint, dial.socket, true, data) else {
+                let Err(Code(code)) = self.hand_over(&dial.endpoint, dial.socket, true, data)
+                else {
                     state.stage = Stage::Adopted;
                     return None;
                 };
@@ -251,6 +251,4 @@ impl Client for Connection {
         self.report(|reporter| reporter.down(code, &data));
         None
     }
-
-    fn exiting(&self) {}
 }

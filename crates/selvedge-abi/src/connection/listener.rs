@@ -8,10 +8,10 @@ use selvedge_process::service::{self, Client};
 use selvedge_process::{Descriptor, Lock};
 use selvedge_transport::connection;
 
-use super::request::{Request, RequestHandle};
 use crate::boundary::Result;
+use crate::events::{Events, Subject};
 use crate::info::{Info, address};
-use crate::queue::events::{Events, Subject};
+use crate::request::{Request, RequestHandle};
 use crate::socket;
 
 /// What a request is reported with.
@@ -71,8 +71,6 @@ impl Client for Listener {
             },
         )
     }
-
-    fn exiting(&self) {}
 }
 
 impl Reception {

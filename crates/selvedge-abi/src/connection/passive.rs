@@ -1,21 +1,22 @@
 //! Passive endpoints.
 
-use std::ffi::c_void;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use selvedge_ffi::*;
 use selvedge_process::{Descriptor, Lock};
 
+use super::check_data;
 use super::listener::{Listener, Reception};
-use super::{RequestHandle, connection_data};
-use crate::boundary::object::{Held, Kind, Object};
-use crate::boundary::unsupported::unsupported;
-use crate::boundary::{Code, INVALID, Result, array, given, only, put_bytes, require, status};
+use crate::boundary::{
+    Code, Command, Context, Fid, Held, INVALID, Kind, Object, Out, Own, Raw, Reply, Result, only,
+    require, unsupported,
+};
+use crate::events::{EventQueue, Subject};
 use crate::fabric::Fabric;
 use crate::info::{Info, address};
 use crate::provider::offer::CM_DATA_SIZE;
-use crate::queue::events::{EventQueue, Subject};
+use crate::request::RequestHandle;
 use crate::socket;
 
 struct State {
@@ -49,24 +50,22 @@ impl Kind for Passive {
     fn closing(this: &Object<Self>) {
         if let Ok(state) = this.state.lock() {
             state.listener.iter().for_each(|listener| listener.stop());
-            state.queue.iter().for_each(|queue| queue.events.forget(this.fid() as usize));
+            state.queue.iter().for_each(|queue| queue.events.forget(this.address()));
         }
     }
 
-    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
+    fn bind(this: &Object<Self>, other: Fid, flags: u64) -> Result {
         only(flags, 0)?;
         let mut state = this.state.lock()?;
         require(state.queue.is_none(), FI_EINVAL)?;
-        // SAFETY: the caller's promise.
-        state.queue = Some(unsafe { Object::<EventQueue>::checked(other)? }.hold());
+        state.queue = Some(other.hold()?);
         Ok(())
     }
 
-    unsafe fn control(this: &Object<Self>, command: i32, argument: *mut c_void) -> Result {
-        require(command == FI_BACKLOG, FI_ENOSYS)?;
+    fn control(this: &Object<Self>, command: Command) -> Result {
+        let Command::Backlog(backlog) = command else { return Err(Code(FI_ENOSYS)) };
         let mut state = this.state.lock()?;
-        // SAFETY: the caller's promise.
-        state.backlog = *unsafe { given(argument.cast())? };
+        state.backlog = backlog;
         state.listener.as_ref().map_or(Ok(()), |listener| listener.set_backlog(state.backlog))
     }
 }
@@ -80,125 +79,84 @@ impl Passive {
     }
 }
 
-pub unsafe extern "C" fn open(
-    fabric: *mut fid_fabric,
-    info: *mut fi_info,
-    result: *mut *mut fid_pep,
-    context: *mut c_void,
-) -> i32 {
-    // SAFETY: the contract of fi_endpoint(3).
-    status(|| unsafe {
-        let fabric = Object::<Fabric>::checked(fabric)?.hold();
-        let info = fabric.read_info(info)?;
-        require(fabric.provider.has(FI_EP_MSG), FI_ENOSYS)?;
-        require(info.endpoint.r#type == FI_EP_MSG, FI_EINVAL)?;
-        let mut state = State {
-            address: address::source_or_any(&info)?,
-            socket: None,
-            listener: None,
-            queue: None,
-            backlog: i32::MAX,
-        };
-        if state.address.port() != 0 {
-            state.bind()?;
-        }
-        let passive = Passive { info, state: Lock::new(state), fabric };
-        Object::publish(passive, FI_CLASS_PEP, context, result, |fid| fid_pep {
-            fid,
-            ops: &OPTIONS,
-            cm: &CM,
-        })
-        .map(drop)
-    })
+pub fn open(
+    fabric: &Object<Fabric>,
+    info: Raw<fi_info>,
+    result: Out<*mut fid_pep>,
+    context: Context,
+) -> Result {
+    let info = fabric.read_info(info)?;
+    require(fabric.provider.has(FI_EP_MSG), FI_ENOSYS)?;
+    require(info.endpoint.r#type == FI_EP_MSG, FI_EINVAL)?;
+    let mut state = State {
+        address: address::source_or_any(&info)?,
+        socket: None,
+        listener: None,
+        queue: None,
+        backlog: i32::MAX,
+    };
+    if state.address.port() != 0 {
+        state.bind()?;
+    }
+    let passive = Passive { info, state: Lock::new(state), fabric: fabric.hold() };
+    let head = |fid| fid_pep { fid, ops: &OPTIONS, cm: &CM };
+    Object::publish(passive, FI_CLASS_PEP, (result, context), head).map(drop)
 }
 
-static OPTIONS: fi_ops_ep = fi_ops_ep { getopt, ..crate::endpoint::NO_OPERATIONS };
+static OPTIONS: fi_ops_ep = table!(fi_ops_ep {
+    cancel: unsupported,
+    getopt,
+    setopt: unsupported,
+    tx_ctx: unsupported,
+    rx_ctx: unsupported,
+    rx_size_left: unsupported,
+    tx_size_left: unsupported
+});
 
-static CM: fi_ops_cm = fi_ops_cm {
-    size: size_of::<fi_ops_cm>(),
+static CM: fi_ops_cm = table!(fi_ops_cm {
     setname,
     getname,
-    getpeer: unsupported(),
-    connect: unsupported(),
+    getpeer: unsupported,
+    connect: unsupported,
     listen,
-    accept: unsupported(),
+    accept: unsupported,
     reject,
-    shutdown: unsupported(),
-    join: unsupported(),
-};
+    shutdown: unsupported,
+    join: unsupported
+});
 
-unsafe extern "C" fn getopt(
-    _: *mut fid,
-    level: i32,
-    option: i32,
-    value: *mut c_void,
-    room: *mut usize,
-) -> i32 {
-    status(|| {
-        require((level, option) == (FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE), FI_ENOPROTOOPT)?;
-        // SAFETY: the contract of fi_endpoint(3).
-        require(unsafe { put_bytes(&CM_DATA_SIZE.to_ne_bytes(), value, room)? }, FI_ETOOSMALL)
-    })
+fn getopt(_: Fid, level: i32, option: i32, value: Reply) -> Result {
+    require((level, option) == (FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE), FI_ENOPROTOOPT)?;
+    value.put(&CM_DATA_SIZE.to_ne_bytes())
 }
 
-unsafe extern "C" fn setname(passive: *mut fid, name: *mut c_void, len: usize) -> i32 {
-    // SAFETY: the contract of fi_cm(3).
-    status(|| unsafe {
-        let passive = Object::<Passive>::own(passive);
-        let address = address::decode_socket(passive.info.addr_format, array(name.cast(), len)?)
-            .ok_or(INVALID)?;
-        let mut state = passive.state.lock()?;
-        require(state.listener.is_none(), FI_EOPBADSTATE)?;
-        (state.address, state.socket) = (address, None);
-        state.bind()
-    })
+fn setname(passive: &Object<Passive>, name: &[u8]) -> Result {
+    let address = address::decode_socket(passive.info.addr_format, name).ok_or(INVALID)?;
+    let mut state = passive.state.lock()?;
+    require(state.listener.is_none(), FI_EOPBADSTATE)?;
+    (state.address, state.socket) = (address, None);
+    state.bind()
 }
 
-unsafe extern "C" fn getname(passive: *mut fid, name: *mut c_void, room: *mut usize) -> i32 {
-    // SAFETY: the contract of fi_cm(3).
-    status(|| unsafe {
-        let passive = Object::<Passive>::own(passive);
-        let mut state = passive.state.lock()?;
-        state.bind()?;
-        require(
-            put_bytes(
-                &address::encode_socket(passive.info.addr_format, state.address),
-                name,
-                room,
-            )?,
-            FI_ETOOSMALL,
-        )
-    })
+fn getname(passive: &Object<Passive>, name: Reply) -> Result {
+    let mut state = passive.state.lock()?;
+    state.bind()?;
+    name.put(&address::encode_socket(passive.info.addr_format, state.address))
 }
 
-unsafe extern "C" fn listen(passive: *mut fid_pep) -> i32 {
-    status(|| {
-        // SAFETY: the contract of fi_cm(3).
-        let passive = unsafe { Object::<Passive>::own(passive) };
-        let mut state = passive.state.lock()?;
-        let events = state.queue.as_ref().ok_or(Code(FI_ENOEQ))?.events.clone();
-        state.bind()?;
-        let socket = state.socket.take().ok_or(Code(FI_EOPBADSTATE))?;
-        rustix::net::listen(&socket, state.backlog)?;
-        let (subject, fabric) = (Subject::of(passive), passive.fabric.fid() as usize);
-        state.listener = Some(Listener::start(
-            socket,
-            Reception { events, subject, fabric, info: passive.info.clone() },
-        )?);
-        Ok(())
-    })
+fn listen(Own(passive): Own<Passive>) -> Result {
+    let mut state = passive.state.lock()?;
+    let events = state.queue.as_ref().ok_or(Code(FI_ENOEQ))?.events.clone();
+    state.bind()?;
+    let socket = state.socket.take().ok_or(Code(FI_EOPBADSTATE))?;
+    rustix::net::listen(&socket, state.backlog)?;
+    let (subject, fabric) = (Subject::of(passive), passive.fabric.address());
+    let reception = Reception { events, subject, fabric, info: passive.info.clone() };
+    state.listener = Some(Listener::start(socket, reception)?);
+    Ok(())
 }
 
-unsafe extern "C" fn reject(
-    _: *mut fid_pep,
-    handle: *mut fid,
-    data: *const c_void,
-    len: usize,
-) -> i32 {
-    status(|| {
-        // SAFETY: the contract of fi_cm(3).
-        let data = unsafe { connection_data(data, len)? };
-        RequestHandle(handle as usize).consume()?.reject(data);
-        Ok(())
-    })
+fn reject(_: Fid, handle: Raw<fid>, data: &[u8]) -> Result {
+    check_data(data)?;
+    RequestHandle(handle.address()).consume().map(|request| request.reject(data))
 }

@@ -1,48 +1,32 @@
-//! Atomics: fi_atomic(3). Every form is turned into the message form.
+//! Atomics: fi_atomic(3).
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
-
-use selvedge_engine::{Atomic, Buffer, Datatype, Operation as Update};
+use selvedge_engine::{Atomic, Buffer, Datatype, Operation as Update, Run, Span, Word};
 use selvedge_ffi::*;
 
-use super::{Context, Descriptor, INJECTED, Operation, Spans, endpoint};
-use crate::boundary::object::Object;
-use crate::boundary::{Code, Result, array, given, only, posted, put, require, shielded, status};
+use super::buffer::{Bare, Beside, Local, Piece, Pieces, Twin};
+use crate::boundary::{
+    Code, Context, Given, Holds, Optional, OrElse, Out, Own, Result, only, require,
+};
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
-use crate::provider::offer::{ATOMIC_SIZE, IOV_LIMIT};
+use crate::operation::{Operation, Spans};
+use crate::provider::offer::ATOMIC_SIZE;
 
-pub static OPS: fi_ops_atomic = fi_ops_atomic {
-    size: size_of::<fi_ops_atomic>(),
-    write,
-    writev,
-    writemsg,
-    inject,
-    readwrite,
-    readwritev,
-    readwritemsg,
-    compwrite,
-    compwritev,
-    compwritemsg,
+pub static OPS: fi_ops_atomic = table!(fi_ops_atomic {
+    write: update::<Piece, (), (), Context>,
+    writev: update::<Pieces, (), (), Context>,
+    writemsg: described::<(), ()>,
+    inject: update::<Bare, (), (), ()>,
+    readwrite: OrElse(try_fetch, update::<Piece, (), Twin, Context>),
+    readwritev: update::<Pieces, (), Pieces, Context>,
+    readwritemsg: described::<(), Pieces>,
+    compwrite: update::<Piece, Twin, Twin, Context>,
+    compwritev: update::<Pieces, Pieces, Pieces, Context>,
+    compwritemsg: described::<Pieces, Pieces>,
     writevalid: valid::<0>,
     readwritevalid: valid::<FI_FETCH_ATOMIC>,
     compwritevalid: valid::<FI_COMPARE_ATOMIC>,
-};
-
-type Ioc = *const fi_ioc;
-type Descriptors = *mut Descriptor;
-
-/// Local pieces, their descriptors, and how many there are.
-pub type Pieces = (Ioc, Descriptors, usize);
-
-/// The buffers that a call has besides its operands.
-#[derive(Clone, Copy)]
-pub enum Form {
-    Plain,
-    Fetch { result: Pieces },
-    Compare { compare: Pieces, result: Pieces },
-}
+});
 
 /// The operation and datatype, if calls of this `form` have them: 0, fetching or comparing.
 #[inline(always)]
@@ -56,340 +40,118 @@ pub fn supported(form: u64, datatype: u32, op: u32) -> Result<(Update, Datatype)
         .ok_or(Code(FI_EOPNOTSUPP))
 }
 
-/// # Safety
-/// The message and the pieces are well formed, and the result's memory outlasts the operation.
-pub unsafe fn to_update(
+/// An atomic's buffers and arithmetic, for the caller to address. `datatype` is the buffers' own.
+#[inline(always)]
+fn prepare<L: Local>(
     ep: &Endpoint,
-    message: &fi_msg_atomic,
-    form: Form,
-    flags: u64,
-) -> Result<Operation> {
-    // SAFETY: the caller's promise.
-    unsafe { describe(ep, message, form, ep.transmit_flags(flags)?) }
-}
-
-/// As [`to_update`], with the flags settled.
-unsafe fn describe(
-    ep: &Endpoint,
-    message: &fi_msg_atomic,
-    form: Form,
-    flags: u64,
-) -> Result<Operation> {
-    let (class, compare, result) = match form {
-        Form::Plain => (0, None, None),
-        Form::Fetch { result } => (FI_FETCH_ATOMIC, None, Some(result)),
-        Form::Compare { compare, result } => (FI_COMPARE_ATOMIC, Some(compare), Some(result)),
+    (operands, compare, result): (L, impl Beside<L>, impl Beside<L>),
+    datatype: u32,
+    op: u32,
+) -> Result<Atomic<'static>> {
+    let (compare, result) = (compare.beside(&operands), result.beside(&operands));
+    let form = match (&compare, &result) {
+        (Some(_), _) => FI_COMPARE_ATOMIC,
+        (_, Some(_)) => FI_FETCH_ATOMIC,
+        _ => 0,
     };
-    let (operation, datatype) = supported(class, message.datatype, message.op)?;
-    // SAFETY: the caller's promise. A `fi_ioc` is laid out like an `iovec`, and a `fi_rma_ioc` likewise.
-    unsafe {
-        let gather = |(pieces, descriptors, count): Pieces| {
-            ep.gather(pieces.cast(), descriptors, count, datatype.size())
-        };
-        let operand = (message.op != FI_ATOMIC_READ).then_some((
-            message.msg_iov,
-            message.desc,
-            message.iov_count,
-        ));
-        let atomic = Atomic {
-            operation,
-            datatype,
-            operand: operand.map_or(Ok(Buffer::default()), gather)?,
-            compare: compare.map_or(Ok(Buffer::default()), gather)?,
-            result: result.map(gather).transpose()?,
-            to: ep.route.to(message.addr),
-            spans: &[],
-            data: message.data,
-            context: message.context as usize,
-            flags,
-        };
-        Ok(Operation::Atomic(
-            atomic,
-            Spans::read(message.rma_iov.cast(), message.rma_iov_count, datatype.size())?,
-        ))
-    }
-}
-
-/// A peer, an address there, its key, the datatype and the operation.
-type Target = (fi_addr_t, u64, u64, u32, u32);
-
-/// Starts an atomic on one remote range. Without `flags`, it has the endpoint's.
-unsafe fn start(
-    head: *mut fid_ep,
-    operand: Pieces,
-    form: Form,
-    target: Target,
-    context: Context,
-    flags: Option<u64>,
-) -> isize {
-    let ((msg_iov, desc, iov_count), (addr, address, key, datatype, op)) = (operand, target);
-    // SAFETY: the contract of fi_atomic(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
-        let (pieces, _, count) = match form {
-            Form::Fetch { result } if op == FI_ATOMIC_READ => result,
-            _ => operand,
-        };
-        require(count <= IOV_LIMIT, FI_EINVAL)?;
-        let count = array(pieces, count)?
-            .iter()
-            .fold(0_usize, |sum, piece| sum.saturating_add(piece.count));
-        let range = fi_rma_ioc { addr: address, count, key };
-        let message = fi_msg_atomic {
-            msg_iov,
-            desc,
-            iov_count,
-            addr,
-            rma_iov: &range,
-            rma_iov_count: 1,
-            datatype,
-            op,
-            context,
-            data: 0,
-        };
-        ep.post(describe(ep, &message, form, flags.unwrap_or(ep.transmit.flags()))?)
+    let (operation, datatype) = supported(form, datatype, op)?;
+    // SAFETY: the buffers of an atomic count elements of its datatype.
+    let buffer = |local: L| unsafe { local.in_elements(datatype.size()) }.buffer(ep);
+    Ok(Atomic {
+        operation,
+        datatype,
+        operand: if op == FI_ATOMIC_READ { Buffer::default() } else { buffer(operands)? },
+        compare: compare.map_or(Ok(Buffer::default()), buffer)?,
+        result: result.map(buffer).transpose()?,
+        to: 0,
+        spans: &[],
+        data: 0,
+        context: 0,
+        flags: 0,
     })
 }
 
-unsafe fn start_described(
-    head: *mut fid_ep,
-    message: *const fi_msg_atomic,
-    form: Form,
-    flags: u64,
-) -> isize {
-    // SAFETY: the contract of fi_atomic(3).
-    posted(|| unsafe {
-        endpoint(head).post(to_update(endpoint(head), given(message)?, form, flags)?)
-    })
+fn update<L: Local, Compare: Beside<L>, Fetch: Beside<L>, C: Optional>(
+    Own(ep): Own<Endpoint>,
+    operands: L,
+    compare: Compare,
+    result: Fetch,
+    to: fi_addr_t,
+    address: u64,
+    key: u64,
+    datatype: u32,
+    op: u32,
+    context: C,
+) -> Result {
+    let atomic = prepare(ep, (operands, compare, result), datatype, op)?;
+    let measure =
+        atomic.result.as_ref().filter(|_| op == FI_ATOMIC_READ).unwrap_or(&atomic.operand);
+    let (spans, context) = (Spans::one(address, measure.len(), key), context.value() as usize);
+    let atomic = Atomic { to: ep.route.to(to), context, flags: ep.implied_flags::<C>(), ..atomic };
+    // SAFETY: the flags and the context are the program's.
+    unsafe { ep.post(Operation::Atomic(atomic, spans)) }
 }
 
-/// One piece with its descriptor, which can be lent as an array of one.
-struct Piece(fi_ioc, Descriptor);
-
-impl Piece {
-    fn new(start: *const c_void, count: usize, descriptor: Descriptor) -> Self {
-        Self(fi_ioc { addr: start.cast_mut(), count }, descriptor)
-    }
-
-    fn lend(&self) -> Pieces {
-        (&self.0, (&raw const self.1).cast_mut(), 1)
-    }
-}
-
-unsafe extern "C" fn write(
-    head: *mut fid_ep,
-    operand: *const c_void,
-    count: usize,
-    descriptor: Descriptor,
+/// The fast path for one element.
+#[inline(always)]
+fn try_fetch<'a>(
+    Own(ep): Own<Endpoint>,
+    operand: Piece<'a>,
+    result: Twin<'a>,
     to: fi_addr_t,
     address: u64,
     key: u64,
     datatype: u32,
     op: u32,
     context: Context,
-) -> isize {
-    let operand = Piece::new(operand, count, descriptor);
-    // SAFETY: the contract of fi_atomic(3).
-    unsafe {
-        start(head, operand.lend(), Form::Plain, (to, address, key, datatype, op), context, None)
-    }
-}
-
-unsafe extern "C" fn writev(
-    head: *mut fid_ep,
-    pieces: Ioc,
-    descriptors: Descriptors,
-    count: usize,
-    to: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_atomic(3).
-    unsafe {
-        start(
-            head,
-            (pieces, descriptors, count),
-            Form::Plain,
-            (to, address, key, datatype, op),
-            context,
-            None,
-        )
-    }
-}
-
-unsafe extern "C" fn writemsg(
-    head: *mut fid_ep,
-    message: *const fi_msg_atomic,
-    flags: u64,
-) -> isize {
-    // SAFETY: the contract of fi_atomic(3).
-    unsafe { start_described(head, message, Form::Plain, flags) }
-}
-
-unsafe extern "C" fn readwrite(
-    head: *mut fid_ep,
-    operand: *const c_void,
-    count: usize,
-    descriptor: Descriptor,
-    result: *mut c_void,
-    result_descriptor: Descriptor,
-    to: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-    context: Context,
-) -> isize {
-    let target = (to, address, key, datatype, op);
-    // SAFETY: the contract of fi_atomic(3).
-    let quick = || unsafe { endpoint(head).try_fetch((operand, result), target, context) };
-    if count == 1 && shielded(false, quick) {
-        return 0;
-    }
-    let operand = Piece::new(operand, count, descriptor);
-    let result = Piece::new(result, count, result_descriptor);
-    let form = Form::Fetch { result: result.lend() };
-    // SAFETY: the contract of fi_atomic(3).
-    unsafe { start(head, operand.lend(), form, (to, address, key, datatype, op), context, None) }
-}
-
-unsafe extern "C" fn readwritev(
-    head: *mut fid_ep,
-    pieces: Ioc,
-    descriptors: Descriptors,
-    count: usize,
-    results: Ioc,
-    result_descriptors: Descriptors,
-    result_count: usize,
-    to: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-    context: Context,
-) -> isize {
-    let form = Form::Fetch { result: (results, result_descriptors, result_count) };
-    // SAFETY: the contract of fi_atomic(3).
-    unsafe {
-        start(
-            head,
-            (pieces, descriptors, count),
-            form,
-            (to, address, key, datatype, op),
-            context,
-            None,
-        )
-    }
-}
-
-unsafe extern "C" fn readwritemsg(
-    head: *mut fid_ep,
-    message: *const fi_msg_atomic,
-    results: Ioc,
-    result_descriptors: Descriptors,
-    result_count: usize,
-    flags: u64,
-) -> isize {
-    let form = Form::Fetch { result: (results, result_descriptors, result_count) };
-    // SAFETY: the contract of fi_atomic(3).
-    unsafe { start_described(head, message, form, flags) }
-}
-
-unsafe extern "C" fn compwrite(
-    head: *mut fid_ep,
-    operand: *const c_void,
-    count: usize,
-    descriptor: Descriptor,
-    compare: *const c_void,
-    compare_descriptor: Descriptor,
-    result: *mut c_void,
-    result_descriptor: Descriptor,
-    to: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-    context: Context,
-) -> isize {
-    let operand = Piece::new(operand, count, descriptor);
-    let compare = Piece::new(compare, count, compare_descriptor);
-    let result = Piece::new(result, count, result_descriptor);
-    let form = Form::Compare { compare: compare.lend(), result: result.lend() };
-    // SAFETY: the contract of fi_atomic(3).
-    unsafe { start(head, operand.lend(), form, (to, address, key, datatype, op), context, None) }
-}
-
-unsafe extern "C" fn compwritev(
-    head: *mut fid_ep,
-    pieces: Ioc,
-    descriptors: Descriptors,
-    count: usize,
-    compares: Ioc,
-    compare_descriptors: Descriptors,
-    compare_count: usize,
-    results: Ioc,
-    result_descriptors: Descriptors,
-    result_count: usize,
-    to: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-    context: Context,
-) -> isize {
-    let form = Form::Compare {
-        compare: (compares, compare_descriptors, compare_count),
-        result: (results, result_descriptors, result_count),
+) -> bool {
+    let (flags, update) =
+        (ep.transmit.flags(), Update::from_number(op).zip(Datatype::from_number(datatype)));
+    let is_plain = operand.len() == 1 && to >> 32 == 0;
+    let (Some(sender), Some((_, datatype)), true) = (ep.sender.get(), update, is_plain) else {
+        return false;
     };
-    // SAFETY: the contract of fi_atomic(3).
-    unsafe {
-        start(
-            head,
-            (pieces, descriptors, count),
-            form,
-            (to, address, key, datatype, op),
-            context,
-            None,
-        )
-    }
-}
-
-unsafe extern "C" fn compwritemsg(
-    head: *mut fid_ep,
-    message: *const fi_msg_atomic,
-    compares: Ioc,
-    compare_descriptors: Descriptors,
-    compare_count: usize,
-    results: Ioc,
-    result_descriptors: Descriptors,
-    result_count: usize,
-    flags: u64,
-) -> isize {
-    let form = Form::Compare {
-        compare: (compares, compare_descriptors, compare_count),
-        result: (results, result_descriptors, result_count),
+    // SAFETY: the buffers of an atomic count elements of its datatype.
+    let run = |piece: Piece| unsafe { piece.in_elements(datatype.size()) }.plain(ep, flags);
+    let (result @ Some(_), Some(operand)) = (result.beside(&operand).and_then(run), run(operand))
+    else {
+        return false;
     };
-    // SAFETY: the contract of fi_atomic(3).
-    unsafe { start_described(head, message, form, flags) }
+    let operand = if op == FI_ATOMIC_READ { Run::EMPTY } else { operand };
+    let (span, context) = (Span { address, len: datatype.size() as u64, key }, context.address());
+    sender.try_word(&Word { update, operand: operand.source(), result, to, span, context, flags })
 }
 
-unsafe extern "C" fn inject(
-    head: *mut fid_ep,
-    operand: *const c_void,
-    count: usize,
-    to: fi_addr_t,
-    address: u64,
-    key: u64,
-    datatype: u32,
-    op: u32,
-) -> isize {
-    let (operand, target) =
-        (Piece::new(operand, count, null_mut()), (to, address, key, datatype, op));
-    // SAFETY: the contract of fi_atomic(3).
-    unsafe { start(head, operand.lend(), Form::Plain, target, null_mut(), Some(INJECTED)) }
+impl Holds<fi_rma_iov> for fi_rma_ioc {}
+
+parts! { unsafe impl<'a> fi_msg_atomic {
+    operands(msg_iov, desc, iov_count) -> Pieces<'a>;
+    ranges(rma_iov, rma_iov_count) -> &'a [fi_rma_iov];
+}}
+
+pub(super) fn operation<'a>(
+    ep: &Endpoint,
+    message: &Given<'a, fi_msg_atomic>,
+    (compare, result): (impl Beside<Pieces<'a>>, impl Beside<Pieces<'a>>),
+    flags: u64,
+) -> Result<Operation> {
+    let fi_msg_atomic { addr, datatype, op, data, context, .. } = **message;
+    let (to, flags) = (ep.route.to(addr), ep.transmit_flags(flags)?);
+    let atomic = prepare(ep, (message.operands()?, compare, result), datatype, op)?;
+    let spans = Spans::new(message.ranges()?, atomic.datatype.size())?;
+    Ok(Operation::Atomic(Atomic { to, data, context: context as usize, flags, ..atomic }, spans))
+}
+
+fn described<'a, Compare: Beside<Pieces<'a>>, Fetch: Beside<Pieces<'a>>>(
+    Own(ep): Own<Endpoint>,
+    message: Given<'a, fi_msg_atomic>,
+    compare: Compare,
+    result: Fetch,
+    flags: u64,
+) -> Result {
+    let operation = operation(ep, &message, (compare, result), flags)?;
+    // SAFETY: the flags and the context are the program's.
+    unsafe { ep.post(operation) }
 }
 
 fn limits(domain: &Domain, form: u64, datatype: u32, op: u32) -> Result<fi_atomic_attr> {
@@ -398,32 +160,24 @@ fn limits(domain: &Domain, form: u64, datatype: u32, op: u32) -> Result<fi_atomi
     Ok(fi_atomic_attr { count: ATOMIC_SIZE / size, size })
 }
 
-unsafe extern "C" fn valid<const FORM: u64>(
-    head: *mut fid_ep,
+fn valid<const FORM: u64>(
+    Own(ep): Own<Endpoint>,
     datatype: u32,
     op: u32,
-    count: *mut usize,
-) -> i32 {
-    // SAFETY: the contract of fi_atomic(3).
-    status(|| unsafe { put(count, limits(&endpoint(head).domain, FORM, datatype, op)?.count) })
+    count: Out<usize>,
+) -> Result {
+    count.put(limits(&ep.domain, FORM, datatype, op)?.count)
 }
 
-pub unsafe extern "C" fn query(
-    domain: *mut fid_domain,
+pub fn query(
+    Own(domain): Own<Domain>,
     datatype: u32,
     op: u32,
-    attr: *mut fi_atomic_attr,
+    attr: Out<fi_atomic_attr>,
     flags: u64,
-) -> i32 {
-    // SAFETY: the contract of fi_atomic(3).
-    status(|| unsafe {
-        require(flags & FI_TAGGED == 0, FI_EOPNOTSUPP)?;
-        only(
-            flags,
-            if flags & FI_FETCH_ATOMIC != 0 { FI_FETCH_ATOMIC } else { FI_COMPARE_ATOMIC },
-        )?;
-        let limits = limits(Object::<Domain>::own(domain), flags, datatype, op)?;
-        // Programs that only want the verdict pass no structure.
-        put(attr, limits).or(Ok(()))
-    })
+) -> Result {
+    require(flags & FI_TAGGED == 0, FI_EOPNOTSUPP)?;
+    only(flags, if flags & FI_FETCH_ATOMIC != 0 { FI_FETCH_ATOMIC } else { FI_COMPARE_ATOMIC })?;
+    // Programs that only want the verdict pass no structure.
+    attr.put(limits(domain, flags, datatype, op)?).or(Ok(()))
 }

@@ -1,157 +1,213 @@
-//! Messages: fi_msg(3).
+//! Messages, with and without tags: fi_msg(3) and fi_tagged(3).
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
-
-use selvedge_engine::{Receive, Send};
+use selvedge_engine::{Buffer, Receive, Run, Send};
 use selvedge_ffi::*;
 
-use super::fast_path::flags_of;
-use super::{Context, Descriptor, Operation, endpoint};
-use crate::boundary::{Result, given, posted};
+use super::buffer::{Bare, Local, Piece, Pieces};
+use super::post::{Described, INJECTED, described, flag_for};
+use crate::boundary::{Context, Given, Optional, OrElse, Own, Result};
 use crate::endpoint::Endpoint;
+use crate::operation::Operation;
 
-pub static OPS: fi_ops_msg = fi_ops_msg {
-    size: size_of::<fi_ops_msg>(),
-    recv,
-    recvv,
-    recvmsg,
-    send,
-    sendv,
-    sendmsg,
-    inject,
-    senddata,
-    injectdata,
-};
+macro_rules! messages {
+    ($table:ident, $message:ty, $tag:ty) => {
+        table!($table {
+            recv: OrElse(try_receive::<$tag>, receive::<Piece, $tag>),
+            recvv: receive::<Pieces, $tag>,
+            recvmsg: described::<$message, FI_RECV>,
+            send: messages!(@ true, (), $tag, Context => send::<Piece, (), $tag>),
+            sendv: send::<Pieces, (), $tag>,
+            sendmsg: described::<$message, FI_SEND>,
+            inject: messages!(@ false, (), $tag, () => inject::<(), $tag>),
+            senddata: messages!(@ true, u64, $tag, Context => send::<Piece, u64, $tag>),
+            injectdata: messages!(@ false, u64, $tag, () => inject::<u64, $tag>),
+        })
+    };
+    // The fast path for short messages, then that for long ones, then the general path.
+    (@ $is_described:literal, $($optional:ty),* => $general:expr) => {
+        OrElse(
+            try_send::<false, $is_described, $($optional),*>,
+            OrElse(try_send::<true, $is_described, $($optional),*>, $general),
+        )
+    };
+}
 
-/// # Safety
-/// For this and the next: the message is well formed, and its memory outlasts the operation.
+pub static UNTAGGED: fi_ops_msg = messages!(fi_ops_msg, fi_msg, ());
+pub static TAGGED: fi_ops_tagged = messages!(fi_ops_tagged, fi_msg_tagged, u64);
+
+/// `FI_MSG` or `FI_TAGGED`.
 #[inline(always)]
-pub unsafe fn to_send(ep: &Endpoint, message: &fi_msg, flags: u64) -> Result<Operation> {
-    Ok(Operation::Send(Send {
-        // SAFETY: the caller's promise.
-        buffer: unsafe { ep.gather(message.msg_iov, message.desc, message.iov_count, 1)? },
-        to: ep.route.to(message.addr),
-        tag: 0,
-        data: message.data,
-        context: message.context as usize,
-        flags: ep.transmit_flags(flags)?,
-    }))
+fn kind<Tag: Optional>() -> u64 {
+    if Tag::IS_GIVEN { FI_TAGGED } else { FI_MSG }
+}
+
+/// The flags of a send that takes none. Those that the call's own name gives are constants.
+#[inline(always)]
+fn send_flags<Data: Optional, Tag: Optional>(ep: &Endpoint) -> u64 {
+    let is_plain = !Data::IS_GIVEN && !Tag::IS_GIVEN;
+    let defaults = if is_plain { ep.transmit.of_send() } else { ep.transmit.flags() };
+    defaults & !(FI_MSG | FI_TAGGED | FI_REMOTE_CQ_DATA) | named_flags::<Data, Tag>()
 }
 
 #[inline(always)]
-pub unsafe fn to_receive(ep: &Endpoint, message: &fi_msg, flags: u64) -> Result<Operation> {
-    Ok(Operation::Receive(Receive {
-        // SAFETY: the caller's promise.
-        buffer: unsafe { ep.gather(message.msg_iov, message.desc, message.iov_count, 1)? },
-        from: ep.route.from(message.addr, FI_MSG),
-        tag: 0,
-        ignore: 0,
-        context: message.context as usize,
-        flags: ep.receive_flags(flags)?,
-    }))
+fn named_flags<Data: Optional, Tag: Optional>() -> u64 {
+    flag_for::<Tag>(FI_TAGGED) | flag_for::<Data>(FI_REMOTE_CQ_DATA)
 }
 
-entry! {
-    fn recv(
-        head, start: *mut c_void, len: usize, descriptor: Descriptor,
-        from: fi_addr_t, context: Context
-    )
-    |ep| {
-        let flags = flags_of(ep.receive.flags(), FI_MSG);
-        ep.try_receive((start, len), (from, 0, 0), context, flags)
-    },
-    {
-        // libfabric takes a null buffer of any length, and it serves for an empty message.
-        let len = if start.is_null() { 0 } else { len };
-        let (buffer, from) = (ep.buffer(start, len, descriptor)?, ep.route.from(from, FI_MSG));
-        let (context, flags) = (context as usize, ep.receive.flags());
-        ep.post(Operation::Receive(Receive { buffer, from, tag: 0, ignore: 0, context, flags }))
+#[inline(always)]
+fn receive_flags<Tag: Optional>(ep: &Endpoint) -> u64 {
+    match Tag::IS_GIVEN {
+        true => ep.receive.flags() & !FI_MULTI_RECV | FI_TAGGED,
+        false => ep.receive.flags() & !(FI_MSG | FI_TAGGED | FI_REMOTE_CQ_DATA),
     }
 }
 
-unsafe extern "C" fn recvv(
-    head: *mut fid_ep,
-    pieces: *const iovec,
-    descriptors: *mut Descriptor,
-    count: usize,
-    from: fi_addr_t,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_msg(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
-        let (buffer, from) =
-            (ep.gather(pieces, descriptors, count, 1)?, ep.route.from(from, FI_MSG));
-        let (context, flags) = (context as usize, ep.receive.flags());
-        ep.post(Operation::Receive(Receive { buffer, from, tag: 0, ignore: 0, context, flags }))
-    })
-}
-
-unsafe extern "C" fn recvmsg(head: *mut fid_ep, message: *const fi_msg, flags: u64) -> isize {
-    // SAFETY: the contract of fi_msg(3).
-    posted(|| unsafe { endpoint(head).post(to_receive(endpoint(head), given(message)?, flags)?) })
-}
-
-entry! {
-    fn send(
-        head, start: *const c_void, len: usize, descriptor: Descriptor,
-        to: fi_addr_t, context: Context
-    )
-    |ep| send((start, len), (to, 0, 0), context, flags_of(ep.transmit.of_send(), FI_MSG)),
-    {
-        let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
-        let (context, flags) = (context as usize, ep.transmit.of_send());
-        ep.post(Operation::Send(Send { buffer, to, tag: 0, data: 0, context, flags }))
-    }
-}
-
-unsafe extern "C" fn sendv(
-    head: *mut fid_ep,
-    pieces: *const iovec,
-    descriptors: *mut Descriptor,
-    count: usize,
+#[inline(always)]
+fn try_send<
+    const LONG: bool,
+    const IS_DESCRIBED: bool,
+    Data: Optional,
+    Tag: Optional,
+    C: Optional,
+>(
+    Own(ep): Own<Endpoint>,
+    piece: Piece<IS_DESCRIBED>,
+    data: Data,
     to: fi_addr_t,
+    tag: Tag,
+    context: C,
+) -> bool {
+    let flags = if C::IS_GIVEN { send_flags::<Data, Tag>(ep) } else { named_flags::<Data, Tag>() };
+    let Some(sender) = ep.sender.get() else { return false };
+    let Some(run) = piece.plain(ep, flags).filter(|_| to >> 32 == 0) else { return false };
+    let (envelope, context) = ((to, tag.value(), data.value()), context.value() as usize);
+    sender.try_send::<LONG>(run.source(), envelope, context, flags | kind::<Tag>())
+}
+
+#[inline(always)]
+fn send<L: Local, Data: Optional, Tag: Optional>(
+    Own(ep): Own<Endpoint>,
+    local: L,
+    data: Data,
+    to: fi_addr_t,
+    tag: Tag,
     context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_msg(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
-        let (buffer, to) = (ep.gather(pieces, descriptors, count, 1)?, ep.route.to(to));
-        let (context, flags) = (context as usize, ep.transmit.flags());
-        ep.post(Operation::Send(Send { buffer, to, tag: 0, data: 0, context, flags }))
+) -> Result {
+    let (buffer, to, flags) = (local.buffer(ep)?, ep.route.to(to), send_flags::<Data, Tag>(ep));
+    let (tag, data, context) = (tag.value(), data.value(), context.address());
+    // SAFETY: the flags and the context are the program's.
+    unsafe { ep.post(Operation::Send(Send { buffer, to, tag, data, context, flags })) }
+}
+
+#[inline(always)]
+fn inject<Data: Optional, Tag: Optional>(
+    Own(ep): Own<Endpoint>,
+    piece: Bare,
+    data: Data,
+    to: fi_addr_t,
+    tag: Tag,
+) -> Result {
+    let (to, tag, data, flags) =
+        (ep.route.to(to), tag.value(), data.value(), named_flags::<Data, Tag>());
+    let empty = (piece.len() == 0 && ep.gpu.is_none()).then_some(Run::EMPTY);
+    if let Some((sender, run)) = ep.sender.get().zip(piece.plain(ep, flags).or(empty)) {
+        return sender
+            .inject(run.source(), to, tag, data, flags)
+            .map_err(|error| ep.refusal(error));
+    }
+    let (buffer, flags) = (piece.buffer(ep)?, flags | INJECTED);
+    ep.divert(Operation::Send(Send { buffer, to, tag, data, context: 0, flags }))
+}
+
+#[inline(always)]
+fn try_receive<Tag: Optional>(
+    Own(ep): Own<Endpoint>,
+    piece: Piece,
+    from: fi_addr_t,
+    tag: Tag,
+    ignore: Tag,
+    context: Context,
+) -> bool {
+    let flags = receive_flags::<Tag>(ep) | kind::<Tag>();
+    let Some(receiver) = ep.receiver.get() else { return false };
+    let Some(run) = piece.plain(ep, flags) else { return false };
+    let from = match from {
+        FI_ADDR_UNSPEC => None,
+        _ if ep.route.directed & flags == 0 => None,
+        ..=0xffff_ffff => Some(from),
+        _ => return false,
+    };
+    receiver.try_post(run, (from, tag.value(), ignore.value()), context.address(), flags)
+}
+
+#[inline(always)]
+fn receive<L: Local, Tag: Optional>(
+    Own(ep): Own<Endpoint>,
+    local: L,
+    from: fi_addr_t,
+    tag: Tag,
+    ignore: Tag,
+    context: Context,
+) -> Result {
+    let buffer = if Tag::IS_GIVEN { local } else { local.null_as_empty() }.buffer(ep)?;
+    let (from, flags) = (ep.route.from(from, kind::<Tag>()), receive_flags::<Tag>(ep));
+    let (tag, ignore, context) = (tag.value(), ignore.value(), context.address());
+    // SAFETY: the flags and the context are the program's.
+    unsafe { ep.post(Operation::Receive(Receive { buffer, from, tag, ignore, context, flags })) }
+}
+
+parts! { unsafe impl<'a> fi_msg {
+    pieces(msg_iov, desc, iov_count) -> Pieces<'a>;
+}}
+
+parts! { unsafe impl<'a> fi_msg_tagged {
+    pieces(msg_iov, desc, iov_count) -> Pieces<'a>;
+}}
+
+#[inline(always)]
+fn operation<Tag: Optional>(
+    ep: &Endpoint,
+    buffer: Buffer,
+    message: &fi_msg_tagged,
+    direction: u64,
+    flags: u64,
+) -> Result<Operation> {
+    let fi_msg_tagged { addr, tag, ignore, data, .. } = *message;
+    let (context, tagged) = (message.context as usize, flag_for::<Tag>(FI_TAGGED));
+    Ok(if direction == FI_SEND {
+        let (to, flags) = (ep.route.to(addr), ep.transmit_flags(flags)? | tagged);
+        Operation::Send(Send { buffer, to, tag, data, context, flags })
+    } else {
+        let (from, flags) = (ep.route.from(addr, kind::<Tag>()), ep.receive_flags(flags)? | tagged);
+        Operation::Receive(Receive { buffer, from, tag, ignore, context, flags })
     })
 }
 
-unsafe extern "C" fn sendmsg(head: *mut fid_ep, message: *const fi_msg, flags: u64) -> isize {
-    // SAFETY: the contract of fi_msg(3).
-    posted(|| unsafe { endpoint(head).post(to_send(endpoint(head), given(message)?, flags)?) })
-}
-
-entry! {
-    fn senddata(
-        head, start: *const c_void, len: usize, descriptor: Descriptor,
-        data: u64, to: fi_addr_t, context: Context
-    )
-    |ep| send(
-        (start, len), (to, 0, data), context,
-        flags_of(ep.transmit.flags(), FI_MSG | FI_REMOTE_CQ_DATA)
-    ),
-    {
-        let (buffer, to) = (ep.buffer(start, len, descriptor)?, ep.route.to(to));
-        let (context, flags) = (context as usize, ep.transmit.flags() | FI_REMOTE_CQ_DATA);
-        ep.post(Operation::Send(Send { buffer, to, tag: 0, data, context, flags }))
+impl Described for fi_msg {
+    #[inline(always)]
+    fn operation(
+        message: &Given<Self>,
+        ep: &Endpoint,
+        direction: u64,
+        flags: u64,
+    ) -> Result<Operation> {
+        let Self { addr, context, data, .. } = **message;
+        let tagged = fi_msg_tagged { addr, context, data, ..Zeroed::ZERO };
+        operation::<()>(ep, message.pieces()?.buffer(ep)?, &tagged, direction, flags)
     }
 }
 
-entry! {
-    fn inject(head, start: *const c_void, len: usize, to: fi_addr_t)
-    |ep| send((start, len), (to, 0, 0), null_mut(), FI_MSG),
-    ep.inject(start, len, to, 0, 0, 0)
-}
-
-entry! {
-    fn injectdata(head, start: *const c_void, len: usize, data: u64, to: fi_addr_t)
-    |ep| send((start, len), (to, 0, data), null_mut(), FI_MSG | FI_REMOTE_CQ_DATA),
-    ep.inject(start, len, to, 0, data, FI_REMOTE_CQ_DATA)
+impl Described for fi_msg_tagged {
+    #[inline(always)]
+    fn operation(
+        message: &Given<Self>,
+        ep: &Endpoint,
+        direction: u64,
+        flags: u64,
+    ) -> Result<Operation> {
+        // A peek or a discard fills no buffer, and programs leave rubbish in its place.
+        let is_unused = direction == FI_RECV && flags & (FI_PEEK | FI_DISCARD) != 0;
+        let buffer = if is_unused { Buffer::default() } else { message.pieces()?.buffer(ep)? };
+        operation::<u64>(ep, buffer, message, direction, flags)
+    }
 }

@@ -1,32 +1,26 @@
 //! Reads and writes of a peer's memory: fi_rma(3).
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
-
-use selvedge_engine::{Buffer, Rma};
+use selvedge_engine::Rma;
 use selvedge_ffi::*;
 
-use super::{Context, Descriptor, INJECTED, Operation, Spans, endpoint};
-use crate::boundary::{Result, given, posted};
+use super::buffer::{Bare, Local, Piece, Pieces};
+use super::post::{Described, described, flag_for};
+use crate::boundary::{Context, Given, Optional, Own, Result};
 use crate::endpoint::Endpoint;
+use crate::operation::{Operation, Spans};
 
-pub static OPS: fi_ops_rma = fi_ops_rma {
-    size: size_of::<fi_ops_rma>(),
-    read,
-    readv: with_pieces::<FI_READ>,
-    readmsg: described::<FI_READ>,
-    write,
-    writev: with_pieces::<FI_WRITE>,
-    writemsg: described::<FI_WRITE>,
-    inject,
-    writedata,
-    injectdata,
-};
+pub static OPS: fi_ops_rma = table!(fi_ops_rma {
+    read: access::<FI_READ, Piece, (), Context>,
+    readv: access::<FI_READ, Pieces, (), Context>,
+    readmsg: described::<fi_msg_rma, FI_READ>,
+    write: access::<FI_WRITE, Piece, (), Context>,
+    writev: access::<FI_WRITE, Pieces, (), Context>,
+    writemsg: described::<fi_msg_rma, FI_WRITE>,
+    inject: access::<FI_WRITE, Bare, (), ()>,
+    writedata: access::<FI_WRITE, Piece, u64, Context>,
+    injectdata: access::<FI_WRITE, Bare, u64, ()>,
+});
 
-/// A peer, an address there, and its key.
-type Place = (fi_addr_t, u64, u64);
-
-/// `direction` is `FI_READ` or `FI_WRITE`.
 #[inline(always)]
 fn operation(direction: u64, mut rma: Rma<'static>, spans: Spans) -> Operation {
     if direction == FI_WRITE {
@@ -37,159 +31,39 @@ fn operation(direction: u64, mut rma: Rma<'static>, spans: Spans) -> Operation {
 }
 
 #[inline(always)]
-fn one_range(
-    ep: &Endpoint,
-    direction: u64,
-    buffer: Buffer,
-    (to, address, key): Place,
-    data: u64,
-    context: Context,
-    flags: u64,
-) -> Operation {
-    let rma =
-        Rma { buffer, to: ep.route.to(to), spans: &[], data, context: context as usize, flags };
-    operation(direction, rma, Spans::one(address, buffer.len(), key))
-}
-
-/// # Safety
-/// The message is well formed, and its memory outlasts the operation.
-#[inline(always)]
-pub unsafe fn to_access(
-    ep: &Endpoint,
-    direction: u64,
-    message: &fi_msg_rma,
-    flags: u64,
-) -> Result<Operation> {
-    // SAFETY: the caller's promise.
-    let (buffer, spans) = unsafe {
-        (
-            ep.gather(message.msg_iov, message.desc, message.iov_count, 1)?,
-            Spans::read(message.rma_iov, message.rma_iov_count, 1)?,
-        )
-    };
-    let (to, context, flags) =
-        (ep.route.to(message.addr), message.context as usize, ep.transmit_flags(flags)?);
-    Ok(operation(
-        direction,
-        Rma { buffer, to, spans: &[], data: message.data, context, flags },
-        spans,
-    ))
-}
-
-unsafe extern "C" fn read(
-    head: *mut fid_ep,
-    start: *mut c_void,
-    len: usize,
-    descriptor: Descriptor,
+fn access<const DIRECTION: u64, L: Local, Data: Optional, C: Optional>(
+    Own(ep): Own<Endpoint>,
+    local: L,
+    data: Data,
     to: fi_addr_t,
     address: u64,
     key: u64,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_rma(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
-        let (buffer, flags) = (ep.buffer(start, len, descriptor)?, ep.transmit.flags());
-        ep.post(one_range(ep, FI_READ, buffer, (to, address, key), 0, context, flags))
-    })
+    context: C,
+) -> Result {
+    let buffer = local.buffer(ep)?;
+    let flags = ep.implied_flags::<C>() | flag_for::<Data>(FI_REMOTE_CQ_DATA);
+    let (spans, context) = (Spans::one(address, buffer.len(), key), context.value() as usize);
+    let rma = Rma { buffer, to: ep.route.to(to), spans: &[], data: data.value(), context, flags };
+    // SAFETY: the flags and the context are the program's.
+    unsafe { ep.post(operation(DIRECTION, rma, spans)) }
 }
 
-unsafe extern "C" fn with_pieces<const DIRECTION: u64>(
-    head: *mut fid_ep,
-    pieces: *const iovec,
-    descriptors: *mut Descriptor,
-    count: usize,
-    to: fi_addr_t,
-    address: u64,
-    key: u64,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_rma(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
-        let (buffer, flags) = (ep.gather(pieces, descriptors, count, 1)?, ep.transmit.flags());
-        ep.post(one_range(ep, DIRECTION, buffer, (to, address, key), 0, context, flags))
-    })
-}
+parts! { unsafe impl<'a> fi_msg_rma {
+    pieces(msg_iov, desc, iov_count) -> Pieces<'a>;
+    ranges(rma_iov, rma_iov_count) -> &'a [fi_rma_iov];
+}}
 
-unsafe extern "C" fn described<const DIRECTION: u64>(
-    head: *mut fid_ep,
-    message: *const fi_msg_rma,
-    flags: u64,
-) -> isize {
-    // SAFETY: the contract of fi_rma(3).
-    posted(|| unsafe {
-        endpoint(head).post(to_access(endpoint(head), DIRECTION, given(message)?, flags)?)
-    })
-}
-
-unsafe extern "C" fn write(
-    head: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    descriptor: Descriptor,
-    to: fi_addr_t,
-    address: u64,
-    key: u64,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_rma(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
-        let (buffer, flags) = (ep.buffer(start, len, descriptor)?, ep.transmit.flags());
-        ep.post(one_range(ep, FI_WRITE, buffer, (to, address, key), 0, context, flags))
-    })
-}
-
-unsafe extern "C" fn writedata(
-    head: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    descriptor: Descriptor,
-    data: u64,
-    to: fi_addr_t,
-    address: u64,
-    key: u64,
-    context: Context,
-) -> isize {
-    // SAFETY: the contract of fi_rma(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
-        let (buffer, flags) =
-            (ep.buffer(start, len, descriptor)?, ep.transmit.flags() | FI_REMOTE_CQ_DATA);
-        ep.post(one_range(ep, FI_WRITE, buffer, (to, address, key), data, context, flags))
-    })
-}
-
-unsafe extern "C" fn inject(
-    head: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    to: fi_addr_t,
-    address: u64,
-    key: u64,
-) -> isize {
-    // SAFETY: the contract of fi_rma(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
-        let (buffer, flags) = (ep.buffer(start, len, null_mut())?, INJECTED);
-        ep.post(one_range(ep, FI_WRITE, buffer, (to, address, key), 0, null_mut(), flags))
-    })
-}
-
-unsafe extern "C" fn injectdata(
-    head: *mut fid_ep,
-    start: *const c_void,
-    len: usize,
-    data: u64,
-    to: fi_addr_t,
-    address: u64,
-    key: u64,
-) -> isize {
-    // SAFETY: the contract of fi_rma(3).
-    posted(|| unsafe {
-        let ep = endpoint(head);
-        let (buffer, flags) = (ep.buffer(start, len, null_mut())?, INJECTED | FI_REMOTE_CQ_DATA);
-        ep.post(one_range(ep, FI_WRITE, buffer, (to, address, key), data, null_mut(), flags))
-    })
+impl Described for fi_msg_rma {
+    #[inline(always)]
+    fn operation(
+        message: &Given<Self>,
+        ep: &Endpoint,
+        direction: u64,
+        flags: u64,
+    ) -> Result<Operation> {
+        let (buffer, spans) = (message.pieces()?.buffer(ep)?, Spans::new(message.ranges()?, 1)?);
+        let (to, context) = (ep.route.to(message.addr), message.context as usize);
+        let (data, flags) = (message.data, ep.transmit_flags(flags)?);
+        Ok(operation(direction, Rma { buffer, to, spans: &[], data, context, flags }, spans))
+    }
 }

@@ -1,6 +1,6 @@
 //! Datagram endpoints. A message is one UDP datagram with nothing added, so any socket can be a peer.
 
-pub mod multicast;
+mod multicast;
 mod wire;
 
 use std::collections::{HashMap, VecDeque};
@@ -19,7 +19,7 @@ use selvedge_process::service::{Client, Registration};
 use selvedge_process::{Descriptor, Lock};
 
 use crate::boundary::Result;
-use crate::data::Operation;
+use crate::operation::Operation;
 use crate::provider::offer::{DATAGRAM_SIZE, INJECT_SIZE};
 use crate::socket;
 
@@ -34,10 +34,17 @@ struct Enabled {
     registration: Option<Registration>,
 }
 
+struct Membership {
+    group: SocketAddr,
+    /// The socket that hears it, if it has one of its own.
+    socket: Option<Descriptor>,
+    /// Whether it was the endpoint's own socket that joined.
+    shares_socket: bool,
+}
+
 struct State {
     socket: Descriptor,
-    /// Each group's address, and the socket that hears it if that is not the endpoint's own.
-    groups: HashMap<fi_addr_t, (SocketAddr, Option<Descriptor>)>,
+    groups: HashMap<fi_addr_t, Membership>,
     posted: VecDeque<Receive>,
     /// Those that watch our sockets. They do so only while there is a buffer for what comes.
     sleepers: Vec<Arc<Sleeper>>,
@@ -130,7 +137,7 @@ impl Datagrams {
 
 impl State {
     fn sockets(&self) -> impl Iterator<Item = &Descriptor> {
-        self.groups.values().filter_map(|(_, socket)| socket.as_ref()).chain([&self.socket])
+        self.groups.values().filter_map(|joined| joined.socket.as_ref()).chain([&self.socket])
     }
 
     fn send(&self, send: &Send) -> selvedge_engine::Result {
@@ -143,7 +150,7 @@ impl State {
             self.groups.get(&send.to),
             (send.to >> 32 == 0).then(|| enabled.vector.lookup(send.to)).flatten(),
         ) {
-            (Some(&(address, _)), _) | (_, Some(Name::Ip(address))) => address,
+            (Some(&Membership { group: address, .. }), _) | (_, Some(Name::Ip(address))) => address,
             _ => return Err(Error::UnknownAddress),
         };
         enabled.transmit.admit()?;
@@ -242,6 +249,4 @@ impl Client for Datagrams {
         self.progress();
         None
     }
-
-    fn exiting(&self) {}
 }

@@ -1,182 +1,113 @@
-//! An endpoint's tables for control and for connection management.
+//! An endpoint's table for cancelling, options and contexts.
 
-use std::ffi::c_void;
-
-use selvedge_engine::{Error, Name};
+use selvedge_engine::Error;
 use selvedge_ffi::*;
 
-use super::{Endpoint, Role, open, options};
-use crate::boundary::object::Object;
-use crate::boundary::unsupported::unsupported;
-use crate::boundary::{
-    Code, INVALID, Result, array, counted, only, posted, put_bytes, require, status,
-};
-use crate::connection::active::Connection;
-use crate::connection::connection_data;
-use crate::work::By;
-use crate::{collective, datagram};
+use super::{Endpoint, Role, options};
+use crate::boundary::{Context, Given, INVALID, Object, Out, Pointer, Result, prefix, require};
+use crate::info::Info;
+use crate::schedule::By;
 
-pub const NO_OPERATIONS: fi_ops_ep = fi_ops_ep {
-    size: size_of::<fi_ops_ep>(),
-    cancel: unsupported(),
-    getopt: unsupported(),
-    setopt: unsupported(),
-    tx_ctx: unsupported(),
-    rx_ctx: unsupported(),
-    rx_size_left: unsupported(),
-    tx_size_left: unsupported(),
-};
-
-pub static OPS: fi_ops_ep = fi_ops_ep {
-    size: size_of::<fi_ops_ep>(),
+pub static OPS: fi_ops_ep = table!(fi_ops_ep {
     cancel,
     getopt: options::get,
     setopt: options::set,
-    tx_ctx: open::transmit_context,
-    rx_ctx: open::receive_context,
+    tx_ctx,
+    rx_ctx,
     rx_size_left: size_left::<true>,
-    tx_size_left: size_left::<false>,
-};
-
-pub static CM: fi_ops_cm = fi_ops_cm {
-    size: size_of::<fi_ops_cm>(),
-    setname,
-    getname,
-    getpeer,
-    connect,
-    listen: unsupported(),
-    accept,
-    reject: unsupported(),
-    shutdown,
-    join,
-};
+    tx_size_left: size_left::<false>
+});
 
 /// A receive, collective or trigger that is still waiting fails. Anything else is left to finish if it can.
-unsafe extern "C" fn cancel(head: *mut fid, context: *mut c_void) -> isize {
-    posted(|| {
-        // SAFETY: the contract of fi_endpoint(3).
-        let (this, context) =
-            (unsafe { Object::<Endpoint>::checked(head)? }.base(), context as usize);
-        this.datagrams.get().inspect(|datagrams| datagrams.cancel(context));
-        this.root().collectives.get().inspect(|collectives| collectives.cancel(context));
-        match this.receiver.get().map(|receiver| receiver.cancel(context)) {
-            None | Some(Err(Error::NoMessage)) => {}
-            Some(result) => return Ok(result?),
-        }
-        this.sender.get().map(|sender| sender.cancel(context)).transpose()?;
-        let jobs = this.domain.schedule.withdraw(By::Handle(context), |job| job.is_on(this))?;
-        jobs.into_iter().for_each(|job| job.fail(Error::Cancelled));
-        Ok(())
-    })
+fn cancel(this: &Object<Endpoint>, context: Context) -> Result {
+    let (this, context) = (this.base(), context.address());
+    this.datagrams.get().inspect(|datagrams| datagrams.cancel(context));
+    this.root().collectives.get().inspect(|collectives| collectives.cancel(context));
+    match this.receiver.get().map(|receiver| receiver.cancel(context)) {
+        None | Some(Err(Error::NoMessage)) => {}
+        Some(result) => return Ok(result?),
+    }
+    this.sender.get().map(|sender| sender.cancel(context)).transpose()?;
+    let jobs = this
+        .domain
+        .schedule
+        .withdraw(By::Handle(context), |work| work.endpoint() == Some(this.address()))?;
+    jobs.into_iter().for_each(|job| job.fail(Error::Cancelled));
+    Ok(())
 }
 
 /// Queues grow as needed, so there is always room for as many as were promised.
-unsafe extern "C" fn size_left<const IS_RECEIVE: bool>(head: *mut fid_ep) -> isize {
-    counted(|| {
-        // SAFETY: the contract of fi_endpoint(3).
-        let this = unsafe { Object::<Endpoint>::checked(head)? }.base();
-        require(this.setup.lock()?.is_enabled, FI_EOPBADSTATE)?;
-        Ok(if IS_RECEIVE { this.info.rx.size } else { this.info.tx.size })
-    })
+fn size_left<const IS_RECEIVE: bool>(this: &Object<Endpoint>) -> Result<usize> {
+    let this = this.base();
+    require(this.setup.lock()?.is_enabled, FI_EOPBADSTATE)?;
+    Ok(if IS_RECEIVE { this.info.rx.size } else { this.info.tx.size })
 }
 
-unsafe extern "C" fn setname(head: *mut fid, name: *mut c_void, len: usize) -> i32 {
-    // SAFETY: the contract of fi_cm(3).
-    status(|| unsafe {
-        let this = Object::<Endpoint>::checked(head)?;
-        this.rename(this.domain.names().decode(array(name.cast(), len)?).ok_or(INVALID)?)
-    })
+/// A context's own attributes, if it is given any.
+pub trait ContextAttributes {
+    /// `info`, with these in place of its own.
+    fn refine(self, info: &Info) -> Info;
 }
 
-unsafe fn put_name(this: &Endpoint, name: &Name, buffer: *mut c_void, room: *mut usize) -> Result {
-    // SAFETY: the caller passes the program's buffer and its size.
-    require(unsafe { put_bytes(&this.domain.names().encode(name), buffer, room)? }, FI_ETOOSMALL)
-}
+/// Null or a `fi_tx_attr` at any layout, of which the `op_flags` count.
+pub struct TransmitAttributes(Option<u64>);
 
-unsafe extern "C" fn getname(head: *mut fid, buffer: *mut c_void, room: *mut usize) -> i32 {
-    // SAFETY: the contract of fi_cm(3).
-    status(|| unsafe {
-        Object::<Endpoint>::checked(head)
-            .and_then(|this| put_name(this, &this.name()?, buffer, room))
-    })
-}
+argument!([P: Pointer<To = fi_tx_attr>] TransmitAttributes = |attr: P| {
+    let attr = attr.cast::<fi_tx_attr>();
+    // SAFETY: the type's rule.
+    Self((!attr.is_null()).then(|| unsafe { prefix(attr, Layout::ABI_1_0.transmit) }.op_flags))
+});
 
-unsafe fn connected<'a>(
-    head: *mut fid_ep,
-) -> Result<(&'a Object<Endpoint>, &'a std::sync::Arc<Connection>)> {
-    // SAFETY: the caller passes an open endpoint.
-    let this = unsafe { Object::<Endpoint>::checked(head)? }.base();
-    if let Role::Connected(connection) = &this.role {
-        Ok((this, connection))
-    } else {
-        Err(Code(FI_ENOSYS))
+impl ContextAttributes for TransmitAttributes {
+    fn refine(self, info: &Info) -> Info {
+        let op_flags = self.0.unwrap_or(info.tx.op_flags);
+        Info { tx: fi_tx_attr { op_flags, ..info.tx }, ..info.clone() }
     }
 }
 
-unsafe extern "C" fn getpeer(head: *mut fid_ep, buffer: *mut c_void, room: *mut usize) -> i32 {
-    // SAFETY: the contract of fi_cm(3).
-    status(|| unsafe {
-        connected(head).and_then(|(this, connection)| {
-            put_name(this, &Name::Ip(connection.peer()?), buffer, room)
-        })
-    })
+pub type ReceiveAttributes<'a> = Option<Given<'a, fi_rx_attr>>;
+
+impl ContextAttributes for ReceiveAttributes<'_> {
+    fn refine(self, info: &Info) -> Info {
+        let own = self.map_or(info.rx, |own| *own);
+        let rx = fi_rx_attr { op_flags: own.op_flags, caps: info.rx.caps | own.caps, ..info.rx };
+        Info { rx, ..info.clone() }
+    }
 }
 
-unsafe extern "C" fn connect(
-    head: *mut fid_ep,
-    peer: *const c_void,
-    data: *const c_void,
-    len: usize,
-) -> i32 {
-    // SAFETY: the contract of fi_cm(3).
-    status(|| unsafe {
-        let ((this, connection), data) = (connected(head)?, connection_data(data, len)?);
-        let format = this.domain.names();
-        let peer = if peer.is_null() { &this.info.destination } else { format.bytes_at(peer) };
-        let Some(Name::Ip(peer)) = format.decode(peer) else { return Err(INVALID) };
-        this.enable()?;
-        connection.dial(this, peer, data)
-    })
+/// Checks that `parent` is scalable, and has context `index` among its `count`.
+fn context_index(parent: &Endpoint, index: i32, count: usize) -> Result<u16> {
+    require(matches!(parent.role, Role::Scalable), FI_ENOSYS)?;
+    u16::try_from(index).ok().filter(|index| usize::from(*index) < count.max(1)).ok_or(INVALID)
 }
 
-unsafe extern "C" fn accept(head: *mut fid_ep, data: *const c_void, len: usize) -> i32 {
-    // SAFETY: the contract of fi_cm(3).
-    status(|| unsafe {
-        let ((this, connection), data) = (connected(head)?, connection_data(data, len)?);
-        this.enable()?;
-        connection.accept(this, data)
-    })
+fn tx_ctx(
+    parent: &Object<Endpoint>,
+    index: i32,
+    attr: TransmitAttributes,
+    result: Out<*mut fid_ep>,
+    context: Context,
+) -> Result {
+    context_index(parent, index, parent.info.endpoint.tx_ctx_cnt)?;
+    let child =
+        Endpoint::new(&parent.domain, attr.refine(&parent.info), Role::Transmit(parent.hold()))?;
+    let head = |fid| fid_ep { fid, ..parent.head() };
+    Object::publish(child, FI_CLASS_TX_CTX, (result, context), head).map(drop)
 }
 
-unsafe extern "C" fn shutdown(head: *mut fid_ep, flags: u64) -> i32 {
-    status(|| {
-        // SAFETY: the contract of fi_cm(3).
-        let (this, connection) = unsafe { connected(head)? };
-        only(flags, 0)?;
-        connection.shut_down(this)
-    })
-}
-
-unsafe extern "C" fn join(
-    head: *mut fid_ep,
-    group: *const c_void,
-    flags: u64,
-    result: *mut *mut fid_mc,
-    context: *mut c_void,
-) -> i32 {
-    // SAFETY: the contract of fi_cm(3).
-    status(|| unsafe {
-        let this = Object::<Endpoint>::checked(head)?.base();
-        require(!group.is_null() && !result.is_null(), FI_EINVAL)?;
-        only(flags, FI_COLLECTIVE | FI_MULTICAST | FI_SEND | FI_RECV)?;
-        match this.role {
-            Role::Datagram if flags & FI_COLLECTIVE == 0 => {
-                datagram::multicast::join(this, group, flags, result, context)
-            }
-            Role::Reliable | Role::Scalable | Role::Transmit(_) if flags & FI_COLLECTIVE != 0 => {
-                collective::join(this, group.cast(), result, context)
-            }
-            _ => Err(Code(FI_ENOSYS)),
-        }
-    })
+fn rx_ctx(
+    parent: &Object<Endpoint>,
+    index: i32,
+    attr: ReceiveAttributes,
+    result: Out<*mut fid_ep>,
+    context: Context,
+) -> Result {
+    let index = context_index(parent, index, parent.info.endpoint.rx_ctx_cnt)?;
+    let mut setup = parent.setup.lock()?;
+    require(!setup.contexts.contains(&index), FI_EBUSY)?;
+    let role = Role::Receive(parent.hold(), index);
+    let child = Endpoint::new(&parent.domain, attr.refine(&parent.info), role)?;
+    let head = |fid| fid_ep { fid, ..parent.head() };
+    Object::publish(child, FI_CLASS_RX_CTX, (result, context), head)
+        .map(|_| setup.contexts.push(index))
 }

@@ -7,8 +7,7 @@ use selvedge_engine::{CompletionBindings, Name, Receiver, Sender};
 use selvedge_ffi::*;
 
 use super::{Endpoint, Role, Setup, settings};
-use crate::boundary::object::Object;
-use crate::boundary::{Code, INVALID, Result, require};
+use crate::boundary::{Code, INVALID, Object, Result, require};
 use crate::datagram::Datagrams;
 
 fn is_bound(bindings: &CompletionBindings) -> bool {
@@ -31,7 +30,7 @@ impl Object<Endpoint> {
         require(!selvedge_process::reserve::is_short(), FI_ENOMEM)?;
         let config = settings::config(self, setup.name.clone(), setup.may_use_shm)?;
         let engine = selvedge_engine::Endpoint::open(&self.domain.engine, config)?;
-        Ok(self.engine.get_or_init(|| engine))
+        Ok(self.engine.get_or_init(|| Arc::new(engine)))
     }
 
     fn opened_datagrams(&self, setup: &Setup) -> Result<&Arc<Datagrams>> {
@@ -119,7 +118,7 @@ impl Object<Endpoint> {
     fn enable_both(&self, transmit: CompletionBindings, mut receive: CompletionBindings) -> Result {
         let (shared, min_multi_receive) = {
             let setup = self.setup.lock()?;
-            (setup.bindings.shared_receive.clone(), setup.min_multi_receive)
+            (setup.shared_receive.clone(), setup.min_multi_receive)
         };
         if let Some(shared) = &shared {
             let own = shared.bindings(true)?;

@@ -3,35 +3,34 @@
 //! path looks at.
 
 mod bindings;
-mod calls;
-pub mod defaults;
+pub mod calls;
+mod control;
+mod defaults;
 mod enable;
-pub mod open;
+mod groups;
+mod open;
 mod options;
 mod settings;
+mod start;
 
 use std::collections::HashMap;
-use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
-pub use bindings::Bindings;
-pub use calls::NO_OPERATIONS;
+use bindings::Bindings;
 use defaults::{Defaults, Route};
-use selvedge_engine::{CompletionBindings, Counter, Name, Receiver, Sender};
+use selvedge_engine::{CompletionBindings, Name, Receiver, Sender};
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 
 use crate::address::AddressVector;
-use crate::boundary::object::{Held, Kind, Object};
-use crate::boundary::{Code, Result};
+use crate::boundary::{Code, Held, Object, Result};
 use crate::collective::Collectives;
 use crate::connection::active::Connection;
-use crate::data::Operation;
 use crate::datagram::Datagrams;
 use crate::domain::Domain;
+use crate::events::Events;
 use crate::hmem::EndpointMemory;
-use crate::queue::events::Events;
-use crate::{Info, work};
+use crate::info::Info;
 
 pub enum Role {
     Reliable,
@@ -57,6 +56,8 @@ pub struct DeferredSender {
 /// What can be changed until the endpoint is enabled.
 struct Setup {
     bindings: Bindings,
+    shared_receive: Option<Held<Endpoint>>,
+    shared_transmit: Option<Held<Endpoint>>,
     is_enabled: bool,
     name: Name,
     may_use_shm: bool,
@@ -69,7 +70,7 @@ struct Setup {
 
 /// Fields drop in order: the engine's endpoint before its senders, and bound objects last.
 pub struct Endpoint {
-    engine: OnceLock<selvedge_engine::Endpoint>,
+    engine: OnceLock<Arc<selvedge_engine::Endpoint>>,
     pub sender: OnceLock<Sender>,
     pub receiver: OnceLock<Arc<Receiver>>,
     pub transmit: Defaults,
@@ -86,50 +87,6 @@ pub struct Endpoint {
 }
 
 identity!(Endpoint, fid_ep);
-
-impl Kind for Endpoint {
-    fn is_calling_back(this: &Object<Self>) -> bool {
-        this.engine().is_ok_and(|engine| engine.is_calling_back())
-            || this.receiver.get().is_some_and(|receiver| receiver.is_calling_back())
-    }
-
-    fn closing(this: &Object<Self>) {
-        let _ = this.domain.schedule.withdraw(work::By::endpoint(this), |_| true);
-        let _ = this.engine.get().map(|engine| this.domain.endpoints.remove(&engine.driver()));
-        this.collectives.get().inspect(|collectives| collectives.stop());
-        this.datagrams.get().inspect(|datagrams| datagrams.stop());
-        match &this.role {
-            Role::Connected(connection) => connection.stop(),
-            Role::Receive(parent, index) => {
-                let _ = parent
-                    .setup
-                    .lock()
-                    .map(|mut setup| setup.contexts.retain(|open| open != index));
-                let _ = this
-                    .receiver
-                    .get()
-                    .and(parent.engine.get())
-                    .map(|engine| engine.remove_receiver(*index));
-            }
-            _ => {}
-        }
-        let _ = this.events().map(|events| events.forget(this.fid() as usize));
-    }
-
-    fn flush(this: &Object<Self>) -> Result {
-        Ok(this.engine.get().map_or(Ok(()), |engine| engine.close())?)
-    }
-
-    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result {
-        // SAFETY: the caller's promise.
-        unsafe { bindings::bind(this, other, flags) }
-    }
-
-    unsafe fn control(this: &Object<Self>, command: i32, argument: *mut c_void) -> Result {
-        // SAFETY: the caller's promise.
-        unsafe { options::control(this, command, argument) }
-    }
-}
 
 impl Object<Endpoint> {
     /// The endpoint that an alias stands for, or else this one.
@@ -158,7 +115,7 @@ impl Object<Endpoint> {
     }
 
     /// The engine's endpoint, once it is open.
-    pub fn engine(&self) -> Result<&selvedge_engine::Endpoint> {
+    pub fn engine(&self) -> Result<&Arc<selvedge_engine::Endpoint>> {
         self.root().engine.get().ok_or(Code(FI_EOPBADSTATE))
     }
 
@@ -174,81 +131,6 @@ impl Object<Endpoint> {
             messages: own.messages.or(inherited.messages),
             writes: own.writes.or(inherited.writes),
             reads: own.reads.or(inherited.reads),
-        })
-    }
-
-    /// As [`Self::bindings`], for an operation that the engine could take now.
-    pub fn bindings_for(&self, operation: &Operation) -> Result<CompletionBindings> {
-        let is_receive = matches!(operation, Operation::Receive(_));
-        let is_ready =
-            if is_receive { self.receiver.get().is_some() } else { self.sender.get().is_some() };
-        if is_ready { self.bindings(is_receive) } else { Err(self.unready()) }
-    }
-
-    /// Reports to the endpoint's queue, and to `counter` in place of its counters.
-    pub fn deferred_sender(
-        &self,
-        operation: &Operation,
-        counter: Option<Arc<Counter>>,
-    ) -> Result<Arc<DeferredSender>> {
-        let key = (
-            matches!(operation, Operation::Receive(_)),
-            counter.as_ref().map_or(0, |counter| Arc::as_ptr(counter) as usize),
-        );
-        let bindings = CompletionBindings {
-            queue: self.bindings_for(operation)?.queue,
-            messages: counter.clone(),
-            writes: counter.clone(),
-            reads: counter,
-        };
-        if let Some(deferred_sender) = self.setup.lock()?.deferred_senders.get(&key) {
-            return Ok(deferred_sender.clone());
-        }
-        // For receives too, because making a sender has the counter drive the endpoint.
-        let deferred_sender = Arc::new(DeferredSender {
-            sender: Sender::new(self.engine()?, bindings.clone())?,
-            bindings: Arc::new(bindings),
-        });
-        Ok(self.setup.lock()?.deferred_senders.entry(key).or_insert(deferred_sender).clone())
-    }
-
-    /// Takes what the data path cannot pass straight on.
-    #[cold]
-    #[inline(never)]
-    pub fn divert(&self, mut operation: Operation) -> Result {
-        if *operation.marks().0 & FI_TRIGGER != 0 {
-            // SAFETY: with that flag, the program passes a trigger as the context.
-            return unsafe { work::trigger(self.base(), operation) };
-        }
-        self.base().start(&operation, None)
-    }
-
-    pub fn start(&self, operation: &Operation, deferred_sender: Option<&DeferredSender>) -> Result {
-        let result = match (operation, self.datagrams.get()) {
-            (_, Some(datagrams)) => datagrams.start(operation),
-            (Operation::Receive(receive), _) => {
-                let receiver = self.receiver.get().ok_or_else(|| self.unready())?;
-                receiver.post_reporting(
-                    *receive,
-                    deferred_sender.map(|deferred_sender| deferred_sender.bindings.clone()),
-                )
-            }
-            _ => operation.transmit(
-                deferred_sender
-                    .map(|deferred_sender| &deferred_sender.sender)
-                    .or(self.sender.get())
-                    .ok_or_else(|| self.unready())?,
-            ),
-        };
-        result.map_err(|error| self.refusal(error))
-    }
-
-    /// Why it has no sender, or no receiver.
-    fn unready(&self) -> Code {
-        Code(match self.role {
-            _ if !self.setup.lock().is_ok_and(|setup| setup.is_enabled) => FI_EOPBADSTATE,
-            Role::Reliable | Role::Connected(_) => FI_ENOCQ,
-            _ => FI_ENOSYS,
         })
     }
 }

@@ -7,10 +7,9 @@ use selvedge_ffi::*;
 use selvedge_selection::{Kind, Selection};
 
 use super::{Endpoint, Role};
-use crate::address::Format;
 use crate::boundary::{INVALID, Result};
 use crate::domain::Domain;
-use crate::info::{Info, address};
+use crate::info::{Format, Info, address};
 use crate::provider::offer::WRITE_ORDERS;
 use crate::provider::{Path, place};
 use crate::socket;

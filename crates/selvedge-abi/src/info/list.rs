@@ -6,9 +6,10 @@ use std::ptr::null_mut;
 
 use selvedge_ffi::*;
 
-use super::{Info, Nic, nic};
-use crate::boundary::heap::Heap;
-use crate::boundary::{Result, array, heap, prefix, text};
+use super::entry::Info;
+use super::nic::{Nic, OwnedNic};
+use crate::boundary::heap::{self, Heap};
+use crate::boundary::{Result, array, prefix, text};
 
 fn has_nic(layout: Layout) -> bool {
     layout.info > offset_of!(fi_info, nic)
@@ -49,19 +50,12 @@ impl Info {
         }
     }
 
-    /// Builds an entry that owns nothing beyond what [`free`] at `layout` will release.
-    pub fn allocate(&self, layout: Layout) -> Result<*mut fi_info> {
-        let nic = self.nic.as_ref().filter(|_| has_nic(layout));
-        let nic = nic.map_or(Ok(null_mut()), Nic::allocate)?;
-        // SAFETY: no entry was built to own it.
-        heap::build(|heap| self.build(heap, layout, nic))
-            .inspect_err(|_| unsafe { nic::release(nic) })
-    }
-
-    fn build(&self, heap: &Heap, layout: Layout, nic: *mut fid_nic) -> *mut fi_info {
+    /// Builds an entry that owns nothing beyond what a list at this layout frees.
+    fn build(&self, heap: &Heap, next: &List, nic: *mut fid_nic) -> *mut fi_info {
+        let layout = next.layout;
         let key = |key| if layout == Layout::ABI_1_0 { null_mut() } else { heap.bytes(key) };
         heap.boxed(fi_info {
-            next: null_mut(),
+            next: next.as_ptr(),
             caps: self.caps,
             mode: self.mode,
             addr_format: self.addr_format,
@@ -88,44 +82,63 @@ impl Info {
     }
 }
 
-/// Builds a list of the entries, in order.
-pub fn allocate(entries: &[Info], layout: Layout) -> Result<*mut fi_info> {
-    entries.iter().try_rfold(null_mut(), |next, entry| {
-        // SAFETY: the entry and the list behind it are fresh, and ours alone.
-        unsafe {
-            let entry = entry.allocate(layout).inspect_err(|_| free(next, layout))?;
-            (*entry).next = next;
-            Ok(entry)
-        }
-    })
+/// A C list that is ours to free.
+pub struct List {
+    first: usize,
+    layout: Layout,
 }
 
-/// Frees a whole list.
-///
-/// # Safety
-/// `next` is null or a list of `layout`, all from `malloc`, that is not used again.
-pub unsafe fn free(mut next: *mut fi_info, layout: Layout) {
-    while !next.is_null() {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let entry = prefix(next, layout.info);
-            let domain = prefix(entry.domain_attr, layout.domain);
-            let fabric = prefix(entry.fabric_attr, layout.fabric);
-            heap::free(prefix(entry.ep_attr, layout.endpoint).auth_key);
-            heap::free(domain.auth_key);
-            heap::free(domain.name);
-            heap::free(fabric.name);
-            heap::free(fabric.prov_name);
-            heap::free(entry.src_addr);
-            heap::free(entry.dest_addr);
-            heap::free(entry.tx_attr);
-            heap::free(entry.rx_attr);
-            heap::free(entry.ep_attr);
-            heap::free(entry.domain_attr);
-            heap::free(entry.fabric_attr);
-            nic::release(entry.nic);
-            heap::free(next);
-            next = entry.next;
+impl List {
+    pub fn new(entries: &[Info], layout: Layout) -> Result<Self> {
+        let mut list = Self { first: 0, layout };
+        for entry in entries.iter().rev() {
+            let nic =
+                entry.nic.as_ref().filter(|_| has_nic(layout)).map(Nic::allocate).transpose()?;
+            let head = nic.as_ref().map_or(null_mut(), OwnedNic::as_ptr);
+            list.first = heap::build(|heap| entry.build(heap, &list, head))? as usize;
+            std::mem::forget(nic);
+        }
+        Ok(list)
+    }
+
+    /// # Safety
+    /// `first` is null or a list of `layout`, all from `malloc`, that is not used again.
+    pub unsafe fn from_raw(first: *mut fi_info, layout: Layout) -> Self {
+        Self { first: first as usize, layout }
+    }
+
+    pub fn as_ptr(&self) -> *mut fi_info {
+        self.first as _
+    }
+
+    /// Leaves it to the program.
+    pub fn into_raw(self) -> *mut fi_info {
+        std::mem::ManuallyDrop::new(self).as_ptr()
+    }
+}
+
+impl Drop for List {
+    fn drop(&mut self) {
+        let (mut next, layout) = (self.as_ptr(), self.layout);
+        while !next.is_null() {
+            // SAFETY: this value owns the list, and all that it points to.
+            unsafe {
+                let entry = prefix(next, layout.info);
+                let endpoint = prefix(entry.ep_attr, layout.endpoint);
+                let domain = prefix(entry.domain_attr, layout.domain);
+                let fabric = prefix(entry.fabric_attr, layout.fabric);
+                free!(
+                    endpoint.auth_key,
+                    domain.auth_key,
+                    domain.name,
+                    fabric.name,
+                    fabric.prov_name
+                );
+                free!(entry.tx_attr, entry.rx_attr, entry.ep_attr, entry.domain_attr);
+                free!(entry.fabric_attr, entry.src_addr, entry.dest_addr, next);
+                drop(OwnedNic::from_raw(entry.nic));
+                next = entry.next;
+            }
         }
     }
 }

@@ -1,16 +1,18 @@
 //! The adapter that an `fi_info` describes. In C it is an object that copies and frees itself.
 
-use std::ffi::{c_char, c_void};
-use std::mem::offset_of;
+use std::fmt::{self, Display, Formatter};
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use selvedge_discovery::{Adapter, PciAddress};
 use selvedge_ffi::*;
 
-use crate::boundary::heap::Heap;
-use crate::boundary::unsupported::unsupported;
-use crate::boundary::{Result, heap, prefix, put, put_text, require, status, text};
+use crate::boundary::heap::{self, Heap};
+use crate::boundary::{
+    Code, Command, NO_OPERATIONS, Pointer, Raw, Result, Room, prefix, slot, text,
+};
+use crate::page::{Page, name};
 
 /// A network adapter.
 #[derive(Clone, Debug, Default)]
@@ -29,17 +31,7 @@ pub struct Nic {
     pub state: u32,
     pub network: Option<String>,
     /// Another library's own object, when it has attributes that only that library can copy.
-    pub(crate) foreign: Option<Arc<Foreign>>,
-}
-
-#[derive(Debug)]
-pub(crate) struct Foreign(usize);
-
-impl Drop for Foreign {
-    fn drop(&mut self) {
-        // SAFETY: this value owns the copy that it was made with.
-        unsafe { release(self.0 as _) }
-    }
+    pub(crate) foreign: Option<Arc<OwnedNic>>,
 }
 
 impl From<&Adapter> for Nic {
@@ -92,19 +84,49 @@ impl Nic {
                 state: link.state,
                 network: text(link.network_type),
                 foreign: (!nic.prov_attr.is_null())
-                    .then(|| duplicate(nic))
-                    .flatten()
-                    .map(|copy| Arc::new(Foreign(copy as usize))),
+                    .then(|| ManuallyDrop::new(OwnedNic::from_raw(nic)).duplicate().map(Arc::new))
+                    .flatten(),
             }
         }
     }
 
-    pub(super) fn allocate(&self) -> Result<*mut fid_nic> {
-        // SAFETY: a `Foreign` is a valid `nic`.
-        if let Some(copy) = self.foreign.as_ref().and_then(|own| unsafe { duplicate(own.0 as _) }) {
-            return Ok(copy);
-        }
-        heap::build(|heap| self.build(heap))
+    pub(super) fn allocate(&self) -> Result<OwnedNic> {
+        let copy = self.foreign.as_ref().and_then(|own| own.duplicate());
+        copy.map_or_else(|| heap::build(|heap| self.build(heap) as usize).map(OwnedNic), Ok)
+    }
+
+    pub(super) fn print(&self, page: &mut Page) {
+        page.section("nic", |page| {
+            page.section("fi_device_attr", |page| {
+                page.string("name", &self.name);
+                page.string("device_id", &self.device_id);
+                page.string("device_version", &self.device_version);
+                page.string("vendor_id", &self.vendor_id);
+                page.string("driver", &self.driver);
+                page.string("firmware", &self.firmware);
+            });
+            page.section("fi_bus_attr", |page| {
+                page.field(
+                    "bus_type",
+                    name(BUS_TYPES, self.pci.map_or(FI_BUS_UNKNOWN, |_| FI_BUS_PCI)),
+                );
+                if let Some(pci) = self.pci {
+                    page.section("fi_pci_attr", |page| {
+                        page.field("domain_id", format_args!("{:x}", pci.domain));
+                        page.field("bus_id", format_args!("{:x}", pci.bus));
+                        page.field("device_id", format_args!("{:x}", pci.device));
+                        page.field("function_id", format_args!("{:x}", pci.function));
+                    });
+                }
+            });
+            page.section("fi_link_attr", |page| {
+                page.string("address", &self.address);
+                page.field("mtu", self.mtu);
+                page.field("speed", self.bits_per_second);
+                page.field("state", name(LINK_STATES, self.state));
+                page.string("network_type", &self.network);
+            });
+        });
     }
 
     fn build(&self, heap: &Heap) -> *mut fid_nic {
@@ -140,83 +162,93 @@ impl Nic {
     }
 }
 
-/// A slot of a table that need not be ours: NVSHMEM's hints have a `nic` with no table at all.
-unsafe fn slot<F: Copy>(nic: *const fid_nic, offset: usize) -> Option<F> {
-    // SAFETY: the caller passes a null or valid `nic`, and the type of the slot at `offset`.
-    unsafe {
-        let table = nic.as_ref()?.fid.ops;
-        let is_there = !table.is_null() && (*table).size > offset;
-        is_there.then(|| table.byte_add(offset).cast::<Option<F>>().read())?
+impl Display for Nic {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        out.write_str(&Page::of(|page| self.print(page)))
     }
 }
 
-/// Asks a `nic` to copy itself.
-unsafe fn duplicate(nic: *const fid_nic) -> Option<*mut fid_nic> {
-    type Control = unsafe extern "C" fn(*const fid_nic, i32, *mut *mut fid_nic) -> i32;
-    let mut copy = null_mut();
-    // SAFETY: the caller passes a valid `nic`.
-    unsafe {
-        (slot::<Control>(nic, offset_of!(fi_ops, control))?(nic, FI_DUP, &mut copy) == 0)
-            .then_some(copy)
+/// Anyone's `nic`, which is ours to close.
+#[derive(Debug)]
+pub struct OwnedNic(usize);
+
+/// The start of an `fi_ops` that need not be ours, and so may lack slots.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct ForeignTable {
+    size: usize,
+    close: Option<unsafe extern "C" fn(usize) -> i32>,
+    bind: usize,
+    control: Option<unsafe extern "C" fn(usize, i32, &mut usize) -> i32>,
+}
+
+// SAFETY: its fields are integers and optional functions.
+unsafe impl Zeroed for ForeignTable {}
+
+impl OwnedNic {
+    /// # Safety
+    /// `nic` is null or valid, and is given up.
+    pub(super) unsafe fn from_raw(nic: *const fid_nic) -> Self {
+        Self(nic as usize)
     }
-}
 
-/// Frees anyone's `nic`, unless it has no table, and so is the program's own.
-pub(super) unsafe fn release(nic: *mut fid_nic) {
-    type Close = unsafe extern "C" fn(*mut fid_nic) -> i32;
-    // SAFETY: the caller gives up a null or valid `nic`.
-    unsafe { slot::<Close>(nic, offset_of!(fi_ops, close)).map(|close| close(nic)) };
-}
-
-static OPS: fi_ops = fi_ops {
-    size: size_of::<fi_ops>(),
-    close,
-    bind: unsupported(),
-    control,
-    ops_open: unsupported(),
-    tostr,
-    ops_set: unsupported(),
-};
-
-unsafe extern "C" fn close(object: *mut fid) -> i32 {
-    // SAFETY: this table is only in objects from `Nic::allocate`.
-    unsafe {
-        let nic = object.cast::<fid_nic>().read();
-        let device = prefix(nic.device_attr, usize::MAX);
-        let link = prefix(nic.link_attr, usize::MAX);
-        let fi_device_attr { name, device_id, device_version, vendor_id, driver, firmware } =
-            device;
-        for string in [name, device_id, device_version, vendor_id, driver, firmware] {
-            heap::free(string);
-        }
-        heap::free(link.address);
-        heap::free(link.network_type);
-        heap::free(nic.device_attr);
-        heap::free(nic.bus_attr);
-        heap::free(nic.link_attr);
-        heap::free(object);
+    pub(super) fn as_ptr(&self) -> *mut fid_nic {
+        self.0 as _
     }
-    0
-}
 
-unsafe extern "C" fn control(object: *mut fid, command: i32, argument: *mut c_void) -> i32 {
-    status(|| {
-        require(command == FI_DUP, FI_ENOSYS)?;
-        require(!argument.is_null(), FI_EINVAL)?;
-        // SAFETY: this table is only in a `nic`, and `FI_DUP` takes a place for the copy.
+    /// NVSHMEM's hints have a `nic` with no table at all, which is the program's own to free.
+    fn table(&self) -> ForeignTable {
+        // SAFETY: the `nic` is null or valid, and a table starts with its size.
         unsafe {
-            put(
-                argument.cast(),
-                Nic::read(&fid_nic { prov_attr: null_mut(), ..*object.cast() }).allocate()?,
-            )
+            let table = prefix(self.as_ptr().cast::<fid>(), usize::MAX).ops.cast::<ForeignTable>();
+            prefix(table, prefix(table, size_of::<usize>()).size)
         }
-    })
+    }
+
+    /// Asks it to copy itself.
+    fn duplicate(&self) -> Option<Self> {
+        let mut copy = 0;
+        // SAFETY: the function is the `nic`'s own, and `FI_DUP` takes a place for the copy.
+        (unsafe { self.table().control?(self.0, FI_DUP, &mut copy) } == 0).then(|| Self(copy))
+    }
 }
 
-unsafe extern "C" fn tostr(object: *const fid, buffer: *mut c_char, room: usize) -> i32 {
-    status(|| {
-        // SAFETY: this table is only in a `nic`, and the buffer has `room` bytes.
-        unsafe { put_text(&Nic::read(&*object.cast()).to_string(), buffer, room) };
-        Ok(())
-    })
+impl Drop for OwnedNic {
+    fn drop(&mut self) {
+        // SAFETY: the function is the `nic`'s own, and nothing uses it again.
+        self.table().close.map(|close| unsafe { close(self.0) });
+    }
+}
+
+static OPS: fi_ops =
+    fi_ops { close: slot(close), control: slot(control), tostr: slot(tostr), ..NO_OPERATIONS };
+
+// One of our own, through whose table a call came.
+argument!([P: Pointer<To = fid>] Nic = |head: P| {
+    // SAFETY: the type's rule.
+    unsafe { Nic::read(&fid_nic { prov_attr: null_mut(), ..*head.cast() }) }
+});
+
+fn close(head: Raw<fid>) -> Result {
+    // SAFETY: this table is only in objects from `Nic::allocate`, which the program gives up.
+    unsafe {
+        let nic = head.as_ptr().cast::<fid_nic>().read();
+        let (device, link) =
+            (prefix(nic.device_attr, usize::MAX), prefix(nic.link_attr, usize::MAX));
+        free!(device.name, device.device_id, device.device_version, device.vendor_id);
+        free!(device.driver, device.firmware, link.address, link.network_type);
+        free!(nic.device_attr, nic.bus_attr, nic.link_attr, head.as_ptr());
+    }
+    Ok(())
+}
+
+fn control(nic: Nic, command: Command) -> Result {
+    let Command::Duplicate(result) = command else { return Err(Code(FI_ENOSYS)) };
+    let copy = nic.allocate()?;
+    result.put(copy.as_ptr()).map(|()| std::mem::forget(copy))
+}
+
+fn tostr(nic: Nic, buffer: Room) -> Result {
+    buffer.put_text(&nic.to_string());
+    Ok(())
 }

@@ -49,34 +49,31 @@ impl Caller {
             search: *mut c_void,
         ) -> i32 {
             // SAFETY: the loader describes a loaded object, and `search` is the pair below.
-            unsafe {
-                let (address, found) = &mut *search.cast::<(usize, Option<Caller>)>();
-                *found = Some(Caller::of(&*object)).filter(|object| object.contains(*address));
-                found.is_some().into()
-            }
+            let ((address, found), base, path, headers) = unsafe {
+                let dl_phdr_info { dlpi_addr, dlpi_name, dlpi_phdr, dlpi_phnum, .. } = *object;
+                let headers = std::slice::from_raw_parts(dlpi_phdr, dlpi_phnum.into());
+                (&mut *search.cast::<Search>(), dlpi_addr, CStr::from_ptr(dlpi_name), headers)
+            };
+            *found = Some(Caller::of(base, path, headers)).filter(|one| one.contains(*address));
+            found.is_some().into()
         }
-        let mut search = (address, None::<Self>);
+        type Search = (usize, Option<Caller>);
+        let mut search: Search = (address, None);
         // SAFETY: `search` outlives the call.
         unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
         search.1
     }
 
-    /// # Safety
-    /// `object` is from `dl_iterate_phdr`.
-    unsafe fn of(object: &dl_phdr_info) -> Self {
-        // SAFETY: the caller's promise.
-        let (path, headers) = unsafe {
-            let headers = std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into());
-            (CStr::from_ptr(object.dlpi_name).into(), headers.iter())
-        };
+    fn of(base: u64, path: &CStr, headers: &[libc::Elf64_Phdr]) -> Self {
         let mut headers: Vec<_> = headers
+            .iter()
             .filter(|header| header.p_type == PT_LOAD && header.p_flags & (PF_R | PF_W) == PF_R)
             .collect();
         headers.sort_by_key(|header| header.p_flags & PF_X);
         let constant = headers.iter().map(|header| {
-            let start = object.dlpi_addr.wrapping_add(header.p_vaddr) as usize;
+            let start = base.wrapping_add(header.p_vaddr) as usize;
             start..start + header.p_filesz as usize
         });
-        Self { path, constant: constant.collect() }
+        Self { path: path.into(), constant: constant.collect() }
     }
 }

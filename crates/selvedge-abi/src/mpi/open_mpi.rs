@@ -1,15 +1,15 @@
 //! Habits of Open MPI's `ofi` transport (its btl) that no setting changes.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicI32};
 
 use selvedge_engine::{Error, Fault};
 use selvedge_ffi::FI_DELIVERY_COMPLETE;
 
-use super::Caller;
-use crate::endpoint::defaults::Defaults;
+use super::caller::Caller;
 
 pub(super) const BTL_MARK: &str = "btl_ofi_";
 
@@ -20,20 +20,20 @@ static HAS_BTL: AtomicBool = AtomicBool::new(false);
 static AWAITS_PEERS: AtomicBool = AtomicBool::new(false);
 static SKIPS_SLEEP: AtomicBool = AtomicBool::new(false);
 
-pub(super) fn prepare(caller: &Caller, transmit: &mut Defaults) {
+pub(super) fn prepare(caller: &Caller) -> u64 {
     if !BTL_FILES.iter().any(|file| caller.path.to_string_lossy().contains(file))
         || !caller.holds(&[BTL_MARK])
     {
-        return;
+        return 0;
     }
     HAS_BTL.store(true, Relaxed);
-    // It asks for this for the sake of its writes. On a send it makes MPI_Send wait for a round trip,
-    // which Open MPI's other transports do not, and which version 5 avoids by injecting.
-    transmit.spare_sends(FI_DELIVERY_COMPLETE);
     if !SKIPS_SLEEP.swap(true, Relaxed) {
         shorten_finalize(caller);
         AWAITS_PEERS.store(true, Relaxed);
     }
+    // It asks for this for the sake of its writes. On a send it makes MPI_Send wait for a round trip,
+    // which Open MPI's other transports do not, and which version 5 avoids by injecting.
+    FI_DELIVERY_COMPLETE
 }
 
 /// Open MPI loads the layers above the btl after the btl has started, and before it names any peer.
@@ -63,12 +63,15 @@ unsafe fn replace(object: &CStr, import: &CStr, function: *const ()) {
 
 /// In MPI_Finalize the btl sleeps for a second, for the sake of libfabric's `sockets` provider.
 fn shorten_finalize(btl: &Caller) {
-    extern "C" fn sleep(seconds: u32) -> u32 {
+    unsafe extern "C-unwind" {
+        #[link_name = "sleep"]
+        safe fn system_sleep(seconds: u32) -> u32;
+    }
+    extern "C-unwind" fn sleep(seconds: u32) -> u32 {
         if seconds == 1 && SKIPS_SLEEP.swap(false, Relaxed) {
             return 0;
         }
-        // SAFETY: the call has no preconditions.
-        unsafe { libc::sleep(seconds) }
+        system_sleep(seconds)
     }
     // SAFETY: the types agree, and no thread calls the import while MPI starts.
     unsafe { replace(&btl.path, c"sleep", sleep as _) }
@@ -79,7 +82,7 @@ fn shorten_finalize(btl: &Caller) {
 /// then sleeps until the outer one makes progress, which is never. If only one thread at a time calls
 /// MPI, as such windows demand, `ob1` can wait as it does in a program with no threads.
 fn allow_nested_sends() {
-    static PROGRESS: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+    static PROGRESS: OnceLock<extern "C" fn()> = OnceLock::new();
     /// The start of `ompi_wait_sync_t`.
     #[repr(C)]
     struct Wait {
@@ -87,10 +90,8 @@ fn allow_nested_sends() {
         status: AtomicI32,
     }
     extern "C" fn wait(wait: &Wait) -> i32 {
-        // SAFETY: it is `opal_progress`, found before this function was installed.
-        let progress: extern "C" fn() = unsafe { std::mem::transmute(PROGRESS.load(Relaxed)) };
         while wait.outstanding.load(Acquire) > 0 {
-            progress();
+            PROGRESS.get().inspect(|progress| progress());
         }
         if wait.status.load(Relaxed) == 0 { 0 } else { -1 }
     }
@@ -104,7 +105,7 @@ fn allow_nested_sends() {
             && let Some(ob1) = find(c"mca_pml_ob1_component")
         {
             let mut object: libc::Dl_info = std::mem::zeroed();
-            PROGRESS.store(progress.as_ptr(), Relaxed);
+            PROGRESS.get_or_init(|| std::mem::transmute(progress));
             if libc::dladdr(ob1.as_ptr(), &mut object) != 0 {
                 replace(CStr::from_ptr(object.dli_fname), c"ompi_sync_wait_mt", wait as _);
             }

@@ -3,14 +3,10 @@
 use selvedge_ffi::names::*;
 use selvedge_ffi::*;
 
-use super::{Page, name};
-
-fn titled(title: &str, fill: impl FnOnce(&mut Page)) -> String {
-    Page::of(|page| page.section(title, fill))
-}
+use crate::page::{Page, name};
 
 pub fn address_vector(attr: &fi_av_attr, shared_name: &Option<String>) -> String {
-    titled("fi_av_attr", |page| {
+    Page::titled("fi_av_attr", |page| {
         page.field("type", name(AV_TYPES, attr.r#type));
         page.field("rx_ctx_bits", attr.rx_ctx_bits);
         page.field("count", attr.count);
@@ -22,7 +18,7 @@ pub fn address_vector(attr: &fi_av_attr, shared_name: &Option<String>) -> String
 }
 
 pub fn queue(attr: &fi_cq_attr) -> String {
-    titled("fi_cq_attr", |page| {
+    Page::titled("fi_cq_attr", |page| {
         page.field("size", attr.size);
         page.hex("flags", attr.flags);
         page.field("format", name(CQ_FORMATS, attr.format));
@@ -33,7 +29,7 @@ pub fn queue(attr: &fi_cq_attr) -> String {
 }
 
 pub fn counter(attr: &fi_cntr_attr) -> String {
-    titled("fi_cntr_attr", |page| {
+    Page::titled("fi_cntr_attr", |page| {
         page.field("events", name(COUNTED_EVENTS, attr.events));
         page.field("wait_obj", name(WAIT_OBJECTS, attr.wait_obj));
         page.hex("flags", attr.flags);
@@ -41,7 +37,7 @@ pub fn counter(attr: &fi_cntr_attr) -> String {
 }
 
 pub fn region(attr: &fi_mr_attr) -> String {
-    titled("fi_mr_attr", |page| {
+    Page::titled("fi_mr_attr", |page| {
         page.pointer("mr_iov", attr.mr_iov);
         page.field("iov_count", attr.iov_count);
         page.bits("access", CAPABILITIES, attr.access);
@@ -54,7 +50,7 @@ pub fn region(attr: &fi_mr_attr) -> String {
 }
 
 pub fn failure(entry: &fi_cq_err_entry) -> String {
-    titled("fi_cq_err_entry", |page| {
+    Page::titled("fi_cq_err_entry", |page| {
         page.pointer("op_context", entry.op_context);
         page.bits("flags", COMPLETION_FLAGS, entry.flags);
         page.field("len", entry.len);

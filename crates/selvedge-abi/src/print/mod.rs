@@ -1,81 +1,15 @@
 //! `fi_tostr`. Scripts parse this text, so it keeps libfabric's field names and layout.
 
 mod attributes;
-mod info;
 
 use std::ffi::c_void;
-use std::fmt::{Display, Write};
 
 use selvedge_ffi::names::*;
 use selvedge_ffi::*;
 
-use crate::Info;
 use crate::boundary::{prefix, text};
-
-/// Lines of `name: value`, indented by depth.
-#[derive(Default)]
-struct Page {
-    text: String,
-    depth: usize,
-}
-
-impl Page {
-    fn of(fill: impl FnOnce(&mut Self)) -> String {
-        let mut page = Self::default();
-        fill(&mut page);
-        page.text
-    }
-
-    fn section(&mut self, name: &str, fill: impl FnOnce(&mut Self)) {
-        let _ = writeln!(self.text, "{}{name}:", "    ".repeat(self.depth));
-        self.depth += 1;
-        fill(self);
-        self.depth -= 1;
-    }
-
-    fn field(&mut self, name: &str, value: impl Display) {
-        let _ = writeln!(self.text, "{}{name}: {value}", "    ".repeat(self.depth));
-    }
-
-    fn string(&mut self, name: &str, value: &Option<String>) {
-        self.field(name, value.as_deref().unwrap_or("(null)"));
-    }
-
-    fn hex(&mut self, name: &str, value: impl std::fmt::LowerHex) {
-        self.field(name, format_args!("{value:#x}"));
-    }
-
-    fn pointer<T>(&mut self, name: &str, value: *const T) {
-        if value.is_null() { self.field(name, "(nil)") } else { self.hex(name, value.addr()) }
-    }
-
-    fn bits(&mut self, name: &str, table: Names<u64>, mask: u64) {
-        self.field(name, format_args!("[ {} ]", bits(table, mask)));
-    }
-}
-
-/// The names of the bits in `mask`, between commas.
-pub fn bits<T: Copy + PartialEq + std::ops::BitAnd<Output = T>>(
-    table: Names<T>,
-    mask: T,
-) -> String {
-    names_in(table, mask).join(", ")
-}
-
-/// The name of an enumeration's value.
-pub fn name<T: PartialEq>(table: Names<T>, value: T) -> &'static str {
-    name_of(table, value).unwrap_or("Unknown")
-}
-
-pub fn protocol(value: u32) -> &'static str {
-    let other = if value >> 31 == 1 { "Provider specific" } else { "Unknown" };
-    name_of(PROTOCOLS, value).unwrap_or(other)
-}
-
-/// A log level or subsystem as the variables spell it, such as `warn` or `ep_ctrl`.
-pub fn log_word(table: Names<u32>, value: u32) -> String {
-    name(table, value).trim_start_matches("FI_LOG_").to_lowercase()
-}
+use crate::info::{Info, Nic, text as info};
+use crate::page::{Page, bits, log_word, name, protocol};
 
 /// The text for a value of type `kind`, or `None` for a null pointer.
 ///
@@ -132,7 +66,10 @@ pub unsafe fn any(data: *const c_void, kind: u32, layout: Layout) -> Option<Stri
             FI_TYPE_WAIT_OBJ => named(WAIT_OBJECTS),
             FI_TYPE_LOG_LEVEL => log_word(LOG_LEVELS, word()),
             FI_TYPE_LOG_SUBSYS => log_word(LOG_SUBSYSTEMS, word()),
-            FI_TYPE_FID => object(data.cast()),
+            FI_TYPE_FID => match (*data.cast::<fid>()).fclass {
+                FI_CLASS_NIC => Nic::read(&*data.cast()).to_string(),
+                class => format!("{} {data:p}", name(CLASSES, class)),
+            },
             FI_TYPE_AV_ATTR => {
                 let attr = prefix(data.cast::<fi_av_attr>(), usize::MAX);
                 attributes::address_vector(&attr, &text(attr.name))
@@ -149,17 +86,5 @@ pub unsafe fn any(data: *const c_void, kind: u32, layout: Layout) -> Option<Stri
             )),
             _ => "Unknown type".to_owned(),
         })
-    }
-}
-
-/// # Safety
-/// `object` is valid.
-unsafe fn object(object: *const fid) -> String {
-    // SAFETY: the caller's promise, and the class says what follows the head.
-    unsafe {
-        match (*object).fclass {
-            FI_CLASS_NIC => crate::Nic::read(&*object.cast()).to_string(),
-            class => format!("{} {object:p}", name(CLASSES, class)),
-        }
     }
 }

@@ -7,8 +7,10 @@ use selvedge_selection::Kind;
 use selvedge_vendor::Choice;
 
 use super::place::{self, Ends, Place};
-use super::{Declined, Provider, Survey, verbs};
-use crate::Info;
+use super::query::{Declined, Survey};
+use super::table::Provider;
+use super::verbs;
+use crate::info::Info;
 
 /// `None` if there are none that the hints allow. RDMA ports are listed only for `FI_HMEM`, since
 /// that opens each device; other programs get the best port.

@@ -5,8 +5,9 @@ use selvedge_ffi::names::{self, names_in};
 use selvedge_ffi::*;
 
 use super::offer::*;
-use super::{Path, Provider};
-use crate::{Info, print};
+use super::table::{Path, Provider};
+use crate::info::Info;
+use crate::page;
 
 /// The error is the reason, in words.
 type Verdict = Result<(), String>;
@@ -140,7 +141,7 @@ fn receive(offer: &mut fi_rx_attr, asked: &fi_rx_attr) -> Verdict {
 fn endpoint(info: &mut Info, hints: &Info) -> Verdict {
     let (offer, asked, domain) = (&mut info.endpoint, &hints.endpoint, &info.domain);
     if asked.protocol != FI_PROTO_UNSPEC && asked.protocol != offer.protocol {
-        let (asked, own) = (print::protocol(asked.protocol), print::protocol(offer.protocol));
+        let (asked, own) = (page::protocol(asked.protocol), page::protocol(offer.protocol));
         return Err(format!("ep_attr.protocol asks for {asked}, and its own is {own}"));
     }
     limits!("ep_attr", asked, offer, protocol_version max_msg_size);

@@ -2,8 +2,8 @@
 
 use selvedge_ffi::*;
 
-use super::{Path, Provider};
-use crate::Info;
+use super::table::{Path, Provider};
+use crate::info::Info;
 
 pub const INJECT_SIZE: usize = 4096;
 pub const ATOMIC_SIZE: usize = 4096;

@@ -6,9 +6,10 @@ use selvedge_discovery::{Interface, Kind, is_selected, resolve, source_for};
 use selvedge_ffi::*;
 use selvedge_process::settings;
 
-use super::{Path, Provider, Query};
+use super::query::Query;
+use super::table::{Path, Provider};
 use crate::info::{Info, Nic, address};
-use crate::print;
+use crate::page;
 
 #[derive(Clone, Debug)]
 pub struct Place {
@@ -35,7 +36,7 @@ impl Place {
 }
 
 fn wrong_format(hints: &Info) -> String {
-    let asked = print::name(ADDRESS_FORMATS, hints.addr_format);
+    let asked = page::name(ADDRESS_FORMATS, hints.addr_format);
     format!("addr_format asks for {asked}, which it lacks")
 }
 
@@ -222,7 +223,7 @@ pub fn networked(
     wishes.extend(ends[0].0.map(|source| format!("source {}", source.ip())));
     wishes.extend(ends[0].1.map(|destination| format!("destination {}", destination.ip())));
     wishes.extend(
-        (hints.addr_format != 0).then(|| print::name(ADDRESS_FORMATS, hints.addr_format).into()),
+        (hints.addr_format != 0).then(|| page::name(ADDRESS_FORMATS, hints.addr_format).into()),
     );
     wishes.retain(|wish| !wish.is_empty());
     let present = interfaces

@@ -6,8 +6,8 @@
 
 use selvedge_discovery::Kind;
 
-use super::{Path, Provider};
-use crate::Info;
+use super::table::{Path, Provider};
+use crate::info::Info;
 
 /// Takes the `nic` from our entries that are no rail. `kind_of` knows the host's interfaces by name.
 pub fn keep_only_rails(entries: &mut [Info], kind_of: impl Fn(&str) -> Option<Kind>) {

@@ -1,4 +1,7 @@
+use selvedge_ffi::*;
+
 use super::*;
+use crate::info::{Info, address};
 
 fn ask(change: impl FnOnce(&mut Query)) -> Survey {
     let mut query = Query { providers: None, ..Query::default() };
@@ -67,8 +70,8 @@ fn a_node_is_the_destination_unless_it_is_called_the_source() {
         });
         let entry = survey.entries[0].clone();
         (
-            entry.source_text().unwrap(),
-            crate::info::address::to_text(entry.addr_format, &entry.destination),
+            address::to_text(entry.addr_format, &entry.source).unwrap(),
+            address::to_text(entry.addr_format, &entry.destination),
         )
     };
     let spelt = |address: &str| format!("fi_sockaddr_in://{address}");

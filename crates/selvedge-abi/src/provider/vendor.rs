@@ -5,11 +5,13 @@ use std::ffi::CString;
 use selvedge_ffi::*;
 use selvedge_vendor::Library;
 
-use super::{Declined, Filter, PROVIDERS, Query, Survey};
-use crate::info::{Info, list};
+use super::filter::Filter;
+use super::query::{Declined, Query, Survey};
+use super::table::Provider;
+use crate::info::{Info, List};
 
-pub fn is_ours(name: &str) -> bool {
-    PROVIDERS.iter().any(|provider| provider.name.eq_ignore_ascii_case(name))
+fn is_ours(name: &str) -> bool {
+    Provider::named(name).is_some()
 }
 
 fn ask(library: &'static Library, query: &Query) -> Vec<Info> {
@@ -17,8 +19,8 @@ fn ask(library: &'static Library, query: &Query) -> Vec<Info> {
         |text: &Option<String>| text.as_deref().and_then(|text| CString::new(text).ok());
     let (node, service) = (terminated(&query.node), terminated(&query.service));
     // Blank hints would say that the program can live with no mode bit at all.
-    let hints = query.has_hints.then(|| query.hints.allocate(Layout::ABI_1_9));
-    let Ok(hints) = hints.unwrap_or(Ok(std::ptr::null_mut())) else { return Vec::new() };
+    let hints = if query.has_hints { std::slice::from_ref(&query.hints) } else { &[] };
+    let Ok(hints) = List::new(hints, Layout::ABI_1_9) else { return Vec::new() };
     // SAFETY: the hints are ours, and the entries have the library's layout.
     unsafe {
         let entries = library.get_info(
@@ -26,9 +28,8 @@ fn ask(library: &'static Library, query: &Query) -> Vec<Info> {
             node.as_deref(),
             service.as_deref(),
             query.flags,
-            hints,
+            hints.as_ptr(),
         );
-        list::free(hints, Layout::ABI_1_9);
         let entries = entries.iter().flat_map(|entries| entries.iter());
         entries.map(|entry| Info::read(entry, library.layout)).collect()
     }

@@ -8,8 +8,8 @@ use selvedge_ffi::*;
 use selvedge_selection::domain_name;
 use selvedge_verbs::{Network, Port};
 
-use super::Provider;
 use super::place::{self, Ends, Place};
+use super::table::Provider;
 use crate::info::{Info, Nic};
 
 fn fabric_name(port: &Port) -> String {

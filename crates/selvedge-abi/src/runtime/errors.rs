@@ -4,12 +4,15 @@ use std::ffi::{CStr, c_char};
 
 use selvedge_ffi::*;
 
+use crate::boundary::{Raw, Result, Room};
+
 /// The text for a code of either sign. It is never freed.
-pub fn describe(code: i32) -> *const c_char {
-    let text: &CStr = match code.saturating_abs() {
-        // SAFETY: the C library returns a static string for a code that it knows.
-        code @ ..=libc::EHWPOISON => return unsafe { libc::strerror(code) },
-        FI_EOTHER => c"Unspecified error",
+pub fn describe(code: i32) -> &'static CStr {
+    match code.saturating_abs() {
+        // SAFETY: the C library returns a static string for a code that it knows. Linux skips two.
+        code @ (..=40 | 42..=57 | 59..=libc::EHWPOISON) => unsafe {
+            CStr::from_ptr(libc::strerror(code))
+        },
         FI_ETOOSMALL => c"Provided buffer is too small",
         FI_EOPBADSTATE => c"Operation not permitted in current state",
         FI_EAVAIL => c"Error available",
@@ -26,21 +29,13 @@ pub fn describe(code: i32) -> *const c_char {
         FI_ENOMR => c"Memory registration limit exceeded",
         FI_EFIREWALLADDR => c"Host unreachable due to firewall",
         _ => c"Unspecified error",
-    };
-    text.as_ptr()
+    }
 }
 
-/// The same text, also copied to the program's buffer if it gave one.
-///
-/// # Safety
-/// `buffer` is null or valid for `room` bytes.
-pub unsafe fn describe_into(code: i32, buffer: *mut c_char, room: usize) -> *const c_char {
-    if buffer.is_null() || room == 0 {
-        return describe(code);
-    }
-    // SAFETY: the caller's promise, and `describe` gives a terminated string.
-    unsafe {
-        crate::boundary::put_text(&CStr::from_ptr(describe(code)).to_string_lossy(), buffer, room)
-    };
-    buffer
+/// A queue's `strerror`: the same text, which is copied to the program's buffer if it gave one.
+pub fn strerror<Queue>(_: Raw<Queue>, code: i32, _: Raw, buffer: Room) -> Result<*const c_char> {
+    Ok(match buffer.capacity() {
+        Ok(1..) => buffer.put_text(&describe(code).to_string_lossy()),
+        _ => describe(code).as_ptr(),
+    })
 }

@@ -1,7 +1,8 @@
 //! Sends the `log` crate's records, and `fi_log`'s, to standard error or to the program's callbacks.
 
-use std::ffi::{CString, c_char};
-use std::ptr::null_mut;
+use std::ffi::CString;
+use std::marker::PhantomData;
+use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -11,9 +12,10 @@ use selvedge_ffi::*;
 use selvedge_process::blocking::Uncancellable;
 use selvedge_process::{PerProcess, settings, stdio};
 
-use crate::boundary::unsupported::unsupported;
-use crate::boundary::{Code, Result, given, heap, prefix, require, status, text};
-use crate::print::log_word;
+use crate::boundary::{
+    Code, Context, Fid, Given, Kind, NO_OPERATIONS, Object, Out, Raw, Result, prefix, require, slot,
+};
+use crate::page::log_word;
 use crate::provider::Filter;
 
 /// A record whose target has one of these words in it belongs to that provider.
@@ -70,88 +72,83 @@ pub fn is_wanted() -> bool {
 }
 
 /// Where a line comes from, and how much it matters.
-pub struct Origin {
-    pub provider: *const fi_provider,
-    pub level: u32,
-    pub subsystem: u32,
+pub struct Origin<'a> {
+    /// Null, or valid for `'a`.
+    provider: *const fi_provider,
+    name: String,
+    level: u32,
+    subsystem: u32,
+    borrow: PhantomData<&'a fi_provider>,
 }
 
-impl Origin {
-    unsafe fn name(&self) -> String {
-        // SAFETY: the caller passes a null or valid provider.
-        unsafe { text(prefix(self.provider, usize::MAX).name) }.unwrap_or_else(|| "core".into())
-    }
+parts! { unsafe impl<'a> fi_provider {
+    name(name) -> Option<String>;
+}}
 
-    unsafe fn filter_flags(&self) -> u64 {
-        // SAFETY: the caller passes a null or valid provider.
-        let name = unsafe { self.name() };
-        if name == "core" || current().providers.admits(&name) { 0 } else { FI_LOG_PROV_FILTERED }
-    }
-
-    /// # Safety
-    /// The provider is null or valid.
-    pub unsafe fn is_enabled(&self) -> bool {
-        // SAFETY: the caller's promise, and the callback takes these arguments.
-        unsafe {
-            let flags = self.filter_flags();
-            if let Some(enabled) = callbacks().enabled {
-                return enabled(self.provider, self.level, self.subsystem, flags) != 0;
-            }
-            flags == 0
-                && self.level <= current().level.unwrap_or(FI_LOG_WARN)
-                && current().subsystems.admits(&log_word(LOG_SUBSYSTEMS, self.subsystem))
+impl<'a> Origin<'a> {
+    pub fn new(provider: &'a Option<Given<fi_provider>>, level: u32, subsystem: u32) -> Self {
+        let name = provider.as_ref().and_then(|provider| provider.name().ok()?);
+        let provider = provider.as_deref().map_or(null(), std::ptr::from_ref);
+        Self {
+            provider,
+            name: name.unwrap_or("core".into()),
+            level,
+            subsystem,
+            borrow: PhantomData,
         }
+    }
+
+    fn filter_flags(&self) -> u64 {
+        let is_admitted = self.name == "core" || current().providers.admits(&self.name);
+        if is_admitted { 0 } else { FI_LOG_PROV_FILTERED }
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        let flags = self.filter_flags();
+        if let Some(enabled) = callbacks().enabled {
+            // SAFETY: the callback takes these arguments.
+            return unsafe { enabled(self.provider, self.level, self.subsystem, flags) } != 0;
+        }
+        flags == 0
+            && self.level <= current().level.unwrap_or(FI_LOG_WARN)
+            && current().subsystems.admits(&log_word(LOG_SUBSYSTEMS, self.subsystem))
     }
 
     /// Whether a line that repeats is due again. `due` holds the time in milliseconds.
-    ///
-    /// # Safety
-    /// The provider is null or valid.
-    pub unsafe fn is_ready(&self, due: &mut u64) -> bool {
-        // SAFETY: the caller's promise, and the callback takes these arguments.
-        unsafe {
-            if let Some(ready) = callbacks().ready {
-                let flags = self.filter_flags();
-                return ready(self.provider, self.level, self.subsystem, flags, due) != 0;
-            }
-            let now = since_epoch().as_millis() as u64;
-            let is_ready = self.is_enabled() && now >= *due;
-            if is_ready {
-                *due = now + settings::number::<u32>("FI_LOG_INTERVAL").map_or(2000, u64::from);
-            }
-            is_ready
+    pub fn is_ready(&self, due: &mut u64) -> bool {
+        if let Some(ready) = callbacks().ready {
+            let flags = self.filter_flags();
+            // SAFETY: the callback takes these arguments.
+            return unsafe { ready(self.provider, self.level, self.subsystem, flags, due) } != 0;
         }
+        let now = since_epoch().as_millis() as u64;
+        let is_ready = self.is_enabled() && now >= *due;
+        if is_ready {
+            *due = now + settings::number::<u32>("FI_LOG_INTERVAL").map_or(2000, u64::from);
+        }
+        is_ready
     }
 
-    /// # Safety
-    /// The provider is null or valid, and `function` is null or a string.
-    pub unsafe fn write(&self, function: *const c_char, line: i32, message: &str) {
-        // SAFETY: the caller's promise, and the callback takes these arguments.
-        unsafe {
-            if let Some(log) = callbacks().log {
-                let _uncancellable = Uncancellable::new();
-                let message = CString::new(message.replace('\0', " ")).unwrap_or_default();
-                return log(
-                    self.provider,
-                    self.level,
-                    self.subsystem,
-                    function,
-                    line,
-                    message.as_ptr(),
-                );
-            }
-            let line = format!(
-                "libfabric:{}:{}::{}:{}:{}():{line}<{}> {}\n",
-                std::process::id(),
-                since_epoch().as_secs(),
-                self.name(),
-                log_word(LOG_SUBSYSTEMS, self.subsystem),
-                text(function).unwrap_or_default(),
-                log_word(LOG_LEVELS, self.level),
-                message.trim_end(),
-            );
-            stdio::print_error(&line);
+    pub fn write(&self, function: &str, line: i32, message: &str) {
+        let Self { provider, level, subsystem, .. } = *self;
+        if let Some(log) = callbacks().log {
+            let _uncancellable = Uncancellable::new();
+            let [function, message] = [function, message]
+                .map(|text| CString::new(text.replace('\0', " ")).unwrap_or_default());
+            // SAFETY: the callback takes these arguments.
+            return unsafe {
+                log(provider, level, subsystem, function.as_ptr(), line, message.as_ptr())
+            };
         }
+        stdio::print_error(&format!(
+            "libfabric:{}:{}::{}:{}:{function}():{line}<{}> {}\n",
+            std::process::id(),
+            since_epoch().as_secs(),
+            self.name,
+            log_word(LOG_SUBSYSTEMS, subsystem),
+            log_word(LOG_LEVELS, level),
+            message.trim_end(),
+        ));
     }
 }
 
@@ -169,22 +166,20 @@ impl log::Log for Bridge {
     fn log(&self, record: &log::Record<'_>) {
         let target = record.target();
         let name = PROVIDERS.into_iter().find(|name| target.contains(name)).unwrap_or("core");
-        let name = CString::new(name).unwrap_or_default();
-        let provider = fi_provider { name: name.as_ptr(), fi_version: API_VERSION, ..Zeroed::ZERO };
+        let c_name = CString::new(name).unwrap_or_default();
+        let provider =
+            fi_provider { name: c_name.as_ptr(), fi_version: API_VERSION, ..Zeroed::ZERO };
         let level = match record.level() {
             Level::Error | Level::Warn => FI_LOG_WARN,
             Level::Info => FI_LOG_INFO,
             Level::Debug | Level::Trace => FI_LOG_DEBUG,
         };
-        let origin = Origin { provider: &provider, level, subsystem: FI_LOG_CORE };
-        // SAFETY: the provider and the strings outlive the calls.
-        unsafe {
-            if origin.is_enabled() {
-                let module =
-                    CString::new(record.module_path().unwrap_or(target)).unwrap_or_default();
-                let line = record.line().unwrap_or(0) as i32;
-                origin.write(module.as_ptr(), line, &format!("{}\n", record.args()));
-            }
+        let (provider, name, subsystem) = (&raw const provider, name.into(), FI_LOG_CORE);
+        let origin = Origin { provider, name, level, subsystem, borrow: PhantomData };
+        if origin.is_enabled() {
+            let (module, line) =
+                (record.module_path().unwrap_or(target), record.line().unwrap_or(0));
+            origin.write(module, line as i32, &format!("{}\n", record.args()));
         }
     }
 
@@ -192,47 +187,42 @@ impl log::Log for Bridge {
 }
 
 /// The object of `fi_open("logging")`, to which the program binds its callbacks.
-pub fn open(context: *mut std::ffi::c_void) -> Result<*mut fid> {
-    heap::build(|heap| heap.boxed(fid { fclass: FI_CLASS_LOG, context, ops: &OPENED }))
+struct Logging;
+
+identity!(Logging, fid_logging);
+
+pub fn open(result: Out<*mut fid>, context: Context) -> Result {
+    Object::publish(Logging, FI_CLASS_LOG, (result, context), |fid| fid_logging {
+        fid,
+        ops: null(),
+    })
+    .map(drop)
 }
 
-static OPENED: fi_ops = fi_ops {
-    size: size_of::<fi_ops>(),
-    close,
-    bind: import,
-    control: unsupported(),
-    ops_open: unsupported(),
-    tostr: unsupported(),
-    ops_set: unsupported(),
-};
+impl Kind for Logging {
+    const SERVES_CHILDREN: bool = true;
 
-/// Put in the program's own object, so that closing it ends the import.
-static BORROWED: fi_ops = fi_ops { close: end_import, bind: unsupported(), ..OPENED };
+    fn bind(_: &Object<Self>, other: Fid, flags: u64) -> Result {
+        /// Put in the program's own object, so that closing it ends the import.
+        static BORROWED: fi_ops = fi_ops { close: slot(end_import), ..NO_OPERATIONS };
 
-unsafe extern "C" fn close(object: *mut fid) -> i32 {
-    // SAFETY: `open` allocated it.
-    unsafe { heap::free(object) };
-    0
-}
-
-unsafe extern "C" fn import(_: *mut fid, callbacks: *mut fid, flags: u64) -> i32 {
-    // SAFETY: the program passes its `fid_logging`, and keeps it until it closes it.
-    status(|| unsafe {
-        require(flags == 0 && given(callbacks)?.fclass == FI_CLASS_LOG, FI_EINVAL)?;
-        let logging = callbacks.cast::<fid_logging>();
-        require(given((*logging).ops)?.size >= size_of::<fi_ops_log>(), FI_EINVAL)?;
-        let swap = IMPORTED.compare_exchange(null_mut(), logging, AcqRel, Acquire);
-        swap.map_err(|_| Code(FI_EALREADY))?;
-        (*callbacks).ops = &BORROWED;
+        require(flags == 0 && other.read()?.fclass == FI_CLASS_LOG, FI_EINVAL)?;
+        let logging = other.as_ptr().cast::<fid_logging>();
+        // SAFETY: an object of that class is a `fid_logging`, which the program keeps until it closes it.
+        unsafe {
+            let size = prefix((*logging).ops, size_of::<usize>()).size;
+            require(size >= size_of::<fi_ops_log>(), FI_EINVAL)?;
+            let swap = IMPORTED.compare_exchange(null_mut(), logging, AcqRel, Acquire);
+            swap.map_err(|_| Code(FI_EALREADY))?;
+            (*logging).fid.ops = &BORROWED;
+        }
         set_ceiling();
         Ok(())
-    })
+    }
 }
 
-unsafe extern "C" fn end_import(callbacks: *mut fid) -> i32 {
-    status(|| {
-        let _ = IMPORTED.compare_exchange(callbacks.cast(), null_mut(), AcqRel, Acquire);
-        set_ceiling();
-        Ok(())
-    })
+fn end_import(callbacks: Raw<fid>) -> Result {
+    let _ = IMPORTED.compare_exchange(callbacks.as_ptr().cast(), null_mut(), AcqRel, Acquire);
+    set_ceiling();
+    Ok(())
 }

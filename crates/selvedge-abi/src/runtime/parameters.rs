@@ -1,14 +1,14 @@
 //! `fi_param_*` and `fi_getparams`: the environment variables, ours and those a program defines.
 
-use std::ffi::{CString, c_void};
-use std::ptr::null;
+use std::ffi::CString;
+use std::ptr::{null, write_unaligned as write};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use selvedge_ffi::*;
 use selvedge_process::settings;
 
-use crate::boundary::{Code, INVALID, Result, heap, put, require};
+use crate::boundary::{Code, Given, INVALID, Out, Raw, Result, heap, require};
 
 #[rustfmt::skip]
 const BUILT_IN: &[(&str, u32, &str)] = &[
@@ -56,10 +56,9 @@ static DEFINED: AtomicPtr<Defined> = AtomicPtr::new(std::ptr::null_mut());
 
 fn all() -> Vec<(&'static str, u32, &'static str)> {
     // SAFETY: a published entry is never changed or freed.
+    let follow = |entry: *const Defined| unsafe { entry.as_ref() };
     let newest_first =
-        std::iter::successors(unsafe { DEFINED.load(Acquire).as_ref() }, |entry| unsafe {
-            entry.earlier.as_ref()
-        });
+        std::iter::successors(follow(DEFINED.load(Acquire)), |one| follow(one.earlier));
     let mut all: Vec<_> =
         newest_first.map(|entry| (&*entry.variable, entry.kind, &*entry.help)).collect();
     all.reverse();
@@ -67,11 +66,12 @@ fn all() -> Vec<(&'static str, u32, &'static str)> {
 }
 
 /// The variable behind a provider's parameter.
-pub fn variable(provider: Option<&str>, name: &str) -> String {
-    match provider {
+pub fn variable(provider: Option<Given<fi_provider>>, name: Option<String>) -> Result<String> {
+    let name = name.ok_or(INVALID)?;
+    Ok(match provider.map_or(Ok(None), |provider| provider.name())?.as_deref() {
         None | Some("core") => format!("FI_{name}").to_uppercase(),
         Some(provider) => format!("FI_{provider}_{name}").to_uppercase(),
-    }
+    })
 }
 
 pub fn define(variable: String, kind: u32, help: String) -> Result {
@@ -84,25 +84,28 @@ pub fn define(variable: String, kind: u32, help: String) -> Result {
     Ok(())
 }
 
-/// # Safety
-/// `value` is null or has room for the type with which the variable was defined.
-pub unsafe fn get(variable: &str, value: *mut c_void) -> Result {
+/// `fi_param_get`.
+pub fn get(provider: Option<Given<fi_provider>>, name: Option<String>, value: Raw) -> Result {
+    super::logging::start();
+    let variable = &variable(provider, name)?;
     let known = all().into_iter().rfind(|known| known.0 == variable).ok_or(Code(FI_ENOENT))?;
-    let name = CString::new(variable).map_err(|_| INVALID)?;
-    // SAFETY: the caller's promise. A string result is the environment's own, as in libfabric.
+    let name = CString::new(known.0).map_err(|_| INVALID)?;
+    require(std::env::var_os(variable).is_some(), FI_ENODATA)?;
+    require(!value.is_null(), FI_EINVAL)?;
+    let integer = || settings::parsed(variable, "a whole number", parse_integer).ok_or(INVALID);
+    // SAFETY: the program has room for the type with which the variable was defined. A string result
+    // is the environment's own, as in libfabric.
     unsafe {
-        let raw = libc::getenv(name.as_ptr());
-        require(!raw.is_null(), FI_ENODATA)?;
-        let integer = || settings::parsed(variable, "a whole number", parse_integer).ok_or(INVALID);
+        let (text, int, size) =
+            (value.as_ptr().cast(), value.as_ptr().cast(), value.as_ptr().cast());
         match known.1 {
-            FI_PARAM_STRING => put(value.cast(), raw),
-            FI_PARAM_BOOL => {
-                put(value.cast(), i32::from(settings::switch(variable).ok_or(INVALID)?))
-            }
-            FI_PARAM_INT => put(value.cast(), i32::try_from(integer()?).map_err(|_| INVALID)?),
-            _ => put(value.cast(), usize::try_from(integer()?).map_err(|_| INVALID)?),
+            FI_PARAM_STRING => write(text, libc::getenv(name.as_ptr())),
+            FI_PARAM_BOOL => write(int, i32::from(settings::switch(variable).ok_or(INVALID)?)),
+            FI_PARAM_INT => write(int, i32::try_from(integer()?).map_err(|_| INVALID)?),
+            _ => write(size, usize::try_from(integer()?).map_err(|_| INVALID)?),
         }
     }
+    Ok(())
 }
 
 fn parse_integer(text: &str) -> Option<i128> {
@@ -116,9 +119,10 @@ fn shown(variable: &str) -> Option<String> {
     Some(if is_secret { "(hidden)".into() } else { value })
 }
 
-/// Every parameter, in an array that ends with a blank one, and their number.
-pub fn list() -> Result<(*mut fi_param, usize)> {
-    heap::build(|heap| {
+/// `fi_getparams`: every parameter, in an array that ends with a blank one, and their number.
+pub fn list(result: Out<*mut fi_param>, count: Out<i32>) -> Result {
+    result.check().and(count.check())?;
+    let (entries, len) = heap::build(|heap| {
         let describe = |(name, kind, help)| fi_param {
             name: heap.string(Some(name)),
             r#type: kind,
@@ -127,19 +131,20 @@ pub fn list() -> Result<(*mut fi_param, usize)> {
         };
         let entries: Vec<_> = all().into_iter().map(describe).collect();
         (heap.terminated(&entries), entries.len())
-    })
+    })?;
+    result.put(entries).and(count.put(len as i32))
 }
 
-/// # Safety
-/// `entries` is null or from [`list`], and is not used again.
-pub unsafe fn free(entries: *mut fi_param) {
-    let mut next = entries;
-    // SAFETY: the caller's promise, and a blank entry ends the array.
+/// `fi_freeparams`.
+pub fn free(entries: Raw<fi_param>) -> Result {
+    let mut next = entries.as_ptr();
+    // SAFETY: the program gives up null or an array from `list`, which a blank entry ends.
     unsafe {
         while let Some(entry) = next.as_ref().filter(|entry| !entry.name.is_null()) {
-            [entry.name, entry.help_string, entry.value].into_iter().for_each(|s| heap::free(s));
+            free!(entry.name, entry.help_string, entry.value);
             next = next.add(1);
         }
-        heap::free(entries);
+        free!(entries.as_ptr());
     }
+    Ok(())
 }

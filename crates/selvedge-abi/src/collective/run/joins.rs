@@ -5,21 +5,12 @@ use std::sync::Arc;
 use selvedge_engine::Error;
 use selvedge_ffi::*;
 
-use super::{Collectives, State};
+use super::{Collectives, Join, State};
 use crate::boundary::{Code, Result};
 use crate::collective::agreement::{Agreement, Outbox};
 use crate::collective::group::Group;
 use crate::collective::notice::Notice;
-use crate::queue::events::{Events, Subject};
-
-pub(super) struct Join {
-    /// Its identity is still the fingerprint of its members.
-    group: Group,
-    address: fi_addr_t,
-    agreement: Agreement,
-    events: Arc<Events>,
-    subject: Subject,
-}
+use crate::events::{Events, Subject};
 
 impl Collectives {
     /// The group that was joined at `address`, if one was.

@@ -11,22 +11,19 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use selvedge_engine::{
-    CONTEXT_SHIFT, Completion, CompletionBindings, CompletionQueue, Counter, Error, Receiver,
-    Reservation, Sender,
+    Completion, CompletionBindings, CompletionQueue, Counter, Error, Receiver, Reservation, Sender,
 };
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 use selvedge_process::service::{Client, Registration};
 
-use self::joins::Join;
-use super::group::Group;
+use super::agreement::Agreement;
+use super::group::{CONTEXT, Group};
 use super::notice::{self, Notice};
 use super::task::{Running, STEP_BITS, Task};
 use super::turns::Turns;
 use crate::boundary::{Result, require};
-use crate::provider::offer::MAX_CONTEXTS;
-
-const CONTEXT: u16 = MAX_CONTEXTS as u16;
+use crate::events::{Events, Subject};
 
 /// The contexts of messages that belong to no collective. That of a notice which is sent also holds
 /// the number of its join, if it has one.
@@ -41,9 +38,13 @@ const MOST_HELD_UP: usize = 1 << 20;
 /// sockets once in this many polls.
 const STALE: (Duration, usize) = (Duration::from_millis(1), 17);
 
-/// Where a member's collectives are sent.
-pub fn address_of(member: fi_addr_t) -> fi_addr_t {
-    u64::from(CONTEXT) << CONTEXT_SHIFT | member
+struct Join {
+    /// Its identity is still the fingerprint of its members.
+    group: Group,
+    address: fi_addr_t,
+    agreement: Agreement,
+    events: Arc<Events>,
+    subject: Subject,
 }
 
 /// What waits for the engine to have room for a peer.
@@ -304,6 +305,4 @@ impl Client for Collectives {
         let _ = self.change(|_| ());
         None
     }
-
-    fn exiting(&self) {}
 }

@@ -3,8 +3,8 @@
 use selvedge_engine::{ANY, Buffer, Completion, Error, Failure, Receive, Send};
 use selvedge_ffi::*;
 
-use super::{Collectives, DISCARDED, HeldUp, NOTICE_HEARD, NOTICE_SENT, State, address_of};
-use crate::collective::group::Group;
+use super::{Collectives, DISCARDED, HeldUp, NOTICE_HEARD, NOTICE_SENT, State};
+use crate::collective::group::{Group, address_of};
 use crate::collective::notice::{self, Notice};
 
 /// How many address sets' groups peers can have us remember.

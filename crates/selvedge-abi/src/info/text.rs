@@ -5,8 +5,9 @@ use std::fmt::{self, Display, Formatter};
 use selvedge_ffi::names::*;
 use selvedge_ffi::*;
 
-use super::{Page, bits, name, protocol};
-use crate::info::{Info, Nic, address};
+use super::address;
+use super::entry::Info;
+use crate::page::{Page, bits, name, protocol};
 
 macro_rules! numbers {
     ($page:ident, $attr:expr, $($field:ident)*) => { $($page.field(stringify!($field), $attr.$field);)* };
@@ -14,13 +15,7 @@ macro_rules! numbers {
 
 impl Display for Info {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        out.write_str(&Page::of(|page| page.section("fi_info", |page| whole(page, self))))
-    }
-}
-
-impl Display for Nic {
-    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        out.write_str(&Page::of(|page| nic(page, self)))
+        out.write_str(&Page::titled("fi_info", |page| whole(page, self)))
     }
 }
 
@@ -30,19 +25,19 @@ fn whole(page: &mut Page, info: &Info) {
     page.field("addr_format", name(ADDRESS_FORMATS, info.addr_format));
     page.field("src_addrlen", info.source.len());
     page.field("dest_addrlen", info.destination.len());
-    page.string("src_addr", &info.source_text());
+    page.string("src_addr", &address::to_text(info.addr_format, &info.source));
     page.string("dest_addr", &address::to_text(info.addr_format, &info.destination));
     page.pointer("handle", info.handle);
     for part in [transmit, receive, endpoint, domain, fabric] {
         part(page, info);
     }
     match &info.nic {
-        Some(adapter) => nic(page, adapter),
+        Some(adapter) => adapter.print(page),
         None => page.field("nic", "(nil)"),
     }
 }
 
-pub(super) fn transmit(page: &mut Page, Info { tx, .. }: &Info) {
+pub fn transmit(page: &mut Page, Info { tx, .. }: &Info) {
     page.section("fi_tx_attr", |page| {
         page.bits("caps", CAPABILITIES, tx.caps);
         page.bits("mode", MODES, tx.mode);
@@ -53,7 +48,7 @@ pub(super) fn transmit(page: &mut Page, Info { tx, .. }: &Info) {
     });
 }
 
-pub(super) fn receive(page: &mut Page, Info { rx, .. }: &Info) {
+pub fn receive(page: &mut Page, Info { rx, .. }: &Info) {
     page.section("fi_rx_attr", |page| {
         page.bits("caps", CAPABILITIES, rx.caps);
         page.bits("mode", MODES, rx.mode);
@@ -63,7 +58,7 @@ pub(super) fn receive(page: &mut Page, Info { rx, .. }: &Info) {
     });
 }
 
-pub(super) fn endpoint(page: &mut Page, Info { endpoint, .. }: &Info) {
+pub fn endpoint(page: &mut Page, Info { endpoint, .. }: &Info) {
     page.section("fi_ep_attr", |page| {
         page.field("type", name(ENDPOINT_TYPES, endpoint.r#type));
         page.field("protocol", protocol(endpoint.protocol));
@@ -82,7 +77,7 @@ pub(super) fn endpoint(page: &mut Page, Info { endpoint, .. }: &Info) {
     });
 }
 
-pub(super) fn domain(page: &mut Page, Info { domain, domain_name, .. }: &Info) {
+pub fn domain(page: &mut Page, Info { domain, domain_name, .. }: &Info) {
     page.section("fi_domain_attr", |page| {
         page.pointer("domain", domain.domain);
         page.string("name", domain_name);
@@ -102,43 +97,12 @@ pub(super) fn domain(page: &mut Page, Info { domain, domain_name, .. }: &Info) {
     });
 }
 
-pub(super) fn fabric(page: &mut Page, info: &Info) {
+pub fn fabric(page: &mut Page, info: &Info) {
     let dotted = |version: u32| format!("{}.{}", version >> 16, version & 0xffff);
     page.section("fi_fabric_attr", |page| {
         page.string("name", &info.fabric_name);
         page.string("prov_name", &info.provider);
         page.field("prov_version", dotted(info.fabric.prov_version));
         page.field("api_version", dotted(info.fabric.api_version));
-    });
-}
-
-fn nic(page: &mut Page, nic: &Nic) {
-    page.section("nic", |page| {
-        page.section("fi_device_attr", |page| {
-            page.string("name", &nic.name);
-            page.string("device_id", &nic.device_id);
-            page.string("device_version", &nic.device_version);
-            page.string("vendor_id", &nic.vendor_id);
-            page.string("driver", &nic.driver);
-            page.string("firmware", &nic.firmware);
-        });
-        page.section("fi_bus_attr", |page| {
-            page.field("bus_type", name(BUS_TYPES, nic.pci.map_or(FI_BUS_UNKNOWN, |_| FI_BUS_PCI)));
-            if let Some(pci) = nic.pci {
-                page.section("fi_pci_attr", |page| {
-                    page.field("domain_id", format_args!("{:x}", pci.domain));
-                    page.field("bus_id", format_args!("{:x}", pci.bus));
-                    page.field("device_id", format_args!("{:x}", pci.device));
-                    page.field("function_id", format_args!("{:x}", pci.function));
-                });
-            }
-        });
-        page.section("fi_link_attr", |page| {
-            page.string("address", &nic.address);
-            page.field("mtu", nic.mtu);
-            page.field("speed", nic.bits_per_second);
-            page.field("state", name(LINK_STATES, nic.state));
-            page.string("network_type", &nic.network);
-        });
     });
 }

@@ -11,8 +11,7 @@ use selvedge_ffi::*;
 use selvedge_process::{Descriptor, PerProcess};
 use selvedge_transport::connection;
 
-use crate::boundary::unsupported::unsupported;
-use crate::boundary::{INVALID, Result, require, status};
+use crate::boundary::{INVALID, NO_OPERATIONS, Raw, Result, require, slot};
 
 /// A spent handle names a new request only after this many others have been spent.
 const QUARANTINE: usize = 1 << 16;
@@ -88,16 +87,8 @@ pub fn refuse_all_of(fabric: usize) {
         .extend(table.live.extract_if(|_, entry| entry.fabric == fabric).map(|(handle, _)| handle));
 }
 
-static OPS: fi_ops = fi_ops {
-    size: size_of::<fi_ops>(),
-    close,
-    bind: unsupported(),
-    control: unsupported(),
-    ops_open: unsupported(),
-    tostr: unsupported(),
-    ops_set: unsupported(),
-};
+static OPS: fi_ops = fi_ops { close: slot(close), ..NO_OPERATIONS };
 
-extern "C" fn close(handle: *mut fid) -> i32 {
-    status(|| RequestHandle(handle as usize).consume().map(drop))
+fn close(handle: Raw<fid>) -> Result {
+    RequestHandle(handle.address()).consume().map(drop)
 }

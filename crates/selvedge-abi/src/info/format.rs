@@ -1,12 +1,13 @@
 //! Endpoint names as the program sees them.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 
 use selvedge_discovery::sockaddr;
 use selvedge_engine::Name;
 use selvedge_ffi::*;
 
-use crate::info::address;
+use super::address;
+use crate::boundary::Raw;
 
 /// How a domain spells names.
 #[derive(Clone, Copy, Debug)]
@@ -36,23 +37,30 @@ impl Format {
         }
     }
 
-    /// The bytes of the name at `start`. In an array, the next name follows at once.
+    /// The names in an array, where each follows the last at once. Null holds none.
     ///
     /// # Safety
-    /// `start` points to a whole name of this format.
-    pub unsafe fn bytes_at<'a>(self, start: *const c_void) -> &'a [u8] {
-        // SAFETY: the caller's promise. A socket address starts with its family.
-        unsafe {
-            let usual = match self {
-                Self::Local | Self::Ip(FI_ADDR_STR) => {
-                    return CStr::from_ptr(start.cast()).to_bytes_with_nul();
-                }
-                Self::Ip(FI_SOCKADDR_IN6) => size_of::<libc::sockaddr_in6>(),
-                Self::Ip(_) => size_of::<libc::sockaddr_in>(),
+    /// `start` is null, or points to as many whole names of this format as are taken.
+    pub unsafe fn read(self, start: Raw) -> impl Iterator<Item = Option<Name>> {
+        let mut next = start.as_ptr().cast::<u8>();
+        std::iter::from_fn(move || {
+            // SAFETY: the caller's promise. A socket address starts with its family.
+            let bytes = unsafe {
+                let socket =
+                    |usual| sockaddr::length(next.cast::<u16>().read_unaligned()).unwrap_or(usual);
+                let len = match self {
+                    _ if next.is_null() => return None,
+                    Self::Local | Self::Ip(FI_ADDR_STR) => {
+                        CStr::from_ptr(next.cast()).count_bytes() + 1
+                    }
+                    Self::Ip(FI_SOCKADDR_IN6) => socket(size_of::<libc::sockaddr_in6>()),
+                    Self::Ip(_) => socket(size_of::<libc::sockaddr_in>()),
+                };
+                std::slice::from_raw_parts(next, len)
             };
-            let len = sockaddr::length(start.cast::<u16>().read_unaligned()).unwrap_or(usual);
-            std::slice::from_raw_parts(start.cast(), len)
-        }
+            next = next.wrapping_add(bytes.len());
+            Some(self.decode(bytes))
+        })
     }
 }
 

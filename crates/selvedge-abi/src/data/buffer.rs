@@ -1,0 +1,183 @@
+//! The parameter types for an operation's own memory.
+//!
+//! Their rule is the promise of `Buffer::new`: the memory stays valid until the operation ends. A
+//! descriptor counts only in a domain that has `FI_HMEM`, where it is null or an open object.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
+use selvedge_engine::{Buffer, Run, Segment};
+use selvedge_ffi::*;
+
+use crate::boundary::{Fid, INVALID, Pointer, Result, array, convert, require};
+use crate::endpoint::Endpoint;
+use crate::hmem::EndpointMemory;
+use crate::provider::offer::IOV_LIMIT;
+use crate::region::Region;
+
+/// The memory of one operation.
+pub trait Local: Sized {
+    fn buffer(self, ep: &Endpoint) -> Result<Buffer>;
+
+    /// The same memory, for a call whose lengths count elements and not bytes.
+    ///
+    /// # Safety
+    /// Its elements have `size` bytes, and this is done only once.
+    unsafe fn in_elements(self, size: usize) -> Self;
+
+    /// libfabric's `fi_recv` takes a null buffer of any length, and it serves for an empty message.
+    #[inline(always)]
+    fn null_as_empty(self) -> Self {
+        self
+    }
+}
+
+/// A pointer and a length, and if `IS_DESCRIBED` a descriptor.
+pub struct Piece<'a, const IS_DESCRIBED: bool = true> {
+    start: *const u8,
+    len: usize,
+    descriptor: *mut c_void,
+    call: PhantomData<&'a ()>,
+}
+
+/// The memory of an inject.
+pub type Bare<'a> = Piece<'a, false>;
+
+argument!(['a, P: Pointer<To = c_void>] Bare<'a> = |start: P, len: usize| {
+    Self { start: start.cast(), len, descriptor: null_mut(), call: PhantomData }
+});
+
+argument!(['a, P: Pointer<To = c_void>] Piece<'a> = |start: P, len: usize, descriptor: *mut c_void| {
+    Self { start: start.cast(), len, descriptor, call: PhantomData }
+});
+
+impl<const IS_DESCRIBED: bool> Piece<'_, IS_DESCRIBED> {
+    /// In elements.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Its bytes, if a fast path may take them with these flags: in host memory, and with no trigger.
+    #[inline(always)]
+    pub fn plain(&self, ep: &Endpoint, flags: u64) -> Option<Run> {
+        if ep.gpu.is_some() || self.start.is_null() || flags & FI_TRIGGER != 0 {
+            selvedge_process::cold_path();
+            return None;
+        }
+        // SAFETY: the type's rule.
+        Some(unsafe { Run::new(self.start, self.len) })
+    }
+}
+
+/// The address under which the engine is to know a piece of memory.
+#[inline(never)]
+fn mark(gpu: &EndpointMemory, piece: Segment, descriptor: Fid) -> Result<usize> {
+    let region = (piece.len > 0).then(|| descriptor.get::<Region>().ok()).flatten();
+    let described = region.and_then(|region| region.describe(piece, gpu.policy()));
+    Ok(described.map_or_else(|| gpu.classify(piece), Ok)?.address)
+}
+
+impl<const IS_DESCRIBED: bool> Local for Piece<'_, IS_DESCRIBED> {
+    #[inline(always)]
+    fn buffer(self, ep: &Endpoint) -> Result<Buffer> {
+        require(!self.start.is_null() || self.len == 0, FI_EINVAL)?;
+        let piece = Segment { address: self.start.expose_provenance(), len: self.len };
+        // SAFETY: the type's rule.
+        unsafe {
+            let Some(gpu) = &ep.gpu else { return Ok(Buffer::new(self.start, self.len)) };
+            let address = mark(gpu, piece, convert(self.descriptor)?)?;
+            Ok(Buffer::new(std::ptr::with_exposed_provenance(address), self.len))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn in_elements(self, size: usize) -> Self {
+        Self { len: self.len.saturating_mul(size), ..self }
+    }
+
+    #[inline(always)]
+    fn null_as_empty(self) -> Self {
+        Self { len: if self.start.is_null() { 0 } else { self.len }, ..self }
+    }
+}
+
+/// An array of `iovec` or `fi_ioc`, null or an array of their descriptors, and how many there are.
+pub struct Pieces<'a> {
+    pieces: *const Segment,
+    descriptors: *const *mut c_void,
+    count: usize,
+    element_size: usize,
+    call: PhantomData<&'a ()>,
+}
+
+argument!(['a, P: Pointer] Pieces<'a> = |pieces: P, descriptors: *mut *mut c_void, count: usize| {
+    const { assert!(size_of::<P::To>() == size_of::<Segment>()) };
+    Self { pieces: pieces.cast(), descriptors, count, element_size: 1, call: PhantomData }
+});
+
+impl Local for Pieces<'_> {
+    #[inline(always)]
+    unsafe fn in_elements(self, element_size: usize) -> Self {
+        Self { element_size, ..self }
+    }
+
+    #[inline(always)]
+    fn buffer(self, ep: &Endpoint) -> Result<Buffer> {
+        let size = self.element_size;
+        require(self.count <= IOV_LIMIT, FI_EINVAL)?;
+        // SAFETY: the type's rule.
+        unsafe {
+            let pieces = array(self.pieces, self.count)?;
+            let is_described = ep.gpu.is_some() && !self.descriptors.is_null();
+            let descriptor =
+                |index| if is_described { *self.descriptors.add(index) } else { null_mut() };
+            if let &[Segment { address, len }] = pieces {
+                let only: Piece =
+                    Piece { start: address as _, len, descriptor: descriptor(0), call: self.call };
+                return only.in_elements(size).buffer(ep);
+            }
+            require(pieces.iter().all(|piece| piece.address != 0 || piece.len == 0), FI_EINVAL)?;
+            let mut in_bytes = [Segment::default(); IOV_LIMIT];
+            for (index, (piece, given)) in in_bytes.iter_mut().zip(pieces).enumerate() {
+                *piece = Segment { len: given.len.saturating_mul(size), ..*given };
+                if let Some(gpu) = &ep.gpu {
+                    piece.address = mark(gpu, *piece, convert(descriptor(index))?)?;
+                }
+            }
+            Buffer::from_segments(in_bytes).ok_or(INVALID)
+        }
+    }
+}
+
+/// A pointer and a descriptor, for as many elements as the call's first buffer has.
+pub struct Twin<'a>(Piece<'a>);
+
+argument!(['a, P: Pointer<To = c_void>] Twin<'a> = |start: P, descriptor: *mut c_void| {
+    Self(Piece { start: start.cast(), len: 0, descriptor, call: PhantomData })
+});
+
+/// An atomic's buffer for comparands or results, in a call whose operands are an `L`.
+pub trait Beside<L> {
+    fn beside(self, operands: &L) -> Option<L>;
+}
+
+impl<L> Beside<L> for () {
+    fn beside(self, _: &L) -> Option<L> {
+        None
+    }
+}
+
+impl Beside<Self> for Pieces<'_> {
+    fn beside(self, _: &Self) -> Option<Self> {
+        Some(self)
+    }
+}
+
+impl<'a> Beside<Piece<'a>> for Twin<'a> {
+    #[inline(always)]
+    fn beside(self, operands: &Piece<'a>) -> Option<Piece<'a>> {
+        Some(Piece { len: operands.len, ..self.0 })
+    }
+}

@@ -1,0 +1,87 @@
+//! Opens fabrics and domains, whose function tables lead to everything else.
+
+mod endpoint;
+
+use std::sync::Arc;
+
+use selvedge_ffi::*;
+use selvedge_process::Lock;
+
+use crate::boundary::{Code, Command, Context, Object, Optional, Out, Raw, Result, only};
+use crate::connection::passive;
+use crate::data::{atomic, collective, deferred};
+use crate::domain::Domain;
+use crate::fabric::Fabric;
+use crate::hmem::DomainMemory;
+use crate::provider::Provider;
+use crate::queue::{completions, counter, poll};
+use crate::{address, events, region, wait};
+
+static FABRIC: fi_ops_fabric = table!(fi_ops_fabric {
+    domain: open_domain::<()>,
+    passive_ep: passive::open,
+    eq_open: events::open,
+    wait_open: wait::open,
+    trywait: poll::try_wait,
+    domain2: open_domain::<u64>
+});
+
+static DOMAIN: fi_ops_domain = table!(fi_ops_domain {
+    av_open: address::calls::open,
+    cq_open: completions::open,
+    endpoint: endpoint::open::<()>,
+    scalable_ep: endpoint::open_scalable,
+    cntr_open: counter::open,
+    poll_open: poll::open,
+    stx_ctx: endpoint::open_shared_transmit,
+    srx_ctx: endpoint::open_shared_receive,
+    query_atomic: atomic::query,
+    query_collective: collective::query,
+    endpoint2: endpoint::open::<u64>
+});
+
+pub fn open_fabric(
+    provider: &'static Provider,
+    api_version: u32,
+    result: Out<*mut fid_fabric>,
+    context: Context,
+) -> Result {
+    let head = |fid| fid_fabric { fid, ops: &FABRIC, api_version };
+    Object::publish(Fabric { provider, api_version }, FI_CLASS_FABRIC, (result, context), head)
+        .map(drop)
+}
+
+fn open_domain<Flags: Optional>(
+    fabric: &Object<Fabric>,
+    info: Raw<fi_info>,
+    result: Out<*mut fid_domain>,
+    flags: Flags,
+    context: Context,
+) -> Result {
+    only(flags.value(), 0)?;
+    let info = fabric.read_info(info)?;
+    let domain = Domain {
+        engine: selvedge_engine::Domain::new(),
+        gpu: DomainMemory::open(info.caps)?,
+        info,
+        schedule: Arc::default(),
+        endpoints: Arc::default(),
+        has_sleepers: false.into(),
+        events: Lock::new(None),
+        control: control_domain,
+        fabric: fabric.hold(),
+    };
+    let head = |fid| fid_domain { fid, ops: &DOMAIN, mr: &region::OPS };
+    Object::publish(domain, FI_CLASS_DOMAIN, (result, context), head).map(drop)
+}
+
+fn control_domain(domain: &Object<Domain>, command: Command) -> Result {
+    match command {
+        Command::MapRawKey(raw) => region::map_raw(&raw),
+        Command::UnmapKey => Ok(()),
+        Command::QueueWork(work) => deferred::queue(domain, &work),
+        Command::CancelWork(work) => deferred::cancel(domain, work.address()),
+        Command::FlushWork(work) => deferred::flush(domain, work),
+        _ => Err(Code(FI_ENOSYS)),
+    }
+}
