@@ -5,6 +5,7 @@
 
 mod c_api;
 mod frames;
+mod handshake;
 
 use selvedge_protocol::greeting::{self, Decoded};
 use selvedge_protocol::handshake::Record;
@@ -14,6 +15,7 @@ pub fn target(name: &str) -> Option<fn(&[u8])> {
     Some(match name {
         "frames" => frames::frames,
         "handshakes" => handshakes,
+        "dials" => handshake::handshake,
         "rings" => selvedge_transport::fuzzing::ring,
         "streams" => selvedge_transport::fuzzing::stream,
         "addresses" => c_api::addresses,
@@ -45,7 +47,7 @@ fn greeting(stream: &[u8]) {
     }
 }
 
-/// Reads the records of a link's handshake likewise.
+/// Reads the records of a lane's handshake likewise.
 fn records(mut stream: &[u8]) {
     let mut have = 0;
     while let Some(Ok(missing)) = stream.get(..have).map(Record::missing) {

@@ -64,7 +64,7 @@ static void still_serves(struct node *node)
 
 TEST(at_the_door)
 {
-	/* A handshake record is "SLVG", a version, a kind, a 16-bit length and a body. */
+	/* A handshake record is "SLVG", a version, a spare byte, a 16-bit length and a body. */
 #define INPUT(bytes, reason)                                                                                 \
 	{                                                                                                    \
 		bytes, sizeof bytes - 1, reason                                                              \
@@ -75,9 +75,9 @@ TEST(at_the_door)
 		const char *reason;
 	} inputs[] = {
 		INPUT("GET / HTTP/1.1\r\n\r\n", "Selvedge"), INPUT("\0\0\0\0\0\0\0\0\0\0\0\0", "Selvedge"),
-		INPUT("SLVG\xee\0\0\0", "version"),          INPUT("SLVG\2\0\xff\xff", "malformed"),
-		INPUT("SLVG\2\0\2\0ab", "malformed"),        INPUT("SLVG\2\x77\0\0", "malformed"),
-		INPUT("SLVG\2\0\x40\0cut short", NULL),
+		INPUT("SLVG\xee\0\0\0", "version"),          INPUT("SLVG\3\0\xff\xff", "malformed"),
+		INPUT("SLVG\3\0\2\0ab", "malformed"),        INPUT("SLVG\3\x77\0\0", "malformed"),
+		INPUT("SLVG\3\0\x40\0cut short", NULL),
 	};
 	struct door doors[4];
 	int count;
@@ -107,7 +107,7 @@ TEST_ON(stalled_callers_block_nobody_and_are_dropped, "selvedge")
 	capture_log();
 	struct node *node = open_with_doors(doors, &count);
 	for (int i = 0; i < CALLERS; i++, progress())
-		callers[i] = knock(doors[i % count], "SLVG\2", i % 6);
+		callers[i] = knock(doors[i % count], "SLVG\3", i % 6);
 	still_serves(node);
 	patience += 10;
 	EACH(caller, callers)

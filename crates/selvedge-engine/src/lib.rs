@@ -39,5 +39,5 @@ pub use selvedge_memory::{Buffer, Run, Segment, Source, Target};
 pub use selvedge_protocol::Name;
 pub use selvedge_protocol::atomic::{Datatype, Operation};
 pub use selvedge_protocol::frame::Span;
-pub use selvedge_transport::{Carrier, Fault};
+pub use selvedge_transport::Fault;
 pub use worker::{Options, Watcher, Word};

@@ -6,10 +6,15 @@
 
 pub mod atomic;
 pub mod credit;
+mod fault;
 pub mod frame;
 pub mod greeting;
 pub mod handshake;
 pub mod matching;
 mod name;
 
+pub use fault::Fault;
 pub use name::{Fingerprint, Name};
+
+/// A small number for one lane, which may be given to another once that has been closed.
+pub type LaneId = u32;

@@ -6,8 +6,11 @@ use std::net::SocketAddr;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 /// The address at which an endpoint listens.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "WireName", try_from = "WireName")]
 pub enum Name {
     /// Reached by TCP, or on its own host by the Unix socket named after it.
     Ip(SocketAddr),
@@ -38,6 +41,30 @@ impl fmt::Display for Name {
         match self {
             Self::Ip(address) => address.fmt(f),
             Self::Local(text) => text.escape_debug().fmt(f),
+        }
+    }
+}
+
+/// Whether a name is local, and its text. Serde's own form of a socket address drops an IPv6 scope.
+type WireName = (bool, String);
+
+impl From<Name> for WireName {
+    fn from(name: Name) -> Self {
+        match name {
+            Name::Ip(address) => (false, address.to_string()),
+            Name::Local(text) => (true, text.to_string()),
+        }
+    }
+}
+
+impl TryFrom<WireName> for Name {
+    type Error = &'static str;
+
+    fn try_from((is_local, text): WireName) -> Result<Self, Self::Error> {
+        match is_local {
+            true if text.len() <= Self::MAX_LOCAL => Ok(Self::Local(text.into())),
+            true => Err("a name that is too long"),
+            false => text.parse().map(Self::Ip).map_err(|_| "no socket address"),
         }
     }
 }

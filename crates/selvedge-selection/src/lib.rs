@@ -5,10 +5,10 @@
 
 use std::io;
 
-use selvedge_engine::Transports;
 use selvedge_process::settings;
-use selvedge_vendor::{Choice, VendorCarrier};
-use selvedge_verbs::{Port, VerbsCarrier};
+use selvedge_transport::Transports;
+use selvedge_vendor::{Choice, Vendor};
+use selvedge_verbs::{Port, Verbs};
 
 /// A transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,12 +60,13 @@ impl Selection<'_> {
     /// The transports, best first.
     pub fn open(&self) -> io::Result<Transports> {
         let (shm, tcp) = (self.wants(Kind::Shm), self.wants(Kind::Tcp));
-        let mut transports = Transports { shm, carriers: Vec::new(), tcp };
+        let mut transports = Transports { shm, adapters: Vec::new(), tcp };
         if let Some(choice) = self.wants(Kind::Vendor).then(Choice::get).flatten() {
-            transports.carriers.push(Box::new(VendorCarrier::new(choice, self.domain, self.gpu)?));
+            let vendor = Vendor::new(choice, self.domain, self.gpu)?;
+            transports.adapters.push((Kind::Vendor.name(), Box::new(vendor)));
         }
         if let Some(verbs) = self.verbs()? {
-            transports.carriers.push(Box::new(verbs));
+            transports.adapters.push((Kind::Verbs.name(), Box::new(verbs)));
         }
         Ok(transports)
     }
@@ -75,7 +76,7 @@ impl Selection<'_> {
             && self.only.map_or_else(|| kind.is_allowed(), |only| only == kind)
     }
 
-    fn verbs(&self) -> io::Result<Option<VerbsCarrier>> {
+    fn verbs(&self) -> io::Result<Option<Verbs>> {
         let named =
             |ports: Vec<Port>| ports.into_iter().find(|port| domain_name(port) == self.domain);
         if !self.wants(Kind::Verbs) {
@@ -86,14 +87,13 @@ impl Selection<'_> {
             let absent = || {
                 io::Error::new(io::ErrorKind::NotFound, format!("{} is not active", self.domain))
             };
-            let mut verbs =
-                VerbsCarrier::new(Some(named(selvedge_verbs::ports()?).ok_or_else(absent)?));
-            verbs.open()?;
+            let mut verbs = Verbs::new(Some(named(selvedge_verbs::ports()?).ok_or_else(absent)?));
+            verbs.open_device()?;
             return Ok(Some(verbs));
         }
         // Only the domains for GPU memory name a port.
         let port = || self.gpu.then(selvedge_verbs::ports).and_then(Result::ok).and_then(named);
-        Ok(selvedge_verbs::has_devices().then(|| VerbsCarrier::new(port())))
+        Ok(selvedge_verbs::has_devices().then(|| Verbs::new(port())))
     }
 }
 

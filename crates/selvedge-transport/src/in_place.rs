@@ -5,7 +5,7 @@
 
 use selvedge_memory::Source;
 
-use crate::Header;
+use crate::{Header, LaneId, Transport};
 
 /// One lane's input, between two frames.
 pub trait FrameSource {
@@ -40,8 +40,15 @@ pub(crate) trait Runs {
     /// The longest payload that follows its header directly.
     const LONGEST: usize = usize::MAX;
 
-    /// As [`crate::Carrier::arrived`].
+    /// As [`Transport::arrived`].
     fn arrived(&mut self, passed: usize) -> Source<'_>;
+}
+
+impl<T: Transport + ?Sized> Runs for (&mut T, LaneId) {
+    #[inline(always)]
+    fn arrived(&mut self, passed: usize) -> Source<'_> {
+        self.0.arrived(self.1, passed)
+    }
 }
 
 /// The frame source for [`Runs`].

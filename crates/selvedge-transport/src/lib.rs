@@ -1,15 +1,15 @@
 //! Lanes between endpoints. A lane carries ordered, reliable frames and may offer direct copies of
 //! the peer's memory; it knows nothing of tags or completion queues.
 //!
-//! [`Network`] is the [`Lanes`] that real endpoints use. It listens, dials, and gives each peer
-//! the best of shared memory, a [`Carrier`] and TCP.
+//! A [`Transport`] owns all of an endpoint's lanes of one kind. [`Network`] is the [`Lanes`] that real
+//! endpoints use: it listens, dials, and hands each call to the transport that has the lane.
 
-mod carrier;
-pub mod connection;
+mod connect;
 mod contract;
 mod in_place;
+mod lane_table;
 mod network;
-mod ports;
+mod poller;
 mod shm;
 #[cfg(feature = "simulation")]
 pub mod simulation;
@@ -27,12 +27,10 @@ mod sync {
     pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 }
 
-pub use carrier::Carrier;
-pub use contract::{
-    Direction, Event, Events, Fault, LaneId, LaneLimits, Lanes, Mark, Offer, Outcome, PeerInfo,
-    Readiness, Transport,
-};
+pub use connect::{bind_in_range, connection};
+pub use contract::*;
 pub use in_place::{FrameSink, FrameSource};
-pub use network::{Network, Settings};
-pub use ports::bind_in_range;
+pub use lane_table::LaneTable;
+pub use network::{Network, Settings, Transports};
 pub use selvedge_protocol::frame::{Header, kind};
+pub use selvedge_protocol::{Fault, LaneId};

@@ -15,7 +15,7 @@ use crate::{Entries, Library};
 /// it offers itself on verbs devices and plain Ethernet.
 const HARDWARE: [&CStr; 4] = [c"cxi", c"efa", c"opx", c"psm2"];
 
-/// Every demand that the carrier can meet.
+/// Every demand that the transport can meet.
 const MODES: u64 = FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV | FI_RX_CQ_DATA;
 const REGISTRATION_MODES: i32 = FI_MR_LOCAL
     | FI_MR_RAW
@@ -39,7 +39,7 @@ pub struct Wishes {
     pub waits: bool,
 }
 
-/// A provider that has answered the carrier's hints.
+/// A provider that has answered the transport's hints.
 #[derive(Debug)]
 pub struct Choice {
     pub library: &'static Library,

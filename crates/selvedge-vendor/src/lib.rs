@@ -1,14 +1,14 @@
 //! The vendor's own libfabric, named by `SELVEDGE_VENDOR_LIBRARY`, for Slingshot, EFA and Omni-Path.
 
-mod carrier;
 mod choice;
 mod imports;
 mod library;
 mod objects;
+mod transport;
 
-pub use carrier::VendorCarrier;
-#[cfg(feature = "fuzzing")]
-pub use carrier::wire::lane_addresses as fuzz_lane_addresses;
 pub use choice::Choice;
 pub use imports::rebind;
 pub use library::{Entries, Library};
+pub use transport::Vendor;
+#[cfg(feature = "fuzzing")]
+pub use transport::wire::lane_addresses as fuzz_lane_addresses;

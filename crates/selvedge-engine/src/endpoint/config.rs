@@ -4,28 +4,18 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use selvedge_process::settings;
-use selvedge_transport::{Carrier, Settings};
+use selvedge_transport::Settings;
+pub use selvedge_transport::Transports;
 
 use crate::{Name, Options};
 
 const PEER_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The ways in which an endpoint may reach its peers.
-#[derive(Default)]
-pub struct Transports {
-    /// Shared memory, for peers on this host.
-    pub shm: bool,
-    /// What to prefer to TCP, best first.
-    pub carriers: Vec<Box<dyn Carrier>>,
-    /// TCP.
-    pub tcp: bool,
-}
-
 /// How to open an endpoint.
 pub struct Config {
     /// Where to listen. Port 0 takes any free port.
     pub name: Name,
-    /// False for a connected endpoint, whose one link is adopted.
+    /// False for a connected endpoint, whose one lane is adopted.
     pub listen: bool,
     /// The ports to choose from when the name has none.
     pub ports: Option<RangeInclusive<u16>>,
@@ -55,14 +45,11 @@ impl Config {
     /// Also gives the transports' names.
     pub(super) fn into_settings(self) -> (Settings, Vec<&'static str>) {
         let Self { name, listen, ports, transports, auth_key: mut key, .. } = self;
-        let Transports { shm, carriers, tcp } = transports;
-        let carried = carriers.iter().map(|carrier| carrier.limits().name);
-        let names =
-            shm.then_some("shm").into_iter().chain(carried).chain(tcp.then_some("tcp")).collect();
+        let names = transports.names();
         if key.is_empty() {
             key = std::env::var_os("SELVEDGE_AUTH_KEY").unwrap_or_default().into_encoded_bytes();
         }
         let peer_timeout = Self::peer_timeout();
-        (Settings { name, listen, ports, shm, tcp, carriers, key, peer_timeout }, names)
+        (Settings { name, listen, ports, transports, key, peer_timeout }, names)
     }
 }

@@ -141,7 +141,7 @@ impl<T: Lanes> Worker<T> {
         if self.timer.due.is_none() || self.timer.period > TIMER.0 {
             let due = self.transport.now() + TIMER.0;
             (self.timer.due, self.timer.period) = (Some(due), TIMER.0);
-            self.transport.schedule_callback(due);
+            self.transport.schedule_callback(TIMER.0);
         }
     }
 

@@ -3,6 +3,7 @@
 //! A seed decides everything. `SEEDS=17 cargo test -p selvedge-engine --test simulation` replays one,
 //! and `SEEDS=0..100000` runs a range.
 
+mod handshakes;
 mod memory;
 mod model;
 mod node;
@@ -69,7 +70,8 @@ fn a_cut_at_any_byte_loses_nothing() {
                 let mut run = brief(seed, NONE);
                 run.world.cut_at(byte);
                 run.play(100);
-                assert!(run.world.resumptions() > 0 || seed.is_multiple_of(4));
+                let breaks = run.world.resumptions() + run.world.broken_handshakes();
+                assert!(breaks > 0 || seed.is_multiple_of(4));
             });
         }
     });

@@ -7,25 +7,25 @@ use selvedge_process::Descriptor;
 use selvedge_protocol::handshake::Role;
 
 use super::ring::BODY;
-use super::{Lane, LaneAddress, Shm};
+use super::{Common, Lane, LaneAddress};
 use crate::FrameSource;
 
-fn pair(shm: &Shm) -> std::io::Result<(Lane, Lane)> {
-    let lane_address = || LaneAddress::decode(&shm.lane_address(0)).expect("our own address");
+fn pair(common: &Common) -> std::io::Result<(Lane, Lane)> {
+    let lane_address = || LaneAddress::decode(&common.lane_address(0)).expect("our own address");
     let (near, far) = UnixStream::pair()?;
     let own = |socket: UnixStream| Descriptor::open(|| std::io::Result::Ok(socket.into()));
-    let (accepted, rings) = Lane::create_parts(lane_address(), shm.pool_file())?;
-    let dialled = Lane::map_parts(lane_address(), shm.pool_file(), rings)?;
-    let acceptor = Lane::new(accepted, own(near)?, Role::Acceptor, 0);
-    Ok((acceptor, Lane::new(dialled, own(far)?, Role::Dialler, 0)))
+    let (accepted, rings) = Lane::create_parts(lane_address(), common.pool.file())?;
+    let dialled = Lane::map_parts(lane_address(), common.pool.file(), rings)?;
+    let acceptor = Lane::new(accepted, own(near)?.into(), Role::Acceptor, 0);
+    Ok((acceptor, Lane::new(dialled, own(far)?.into(), Role::Dialler, 0)))
 }
 
 /// Each step is a byte that says who moves and how, and for the peer a cell's body. Whatever the cells
 /// say, the reader stays within its mappings and within the frame's length.
 pub fn ring(mut script: &[u8]) {
     let _ = LaneAddress::decode(script);
-    let shm = Shm::new().expect("shared memory");
-    let (mut reader, mut peer) = pair(&shm).expect("a lane");
+    let common = Common::new().expect("shared memory");
+    let (mut reader, mut peer) = pair(&common).expect("a lane");
     let (mut room, mut left) = (vec![0; 32 << 10], 0);
     while let Some((&step, rest)) = script.split_first().filter(|_| !reader.protocol_violation) {
         script = rest;

@@ -11,31 +11,58 @@ mod doorbell;
 pub(crate) mod fuzzing;
 mod lane;
 mod placement;
+mod polling;
 mod pool;
 mod predictor;
 mod remote;
 mod ring;
+mod transport;
 
+use std::collections::BTreeMap;
 use std::io;
 
+use lane::{Lane, Parts};
+use pool::Pool;
 use selvedge_process::Descriptor;
 
-use crate::{LaneId, LaneLimits};
-pub(crate) use lane::{Lane, Parts};
-use pool::Pool;
+use crate::{LaneId, LaneTable};
 
-/// What all of an endpoint's shared-memory lanes have in common.
+/// An endpoint's shared-memory lanes.
+#[derive(Default)]
 pub(crate) struct Shm {
+    lanes: LaneTable<Lane>,
+    /// Absent in an endpoint that is to have no such lane.
+    common: Option<Common>,
+    /// Lanes whose rings are polled.
+    hot: Vec<LaneId>,
+    /// Calls of `poll_ready` in a row that have found a ring ready.
+    streak: u32,
+    /// One has done so since the network last cleared this.
+    pub in_use: bool,
+    /// The last poll saw something that `poll_ready` would not: a copy or a hang-up.
+    pub is_busy: bool,
+    /// It has been armed, and not swept since.
+    is_asleep: bool,
+    /// The lane that the last sweep looked at.
+    swept: LaneId,
+    /// Room for the lanes that have rung the doorbell.
+    rung: Vec<LaneId>,
+    /// The memory of lanes that are being made, and at the acceptor the rings' file.
+    halves: BTreeMap<LaneId, (Parts, Option<Descriptor>)>,
+}
+
+/// What all of its lanes use.
+struct Common {
     pool: Pool,
     /// Whether this endpoint ever blocks. Only then do its peers pay for a fence with each frame.
-    pub may_sleep: bool,
+    may_sleep: bool,
     /// Counts polls, so that a lane can tell the first frame of a burst.
-    pub epoch: u32,
-    pub direct: direct::Shared,
+    epoch: u32,
+    direct: direct::Shared,
 }
 
 /// What an endpoint tells a peer in the handshake.
-pub(crate) struct LaneAddress {
+struct LaneAddress {
     may_sleep: bool,
     /// Its own number for the lane, which is the bit to ring on its doorbell.
     lane: LaneId,
@@ -43,34 +70,34 @@ pub(crate) struct LaneAddress {
 }
 
 impl Shm {
-    pub const NAME: &str = "shm";
-
     pub fn new() -> io::Result<Self> {
-        Ok(Self { pool: Pool::new()?, may_sleep: false, epoch: 1, direct: direct::Shared::new()? })
-    }
-
-    pub fn limits(&self) -> LaneLimits {
-        let direct_from = if self.direct.pays() { 32 << 10 } else { usize::MAX };
-        LaneLimits {
-            name: Self::NAME,
-            eager_limit: 32 << 10,
-            direct_from,
-            delivers_at_once: true,
-            copies_in_order: true,
-        }
-    }
-
-    /// The file that a peer maps to read our payloads and ring our doorbell.
-    pub fn pool_file(&self) -> &Descriptor {
-        self.pool.file()
+        let (hot, rung) = (Vec::with_capacity(8), Vec::with_capacity(8));
+        Ok(Self { common: Some(Common::new()?), hot, rung, ..Self::default() })
     }
 
     #[inline(always)]
-    pub fn doorbell(&self) -> &doorbell::Doorbell {
-        self.pool.doorbell()
+    pub fn has(&self, id: LaneId) -> bool {
+        self.lanes.get(id).is_some()
     }
 
-    pub fn lane_address(&self, lane: LaneId) -> Vec<u8> {
+    /// Whether it has the lane, and has no fault to report on it.
+    #[inline(always)]
+    pub fn is_healthy(&self, id: LaneId) -> bool {
+        self.lanes.get(id).is_some_and(|lane| !(lane.protocol_violation | lane.hung_up))
+    }
+
+    #[inline(always)]
+    fn lane(&mut self, id: LaneId) -> Option<(&mut Lane, &mut Common)> {
+        Some((self.lanes.get_mut(id)?, self.common.as_mut()?))
+    }
+}
+
+impl Common {
+    fn new() -> io::Result<Self> {
+        Ok(Self { pool: Pool::new()?, may_sleep: false, epoch: 1, direct: direct::Shared::new()? })
+    }
+
+    fn lane_address(&self, lane: LaneId) -> Vec<u8> {
         let cookie = self.direct.cookie();
         let words = [self.may_sleep.into(), lane.into(), cookie.address, cookie.value];
         words.iter().flat_map(|word: &u64| word.to_le_bytes()).collect()
@@ -78,7 +105,7 @@ impl Shm {
 }
 
 impl LaneAddress {
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
+    fn decode(bytes: &[u8]) -> Option<Self> {
         let word = |index: usize| selvedge_protocol::frame::word(bytes, 8 * index);
         let cookie = remote::Cookie { address: word(2)?, value: word(3)? };
         Some(Self { may_sleep: word(0)? != 0, lane: word(1)? as LaneId, cookie })

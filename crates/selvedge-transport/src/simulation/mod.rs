@@ -1,14 +1,17 @@
 //! A network inside one thread, whose every delay, refusal and failure comes from a seed.
 
-mod host;
+mod connect;
+mod lanes;
 mod state;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-pub use host::Simulated;
+pub use lanes::Simulated;
 use selvedge_protocol::Name;
+pub use selvedge_protocol::handshake::Refusal;
+use selvedge_protocol::handshake::{Handshakes, Identity, TCP};
 use state::{Host, Lane, State};
 
 use crate::{LaneId, LaneLimits};
@@ -36,10 +39,12 @@ impl World {
             limits,
             capacity,
             now: Instant::now(),
-            sessions: 0,
+            handshake_time: Instant::now(),
             carried: 0,
             cut_at: None,
             resumptions: 0,
+            broken_handshakes: 0,
+            refusals: Vec::new(),
             waiting: None,
         })))
     }
@@ -50,21 +55,42 @@ impl World {
 
     /// Starts a host. Hosts are numbered in the order in which they start.
     pub fn host(&self, name: Name) -> Simulated {
+        self.host_with_key(name, &[])
+    }
+
+    /// The same for one whose peers must have this key.
+    pub fn host_with_key(&self, name: Name, key: &[u8]) -> Simulated {
         let mut state = self.state();
+        let handshakes = Some(Handshakes::new(Identity {
+            name: name.clone(),
+            instance: state.random.u64(..),
+            key: key.into(),
+            transports: ["device", TCP][state.random.usize(..2)..].into(),
+            peer_timeout: Duration::from_secs(60),
+            listens: true,
+        }));
         state.hosts.push(Host {
             name,
             alive: true,
             panics: false,
             client: None,
             lanes: Vec::new(),
+            handshakes,
         });
         Simulated::new(self.clone(), state.hosts.len() - 1)
     }
 
-    /// Resets all of a host's connections. Often only one end is told.
+    /// Resets a host's connections. Often only one end is told. Most handshakes are spared, since a dial
+    /// gives up after a few breaks.
     pub fn reset(&self, host: usize) {
         let mut state = self.state();
-        (0..state.hosts[host].lanes.len() as LaneId).for_each(|lane| state.reset((host, lane)));
+        for lane in 0..state.hosts[host].lanes.len() as LaneId {
+            if state.random.usize(..4) == 0
+                || state.lane((host, lane)).is_some_and(|it| !it.is_opening)
+            {
+                state.reset((host, lane));
+            }
+        }
     }
 
     /// Resets the connection that carries the next byte after `count` have arrived in the whole world.
@@ -80,6 +106,16 @@ impl World {
     /// How many connections have replaced a broken one.
     pub fn resumptions(&self) -> usize {
         self.state().resumptions
+    }
+
+    /// How many lanes' first handshakes have been cut by a reset.
+    pub fn broken_handshakes(&self) -> usize {
+        self.state().broken_handshakes
+    }
+
+    /// Every refusal that a handshake has sent.
+    pub fn refusals(&self) -> Vec<Refusal> {
+        self.state().refusals.clone()
     }
 
     /// How many lanes a host has.
@@ -116,16 +152,20 @@ impl World {
         result
     }
 
-    /// Puts bytes on every lane into `host`, as if its peers had sent them.
+    /// Lets every handshake end, and puts bytes on every lane into `host` as if its peers had sent them.
     pub fn forge(&self, host: usize, bytes: &[u8]) {
         let mut state = self.state();
+        while state.hosts.iter().any(|host| host.alive && host.is_connecting()) {
+            state.advance_handshakes(host);
+        }
         state.hosts[host].lanes.iter_mut().flatten().for_each(|lane| lane.input.extend(bytes));
     }
 
-    /// Whether no byte, copy or failure is on its way.
+    /// Whether no handshake, byte, copy or failure is on its way.
     pub fn is_quiet(&self) -> bool {
         let state = self.state();
-        let alive = state.hosts.iter().filter(|host| host.alive);
-        alive.flat_map(|host| &host.lanes).flatten().all(Lane::is_quiet)
+        let is_quiet =
+            |host: &Host| !host.is_connecting() && host.lanes.iter().flatten().all(Lane::is_quiet);
+        state.hosts.iter().filter(|host| host.alive).all(is_quiet)
     }
 }

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::service::Client;
 use selvedge_protocol::Name;
+use selvedge_protocol::handshake::{Handshakes, Refusal};
 
 use crate::{Direction, Event, Events, Fault, Header, LaneId, LaneLimits, Mark, Outcome, PeerInfo};
 
@@ -16,16 +17,19 @@ pub(super) type End = (usize, LaneId);
 
 #[derive(Default)]
 pub(super) struct Lane {
-    /// The other end, and the number that both have for as long as they last.
-    partner: Option<(End, u64)>,
+    /// The other end, while bytes get through. With neither it nor a fault, this end has yet to learn that.
+    pub partner: Option<End>,
+    /// The host that has yet to accept it.
+    pub calling: Option<usize>,
+    /// It carries a handshake, which may be to resume a lane, and may be trying a device.
+    pub is_opening: bool,
+    pub is_resuming: bool,
+    pub has_device: bool,
     pub peer: Option<PeerInfo>,
-    /// Whether bytes get through. If not, and there is no fault, this end has yet to learn that.
-    is_connected: bool,
-    is_redialling: bool,
     pub up: bool,
     /// It goes down once what has arrived has been read.
     pub fault: Option<Fault>,
-    reported: bool,
+    pub reported: bool,
     /// Bytes that have been taken and have not left.
     pub output: VecDeque<u8>,
     pub taken: Mark,
@@ -38,9 +42,21 @@ pub(super) struct Lane {
 }
 
 impl Lane {
+    pub fn opening(is_resuming: bool) -> Self {
+        Self { is_opening: true, is_resuming, ..Self::default() }
+    }
+
+    pub fn read(&mut self, target: Target<'_>) -> usize {
+        let (front, back) = self.input.as_slices();
+        let count = target.take(self.arrived).gather(&[front.into(), back.into()]);
+        self.input.drain(..count);
+        self.arrived -= count;
+        count
+    }
+
     pub fn is_quiet(&self) -> bool {
         let is_empty = self.input.is_empty() && self.output.is_empty() && self.copies.is_empty();
-        self.up && self.is_connected && is_empty
+        self.up && self.partner.is_some() && is_empty
     }
 }
 
@@ -50,6 +66,18 @@ pub(super) struct Host {
     pub panics: bool,
     pub client: Option<Weak<dyn Client>>,
     pub lanes: Vec<Option<Lane>>,
+    /// Absent while they are being driven.
+    pub handshakes: Option<Handshakes>,
+}
+
+impl Host {
+    pub fn handshakes(&mut self) -> &mut Handshakes {
+        self.handshakes.as_mut().expect("not in use")
+    }
+
+    pub fn is_connecting(&self) -> bool {
+        self.handshakes.iter().any(|it| !it.opening().is_empty() || it.next_deadline().is_some())
+    }
 }
 
 pub(super) struct State {
@@ -58,10 +86,12 @@ pub(super) struct State {
     pub limits: LaneLimits,
     pub capacity: usize,
     pub now: Instant,
-    pub sessions: u64,
+    pub handshake_time: Instant,
     pub carried: usize,
     pub cut_at: Option<usize>,
     pub resumptions: usize,
+    pub broken_handshakes: usize,
+    pub refusals: Vec<Refusal>,
     /// The host that is inside a call which waits.
     pub waiting: Option<usize>,
 }
@@ -71,54 +101,19 @@ impl State {
         self.hosts[host].lanes.get_mut(lane as usize)?.as_mut()
     }
 
-    /// The other end, unless it has been closed.
-    fn partner(&mut self, end: End) -> Option<End> {
-        let (other, session) = self.lane(end)?.partner?;
-        (self.lane(other)?.partner == Some((end, session))).then_some(other)
-    }
-
     fn connected(&mut self, end: End) -> Option<End> {
-        self.lane(end).filter(|lane| lane.is_connected)?;
-        self.partner(end)
-    }
-
-    fn add_lane(&mut self, host: usize) -> End {
-        let lanes = &mut self.hosts[host].lanes;
-        let id = lanes.iter().position(Option::is_none).unwrap_or_else(|| {
-            lanes.push(None);
-            lanes.len() - 1
-        });
-        lanes[id] = Some(Lane::default());
-        (host, id as LaneId)
-    }
-
-    pub fn dial(&mut self, host: usize, name: &Name) -> LaneId {
-        let end = self.add_lane(host);
-        let listener = self.hosts.iter().position(|host| host.alive && host.name == *name);
-        let Some(listener) = listener.filter(|_| self.hosts[host].alive) else {
-            self.lane(end).into_iter().for_each(|lane| lane.fault = Some(Fault::Unreachable));
-            return end.1;
-        };
-        let (other, session, limits) = (self.add_lane(listener), self.sessions, self.limits);
-        self.sessions += 1;
-        for (this, that, is_dialled) in [(end, other, true), (other, end, false)] {
-            let (name, can_resume) = (self.hosts[that.0].name.clone(), !limits.delivers_at_once);
-            let peer = PeerInfo { name, instance: that.0 as u64, limits, is_dialled, can_resume };
-            if let Some(lane) = self.lane(this) {
-                (lane.partner, lane.peer, lane.is_connected) =
-                    (Some((that, session)), Some(peer), true);
-            }
-        }
-        end.1
+        self.lane(end)?.partner
     }
 
     /// Cuts one end off. What has not arrived never will, unless the other end closed in good order.
-    fn sever(&mut self, end: End, fault: Option<Fault>) {
+    pub fn sever(&mut self, end: End, fault: Option<Fault>) {
         let Some(lane) = self.lane(end) else { return };
-        (lane.is_connected, lane.fault) = (false, lane.fault.or(fault));
+        lane.fault = lane.fault.or(fault);
         if fault != Some(Fault::Closed) {
             lane.input.truncate(lane.arrived);
         }
+        let partner = lane.partner.take().and_then(|other| self.lane(other));
+        partner.into_iter().for_each(|partner| partner.partner = None);
     }
 
     pub fn hang_up(&mut self, end: End) {
@@ -126,46 +121,28 @@ impl State {
         ends.for_each(|end| self.sever(end, Some(Fault::Closed)));
     }
 
-    pub fn reset(&mut self, end: End) {
-        let Some(other) = self.connected(end).filter(|_| !self.limits.delivers_at_once) else {
-            return;
-        };
-        let unaware = self.random.usize(..4);
+    /// Often only one end is told.
+    pub fn break_connection(&mut self, end: End) {
+        let Some(other) = self.connected(end) else { return };
+        let is_new = self.lane(end).is_some_and(|lane| lane.is_opening && !lane.is_resuming);
+        let unaware = if is_new { 2 } else { self.random.usize(..4) };
         self.sever(end, (unaware != 0).then_some(Fault::Reset));
         self.sever(other, (unaware != 1).then_some(Fault::Reset));
     }
 
-    pub fn redial(&mut self, end: End) -> bool {
-        if self.lane(end).is_none_or(|lane| lane.fault.is_some_and(|fault| fault != Fault::Reset)) {
+    /// Resets a connection, or returns false. A lane's first is spared while only one end has it up: the
+    /// other could not resume it, so that reset rightly fails what was sent, and the models allow no failure.
+    pub fn reset(&mut self, end: End) -> bool {
+        let Some(other) = self.connected(end).filter(|_| !self.limits.delivers_at_once) else {
             return false;
-        }
-        self.reset(end);
-        let Some(lane) = self.lane(end) else { return false };
-        let (partner, peer) = (lane.partner, lane.peer.take());
-        *lane = Lane { partner, peer, is_redialling: true, ..Lane::default() };
-        true
-    }
-
-    /// Takes one step towards a new connection.
-    fn call_again(&mut self, end: End) -> Option<()> {
-        let ((host, _), _) = self.lane(end).filter(|lane| lane.is_redialling)?.partner?;
-        let is_alive = self.hosts[host].alive;
-        let Some(other) = self.partner(end).filter(|_| is_alive) else {
-            let lane = self.lane(end)?;
-            (lane.is_redialling, lane.peer) = (false, None);
-            lane.fault = Some(if is_alive { Fault::Forgotten } else { Fault::Closed });
-            return None;
         };
-        if !self.lane(other)?.is_redialling {
-            self.sever(other, Some(Fault::Reset));
-            return None;
+        let is_new = |lane: &mut Lane| lane.is_opening && !lane.is_resuming;
+        match [end, other].map(|end| self.lane(end).is_some_and(is_new)) {
+            [true, false] | [false, true] => return false,
+            [are_new, _] => self.broken_handshakes += usize::from(are_new),
         }
-        self.resumptions += 1;
-        for end in [end, other] {
-            let lane = self.lane(end)?;
-            (lane.is_redialling, lane.is_connected) = (false, true);
-        }
-        Some(())
+        self.break_connection(end);
+        true
     }
 
     /// A length up to `most`, small as often as large.
@@ -241,43 +218,46 @@ impl State {
         Some(Event::Copied(token, Outcome::Done))
     }
 
-    /// Moves one lane on by a random amount.
-    pub fn poll(&mut self, end: End, events: &mut Events) -> Option<()> {
-        let lane = self.lane(end).filter(|lane| !lane.reported)?;
-        let on_its_way = lane.input.len() - lane.arrived;
-        (self.random.usize(..3) > 0).then_some(())?;
-        self.call_again(end);
+    /// Lets some of what is on its way to an end arrive, unless the connection breaks first.
+    pub fn arrive(&mut self, end: End) -> Option<()> {
+        let keeps_alive = self.random.usize(..100) == 0;
+        let lane = self.lane(end)?;
         // A keep-alive tells an end that was cut off unawares.
-        if self.random.usize(..100) == 0
-            && self
-                .lane(end)
-                .is_some_and(|lane| lane.up && !lane.is_connected && lane.fault.is_none())
-        {
+        if keeps_alive && (lane.partner, lane.calling, lane.fault) == (None, None, None) {
             self.sever(end, Some(Fault::Reset));
             return None;
         }
-        self.send_some(end);
+        let on_its_way = lane.input.len() - lane.arrived;
         let before_cut = self.cut_at.map_or(usize::MAX, |at| at - self.carried);
         let arriving = self.some(on_its_way).min(before_cut);
         self.carried += arriving;
+        self.lane(end)?.arrived += arriving;
+        if arriving == before_cut && arriving < on_its_way {
+            self.cut_at = (!self.reset(end)).then_some(self.carried + 1);
+        }
+        Some(())
+    }
+
+    /// Moves one lane on by a random amount.
+    pub fn poll(&mut self, end: End, events: &mut Events) -> Option<()> {
+        let lane = self.lane(end).filter(|lane| !lane.reported && !lane.is_opening)?;
+        let last = lane.fault.filter(|_| lane.input.len() == lane.arrived);
+        (self.random.usize(..3) > 0).then_some(())?;
+        self.send_some(end);
         events.extend(self.finish_copy(end));
-        let lane = self.lane(end).filter(|lane| !lane.is_redialling)?;
+        self.arrive(end)?;
+        let lane = self.lane(end)?;
         if lane.peer.is_some() && !std::mem::replace(&mut lane.up, true) {
             events.push_back(Event::Up(end.1));
         }
-        lane.arrived += arriving;
         if lane.arrived > 0 {
             events.push_back(Event::Readable(end.1));
         }
-        if let Some(fault) = lane.fault.filter(|_| on_its_way == 0) {
-            lane.reported = true;
-            lane.copies.clear();
-            events.push_back(Event::Down(end.1, fault));
-        }
-        if arriving == before_cut && arriving < on_its_way {
-            self.cut_at = None;
-            self.reset(end);
-        }
+        let fault = last?;
+        lane.reported = true;
+        lane.copies.clear();
+        events.push_back(Event::Down(end.1, fault));
+        self.hosts[end.0].handshakes().note_fault(end.1, fault);
         Some(())
     }
 }

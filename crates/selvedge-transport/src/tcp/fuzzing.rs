@@ -7,7 +7,8 @@ use std::os::unix::net::UnixStream;
 use selvedge_memory::Target;
 use selvedge_process::Descriptor;
 
-use super::{Lane, Tcp};
+use super::lane::Lane;
+use super::stage::Common;
 use crate::in_place::Stream;
 use crate::{FrameSource, Header};
 
@@ -15,7 +16,7 @@ use crate::{FrameSource, Header};
 fn open() -> std::io::Result<(Lane, UnixStream)> {
     let (near, far) = UnixStream::pair()?;
     far.set_nonblocking(true)?;
-    Ok((Lane::new(Descriptor::open(|| std::io::Result::Ok(near.into()))?), far))
+    Ok((Lane::new(Descriptor::open(|| std::io::Result::Ok(near.into()))?.into(), false), far))
 }
 
 /// What the reader has yet to see.
@@ -39,14 +40,14 @@ impl Due {
     }
 
     /// One turn of a reader that takes up to `most` bytes at a time, and gives up after `steps`.
-    fn turn(&mut self, lane: &mut Lane, tcp: &mut Tcp, most: usize, steps: usize) {
-        if !lane.begin(tcp) {
+    fn turn(&mut self, lane: &mut Lane, common: &mut Common, most: usize, steps: usize) {
+        if !lane.begin(common) {
             return;
         }
         for step in 0..steps {
             if self.left > 0 {
                 let mut room = vec![0; most.min(self.left)];
-                let count = lane.read(tcp, Target::from(&mut room[..]));
+                let count = lane.read(common, Target::from(&mut room[..]));
                 self.see_bytes(&room[..count]);
                 if count < room.len() {
                     break;
@@ -60,11 +61,11 @@ impl Due {
                     true
                 });
             } else {
-                let Some(header) = lane.header(tcp) else { break };
+                let Some(header) = lane.header(common) else { break };
                 self.see_header(&header);
             }
         }
-        lane.finish(tcp);
+        lane.finish(common);
     }
 }
 
@@ -73,7 +74,7 @@ impl Due {
 pub fn stream(script: &[u8]) {
     let (mut writer, mut tap) = open().expect("a socket");
     let (mut reader, mut feed) = open().expect("a socket");
-    let (mut tcp, mut due, mut on_the_way) = (Tcp::default(), Due::default(), Vec::new());
+    let (mut common, mut due, mut on_the_way) = (Common::default(), Due::default(), Vec::new());
     let mut let_through = |on_the_way: &mut Vec<u8>, most: usize| {
         let count = feed.write(&on_the_way[..most.min(on_the_way.len())]).unwrap_or(0);
         on_the_way.drain(..count);
@@ -84,14 +85,14 @@ pub fn stream(script: &[u8]) {
             0 => {
                 let header = Header { id: id as u32, len: amount as u32, ..Header::default() };
                 let payload: Vec<_> = (0..amount).map(|at| ((at + id) % 251) as u8).collect();
-                assert_eq!(writer.start(&mut tcp, &header, &[payload[..].into()]), Some(amount));
-                writer.flush(&mut tcp);
+                assert_eq!(writer.start(&mut common, &header, &[payload[..].into()]), Some(amount));
+                writer.flush(&mut common);
                 let _ = tap.read_to_end(&mut on_the_way);
                 due.headers.push_back(header);
                 due.bytes.extend(payload);
             }
             1 => let_through(&mut on_the_way, amount),
-            _ => due.turn(&mut reader, &mut tcp, amount + 1, usize::from(step / 3)),
+            _ => due.turn(&mut reader, &mut common, amount + 1, usize::from(step / 3)),
         }
     }
     for _ in 0..1000 {
@@ -99,7 +100,7 @@ pub fn stream(script: &[u8]) {
             return;
         }
         let_through(&mut on_the_way, usize::MAX);
-        due.turn(&mut reader, &mut tcp, 1 << 16, usize::MAX);
+        due.turn(&mut reader, &mut common, 1 << 16, usize::MAX);
     }
     panic!("the reader is stuck with {} frames to come", due.headers.len());
 }

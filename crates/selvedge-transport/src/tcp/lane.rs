@@ -1,13 +1,15 @@
 //! One connection's output and input.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use selvedge_memory::{Source, Target};
 use selvedge_process::Descriptor;
 use selvedge_process::clock::rough_nanos;
 
-use super::{STAGE, Stage, Tcp, socket};
+use super::socket;
+use super::stage::{Common, STAGE, Stage};
 use crate::in_place::Runs;
 use crate::{Fault, Header, Mark};
 
@@ -27,8 +29,10 @@ const READS_A_TURN: u8 = 16;
 const PROMPT_FRAMES: u8 = 8;
 const PAUSE_NS: u64 = 1_000_000;
 
-pub(crate) struct Lane {
-    pub socket: Descriptor,
+pub(super) struct Lane {
+    pub socket: Arc<Descriptor>,
+    /// It leads to this very endpoint.
+    pub is_own: bool,
     output: Stage,
     /// The round of progress during which we last sent.
     epoch: u32,
@@ -49,7 +53,7 @@ pub(crate) struct Lane {
     write_fault: Option<Fault>,
     input: Stage,
     /// The start of a header that is not whole yet, kept here so that the stage can be given back.
-    stub: ([u8; Header::LEN], u8),
+    partial_header: ([u8; Header::LEN], u8),
     /// What is unread of the current frame's padding, and of its payload.
     padding: usize,
     left: usize,
@@ -60,19 +64,21 @@ pub(crate) struct Lane {
     pub listed: Listed,
 }
 
-/// The network's notes on which of its lists hold a lane.
+/// Which of the transport's lists hold a lane.
 #[derive(Default)]
-pub(crate) struct Listed {
+pub(super) struct Listed {
+    pub hot: bool,
     pub unflushed: bool,
-    pub is_timed: bool,
+    pub timed: bool,
     pub awaits_room: bool,
     pub departing: bool,
 }
 
 impl Lane {
-    pub fn new(socket: Descriptor) -> Self {
+    pub fn new(socket: Arc<Descriptor>, is_own: bool) -> Self {
         Self {
             socket,
+            is_own,
             output: Stage::default(),
             epoch: u32::MAX,
             long_frames: (0, 0),
@@ -84,7 +90,7 @@ impl Lane {
             blocked: false,
             write_fault: None,
             input: Stage::default(),
-            stub: Default::default(),
+            partial_header: Default::default(),
             padding: 0,
             left: 0,
             expects_long: false,
@@ -94,9 +100,9 @@ impl Lane {
         }
     }
 
-    pub fn close(&mut self, tcp: &mut Tcp) {
-        tcp.take_back(&mut self.output);
-        tcp.take_back(&mut self.input);
+    pub fn close(&mut self, common: &mut Common) {
+        common.take_back(&mut self.output);
+        common.take_back(&mut self.input);
     }
 }
 
@@ -111,14 +117,14 @@ impl Lane {
     #[inline]
     pub fn start(
         &mut self,
-        tcp: &mut Tcp,
+        common: &mut Common,
         header: &Header,
         payload: &[Source<'_>],
     ) -> Option<usize> {
         let len = header.len as usize;
         let padding = if len < IN_PLACE { 0 } else { PADDING };
-        let is_staged = len < IN_PLACE || len <= LONGEST_GATHERED && self.is_deep_in_burst(tcp);
-        if !self.make_room(tcp, Header::LEN + padding + usize::from(is_staged) * len) {
+        let is_staged = len < IN_PLACE || len <= LONGEST_GATHERED && self.is_deep_in_burst(common);
+        if !self.make_room(common, Header::LEN + padding + usize::from(is_staged) * len) {
             return None;
         }
         let room = Target::from(&mut self.output.memory[self.output.end..]);
@@ -128,43 +134,43 @@ impl Lane {
             self.output.end += room.skip(Header::LEN).copy_from([0; PADDING][..].into());
         }
         if !is_staged {
-            return Some(self.resume(tcp, payload));
+            return Some(self.resume(common, payload));
         }
         self.output.end += room.skip(Header::LEN + padding).take(len).gather(payload);
-        self.flush_unless_in_burst(tcp);
+        self.flush_unless_in_burst(common);
         Some(len)
     }
 
     /// Counts a long frame, and says whether enough have come before it in this round of progress.
-    fn is_deep_in_burst(&mut self, tcp: &Tcp) -> bool {
+    fn is_deep_in_burst(&mut self, common: &Common) -> bool {
         let (epoch, count) = self.long_frames;
         self.long_frames =
-            (tcp.epoch, if epoch == tcp.epoch { count.saturating_add(1) } else { 1 });
+            (common.epoch, if epoch == common.epoch { count.saturating_add(1) } else { 1 });
         self.long_frames.1 > PROMPT_FRAMES
     }
 
     /// Takes a short frame in its wire form, or nothing.
     #[inline]
-    pub fn start_frame(&mut self, tcp: &mut Tcp, frame: Source<'_>) -> bool {
-        let has_room = self.make_room(tcp, frame.len());
+    pub fn start_frame(&mut self, common: &mut Common, frame: Source<'_>) -> bool {
+        let has_room = self.make_room(common, frame.len());
         if has_room {
             self.output.end +=
                 Target::from(&mut self.output.memory[self.output.end..]).copy_from(frame);
-            self.flush_unless_in_burst(tcp);
+            self.flush_unless_in_burst(common);
         }
         has_room
     }
 
     #[inline(always)]
-    fn make_room(&mut self, tcp: &mut Tcp, len: usize) -> bool {
+    fn make_room(&mut self, common: &mut Common, len: usize) -> bool {
         if self.output.end + len > STAGE {
-            self.flush(tcp);
+            self.flush(common);
         }
         if self.output.end + len > STAGE || self.write_fault.is_some() {
             return false;
         }
         if self.output.memory.is_empty() {
-            tcp.lend(&mut self.output);
+            common.lend(&mut self.output);
             if rough_nanos().wrapping_sub(self.written_at) > PAUSE_NS {
                 self.prompt = PROMPT_FRAMES;
             }
@@ -173,10 +179,10 @@ impl Lane {
     }
 
     #[inline(always)]
-    fn flush_unless_in_burst(&mut self, tcp: &mut Tcp) {
-        if self.epoch != tcp.epoch || self.prompt > 0 {
-            (self.epoch, self.prompt) = (tcp.epoch, self.prompt.saturating_sub(1));
-            self.flush(tcp);
+    fn flush_unless_in_burst(&mut self, common: &mut Common) {
+        if self.epoch != common.epoch || self.prompt > 0 {
+            (self.epoch, self.prompt) = (common.epoch, self.prompt.saturating_sub(1));
+            self.flush(common);
         }
     }
 
@@ -188,25 +194,25 @@ impl Lane {
         self.written.wrapping_sub(socket::unsent(&self.socket) as Mark)
     }
 
-    pub fn resume(&mut self, tcp: &mut Tcp, payload: &[Source<'_>]) -> usize {
+    pub fn resume(&mut self, common: &mut Common, payload: &[Source<'_>]) -> usize {
         if self.blocked || self.write_fault.is_some() {
             return 0;
         }
         let staged = self.output.bytes();
         let wanted = staged.len() + payload.iter().map(|source| source.len()).sum::<usize>();
         let sent = socket::send_many(self.socket.as_fd(), staged, payload);
-        self.sent(tcp, sent, wanted)
+        self.sent(common, sent, wanted)
     }
 
-    pub fn flush(&mut self, tcp: &mut Tcp) {
+    pub fn flush(&mut self, common: &mut Common) {
         if self.has_output() && !self.blocked {
             let staged = self.output.bytes();
-            self.sent(tcp, socket::send(self.socket.as_fd(), staged), staged.len());
+            self.sent(common, socket::send(self.socket.as_fd(), staged), staged.len());
         }
     }
 
     /// Accounts for a write that began with the staged bytes, and returns how far beyond them it got.
-    fn sent(&mut self, tcp: &mut Tcp, sent: Result<usize, Errno>, wanted: usize) -> usize {
+    fn sent(&mut self, common: &mut Common, sent: Result<usize, Errno>, wanted: usize) -> usize {
         let count = match sent {
             Ok(count) => count,
             Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => 0,
@@ -214,7 +220,7 @@ impl Lane {
                 self.write_fault = Some(socket::fault_of(errno));
                 let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
                 self.dropped = self.output.bytes().len() as Mark;
-                tcp.take_back(&mut self.output);
+                common.take_back(&mut self.output);
                 return 0;
             }
         };
@@ -224,7 +230,7 @@ impl Lane {
         if count < staged {
             self.output.start += count;
         } else {
-            tcp.take_back(&mut self.output);
+            common.take_back(&mut self.output);
         }
         count.saturating_sub(staged)
     }
@@ -245,16 +251,16 @@ impl Lane {
 
     /// Starts a turn, and says whether the engine has anything to see.
     #[inline]
-    pub fn begin(&mut self, tcp: &mut Tcp) -> bool {
+    pub fn begin(&mut self, common: &mut Common) -> bool {
         self.reads_left = READS_A_TURN;
         if self.left >= IN_PLACE
             || !self.input.is_empty()
-            || self.refill(tcp)
+            || self.refill(common)
             || self.fault.is_some()
         {
             return true;
         }
-        self.finish(tcp);
+        self.finish(common);
         false
     }
 
@@ -278,14 +284,14 @@ impl Lane {
         count
     }
 
-    fn refill(&mut self, tcp: &mut Tcp) -> bool {
+    fn refill(&mut self, common: &mut Common) -> bool {
         if self.reads_left == 0 {
             return false;
         }
-        tcp.lend(&mut self.input);
+        common.lend(&mut self.input);
         let mut input = std::mem::take(&mut self.input);
-        if let count @ 1.. = usize::from(std::mem::take(&mut self.stub.1)) {
-            input.memory[..count].copy_from_slice(&self.stub.0[..count]);
+        if let count @ 1.. = usize::from(std::mem::take(&mut self.partial_header.1)) {
+            input.memory[..count].copy_from_slice(&self.partial_header.0[..count]);
             (input.start, input.end) = (0, count);
         }
         input.compact();
@@ -305,8 +311,8 @@ impl Lane {
     }
 
     #[inline]
-    pub fn header(&mut self, tcp: &mut Tcp) -> Option<Header> {
-        if self.input.bytes().len() < Header::LEN && !self.refill(tcp) {
+    pub fn header(&mut self, common: &mut Common) -> Option<Header> {
+        if self.input.bytes().len() < Header::LEN && !self.refill(common) {
             return None;
         }
         let header = Header::decode(self.input.bytes().first_chunk()?);
@@ -318,12 +324,12 @@ impl Lane {
     }
 
     #[inline]
-    pub fn read(&mut self, tcp: &mut Tcp, target: Target<'_>) -> usize {
+    pub fn read(&mut self, common: &mut Common, target: Target<'_>) -> usize {
         while self.padding > 0 {
             let count = self.input.bytes().len().min(self.padding);
             self.input.start += count;
             self.padding -= count;
-            if self.padding > 0 && !self.refill(tcp) {
+            if self.padding > 0 && !self.refill(common) {
                 return 0;
             }
         }
@@ -338,7 +344,7 @@ impl Lane {
                 self.left = self.left.saturating_sub(count);
                 return done + count;
             }
-            if done == target.len() || !self.refill(tcp) {
+            if done == target.len() || !self.refill(common) {
                 return done;
             }
         }
@@ -346,16 +352,16 @@ impl Lane {
 
     /// The stage is kept only for an engine that has left a header or some payload in it.
     #[inline]
-    pub fn finish(&mut self, tcp: &mut Tcp) {
+    pub fn finish(&mut self, common: &mut Common) {
         self.reads_left = 0;
         if self.input.bytes().len() >= if self.left > 0 { 1 } else { Header::LEN } {
             return;
         }
         if !self.input.is_empty() {
-            self.stub.1 =
-                Target::from(&mut self.stub.0[..]).copy_from(self.input.bytes().into()) as u8;
+            self.partial_header.1 = Target::from(&mut self.partial_header.0[..])
+                .copy_from(self.input.bytes().into()) as u8;
         }
-        tcp.take_back(&mut self.input);
+        common.take_back(&mut self.input);
     }
 }
 

@@ -6,72 +6,233 @@
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod lane;
+mod polling;
 pub(crate) mod socket;
+mod stage;
 
-pub(crate) use lane::Lane;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use crate::LaneLimits;
+use lane::Lane;
+use rustix::event::epoll::EventFlags;
+use selvedge_memory::{Source, Target};
+use selvedge_protocol::handshake::TCP;
+use stage::Common;
 
-pub(crate) const LIMITS: LaneLimits = LaneLimits {
-    name: "tcp",
-    eager_limit: 1 << 20,
-    direct_from: usize::MAX,
-    delivers_at_once: false,
-    copies_in_order: false,
+use crate::in_place::{FrameSink, Stream};
+use crate::poller::Poller;
+use crate::{
+    Event, Events, Header, LaneId, LaneLimits, LaneTable, Mark, OneSided, Role, Socket, Transport,
 };
 
-const STAGE: usize = 64 << 10;
-/// Spare stages beyond this many go back to the allocator.
-const MOST_SPARES: usize = 16;
+/// How soon to try again with output that a socket has refused.
+const RETRY: Duration = Duration::from_millis(5);
 
-/// Bytes on their way to or from a socket. An idle lane holds no memory.
-#[derive(Default)]
-struct Stage {
-    memory: Box<[u8]>,
-    start: usize,
-    end: usize,
-}
-
-impl Stage {
-    #[inline(always)]
-    fn is_empty(&self) -> bool {
-        self.start == self.end
-    }
-
-    #[inline(always)]
-    fn bytes(&self) -> &[u8] {
-        &self.memory[self.start..self.end]
-    }
-
-    /// Moves the bytes to the front, so that all the room is behind them.
-    fn compact(&mut self) {
-        self.memory.copy_within(self.start..self.end, 0);
-        (self.start, self.end) = (0, self.end - self.start);
-    }
-}
-
-/// What all of an endpoint's TCP lanes have in common.
-#[derive(Default)]
+/// An endpoint's TCP lanes.
 pub(crate) struct Tcp {
-    spares: Vec<Box<[u8]>>,
-    /// Counts rounds of progress, so that a lane can tell the first frame of a burst.
-    pub epoch: u32,
+    lanes: LaneTable<Lane>,
+    /// How many there are.
+    pub count: u32,
+    common: Common,
+    /// Lanes that are read without asking epoll first, each with when it last had input.
+    hot: Vec<(LaneId, u64)>,
+    /// The ends of this endpoint's lane to itself, and whether one has been written since they were read.
+    own: Vec<LaneId>,
+    wrote_to_itself: bool,
+    /// Lanes with gathered output.
+    unflushed: Vec<LaneId>,
+    /// Lanes with bytes whose leaving the engine waits for.
+    departing: Vec<LaneId>,
+    /// Lanes whose output may be unacknowledged, and when to look at them next.
+    timed: Vec<LaneId>,
+    due: Option<Instant>,
+    /// When epoll was last asked, and when it last had news that no hot lane accounts for.
+    pub asked: u64,
+    news: u64,
+    may_sleep: bool,
+    peer_timeout: Duration,
+    poller: Arc<Poller>,
 }
 
 impl Tcp {
-    #[inline(always)]
-    fn lend(&mut self, stage: &mut Stage) {
-        if stage.memory.is_empty() {
-            stage.memory = self.spares.pop().unwrap_or_else(|| vec![0; STAGE].into());
+    pub fn new(poller: Arc<Poller>, peer_timeout: Duration) -> Self {
+        Self {
+            lanes: LaneTable::default(),
+            count: 0,
+            common: Common::default(),
+            hot: Vec::with_capacity(8),
+            own: Vec::new(),
+            wrote_to_itself: false,
+            unflushed: Vec::with_capacity(8),
+            departing: Vec::with_capacity(8),
+            timed: Vec::with_capacity(8),
+            due: None,
+            asked: 0,
+            news: 0,
+            may_sleep: false,
+            peer_timeout,
+            poller,
         }
     }
 
-    /// Takes back a stage's memory, and whatever is in it.
-    #[inline]
-    fn take_back(&mut self, stage: &mut Stage) {
-        let memory = std::mem::take(stage).memory;
-        if !memory.is_empty() && self.spares.len() < MOST_SPARES {
-            self.spares.push(memory);
+    #[inline(always)]
+    fn write<R>(
+        &mut self,
+        id: LaneId,
+        write: impl FnOnce(&mut Lane, &mut Common) -> R,
+    ) -> Option<R> {
+        let lane = self.lanes.get_mut(id)?;
+        let result = write(lane, &mut self.common);
+        let is_unlisted = !lane.listed.timed || lane.has_output() && !lane.listed.unflushed;
+        if lane.blocked || is_unlisted || lane.is_own {
+            self.after_write(id);
         }
+        Some(result)
+    }
+}
+
+impl OneSided for Tcp {
+    fn revoke(&mut self, _: LaneId) -> bool {
+        true
+    }
+}
+
+impl Transport for Tcp {
+    fn prepare(&mut self, may_sleep: bool) {
+        self.may_sleep = may_sleep;
+    }
+
+    fn attach(&mut self, id: LaneId, socket: &Socket, _: Role, is_own: bool) {
+        self.lanes.insert(id, Lane::new(socket.descriptor.clone(), is_own));
+        self.own.extend(is_own.then_some(id));
+        self.count += 1;
+    }
+
+    fn limits(&self, _: LaneId) -> LaneLimits {
+        LaneLimits {
+            name: TCP,
+            eager_limit: 1 << 20,
+            direct_from: usize::MAX,
+            delivers_at_once: false,
+            copies_in_order: false,
+        }
+    }
+
+    #[inline]
+    fn start(&mut self, id: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
+        self.write(id, |lane, common| lane.start(common, header, payload))?
+    }
+
+    fn resume(&mut self, id: LaneId, payload: &[Source<'_>]) -> usize {
+        self.write(id, |lane, common| lane.resume(common, payload)).unwrap_or(0)
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        self.common.epoch = self.common.epoch.wrapping_add(1);
+        if !self.unflushed.is_empty() {
+            while let Some(id) = self.unflushed.pop() {
+                self.write(id, |lane, common| {
+                    lane.listed.unflushed = false;
+                    lane.flush(common);
+                });
+            }
+            self.poller.note_flush();
+        }
+    }
+
+    #[inline]
+    fn taken(&mut self, id: LaneId) -> Mark {
+        self.lanes.get(id).map_or(0, Lane::taken)
+    }
+
+    fn departed(&mut self, id: LaneId) -> Mark {
+        let Some(lane) = self.lanes.get_mut(id) else { return 0 };
+        let departed = lane.departed();
+        if departed != lane.taken() && !std::mem::replace(&mut lane.listed.departing, true) {
+            self.departing.push(id);
+        }
+        departed
+    }
+
+    #[inline]
+    fn poll(&mut self, events: &mut Events) {
+        self.read_hot_lanes(events);
+    }
+
+    #[inline]
+    fn header(&mut self, id: LaneId) -> Option<Header> {
+        self.lanes.get_mut(id)?.header(&mut self.common)
+    }
+
+    #[inline]
+    fn read(&mut self, id: LaneId, target: Target<'_>) -> usize {
+        self.lanes.get_mut(id).map_or(0, |lane| lane.read(&mut self.common, target))
+    }
+
+    #[inline]
+    fn finish(&mut self, id: LaneId, events: &mut Events) {
+        let Some(lane) = self.lanes.get_mut(id) else { return };
+        lane.finish(&mut self.common);
+        if let Some(fault) = lane.fault {
+            events.push_back(Event::Down(id, fault));
+        }
+    }
+
+    fn close(&mut self, id: LaneId) {
+        let Some(mut lane) = self.lanes.remove(id) else { return };
+        lane.close(&mut self.common);
+        self.count -= 1;
+        self.hot.retain(|&(other, _)| other != id);
+        for list in [&mut self.own, &mut self.unflushed, &mut self.departing, &mut self.timed] {
+            list.retain(|&other| other != id);
+        }
+    }
+
+    fn is_drained(&mut self) -> bool {
+        self.timed.iter().all(|&id| self.lanes.get(id).is_none_or(Lane::is_drained))
+    }
+
+    fn arm(&mut self) -> bool {
+        self.watch_departures();
+        !self.hot.iter().any(|&(id, _)| self.lanes.get(id).is_some_and(Lane::has_input))
+    }
+
+    fn on_socket(&mut self, id: LaneId, flags: EventFlags, events: &mut Events) -> bool {
+        self.on_epoll(id, flags, events);
+        true
+    }
+
+    fn sweep(&mut self, is_forced: bool, events: &mut Events) {
+        if is_forced {
+            self.read_own_lanes(events);
+            self.run_timer(events);
+        }
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        let is_stuck =
+            self.timed.iter().any(|&id| self.lanes.get(id).is_some_and(Lane::has_output));
+        is_stuck.then(|| Instant::now() + RETRY).into_iter().chain(self.due).min()
+    }
+
+    #[inline(always)]
+    fn arrived(&mut self, id: LaneId, passed: usize) -> Source<'_> {
+        self.lanes.get_mut(id).map_or(Source::EMPTY, |lane| lane.arrived(passed))
+    }
+
+    #[inline(always)]
+    fn read_in_place_with<S: FrameSink>(&mut self, id: LaneId, sink: S) -> S::Outcome {
+        let Some(lane) = self.lanes.get_mut(id) else { return S::Outcome::default() };
+        sink.run(Stream(lane))
+    }
+
+    fn can_leave_input(&self, id: LaneId) -> bool {
+        self.lanes.get(id).is_some_and(|it| it.fault.is_none() && !it.is_own && it.listed.hot)
+    }
+
+    #[inline]
+    fn start_frame(&mut self, id: LaneId, frame: Source<'_>, _: bool) -> bool {
+        self.write(id, |lane, common| lane.start_frame(common, frame)).unwrap_or(false)
     }
 }

@@ -4,7 +4,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use selvedge_memory::Buffer;
 
 use super::Lane;
-use crate::shm::Shm;
+use crate::shm::Common;
 use crate::shm::direct::{Boards, Direct};
 use crate::shm::placement::Placement;
 use crate::{Direction, Events, LaneId, Offer};
@@ -29,15 +29,15 @@ impl Lane {
     }
 
     #[inline(never)]
-    pub fn advance_copies(&mut self, shm: &Shm, lane: LaneId, events: &mut Events) {
+    pub fn advance_copies(&mut self, common: &Common, lane: LaneId, events: &mut Events) {
         let (direct, boards, _) = self.split();
         direct.drive(boards, events);
-        direct.help(&shm.direct, lane, boards);
+        direct.help(&common.direct, lane, boards);
     }
 
     pub fn offer(
         &mut self,
-        shm: &mut Shm,
+        common: &mut Common,
         ids: (LaneId, u32),
         buffer: &Buffer,
         direction: Direction,
@@ -46,31 +46,31 @@ impl Lane {
         if is_burst
             && buffer.len() < STREAM_BELOW
             && !buffer.has_device_memory()
-            && !shm.direct.is_forced()
+            && !common.direct.is_forced()
         {
             let placement = Placement::of(self.pieces, self.writer.reader_prefers_memory());
-            if placement.in_memory || placement.is_trial || !shm.direct.pays_in_bursts() {
+            if placement.in_memory || placement.is_trial || !common.direct.pays_in_bursts() {
                 return None;
             }
             self.pieces = self.pieces.wrapping_add(1);
         }
-        self.direct.offer(&mut shm.direct, ids, buffer, direction)
+        self.direct.offer(&mut common.direct, ids, buffer, direction)
     }
 
-    pub fn withdraw(&mut self, shm: &mut Shm, token: u32) {
-        self.direct.withdraw(&mut shm.direct, token);
+    pub fn withdraw(&mut self, common: &mut Common, token: u32) {
+        self.direct.withdraw(&mut common.direct, token);
     }
 
     pub fn copy(
         &mut self,
-        shm: &Shm,
+        common: &Common,
         token: u32,
         local: &Buffer,
         offer: &[u8],
         direction: Direction,
     ) -> bool {
         let (direct, boards, _) = self.split();
-        direct.copy((&shm.direct, boards), token, local, offer, direction)
+        direct.copy((&common.direct, boards), token, local, offer, direction)
     }
 
     pub fn revoke(&mut self) {
@@ -84,13 +84,13 @@ impl Lane {
     }
 
     /// Blocks that a living peer may yet read are never reused, or it could take new bytes for old.
-    pub fn close(&mut self, shm: &mut Shm, lane: LaneId) {
+    pub fn close(&mut self, common: &mut Common, lane: LaneId) {
         let (direct, boards, pause) = self.split();
-        direct.close(&mut shm.direct, lane, boards, pause);
+        direct.close(&mut common.direct, lane, boards, pause);
         if self.hung_up {
-            self.leases.forfeit(&mut shm.pool);
+            self.leases.forfeit(&mut common.pool);
         } else {
-            self.leases.reclaim(&mut shm.pool, &mut self.writer);
+            self.leases.reclaim(&mut common.pool, &mut self.writer);
         }
     }
 }

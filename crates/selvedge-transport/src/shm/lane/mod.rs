@@ -6,6 +6,7 @@ mod send;
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use rustix::net::RecvFlags;
 use selvedge_memory::{SharedMapping, Source};
@@ -17,7 +18,7 @@ use super::placement::{Timings, Trial};
 use super::pool::{self, Leases};
 use super::predictor::PingPongPredictor;
 use super::ring::{BODY, Reader, Ring, Writer};
-use super::{LaneAddress, Shm};
+use super::{Common, LaneAddress};
 use crate::{Header, LaneId};
 
 /// A cell that starts a frame begins with its header.
@@ -27,7 +28,7 @@ const POOLED: u32 = 2;
 const HEAD_ROOM: usize = BODY - Header::LEN;
 const RINGS_LEN: usize = 2 * size_of::<Ring>();
 
-pub(crate) struct Lane {
+pub(super) struct Lane {
     writer: Writer,
     peer_may_sleep: bool,
     /// The poll during which we last sent a long frame.
@@ -58,13 +59,16 @@ pub(crate) struct Lane {
     /// How many sweeps in a row have found nothing new.
     idle_sweeps: u8,
     swept_at: u32,
+    /// Its ring is polled.
     pub hot: bool,
+    /// It leads to this very endpoint.
+    pub is_own: bool,
     direct: Direct,
     leases: Leases,
     peer_pool: pool::Mapping,
     /// The peer's number for this lane.
     bell: LaneId,
-    pub socket: Descriptor,
+    socket: Arc<Descriptor>,
     _rings: SharedMapping,
 }
 
@@ -72,7 +76,7 @@ pub(crate) struct Lane {
 unsafe impl Send for Lane {}
 
 /// The memory of a lane that is being made.
-pub(crate) struct Parts {
+pub(super) struct Parts {
     rings: SharedMapping,
     peer_pool: pool::Mapping,
     lane_address: LaneAddress,
@@ -99,7 +103,7 @@ impl Lane {
         Ok(Parts { rings, peer_pool: pool::Mapping::of_peer(pool)?, lane_address })
     }
 
-    pub fn new(parts: Parts, socket: Descriptor, role: Role, pid: i32) -> Self {
+    pub fn new(parts: Parts, socket: Arc<Descriptor>, role: Role, pid: i32) -> Self {
         let Parts { rings, peer_pool, lane_address } = parts;
         let first = rings.start().cast::<Ring>();
         // SAFETY: the mapping holds two rings, and the lane keeps it.
@@ -128,6 +132,7 @@ impl Lane {
             idle_sweeps: 0,
             swept_at: 0,
             hot: false,
+            is_own: false,
             direct: Direct::new(pid, lane_address.cookie),
             leases: Leases::default(),
             peer_pool,
@@ -146,7 +151,7 @@ impl Lane {
     }
 
     /// Parks a hot lane that has been idle, and at a later sweep says to stop polling it.
-    pub fn cools(&mut self) -> bool {
+    pub fn park_if_idle(&mut self) -> bool {
         let moved = std::mem::replace(&mut self.swept_at, self.drained_at) != self.drained_at;
         if moved || self.direct.is_busy() {
             self.set_parked(false);
@@ -160,9 +165,9 @@ impl Lane {
     }
 
     /// Returns pool blocks that the peer is done with, unless we are still sending.
-    pub fn tidy(&mut self, shm: &mut Shm) {
-        if shm.epoch.wrapping_sub(self.epoch) > 64 {
-            self.leases.reclaim(&mut shm.pool, &mut self.writer);
+    pub fn reclaim(&mut self, common: &mut Common) {
+        if common.epoch.wrapping_sub(self.epoch) > 64 {
+            self.leases.reclaim(&mut common.pool, &mut self.writer);
         }
     }
 

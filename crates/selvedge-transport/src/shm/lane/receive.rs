@@ -8,7 +8,7 @@ use selvedge_process::clock::settled_nanos;
 use selvedge_process::cold_path;
 
 use super::{HEAD, HEAD_ROOM, Lane, POOLED};
-use crate::shm::Shm;
+use crate::shm::Common;
 use crate::shm::placement::{self, Trial};
 use crate::shm::pool::{first_lines, lines_ahead};
 use crate::shm::ring::{BODY, CELLS};
@@ -49,11 +49,11 @@ impl Lane {
 
     /// The kind of frame that the next read in place is to wait for, if it is to.
     #[inline(always)]
-    pub fn expect_answer(&mut self, shm: &mut Shm) -> Option<u8> {
+    pub fn expect_answer(&mut self, common: &mut Common) -> Option<u8> {
         let kind = self.predictor.expect_answer(self.writer.count())?;
         if self.to_prepare > 0 {
             cold_path();
-            self.prepare_piece(shm);
+            self.prepare_piece(common);
         }
         Some(kind)
     }

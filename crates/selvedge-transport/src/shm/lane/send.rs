@@ -9,7 +9,7 @@ use selvedge_process::clock::{rough_nanos, settled_nanos};
 
 use super::{HEAD, HEAD_ROOM, Lane, POOLED};
 use crate::Header;
-use crate::shm::Shm;
+use crate::shm::Common;
 use crate::shm::placement::{self, Placement, Trial};
 use crate::shm::pool::{self, Shortage};
 use crate::shm::ring::BODY;
@@ -25,17 +25,17 @@ impl Lane {
     #[inline(always)]
     pub fn start(
         &mut self,
-        shm: &mut Shm,
+        common: &mut Common,
         header: &Header,
         payload: &[Source<'_>],
     ) -> Option<usize> {
         if header.len as usize > HEAD_ROOM {
             if let &[source] = payload
-                && self.start_piece(shm, header, source)
+                && self.start_piece(common, header, source)
             {
                 return Some(source.len());
             }
-            return self.start_long(shm, *header, payload);
+            return self.start_long(common, *header, payload);
         }
         let sent = self.start_short(
             header,
@@ -63,14 +63,19 @@ impl Lane {
 
     /// Sends a frame whose payload is one piece of the pool, if there is room and it is no trial.
     #[inline(always)]
-    pub fn start_piece(&mut self, shm: &mut Shm, header: &Header, source: Source<'_>) -> bool {
+    pub fn start_piece(
+        &mut self,
+        common: &mut Common,
+        header: &Header,
+        source: Source<'_>,
+    ) -> bool {
         let len = source.len();
         let Placement { in_memory, is_trial } = self.placement_of(len);
         if len > pool::LONGEST || is_trial {
             return false;
         }
         let Some(body) = self.writer.reserve() else { return false };
-        let Ok((offset, target)) = self.leases.allocate(&mut shm.pool, &mut self.writer, len)
+        let Ok((offset, target)) = self.leases.allocate(&mut common.pool, &mut self.writer, len)
         else {
             return false;
         };
@@ -89,17 +94,17 @@ impl Lane {
             self.to_prepare = len as u32;
         }
         self.pieces = self.pieces.wrapping_add((len >= placement::SHORTEST).into());
-        (self.epoch, self.blocked) = (shm.epoch, false);
+        (self.epoch, self.blocked) = (common.epoch, false);
         self.notify();
         true
     }
 
     /// Uses the wait for an answer to make ready for another piece like the last.
     #[inline(never)]
-    pub(super) fn prepare_piece(&mut self, shm: &mut Shm) {
+    pub(super) fn prepare_piece(&mut self, common: &mut Common) {
         let len = std::mem::take(&mut self.to_prepare) as usize;
         if !self.predictor.is_writing_burst(self.writer.count()) {
-            self.leases.prepare(&mut shm.pool, &mut self.writer, len);
+            self.leases.prepare(&mut common.pool, &mut self.writer, len);
         }
     }
 
@@ -151,12 +156,12 @@ impl Lane {
     #[inline(never)]
     fn start_long(
         &mut self,
-        shm: &mut Shm,
+        common: &mut Common,
         header: Header,
         payload: &[Source<'_>],
     ) -> Option<usize> {
         let before = self.writer.count();
-        let taken = self.write(shm, Some(&header), payload);
+        let taken = self.write(common, Some(&header), payload);
         (self.writer.count() != before).then_some(taken)
     }
 
@@ -171,13 +176,14 @@ impl Lane {
     #[inline(never)]
     pub fn write(
         &mut self,
-        shm: &mut Shm,
+        common: &mut Common,
         mut header: Option<&Header>,
         payload: &[Source<'_>],
     ) -> usize {
         let len: usize = payload.iter().map(|source| source.len()).sum();
         // In a burst the reader has work already.
-        let alone = std::mem::replace(&mut self.epoch, shm.epoch) != shm.epoch && header.is_some();
+        let alone =
+            std::mem::replace(&mut self.epoch, common.epoch) != common.epoch && header.is_some();
         let small = if alone { len.div_ceil(4).next_multiple_of(SHORTEST_PIECE) } else { len };
         let mut done = 0;
         while done < len {
@@ -191,9 +197,11 @@ impl Lane {
                 if placement.in_memory || placement.is_trial { left } else { small.min(left) };
             let lease = match left {
                 ..=HEAD_ROOM => Err(Shortage::Pool),
-                _ => {
-                    self.leases.allocate(&mut shm.pool, &mut self.writer, piece.min(pool::LONGEST))
-                }
+                _ => self.leases.allocate(
+                    &mut common.pool,
+                    &mut self.writer,
+                    piece.min(pool::LONGEST),
+                ),
             };
             match lease {
                 Ok((offset, target)) => {

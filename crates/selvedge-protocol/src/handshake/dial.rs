@@ -1,0 +1,182 @@
+//! Starting handshakes, trying them again, and giving up.
+
+use std::time::Duration;
+
+use super::host::Result;
+use super::steps::{HELLO_PATIENCE, Handshake, Step};
+use super::{Driver, HandshakeError, Host, Role};
+use crate::{Fault, LaneId, Name};
+
+/// A peer that has published its name may be about to listen, or to listen again.
+const ABSENT_PATIENCE: Duration = Duration::from_millis(500);
+/// How long the peer's own call, or its letting go of an earlier lane, is waited for.
+const DUPLICATE_PATIENCE: Duration = Duration::from_secs(2);
+/// How many handshakes may break off before the peer is given up.
+const ATTEMPTS: u32 = 8;
+
+impl<H: Host> Driver<'_, H> {
+    /// Lets a call from `name` that has all but come up stand for a dial of ours, if there is one.
+    pub fn claim_call(&mut self, name: &Name) -> Option<LaneId> {
+        let is_from_it = |call: &&Handshake| {
+            let from = call.hello.as_ref().map(|hello| hello.name.fingerprint());
+            !call.is_claimed && call.step == Step::AwaitingGo && from == Some(name.fingerprint())
+        };
+        let lane = self.all.under_way().find(is_from_it)?.lane;
+        let mut call = self.all.take(lane)?;
+        (call.is_claimed, call.target) = (true, Some(name.clone()));
+        self.all.put_back(call);
+        Some(lane)
+    }
+
+    /// Starts to make a lane. It fails at once only for lack of descriptors, with the `errno`.
+    pub fn dial(&mut self, name: &Name) -> std::result::Result<LaneId, i32> {
+        let lane = self.all.allocate();
+        let mut handshake = Handshake::new(lane, Role::Dialler, Some(name.clone()), self.now);
+        if self.all.must_wait(name) {
+            self.queue_dial(handshake, name);
+            return Ok(lane);
+        }
+        let outcome = self.connect(&mut handshake);
+        if let Err(HandshakeError::Exhausted(errno, reason)) = outcome {
+            log::warn!("cannot reach a peer: {reason}");
+            self.close(lane);
+            return Err(errno);
+        }
+        self.start(handshake, outcome);
+        Ok(lane)
+    }
+
+    /// Takes in a caller, whose channel `install` gives to the host under the new lane's number.
+    pub fn accept(&mut self, install: impl FnOnce(&mut H, LaneId) -> Result) {
+        let lane = self.all.allocate();
+        let mut handshake = Handshake::new(lane, Role::Acceptor, None, self.now);
+        handshake.deadline = Some(self.now + HELLO_PATIENCE);
+        let outcome = install(&mut self.host, lane).and_then(|()| self.greet(&mut handshake));
+        self.start(handshake, outcome);
+        self.advance(lane);
+    }
+
+    /// Likewise for a channel that the program has opened. It is never dialled again.
+    pub fn adopt(&mut self, role: Role, install: impl FnOnce(&mut H, LaneId) -> Result) -> LaneId {
+        let lane = self.all.allocate();
+        let mut handshake = Handshake::new(lane, role, None, self.now);
+        (handshake.is_claimed, handshake.insists) = (true, true);
+        let outcome = install(&mut self.host, lane).and_then(|()| self.greet(&mut handshake));
+        self.start(handshake, outcome);
+        lane
+    }
+
+    /// How many callers are in the handshake.
+    pub fn callers(&self) -> usize {
+        self.all.under_way().filter(|handshake| !handshake.is_claimed).count()
+    }
+
+    /// Drops one remote caller that has said nothing for `patience`. If it is a peer, it dials again.
+    pub fn evict_silent_caller(&mut self, patience: Duration) -> bool {
+        let is_silent = |call: &&Handshake| {
+            let is_unknown = !call.is_claimed && call.hello.is_none() && !call.channel.is_local;
+            is_unknown && self.now - call.began > patience
+        };
+        let lane = self.all.under_way().find(is_silent).map(|call| call.lane);
+        lane.map(|lane| self.close(lane)).is_some()
+    }
+
+    /// Dials again for the handshakes that have rested, and ends those that have stalled.
+    pub fn run_timers(&mut self) {
+        let now = self.now;
+        let is_due = |handshake: &&Handshake| handshake.deadline.is_some_and(|due| due <= now);
+        let due: Vec<_> = self.all.under_way().filter(is_due).map(|it| it.lane).collect();
+        for lane in due {
+            // We may be the ones who were stopped, with the answer waiting in the channel.
+            self.advance(lane);
+            if self.all.get(lane).filter(is_due).is_some()
+                && let Some(mut handshake) = self.all.take(lane)
+            {
+                let outcome = match handshake.step {
+                    Step::Resting => self.connect(&mut handshake),
+                    Step::Connecting => Err(HandshakeError::Absent(Fault::TimedOut)),
+                    _ => {
+                        Err(HandshakeError::Final(Fault::TimedOut, "its handshake stalled".into()))
+                    }
+                };
+                self.settle(handshake, outcome);
+            }
+        }
+        self.advance_dial_queue();
+    }
+
+    pub(super) fn connect(&mut self, handshake: &mut Handshake) -> Result {
+        let target = handshake.target.as_ref().ok_or(HandshakeError::Absent(Fault::Closed))?;
+        let is_open = self.host.connect(handshake.lane, target, !self.all.resumes(handshake))?;
+        (handshake.role, handshake.step) = (Role::Dialler, Step::Connecting);
+        handshake.deadline = Some(self.now + self.all.identity.peer_timeout);
+        if is_open { self.greet(handshake) } else { Ok(()) }
+    }
+
+    pub(super) fn start(&mut self, handshake: Box<Handshake>, outcome: Result) {
+        self.all.opening.push(handshake.lane);
+        self.settle(handshake, outcome);
+    }
+
+    /// Puts a handshake back, to go on or to try again, or else ends it.
+    pub(super) fn settle(&mut self, mut handshake: Box<Handshake>, outcome: Result) {
+        if let Err(failure) = outcome {
+            let resumes = self.all.resumes(&handshake);
+            self.host.hang_up(handshake.lane, resumes);
+            handshake.rest();
+            let pause = match resumes {
+                true => self.pause_in_resuming(&handshake, failure),
+                false => self.pause_after(&mut handshake, failure),
+            };
+            match pause {
+                Ok(pause) => handshake.deadline = Some(self.now + pause),
+                Err(failure) => return self.give_up(&handshake, failure),
+            }
+        }
+        if let Some(deadline) = handshake.deadline {
+            self.host.wake_at(deadline);
+        }
+        self.all.put_back(handshake);
+    }
+
+    /// How long to wait before dialling again, if at all.
+    fn pause_after(&self, handshake: &mut Handshake, failure: HandshakeError) -> Result<Duration> {
+        let age = self.now - handshake.began;
+        match failure {
+            _ if handshake.target.is_none() => Err(failure),
+            HandshakeError::Absent(Fault::Unreachable) if age < ABSENT_PATIENCE => {
+                Ok(age.clamp(Duration::from_millis(2), ABSENT_PATIENCE / 5))
+            }
+            HandshakeError::Duplicate => {
+                (handshake.insists, handshake.began) = (true, self.now);
+                Ok(DUPLICATE_PATIENCE)
+            }
+            HandshakeError::Early => {
+                handshake.insists |= age > DUPLICATE_PATIENCE;
+                Ok(age.clamp(Duration::from_millis(1), ABSENT_PATIENCE))
+            }
+            HandshakeError::Busy | HandshakeError::Congested => Ok(Duration::from_millis(20)),
+            HandshakeError::Transient(..) | HandshakeError::Exhausted(..)
+                if handshake.attempts < ATTEMPTS =>
+            {
+                handshake.attempts += 1;
+                Ok(Duration::from_millis(1 << handshake.attempts))
+            }
+            _ => Err(failure),
+        }
+    }
+
+    fn give_up(&mut self, handshake: &Handshake, failure: HandshakeError) {
+        let ((fault, reason), lane) = (failure.into_fault(), handshake.lane);
+        let is_routine =
+            fault == Fault::Closed && (self.all.resumes(handshake) || !handshake.is_claimed);
+        let level = if is_routine { log::Level::Debug } else { log::Level::Warn };
+        log::log!(level, "no lane between {} and {handshake}: {reason}", self.all.identity.name);
+        if !handshake.is_claimed {
+            return self.all.deallocate(lane);
+        }
+        self.all.end_session(lane);
+        self.all.unlist(lane);
+        self.host.report_down(lane, fault);
+    }
+}

@@ -1,0 +1,429 @@
+//! One handshake, record by record.
+//!
+//! When two endpoints dial each other at once, the one with the higher instance refuses the other's
+//! call, and the other lets the call that it accepted take the place of its own.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use super::host::Result;
+use super::{
+    Channel, Driver, HandshakeError, Hello, Host, Record, Refusal, Remote, Role, SHM, State, TCP,
+    Terms, Transcript,
+};
+use crate::{Fault, LaneId, Name};
+
+/// A caller gets this long to say who it is.
+pub(super) const HELLO_PATIENCE: Duration = Duration::from_secs(10);
+/// How soon a transport is asked again whether its packets get through.
+const CONFIRM_INTERVAL: Duration = Duration::from_micros(100);
+
+#[derive(PartialEq, Eq)]
+pub(super) enum Step {
+    /// Dial again at the deadline.
+    Resting,
+    Connecting,
+    AwaitingHello,
+    AwaitingTerms,
+    /// These terms of ours carry descriptors, and the kernel had too many in flight.
+    Resending(Vec<u8>),
+    /// Our transport is trying this lane address of the acceptor's.
+    Confirming(Vec<u8>),
+    AwaitingGo,
+    Agreed,
+}
+
+pub(super) struct Handshake {
+    pub lane: LaneId,
+    pub role: Role,
+    pub step: Step,
+    pub channel: Channel,
+    /// The name that we dialled, and may dial again.
+    pub target: Option<Name>,
+    /// Whether the engine knows of the lane, and so must hear if it fails.
+    pub is_claimed: bool,
+    /// See [`Terms::insist`].
+    pub insists: bool,
+    pub transcript: Transcript,
+    /// The peer's.
+    pub hello: Option<Hello>,
+    /// As much of the next record as has come.
+    input: Vec<u8>,
+    /// The one that our terms name.
+    transport: &'static str,
+    pub began: Instant,
+    pub attempts: u32,
+    pub deadline: Option<Instant>,
+}
+
+impl Handshake {
+    pub fn new(lane: LaneId, role: Role, target: Option<Name>, now: Instant) -> Box<Self> {
+        Box::new(Self {
+            lane,
+            role,
+            step: Step::Resting,
+            channel: Channel::default(),
+            is_claimed: target.is_some(),
+            target,
+            insists: false,
+            transcript: Transcript::default(),
+            hello: None,
+            input: Vec::new(),
+            transport: TCP,
+            began: now,
+            attempts: 0,
+            deadline: None,
+        })
+    }
+
+    /// Forgets what was said on a channel that has gone.
+    pub fn rest(&mut self) {
+        (self.step, self.transcript, self.input) =
+            (Step::Resting, Transcript::default(), Vec::new());
+    }
+
+    /// Whether it has reached the peer. A dial that has not may never do so, and gives way.
+    pub fn is_through(&self) -> bool {
+        !matches!(self.step, Step::Resting | Step::Connecting)
+    }
+
+    fn needs_go(&self) -> bool {
+        ![SHM, TCP].contains(&self.transport)
+    }
+}
+
+/// The other end, for the log.
+impl fmt::Display for Handshake {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.target.as_ref().or(self.hello.as_ref().map(|hello| &hello.name));
+        match (name, self.channel.addresses) {
+            (Some(name), _) => name.fmt(f),
+            (None, Some((_, theirs))) => theirs.fmt(f),
+            (None, None) => f.write_str("a process on this host"),
+        }
+    }
+}
+
+impl From<Refusal> for HandshakeError {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Duplicate => Self::Duplicate,
+            Refusal::Early => Self::Early,
+            Refusal::Forgotten => Self::Final(Fault::Forgotten, refusal.to_string()),
+            _ => Self::Final(Fault::Refused, refusal.to_string()),
+        }
+    }
+}
+
+fn protocol_violation(reason: impl ToString) -> HandshakeError {
+    HandshakeError::Final(Fault::ProtocolViolation, reason.to_string())
+}
+
+impl<H: Host> Driver<'_, H> {
+    /// Goes on with a lane's handshake, because its channel may have news.
+    pub fn advance(&mut self, lane: LaneId) {
+        self.step(lane);
+        self.advance_dial_queue();
+    }
+
+    pub(super) fn step(&mut self, lane: LaneId) {
+        let Some(mut handshake) = self.all.take(lane) else { return };
+        let mut outcome = self.converse(&mut handshake);
+        if outcome.is_ok() && handshake.step == Step::Agreed {
+            outcome = self.establish(&handshake);
+            if outcome.is_ok() {
+                return;
+            }
+        }
+        self.settle(handshake, outcome);
+    }
+
+    /// Goes as far as the peer's records allow.
+    fn converse(&mut self, handshake: &mut Handshake) -> Result {
+        match &handshake.step {
+            Step::Connecting => return self.greet(handshake),
+            Step::Resending(terms) => return self.send_terms(terms.clone(), handshake),
+            Step::Confirming(theirs) => return self.confirm(theirs.clone(), handshake),
+            _ => {}
+        }
+        while matches!(handshake.step, Step::AwaitingHello | Step::AwaitingTerms | Step::AwaitingGo)
+            && let Some((record, bytes)) = self.receive(handshake)?
+        {
+            match (record, &handshake.step, handshake.role) {
+                (Record::Refuse(refusal), ..) => return Err(refusal.into()),
+                (Record::Hello(hello), Step::AwaitingHello, _) => {
+                    handshake.transcript.add(&bytes);
+                    self.on_hello(handshake, hello)?;
+                }
+                (Record::Terms(terms), Step::AwaitingTerms, Role::Acceptor) => {
+                    self.on_proposal(handshake, terms)?;
+                }
+                (Record::Terms(terms), Step::AwaitingTerms, Role::Dialler) => {
+                    self.on_answer(handshake, terms)?;
+                }
+                (Record::Go(true), Step::AwaitingGo, _) => handshake.step = Step::Agreed,
+                (Record::Go(false), Step::AwaitingGo, _) if self.has_tcp(handshake) => {
+                    (handshake.transport, handshake.step) = (TCP, Step::Agreed);
+                }
+                _ => return Err(protocol_violation("its handshake is out of order")),
+            }
+        }
+        Ok(())
+    }
+
+    /// The next record and its bytes, once all have come. It reads nothing beyond them.
+    fn receive(&mut self, handshake: &mut Handshake) -> Result<Option<(Record, Vec<u8>)>> {
+        let input = &mut handshake.input;
+        while let Ok(missing @ 1..) = Record::missing(input) {
+            let mut room = vec![0; missing];
+            match self.host.receive(handshake.lane, &mut room)? {
+                0 => return Ok(None),
+                count => input.extend(&room[..count]),
+            }
+        }
+        match Record::decode(input) {
+            Ok(record) => Ok(Some((record, std::mem::take(input)))),
+            Err(malformed) => {
+                self.refuse(handshake, Refusal::Unreadable);
+                Err(protocol_violation(malformed))
+            }
+        }
+    }
+
+    pub(super) fn refuse(&mut self, handshake: &Handshake, refusal: Refusal) -> HandshakeError {
+        let _ = self.host.send(handshake.lane, &Record::Refuse(refusal).encode());
+        match refusal {
+            Refusal::Duplicate | Refusal::Early | Refusal::Forgotten => {
+                HandshakeError::Final(Fault::Closed, refusal.to_string())
+            }
+            _ => refusal.into(),
+        }
+    }
+
+    /// Begins, if the channel is open.
+    pub(super) fn greet(&mut self, handshake: &mut Handshake) -> Result {
+        handshake.step = Step::Connecting;
+        let Some(channel) = self.host.channel(handshake.lane)? else { return Ok(()) };
+        (handshake.channel, handshake.step) = (channel, Step::AwaitingHello);
+        if handshake.role == Role::Acceptor {
+            return Ok(());
+        }
+        handshake.deadline = None;
+        self.say_hello(handshake)
+    }
+
+    fn transports(&self, channel: Channel) -> &[&'static str] {
+        if channel.is_local { &[SHM] } else { &self.all.identity.transports }
+    }
+
+    /// The transports that both ends have, best first.
+    fn common_transports(&self, handshake: &Handshake) -> Vec<&'static str> {
+        let theirs = || handshake.hello.iter().flat_map(|hello| &hello.transports);
+        let ours = self.transports(handshake.channel).iter().copied();
+        ours.filter(|name| theirs().any(|other| other == name)).collect()
+    }
+
+    fn has_tcp(&self, handshake: &Handshake) -> bool {
+        self.common_transports(handshake).contains(&TCP)
+    }
+
+    fn say_hello(&mut self, handshake: &mut Handshake) -> Result {
+        let mut name = self.all.identity.name.clone();
+        if let (Name::Ip(address), Some((ours, _))) = (&mut name, handshake.channel.addresses)
+            && address.ip().is_unspecified()
+        {
+            address.set_ip(ours.ip());
+        }
+        let transports = self.transports(handshake.channel).iter().map(|&it| it.into()).collect();
+        let (instance, nonce) = (self.all.identity.instance, self.host.nonce()?);
+        let record = Record::Hello(Hello { instance, nonce, name, transports }).encode();
+        handshake.transcript.add(&record);
+        self.host.send(handshake.lane, &record)
+    }
+
+    /// The acceptor greets in return. The dialler proposes the best transport that both have.
+    fn on_hello(&mut self, handshake: &mut Handshake, hello: Hello) -> Result {
+        let (identity, lane) = (&self.all.identity, &self.all.lanes[handshake.lane as usize]);
+        if lane.session.as_ref().is_some_and(|session| session.instance != hello.instance) {
+            let reason = "another endpoint has its address now";
+            return Err(HandshakeError::Final(Fault::Closed, reason.into()));
+        }
+        handshake.insists |=
+            hello.instance == identity.instance || self.all.has_lane_to(hello.instance);
+        (handshake.hello, handshake.step) = (Some(hello), Step::AwaitingTerms);
+        if handshake.role == Role::Dialler {
+            return self.offer_terms(self.common_transports(handshake), None, handshake);
+        }
+        // One of our own user's processes may wait long for its turn, and cannot die unseen.
+        let is_trusted = handshake.is_claimed || handshake.channel.is_local;
+        let patience = identity.peer_timeout.max(HELLO_PATIENCE);
+        handshake.deadline = (!is_trusted).then(|| self.now + patience);
+        self.say_hello(handshake)
+    }
+
+    /// Sends terms for the first of `transports` that can make its half of the lane.
+    fn offer_terms(
+        &mut self,
+        transports: Vec<&'static str>,
+        theirs: Option<&[u8]>,
+        handshake: &mut Handshake,
+    ) -> Result {
+        let mut failure = None;
+        for transport in transports {
+            handshake.transport = transport;
+            let lane_address = match self.host.open(handshake.lane, transport, theirs) {
+                Ok(lane_address) => lane_address,
+                Err(error) => {
+                    failure = Some(self.transport_failed(handshake, error));
+                    continue;
+                }
+            };
+            let session = self.all.lanes[handshake.lane as usize].session.as_ref();
+            let terms = Record::Terms(Terms {
+                proof: handshake.transcript.prove(&self.all.identity.key, handshake.role),
+                insist: handshake.insists,
+                resumption: session.map(|session| session.resumption),
+                transport: transport.into(),
+                lane_address,
+            });
+            let is_proposal = handshake.channel.is_local && handshake.role == Role::Dialler;
+            if is_proposal && self.all.dial_queue.is_backing_off() {
+                handshake.step = Step::Resending(terms.encode());
+                return Ok(());
+            }
+            return self.send_terms(terms.encode(), handshake);
+        }
+        Err(failure.unwrap_or_else(|| self.refuse(handshake, Refusal::Transport)))
+    }
+
+    fn transport_failed(&self, handshake: &Handshake, error: HandshakeError) -> HandshakeError {
+        if !handshake.needs_go() {
+            return error;
+        }
+        let (transport, (fault, reason)) = (handshake.transport, error.into_fault());
+        let next = if self.has_tcp(handshake) { "; using TCP" } else { "" };
+        log::warn!("cannot make a {transport} lane to {handshake}: {reason}{next}");
+        HandshakeError::Transient(fault, reason)
+    }
+
+    fn send_terms(&mut self, terms: Vec<u8>, handshake: &mut Handshake) -> Result {
+        // A caller has proved the key by now, and keep-alive will show if it is gone.
+        handshake.deadline = None;
+        handshake.step = match self.host.send(handshake.lane, &terms) {
+            Ok(()) if handshake.role == Role::Dialler => Step::AwaitingTerms,
+            Ok(()) if handshake.needs_go() => Step::AwaitingGo,
+            Ok(()) => Step::Agreed,
+            Err(HandshakeError::Congested) => {
+                self.host.wake_at(self.all.dial_queue.back_off(self.now));
+                Step::Resending(terms)
+            }
+            Err(error) => return Err(error),
+        };
+        Ok(())
+    }
+
+    /// The acceptor's reply to the dialler's terms.
+    fn on_proposal(&mut self, call: &mut Handshake, terms: Terms) -> Result {
+        if !call.transcript.verify(&self.all.identity.key, Role::Dialler, &terms.proof) {
+            return Err(self.refuse(call, Refusal::Key));
+        }
+        match terms.resumption.filter(|_| !call.channel.is_local) {
+            Some(resumption) => self.take_resuming_call(call, resumption)?,
+            None => self.break_tie(call, terms.insist)?,
+        }
+        let mut transports = self.common_transports(call);
+        transports.retain(|&name| name == terms.transport || name == TCP);
+        self.offer_terms(transports, Some(&terms.lane_address), call)
+    }
+
+    /// Settles which of two lanes between the same endpoints is kept. A caller that insists knows that
+    /// we may have a lane to it already, but still gives way to a dial of ours that is under way.
+    fn break_tie(&mut self, call: &mut Handshake, insists: bool) -> Result {
+        let instance = self.all.identity.instance;
+        let Some(hello) = call.hello.as_ref().filter(|hello| hello.instance != instance) else {
+            return Ok(());
+        };
+        let fingerprint = hello.name.fingerprint();
+        let ours = self.all.under_way().filter(|dial| !self.all.resumes(dial)).find_map(|dial| {
+            let is_same = dial.target.as_ref()?.fingerprint() == fingerprint
+                || dial.hello.as_ref()?.instance == hello.instance;
+            is_same.then_some((dial.lane, dial.is_through()))
+        });
+        let ours = ours.or_else(|| Some((self.all.dial_queue.find(fingerprint)?, false)));
+        if instance > hello.instance && matches!(ours, Some((_, true))) {
+            return Err(self.refuse(call, Refusal::Duplicate));
+        }
+        if !insists && self.all.has_lane_to(hello.instance) {
+            return Err(self.refuse(call, Refusal::Early));
+        }
+        ours.map_or(Ok(()), |(lane, _)| self.replace_dial(lane, call))
+    }
+
+    /// Has a call that we accepted take the place, and the number, of our dial on `lane`.
+    pub(super) fn replace_dial(&mut self, lane: LaneId, call: &mut Handshake) -> Result {
+        let Some(dial) = self.all.take(lane) else { return Ok(()) };
+        self.host.hang_up(lane, self.all.resumes(&dial));
+        self.all.dial_queue.leave(lane);
+        self.all.unlist(lane);
+        self.all.opening.push(lane);
+        let before = std::mem::replace(&mut call.lane, lane);
+        self.all.deallocate(before);
+        (call.is_claimed, call.target) = (true, dial.target);
+        (call.began, call.attempts) = (dial.began, dial.attempts);
+        self.host.renumber(before, lane)
+    }
+
+    /// The dialler's reply to the acceptor's terms.
+    fn on_answer(&mut self, dial: &mut Handshake, terms: Terms) -> Result {
+        if !dial.transcript.verify(&self.all.identity.key, Role::Acceptor, &terms.proof) {
+            return Err(Refusal::Key.into());
+        }
+        let session = self.all.lanes[dial.lane as usize].session.as_mut();
+        if let Some((session, theirs)) = session.zip(terms.resumption) {
+            session.catch_up(theirs);
+        }
+        if terms.transport == dial.transport {
+            return self.confirm(terms.lane_address, dial);
+        }
+        if terms.transport != TCP || !self.has_tcp(dial) {
+            return Err(Refusal::Transport.into());
+        }
+        (dial.transport, dial.step) = (TCP, Step::Agreed);
+        Ok(())
+    }
+
+    fn confirm(&mut self, theirs: Vec<u8>, dial: &mut Handshake) -> Result {
+        let needs_go = dial.needs_go();
+        match self.host.confirm(dial.lane, &theirs) {
+            Ok(true) => {}
+            Ok(false) => {
+                dial.step = Step::Confirming(theirs);
+                dial.deadline = Some(self.now + CONFIRM_INTERVAL);
+                return Ok(());
+            }
+            Err(error) => {
+                let failure = self.transport_failed(dial, error);
+                dial.transport = if needs_go && self.has_tcp(dial) { TCP } else { Err(failure)? };
+            }
+        }
+        dial.step = Step::Agreed;
+        let go = Record::Go(dial.transport != TCP);
+        if needs_go { self.host.send(dial.lane, &go.encode()) } else { Ok(()) }
+    }
+
+    fn establish(&mut self, handshake: &Handshake) -> Result {
+        let Handshake { lane, role, transport, channel, .. } = *handshake;
+        let hello = handshake.hello.as_ref().ok_or(Refusal::Unreadable)?;
+        let (name, instance) = (hello.name.clone(), hello.instance);
+        let can_resume = self.all.identity.listens && !channel.is_local;
+        let remote = Remote { name, instance, transport, role, can_resume };
+        self.host.establish(lane, &remote)?;
+        if can_resume {
+            self.all.note_connection(handshake, &remote);
+        }
+        log::debug!("{} has a {transport} lane to {}", self.all.identity.name, remote.name);
+        self.all.unlist(lane);
+        self.all.lanes[lane as usize].state = State::Up(remote);
+        Ok(())
+    }
+}

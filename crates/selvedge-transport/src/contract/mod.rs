@@ -1,0 +1,150 @@
+//! What the engine asks of the network, and the network of each transport.
+
+mod one_sided;
+mod transport;
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Weak;
+use std::time::{Duration, Instant};
+
+pub use one_sided::{Direction, Offer, OneSided, Outcome};
+use selvedge_process::service::Client;
+use selvedge_protocol::Name;
+use selvedge_protocol::handshake::Remote;
+pub use selvedge_protocol::handshake::Role;
+pub use transport::{Socket, Transport};
+
+use crate::{Fault, LaneId};
+
+/// What [`Transport::poll`] found. A lane's events are handled in the order in which they were queued.
+pub type Events = VecDeque<Event>;
+
+/// One thing for the engine to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The engine reads until nothing more is given, then calls [`Transport::finish`].
+    Readable(LaneId),
+    /// Frames can now go either way. A lane that a peer dialled is first heard of here. It comes again
+    /// after each [`Lanes::redial`].
+    Up(LaneId),
+    /// Nothing more will arrive or leave. The engine answers with [`Lanes::redial`] or
+    /// [`Transport::close`].
+    Down(LaneId, Fault),
+    /// The [`OneSided::copy`] with this token has ended.
+    Copied(u32, Outcome),
+}
+
+/// What the engine needs to know about a kind of lane.
+#[derive(Clone, Copy, Debug)]
+pub struct LaneLimits {
+    /// The transport's name, in statistics.
+    pub name: &'static str,
+    /// A longer message goes by rendezvous: its bytes wait for a matching receive. At least 4096.
+    pub eager_limit: usize,
+    /// From this many bytes up, a buffer is worth a [`OneSided::offer`].
+    pub direct_from: usize,
+    /// Bytes that the lane has taken are already at the peer's host.
+    pub delivers_at_once: bool,
+    /// Copies into host memory take effect, and end, in the order in which they were started.
+    pub copies_in_order: bool,
+}
+
+/// The other end of a lane.
+#[derive(Clone, Debug)]
+pub struct PeerInfo {
+    /// Where it says that it listens.
+    pub name: Name,
+    /// Differs between two endpoints that had the same name.
+    pub instance: u64,
+    /// The kind of lane.
+    pub limits: LaneLimits,
+    /// Whether we dialled it.
+    pub is_dialled: bool,
+    /// Whether [`Lanes::redial`] can work.
+    pub can_resume: bool,
+}
+
+impl PeerInfo {
+    pub(crate) fn new(remote: &Remote, limits: LaneLimits) -> Self {
+        let Remote { name, instance, role, can_resume, .. } = remote.clone();
+        Self { name, instance, limits, is_dialled: role == Role::Dialler, can_resume }
+    }
+}
+
+/// A wrapping count of what one connection has taken, in the transport's own units.
+pub type Mark = u32;
+
+/// What a [`Transport::poll_ready`] saw.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    /// A poll would find nothing.
+    Quiet,
+    /// A lane has a frame to [`Transport::read_in_place`], and the rest can wait.
+    Next {
+        /// Which lane.
+        lane: LaneId,
+        /// The frame's kind.
+        kind: u8,
+        /// If not, the frame is only likely to come soon, and a read in place that follows at once
+        /// waits up to a microsecond for it.
+        has_come: bool,
+    },
+    /// It takes a poll to tell.
+    Unsure,
+}
+
+impl Readiness {
+    /// A frame of this kind has come on this lane.
+    #[inline(always)]
+    pub fn ready(lane: LaneId, kind: u8) -> Self {
+        Self::Next { lane, kind, has_come: true }
+    }
+}
+
+/// All of an endpoint's lanes as one [`Transport`], with the means to make them and to be called back.
+pub trait Lanes: Transport + Sized {
+    /// Drops a lane's connection with its offers and copies, and starts to make another to the same
+    /// endpoint. [`Event::Up`] or [`Event::Down`] follows. False means that the peer is gone, and that
+    /// nothing was done.
+    fn redial(&mut self, lane: LaneId, fault: Fault) -> bool;
+
+    /// [`Transport::close`], for a lane that the peer expects to end. After a plain close it tries to resume.
+    fn release(&mut self, lane: LaneId);
+
+    /// Starts to make a lane. [`Event::Up`] or [`Event::Down`] follows.
+    fn dial(&mut self, name: &Name) -> io::Result<LaneId>;
+
+    /// Who is at the other end of a lane that is up.
+    fn peer(&self, lane: LaneId) -> Option<PeerInfo>;
+
+    /// Wakes the peer's service thread, for a peer that is not reading.
+    fn wake_peer(&mut self, lane: LaneId);
+
+    /// Makes the next poll look at everything, however lately it did.
+    fn force_poll(&mut self);
+
+    /// Asks the service thread for a callback soon.
+    fn remind(&mut self);
+
+    /// The time.
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    /// Asks the service thread for one callback, `within` this long at the latest.
+    fn schedule_callback(&mut self, within: Duration);
+
+    /// Has the service thread call back whenever [`Lanes::wait_descriptor`] turns readable, or not.
+    fn set_watched(&self, watched: bool);
+
+    /// Readable, after [`Transport::arm`], when there is something to poll for.
+    fn wait_descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Starts to answer peers. `may_sleep` must be true if [`Transport::arm`] will be called.
+    fn enable(&mut self, client: Weak<dyn Client>, may_sleep: bool) -> io::Result<()>;
+
+    /// The service thread is calling back. Returns how soon the transport needs it again.
+    fn on_callback(&mut self) -> Option<Duration>;
+}

@@ -1,0 +1,89 @@
+//! Copies straight from or to a peer's memory.
+
+use selvedge_memory::Buffer;
+
+use crate::LaneId;
+
+/// Which way a direct copy goes, as seen by the side that calls [`OneSided::copy`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the offered memory.
+    Pull,
+    /// Into the offered memory.
+    Push,
+}
+
+/// How a direct copy ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Every byte is in place.
+    Done,
+    /// It could not be done, or not all of it. The engine sends the bytes as frames instead.
+    Declined,
+}
+
+/// What a peer needs in order to copy from or to one of our buffers. Only the transport reads it.
+#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    len: u8,
+    bytes: [u8; Self::MAX],
+}
+
+impl Offer {
+    /// The longest offer, in bytes.
+    pub const MAX: usize = 111;
+
+    /// `None` if `content` is empty or too long.
+    pub fn new(content: &[u8]) -> Option<Self> {
+        let mut bytes = [0; Self::MAX];
+        bytes.get_mut(..content.len())?.copy_from_slice(content);
+        (!content.is_empty()).then_some(Self { len: content.len() as u8, bytes })
+    }
+
+    /// The content.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..usize::from(self.len)]
+    }
+}
+
+/// A transport's direct copies. The defaults decline, and the bytes then travel as frames.
+#[expect(unused_variables, reason = "the defaults do nothing")]
+pub trait OneSided {
+    /// Lets the peer copy from (`Pull`) or to (`Push`) `buffer` until [`OneSided::withdraw`]. `token` is
+    /// small, and unique among this endpoint's open offers.
+    fn offer(
+        &mut self,
+        lane: LaneId,
+        token: u32,
+        buffer: &Buffer,
+        way: Direction,
+    ) -> Option<Offer> {
+        None
+    }
+
+    /// Ends an offer that the peer has said it is done with.
+    fn withdraw(&mut self, lane: LaneId, token: u32) {}
+
+    /// Makes void every offer on a lane, and waits until the peer touches none. They are still to be
+    /// withdrawn. False means that only the end of the connection can do that.
+    fn revoke(&mut self, lane: LaneId) -> bool {
+        false
+    }
+
+    /// Starts to copy all of `local` from or to the start of what the peer offered, or returns false.
+    /// `offer` is unchecked input. [`crate::Event::Copied`] follows, from a later poll, unless the copy is
+    /// cancelled or the lane is closed first.
+    fn copy(
+        &mut self,
+        lane: LaneId,
+        token: u32,
+        local: &Buffer,
+        offer: &[u8],
+        way: Direction,
+    ) -> bool {
+        false
+    }
+
+    /// Stops a copy, and waits until nothing touches its local buffer.
+    fn cancel(&mut self, lane: LaneId, token: u32) {}
+}

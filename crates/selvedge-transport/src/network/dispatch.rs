@@ -1,0 +1,536 @@
+//! Hands each call to the transport that has the lane. No other part of the network tells them apart.
+//!
+//! Shared memory is asked first, and it and TCP are called directly, so that the engine's loops are
+//! compiled for each. Every other transport is an *adapter*, and is called through its vtable.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::EventFlags;
+use selvedge_memory::{Buffer, Source, Target};
+use selvedge_process::clock::rough_nanos;
+use selvedge_process::cold_path;
+use selvedge_protocol::handshake::{SHM, TCP};
+
+use super::Network;
+use crate::in_place::Stream;
+use crate::poller::{Poller, Token};
+use crate::shm::Shm;
+use crate::tcp::Tcp;
+use crate::{
+    Direction, Events, FrameSink, Header, LaneId, LaneLimits, Mark, Offer, OneSided, Readiness,
+    Role, Socket, Transport,
+};
+
+/// The ways in which an endpoint may reach its peers.
+#[derive(Default)]
+pub struct Transports {
+    /// Shared memory, for peers on this host.
+    pub shm: bool,
+    /// What to prefer to TCP, best first, each with its name in the handshake.
+    pub adapters: Vec<(&'static str, Box<dyn Transport + Send>)>,
+    /// Whether frames may go by TCP. Adapters meet over TCP even if not.
+    pub tcp: bool,
+}
+
+impl Transports {
+    /// Best first.
+    pub fn names(&self) -> Vec<&'static str> {
+        self.shm.then_some(SHM).into_iter().chain(self.remote_names()).collect()
+    }
+
+    pub(super) fn has_local(&self) -> bool {
+        self.shm
+    }
+
+    pub(super) fn remote_names(&self) -> Vec<&'static str> {
+        self.adapters.iter().map(|(name, _)| *name).chain(self.tcp.then_some(TCP)).collect()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Shm,
+    Tcp,
+    /// By its index.
+    Adapter(u32),
+}
+
+#[derive(Clone, Copy)]
+enum Slot {
+    Up(Kind),
+    /// The transport has a half of the lane, and gets no frames yet.
+    Opening(Kind),
+    /// With the mark of what had left.
+    Down(Mark),
+}
+
+pub(super) struct Dispatch {
+    shm: Shm,
+    tcp: Tcp,
+    adapters: Vec<(&'static str, Box<dyn Transport + Send>)>,
+    /// By lane.
+    slots: Vec<Slot>,
+    /// How many lanes the adapters have.
+    adapter_lanes: u32,
+    /// Their wait descriptors may be missing from the epoll set.
+    has_new_lanes: bool,
+}
+
+/// Evaluates `$call` with `$it` as the transport of a lane that is up, or else gives `$none`.
+macro_rules! dispatch {
+    ($all:expr, $lane:expr, |$it:ident| $call:expr, $none:expr) => {
+        if $all.shm.has($lane) {
+            let $it = &mut $all.shm;
+            $call
+        } else {
+            cold_path();
+            dispatch!(remote $all, $lane, |$it| $call, $none)
+        }
+    };
+    (remote $all:expr, $lane:expr, |$it:ident| $call:expr, $none:expr) => {
+        match $all.slots.get($lane as usize) {
+            Some(&Slot::Up(Kind::Adapter(index))) => {
+                let $it = &mut *$all.adapters[index as usize].1;
+                $call
+            }
+            Some(Slot::Up(Kind::Tcp)) => {
+                let $it = &mut $all.tcp;
+                $call
+            }
+            _ => $none,
+        }
+    };
+}
+
+impl Dispatch {
+    pub fn new(
+        wanted: Transports,
+        poller: Arc<Poller>,
+        peer_timeout: Duration,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            shm: if wanted.shm { Shm::new()? } else { Shm::default() },
+            tcp: Tcp::new(poller, peer_timeout),
+            adapters: wanted.adapters,
+            slots: Vec::new(),
+            adapter_lanes: 0,
+            has_new_lanes: false,
+        })
+    }
+
+    fn slot(&self, lane: LaneId) -> Slot {
+        self.slots.get(lane as usize).copied().unwrap_or(Slot::Down(0))
+    }
+
+    fn transport(&mut self, kind: Kind) -> &mut dyn Transport {
+        match kind {
+            Kind::Shm => &mut self.shm,
+            Kind::Tcp => &mut self.tcp,
+            Kind::Adapter(index) => &mut *self.adapters[index as usize].1,
+        }
+    }
+
+    fn all(&mut self) -> impl Iterator<Item = &mut dyn Transport> {
+        let adapters = self.adapters.iter_mut().map(|(_, it)| &mut **it as &mut dyn Transport);
+        [&mut self.shm as &mut dyn Transport, &mut self.tcp].into_iter().chain(adapters)
+    }
+
+    /// Gives a lane that is being made to the transport of this name, and drops any other's half of it.
+    pub fn assign(&mut self, lane: LaneId, name: &str) -> &mut dyn Transport {
+        let kind = match self.adapters.iter().position(|(other, _)| *other == name) {
+            Some(index) => Kind::Adapter(index as u32),
+            None if name == SHM => Kind::Shm,
+            None => Kind::Tcp,
+        };
+        if !matches!(self.slot(lane), Slot::Opening(before) if before == kind) {
+            self.close(lane);
+            self.slots.resize(self.slots.len().max(lane as usize + 1), Slot::Down(0));
+            self.slots[lane as usize] = Slot::Opening(kind);
+        }
+        self.transport(kind)
+    }
+
+    /// The transport to which a lane that is being made has been given.
+    pub fn opening(&mut self, lane: LaneId) -> Option<&mut dyn Transport> {
+        let Slot::Opening(kind) = self.slot(lane) else { return None };
+        Some(self.transport(kind))
+    }
+
+    /// Whether that transport will carry frames on the handshake's socket.
+    pub fn uses_socket(&self, lane: LaneId) -> bool {
+        matches!(self.slot(lane), Slot::Opening(Kind::Tcp))
+    }
+
+    pub fn attach(&mut self, lane: LaneId, socket: &Socket, role: Role, is_own: bool) {
+        let Slot::Opening(kind) = self.slot(lane) else { return };
+        self.transport(kind).attach(lane, socket, role, is_own);
+        self.slots[lane as usize] = Slot::Up(kind);
+        if let Kind::Adapter(_) = kind {
+            (self.adapter_lanes, self.has_new_lanes) = (self.adapter_lanes + 1, true);
+        }
+    }
+
+    pub fn close(&mut self, lane: LaneId) {
+        let slot @ (Slot::Up(kind) | Slot::Opening(kind)) = self.slot(lane) else { return };
+        self.transport(kind).close(lane);
+        self.adapter_lanes -= u32::from(matches!(slot, Slot::Up(Kind::Adapter(_))));
+        self.slots[lane as usize] = Slot::Down(0);
+    }
+
+    /// Closes a lane that is up, and keeps the mark of what had left.
+    pub fn take_down(&mut self, lane: LaneId) {
+        let Slot::Up(kind) = self.slot(lane) else { return };
+        let departed = self.transport(kind).departed(lane);
+        self.close(lane);
+        self.slots[lane as usize] = Slot::Down(departed);
+    }
+
+    pub fn woken(&mut self, index: u32) {
+        self.transport(Kind::Adapter(index)).woken();
+    }
+
+    /// Epoll is about to be asked.
+    pub fn note_epoll(&mut self) {
+        (self.tcp.asked, self.shm.in_use) = (rough_nanos(), false);
+    }
+
+    #[inline(always)]
+    fn has_remote_lanes(&self) -> bool {
+        self.tcp.count | self.adapter_lanes != 0
+    }
+}
+
+impl Network {
+    /// Makes sure that what a transport has kept of a write is sent, whether or not the program polls.
+    fn after_write(&mut self, lane: LaneId) {
+        match self.transports.slot(lane) {
+            Slot::Up(Kind::Tcp) => self.schedule.must_poll = true,
+            Slot::Up(kind @ Kind::Adapter(_))
+                if !self.poller.is_reminded()
+                    && self.transports.transport(kind).next_timer().is_some() =>
+            {
+                self.poller.remind();
+            }
+            _ => {}
+        }
+    }
+
+    #[inline(never)]
+    fn start_remote(
+        &mut self,
+        lane: LaneId,
+        header: Header,
+        payload: &[Source<'_>],
+    ) -> Option<usize> {
+        let taken =
+            dispatch!(remote self.transports, lane, |it| it.start(lane, &header, payload), None);
+        self.after_write(lane);
+        taken
+    }
+
+    #[inline(never)]
+    fn read_remote(&mut self, lane: LaneId, target: Target<'_>) -> usize {
+        dispatch!(remote self.transports, lane, |it| it.read(lane, target), 0)
+    }
+
+    #[inline(never)]
+    fn finish_slowly(&mut self, lane: LaneId, events: &mut Events) {
+        let first = events.len();
+        dispatch!(self.transports, lane, |it| it.finish(lane, events), ());
+        self.take_down_failed(first, events);
+    }
+
+    #[inline(never)]
+    fn flush_remote(&mut self) {
+        self.transports.tcp.flush();
+        if self.transports.adapter_lanes > 0 {
+            self.transports.adapters.iter_mut().for_each(|(_, adapter)| adapter.flush());
+        }
+    }
+
+    #[inline(never)]
+    fn poll_remote(&mut self, events: &mut Events) {
+        let Dispatch { shm, tcp, adapters, adapter_lanes, .. } = &mut self.transports;
+        if *adapter_lanes > 0 {
+            adapters.iter_mut().for_each(|(_, adapter)| adapter.poll(events));
+        }
+        if tcp.count == 0 {
+            return;
+        }
+        // Input just found in a ring is handed over first, but never twice in a row.
+        if events.is_empty() || self.schedule.countdown.is_multiple_of(2) {
+            tcp.poll(events);
+            if tcp.is_epoll_due(shm.in_use, !events.is_empty()) {
+                self.ask_epoll(events);
+            }
+        }
+        self.schedule.must_poll |= self.transports.tcp.is_busy();
+    }
+}
+
+impl OneSided for Network {
+    fn offer(
+        &mut self,
+        lane: LaneId,
+        token: u32,
+        buffer: &Buffer,
+        way: Direction,
+    ) -> Option<Offer> {
+        self.schedule.must_poll = true;
+        dispatch!(self.transports, lane, |it| it.offer(lane, token, buffer, way), None)
+    }
+
+    fn withdraw(&mut self, lane: LaneId, token: u32) {
+        dispatch!(self.transports, lane, |it| it.withdraw(lane, token), ())
+    }
+
+    fn revoke(&mut self, lane: LaneId) -> bool {
+        dispatch!(self.transports, lane, |it| it.revoke(lane), true)
+    }
+
+    fn copy(
+        &mut self,
+        lane: LaneId,
+        token: u32,
+        local: &Buffer,
+        offer: &[u8],
+        way: Direction,
+    ) -> bool {
+        self.schedule.must_poll = true;
+        dispatch!(self.transports, lane, |it| it.copy(lane, token, local, offer, way), false)
+    }
+
+    fn cancel(&mut self, lane: LaneId, token: u32) {
+        dispatch!(self.transports, lane, |it| it.cancel(lane, token), ())
+    }
+}
+
+/// Its lanes are made by [`crate::Lanes::dial`] and by callers, and not by the trait's steps.
+impl Transport for Network {
+    fn prepare(&mut self, may_sleep: bool) {
+        self.transports.all().for_each(|transport| transport.prepare(may_sleep));
+    }
+
+    fn limits(&self, lane: LaneId) -> LaneLimits {
+        let Dispatch { shm, tcp, adapters, .. } = &self.transports;
+        match self.transports.slot(lane) {
+            Slot::Up(Kind::Shm) => shm.limits(lane),
+            Slot::Up(Kind::Adapter(index)) => adapters[index as usize].1.limits(lane),
+            _ => tcp.limits(lane),
+        }
+    }
+
+    #[inline(always)]
+    fn start(&mut self, lane: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
+        match self.transports.shm.has(lane) {
+            true => self.transports.shm.start(lane, header, payload),
+            false => self.start_remote(lane, *header, payload),
+        }
+    }
+
+    fn resume(&mut self, lane: LaneId, payload: &[Source<'_>]) -> usize {
+        let taken = dispatch!(self.transports, lane, |it| it.resume(lane, payload), 0);
+        self.after_write(lane);
+        taken
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        if self.transports.has_remote_lanes() {
+            self.flush_remote();
+        }
+    }
+
+    #[inline]
+    fn taken(&mut self, lane: LaneId) -> Mark {
+        dispatch!(remote self.transports, lane, |it| it.taken(lane), 0)
+    }
+
+    #[inline]
+    fn departed(&mut self, lane: LaneId) -> Mark {
+        let kept = |slot| if let Slot::Down(departed) = slot { departed } else { 0 };
+        dispatch!(remote self.transports, lane, |it| it.departed(lane), kept(self.transports.slot(lane)))
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, events: &mut Events) {
+        self.schedule.must_poll = false;
+        match self.schedule.countdown.checked_sub(1) {
+            Some(countdown) => self.schedule.countdown = countdown,
+            None => self.run_sweep(events),
+        }
+        self.transports.shm.poll(events);
+        self.schedule.must_poll |= self.transports.shm.is_busy;
+        if self.transports.has_remote_lanes() {
+            self.poll_remote(events);
+        }
+    }
+
+    #[inline(always)]
+    fn header(&mut self, lane: LaneId) -> Option<Header> {
+        dispatch!(self.transports, lane, |it| it.header(lane), None)
+    }
+
+    #[inline(always)]
+    fn read(&mut self, lane: LaneId, target: Target<'_>) -> usize {
+        match self.transports.shm.has(lane) {
+            true => self.transports.shm.read(lane, target),
+            false => self.read_remote(lane, target),
+        }
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, lane: LaneId, events: &mut Events) {
+        match self.transports.shm.is_healthy(lane) {
+            true => self.transports.shm.finish(lane, events),
+            false => self.finish_slowly(lane, events),
+        }
+    }
+
+    fn close(&mut self, lane: LaneId) {
+        self.close_lane(lane);
+    }
+
+    fn is_drained(&mut self) -> bool {
+        self.transports.all().all(|transport| transport.is_drained())
+    }
+
+    fn arm(&mut self) -> bool {
+        self.flush();
+        self.schedule.arm();
+        let Dispatch { shm, tcp, adapters, adapter_lanes, has_new_lanes, .. } =
+            &mut self.transports;
+        if std::mem::take(has_new_lanes) {
+            for (index, (_, adapter)) in (0..).zip(&*adapters) {
+                for descriptor in adapter.wait_descriptors() {
+                    let _ = self.poller.watch(Token::Transport(index), descriptor, EventFlags::IN);
+                }
+            }
+        }
+        (tcp.arm() & shm.arm() & !self.schedule.is_forced())
+            && (*adapter_lanes == 0 || adapters.iter_mut().all(|(_, adapter)| adapter.arm()))
+    }
+
+    fn on_socket(&mut self, lane: LaneId, flags: EventFlags, events: &mut Events) -> bool {
+        dispatch!(self.transports, lane, |it| it.on_socket(lane, flags, events), true)
+    }
+
+    fn hang_up(&mut self, lane: LaneId) {
+        dispatch!(self.transports, lane, |it| it.hang_up(lane), ())
+    }
+
+    fn sweep(&mut self, is_forced: bool, events: &mut Events) {
+        self.transports.shm.sweep(is_forced, events);
+        if self.transports.has_remote_lanes() | is_forced {
+            self.transports.all().skip(1).for_each(|transport| transport.sweep(is_forced, events));
+        }
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        let adapters = self.transports.adapters.iter().filter_map(|(_, it)| it.next_timer());
+        adapters.chain(self.transports.tcp.next_timer()).min()
+    }
+
+    #[inline(always)]
+    fn poll_ready(&mut self) -> Readiness {
+        if self.schedule.must_poll {
+            return Readiness::Unsure;
+        }
+        let Dispatch { shm, tcp, adapters, adapter_lanes, .. } = &mut self.transports;
+        shm.poll_ready_or(
+            #[inline(always)]
+            |shm| {
+                let Some(countdown) = self.schedule.countdown.checked_sub(1) else {
+                    return Readiness::Unsure;
+                };
+                self.schedule.countdown = countdown;
+                if tcp.count | *adapter_lanes != 0 {
+                    cold_path();
+                    if countdown % 16 == 0 {
+                        cold_path();
+                        if tcp.count > 0 && tcp.is_epoll_due(shm.in_use, false) {
+                            return Readiness::Unsure;
+                        }
+                    }
+                    if *adapter_lanes > 0 {
+                        // An endpoint seldom has two kinds of network hardware.
+                        let [(_, adapter)] = &mut adapters[..] else { return Readiness::Unsure };
+                        match adapter.poll_ready() {
+                            Readiness::Quiet => {}
+                            Readiness::Next { lane, kind, .. } => {
+                                return Readiness::ready(lane, kind);
+                            }
+                            Readiness::Unsure => return Readiness::Unsure,
+                        }
+                    }
+                }
+                shm.predict_ready()
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn upcoming(&mut self, lane: LaneId) -> Option<u8> {
+        dispatch!(self.transports, lane, |it| it.upcoming(lane), None)
+    }
+
+    #[inline(always)]
+    fn read_in_place_with<S: FrameSink>(&mut self, lane: LaneId, sink: S) -> S::Outcome {
+        let Dispatch { shm, tcp, adapters, slots, .. } = &mut self.transports;
+        if shm.has(lane) {
+            return shm.read_in_place_with(lane, sink);
+        }
+        cold_path();
+        match slots.get(lane as usize) {
+            Some(&Slot::Up(Kind::Adapter(index))) => {
+                sink.run(Stream((&mut *adapters[index as usize].1, lane)))
+            }
+            _ => tcp.read_in_place_with(lane, sink),
+        }
+    }
+
+    #[inline]
+    fn keeps_input(&self, lane: LaneId) -> bool {
+        self.transports.shm.keeps_input(lane)
+    }
+
+    fn can_leave_input(&self, lane: LaneId) -> bool {
+        self.keeps_input(lane) || self.transports.tcp.can_leave_input(lane)
+    }
+
+    fn await_room(&mut self, lane: LaneId) -> bool {
+        self.transports.shm.await_room(lane)
+    }
+
+    #[inline(always)]
+    fn start_short(
+        &mut self,
+        lane: LaneId,
+        header: &Header,
+        fill: impl FnOnce(Target<'_>),
+    ) -> bool {
+        self.transports.shm.start_short(lane, header, fill)
+    }
+
+    #[inline(always)]
+    fn start_whole(&mut self, lane: LaneId, header: &Header, payload: Source<'_>) -> bool {
+        self.transports.shm.start_whole(lane, header, payload)
+    }
+
+    #[inline(always)]
+    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, is_awaited: bool) -> bool {
+        let Dispatch { tcp, adapters, slots, .. } = &mut self.transports;
+        match slots.get(lane as usize) {
+            // An adapter sends all of it at once, or nothing.
+            Some(&Slot::Up(Kind::Adapter(index))) => adapters
+                .get_mut(index as usize)
+                .is_some_and(|(_, it)| it.start_frame(lane, frame, is_awaited)),
+            _ => {
+                self.schedule.must_poll = true;
+                tcp.start_frame(lane, frame, is_awaited)
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Finding input and room cheaply: busy sockets are read directly, and epoll is asked about the rest.
+
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, EventFlags};
+use selvedge_process::clock::rough_nanos;
+
+use super::{Tcp, socket};
+use crate::poller::Token;
+use crate::{Event, Events, Fault, LaneId};
+
+/// With more busy sockets than this, one `epoll_wait` beats a `recv` on each.
+const MOST_HOT: usize = 2;
+/// A socket that has had no input for this long is left to epoll.
+const HOT_NS: u64 = 2_000_000;
+/// Epoll is asked at every poll just after it had news, and this seldom once it has long had none.
+const QUIET_EPOLL_NS: u64 = 16_000;
+/// How often lanes with unacknowledged output are looked at.
+const LANE_TIMER: Duration = Duration::from_millis(500);
+
+impl Tcp {
+    /// Whether only full polls will do for now.
+    #[inline(always)]
+    pub fn is_busy(&self) -> bool {
+        self.asked.wrapping_sub(self.news) < 64 * QUIET_EPOLL_NS || !self.hot.is_empty()
+    }
+
+    /// Whether to ask epoll now. Other lanes that are `in_use` are worth more than sockets that have long
+    /// been idle, and input that has been found is handed over first.
+    #[inline(never)]
+    pub fn is_epoll_due(&self, in_use: bool, has_input: bool) -> bool {
+        let now = rough_nanos();
+        let longest = if in_use && self.hot.is_empty() { 8 } else { 1 } * QUIET_EPOLL_NS;
+        let interval = (now.wrapping_sub(self.news) / 64).min(longest);
+        let waited = now.wrapping_sub(self.asked);
+        waited >= interval && (!has_input || waited >= 4 * QUIET_EPOLL_NS)
+    }
+
+    #[inline]
+    pub(super) fn read_hot_lanes(&mut self, events: &mut Events) {
+        self.common.epoch = self.common.epoch.wrapping_add(1);
+        if self.wrote_to_itself {
+            self.read_own_lanes(events);
+        }
+        if self.hot.is_empty() {
+            return;
+        }
+        let (now, mut idle) = (rough_nanos(), None);
+        for (id, active) in &mut self.hot {
+            let Some(lane) = self.lanes.get_mut(*id) else { continue };
+            if events.contains(&Event::Readable(*id)) {
+                continue;
+            }
+            if lane.begin(&mut self.common) {
+                events.push_back(Event::Readable(*id));
+                *active = now;
+            } else if now.wrapping_sub(*active) > HOT_NS && idle.is_none() {
+                (idle, lane.listed.hot) = (Some(*id), false);
+            }
+        }
+        if let Some(id) = idle {
+            self.hot.retain(|&(other, _)| other != id);
+            self.register(id);
+        }
+    }
+
+    /// What an endpoint sent to itself is read before a peer's answer to something sent later.
+    #[cold]
+    pub(super) fn read_own_lanes(&mut self, events: &mut Events) {
+        if !std::mem::take(&mut self.wrote_to_itself) {
+            return;
+        }
+        for &id in &self.own {
+            self.lanes.get_mut(id).into_iter().for_each(|lane| lane.flush(&mut self.common));
+        }
+        for &id in &self.own {
+            if !events.contains(&Event::Readable(id))
+                && self.lanes.get_mut(id).is_some_and(|lane| lane.begin(&mut self.common))
+            {
+                events.push_back(Event::Readable(id));
+            }
+        }
+    }
+
+    /// Tells epoll what a lane is waiting for. A hot one is left out if it can be, which spares the
+    /// kernel a wake-up call for each segment.
+    fn register(&mut self, id: LaneId) {
+        let Some(lane) = self.lanes.get_mut(id) else { return };
+        lane.listed.awaits_room = lane.blocked;
+        let waits = lane.blocked || lane.awaits_departure;
+        let flags = if waits { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        if lane.listed.hot && !waits && !self.may_sleep {
+            let _ = epoll::delete(&self.poller.epoll, &lane.socket);
+        } else if let Err(error) = self.poller.watch(Token::Lane(id), &lane.socket, flags) {
+            log::warn!("cannot watch a socket ({error}); see fs.epoll.max_user_watches");
+            lane.fault = Some(Fault::System(libc::ENOMEM));
+            self.timed.extend((!std::mem::replace(&mut lane.listed.timed, true)).then_some(id));
+            self.poller.wake_at(*self.due.insert(Instant::now()));
+        }
+    }
+
+    /// Has the lanes whose bytes are awaited wake a sleeper once they have sent them all.
+    pub(super) fn watch_departures(&mut self) {
+        while let Some(id) = self.departing.pop() {
+            let Some(lane) = self.lanes.get_mut(id) else { continue };
+            lane.listed.departing = false;
+            if !std::mem::replace(&mut lane.awaits_departure, true) {
+                socket::set_writable_when_sent(&lane.socket, true);
+                self.register(id);
+            }
+        }
+    }
+
+    /// Makes sure that what is left gets sent, and that silence is seen.
+    pub(super) fn after_write(&mut self, id: LaneId) {
+        let Some(lane) = self.lanes.get_mut(id) else { return };
+        self.wrote_to_itself |= lane.is_own;
+        if lane.has_output() && !lane.blocked && !lane.listed.unflushed {
+            lane.listed.unflushed = true;
+            self.unflushed.push(id);
+            self.poller.await_flush();
+        }
+        if !std::mem::replace(&mut lane.listed.timed, true) {
+            self.timed.push(id);
+            if self.due.is_none() {
+                self.poller.wake_at(*self.due.insert(Instant::now() + LANE_TIMER));
+            }
+        }
+        if lane.blocked && !lane.listed.awaits_room {
+            if lane.has_output() {
+                self.poller.remind();
+            }
+            self.news = rough_nanos();
+            self.register(id);
+        }
+    }
+
+    pub(super) fn on_epoll(&mut self, id: LaneId, flags: EventFlags, events: &mut Events) {
+        let Some(lane) = self.lanes.get_mut(id) else { return };
+        let mut changed = flags != EventFlags::IN && std::mem::take(&mut lane.awaits_departure);
+        if changed {
+            socket::set_writable_when_sent(&lane.socket, false);
+        }
+        if flags != EventFlags::IN && lane.blocked {
+            lane.blocked = false;
+            lane.flush(&mut self.common);
+            changed |= !lane.blocked;
+            self.news = self.asked;
+        }
+        // A second `begin` would lose what the first one read.
+        let queued = events.contains(&Event::Readable(id));
+        if flags != EventFlags::OUT && !queued && lane.begin(&mut self.common) {
+            events.push_back(Event::Readable(id));
+            if !lane.listed.hot && self.hot.len() < MOST_HOT {
+                lane.listed.hot = true;
+                self.hot.push((id, self.asked));
+                changed |= !self.may_sleep;
+            } else if !lane.listed.hot {
+                self.news = self.asked;
+            }
+        }
+        if changed {
+            self.register(id);
+        }
+    }
+
+    /// Reports the lanes whose peers' hosts have fallen silent, and those that cannot be watched.
+    pub(super) fn run_timer(&mut self, events: &mut Events) {
+        if self.due.is_none_or(|due| due > Instant::now()) {
+            return;
+        }
+        self.timed.retain(|&id| {
+            let Some(lane) = self.lanes.get_mut(id) else { return false };
+            lane.listed.timed = !lane.is_drained();
+            if let Some(fault @ Fault::System(_)) = lane.fault {
+                events.push_back(Event::Down(id, fault));
+            } else if lane.listed.timed && socket::is_silent(&lane.socket, self.peer_timeout) {
+                events.push_back(Event::Down(id, Fault::TimedOut));
+            }
+            lane.listed.timed
+        });
+        self.due = (!self.timed.is_empty()).then(|| Instant::now() + LANE_TIMER);
+    }
+}

@@ -1,0 +1,118 @@
+//! One lane: an ordered stream made of packets that may complete in any order.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Instant;
+
+use selvedge_ffi::fi_addr_t;
+use selvedge_transport::{Fault, LaneId};
+
+use super::packets::PREFIX;
+
+/// A packet that has arrived, and the part of it that is still to be read.
+#[derive(Clone, Copy)]
+pub struct Arrived {
+    pub slot: u32,
+    pub start: usize,
+    pub end: usize,
+}
+
+#[derive(Default)]
+pub struct Lane {
+    /// What the peer's packets start with: the lane's number below, and random bits above, so that
+    /// a late packet cannot reach another lane of the same number.
+    pub cookie: u64,
+    /// The peer's address and cookie, once its lane address has come.
+    pub peer: Option<(fi_addr_t, u64)>,
+    pub sent: u32,
+    /// Sends whose completions are awaited, oldest first: each one's slot until it has come, and the
+    /// count of packets that it ends.
+    pub in_flight: VecDeque<(Option<u32>, u32)>,
+    /// The count of packets that have left.
+    pub confirmed: u32,
+    /// Whether the last packet was injected, so that nothing will say when it has left.
+    pub is_unconfirmed: bool,
+    expected: u32,
+    early: HashMap<u32, Arrived>,
+    pub inbox: VecDeque<Arrived>,
+    /// When the peer's socket closed, or a packet last came after that.
+    pub hung_up: Option<Instant>,
+    pub fault: Option<Fault>,
+    pub is_reported: bool,
+}
+
+pub fn number(cookie: u64) -> LaneId {
+    cookie as LaneId
+}
+
+impl Lane {
+    pub fn new(lane: LaneId, salt: [u8; 4]) -> Self {
+        Self {
+            cookie: u64::from(u32::from_ne_bytes(salt)) << 32 | u64::from(lane),
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub fn prefix(&self, peer_cookie: u64) -> [u8; PREFIX] {
+        let mut prefix = [0; PREFIX];
+        prefix[..8].copy_from_slice(&peer_cookie.to_le_bytes());
+        prefix[8..].copy_from_slice(&self.sent.to_le_bytes());
+        prefix
+    }
+
+    /// Takes in packet number `sequence`. A second one of that number gives the first back.
+    #[inline]
+    pub fn accept(&mut self, sequence: u32, packet: Arrived) -> Option<Arrived> {
+        self.hung_up = self.hung_up.map(|_| Instant::now());
+        if sequence != self.expected {
+            return self.early.insert(sequence, packet);
+        }
+        let mut next = Some(packet);
+        while let Some(packet) = next {
+            self.inbox.push_back(packet);
+            self.expected = self.expected.wrapping_add(1);
+            next = if self.early.is_empty() { None } else { self.early.remove(&self.expected) };
+        }
+        None
+    }
+
+    /// The send from `slot` has ended. Completions may come in any order.
+    pub fn note_sent(&mut self, slot: u32) {
+        self.in_flight.iter_mut().find_map(|(awaited, _)| awaited.take_if(|it| *it == slot));
+        while let Some(&(None, count)) = self.in_flight.front() {
+            self.in_flight.pop_front();
+            if self.fault.is_none() {
+                self.confirmed = count;
+            }
+        }
+    }
+
+    /// Whether it has nothing to report.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.inbox.is_empty() && self.fault.is_none() && self.hung_up.is_none()
+    }
+
+    /// The slots that it still holds.
+    pub fn into_slots(self) -> impl Iterator<Item = u32> {
+        self.inbox.into_iter().chain(self.early.into_values()).map(|packet| packet.slot)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packets_are_read_in_the_order_sent() {
+        let mut lane = Lane { expected: u32::MAX, ..Lane::default() };
+        for sequence in [1, 0, 3, u32::MAX] {
+            assert!(lane.accept(sequence, Arrived { slot: sequence, start: 0, end: 0 }).is_none());
+        }
+        assert_eq!(
+            lane.inbox.iter().map(|packet| packet.slot).collect::<Vec<_>>(),
+            [u32::MAX, 0, 1]
+        );
+        assert_eq!(lane.into_slots().count(), 4);
+    }
+}

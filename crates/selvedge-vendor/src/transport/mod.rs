@@ -1,0 +1,310 @@
+//! A vendor's RDM provider as a transport. Only its messages and its RMA are used: frames travel
+//! in packets through registered slots, and large payloads by reads and writes.
+
+mod device_endpoint;
+mod lane;
+mod packets;
+mod regions;
+mod traffic;
+mod transfer;
+pub mod wire;
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use lane::Lane;
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use selvedge_memory::{Buffer, Source, Target};
+use selvedge_process::Descriptor;
+use selvedge_protocol::frame::{Header, kind};
+use selvedge_transport::{
+    Direction, Event, Events, Fault, LaneId, LaneLimits, Mark, Offer, OneSided, Readiness, Socket,
+    Transport,
+};
+use traffic::Traffic;
+use transfer::Transfer;
+use wire::LaneAddress;
+
+use crate::choice::{Choice, Wishes};
+
+/// How long a cancelled transfer may take to end before the vendor's endpoint is closed to end it.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How often a sleeper looks for what the provider will not wake it for.
+const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+
+/// One endpoint's lanes. The vendor's endpoint opens with the first of them.
+pub struct Vendor {
+    choice: &'static Choice,
+    wishes: Wishes,
+    traffic: Option<Traffic>,
+    /// Lanes that went down with the vendor's endpoint, and have not been reported.
+    lost: Vec<LaneId>,
+    timer: Descriptor,
+}
+
+impl Vendor {
+    /// It uses the provider's domain of this name if there is one, and with `gpu` asks for `FI_HMEM`.
+    pub fn new(choice: &'static Choice, domain: &str, gpu: bool) -> io::Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let timer = Descriptor::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags))?;
+        let wishes = Wishes { domain: CString::new(domain).ok(), gpu, ..Wishes::default() };
+        Ok(Self { choice, wishes, traffic: None, lost: Vec::new(), timer })
+    }
+
+    /// Ends the transfers that `is_doomed` picks, and waits until the provider has let go of them.
+    fn abandon(&mut self, is_doomed: impl Fn(u32, LaneId) -> bool) {
+        let Some(traffic) = &mut self.traffic else { return };
+        let doomed =
+            traffic.transfers.iter().filter(|(token, transfer)| is_doomed(**token, transfer.lane));
+        let (tokens, start): (Vec<u32>, _) =
+            (doomed.map(|(token, _)| *token).collect(), Instant::now());
+        loop {
+            traffic
+                .transfers
+                .retain(|token, transfer| transfer.is_posted || !tokens.contains(token));
+            traffic.copied.retain(|&(token, lane, _)| !is_doomed(token, lane));
+            if !tokens.iter().any(|token| traffic.transfers.contains_key(token)) {
+                return;
+            }
+            if start.elapsed() > PATIENCE {
+                log::warn!(
+                    "the vendor's provider did not end a transfer, so all its lanes are closed"
+                );
+                self.lost.extend(traffic.lanes.iter_mut().map(|state| lane::number(state.cookie)));
+                self.traffic = None;
+                return;
+            }
+            traffic.progress();
+            std::thread::yield_now();
+        }
+    }
+}
+
+impl OneSided for Vendor {
+    fn offer(
+        &mut self,
+        lane: LaneId,
+        token: u32,
+        buffer: &Buffer,
+        way: Direction,
+    ) -> Option<Offer> {
+        let traffic = self.traffic.as_mut()?;
+        let (pinned, offer) = transfer::expose(&traffic.endpoint, buffer, way)?;
+        traffic.offers.insert(token, (lane, pinned));
+        Some(offer)
+    }
+
+    fn withdraw(&mut self, _: LaneId, token: u32) {
+        let offer = self.traffic.as_mut().and_then(|traffic| traffic.offers.remove(&token));
+        offer.map(|(_, pinned)| pinned.finish());
+    }
+
+    fn copy(
+        &mut self,
+        lane: LaneId,
+        token: u32,
+        local: &Buffer,
+        offer: &[u8],
+        way: Direction,
+    ) -> bool {
+        let Some(traffic) = &mut self.traffic else { return false };
+        let Some((peer, _)) = traffic.lane(lane).and_then(|state| state.peer) else { return false };
+        let Some(transfer) =
+            Transfer::new(&traffic.endpoint, (lane, peer), token, local, offer, way)
+        else {
+            return false;
+        };
+        traffic.transfers.insert(token, transfer);
+        traffic.post_transfers();
+        true
+    }
+
+    fn cancel(&mut self, _: LaneId, token: u32) {
+        self.abandon(|other, _| other == token);
+    }
+}
+
+impl Transport for Vendor {
+    fn prepare(&mut self, may_sleep: bool) {
+        self.wishes.waits = may_sleep;
+    }
+
+    fn open(
+        &mut self,
+        lane: LaneId,
+        socket: &Socket,
+        theirs: Option<&[u8]>,
+    ) -> io::Result<Vec<u8>> {
+        let provider = &self.choice.provider;
+        self.wishes.source = socket.local;
+        let traffic = match &mut self.traffic {
+            Some(traffic) => traffic,
+            closed => closed.insert(Traffic::open(self.choice, &self.wishes).inspect_err(|error| {
+                log::warn!(
+                    "cannot open the vendor's provider {provider:?}, so traffic will not use it: {error}"
+                );
+            })?),
+        };
+        let state = Lane::new(lane, selvedge_process::random()?);
+        let ours =
+            LaneAddress { cookie: state.cookie, name: &traffic.endpoint.name }.encode(provider);
+        traffic.lanes.insert(lane, state);
+        theirs.map(|theirs| self.confirm(lane, socket, theirs)).transpose().map(|_| ours)
+    }
+
+    fn confirm(&mut self, lane: LaneId, _: &Socket, theirs: &[u8]) -> io::Result<bool> {
+        let provider = &self.choice.provider;
+        let Some(LaneAddress { cookie, name }) = LaneAddress::decode(theirs, provider) else {
+            log::warn!(
+                "a peer does not use the vendor's provider {provider:?}, so traffic to it will not"
+            );
+            return Err(io::ErrorKind::InvalidData.into());
+        };
+        let traffic = self.traffic.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let address = traffic.endpoint.address_of(name)?;
+        traffic.lane(lane).ok_or(io::ErrorKind::NotConnected)?.peer = Some((address, cookie));
+        Ok(true)
+    }
+
+    fn limits(&self, _: LaneId) -> LaneLimits {
+        LaneLimits {
+            name: "vendor",
+            eager_limit: 32 * 1024,
+            direct_from: 32 * 1024,
+            delivers_at_once: false,
+            copies_in_order: false,
+        }
+    }
+
+    fn start(&mut self, lane: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
+        let traffic = self.traffic.as_mut()?;
+        // A message that takes no fast path is likely to have a completion, which waits for the
+        // vendor's.
+        let first =
+            traffic.send(lane, &header.encode(), payload, 0, header.kind == kind::MESSAGE)?;
+        Some(send_rest(traffic, lane, payload, first))
+    }
+
+    fn resume(&mut self, lane: LaneId, payload: &[Source<'_>]) -> usize {
+        self.traffic.as_mut().map_or(0, |traffic| send_rest(traffic, lane, payload, 0))
+    }
+
+    fn taken(&mut self, lane: LaneId) -> Mark {
+        self.traffic.as_mut().and_then(|traffic| traffic.lane(lane)).map_or(0, |state| state.sent)
+    }
+
+    fn departed(&mut self, lane: LaneId) -> Mark {
+        let Some(traffic) = &mut self.traffic else { return 0 };
+        traffic.confirm(lane);
+        traffic.lane(lane).map_or(0, |state| state.confirmed)
+    }
+
+    fn poll(&mut self, events: &mut Events) {
+        if let Some(lane) = self.lost.pop() {
+            events.push_back(Event::Down(lane, Fault::TimedOut));
+        }
+        if let Some(traffic) = &mut self.traffic {
+            traffic.poll(events);
+        }
+    }
+
+    fn header(&mut self, lane: LaneId) -> Option<Header> {
+        Some(Header::decode(&self.traffic.as_mut()?.read_header(lane)?))
+    }
+
+    fn read(&mut self, lane: LaneId, target: Target<'_>) -> usize {
+        self.traffic.as_mut().map_or(0, |traffic| traffic.read(lane, target))
+    }
+
+    fn close(&mut self, lane: LaneId) {
+        self.abandon(|_, owner| owner == lane);
+        self.lost.retain(|other| *other != lane);
+        self.traffic.iter_mut().for_each(|traffic| traffic.forget(lane));
+    }
+
+    fn is_drained(&mut self) -> bool {
+        let Some(traffic) = &mut self.traffic else { return true };
+        let mut is_drained = true;
+        for lane in 0..traffic.lanes.bound() {
+            let Some(state) =
+                traffic.lane(lane).filter(|state| state.fault.is_none() && state.hung_up.is_none())
+            else {
+                continue;
+            };
+            is_drained &= state.in_flight.is_empty() && !state.is_unconfirmed;
+            traffic.confirm(lane);
+        }
+        is_drained
+    }
+
+    fn arm(&mut self) -> bool {
+        let Some(traffic) = &self.traffic else { return self.lost.is_empty() };
+        let will_wake = traffic.endpoint.wait_descriptor.is_some();
+        if !will_wake || traffic.was_busy || !traffic.pending.is_empty() {
+            let once = Itimerspec { it_interval: Timespec::default(), it_value: NAP };
+            let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
+        }
+        let has_input =
+            |lane: &LaneId| traffic.lanes.get(*lane).is_some_and(|it| !it.inbox.is_empty());
+        traffic.copied.is_empty()
+            && !traffic.pending.iter().any(has_input)
+            && (!will_wake || traffic.endpoint.try_wait())
+    }
+
+    fn wait_descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        let own = self.traffic.as_ref().and_then(|traffic| traffic.endpoint.wait_descriptor);
+        // SAFETY: the vendor's queue keeps it open while the device endpoint lasts.
+        own.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
+            .into_iter()
+            .chain([self.timer.as_fd()])
+            .collect()
+    }
+
+    fn woken(&mut self) {
+        let _ = rustix::io::read(&self.timer, &mut [0; 8]);
+    }
+
+    fn hang_up(&mut self, lane: LaneId) {
+        if let Some(traffic) = &mut self.traffic {
+            traffic.lane(lane).into_iter().for_each(|state| state.hung_up = Some(Instant::now()));
+            traffic.mark_pending(lane);
+        }
+    }
+
+    fn poll_ready(&mut self) -> Readiness {
+        match &mut self.traffic {
+            _ if !self.lost.is_empty() => Readiness::Unsure,
+            Some(traffic) => traffic.poll_ready(),
+            None => Readiness::Quiet,
+        }
+    }
+
+    fn arrived(&mut self, lane: LaneId, passed: usize) -> Source<'_> {
+        self.traffic.as_mut().map_or(Source::EMPTY, |traffic| traffic.arrived(lane, passed))
+    }
+
+    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, _: bool) -> bool {
+        self.traffic
+            .as_mut()
+            .and_then(|traffic| traffic.send(lane, &[], &[frame], 0, false))
+            .is_some()
+    }
+}
+
+/// Sends `payload` from `done` on, for as long as the provider takes it, and says how far that got.
+#[inline]
+fn send_rest(
+    traffic: &mut Traffic,
+    lane: LaneId,
+    payload: &[Source<'_>],
+    mut done: usize,
+) -> usize {
+    let len: usize = payload.iter().map(|piece| piece.len()).sum();
+    while done < len {
+        let Some(count) = traffic.send(lane, &[], payload, done, false) else { break };
+        done += count;
+    }
+    done
+}

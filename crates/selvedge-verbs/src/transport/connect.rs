@@ -1,0 +1,144 @@
+//! Making and ending a device endpoint's lanes. Whichever step fails, only that lane is touched.
+
+use std::io;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use selvedge_transport::{Fault, LaneId};
+use zerocopy::IntoBytes;
+
+use super::device_endpoint::{BATCH, DeviceEndpoint};
+use super::inbox::Inbox;
+use super::lane::{Lane, State};
+use super::lane_address::{Half, LaneAddress, choose_gid};
+use super::outbox::{DEPTH, INLINE, Outbox};
+use crate::objects::QueuePair;
+
+/// Long enough for one retransmission.
+const PROBE_LIMIT: Duration = Duration::from_secs(3);
+/// A device flushes a halted queue at once, unless the device itself has failed.
+const FLUSH_LIMIT: Duration = Duration::from_millis(100);
+/// A request can be stuck behind a send for which the peer has no buffer.
+const CANCEL_LIMIT: Duration = Duration::from_secs(5);
+
+impl DeviceEndpoint {
+    /// Makes our half of a lane, joins it to the peer's if that is known, and returns our lane address.
+    pub fn open(
+        &mut self,
+        id: LaneId,
+        local: IpAddr,
+        peer: Option<&LaneAddress>,
+    ) -> io::Result<Vec<u8>> {
+        let context = self.buffers.device.domain().context();
+        self.port.check_addresses(context);
+        let gid = choose_gid(&self.port, local, peer)?;
+        let depth = DEPTH.min(context.limits.max_qp_wr.max(1) as u32);
+        // Inline data spares an adapter a read across the bus. Software gains nothing for the room it takes.
+        let inline = if self.port.pci.is_some() { INLINE as u32 } else { 48 };
+        let pair = QueuePair::new(self.buffers.queues.clone(), self.port.number, depth, inline)?;
+        let half = Half::new(context, self.port.number, gid, pair.number())?;
+        let lane_address = half.lane_address.as_bytes().to_vec();
+        let mut lane = Lane {
+            state: State::Proposed,
+            outbox: Outbox::new(pair, id, depth),
+            inbox: Inbox::EMPTY,
+            own_slots: Vec::new(),
+            is_attached: false,
+            probed_at: Instant::now(),
+            drops_input: false,
+            listed_readable: false,
+            listed_holding: false,
+            offers: Default::default(),
+            largest_message: 0,
+            half,
+        };
+        let posted = self.buffers.add_own_receives(&lane.outbox.pair, depth, &mut lane.own_slots);
+        let joined = posted.and_then(|()| peer.map_or(Ok(()), |peer| join(&mut lane, peer)));
+        self.lanes.insert(id, lane);
+        joined.map(|()| lane_address)
+    }
+
+    /// Joins a proposed lane to the peer's half, and says whether packets are known to get through. Two
+    /// hosts can each have an adapter and yet be on separate fabrics, and only a probe shows it.
+    pub fn confirm(&mut self, id: LaneId, peer: &LaneAddress) -> io::Result<bool> {
+        while self.poll_completions() == BATCH {}
+        let lane = self.lanes.get(id).ok_or(io::ErrorKind::NotFound)?;
+        if lane.state == State::Proposed {
+            join(lane, peer)?;
+            // With the completion queue full of other lanes' work, the probe is left out.
+            if self.buffers.sends >= self.buffers.most_sends {
+                return Ok(true);
+            }
+            lane.probed_at = Instant::now();
+            self.send(id, |lane, buffers| lane.outbox.probe(buffers));
+            return self.confirm(id, peer);
+        }
+        let is_answered = lane.outbox.in_flight() == 0;
+        if lane.state == State::Up && (is_answered || lane.probed_at.elapsed() < PROBE_LIMIT) {
+            return Ok(is_answered);
+        }
+        let (device, port) = (&self.port.device, self.port.number);
+        let reason = format!("RDMA packets from {device} port {port} do not reach the peer");
+        Err(io::Error::new(io::ErrorKind::HostUnreachable, reason))
+    }
+
+    /// The engine now knows of the lane, and can be told if it has failed meanwhile.
+    pub fn attach(&mut self, id: LaneId) {
+        let Some(lane) = self.lanes.get(id) else { return };
+        lane.is_attached = true;
+        self.failing.extend(matches!(lane.state, State::Failing(_)).then_some(id));
+    }
+
+    /// Stops a transfer, and waits until the device has let go of its memory.
+    pub fn cancel(&mut self, id: LaneId, token: u32) {
+        let Some(lane) = self.lanes.get(id) else { return };
+        lane.outbox.cancel(token);
+        self.copied.retain(|ended| (ended.lane, ended.token) != (id, token));
+        if !self.wait(id, CANCEL_LIMIT, |lane| !lane.outbox.is_cancelling()) {
+            self.fail(id, Fault::TimedOut);
+            self.halt(id);
+        }
+    }
+
+    /// Stops a queue pair and collects all its completions. mlx5 discards those of one that is
+    /// destroyed, and the receive slots that they name would be lost.
+    pub fn halt(&mut self, id: LaneId) {
+        let Some(lane) = self.lanes.get(id).filter(|lane| lane.largest_message > 0) else { return };
+        lane.outbox.abandon();
+        if lane.outbox.pair.halt().is_ok() {
+            lane.outbox.probe(&mut self.buffers);
+            if !self.wait(id, FLUSH_LIMIT, |lane| lane.outbox.in_flight() == 0) {
+                log::debug!("a halted queue pair was not flushed");
+            }
+        }
+    }
+
+    pub fn close(&mut self, id: LaneId) {
+        self.handle_batch();
+        let Some(lane) = self.lanes.get(id) else { return };
+        let running = std::mem::replace(&mut lane.state, State::Down) != State::Down;
+        lane.drops_input = true;
+        self.copied.retain(|ended| ended.lane != id);
+        if running {
+            self.halt(id);
+        }
+        if let Some(lane) = self.lanes.remove(id) {
+            let Lane { outbox, mut inbox, offers, own_slots, .. } = *lane;
+            outbox.destroy(&mut self.buffers);
+            inbox.discard(&mut self.buffers);
+            self.buffers.take_back(own_slots);
+            drop(offers);
+        }
+        for list in [&mut self.readable, &mut self.holding, &mut self.failing] {
+            list.retain(|&listed| listed != id);
+        }
+        self.advance();
+    }
+}
+
+fn join(lane: &mut Lane, peer: &LaneAddress) -> io::Result<()> {
+    lane.outbox.pair.connect(lane.half.route(peer)?)?;
+    lane.largest_message = lane.half.largest_message(peer);
+    lane.state = State::Up;
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! The fast path for input: a frame is read where it landed, without joining its lane's inbox.
+
+use std::mem::MaybeUninit;
+
+use selvedge_memory::{Run, Source};
+use selvedge_transport::{LaneId, Readiness};
+
+use super::device_endpoint::{BATCH, DeviceEndpoint};
+use super::outbox::SENT;
+use crate::ffi;
+use crate::objects::Queues;
+
+/// Completions that have been taken from the device, and not acted on yet. They are newer than anything
+/// in an inbox.
+pub struct Batch {
+    completions: [MaybeUninit<ffi::Completion>; BATCH],
+    next: usize,
+    end: usize,
+    /// If the next is a receive that has been opened: its lane, its slot, and what is unread of it.
+    lane: LaneId,
+    slot: u32,
+    unread: Run,
+}
+
+impl Batch {
+    pub const EMPTY: Self = Self {
+        completions: [const { MaybeUninit::uninit() }; BATCH],
+        next: 0,
+        end: 0,
+        lane: 0,
+        slot: 0,
+        unread: Run::EMPTY,
+    };
+
+    /// Takes the next batch, and returns how many that is. `None` if the queue has broken.
+    #[inline(always)]
+    pub fn refill(&mut self, queues: &Queues) -> Option<usize> {
+        let count = queues.poll(&mut self.completions).map(<[_]>::len);
+        (self.next, self.end) = (0, count.unwrap_or(0));
+        count
+    }
+
+    #[inline(always)]
+    pub fn peek(&self) -> Option<&ffi::Completion> {
+        // SAFETY: the driver has written the entries below `end`, and said that they are no more than fit.
+        (self.next < self.end)
+            .then(|| unsafe { self.completions.get_unchecked(self.next).assume_init_ref() })
+    }
+
+    /// The next completion, and how many of its bytes are unread if it has been opened.
+    #[inline(always)]
+    pub fn take(&mut self) -> Option<(ffi::Completion, usize)> {
+        // SAFETY: a completion is plain data.
+        let completion = unsafe { std::ptr::read(self.peek()?) };
+        Some((completion, self.pass()))
+    }
+
+    #[inline(always)]
+    fn pass(&mut self) -> usize {
+        self.next += 1;
+        std::mem::replace(&mut self.unread, Run::EMPTY).source().len()
+    }
+}
+
+impl DeviceEndpoint {
+    /// See [`selvedge_transport::Transport::poll_ready`].
+    #[inline(always)]
+    pub fn poll_ready(&mut self) -> Readiness {
+        if self.copied.len() | self.failing.len() | self.holding.len() | self.readable.len() != 0 {
+            return Readiness::Unsure;
+        }
+        if self.batch.peek().is_none() {
+            match self.batch.refill(&self.buffers.queues) {
+                Some(1..) => {}
+                none => return self.found_nothing(none.is_none()),
+            }
+            if let Some(ready) = self.open_next() {
+                return ready;
+            }
+        }
+        self.poll_ready_in_batch()
+    }
+
+    #[inline(never)]
+    fn found_nothing(&mut self, is_broken: bool) -> Readiness {
+        if is_broken {
+            self.fail_all();
+        }
+        self.idle();
+        Readiness::Quiet
+    }
+
+    /// Goes on with a batch.
+    #[inline(never)]
+    fn poll_ready_in_batch(&mut self) -> Readiness {
+        if let Some([kind]) = self.batch.unread.source().first() {
+            return Readiness::ready(self.batch.lane, kind);
+        }
+        while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = self.batch.peek() {
+            if wr_id & SENT == 0 || status != ffi::WC_SUCCESS {
+                return self.open_next().unwrap_or(Readiness::Unsure);
+            }
+            self.batch.pass();
+            self.sent(qp_num, wr_id);
+        }
+        Readiness::Quiet
+    }
+
+    /// Opens the next completion, if it is input for a lane that is listening.
+    #[inline(always)]
+    fn open_next(&mut self) -> Option<Readiness> {
+        let &ffi::Completion { wr_id, status, qp_num, byte_len, .. } = self.batch.peek()?;
+        (status == ffi::WC_SUCCESS && wr_id & SENT == 0).then_some(())?;
+        let (id, _) = self.lanes.with_number(qp_num).filter(|(_, lane)| !lane.drops_input)?;
+        let unread = self.buffers.run(wr_id as u32, byte_len)?;
+        let [kind] = unread.source().first()?;
+        (self.batch.lane, self.batch.slot, self.batch.unread) = (id, wr_id as u32, unread);
+        Some(Readiness::ready(id, kind))
+    }
+
+    /// See [`selvedge_transport::Transport::arrived`].
+    #[inline(always)]
+    pub fn arrived(&mut self, id: LaneId, passed: usize) -> Source<'_> {
+        let unread = self.batch.unread.source().len();
+        if unread == 0 || self.batch.lane != id {
+            return self.arrived_in_inbox(id, passed);
+        }
+        if passed < unread {
+            self.batch.unread = self.batch.unread.skip(passed);
+            return self.batch.unread.source();
+        }
+        self.batch.pass();
+        self.burst = self.burst.wrapping_add(1);
+        if self.batch.peek().is_none() && self.buffers.recycle_quickly(self.batch.slot) {
+            return Source::EMPTY;
+        }
+        self.open_after(id)
+    }
+
+    #[inline(never)]
+    fn open_after(&mut self, id: LaneId) -> Source<'_> {
+        self.buffers.recycle(self.batch.slot);
+        self.refill(id);
+        match self.poll_ready_in_batch() {
+            Readiness::Next { lane, .. } if lane == id => self.batch.unread.source(),
+            _ => Source::EMPTY,
+        }
+    }
+
+    #[inline(never)]
+    fn arrived_in_inbox(&mut self, id: LaneId, passed: usize) -> Source<'_> {
+        if let Some(lane) = self.lanes.get(id).filter(|_| passed > 0) {
+            lane.inbox.pass(&mut self.buffers, passed);
+            self.refill(id);
+        }
+        self.lanes.get(id).map_or(Source::EMPTY, |lane| lane.inbox.unread(&self.buffers))
+    }
+}

@@ -1,0 +1,263 @@
+//! Lanes over reliable connections.
+//!
+//! A lane's frames are a byte stream cut into sends, which land in a receive queue that the whole
+//! endpoint shares. When that runs dry, the device makes senders wait. Long buffers go by RDMA.
+
+mod buffers;
+mod connect;
+mod device_endpoint;
+mod direct;
+mod fast_path;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
+mod inbox;
+mod lane;
+mod lane_address;
+mod outbox;
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use buffers::Buffers;
+use device_endpoint::DeviceEndpoint;
+use direct::{Pinned, Transfer};
+use lane::{Lane, State};
+use lane_address::LaneAddress;
+use selvedge_memory::{Access, Buffer, Source, Target};
+use selvedge_transport::{
+    Direction, Events, Fault, Header, LaneId, LaneLimits, Mark, Offer, OneSided, Readiness, Role,
+    Socket, Transport,
+};
+
+use crate::device::Device;
+use crate::ffi;
+use crate::port::{Port, ports};
+
+/// How soon to look again whether a send queue has room for what waits.
+const RETRY: Duration = Duration::from_millis(5);
+
+/// One endpoint's RDMA connections, all on one port.
+#[derive(Default)]
+pub struct Verbs {
+    /// Opened with the first lane.
+    endpoint: Option<Box<DeviceEndpoint>>,
+    /// Those that broke. Their descriptors may still be watched, so they stay open.
+    broken: Vec<DeviceEndpoint>,
+    /// `None` means the best one.
+    port: Option<Port>,
+    warned_of_pinning: bool,
+}
+
+impl Verbs {
+    /// On `port`, or on the best one. It touches no device until its first lane.
+    pub fn new(port: Option<Port>) -> Self {
+        Self { port, ..Self::default() }
+    }
+
+    /// Opens the device now, so that a shortage is reported to the caller and not in the background.
+    pub fn open_device(&mut self) -> io::Result<()> {
+        self.opened().map(drop)
+    }
+
+    fn opened(&mut self) -> io::Result<&mut DeviceEndpoint> {
+        let unused = self.endpoint.take_if(|it| it.broken && it.lanes.len() == 0);
+        self.broken.extend(unused.map(|endpoint| *endpoint));
+        match &mut self.endpoint {
+            Some(it) if it.broken => Err(io::Error::other("the RDMA device has failed")),
+            Some(endpoint) => Ok(endpoint),
+            empty => {
+                let port =
+                    self.port.clone().map_or_else(|| ports().map(|mut p| p.remove(0)), Ok)?;
+                let buffers = Buffers::new(Device::get(&port.device)?)?;
+                log::info!("RDMA uses {} port {}", port.device, port.number);
+                Ok(empty.insert(Box::new(DeviceEndpoint::new(port, buffers))))
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn lane(&mut self, id: LaneId) -> Option<(&mut Lane, &mut Buffers)> {
+        let endpoint = self.endpoint.as_mut()?;
+        Some((endpoint.lanes.get(id)?, &mut endpoint.buffers))
+    }
+
+    /// A buffer that cannot be registered is no error: its bytes go as frames.
+    fn pin(&mut self, buffer: &Buffer, access: Access) -> Option<Pinned> {
+        let pinned = Pinned::new(&self.endpoint.as_ref()?.buffers.device, buffer, access);
+        let log_failure = |error: &io::Error| {
+            let is_news = error.kind() == io::ErrorKind::OutOfMemory
+                && !std::mem::replace(&mut self.warned_of_pinning, true);
+            let (level, len) =
+                (if is_news { log::Level::Warn } else { log::Level::Debug }, buffer.len());
+            log::log!(level, "{len} bytes are copied, because they cannot be pinned: {error}");
+        };
+        pinned.inspect_err(log_failure).ok()
+    }
+}
+
+impl OneSided for Verbs {
+    fn offer(&mut self, id: LaneId, token: u32, buffer: &Buffer, way: Direction) -> Option<Offer> {
+        let access = if way == Direction::Pull { Access::Read } else { Access::Write };
+        let pinned = self.pin(buffer, access)?;
+        let offer = pinned.offer()?;
+        self.lane(id)?.0.offers.insert(token, pinned);
+        Some(offer)
+    }
+
+    fn withdraw(&mut self, id: LaneId, token: u32) {
+        self.lane(id)
+            .and_then(|(lane, _)| lane.offers.remove(&token))
+            .inspect(|it| _ = it.finish());
+    }
+
+    fn copy(
+        &mut self,
+        id: LaneId,
+        token: u32,
+        local: &Buffer,
+        offer: &[u8],
+        way: Direction,
+    ) -> bool {
+        let access = if way == Direction::Pull { Access::Write } else { Access::Read };
+        let (Some(pinned), Some(endpoint)) = (self.pin(local, access), &mut self.endpoint) else {
+            return false;
+        };
+        let started = endpoint.send(id, |lane, buffers| {
+            let transfer = Transfer::new(token, pinned, offer, way, lane.largest_message);
+            transfer.map(|transfer| lane.outbox.add_transfer(buffers, transfer))
+        });
+        started.flatten().is_some()
+    }
+
+    fn cancel(&mut self, id: LaneId, token: u32) {
+        self.endpoint.iter_mut().for_each(|endpoint| endpoint.cancel(id, token));
+    }
+}
+
+impl Transport for Verbs {
+    fn open(&mut self, id: LaneId, socket: &Socket, theirs: Option<&[u8]>) -> io::Result<Vec<u8>> {
+        let theirs = theirs.map(LaneAddress::decode).transpose()?;
+        let local = socket.local.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+        self.opened()?.open(id, local, theirs.as_ref())
+    }
+
+    fn confirm(&mut self, id: LaneId, _: &Socket, theirs: &[u8]) -> io::Result<bool> {
+        let theirs = LaneAddress::decode(theirs)?;
+        self.opened()?.confirm(id, &theirs)
+    }
+
+    fn attach(&mut self, id: LaneId, _: &Socket, _: Role, _: bool) {
+        self.endpoint.iter_mut().for_each(|endpoint| endpoint.attach(id));
+    }
+
+    fn limits(&self, _: LaneId) -> LaneLimits {
+        LaneLimits {
+            name: "verbs",
+            eager_limit: 16 << 10,
+            direct_from: 16 << 10,
+            delivers_at_once: false,
+            copies_in_order: true,
+        }
+    }
+
+    fn start(&mut self, id: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
+        self.endpoint
+            .as_mut()?
+            .send(id, |lane, buffers| lane.outbox.start(buffers, header, payload))?
+    }
+
+    fn resume(&mut self, id: LaneId, payload: &[Source<'_>]) -> usize {
+        let Some(endpoint) = &mut self.endpoint else { return 0 };
+        endpoint.send(id, |lane, buffers| lane.outbox.resume(buffers, payload)).unwrap_or(0)
+    }
+
+    fn taken(&mut self, id: LaneId) -> Mark {
+        self.lane(id).map_or(0, |(lane, _)| lane.outbox.taken())
+    }
+
+    fn departed(&mut self, id: LaneId) -> Mark {
+        let Some(endpoint) = &mut self.endpoint else { return 0 };
+        match endpoint.lanes.get(id) {
+            Some(lane) if lane.outbox.is_all_signalled() => lane.outbox.confirmed(),
+            _ => endpoint.signal(id),
+        }
+    }
+
+    fn poll(&mut self, events: &mut Events) {
+        self.endpoint.iter_mut().for_each(|endpoint| endpoint.poll(events));
+    }
+
+    fn header(&mut self, id: LaneId) -> Option<Header> {
+        let endpoint = self.endpoint.as_mut()?;
+        endpoint.handle_batch();
+        endpoint.lanes.get(id)?.inbox.header(&mut endpoint.buffers).unwrap_or_else(|_| {
+            endpoint.protocol_violation(id);
+            None
+        })
+    }
+
+    fn read(&mut self, id: LaneId, target: Target<'_>) -> usize {
+        self.lane(id).map_or(0, |(lane, buffers)| lane.inbox.read(buffers, target))
+    }
+
+    fn finish(&mut self, id: LaneId, _: &mut Events) {
+        self.endpoint.iter_mut().for_each(|endpoint| endpoint.finish(id));
+    }
+
+    fn close(&mut self, id: LaneId) {
+        self.endpoint.iter_mut().for_each(|endpoint| endpoint.close(id));
+    }
+
+    fn is_drained(&mut self) -> bool {
+        let Some(endpoint) = self.endpoint.as_mut().filter(|it| it.buffers.sends > 0) else {
+            return true;
+        };
+        let signal = |lane: &mut Lane, buffers: &mut Buffers| {
+            lane.outbox.signal(buffers);
+            lane.outbox.in_flight() == 0 && !lane.outbox.is_holding()
+        };
+        let ids = endpoint.lanes.ids().into_iter();
+        ids.fold(true, |all, id| endpoint.send(id, signal).unwrap_or(true) & all)
+    }
+
+    fn arm(&mut self) -> bool {
+        let Some(endpoint) = &mut self.endpoint else { return true };
+        endpoint.sweep();
+        let armed = endpoint.broken || endpoint.buffers.queues.arm().is_ok();
+        armed && endpoint.poll_completions() == 0 && endpoint.is_quiet()
+    }
+
+    fn wait_descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.endpoint.iter().map(|endpoint| endpoint.buffers.queues.wait_fd()).collect()
+    }
+
+    fn woken(&mut self) {
+        let all = self.broken.iter().chain(self.endpoint.as_deref());
+        all.for_each(|endpoint| endpoint.buffers.queues.quiet());
+    }
+
+    fn hang_up(&mut self, id: LaneId) {
+        self.endpoint.iter_mut().for_each(|endpoint| endpoint.fail(id, Fault::Closed));
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        self.endpoint.as_ref().filter(|it| !it.holding.is_empty()).map(|_| Instant::now() + RETRY)
+    }
+
+    fn poll_ready(&mut self) -> Readiness {
+        self.endpoint.as_mut().map_or(Readiness::Quiet, |endpoint| endpoint.poll_ready())
+    }
+
+    fn arrived(&mut self, id: LaneId, passed: usize) -> Source<'_> {
+        self.endpoint.as_mut().map_or(Source::EMPTY, |endpoint| endpoint.arrived(id, passed))
+    }
+
+    fn start_frame(&mut self, id: LaneId, frame: Source<'_>, is_awaited: bool) -> bool {
+        let Some((lane, buffers)) = self.lane(id) else { return false };
+        lane.state == State::Up
+            && lane.outbox.takes_inline(buffers, frame.len())
+            && lane.outbox.send_inline(buffers, frame, u32::from(is_awaited) * ffi::SEND_SIGNALED)
+    }
+}
