@@ -51,30 +51,20 @@ pub fn frames(input: &[u8]) {
     };
     let (spans, flags) = (&[Span { address: 0, len: 8, key: 0 }], COMPLETION);
     let send = Send { to, flags: flags | DELIVERY_COMPLETE, ..Send::default() };
-    sender.send(&Send { buffer: buffer(8, false), context: 1, ..send }).unwrap();
-    sender.send(&Send { buffer: buffer(5000, false), context: 2, ..send }).unwrap();
-    let rma = Rma { to, spans, flags, ..Rma::default() };
-    sender.read(&Rma { buffer: buffer(8, true), context: 3, ..rma }).unwrap();
-    sender.write(&Rma { buffer: buffer(8, false), context: 4, ..rma }).unwrap();
+    sender.send(&mut Send { buffer: buffer(8, false), context: 1, ..send }).unwrap();
+    sender.send(&mut Send { buffer: buffer(5000, false), context: 2, ..send }).unwrap();
+    let rma = Rma { to, flags, ..Rma::default() };
+    sender.read(&mut Rma { buffer: buffer(8, true), context: 3, ..rma }, spans).unwrap();
+    sender.write(&mut Rma { buffer: buffer(8, false), context: 4, ..rma }, spans).unwrap();
     let (operation, datatype, operand) = (Operation::Sum, Datatype::U64, buffer(8, false));
     let (compare, result) = (Buffer::default(), Some(buffer(8, true)));
-    let atomic = Atomic {
-        operation,
-        datatype,
-        operand,
-        compare,
-        result,
-        to,
-        spans,
-        data: 0,
-        context: 5,
-        flags,
-    };
-    sender.atomic(&atomic).unwrap();
+    let mut atomic =
+        Atomic { operation, datatype, operand, compare, result, to, data: 0, context: 5, flags };
+    sender.atomic(&mut atomic, spans).unwrap();
     let mut post = |context, len, flags| {
-        let receive =
+        let mut receive =
             Receive { buffer: buffer(len, true), from: ANY, context, flags, ..Receive::default() };
-        receiver.post(&receive).unwrap();
+        receiver.post(&mut receive).unwrap();
     };
     post(6, 20, flags | TAGGED);
     post(7, 1500, flags);

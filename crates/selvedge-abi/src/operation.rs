@@ -40,14 +40,13 @@ impl Spans {
 }
 
 /// Any data operation, as a value that can wait. Its spans lie beside it.
-#[derive(Clone, Copy)]
 #[allow(clippy::large_enum_variant, reason = "boxing would allocate on the data path")]
 pub enum Operation {
     Send(Send),
     Receive(Receive),
-    Write(Rma<'static>, Spans),
-    Read(Rma<'static>, Spans),
-    Atomic(Atomic<'static>, Spans),
+    Write(Rma, Spans),
+    Read(Rma, Spans),
+    Atomic(Atomic, Spans),
 }
 
 impl Operation {
@@ -78,14 +77,12 @@ impl Operation {
     }
 
     #[inline(always)]
-    pub fn transmit(&self, sender: &Sender) -> selvedge_engine::Result {
+    pub fn transmit(&mut self, sender: &Sender) -> selvedge_engine::Result {
         match self {
             Self::Send(send) => sender.send(send),
-            Self::Write(rma, spans) => sender.write(&Rma { spans: spans.as_slice(), ..*rma }),
-            Self::Read(rma, spans) => sender.read(&Rma { spans: spans.as_slice(), ..*rma }),
-            Self::Atomic(atomic, spans) => {
-                sender.atomic(&Atomic { spans: spans.as_slice(), ..*atomic })
-            }
+            Self::Write(rma, spans) => sender.write(rma, spans.as_slice()),
+            Self::Read(rma, spans) => sender.read(rma, spans.as_slice()),
+            Self::Atomic(atomic, spans) => sender.atomic(atomic, spans.as_slice()),
             Self::Receive(_) => Err(Error::State),
         }
     }

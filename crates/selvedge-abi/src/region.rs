@@ -191,9 +191,11 @@ unsafe fn register(
         pieces.first().filter(|_| has(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.address as u64);
     let claims = domain.gpu.as_ref().map_or(Ok(Vec::new()), |gpu| gpu.claim(&mut pieces, file))?;
     // SAFETY: the caller's promise.
-    let buffer = unsafe { Buffer::from_segments(pieces) }.ok_or(INVALID)?;
+    let buffers =
+        unsafe { Buffer::from_segments(pieces).map(|buffer| (buffer.duplicate(), buffer)) };
+    let (exposed, buffer) = buffers.ok_or(INVALID)?;
     let requested = (!has(FI_MR_PROV_KEY)).then_some(attr.requested_key);
-    let engine = domain.engine.register(buffer, base, attr.access, requested)?;
+    let engine = domain.engine.register(exposed, base, attr.access, requested)?;
     let key = engine.key();
     let region =
         Region { engine, base, buffer, claims, counter: Lock::new(None), domain: domain.hold() };

@@ -28,7 +28,7 @@ pub(crate) fn index_of(address: Address) -> usize {
     (address & ((1 << CONTEXT_SHIFT) - 1)) as usize
 }
 
-/// An endpoint that may have a link to a name in the vector.
+/// An endpoint that may have a peer for a name in the vector.
 pub(crate) trait Retire: Send + Sync {
     /// The name has been removed.
     fn retire(&self, name: Fingerprint);
@@ -139,7 +139,7 @@ impl AddressVector {
         Ok(index.into())
     }
 
-    /// Undoes one insertion. Operations already started go on, and the link is closed once it is idle.
+    /// Undoes one insertion. Operations already started go on, and the lane is closed once it is idle.
     pub fn remove(&self, address: Address) -> Result {
         let Some(name) = self.unlist(address)? else { return Ok(()) };
         let users: Vec<_> = self.users.lock()?.iter().filter_map(Weak::upgrade).collect();

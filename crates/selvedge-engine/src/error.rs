@@ -89,6 +89,11 @@ impl Error {
         }
     }
 
+    /// As the reason why a peer's stream cannot go on.
+    pub(crate) fn into_fault(self) -> Fault {
+        Fault::System(self.code())
+    }
+
     pub(crate) fn check(status: Status) -> Result {
         match status {
             Status::Done => Ok(()),
@@ -97,6 +102,12 @@ impl Error {
             Status::Failed => Err(Self::Remote),
         }
     }
+}
+
+/// Holds a peer to the protocol.
+#[inline(always)]
+pub(crate) fn check(is_kept: bool) -> Result<(), Fault> {
+    is_kept.then_some(()).ok_or(Fault::ProtocolViolation)
 }
 
 impl From<Refused> for Error {

@@ -1,6 +1,7 @@
 //! One implementation of messages, RMA and atomics, over any transport.
 //!
-//! An [`Endpoint`] owns a *worker*, which holds its links and everything in flight on them. A
+//! An [`Endpoint`] owns a *worker* of three parts, each of which uses only those before it, and only by
+//! their methods: its peers, the operations that it has started, and what comes in from peers. A
 //! [`Sender`] starts operations there. A [`Receiver`] holds posted receives and unexpected messages,
 //! and may serve several endpoints. Results go to [`CompletionBindings`]: a [`CompletionQueue`] and
 //! [`Counter`]s, and reading one of those drives the endpoints that report to it.
@@ -17,12 +18,17 @@ mod bytes;
 mod completion;
 mod endpoint;
 mod error;
+mod inbound;
 mod logging;
 mod operation;
+mod operations;
+mod options;
+mod payload;
+mod peer;
 mod receive;
 mod region;
 pub mod staging;
-mod worker;
+mod table;
 
 pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};
 pub use bytes::{NO_MEMORY, can_grow};
@@ -33,11 +39,13 @@ pub use completion::{
 pub use endpoint::{Config, Endpoint, FastPath, Gate, Sender, Transports};
 pub use error::{Error, Result};
 pub use operation::{Atomic, INJECT_SIZE, MAX_ATOMIC_BYTES, Receive, Rma, Send, flags};
+pub use operations::Word;
+pub use options::Options;
+pub use peer::Watcher;
 pub use receive::{Receiver, Withdrawal};
 pub use region::{Domain, Region};
-pub use selvedge_memory::{Buffer, Run, Segment, Source, Target};
+pub use selvedge_memory::{Buffer, Run, Segment, Slice, Source, Target};
 pub use selvedge_protocol::Name;
 pub use selvedge_protocol::atomic::{Datatype, Operation};
 pub use selvedge_protocol::frame::Span;
 pub use selvedge_transport::Fault;
-pub use worker::{Options, Watcher, Word};

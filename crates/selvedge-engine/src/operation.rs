@@ -1,8 +1,9 @@
 //! What a caller asks for. `context` is the caller's own word, given back in the completion.
+//!
+//! An operation that is accepted may take its buffer out of these. One that is refused leaves it.
 
 use selvedge_memory::Buffer;
 use selvedge_protocol::atomic::{Datatype, Operation};
-use selvedge_protocol::frame::Span;
 
 use crate::Address;
 
@@ -10,6 +11,15 @@ use crate::Address;
 pub const INJECT_SIZE: usize = 4096;
 /// The most bytes that one atomic updates.
 pub const MAX_ATOMIC_BYTES: usize = 4096;
+
+/// The most bytes that a fast path for one word moves.
+pub(crate) const WORD: usize = 8;
+
+/// Whether an update is one that those fast paths carry out on `len` bytes.
+#[inline(always)]
+pub(crate) fn updates_word((operation, datatype): (Operation, Datatype), len: usize) -> bool {
+    operation.applies_to(datatype) && !operation.compares() && datatype.size() == len
+}
 
 /// Bits for operations, completions and access rights. They have libfabric's values.
 pub mod flags {
@@ -31,7 +41,7 @@ pub mod flags {
 ///
 /// It heeds `TAGGED`, `REMOTE_CQ_DATA`, `COMPLETION`, `SILENT`, `INJECT`, `FENCE` and the three
 /// completion levels. With no level, it completes once its buffer is free.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Send {
     pub buffer: Buffer,
     pub to: Address,
@@ -44,7 +54,7 @@ pub struct Send {
 /// A buffer for a message.
 ///
 /// It heeds `TAGGED`, `COMPLETION`, `MULTI_RECV`, `PEEK`, `CLAIM` and `DISCARD`.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Receive {
     pub buffer: Buffer,
     /// One sender, or [`crate::ANY`].
@@ -58,20 +68,18 @@ pub struct Receive {
 /// A read or a write of a peer's registered memory. It completes once the peer has carried it out.
 ///
 /// It heeds `COMPLETION`, `SILENT` and `FENCE`, and a write also `INJECT` and `REMOTE_CQ_DATA`.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Rma<'a> {
+#[derive(Debug, Default)]
+pub struct Rma {
     pub buffer: Buffer,
     pub to: Address,
-    /// Up to four, as long in all as the buffer.
-    pub spans: &'a [Span],
     pub data: u64,
     pub context: usize,
     pub flags: u64,
 }
 
 /// An update of a peer's registered memory, atomic for each element. Its flags are a write's.
-#[derive(Clone, Copy, Debug)]
-pub struct Atomic<'a> {
+#[derive(Debug)]
+pub struct Atomic {
     pub operation: Operation,
     pub datatype: Datatype,
     /// Copied at once. Not used by [`Operation::Read`].
@@ -81,8 +89,6 @@ pub struct Atomic<'a> {
     /// Where the old values go, if they are wanted.
     pub result: Option<Buffer>,
     pub to: Address,
-    /// Lengths are in bytes.
-    pub spans: &'a [Span],
     pub data: u64,
     pub context: usize,
     pub flags: u64,

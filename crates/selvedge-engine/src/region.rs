@@ -4,7 +4,7 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, OnceLock, Weak};
 
 use foldhash::HashMap;
-use selvedge_memory::{Buffer, Target};
+use selvedge_memory::Buffer;
 use selvedge_process::Lock;
 use selvedge_protocol::frame::Span;
 
@@ -18,32 +18,35 @@ pub(crate) trait Revoke: Locked {
 }
 
 /// Memory that peers may reach.
-pub(crate) struct Exposed {
+struct Exposed {
     buffer: Buffer,
     base: u64,
     access: u64,
-    pub counter: OnceLock<Arc<Counter>>,
+    counter: OnceLock<Arc<Counter>>,
 }
 
-impl Exposed {
-    /// The memory that `span` names, if all of it is here and allows `access`.
-    #[inline]
-    pub fn resolve(&self, span: &Span, access: u64) -> Option<Buffer> {
-        Some(self.buffer.slice(self.offset_of(span, access)?, span.len as usize))
+/// One endpoint's use of a region. The endpoint drops it when the key is revoked, and whatever it has in
+/// flight refers to it only weakly or by the key.
+pub(crate) struct Lease(Arc<Exposed>);
+
+impl Lease {
+    #[inline(always)]
+    pub fn buffer(&self) -> &Buffer {
+        &self.0.buffer
     }
 
-    /// The same, if it lies in the region's first piece, in host memory.
+    /// Counts the remote writes and atomics that change the region.
     #[inline(always)]
-    pub fn resolve_run(&self, span: &Span, access: u64) -> Option<Target<'_>> {
-        let offset = self.offset_of(span, access)?;
-        Some(self.buffer.first_target(offset + span.len as usize)?.skip(offset))
+    pub fn counter(&self) -> Option<&Arc<Counter>> {
+        self.0.counter.get()
     }
 
+    /// Where `span` starts in the buffer, if all of it is there and the region gives these `rights`.
     #[inline(always)]
-    fn offset_of(&self, span: &Span, access: u64) -> Option<usize> {
-        let offset = span.address.checked_sub(self.base)?;
-        let inside = offset.checked_add(span.len)? <= self.buffer.len() as u64;
-        (inside && self.access & access == access).then_some(offset as usize)
+    pub fn offset_of(&self, span: &Span, rights: u64) -> Option<usize> {
+        let offset = span.address.checked_sub(self.0.base)?;
+        let inside = offset.checked_add(span.len)? <= self.0.buffer.len() as u64;
+        (inside && self.0.access & rights == rights).then_some(offset as usize)
     }
 }
 
@@ -57,8 +60,7 @@ struct Listing {
 #[derive(Default)]
 pub struct Domain {
     regions: Lock<HashMap<u64, Listing>>,
-    /// Held to update an element that the processor cannot update at one stroke.
-    pub(crate) wide_atomics: Lock<()>,
+    wide_atomics: Lock<()>,
 }
 
 impl Domain {
@@ -89,13 +91,19 @@ impl Domain {
         Ok(Region { domain: self.clone(), key, exposed: Some(exposed) })
     }
 
+    /// Runs `update` on an element that the processor cannot update at one stroke.
+    pub(crate) fn exclusively(&self, update: impl FnOnce()) {
+        let _alone = self.wide_atomics.lock();
+        update();
+    }
+
     /// `user` may keep the answer until it is told to revoke the key.
-    pub(crate) fn lend(&self, key: u64, user: &Weak<dyn Revoke>) -> Option<Arc<Exposed>> {
+    pub(crate) fn lend(&self, key: u64, user: &Weak<dyn Revoke>) -> Option<Lease> {
         let mut regions = self.regions.lock().ok()?;
         let listing = regions.get_mut(&key)?;
         listing.users.retain(|user| user.strong_count() > 0);
         listing.users.push(user.clone());
-        Some(listing.exposed.clone())
+        Some(Lease(listing.exposed.clone()))
     }
 }
 

@@ -1,17 +1,16 @@
-//! Buffers in GPU memory. A link sees only host memory, so their frames pass through a bounded amount
+//! Buffers in GPU memory. A lane sees only host memory, so their frames pass through a bounded amount
 //! of it. Only a direct copy is given the GPU's own addresses.
 
 use std::sync::{Mutex, PoisonError};
 
-use selvedge_memory::{Buffer, Source, Target};
+use selvedge_memory::{Buffer, Slice, Source, Target};
 use selvedge_process::PerProcess;
-use selvedge_transport::{LaneId, Lanes};
 
 use crate::{Error, Result};
 
-/// The longest frame that is cut from GPU memory, which is what one link can hold of it.
+/// The longest frame that is cut from GPU memory, which is what one peer can hold of it.
 pub(crate) const FRAME: usize = 512 << 10;
-/// From this size up, a direct copy is worth trying whatever the link says of host memory.
+/// From this size up, a direct copy is worth trying whatever the lane says of host memory.
 pub(crate) const DIRECT_FROM: usize = 32 << 10;
 /// How an operation fails when the GPU's driver does.
 pub(crate) const FAILED: Error = Error::System(selvedge_ffi::FI_EIO);
@@ -46,52 +45,13 @@ pub fn copy(from: &Buffer, to: &Buffer) -> Result {
     })
 }
 
-/// The bytes that an [`update`] works on.
-#[derive(Clone, Copy)]
-pub(crate) enum Updated<'a> {
-    InPlace(&'a Buffer),
-    HostCopy(Target<'a>),
-}
-
-impl<'a> Updated<'a> {
-    pub fn len(self) -> usize {
-        match self {
-            Self::InPlace(buffer) => buffer.len(),
-            Self::HostCopy(copy) => copy.len(),
-        }
-    }
-
-    /// From `offset` to the end of its piece.
-    pub fn target_at(self, offset: usize) -> Target<'a> {
-        match self {
-            Self::InPlace(buffer) => buffer.target_at(offset),
-            Self::HostCopy(copy) => copy.skip(offset),
-        }
-    }
-
-    pub fn read(self, offset: usize, target: Target<'_>) -> usize {
-        match self {
-            Self::InPlace(buffer) => buffer.read(offset, target),
-            Self::HostCopy(copy) => target.copy_from(copy.skip(offset).as_source()),
-        }
-    }
-
-    pub fn write(self, offset: usize, source: Source<'_>) -> usize {
-        match self {
-            Self::InPlace(buffer) => buffer.write(offset, source),
-            Self::HostCopy(copy) => copy.skip(offset).copy_from(source),
-        }
-    }
-}
-
 /// Lets `change` work on `buffer`, or on a host copy of it that is then written back.
 #[inline]
-pub(crate) fn update(buffer: &Buffer, change: impl FnOnce(Updated<'_>)) -> Result {
+pub(crate) fn update(buffer: &Buffer, change: impl FnOnce(&Buffer)) -> Result {
     if buffer.has_device_memory() {
-        return selvedge_gpu::update(buffer, |copy| change(Updated::HostCopy(copy)))
-            .map_err(|_| FAILED);
+        return selvedge_gpu::update(buffer, |copy| change(&Slice::from(copy))).map_err(|_| FAILED);
     }
-    change(Updated::InPlace(buffer));
+    change(buffer);
     Ok(())
 }
 
@@ -100,10 +60,7 @@ pub(crate) fn update(buffer: &Buffer, change: impl FnOnce(Updated<'_>)) -> Resul
 pub(crate) struct Staged(Option<Box<HostCopy>>);
 
 #[derive(Default)]
-struct HostCopy {
-    bytes: Vec<u8>,
-    error: Option<Error>,
-}
+struct HostCopy(Vec<u8>);
 
 /// Copies that are kept for use again, so that steady traffic allocates nothing.
 static SPARE: PerProcess<Mutex<[Option<Box<HostCopy>>; 8]>> = PerProcess::new();
@@ -113,27 +70,22 @@ fn with_spares<T>(work: impl FnOnce(&mut [Option<Box<HostCopy>>]) -> T) -> T {
 }
 
 impl Staged {
-    /// The first `len` bytes of `body`, or `None` if they cannot be read.
+    /// The bytes of `body`, which is the same each time.
     #[cold]
-    pub fn bytes(&mut self, body: &Buffer, len: usize) -> Option<&[u8]> {
-        let copy = self.0.get_or_insert_with(|| {
+    pub fn bytes(&mut self, body: &Buffer) -> Result<&[u8]> {
+        if self.0.is_none() {
             let spare = with_spares(|spares| spares.iter_mut().find_map(Option::take));
             let mut copy = spare.unwrap_or_default();
-            copy.bytes.resize(len.max(copy.bytes.len()), 0);
-            copy.error = read(body, 0, (&mut copy.bytes[..len]).into()).err();
-            copy
-        });
-        copy.bytes.get(..len).filter(|_| copy.error.is_none())
+            copy.0.resize(body.len().max(copy.0.len()), 0);
+            read(body, 0, (&mut copy.0[..body.len()]).into())?;
+            self.0 = Some(copy);
+        }
+        Ok(&self.bytes_so_far().unwrap_or_default()[..body.len()])
     }
 
-    /// What [`Staged::bytes`] last read, and perhaps more.
+    /// What [`Staged::bytes`] has read, and perhaps more.
     pub fn bytes_so_far(&self) -> Option<&[u8]> {
-        Some(&self.0.as_ref()?.bytes)
-    }
-
-    #[inline]
-    pub fn error(&self) -> Option<Error> {
-        self.0.as_ref()?.error
+        Some(&self.0.as_ref()?.0)
     }
 }
 
@@ -150,36 +102,4 @@ impl Drop for Staged {
             keep(copy);
         }
     }
-}
-
-/// Bytes that were taken from a link, and whether they reached their place.
-pub(crate) struct Taken {
-    pub count: usize,
-    pub placed: bool,
-}
-
-/// Reads up to `most` bytes from a link into GPU memory, by way of `scratch`.
-#[cold]
-pub(crate) fn receive(
-    (transport, scratch): (&mut impl Lanes, &mut Box<[u8]>),
-    link: LaneId,
-    (buffer, offset): (&Buffer, usize),
-    most: usize,
-) -> Taken {
-    let most = most.min(buffer.len().saturating_sub(offset));
-    if scratch.len() < most.min(FRAME) {
-        *scratch = vec![0; FRAME].into();
-    }
-    let mut taken = Taken { count: 0, placed: true };
-    while taken.count < most {
-        let wanted = (most - taken.count).min(scratch.len());
-        let count = transport.read(link, (&mut scratch[..wanted]).into());
-        let arrived = scratch[..count].into();
-        taken.placed = taken.placed && write(buffer, offset + taken.count, arrived).is_ok();
-        taken.count += count;
-        if count < wanted {
-            break;
-        }
-    }
-    taken
 }

@@ -47,14 +47,14 @@ fn every_accepted_operation_is_reported_and_the_rest_are_refused() {
     endpoint.enable(addresses).unwrap();
     let flags = flags::COMPLETION;
     let post =
-        |context| receiver.post(&Receive { from: ANY, context, flags, ..Receive::default() });
+        |context| receiver.post(&mut Receive { from: ANY, context, flags, ..Receive::default() });
     let mut accepted = (1..=3000).filter(|&context| post(context).is_ok()).count();
 
     // Small allocations go on, as they do from the reserve.
     LARGEST.set(128 << 10);
     let mut refused = 0;
     for context in 3001..40_000 {
-        let send = || sender.send(&Send { to, context, flags, ..Send::default() });
+        let send = || sender.send(&mut Send { to, context, flags, ..Send::default() });
         match if context % 2 == 0 { post(context) } else { send() } {
             Ok(()) => accepted += 1,
             Err(error) => refused += usize::from([Error::Again, NO_MEMORY].contains(&error)),

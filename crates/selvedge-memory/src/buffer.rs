@@ -1,5 +1,8 @@
 //! The memory that an operation reads or fills, kept until the operation ends.
 
+use std::marker::PhantomData;
+use std::ops::Deref;
+
 use crate::{Source, Target};
 
 /// The most pieces that one buffer can have.
@@ -31,11 +34,38 @@ impl Segment {
 }
 
 /// Up to [`MAX_SEGMENTS`] pieces of someone else's memory, treated as one run of bytes.
-#[derive(Clone, Copy, Debug, Default)]
+///
+/// It is the right to touch that memory, and safe code can only borrow it or move it:
+///
+/// ```compile_fail
+/// fn keep(buffer: &selvedge_memory::Buffer) -> selvedge_memory::Buffer {
+///     *buffer.slice(0, 1)
+/// }
+/// ```
+#[derive(Debug, Default)]
 pub struct Buffer {
     /// Empty pieces come last.
     segments: [Segment; MAX_SEGMENTS],
     len: usize,
+}
+
+/// Part of a [`Buffer`], or other memory that is borrowed, to be used as one.
+pub struct Slice<'a>(Buffer, PhantomData<&'a Buffer>);
+
+impl Deref for Slice<'_> {
+    type Target = Buffer;
+
+    #[inline(always)]
+    fn deref(&self) -> &Buffer {
+        &self.0
+    }
+}
+
+impl<'a> From<Target<'a>> for Slice<'a> {
+    fn from(target: Target<'a>) -> Self {
+        // SAFETY: the buffer is only ever lent, and for no longer than the target lives.
+        Self(unsafe { Buffer::new(target.as_ptr(), target.len()) }, PhantomData)
+    }
 }
 
 impl Buffer {
@@ -61,6 +91,15 @@ impl Buffer {
             buffer.len = buffer.len.checked_add(segment.len)?;
         }
         Some(buffer)
+    }
+
+    /// A second buffer for the same memory.
+    ///
+    /// # Safety
+    /// As for [`Buffer::new`].
+    #[inline(always)]
+    pub unsafe fn duplicate(&self) -> Self {
+        Self { ..*self }
     }
 
     /// The total length in bytes.
@@ -127,7 +166,19 @@ impl Buffer {
 
     /// At most `len` bytes, from `offset` on.
     #[inline]
-    pub fn slice(&self, offset: usize, len: usize) -> Self {
+    pub fn slice(&self, offset: usize, len: usize) -> Slice<'_> {
+        Slice(self.part(offset, len), PhantomData)
+    }
+
+    /// Takes off the first `len` bytes, or all if there are fewer.
+    pub fn split_to(&mut self, len: usize) -> Self {
+        let first = self.part(0, len);
+        *self = self.part(len, usize::MAX);
+        first
+    }
+
+    #[inline]
+    fn part(&self, offset: usize, len: usize) -> Self {
         if !self.is_contiguous() {
             return self.slice_pieces(offset, len);
         }

@@ -14,7 +14,7 @@ mod stream;
 mod update;
 mod view;
 
-pub use buffer::{Buffer, MAX_SEGMENTS, Segment};
+pub use buffer::{Buffer, MAX_SEGMENTS, Segment, Slice};
 pub use prefetch::{prefetch, prefetch_for_write};
 pub use registrar::{Access, Registrar};
 pub use run::Run;

@@ -20,10 +20,16 @@ impl Run {
         Self { address: start.expose_provenance(), len }
     }
 
-    /// `None` if `buffer` is anything else.
+    /// Shows `take` the run that `buffer` is, if it is one. If `take` says that it has kept the run,
+    /// `buffer` is emptied.
     #[inline(always)]
-    pub fn of(buffer: &Buffer) -> Option<Self> {
-        buffer.as_source().map(|source| Self { address: buffer.address(), len: source.len() })
+    pub fn offer(buffer: &mut Buffer, take: impl FnOnce(Self) -> bool) -> bool {
+        let run = Self { address: buffer.address(), len: buffer.len() };
+        let is_taken = buffer.as_source().is_some() && take(run);
+        if is_taken {
+            *buffer = Buffer::default();
+        }
+        is_taken
     }
 
     /// The first byte's address.

@@ -15,11 +15,11 @@
 //! | `REST` | that of the frame that was cut | | that frame's kind | the rest of its payload |
 //! | `ASK` | | | | |
 //! | `ACK` | frames read whole | | | |
-//! | `RESUME` | frames begun | bytes missing from the last | the number of the new connection | |
+//! | `RESUME` | frames begun | bytes missing from the last | the number of the new lane | |
 //!
-//! A lane between hosts outlives its connections. Each end numbers its frames, apart from the last three
-//! kinds, and keeps them until they are acknowledged. On a new connection each end first sends `RESUME`,
-//! and the other goes on from that byte. There an offer starts with its connection's number (4 bytes),
+//! A stream between hosts outlives its lanes. Each end numbers its frames, apart from the last three
+//! kinds, and keeps them until they are acknowledged. On a new lane each end first sends `RESUME`,
+//! and the other goes on from that byte. There an offer starts with its lane's number (4 bytes),
 //! since it is void on any later one.
 
 /// The start of every frame.
@@ -68,13 +68,13 @@ pub mod kind {
     pub const WITHDRAW: u8 = 11;
     /// A step in closing an idle lane with nothing in flight either way.
     pub const PART: u8 = 12;
-    /// Finishes a frame that a broken connection cut short.
+    /// Finishes a frame that a broken lane cut short.
     pub const REST: u8 = 13;
     /// Asks for `ACK`.
     pub const ASK: u8 = 14;
     /// Says how many frames need not be kept any longer.
     pub const ACK: u8 = 15;
-    /// The first frame on a connection that replaces another.
+    /// The first frame on a lane that replaces another.
     pub const RESUME: u8 = 16;
     /// Added to a kind, it does the work of `ASK` too.
     pub const ASKING: u8 = 128;
@@ -105,6 +105,18 @@ pub mod flag {
 impl Header {
     /// A header's size on the wire.
     pub const LEN: usize = 28;
+
+    /// The frame that brings all the `len` bytes which the request `id` fetches.
+    #[inline(always)]
+    pub fn whole_reply(id: u32, len: u32) -> Self {
+        Self { kind: kind::REPLY, flags: flag::LAST, len, id, ..Self::default() }
+    }
+
+    /// The frame that ends the request `id`.
+    #[inline(always)]
+    pub fn done(id: u32, status: Status) -> Self {
+        Self { kind: kind::DONE, id, tag: status as u64, ..Self::default() }
+    }
 
     /// The wire form.
     #[inline(always)]

@@ -142,9 +142,10 @@ impl Endpoint {
             Access::ReadWrite => flags::REMOTE_READ | flags::REMOTE_WRITE,
         };
         // SAFETY: the value that is returned keeps the buffer until its region has closed.
-        let (view, writes) = (unsafe { buffer.lend() }, Counter::new(true));
+        let (shared, view) = unsafe { (buffer.lend(), buffer.lend()) };
+        let writes = Counter::new(true);
         let _driven = writes.attach(self.0.engine.driver()).during("expose memory")?;
-        let region = self.0.domain.register(view, 0, rights, None).during("expose memory")?;
+        let region = self.0.domain.register(shared, 0, rights, None).during("expose memory")?;
         region.bind_counter(writes.clone()).during("expose memory")?;
         Ok(Exposed { region, view, memory: buffer, gate: self.0.engine.gate(), writes, _driven })
     }
@@ -183,11 +184,13 @@ impl Endpoint {
         memory: RemoteMemory,
         offset: usize,
         buffer: Buffer,
-        start: fn(&engine::Sender, &engine::Rma<'_>) -> engine::Result,
+        start: fn(&engine::Sender, &mut engine::Rma, &[Span]) -> engine::Result,
     ) -> engine::Result<usize> {
         let (spans, flags) = (memory.span(offset, buffer.len()), flags::COMPLETION);
+        let mut rma = engine::Rma { buffer, to, flags, ..Default::default() };
         self.0.tracker.transmit(to, move |sender, context| {
-            start(sender, &engine::Rma { buffer, to, spans: &spans, data: 0, context, flags })
+            rma.context = context;
+            start(sender, &mut rma, &spans)
         })
     }
 }

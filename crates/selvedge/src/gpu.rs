@@ -36,7 +36,9 @@ impl GpuBuffer {
     }
 
     fn part(&self, offset: usize, len: usize) -> engine::Result<Buffer> {
-        let part = self.0.buffer().slice(offset, len);
+        let mut rest = self.0.buffer();
+        rest.split_to(offset);
+        let part = rest.split_to(len);
         if part.len() == len { Ok(part) } else { Err(engine::Error::Lengths) }
     }
 

@@ -127,13 +127,16 @@ impl Endpoint {
         level: u64,
     ) -> Pending<'_, B> {
         // SAFETY: the operation keeps the memory until it has ended, and only reads it.
-        let (buffer, flags) = (unsafe { memory.lend() }, flags::TAGGED | flags::COMPLETION | level);
+        let (mut buffer, flags) =
+            (unsafe { memory.lend() }, flags::TAGGED | flags::COMPLETION | level);
         let started = self.0.tracker.transmit(to.0, move |sender, context| {
             let quick = |bytes| sender.try_send::<false>(bytes, (to.0, tag, 0), context, flags);
             if buffer.as_source().is_some_and(quick) {
                 return Ok(());
             }
-            send_longer(sender, &engine::Send { buffer, to: to.0, tag, data: 0, context, flags })
+            let mut send = engine::Send { to: to.0, tag, context, flags, ..Default::default() };
+            std::mem::swap(&mut send.buffer, &mut buffer);
+            send_longer(sender, &mut send).inspect_err(|_| buffer = send.buffer)
         });
         Pending::new(self, "send", started, memory)
     }
@@ -146,12 +149,13 @@ impl Endpoint {
             #[inline(always)]
             |context| {
                 // SAFETY: the operation keeps the memory until it has ended.
-                let (buffer, flags) = (unsafe { buffer.lend() }, flags::TAGGED | flags::COMPLETION);
+                let (mut buffer, flags) =
+                    (unsafe { buffer.lend() }, flags::TAGGED | flags::COMPLETION);
                 let label = (Some(from).filter(|&from| from != ANY), tag, ignore);
                 let post = |run| tracker.receiver.try_post(run, label, context, flags);
-                if tracker.has_returned() || !Run::of(&buffer).is_some_and(post) {
-                    let receive = engine::Receive { buffer, from, tag, ignore, context, flags };
-                    return receive_slowly(tracker, &receive);
+                if tracker.has_returned() || !Run::offer(&mut buffer, post) {
+                    let mut receive = engine::Receive { buffer, from, tag, ignore, context, flags };
+                    return receive_slowly(tracker, &mut receive);
                 }
                 if tracker.has_returned() {
                     tracker.rehome_all();
@@ -165,7 +169,7 @@ impl Endpoint {
 }
 
 #[inline(never)]
-fn receive_slowly(tracker: &Tracker, receive: &engine::Receive) -> engine::Result {
+fn receive_slowly(tracker: &Tracker, receive: &mut engine::Receive) -> engine::Result {
     if tracker.has_returned() && tracker.patiently(|| tracker.receive_returned(receive))? {
         return Ok(());
     }
@@ -177,7 +181,7 @@ fn receive_slowly(tracker: &Tracker, receive: &engine::Receive) -> engine::Resul
 }
 
 #[inline(never)]
-fn send_longer(sender: &engine::Sender, send: &engine::Send) -> engine::Result {
+fn send_longer(sender: &engine::Sender, send: &mut engine::Send) -> engine::Result {
     let quick =
         |bytes| sender.try_send::<true>(bytes, (send.to, send.tag, 0), send.context, send.flags);
     if send.buffer.as_source().is_some_and(quick) { Ok(()) } else { sender.send(send) }

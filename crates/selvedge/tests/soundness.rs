@@ -25,7 +25,7 @@ fn a_peers_completion_data_ends_no_operation() {
     let flags = engine::flags::REMOTE_CQ_DATA | engine::flags::COMPLETION;
     let spans = &[engine::Span::default()];
     sender
-        .write(&engine::Rma { to, spans, data: 1, context: 1, flags, ..Default::default() })
+        .write(&mut engine::Rma { to, data: 1, context: 1, flags, ..Default::default() }, spans)
         .unwrap();
     queue.wait(1, Some(PATIENCE)).unwrap();
     queue.read_one().unwrap();

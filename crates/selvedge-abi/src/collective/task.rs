@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use selvedge_engine::{
     Buffer, Completion, CompletionBindings, Datatype, Error, Failure, Operation, Receive, Receiver,
-    Send, Sender,
+    Send, Sender, Slice,
 };
 use selvedge_ffi::*;
 
@@ -103,18 +103,20 @@ impl Running {
         let Group { members, identity, .. } = &*self.task.group;
         let (tag, flags) = (Group::tag(*identity, self.turn), FI_TAGGED | FI_COMPLETION);
         let context = self.number << STEP_BITS | self.next.1;
+        // SAFETY: the collective, and so its memory, lasts until each of its messages has ended.
+        let lend = |span| unsafe { self.buffer(span).duplicate() };
         match step {
             Step::Send(rank, span) => {
-                let (buffer, to) = (self.buffer(span), address_of(members[rank]));
-                sender.send(&Send { buffer, to, tag, data: 0, context, flags })?;
+                let (buffer, to) = (lend(span), address_of(members[rank]));
+                sender.send(&mut Send { buffer, to, tag, data: 0, context, flags })?;
             }
             Step::Receive(rank, span) => {
-                let (buffer, from) = (self.buffer(span), members[rank]);
-                receiver.post(&Receive { buffer, from, tag, ignore: 0, context, flags })?;
+                let (buffer, from) = (lend(span), members[rank]);
+                receiver.post(&mut Receive { buffer, from, tag, ignore: 0, context, flags })?;
             }
-            Step::Copy { from, to } => combine(self.buffer(from), self.buffer(to), None),
+            Step::Copy { from, to } => combine(&self.buffer(from), &self.buffer(to), None),
             Step::Reduce { from, to } => {
-                combine(self.buffer(from), self.buffer(to), self.task.reduction)
+                combine(&self.buffer(from), &self.buffer(to), self.task.reduction)
             }
         }
         self.outstanding += usize::from(matches!(step, Step::Send(..) | Step::Receive(..)));
@@ -143,7 +145,7 @@ impl Running {
         }
     }
 
-    fn buffer(&self, span: Span) -> Buffer {
+    fn buffer(&self, span: Span) -> Slice<'_> {
         let area = match span.area {
             Area::Input => &self.task.input,
             Area::Output => &self.task.output,
@@ -167,7 +169,7 @@ impl Running {
 }
 
 /// Copies `from` to `to`, or reduces it into `to`, a piece at a time.
-fn combine(from: Buffer, to: Buffer, reduction: Option<(Operation, Datatype)>) {
+fn combine(from: &Buffer, to: &Buffer, reduction: Option<(Operation, Datatype)>) {
     let (mut operand, mut total) = ([0; 4096], [0; 4096]);
     for offset in (0..from.len()).step_by(operand.len()) {
         let len = from.read(offset, operand.as_mut_slice().into());

@@ -47,7 +47,7 @@ fn prepare<L: Local>(
     (operands, compare, result): (L, impl Beside<L>, impl Beside<L>),
     datatype: u32,
     op: u32,
-) -> Result<Atomic<'static>> {
+) -> Result<Atomic> {
     let (compare, result) = (compare.beside(&operands), result.beside(&operands));
     let form = match (&compare, &result) {
         (Some(_), _) => FI_COMPARE_ATOMIC,
@@ -64,7 +64,6 @@ fn prepare<L: Local>(
         compare: compare.map_or(Ok(Buffer::default()), buffer)?,
         result: result.map(buffer).transpose()?,
         to: 0,
-        spans: &[],
         data: 0,
         context: 0,
         flags: 0,

@@ -92,7 +92,7 @@ impl Object<Endpoint> {
                 .base()
                 .hold_back(operation, unsafe { (context as *const Trigger).as_ref() });
         }
-        let result = match (&operation, self.sender.get(), self.receiver.get()) {
+        let result = match (&mut operation, self.sender.get(), self.receiver.get()) {
             (Operation::Receive(receive), _, Some(receiver)) => receiver.post(receive),
             (Operation::Receive(_), ..) | (_, None, _) => return self.divert(operation),
             (_, Some(sender), _) => operation.transmit(sender),
@@ -103,8 +103,8 @@ impl Object<Endpoint> {
     /// Takes what the data path cannot pass straight on.
     #[cold]
     #[inline(never)]
-    pub(super) fn divert(&self, operation: Operation) -> Result {
-        self.base().start(&operation, None)
+    pub(super) fn divert(&self, mut operation: Operation) -> Result {
+        self.base().start(&mut operation, None)
     }
 
     #[cold]
@@ -139,7 +139,7 @@ impl Object<Endpoint> {
         let (endpoint, is_deferred) = (self.address(), sender.is_some());
         // SAFETY: jobs run under the lock that a closing endpoint takes to withdraw its own.
         let run =
-            move || unsafe { &*(endpoint as *const Self) }.start(&operation, sender.as_deref());
+            move || unsafe { &*(endpoint as *const Self) }.start(&mut operation, sender.as_deref());
         let transfer = Some(Transfer { endpoint, bindings, completion });
         Ok(Work { handle, is_deferred, transfer, run: Box::new(run) })
     }

@@ -22,7 +22,7 @@ pub static OPS: fi_ops_rma = table!(fi_ops_rma {
 });
 
 #[inline(always)]
-fn operation(direction: u64, mut rma: Rma<'static>, spans: Spans) -> Operation {
+fn operation(direction: u64, mut rma: Rma, spans: Spans) -> Operation {
     if direction == FI_WRITE {
         return Operation::Write(rma, spans);
     }
@@ -43,7 +43,7 @@ fn access<const DIRECTION: u64, L: Local, Data: Optional, C: Optional>(
     let buffer = local.buffer(ep)?;
     let flags = ep.implied_flags::<C>() | flag_for::<Data>(FI_REMOTE_CQ_DATA);
     let (spans, context) = (Spans::one(address, buffer.len(), key), context.value() as usize);
-    let rma = Rma { buffer, to: ep.route.to(to), spans: &[], data: data.value(), context, flags };
+    let rma = Rma { buffer, to: ep.route.to(to), data: data.value(), context, flags };
     // SAFETY: the flags and the context are the program's.
     unsafe { ep.post(operation(DIRECTION, rma, spans)) }
 }
@@ -64,6 +64,6 @@ impl Described for fi_msg_rma {
         let (buffer, spans) = (message.pieces()?.buffer(ep)?, Spans::new(message.ranges()?, 1)?);
         let (to, context) = (ep.route.to(message.addr), message.context as usize);
         let (data, flags) = (message.data, ep.transmit_flags(flags)?);
-        Ok(operation(direction, Rma { buffer, to, spans: &[], data, context, flags }, spans))
+        Ok(operation(direction, Rma { buffer, to, data, context, flags }, spans))
     }
 }

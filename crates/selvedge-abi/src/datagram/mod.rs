@@ -106,7 +106,7 @@ impl Datagrams {
         let _ = self.state.lock().map(|mut state| state.take());
     }
 
-    pub fn start(&self, operation: &Operation) -> selvedge_engine::Result {
+    pub fn start(&self, operation: &mut Operation) -> selvedge_engine::Result {
         const LACKING: u64 = FI_TAGGED | FI_REMOTE_CQ_DATA;
         self.with(|state| match operation {
             _ if state.enabled.is_none() => Err(Error::State),
@@ -159,14 +159,14 @@ impl State {
         Ok(())
     }
 
-    fn post(&mut self, receive: &Receive) -> selvedge_engine::Result {
+    fn post(&mut self, receive: &mut Receive) -> selvedge_engine::Result {
         if receive.flags & (FI_MULTI_RECV | FI_PEEK | FI_CLAIM | FI_DISCARD) != 0 {
             return Err(Error::Flags);
         }
         let enabled = self.enabled.as_mut().ok_or(Error::State)?;
         enabled.receive.admit()?;
         enabled.reservation.cover((self.posted.len() + 1).next_power_of_two())?;
-        self.posted.push_back(*receive);
+        self.posted.push_back(std::mem::take(receive));
         if self.posted.len() == 1 {
             self.sleepers
                 .iter()

@@ -45,14 +45,14 @@ impl Object<Endpoint> {
         Ok(self.setup.lock()?.deferred_senders.entry(key).or_insert(deferred_sender).clone())
     }
 
-    pub fn start(&self, operation: &Operation, deferred: Option<&DeferredSender>) -> Result {
+    pub fn start(&self, operation: &mut Operation, deferred: Option<&DeferredSender>) -> Result {
         let result = match (operation, self.datagrams.get()) {
-            (_, Some(datagrams)) => datagrams.start(operation),
+            (operation, Some(datagrams)) => datagrams.start(operation),
             (Operation::Receive(receive), _) => {
                 let receiver = self.receiver.get().ok_or_else(|| self.unready())?;
-                receiver.post_reporting(*receive, deferred.map(|own| own.bindings.clone()))
+                receiver.post_reporting(receive, deferred.map(|own| own.bindings.clone()))
             }
-            _ => operation.transmit(
+            (operation, _) => operation.transmit(
                 deferred
                     .map(|own| &own.sender)
                     .or(self.sender.get())

@@ -12,8 +12,8 @@ pub struct CompletionBatch<'a> {
     /// The queue's address.
     queue: usize,
     /// The part of the array that is still free.
-    pub(crate) room: Target<'a>,
-    pub(crate) entry_size: usize,
+    pub(super) room: Target<'a>,
+    entry_size: usize,
 }
 
 impl<'a> CompletionBatch<'a> {
@@ -34,6 +34,35 @@ impl<'a> CompletionBatch<'a> {
         let result = work(&mut copy);
         self.room = copy.room;
         result
+    }
+
+    /// The part of the array that is still free, and the size of an entry.
+    #[inline(always)]
+    pub(crate) fn room(&self) -> (Target<'a>, usize) {
+        (self.room, self.entry_size)
+    }
+
+    /// Notes that `count` entries have been written at the start of that.
+    #[inline(always)]
+    pub(crate) fn advance(&mut self, count: usize) {
+        self.room = self.room.skip(count * self.entry_size);
+    }
+
+    /// Writes an entry. It must not be full.
+    #[inline(always)]
+    pub(crate) fn put(&mut self, completion: Completion) {
+        self.room = completion.put(self.room, self.entry_size);
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_room_for(&self, count: usize) -> bool {
+        count * self.entry_size <= self.room.len()
+    }
+
+    /// A number that falls with each entry.
+    #[inline(always)]
+    pub(crate) fn free(&self) -> usize {
+        self.room.len()
     }
 
     /// Whether the reader has all that it asked for.
@@ -65,7 +94,7 @@ impl<'a> CompletionBatch<'a> {
     ) {
         if let Some(queue) = bindings.queue.as_deref().filter(|_| asked & flags::COMPLETION != 0) {
             if self.is_next_for(queue) {
-                self.room = completion.put(self.room, self.entry_size);
+                self.put(completion);
             } else {
                 queue.push(completion);
             }

@@ -1,6 +1,7 @@
 //! A worker under its lock, and everything that calls back into it.
 
 use std::any::Any;
+use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,17 +9,17 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use scopeguard::ScopeGuard;
-use selvedge_process::Lock;
 use selvedge_process::service::{Client, TICK};
+use selvedge_process::{Lock, blocking};
 use selvedge_protocol::Fingerprint;
 use selvedge_transport::{Lanes, Network};
 
+use super::worker::{Flush, Worker};
 use crate::address::Retire;
 use crate::completion::run_due_actions;
 use crate::logging::Locked;
 use crate::receive::{Holder, Matched};
 use crate::region::Revoke;
-use crate::worker::Worker;
 use crate::{CompletionBatch, Error, Progress, Result, Sleeper};
 
 pub(super) struct Core<T> {
@@ -74,6 +75,23 @@ impl<T: Lanes> Core<T> {
         result.ok_or(Error::State)
     }
 
+    /// Starts an operation. If its peer has no room, this makes way for it, or else for the peer's process.
+    #[inline(always)]
+    pub fn start(&self, work: impl FnOnce(&mut Worker<T>) -> Result) -> Result {
+        let result = self.with(work)?;
+        if result == Err(Error::Again) {
+            self.make_way();
+        }
+        result
+    }
+
+    #[cold]
+    fn make_way(&self) {
+        if self.with(Worker::is_stuck) == Ok(true) {
+            std::thread::yield_now();
+        }
+    }
+
     /// Runs a fast path, if this thread can have the worker at no cost.
     #[inline(always)]
     pub fn try_fast(&self, work: impl FnOnce(&mut Worker<T>) -> bool) -> bool {
@@ -95,7 +113,7 @@ impl<T: Lanes> Core<T> {
                 if self.must_poll.load(Relaxed) {
                     selvedge_process::cold_path();
                     self.must_poll.store(false, Relaxed);
-                    worker.transport.force_poll();
+                    worker.peers.network().force_poll();
                 }
                 worker.progress(batch)
             },
@@ -103,14 +121,26 @@ impl<T: Lanes> Core<T> {
         moved.unwrap_or(false)
     }
 
+    /// Sends what was injected. Between its steps it sleeps, with the lock released.
+    pub fn flush(&self, patience: Duration) -> Result {
+        let mut flush = self.with(|worker| worker.begin_flush(patience))?;
+        loop {
+            match self.with(|worker| worker.continue_flush(&mut flush))? {
+                ControlFlow::Continue(pause) => blocking::sleep(pause),
+                ControlFlow::Break(result) => return result,
+            }
+        }
+    }
+
     pub fn close(&self) -> Result {
-        let closed = self.worker.lock().ok().and_then(|mut slot| {
-            let closed = enter(&mut slot, Worker::close);
-            *slot = None;
-            closed
-        });
+        if self.with(Worker::begin_closing).is_err() {
+            return Ok(());
+        }
+        let flushed = self.flush(Flush::PATIENCE);
+        let _ = self.with(Worker::finish_closing);
+        self.worker.lock().into_iter().for_each(|mut slot| *slot = None);
         run_due_actions();
-        closed.unwrap_or(Ok(()))
+        flushed
     }
 
     /// Runs `work` while no other thread can be serving a peer.
@@ -172,7 +202,7 @@ impl<T: Lanes + Send + 'static> Progress for Core<T> {
 
     fn forget(&self, sleeper: &Arc<Sleeper>) {
         if let Ok(mut slot) = self.worker.lock() {
-            enter(&mut slot, |worker| worker.forget(sleeper));
+            enter(&mut slot, |worker| worker.forget_sleeper(sleeper));
         }
     }
 }
@@ -194,15 +224,25 @@ impl<T: Lanes + Send> Client for Core<T> {
     }
 
     fn exiting(&self) {
-        let _ = self.with(Worker::prepare_for_exit);
+        let set_closing = |is_closing| {
+            self.with(|Worker { inbound, peers, .. }| {
+                let was_closing = inbound.is_closing();
+                inbound.set_closing(peers, is_closing);
+                was_closing
+            })
+        };
+        let Ok(was_closing) = set_closing(true) else { return };
+        let _ = self.flush(Flush::PATIENCE_AT_EXIT);
+        let _ = set_closing(was_closing);
+        let _ = self.with(Worker::report);
     }
 }
 
 impl<T: Lanes + Send> Holder for Core<T> {
-    fn deliver(&self, token: u32, mut matched: Option<Matched>) -> Option<Matched> {
+    fn hand_over(&self, token: u32, mut matched: Option<Matched>) -> Option<Matched> {
         let Ok(mut slot) = self.worker.lock() else { return matched };
         enter(&mut slot, |worker| {
-            matched = worker.deliver(token, matched.take());
+            matched = worker.inbound.hand_over(&mut worker.peers, token, matched.take());
             worker.note_unattended_work();
         });
         matched
@@ -211,12 +251,12 @@ impl<T: Lanes + Send> Holder for Core<T> {
 
 impl<T: Lanes + Send> Revoke for Core<T> {
     fn revoke(&self, key: u64) {
-        let _ = self.with(|worker| worker.revoke(key));
+        let _ = self.with(|worker| worker.inbound.revoke(&mut worker.peers, key));
     }
 }
 
 impl<T: Lanes + Send> Retire for Core<T> {
     fn retire(&self, name: Fingerprint) {
-        let _ = self.with(|worker| worker.retire(name));
+        let _ = self.with(|worker| worker.peers.retire(name));
     }
 }

@@ -3,6 +3,7 @@
 mod config;
 mod core;
 mod sender;
+mod worker;
 
 use std::sync::{Arc, Weak};
 
@@ -13,8 +14,8 @@ pub use sender::Sender;
 
 use self::core::Core;
 pub use self::core::{FastPath, Gate};
+use self::worker::{Flush, Worker};
 use crate::logging::{self, Locked};
-use crate::worker::Worker;
 use crate::{
     AddressVector, Attachment, CompletionBindings, Domain, Error, Name, Options, Progress,
     Receiver, Result, Watcher,
@@ -35,14 +36,14 @@ impl Endpoint {
         let (settings, transports) = config.into_settings();
         let endpoint = Self::over(Network::open(settings)?, domain, options, &transports);
         if !listens {
-            endpoint.core.with(Worker::await_connection)?;
+            endpoint.core.with(Worker::disconnect)?;
         }
         Ok(endpoint)
     }
 
     /// Where peers reach it.
     pub fn name(&self) -> Result<Name> {
-        self.core.with(|worker| worker.transport.name().clone())
+        self.core.with(|worker| worker.peers.network().name().clone())
     }
 
     /// Its lock, for a program that copies in or out of a region.
@@ -54,11 +55,11 @@ impl Endpoint {
     pub fn rename(&self, name: Name) -> Result {
         self.core.with(|worker| match worker.is_enabled() {
             true => Err(Error::State),
-            false => Ok(worker.transport.rename(name)?),
+            false => Ok(worker.peers.network().rename(name)?),
         })?
     }
 
-    /// Makes a connected TCP socket the one link of an enabled endpoint that does not listen. The
+    /// Makes a connected TCP socket the one lane of an enabled endpoint that does not listen. The
     /// other end must do the same, with `dialled` the other way. Sends go to it whatever their address.
     pub fn adopt(&self, socket: Descriptor, dialled: bool, watcher: Watcher) -> Result {
         let peer = rustix::net::getpeername(&socket).map_err(std::io::Error::from)?;
@@ -66,8 +67,8 @@ impl Endpoint {
         self.core.with(|worker| {
             worker.is_enabled().then_some(()).ok_or(Error::State)?;
             worker.disconnect();
-            let link = worker.transport.adopt(socket, dialled);
-            worker.connect(link, Name::Ip(peer), watcher);
+            let lane = worker.peers.network().adopt(socket, dialled);
+            worker.peers.connect(lane, Name::Ip(peer), watcher);
             Ok(())
         })?
     }
@@ -103,7 +104,9 @@ impl<T: Lanes + Send + 'static> Endpoint<T> {
         bindings: CompletionBindings,
     ) -> Result {
         let attachments = bindings.attach(&self.driver())?;
-        self.core.with(|worker| worker.add_receiver(index, receiver, bindings))??;
+        self.core.with(|worker| {
+            worker.inbound.add_receiver(&mut worker.peers, (index, receiver), bindings)
+        })??;
         self.attachments.lock()?.push((index, attachments));
         Ok(())
     }
@@ -111,7 +114,7 @@ impl<T: Lanes + Send + 'static> Endpoint<T> {
     /// Undoes [`Endpoint::add_receiver`]. Nothing that comes by this endpoint touches the receiver's
     /// buffers afterwards.
     pub fn remove_receiver(&self, index: u16) -> Result {
-        self.core.with(|worker| worker.remove_receiver(index))?;
+        self.core.with(|worker| worker.inbound.remove_receiver(&mut worker.peers, index))?;
         self.attachments.lock()?.retain(|(other, _)| *other != index);
         Ok(())
     }
@@ -124,16 +127,14 @@ impl<T: Lanes + Send + 'static> Endpoint<T> {
     /// Blocks until what was injected no longer depends on this endpoint. It fails if some of that is
     /// lost, or if a peer takes nothing for ten seconds.
     pub fn flush(&self) -> Result {
-        self.core.with(Worker::flush)?
+        self.core.flush(Flush::PATIENCE)
     }
 
-    /// Flushes what was injected, then ends an adopted link and cancels what is still on it.
+    /// Flushes what was injected, then ends an adopted lane and cancels what is still on it.
     pub fn disconnect(&self) -> Result {
-        self.core.with(|worker| {
-            let flushed = worker.flush();
-            worker.disconnect();
-            flushed
-        })?
+        let flushed = self.flush();
+        self.core.with(Worker::disconnect)?;
+        flushed
     }
 
     /// Closes it as dropping does, and fails as [`Endpoint::flush`] does.

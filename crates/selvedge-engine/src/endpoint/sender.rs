@@ -7,16 +7,17 @@ use selvedge_protocol::credit::FREE_BYTES;
 use selvedge_transport::{Lanes, Network};
 
 use super::core::Core;
-use crate::worker::Payload;
+use super::worker::Worker;
+use crate::operations::Payload;
 use crate::{
     Address, Atomic, Attachment, CompletionBindings, Endpoint, Error, INJECT_SIZE, Result, Rma,
-    Send, Word, flags,
+    Send, Span, Word, flags,
 };
 
 /// Starts operations on an endpoint, and has them reported to its own queue and counters.
 ///
 /// An operation that is accepted gets exactly one result. [`Error::Again`] means that the peer is too
-/// far behind or the queue is full, and that nothing was done. An inject also gets it until its link is
+/// far behind or the queue is full, and that nothing was done. An inject also gets it until its lane is
 /// up and has room, since nothing would tell its program to stay.
 pub struct Sender<T: Lanes + std::marker::Send + 'static = Network> {
     core: Arc<Core<T>>,
@@ -31,11 +32,8 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
     /// Drop it after its endpoint, if that is closing too: see [`Sender::drop`].
     pub fn new(endpoint: &Endpoint<T>, bindings: CompletionBindings) -> Result<Self> {
         let attachments = bindings.attach(&endpoint.driver())?;
-        let (key, bindings) = endpoint.core.with(|worker| {
-            worker.reservation.include(&bindings)?;
-            let copy = (!worker.sent.admit(&bindings)).then(|| bindings.clone());
-            Result::<_>::Ok((worker.senders.insert(bindings) as u32, copy))
-        })??;
+        let (key, bindings) =
+            endpoint.core.with(|worker| worker.operations.add_sender(bindings))??;
         Ok(Self { core: endpoint.core.clone(), key, bindings, attachments })
     }
 
@@ -52,14 +50,9 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
         (bytes.len() > FREE_BYTES) == LONG
             && self.core.try_fast(
                 #[inline(always)]
-                |worker| {
-                    worker.send_whole::<LONG>(
-                        (self.key, self.bindings.as_ref()),
-                        bytes,
-                        label,
-                        context,
-                        flags,
-                    )
+                |Worker { operations, peers, .. }| {
+                    let sender = (self.key, self.bindings.as_ref());
+                    operations.send_whole::<LONG>(peers, sender, (bytes, label), (context, flags))
                 },
             )
     }
@@ -69,7 +62,7 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
     pub fn try_word(&self, word: &Word<'_>) -> bool {
         self.core.try_fast(
             #[inline(always)]
-            |worker| worker.start_word(self.key, word),
+            |Worker { operations, peers, .. }| operations.start_word(peers, self.key, word),
         )
     }
 
@@ -87,50 +80,59 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
             return Err(Error::TooLong);
         }
         let asked = flags & (flags::TAGGED | flags::REMOTE_CQ_DATA) | flags::SILENT;
-        self.core.with(
+        self.start_send(Payload::Passing(bytes), (to, tag, data), (0, asked))
+    }
+
+    #[inline(always)]
+    fn start_send(
+        &self,
+        payload: Payload<'_>,
+        label: (Address, u64, u64),
+        wishes: (usize, u64),
+    ) -> Result {
+        self.core.start(
             #[inline(always)]
-            |worker| worker.send(self.key, Payload::Passing(bytes), (to, tag, data), 0, asked),
-        )?
+            |Worker { operations, peers, .. }| {
+                operations.send(peers, (self.key, payload), label, wishes)
+            },
+        )
     }
 
     /// Sends a message.
     #[inline(never)]
-    pub fn send(&self, send: &Send) -> Result {
-        let &Send { ref buffer, to, tag, data, context, flags } = send;
+    pub fn send(&self, send: &mut Send) -> Result {
+        let &mut Send { ref mut buffer, to, tag, data, context, flags } = send;
         if flags & flags::INJECT != 0 && buffer.len() > INJECT_SIZE {
             return Err(Error::TooLong);
         }
-        self.core.with(
-            #[inline(always)]
-            |worker| worker.send(self.key, Payload::Lent(buffer), (to, tag, data), context, flags),
-        )?
+        self.start_send(Payload::Lent(buffer), (to, tag, data), (context, flags))
     }
 
     /// Lets the operation with this context finish if it can. If it fails, or has failed and that is
     /// still unread, the failure is [`Error::Cancelled`]: Mercury waits for nothing else.
     pub fn cancel(&self, context: usize) -> Result {
-        self.core.with(|worker| worker.cancel(self.key, context))
+        self.core.with(|worker| worker.operations.cancel(self.key, context))
     }
 
     /// Ends the operation with this context at once, with [`Error::Cancelled`], whatever its peer does.
     /// It may or may not have taken effect.
     pub fn abandon(&self, context: usize) -> Result {
-        self.core.with(|worker| worker.abandon_context(self.key, context))
+        self.core.with(|worker| worker.abandon(|it| it.abandon_context(self.key, context)))
     }
 
-    /// Writes a peer's memory.
-    pub fn write(&self, rma: &Rma<'_>) -> Result {
-        self.core.with(|worker| worker.write(self.key, rma))?
+    /// Writes a peer's memory: up to four `spans`, as long in all as the buffer.
+    pub fn write(&self, rma: &mut Rma, spans: &[Span]) -> Result {
+        self.core.start(|it| it.operations.write(&mut it.peers, self.key, rma, spans))
     }
 
     /// Reads a peer's memory.
-    pub fn read(&self, rma: &Rma<'_>) -> Result {
-        self.core.with(|worker| worker.read(self.key, rma))?
+    pub fn read(&self, rma: &mut Rma, spans: &[Span]) -> Result {
+        self.core.start(|it| it.operations.read(&mut it.peers, self.key, rma, spans))
     }
 
     /// Updates a peer's memory.
-    pub fn atomic(&self, atomic: &Atomic<'_>) -> Result {
-        self.core.with(|worker| worker.atomic(self.key, atomic))?
+    pub fn atomic(&self, atomic: &mut Atomic, spans: &[Span]) -> Result {
+        self.core.start(|it| it.operations.atomic(&mut it.peers, self.key, atomic, spans))
     }
 }
 
@@ -138,6 +140,6 @@ impl<T: Lanes + std::marker::Send + 'static> Drop for Sender<T> {
     /// Nothing touches its buffers afterwards, and what it injected still goes.
     fn drop(&mut self) {
         self.attachments.clear();
-        let _ = self.core.with(|worker| worker.remove_sender(self.key));
+        let _ = self.core.with(|worker| worker.abandon(|it| it.remove_sender(self.key)));
     }
 }

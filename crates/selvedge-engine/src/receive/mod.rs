@@ -14,14 +14,16 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 pub(crate) use matched::{Envelope, Matched};
-pub(crate) use posted::{Entry, Sort, Waiting};
+pub(crate) use posted::Delivery;
+use posted::{Entry, Sort, Waiting};
 pub use reversible::Withdrawal;
 use scopeguard::ScopeGuard;
 use selvedge_memory::Run;
-use selvedge_process::Lock;
+use selvedge_process::{Guard, Lock};
 use selvedge_protocol::matching::{Label, Pattern};
 pub(crate) use state::{Member, NOWHERE, Place, State};
-pub(crate) use unexpected::{Body, Message};
+pub(crate) use unexpected::Body;
+use unexpected::Message;
 
 use crate::completion::run_due_actions;
 use crate::logging::{self, Locked};
@@ -33,7 +35,7 @@ const SPECIAL: u64 = flags::MULTI_RECV | flags::PEEK | flags::CLAIM | flags::DIS
 pub(crate) trait Holder: Send + Sync {
     /// Gives the held message `token` to a receive, or with none discards it. If the endpoint has
     /// closed, the receive comes back.
-    fn deliver(&self, token: u32, matched: Option<Matched>) -> Option<Matched>;
+    fn hand_over(&self, token: u32, matched: Option<Matched>) -> Option<Matched>;
 }
 
 /// A held message and its receive, to be given to its holder once the receiver's lock is released.
@@ -45,7 +47,7 @@ pub(crate) struct HandOver {
 
 /// A receive context. It may be added to several endpoints, and takes receives before it has any.
 pub struct Receiver {
-    pub(crate) state: Lock<State>,
+    state: Lock<State>,
 }
 
 impl Receiver {
@@ -59,6 +61,16 @@ impl Receiver {
         let receiver = Arc::new(Self { state: Lock::new(state) });
         logging::defer_under(Arc::downgrade(&receiver) as _);
         receiver
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Result<Guard<'_, State>> {
+        Ok(self.state.lock()?)
+    }
+
+    #[inline(always)]
+    pub(crate) fn enter_if_favoured(&self) -> Option<Guard<'_, State>> {
+        self.state.enter_if_favoured()
     }
 
     /// Runs `work`. A panic may leave the queues half changed, and so shuts the receiver.
@@ -131,32 +143,37 @@ impl Receiver {
 
     /// Posts a receive, or with `PEEK` or `CLAIM` looks for a message that has already come.
     #[inline(never)]
-    pub fn post(&self, receive: &Receive) -> Result {
-        if let Some(run) = Run::of(&receive.buffer).filter(|_| receive.flags & SPECIAL == 0)
-            && self.enter(|| self.post_plain(run, receive))?
-        {
+    pub fn post(&self, receive: &mut Receive) -> Result {
+        let mut buffer = std::mem::take(&mut receive.buffer);
+        let post = |run| self.enter(|| self.post_plain(run, receive)) == Ok(true);
+        if receive.flags & SPECIAL == 0 && Run::offer(&mut buffer, post) {
             return Ok(());
         }
-        self.post_reporting(*receive, None)
+        receive.buffer = buffer;
+        self.post_reporting(receive, None)
     }
 
     /// As [`Receiver::post`], and with `bindings` the result goes there instead.
     #[inline(never)]
     pub fn post_reporting(
         &self,
-        receive: Receive,
+        receive: &mut Receive,
         bindings: Option<Arc<CompletionBindings>>,
     ) -> Result {
         self.enter(|| match receive.flags & (flags::PEEK | flags::CLAIM | flags::DISCARD) {
-            0 => self.seek_or_wait(&receive, bindings),
+            0 => self.seek_or_wait(receive, bindings),
             _ if receive.flags & flags::MULTI_RECV != 0 => Err(Error::Flags),
             flags::DISCARD => Err(Error::Flags),
-            special if special & flags::PEEK != 0 => self.peek(&receive),
-            _ => self.collect_claimed(receive.context, &receive, bindings),
+            special if special & flags::PEEK != 0 => self.peek(receive),
+            _ => self.collect_claimed(receive.context, receive, bindings),
         })
     }
 
-    fn seek_or_wait(&self, receive: &Receive, bindings: Option<Arc<CompletionBindings>>) -> Result {
+    fn seek_or_wait(
+        &self,
+        receive: &mut Receive,
+        bindings: Option<Arc<CompletionBindings>>,
+    ) -> Result {
         let mut state = self.state.lock()?;
         let (pattern, tagged) = (state.pattern(receive)?, receive.flags & flags::TAGGED != 0);
         state.admit(tagged)?;
@@ -187,7 +204,7 @@ impl Receiver {
 
     fn hand_over(&self, HandOver { holder, token, matched }: HandOver) {
         let returned = match holder {
-            Some(holder) => holder.deliver(token, matched),
+            Some(holder) => holder.hand_over(token, matched),
             None => matched,
         };
         if let (Some(matched), Ok(mut state)) = (returned, self.state.lock()) {
@@ -232,7 +249,7 @@ impl Receiver {
     fn collect_claimed(
         &self,
         claim: usize,
-        receive: &Receive,
+        receive: &mut Receive,
         bindings: Option<Arc<CompletionBindings>>,
     ) -> Result {
         let mut state = self.state.lock()?;

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use selvedge_memory::{Buffer, Run};
+use selvedge_memory::{Buffer, Run, Source};
 
-use crate::{CompletionBindings, Receive, flags};
+use super::Envelope;
+use crate::{Address, Completion, CompletionBindings, Receive, flags};
 
 /// A posted receive, as the matcher holds it. It is all whole words, so that it can stay in registers.
 #[derive(Clone, Copy)]
-pub(crate) struct Entry {
+pub(super) struct Entry {
     pub run: Run,
     pub context: usize,
     pub sort: Sort,
@@ -16,7 +17,7 @@ pub(crate) struct Entry {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u64)]
-pub(crate) enum Sort {
+pub(super) enum Sort {
     /// One message goes into the run, and is reported to the queue.
     Reported,
     /// The same, and it is only counted.
@@ -32,10 +33,24 @@ impl Entry {
         Self { run, context, sort }
     }
 
-    /// Whether a message of `len` bytes has only to be copied into the run.
+    /// Whether a message of `len` bytes has only to be copied into the run. With `ONLY_REPORTED`, it must
+    /// also be reported.
     #[inline(always)]
-    pub fn takes(&self, len: usize) -> bool {
-        self.sort != Sort::Other && self.run.target().len() >= len
+    pub fn takes<const ONLY_REPORTED: bool>(&self, len: usize) -> bool {
+        (self.sort == Sort::Reported || !ONLY_REPORTED && self.sort == Sort::Counted)
+            && self.run.target().len() >= len
+    }
+
+    /// Copies in a message that it takes, which is from `source`.
+    #[inline(always)]
+    pub fn fill(
+        self,
+        envelope: &Envelope,
+        payload: Source<'_>,
+        source: Option<Address>,
+    ) -> Completion {
+        self.run.target().copy_from(payload);
+        Completion { buf: self.run.address(), ..envelope.completion(self.context, source) }
     }
 
     /// The flags that a plain one was posted with, as far as they still matter.
@@ -45,8 +60,18 @@ impl Entry {
     }
 }
 
+/// What came of giving a whole message straight to a receive.
+pub(crate) enum Delivery {
+    /// It is in place, and this is to be reported as these flags ask.
+    Done(Completion, u64),
+    /// No receive accepts it.
+    Unexpected,
+    /// The one that does needs more than a copy, and has been left as it was.
+    Declined,
+}
+
 /// Any receive.
-pub(crate) struct Waiting {
+pub(super) struct Waiting {
     /// For a multi-receive, what is left of it.
     pub buffer: Buffer,
     pub context: usize,
@@ -57,8 +82,9 @@ pub(crate) struct Waiting {
 
 impl Waiting {
     #[inline(always)]
-    pub fn new(receive: &Receive, bindings: Option<Arc<CompletionBindings>>) -> Self {
-        let &Receive { buffer, context, flags, .. } = receive;
+    pub fn new(receive: &mut Receive, bindings: Option<Arc<CompletionBindings>>) -> Self {
+        let (buffer, &mut Receive { context, flags, .. }) =
+            (std::mem::take(&mut receive.buffer), receive);
         Self { buffer, context, flags, share: None, bindings }
     }
 }

@@ -76,7 +76,7 @@ impl Receiver {
     /// `before`, and whose source and serial `is_eligible`. With none, it does nothing and returns false.
     pub fn take_older(
         &self,
-        receive: &Receive,
+        receive: &mut Receive,
         before: u64,
         is_eligible: impl Fn(Address, u64) -> bool,
     ) -> Result<bool> {
@@ -106,7 +106,7 @@ impl Receiver {
     }
 
     /// Gives the message that was set aside as `serial` to `receive`, or with none discards it.
-    pub fn redeem(&self, serial: u64, receive: Option<&Receive>) -> Result {
+    pub fn redeem(&self, serial: u64, receive: Option<&mut Receive>) -> Result {
         self.enter(|| {
             if let Some(receive) = receive {
                 return self.collect_claimed(serial as usize, receive, None);

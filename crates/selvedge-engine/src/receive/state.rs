@@ -1,10 +1,11 @@
 //! What a receiver's lock guards.
 
+use std::cell::Cell;
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
-use selvedge_memory::Run;
-use selvedge_protocol::credit::{MESSAGE_CEILING, Pressure, ReceiveWindow};
+use selvedge_memory::{Run, Source};
+use selvedge_protocol::credit::{MESSAGE_CEILING, Pressure};
 use selvedge_protocol::frame::flag;
 use selvedge_protocol::matching::{Label, Pattern, Posted, Slot, Unexpected};
 use selvedge_protocol::{Fingerprint, Name};
@@ -12,7 +13,7 @@ use slab::Slab;
 
 use super::cancel::ByContext;
 use super::reversible::Reversible;
-use super::{Body, Entry, Envelope, HandOver, Holder, Matched, Message, Sort, Waiting};
+use super::{Body, Delivery, Entry, Envelope, HandOver, Holder, Matched, Message, Sort, Waiting};
 use crate::address::AddressCache;
 use crate::bytes::{BufferPool, Bytes, NO_MEMORY, can_grow};
 use crate::{
@@ -49,7 +50,7 @@ pub(super) struct Share {
 }
 
 #[derive(Default)]
-pub(crate) struct Queues {
+pub(super) struct Queues {
     pub posted: Posted<Entry>,
     pub unexpected: Unexpected<Message>,
     pub(super) by_context: ByContext,
@@ -60,22 +61,22 @@ pub(crate) struct State {
     /// Untagged, then tagged.
     pub(super) queues: [Queues; 2],
     /// What directed receives name their source by.
-    pub addresses: Option<Arc<AddressVector>>,
+    pub(super) addresses: Option<Arc<AddressVector>>,
     fingerprints: AddressCache<Fingerprint>,
-    pub claimed: HashMap<usize, (Label, Message)>,
+    pub(super) claimed: HashMap<usize, (Label, Message)>,
     pub(super) others: Slab<Waiting>,
     pub(super) shares: Slab<Share>,
-    pub members: Slab<Member>,
+    pub(super) members: Slab<Member>,
     own_bindings: CompletionBindings,
-    pub buffer_pool: BufferPool,
+    buffer_pool: BufferPool,
     pub(super) unexpected_bytes: usize,
-    pub min_multi_receive: usize,
+    pub(super) min_multi_receive: usize,
     /// No more messages will come.
-    pub is_shut: bool,
+    pub(super) is_shut: bool,
     /// A receive may have to be refused, so none takes a fast path.
-    pub is_wary: bool,
+    pub(super) is_wary: bool,
     /// Room in the queues for each posted receive, and for each match that has not finished.
-    pub reservation: Reservation,
+    pub(super) reservation: Reservation,
     unfinished: usize,
     pub(super) reversible: Option<Box<Reversible>>,
 }
@@ -89,8 +90,21 @@ impl State {
     }
 
     #[inline(always)]
-    pub fn queues(&mut self, tagged: bool) -> &mut Queues {
+    pub(super) fn queues(&mut self, tagged: bool) -> &mut Queues {
         &mut self.queues[usize::from(tagged)]
+    }
+
+    /// Adds an endpoint's use, and gives its key. The first to have `addresses` says what sources are.
+    pub fn join(&mut self, member: Member, addresses: Option<&Arc<AddressVector>>) -> Result<u32> {
+        self.reservation.include(&member.bindings)?;
+        self.addresses = self.addresses.take().or_else(|| addresses.cloned());
+        Ok(self.members.insert(member) as u32)
+    }
+
+    /// The member `key` has been enabled.
+    pub fn introduce(&mut self, key: u32, member: &Member, addresses: &Arc<AddressVector>) {
+        self.members[key as usize] = member.clone();
+        self.addresses.get_or_insert_with(|| addresses.clone());
     }
 
     pub fn member(&self, member: u32) -> Option<&Member> {
@@ -140,7 +154,7 @@ impl State {
 
     /// Gives a message its buffer, and says whether the receive has room for more.
     #[inline]
-    pub fn carve(&mut self, waiting: &mut Waiting, envelope: Envelope) -> (Matched, bool) {
+    pub(super) fn carve(&mut self, waiting: &mut Waiting, envelope: Envelope) -> (Matched, bool) {
         let (matched, has_room) = carve(&mut self.shares, waiting, envelope, &self.reservation);
         self.note_match(&matched);
         (matched, has_room)
@@ -155,7 +169,7 @@ impl State {
     }
 
     /// Gives an unexpected message to a receive, and says whether that has room for more.
-    pub fn give(
+    pub(super) fn give(
         &mut self,
         waiting: &mut Waiting,
         (label, message): (Label, Message),
@@ -181,12 +195,37 @@ impl State {
         (self.reversible.is_none() || room(posted.get(slot)?) >= envelope.len).then_some(slot)
     }
 
-    pub fn has_receive_for(&mut self, envelope: &Envelope) -> bool {
-        self.receive_for(envelope).is_some()
+    /// Gives a whole message from `source` to the oldest receive that accepts it, if that takes only a copy.
+    #[inline(always)]
+    pub fn deliver<const ONLY_REPORTED: bool>(
+        &mut self,
+        envelope: &Envelope,
+        payload: Source<'_>,
+        source: Option<Address>,
+    ) -> Delivery {
+        let is_accepted = Cell::new(false);
+        let taken = self.queues(envelope.is_tagged()).posted.take(
+            envelope.label,
+            #[inline(always)]
+            |entry| {
+                is_accepted.set(true);
+                entry.takes::<ONLY_REPORTED>(envelope.len).then_some(*entry)
+            },
+        );
+        match taken {
+            Some(entry) => Delivery::Done(entry.fill(envelope, payload, source), entry.asked()),
+            None if is_accepted.get() => Delivery::Declined,
+            None => Delivery::Unexpected,
+        }
     }
 
-    /// Matches a message with the oldest receive that accepts it, which is taken out if that uses it up.
-    pub fn take_posted(&mut self, envelope: Envelope) -> Option<Matched> {
+    /// Matches a message with the oldest receive that accepts it, which is taken out if that uses it up. It
+    /// fails if there would be no memory for the result.
+    pub fn take_posted(&mut self, envelope: Envelope) -> Result<Option<Matched>> {
+        self.make_room_to_match().then(|| self.match_posted(envelope)).ok_or(NO_MEMORY)
+    }
+
+    fn match_posted(&mut self, envelope: Envelope) -> Option<Matched> {
         let (tagged, slot) = (envelope.is_tagged(), self.receive_for(&envelope)?);
         let matched = match *self.queues(tagged).posted.get(slot)? {
             Entry { context: key, sort: Sort::Other, .. } => {
@@ -207,14 +246,22 @@ impl State {
     }
 
     /// Adds a receive behind the others.
-    pub fn add_posted(&mut self, tagged: bool, pattern: Pattern, waiting: Waiting) -> Result {
+    pub(super) fn add_posted(
+        &mut self,
+        tagged: bool,
+        pattern: Pattern,
+        mut waiting: Waiting,
+    ) -> Result {
         self.make_room_to_post(tagged)?;
-        let entry = match (Run::of(&waiting.buffer), &waiting) {
-            (Some(run), &Waiting { context, flags, share: None, bindings: None, .. }) => {
-                Entry::plain(run, context, flags)
-            }
-            _ => Entry { run: Run::EMPTY, context: self.others.insert(waiting), sort: Sort::Other },
-        };
+        let (mut plain, context, flags) = (None, waiting.context, waiting.flags);
+        if waiting.share.is_none() && waiting.bindings.is_none() {
+            Run::offer(&mut waiting.buffer, |run| {
+                plain.replace(Entry::plain(run, context, flags)).is_none()
+            });
+        }
+        let other =
+            || Entry { run: Run::EMPTY, context: self.others.insert(waiting), sort: Sort::Other };
+        let entry = plain.unwrap_or_else(other);
         self.queues(tagged).posted.push(pattern, entry).then_some(()).ok_or(NO_MEMORY)
     }
 
@@ -236,7 +283,7 @@ impl State {
 
     /// Gets the memory for the result of one more match.
     #[inline]
-    pub fn make_room_to_match(&mut self) -> bool {
+    fn make_room_to_match(&mut self) -> bool {
         let posted: usize = self.queues.iter().map(|queues| queues.posted.capacity()).sum();
         self.reservation.cover(posted + (self.unfinished | 15) + 1).is_ok()
     }
@@ -262,20 +309,28 @@ impl State {
         })
     }
 
-    /// Gets the memory for one more unexpected message, apart from its bytes.
+    /// Gets the memory for one more unexpected message, with room for `len` of its bytes.
     #[inline(always)]
-    pub fn make_room_to_hold(&mut self, envelope: &Envelope) -> bool {
-        self.queues(envelope.is_tagged()).unexpected.make_room()
+    pub fn make_room_to_hold(&mut self, envelope: &Envelope, len: usize) -> Result<Bytes> {
+        self.queues(envelope.is_tagged()).unexpected.make_room().then_some(()).ok_or(NO_MEMORY)?;
+        self.buffer_pool.take(len)
     }
 
-    /// Keeps a message that has just come, and past the ceiling keeps its credit too.
+    /// Takes back such room.
+    pub fn recycle(&mut self, bytes: Bytes) {
+        self.buffer_pool.give(bytes);
+    }
+
+    /// Keeps a message that has just come by `member`. Past the ceiling, it has its credit withheld too.
     #[inline(always)]
     pub fn hold(
         &mut self,
-        label: Label,
-        message: Message,
-        receive_window: &mut ReceiveWindow,
+        envelope: &Envelope,
+        member: u32,
+        body: Body,
+        withhold: impl FnOnce(),
     ) -> Place {
+        let (label, message) = (envelope.label, Message::new(envelope, member, body));
         let place = match self.take_too_short(label, &message) {
             None => self.add_unexpected(label, message),
             Some(context) => {
@@ -285,13 +340,30 @@ impl State {
             }
         };
         if self.held_count() >= MESSAGE_CEILING {
-            receive_window.withhold();
+            withhold();
         }
         place
     }
 
+    /// Takes in a message that `member` had kept with another receiver. For a held one, this gives its token
+    /// and the receive that it has matched, or else its place.
+    pub fn adopt(
+        &mut self,
+        member: u32,
+        (label, message): (Label, Message),
+    ) -> Option<(u32, Result<Matched, Place>)> {
+        let token = if let Body::Held { token, .. } = message.body { Some(token) } else { None };
+        let Some(matched) = self.match_posted(message.envelope(label)) else {
+            let place = self.add_unexpected(label, Message { member, ..message });
+            return Some((token?, Err(place)));
+        };
+        let Body::Whole(bytes) = message.body else { return Some((token?, Ok(matched))) };
+        self.fill(member, Some(matched), bytes);
+        None
+    }
+
     #[inline(always)]
-    pub fn add_unexpected(&mut self, label: Label, message: Message) -> Place {
+    fn add_unexpected(&mut self, label: Label, message: Message) -> Place {
         self.unexpected_bytes += message.cost();
         let tagged = message.flags & flag::TAGGED != 0;
         (tagged, self.queues(tagged).unexpected.push(label, message))
@@ -299,23 +371,20 @@ impl State {
 
     /// Completes a plain receive with the unexpected message in `slot`, if that is whole and fits.
     #[inline(always)]
-    pub fn collect(&mut self, tagged: bool, slot: Slot, receive: Entry) -> bool {
+    pub(super) fn collect(&mut self, tagged: bool, slot: Slot, receive: Entry) -> bool {
         let unexpected = &self.queues[usize::from(tagged)].unexpected;
         let Some((label, message @ Message { body: Body::Whole(bytes), .. })) =
             unexpected.get(slot)
         else {
             return false;
         };
-        let has_room = receive.takes(bytes.len());
+        let has_room = receive.takes::<false>(bytes.len());
         let Some(member) = self.members.get(message.member as usize).filter(|_| has_room) else {
             return false;
         };
-        receive.run.target().copy_from(bytes[..].into());
-        let completion =
-            message.envelope(*label).completion(receive.context, member.source_of(label.source));
-        member
-            .bindings
-            .succeed(Completion { buf: receive.run.address(), ..completion }, receive.asked());
+        let source = member.source_of(label.source);
+        let completion = receive.fill(&message.envelope(*label), bytes[..].into(), source);
+        member.bindings.succeed(completion, receive.asked());
         self.is_wary |= member.bindings.is_full();
         self.unexpected_bytes -= message.cost();
         if let Some((_, Message { body: Body::Whole(bytes), .. })) =
@@ -327,7 +396,11 @@ impl State {
     }
 
     #[inline]
-    pub fn take_unexpected(&mut self, tagged: bool, pattern: &Pattern) -> Option<(Label, Message)> {
+    pub(super) fn take_unexpected(
+        &mut self,
+        tagged: bool,
+        pattern: &Pattern,
+    ) -> Option<(Label, Message)> {
         let unexpected = &mut self.queues(tagged).unexpected;
         unexpected.find(pattern).and_then(|slot| unexpected.remove(slot))
     }
@@ -383,7 +456,11 @@ impl State {
     /// Gives an unexpected message to a receive, or drops it. A held one is left to the caller, to hand
     /// over once this lock is released.
     #[inline]
-    pub fn consume(&mut self, message: Message, matched: Option<Matched>) -> Option<HandOver> {
+    pub(super) fn consume(
+        &mut self,
+        message: Message,
+        matched: Option<Matched>,
+    ) -> Option<HandOver> {
         self.unexpected_bytes -= message.cost();
         match message.body {
             Body::Whole(bytes) => {
@@ -399,7 +476,7 @@ impl State {
 
     /// Completes a receive with a whole message.
     #[inline]
-    pub fn fill(&mut self, member: u32, matched: Option<Matched>, bytes: Bytes) {
+    fn fill(&mut self, member: u32, matched: Option<Matched>, bytes: Bytes) {
         if let Some(matched) = matched {
             let written = crate::staging::write(&matched.buffer, 0, bytes[..].into());
             self.finish(Some(member), matched, written.map(|_| None));
@@ -460,11 +537,10 @@ fn carve(
     envelope: Envelope,
     reservation: &Reservation,
 ) -> (Matched, bool) {
-    let &mut Waiting { mut buffer, context, flags, share, .. } = waiting;
+    let &mut Waiting { context, flags, share, .. } = waiting;
+    let buffer = waiting.buffer.split_to(if share.is_some() { envelope.len } else { usize::MAX });
     let mut has_room = false;
     if let Some(share) = share.map(|key| &mut shares[key as usize]) {
-        waiting.buffer = buffer.slice(envelope.len, usize::MAX);
-        buffer = buffer.slice(0, envelope.len.max(1));
         has_room = waiting.buffer.len() >= share.min_room && !reservation.is_full();
         share.unfinished += 1;
         share.full = !has_room;

@@ -8,10 +8,10 @@ use crate::bytes::Bytes;
 
 /// An unexpected message.
 pub(crate) struct Message {
-    pub data: u64,
-    pub member: u32,
-    pub flags: u8,
-    pub body: Body,
+    pub(super) data: u64,
+    pub(super) member: u32,
+    pub(super) flags: u8,
+    pub(super) body: Body,
 }
 
 pub(crate) enum Body {

@@ -122,8 +122,8 @@ fn a_seed_replays_exactly() {
 fn a_panic_fails_what_is_in_flight_and_later_calls() {
     let world = World::new(1);
     let (node, _peer) = (Node::start(&world, 0, false), Node::start(&world, 1, false));
-    let send = Send { to: 1, context: 1, flags: flags::COMPLETION, ..Send::default() };
-    node.sender.send(&send).unwrap();
+    let mut send = Send { to: 1, context: 1, flags: flags::COMPLETION, ..Send::default() };
+    node.sender.send(&mut send).unwrap();
     world.sabotage(0);
     assert!(catch_unwind(AssertUnwindSafe(|| world.run_service(0, Duration::ZERO))).is_err());
     let results: Vec<_> = node
@@ -132,7 +132,7 @@ fn a_panic_fails_what_is_in_flight_and_later_calls() {
         .map(|(it, failure)| (it.context, failure.map(|it| it.error)))
         .collect();
     assert_eq!(results, [(1, Some(Error::Panicked))]);
-    assert_eq!(node.sender.send(&send), Err(Error::State));
+    assert_eq!(node.sender.send(&mut send), Err(Error::State));
 }
 
 #[test]
@@ -141,7 +141,7 @@ fn removing_an_address_closes_its_link_at_both_ends() {
         let world = World::new(seed);
         let nodes = [0, 1].map(|index| Node::start(&world, index, false));
         let pass = |time| (0..200).for_each(|round| world.run_service(round % 2, time));
-        nodes[0].sender.send(&Send { to: 1, ..Send::default() }).unwrap();
+        nodes[0].sender.send(&mut Send { to: 1, ..Send::default() }).unwrap();
         pass(Duration::ZERO);
         assert_eq!([world.lanes(0), world.lanes(1)], [1, 1]);
         nodes[0].addresses.remove(1).unwrap();

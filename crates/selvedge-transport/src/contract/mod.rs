@@ -37,7 +37,7 @@ pub enum Event {
 }
 
 /// What the engine needs to know about a kind of lane.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct LaneLimits {
     /// The transport's name, in statistics.
     pub name: &'static str,

@@ -49,7 +49,11 @@ impl OneSided for Simulated {
     ) -> Option<Offer> {
         let mut state = self.world.state();
         assert!(
-            state.lane((self.host, lane))?.offers.insert(token, Some((*buffer, way))).is_none()
+            state
+                .lane((self.host, lane))?
+                .offers
+                .insert(token, Some((keep(buffer), way)))
+                .is_none()
         );
         Offer::new(&token.to_le_bytes())
     }
@@ -80,7 +84,7 @@ impl OneSided for Simulated {
         let (Some(lane), Ok(offer)) = (state.lane((self.host, lane)), offer.try_into()) else {
             return false;
         };
-        lane.copies.push_back((token, *local, u32::from_le_bytes(offer), way));
+        lane.copies.push_back((token, keep(local), u32::from_le_bytes(offer), way));
         true
     }
 
@@ -276,4 +280,9 @@ impl Drop for Simulated {
         self.world.kill(self.host);
         self.world.state().hosts[self.host].lanes.clear();
     }
+}
+
+fn keep(buffer: &Buffer) -> Buffer {
+    // SAFETY: the engine keeps the memory until it has ended the offer or the copy, which drops this.
+    unsafe { buffer.duplicate() }
 }

@@ -204,14 +204,15 @@ impl State {
         let copies = &mut self.lane(end)?.copies;
         let (token, local, offer, direction) =
             if in_order { copies.pop_front() } else { copies.pop_back() }?;
-        let offered = other.and_then(|other| *self.lane(other)?.offers.get(&offer)?);
-        let usable = |&(remote, way): &(Buffer, _)| way == direction && remote.len() >= local.len();
-        let Some((remote, _)) = offered.filter(usable).filter(|_| self.random.usize(..8) > 0)
-        else {
+        let works = self.random.usize(..8) > 0;
+        let offered = other.and_then(|other| self.lane(other)?.offers.get(&offer)?.as_ref());
+        let usable =
+            |(remote, way): &&(Buffer, _)| *way == direction && remote.len() >= local.len();
+        let Some((remote, _)) = offered.filter(usable).filter(|_| works) else {
             return Some(Event::Copied(token, Outcome::Declined));
         };
         let (from, to) =
-            if direction == Direction::Pull { (remote, local) } else { (local, remote) };
+            if direction == Direction::Pull { (remote, &local) } else { (&local, remote) };
         let mut bytes = vec![0; local.len()];
         from.read(0, (&mut bytes[..]).into());
         to.write(0, bytes[..].into());

@@ -7,7 +7,7 @@ use selvedge_engine::{Address, Completion, Error, Result, Sender};
 
 use super::{Key, Tracker};
 
-type Start = Box<dyn Fn(&Sender, Key) -> Result + Send>;
+type Start = Box<dyn FnMut(&Sender, Key) -> Result + Send>;
 
 /// The bits of [`Tracker::arrears`].
 const WAITING: u8 = 1;
@@ -27,7 +27,7 @@ impl Tracker {
     pub fn transmit(
         &self,
         peer: Address,
-        start: impl Fn(&Sender, Key) -> Result + Send + 'static,
+        mut start: impl FnMut(&Sender, Key) -> Result + Send + 'static,
     ) -> Result<Key> {
         self.begin(|key| match self.in_turn(peer, || start(&self.sender, key)) {
             Err(Error::Again) => self.defer(peer, key, Box::new(start)),
@@ -96,7 +96,7 @@ impl Tracker {
         };
         let mut failed = Vec::new();
         deferred.waiting.retain(|_, waiting| {
-            while let Some((key, start)) = waiting.front() {
+            while let Some((key, start)) = waiting.front_mut() {
                 match start(&self.sender, *key) {
                     Ok(()) => {}
                     Err(Error::Again) => break,

@@ -193,7 +193,7 @@ impl Tracker {
     /// Gives `receive` its message, if a returned one has a say in which that is. Otherwise it returns
     /// false, and the receive is to be posted as usual.
     #[cold]
-    pub fn receive_returned(&self, receive: &Receive) -> Result<bool> {
+    pub fn receive_returned(&self, receive: &mut Receive) -> Result<bool> {
         // The thread that has such a result files it at once, unless it is this one, in its logger.
         while self.slots.lock()?.returned.unfiled > 0 && !log::is_inside_logger() {
             std::thread::yield_now();
@@ -210,8 +210,13 @@ impl Tracker {
         self.with_slots(|slots, afterwards| {
             let (ready, arriving) = slots.returned.candidates(receive);
             let serial = ready.or(arriving.first().map(|&(_, serial)| serial));
-            let heir = (receive.context, receive.buffer);
-            serial.map(|serial| slots.bequeath(serial, heir, afterwards)).is_some()
+            let Some(serial) = serial else { return false };
+            slots.bequeath(
+                serial,
+                (receive.context, std::mem::take(&mut receive.buffer)),
+                afterwards,
+            );
+            true
         })
     }
 
@@ -219,23 +224,22 @@ impl Tracker {
     pub(super) fn redeem(&self, key: Key) {
         let Ok(mut slots) = self.slots.lock() else { return };
         let Some(Slot::Heir(heir)) = slots.get(key) else { return };
-        let (serial, buffer) = (heir.serial, heir.view);
+        let (serial, room) = (heir.serial, heir.view.len());
         let fits = |message: &Message| {
-            matches!(message.place, Place::SetAside) && message.receipt.len <= buffer.len()
+            matches!(message.place, Place::SetAside) && message.receipt.len <= room
         };
         if !slots.returned.messages.get(&serial).is_some_and(fits) {
             return;
         }
         slots.returned.messages.remove(&serial);
-        if let Some(slot) = slots.get(key)
-            && let Slot::Heir(heir) = slot
-        {
-            *slot = Slot::Running(heir.waker.take());
-        }
+        let Some(slot) = slots.get(key) else { return };
+        let Slot::Heir(heir) = slot else { return };
+        let buffer = std::mem::take(&mut heir.view);
+        *slot = Slot::Running(heir.waker.take());
         drop(slots);
         let flags = flags::TAGGED | flags::COMPLETION;
-        let receive = Receive { buffer, context: key, flags, ..Receive::default() };
-        let started = self.patiently(|| self.receiver.redeem(serial, Some(&receive)));
+        let mut receive = Receive { buffer, context: key, flags, ..Receive::default() };
+        let started = self.patiently(|| self.receiver.redeem(serial, Some(&mut receive)));
         let _ = self.with_slots(|slots, afterwards| {
             started.unwrap_or_else(|error| slots.change(key, Slot::Ended(Err(error)), afterwards));
         });
@@ -247,15 +251,17 @@ impl Tracker {
         self.redeem(key);
         let taken = self.with_slots(|slots, afterwards| {
             let Slot::Heir(heir) = slots.get(key)? else { return None };
-            let (serial, view) = (heir.serial, heir.view);
+            let (serial, room) = (heir.serial, heir.view.len());
             // It may have been set aside since `redeem` looked, and then the task has been woken.
             let is_final = |message: &Message| match message.place {
                 Place::Arriving => false,
                 Place::Buffer(..) => true,
-                Place::SetAside => message.receipt.len > view.len(),
+                Place::SetAside => message.receipt.len > room,
             };
             slots.returned.messages.get(&serial).filter(|message| is_final(message))?;
-            afterwards.discarded.extend(slots.remove(key));
+            let Slot::Heir(mut heir) = slots.remove(key)? else { return None };
+            let view = std::mem::take(&mut heir.view);
+            afterwards.discarded.push(Slot::Heir(heir));
             Some((slots.returned.messages.remove(&serial)?, view))
         });
         let (Message { receipt, place, .. }, view) = taken.ok()??;
@@ -271,7 +277,7 @@ impl Tracker {
     }
 
     /// Repeats a call on the receiver for as long as the queue is too full for it.
-    pub fn patiently<R>(&self, call: impl Fn() -> Result<R>) -> Result<R> {
+    pub fn patiently<R>(&self, mut call: impl FnMut() -> Result<R>) -> Result<R> {
         loop {
             match call() {
                 Err(Error::Again) => self.distribute(None),

@@ -56,8 +56,8 @@ impl Collectives {
     /// Throws away a message that has come with this tag. Its result has the next one thrown away.
     pub(super) fn discard(&self, tag: u64) {
         let (buffer, flags) = (Buffer::default(), FI_TAGGED | FI_PEEK | FI_DISCARD | FI_COMPLETION);
-        let peek = Receive { buffer, from: ANY, tag, ignore: 0, context: DISCARDED, flags };
-        let _ = self.receiver.post(&peek);
+        let mut peek = Receive { buffer, from: ANY, tag, ignore: 0, context: DISCARDED, flags };
+        let _ = self.receiver.post(&mut peek);
     }
 
     pub(super) fn listen(&self, state: &mut State) {
@@ -66,16 +66,16 @@ impl Collectives {
             // SAFETY: the box is read only between receives, and lasts until the engine has let go.
             let buffer = unsafe { Buffer::new(inbox.as_mut_ptr(), inbox.len()) };
             let (tag, flags) = (notice::TAG, FI_TAGGED | FI_COMPLETION);
-            let receive =
+            let mut receive =
                 Receive { buffer, from: ANY, tag, ignore: 0, context: NOTICE_HEARD, flags };
-            state.is_listening = self.receiver.post(&receive).is_ok();
+            state.is_listening = self.receiver.post(&mut receive).is_ok();
         }
     }
 
     /// `join` is the number of the join that fails if the notice does, or 0.
     pub(super) fn send(&self, state: &mut State, peer: fi_addr_t, notice: Notice, join: usize) {
         let bytes = notice.encode();
-        let send = Send {
+        let mut send = Send {
             // SAFETY: with `FI_INJECT`, the bytes are copied during the call.
             buffer: unsafe { Buffer::new(bytes.as_ptr().cast(), size_of_val(&bytes)) },
             to: address_of(peer),
@@ -84,7 +84,7 @@ impl Collectives {
             context: NOTICE_SENT + join,
             flags: FI_TAGGED | FI_INJECT | FI_COMPLETION,
         };
-        match (!state.held_up.contains_key(&peer)).then(|| self.sender.send(&send)) {
+        match (!state.held_up.contains_key(&peer)).then(|| self.sender.send(&mut send)) {
             Some(Ok(())) => state.notices_under_way += 1,
             None | Some(Err(Error::Again)) => state.hold_up(peer, HeldUp::Notice(notice, join)),
             Some(Err(error)) => {

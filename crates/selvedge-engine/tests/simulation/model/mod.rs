@@ -209,7 +209,7 @@ impl Run {
         let flags = REMOTE_CQ_DATA
             | kind
             | if is_inject { SILENT } else { COMPLETION | level | copied | self.flag(FENCE, 30) };
-        let send = Send {
+        let mut send = Send {
             buffer: self.buffer(memory),
             to: to as u64,
             tag,
@@ -224,7 +224,7 @@ impl Run {
         let accepted = match is_inject {
             _ if is_quick => Ok(()),
             true => sender.inject(bytes, send.to, tag, send.data, flags),
-            false => sender.send(&send),
+            false => sender.send(&mut send),
         };
         self.fast_paths += usize::from(is_quick);
         if self.record(accepted, from, Kind::Send, memory) {
@@ -268,9 +268,9 @@ impl Run {
         let buffer = if multi { self.memory[memory].buffer(None) } else { self.buffer(memory) };
         let (Wanted { from, tag, ignore, .. }, tagged) =
             (wanted, u64::from(wanted.tagged) * TAGGED);
-        let receive =
+        let mut receive =
             Receive { buffer, from, tag, ignore, context, flags: flags | COMPLETION | tagged };
-        self.record(self.node(node).receiver.post(&receive), node, kind, memory);
+        self.record(self.node(node).receiver.post(&mut receive), node, kind, memory);
     }
 
     fn collect_claim(&mut self, context: usize) {
@@ -284,8 +284,9 @@ impl Run {
             ..self.work[context]
         };
         let flags = CLAIM | COMPLETION;
-        let receive = Receive { buffer: self.buffer(memory), context, flags, ..Receive::default() };
-        self.node(node).receiver.post(&receive).unwrap();
+        let mut receive =
+            Receive { buffer: self.buffer(memory), context, flags, ..Receive::default() };
+        self.node(node).receiver.post(&mut receive).unwrap();
         self.claims.remove(&context);
     }
 
@@ -304,37 +305,31 @@ impl Run {
         let flags = COMPLETION
             | self.flag(FENCE, 10)
             | if len <= INJECT_SIZE { self.flag(INJECT, 3) } else { 0 };
-        let rma = Rma {
-            buffer: self.buffer(local),
-            to: target as u64,
-            spans: &spans,
-            data: 0,
-            context,
-            flags,
-        };
+        let mut rma =
+            Rma { buffer: self.buffer(local), to: target as u64, data: 0, context, flags };
         let sender = &self.node(node).sender;
         match writes {
-            true => self.record(sender.write(&rma), node, Kind::Write(remote), local),
-            false => self.record(sender.read(&rma), node, Kind::Read(remote), local),
+            true => self.record(sender.write(&mut rma, &spans), node, Kind::Write(remote), local),
+            false => self.record(sender.read(&mut rma, &spans), node, Kind::Read(remote), local),
         };
     }
 
     fn add(&mut self, node: usize, target: usize) {
         let (one, old) = (self.allocate(1_u64.to_ne_bytes().into()), self.allocate(vec![0; 8]));
-        let atomic = Atomic {
+        let spans = [Span { address: 100, len: 8, key: TALLY_KEY + self.tallies[target] as u64 }];
+        let mut atomic = Atomic {
             operation: Operation::Sum,
             datatype: Datatype::U64,
             operand: self.buffer(one),
             compare: Buffer::default(),
             result: Some(self.buffer(old)),
             to: target as u64,
-            spans: &[Span { address: 100, len: 8, key: TALLY_KEY + self.tallies[target] as u64 }],
             data: 0,
             context: self.work.len(),
             flags: COMPLETION,
         };
         self.record(
-            self.node(node).sender.atomic(&atomic),
+            self.node(node).sender.atomic(&mut atomic, &spans),
             node,
             Kind::Add(self.tallies[target]),
             old,
@@ -352,9 +347,14 @@ impl Run {
         let len = if self.random.bool() { self.random.usize(1..=most) } else { 8 };
         let memory = self.allocate(pattern(context as u64, len));
         let key = self.slates[&(node, target)].0 as u64;
-        let (buffer, spans) = (self.buffer(memory), &[Span { address: 100, len: len as u64, key }]);
-        let rma = Rma { buffer, to: target as u64, spans, data: 0, context, flags: COMPLETION };
-        if self.record(self.node(node).sender.write(&rma), node, Kind::Overwrite, memory) {
+        let (buffer, spans) = (self.buffer(memory), [Span { address: 100, len: len as u64, key }]);
+        let mut rma = Rma { buffer, to: target as u64, data: 0, context, flags: COMPLETION };
+        if self.record(
+            self.node(node).sender.write(&mut rma, &spans),
+            node,
+            Kind::Overwrite,
+            memory,
+        ) {
             let slate = &mut self.slates.get_mut(&(node, target)).unwrap().1;
             slate[..len].copy_from_slice(self.memory[memory].content());
         }

@@ -1,0 +1,143 @@
+//! Ending transfers early: their memory is taken away, their sender takes them back, or their lane is lost.
+
+use selvedge_protocol::frame::Status;
+use selvedge_transport::{Lanes, Outcome};
+
+use super::transfer::{Destination, Key, Stage, Transfer};
+use super::{Arrivals, Inbound};
+use crate::Error;
+use crate::peer::{PeerId, Peers};
+
+/// The peer of a transfer that needs nothing more from it.
+const NOBODY: PeerId = PeerId::MAX;
+
+impl Inbound {
+    /// Takes a transfer's memory away from it at once. What is still to come is thrown away, the peer is
+    /// sent `status`, and its receive fails with `error`.
+    pub(super) fn divert(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        token: u32,
+        status: Status,
+        error: Error,
+    ) {
+        let transfer = &mut self.transfers[token as usize];
+        let is_served = match transfer.destination {
+            Destination::Write(_) | Destination::Read(_) => true,
+            Destination::Hold(_) | Destination::Receive(_) => false,
+            Destination::Discard { .. } => return,
+        };
+        let discard = Destination::Discard { status, is_served };
+        let destination = std::mem::replace(&mut transfer.destination, discard);
+        let (id, context) = (transfer.peer, transfer.context);
+        match transfer.stage {
+            Stage::Attached | Stage::CtsSent => {}
+            Stage::Copying => {
+                peers.cancel_copy(id, token);
+                self.arrive(peers, token);
+            }
+            Stage::Rendezvous(_) | Stage::Whole | Stage::Lost(_) => self.arrive(peers, token),
+        }
+        if let Destination::Receive(matched) = destination {
+            self.finish_receive(context, matched, Err(error));
+        }
+    }
+
+    /// Takes a held message out of its receiver's queue, unless a receive or a claim has it already.
+    fn unlist_held(&self, token: u32) -> bool {
+        let Transfer { context, place, .. } = self.transfers[token as usize];
+        self.contexts
+            .lock(context)
+            .is_some_and(|(mut state, key)| state.drop_held(place, key, token))
+    }
+
+    pub(super) fn fail_transfer(&mut self, token: u32, error: Error) {
+        let Transfer { context, destination, .. } = self.transfers.remove(token as usize);
+        if let Destination::Receive(matched) = destination {
+            self.finish_receive(context, matched, Err(error));
+        }
+    }
+
+    /// Stops every use of a region that is closing. Those requests fail at their initiators.
+    pub fn revoke(&mut self, peers: &mut Peers<impl Lanes>, key: u64) {
+        let Some(lease) = self.regions.remove(key) else { return };
+        // Those that wait go first, since the end of an ordered write starts the next.
+        let mut users = self.transfers.find(Key::Region(key), usize::MAX);
+        users.sort_by_key(|&it| !matches!(self.transfers[it as usize].stage, Stage::Rendezvous(_)));
+        for token in users {
+            if self.transfers.contains(token as usize) {
+                self.divert(peers, token, Status::Denied, Error::Cancelled);
+            }
+        }
+        peers.release_region(&lease);
+    }
+
+    /// See [`crate::Endpoint::abandon_peer`].
+    pub fn abandon_peer(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) {
+        for token in self.transfers.find(Key::Peer(id), usize::MAX) {
+            let transfer = self.transfers.get(token as usize);
+            let is_abandoned = transfer.is_some_and(|it| match (&it.destination, &it.stage) {
+                (Destination::Hold(_), Stage::Rendezvous(_)) => self.unlist_held(token),
+                (destination, _) => matches!(destination, Destination::Receive(_)),
+            });
+            if is_abandoned {
+                self.divert(peers, token, Status::Failed, Error::Cancelled);
+            }
+        }
+    }
+
+    /// The peer has taken back a rendezvous message or write, unless that is over already.
+    #[cold]
+    pub(super) fn on_withdrawal(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        id: PeerId,
+        request: u32,
+    ) {
+        let Some(&token) = self.transfers.find(Key::Answer(id, request), 1).first() else { return };
+        let transfer = &self.transfers[token as usize];
+        let awaits_frames = matches!(transfer.stage, Stage::CtsSent);
+        if matches!(transfer.destination, Destination::Hold(_)) && !self.unlist_held(token) {
+            // It has been claimed, and its receive is to fail.
+            let transfer = &mut self.transfers[token as usize];
+            (transfer.stage, transfer.answer) = (Stage::Lost(Error::Remote), None);
+            return peers.answer(id, request, Status::Failed, false);
+        }
+        self.divert(peers, token, Status::Failed, Error::Remote);
+        if awaits_frames {
+            self.arrive(peers, token);
+        }
+    }
+
+    /// Goes on without the direct copies that a broken lane has cut short.
+    pub fn restart_copies(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) {
+        for token in self.transfers.find(Key::Peer(id), usize::MAX) {
+            peers.forget_copy(token);
+            self.copied(peers, token, Outcome::Declined);
+        }
+    }
+
+    /// Ends what was arriving from a peer that has gone. A message that had come whole can still be received.
+    pub fn remove_peer(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, error: Error) {
+        self.arrivals.get_mut(id as usize).map(std::mem::take::<Arrivals>);
+        self.held_back.retain(|&(other, ..)| other != id);
+        self.blocked_on_memory.retain(|&other| other != id);
+        for token in self.transfers.find(Key::Peer(id), usize::MAX) {
+            peers.forget_copy(token);
+            let transfer = &mut self.transfers[token as usize];
+            (transfer.peer, transfer.answer) = (NOBODY, None);
+            match (&transfer.destination, &transfer.stage) {
+                (Destination::Hold(_), Stage::Whole) => {}
+                // No receive may take a lost message. One that is claimed stays, and fails its receive.
+                (Destination::Hold(_), _) => {
+                    transfer.stage = Stage::Lost(error);
+                    if self.unlist_held(token) {
+                        self.transfers.remove(token as usize);
+                    }
+                }
+                _ => self.fail_transfer(token, error),
+            }
+        }
+        self.transfers.trim(1 << 16);
+    }
+}

@@ -1,0 +1,155 @@
+//! Fast paths for messages.
+
+use selvedge_memory::Target;
+use selvedge_protocol::credit::FREE_BYTES;
+use selvedge_transport::{FrameSink, FrameSource, Lanes};
+
+use crate::inbound::Inbound;
+use crate::inbound::contexts::Reader;
+use crate::peer::{Peer, PeerId, Peers};
+use crate::receive::{Body, Delivery, Envelope};
+use crate::{Completion, CompletionBatch};
+
+impl Inbound {
+    /// The tightest case of [`Inbound::read_messages_in_place`]: each message finds a receive, and
+    /// its completion goes straight to the reader of the queue.
+    #[inline(always)]
+    pub fn read_for_reader(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        id: PeerId,
+        batch: &mut CompletionBatch<'_>,
+    ) -> bool {
+        let (Some((peer, network)), Some(reader)) = (peers.split(id), &self.contexts.reader) else {
+            return false;
+        };
+        if !(peer.is_between_frames() && batch.is_next_for(&reader.queue)) {
+            return false;
+        }
+        let (room, entry_size) = batch.room();
+        let (count, is_credit_due) =
+            network.read_in_place_with(id, ToReader { peer, reader, room, entry_size });
+        batch.advance(count as usize);
+        if is_credit_due {
+            self.grant_credit(peers, id);
+        }
+        count > 0
+    }
+
+    /// Puts messages into the receives that wait for them, or if it `may_keep` them keeps them for later
+    /// ones, and says whether there were any.
+    #[inline(never)]
+    pub(in crate::inbound) fn read_messages_in_place(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        id: PeerId,
+        batch: &mut CompletionBatch<'_>,
+        may_keep: bool,
+    ) -> bool {
+        let (Some((peer, network)), Some(context)) = (peers.split(id), self.contexts.get(0)) else {
+            return false;
+        };
+        if !peer.is_between_frames() || self.contexts.reports_strangers {
+            return false;
+        }
+        let Ok(mut state) = context.receiver.lock() else { return false };
+        let address = context.member.sources.as_ref().and_then(|vector| peer.known_as(vector));
+        let (bindings, free) = (&context.member.bindings, batch.free());
+        let count = network.read_in_place(
+            id,
+            #[inline(always)]
+            |header, payload| {
+                if !header.is_plain_message() || !peer.has_credit_for(header.len) || batch.is_full()
+                {
+                    return false;
+                }
+                let envelope = state.numbered(Envelope::of(header, peer.source(), payload.len()));
+                match state.deliver::<false>(&envelope, payload, address) {
+                    Delivery::Done(completion, asked) => batch.succeed(bindings, completion, asked),
+                    // If the reader has something to see first, it may then post a receive for this one.
+                    Delivery::Unexpected
+                        if may_keep && batch.free() == free && self.memory_reserve.hold() =>
+                    {
+                        let Ok(mut bytes) = state.make_room_to_hold(&envelope, payload.len())
+                        else {
+                            return false;
+                        };
+                        Target::from(&mut bytes[..]).copy_from(payload);
+                        state.hold(&envelope, context.key, Body::Whole(bytes), || {
+                            peer.withhold_credit()
+                        });
+                    }
+                    _ => return false,
+                }
+                peer.note_admitted(header.len)
+            },
+        );
+        state.note_results(bindings);
+        drop(state);
+        self.update_window(peers, id);
+        count > 0
+    }
+}
+
+/// Picks the loop of [`Inbound::read_for_reader`] for one kind of lane and one size of entry.
+struct ToReader<'a> {
+    peer: &'a mut Peer,
+    reader: &'a Reader,
+    room: Target<'a>,
+    entry_size: usize,
+}
+
+impl FrameSink for ToReader<'_> {
+    /// How many messages there were, and whether credit is due.
+    type Outcome = (u32, bool);
+
+    #[inline(always)]
+    fn run(self, source: impl FrameSource) -> (u32, bool) {
+        let Self { peer, reader, room, entry_size } = self;
+        match entry_size {
+            8 => read_entries::<1>(peer, reader, room, source),
+            24 => read_entries::<3>(peer, reader, room, source),
+            40 => read_entries::<5>(peer, reader, room, source),
+            48 => read_entries::<6>(peer, reader, room, source),
+            56 => read_entries::<7>(peer, reader, room, source),
+            _ => (0, false),
+        }
+    }
+}
+
+#[inline(never)]
+fn read_entries<const WORDS: usize>(
+    peer: &mut Peer,
+    reader: &Reader,
+    mut room: Target<'_>,
+    source: impl FrameSource,
+) -> (u32, bool) {
+    let Some(mut state) = reader.receiver.enter_if_favoured() else { return (0, false) };
+    let sources = reader.sources.as_ref().filter(|_| 8 * WORDS == size_of::<Completion>());
+    let (address, mut bytes) = (sources.and_then(|vector| peer.known_as(vector)), 0);
+    let count = source.read_in_place(
+        #[inline(always)]
+        |header, payload| {
+            if !header.is_plain_message() || room.len() < 8 * WORDS {
+                selvedge_process::cold_path();
+                return false;
+            }
+            let mut envelope = Envelope::of(header, peer.source(), payload.len());
+            // Only a reader of whole completions has a reversible receiver.
+            if 8 * WORDS == size_of::<Completion>() {
+                envelope = state.numbered(envelope);
+            }
+            let Delivery::Done(completion, _) = state.deliver::<true>(&envelope, payload, address)
+            else {
+                return false;
+            };
+            room.put_words(completion.words::<WORDS>());
+            room = room.skip(8 * WORDS);
+            if payload.len() > FREE_BYTES {
+                bytes += payload.len();
+            }
+            true
+        },
+    );
+    (count, peer.note_matched(count, bytes))
+}

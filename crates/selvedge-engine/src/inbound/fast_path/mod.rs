@@ -1,0 +1,33 @@
+//! Fast paths for frames that have come in one piece, and need nothing unusual.
+//!
+//! Each either does the whole job or changes nothing, and then the general path does it.
+
+mod messages;
+mod words;
+
+use selvedge_protocol::frame::kind;
+use selvedge_transport::Lanes;
+
+use super::Inbound;
+use crate::CompletionBatch;
+use crate::operations::Operations;
+use crate::peer::{PeerId, Peers};
+
+impl Inbound {
+    /// Handles a run of frames of the kind that comes `next` from a peer, and says whether it could.
+    #[inline(always)]
+    pub fn read_in_place(
+        &mut self,
+        (peers, operations): (&mut Peers<impl Lanes>, &mut Operations),
+        id: PeerId,
+        next: u8,
+        batch: &mut CompletionBatch<'_>,
+    ) -> bool {
+        match next {
+            kind::MESSAGE => self.read_messages_in_place(peers, id, batch, true),
+            kind::REPLY | kind::DONE => operations.read_answers_in_place(peers, id, batch),
+            kind::READ | kind::WRITE | kind::ATOMIC => self.read_request_in_place(peers, id),
+            _ => false,
+        }
+    }
+}

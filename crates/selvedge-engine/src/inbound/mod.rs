@@ -1,0 +1,129 @@
+//! What peers have started: their messages, reads, writes and atomics.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`frames`] | Taking frames off a lane, which may give them in any number of pieces |
+//! | [`contexts`] | The receive contexts that messages go to |
+//! | [`message`] | Matching messages as they come |
+//! | [`regions`] | The one check of what a request may touch |
+//! | [`serve`], [`atomic`], [`ordered`] | Carrying out reads, writes and atomics |
+//! | [`transfer`] | Bytes on their way to their place: a receive, a region or a holding buffer |
+//! | [`cancel`] | Ending those early |
+//! | [`fast_path`] | Bypassing all of the above, for frames that are whole and plain |
+
+mod atomic;
+mod cancel;
+mod contexts;
+mod fast_path;
+mod frames;
+mod message;
+mod ordered;
+mod regions;
+mod serve;
+mod transfer;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+
+use selvedge_transport::Lanes;
+
+use crate::bytes::MemoryReserve;
+use crate::payload::Scratch;
+use crate::peer::{OutboundFrame, PeerId, Peers};
+use crate::receive::Holder;
+use crate::region::Revoke;
+use crate::table::Table;
+use crate::{Domain, Options};
+
+pub(crate) struct Inbound {
+    contexts: contexts::Contexts,
+    regions: regions::Regions,
+    transfers: Table<transfer::Transfer>,
+    /// By peer.
+    arrivals: Vec<Arrivals>,
+    /// Peers whose next message there was no memory for.
+    blocked_on_memory: Vec<PeerId>,
+    /// Answers that wait for a crowded queue to be read, each with its receive context.
+    held_back: VecDeque<(PeerId, u16, OutboundFrame)>,
+    memory_reserve: MemoryReserve,
+    scratch: Scratch,
+    is_closing: bool,
+}
+
+/// What is under way from one peer.
+#[derive(Default)]
+struct Arrivals {
+    /// Present in the middle of a frame.
+    cursor: Option<frames::Cursor>,
+    writes: ordered::OrderedWrites,
+    /// Its last turn left a message unread.
+    is_put_off: bool,
+}
+
+impl Inbound {
+    /// `owner` is what receivers and regions call back.
+    pub fn new<O: Holder + Revoke + 'static>(
+        domain: Arc<Domain>,
+        options: &Options,
+        owner: Weak<O>,
+    ) -> Self {
+        Self {
+            contexts: contexts::Contexts::new(owner.clone(), options),
+            regions: regions::Regions::new(domain, owner, options.remote_access),
+            transfers: Table::default(),
+            arrivals: Vec::new(),
+            blocked_on_memory: Vec::with_capacity(16),
+            held_back: VecDeque::new(),
+            memory_reserve: MemoryReserve::default(),
+            scratch: Scratch::default(),
+            is_closing: false,
+        }
+    }
+
+    /// A peer's first lane has come up.
+    pub fn add_peer(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) {
+        self.arrivals.resize_with(self.arrivals.len().max(id as usize + 1), Arrivals::default);
+        self.grant_credit(peers, id);
+    }
+
+    /// While the endpoint is closing, no answer is held back and no context is made.
+    pub fn set_closing(&mut self, peers: &mut Peers<impl Lanes>, is_closing: bool) {
+        self.is_closing = is_closing;
+        self.release_answers(peers);
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.is_closing
+    }
+
+    /// Zero if nothing waits for anything but input.
+    #[inline(always)]
+    pub fn arrears(&self) -> usize {
+        self.blocked_on_memory.len() | self.held_back.len()
+    }
+
+    /// Whether something waits for the program to post a receive or to read a queue.
+    pub fn waits_for_program(&self, peers: &Peers<impl Lanes>) -> bool {
+        peers.withholds_credit() || !self.held_back.is_empty()
+    }
+
+    /// Sends what that has made room for.
+    pub fn release(&mut self, peers: &mut Peers<impl Lanes>) {
+        if peers.withholds_credit() {
+            peers.release_credit(self.contexts.pressure());
+        }
+        self.release_answers(peers);
+    }
+
+    #[inline(never)]
+    fn grant_credit(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) {
+        peers.grant_credit(id, self.contexts.pressure());
+    }
+
+    #[inline(always)]
+    fn update_window(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) {
+        if peers[id].is_credit_due() {
+            self.grant_credit(peers, id);
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The peer's frames that ask for a request's bytes, bring what it fetches, or end it.
+
+use selvedge_protocol::frame::{Header, Status, flag, kind};
+use selvedge_transport::{Fault, Lanes};
+
+use super::Operations;
+use super::request::{Request, Stage};
+use crate::error::check;
+use crate::payload::{Scratch, Taken};
+use crate::peer::{Body, OnSent, OutboundFrame, PeerId, Peers};
+use crate::{Error, staging};
+
+impl Operations {
+    /// The request that a peer's frame names, if it is that peer's to answer.
+    #[inline]
+    fn awaited(&mut self, id: PeerId, token: u32) -> Result<&mut Request, Fault> {
+        let is_awaited = |request: &&mut Request| {
+            request.peer == id && matches!(request.stage, Stage::Rendezvous | Stage::Sent)
+        };
+        self.requests.get_mut(token as usize).filter(is_awaited).ok_or(Fault::ProtocolViolation)
+    }
+
+    pub fn on_done(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        id: PeerId,
+        header: &Header,
+    ) -> Result<(), Fault> {
+        self.awaited(id, header.id)?;
+        peers.note_answered(id, header.id)?;
+        self.complete(peers, header.id, Error::check(Status::decode(header.tag)));
+        Ok(())
+    }
+
+    /// The peer wants the bytes of a rendezvous message or write as frames.
+    pub fn on_cts(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        id: PeerId,
+        header: &Header,
+    ) -> Result<(), Fault> {
+        let (request, wanted) = (self.awaited(id, header.id)?, header.tag as usize);
+        // `WITHDRAW` has crossed it.
+        if request.is_abandoned {
+            return Ok(());
+        }
+        check(request.stage == Stage::Rendezvous && wanted <= request.demand.len)?;
+        request.stage = Stage::Sending;
+        let mut lead = std::mem::take(&mut request.lead);
+        lead.truncate(wanted);
+        let body = Body::of_request(header.id, &request.buffer, wanted, true);
+        let data = Header { kind: kind::DATA, id: header.data as u32, ..Header::default() };
+        self.post(peers, id, OutboundFrame::chunked(data, lead, body, OnSent::Streamed(header.id)));
+        Ok(())
+    }
+
+    /// Checks that a `REPLY` frame is the next that a request waits for.
+    pub fn expect_reply(&mut self, id: PeerId, header: &Header) -> Result<(), Fault> {
+        let (request, len) = (self.awaited(id, header.id)?, header.len as usize);
+        let room = request.demand.len - request.received;
+        let fits = if header.has(flag::LAST) { len == room } else { len <= room };
+        check(request.fetches() && header.tag == request.received as u64 && fits)
+    }
+
+    /// Reads what has come of the `left` bytes of such a frame, which may be the `last`, and returns how
+    /// many are left then.
+    #[inline]
+    pub fn fill_reply(
+        &mut self,
+        (peers, scratch): (&mut Peers<impl Lanes>, &mut Scratch),
+        token: u32,
+        left: usize,
+        last: bool,
+    ) -> usize {
+        let request = &mut self.requests[token as usize];
+        let lane = (peers.network(), request.peer);
+        let Taken { count, is_placed } = match request.is_abandoned {
+            false => scratch.read_into(lane, &request.buffer.slice(request.received, left)),
+            true => scratch.skip(lane, left),
+        };
+        request.is_spoiled |= !is_placed;
+        request.received += count;
+        if count == left && last {
+            let result = if request.is_spoiled { Err(staging::FAILED) } else { Ok(()) };
+            self.complete(peers, token, result);
+        }
+        left - count
+    }
+}

@@ -1,0 +1,197 @@
+//! Making a request's frames when its turn comes, and following them until they have left.
+
+use std::ops::ControlFlow;
+
+use selvedge_protocol::credit::SendMode;
+use selvedge_protocol::frame::{flag, kind};
+use selvedge_transport::{Direction, Lanes};
+
+use super::Operations;
+use super::request::{Request, Stage};
+use crate::bytes::Bytes;
+use crate::peer::{Body, OnSent, OutboundFrame, PeerId, Peers, Sort};
+use crate::staging;
+
+/// A longer write goes by rendezvous, since it would hold up the lane for too long as one frame.
+const LONGEST_WRITE: usize = 64 << 20;
+
+impl Operations {
+    #[inline]
+    pub(super) fn submit(&mut self, peers: &mut Peers<impl Lanes>, request: Request) {
+        let id = request.peer;
+        peers[id].accept(&request.demand, request.header.kind);
+        let token = self.requests.insert(request);
+        if peers[id].is_clear()
+            && let Some(frame) = self.launch(peers, token)
+        {
+            return self.post(peers, id, frame);
+        }
+        // A sender that never polls still makes way for itself, without a look at every send.
+        if peers.queue(id, token).is_multiple_of(16) {
+            self.pump(peers, id);
+        }
+    }
+
+    /// [`Operations::submit`], for a message that could go at once, and of which the lane has `taken` some.
+    pub(super) fn take_over(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        request: Request,
+        taken: usize,
+    ) {
+        let id = request.peer;
+        peers[id].accept(&request.demand, kind::MESSAGE);
+        peers[id].launch(&request.demand, false);
+        let token = self.requests.insert(request);
+        let request = &mut self.requests[token as usize];
+        let lead = std::mem::take(&mut request.lead);
+        peers.take_over(id, request.first_frame(token, lead), taken);
+    }
+
+    #[inline]
+    pub(super) fn post(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, frame: OutboundFrame) {
+        let on_sent = peers.post(id, frame, &self.requests);
+        self.note_sent(peers, on_sent);
+    }
+
+    /// Gives each peer that is behind a turn, and says whether any lane took anything.
+    pub fn pump_backlog(&mut self, peers: &mut Peers<impl Lanes>) -> bool {
+        let mut moved = false;
+        for index in 0..peers.backlog().len() {
+            moved |= self.pump(peers, peers.backlog()[index]);
+        }
+        peers.trim_backlog();
+        moved
+    }
+
+    /// Sends what a peer's lane will take, and says whether it took anything.
+    pub fn pump(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) -> bool {
+        let mut moved = false;
+        while peers.prepare_to_write(id) {
+            if let Some(frame) = peers[id].next_queued().and_then(|it| self.launch(peers, it)) {
+                peers[id].dequeue(frame);
+            }
+            match peers.write_next(id, &self.requests) {
+                ControlFlow::Continue(on_sent) => self.note_sent(peers, on_sent),
+                ControlFlow::Break(has_moved) => {
+                    moved |= has_moved;
+                    break;
+                }
+            }
+            moved = true;
+        }
+        peers.end_turn(id, moved);
+        moved
+    }
+
+    /// A frame has been taken whole.
+    #[inline]
+    pub fn note_sent(&mut self, peers: &mut Peers<impl Lanes>, on_sent: OnSent) {
+        let (OnSent::Launched(token) | OnSent::Streamed(token)) = on_sent else { return };
+        let request = &mut self.requests[token as usize];
+        if !request.is_unanswered() {
+            let awaits_call = on_sent == OnSent::Launched(token) && request.is_rendezvous();
+            request.stage = if awaits_call { Stage::Rendezvous } else { Stage::Sent };
+        } else if request.demand.is_watched && peers[request.peer].is_remote() {
+            request.stage = Stage::Leaving;
+            peers.await_departure(request.peer, token, None);
+        } else {
+            self.complete(peers, token, Ok(()));
+        }
+    }
+
+    /// Sends the acknowledgements that are due and completes the messages that have left, and says whether
+    /// any had. Nothing is put off if it `is_urgent`.
+    pub fn settle(&mut self, peers: &mut Peers<impl Lanes>, is_urgent: bool) -> bool {
+        if peers.unsettled().is_empty() {
+            return false;
+        }
+        peers.network().flush();
+        let mut moved = false;
+        for index in 0..peers.unsettled().len() {
+            moved |= self.settle_peer(peers, peers.unsettled()[index], is_urgent);
+        }
+        peers.trim_unsettled();
+        moved
+    }
+
+    pub fn settle_peer(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        id: PeerId,
+        is_urgent: bool,
+    ) -> bool {
+        let (mut settling, mut moved) = (peers.begin_settling(id, is_urgent), false);
+        while let Some(token) = peers.next_departed(id, &mut settling, &self.requests) {
+            self.complete(peers, token, Ok(()));
+            moved = true;
+        }
+        moved
+    }
+
+    /// Makes a request's first frame, unless it has to wait.
+    #[inline]
+    fn launch(&mut self, peers: &mut Peers<impl Lanes>, token: u32) -> Option<OutboundFrame> {
+        let request = &mut self.requests[token as usize];
+        let (peer, kind) = (&mut peers[request.peer], request.header.kind);
+        let is_long = request.buffer.len() >= peer.limits().direct_from.min(LONGEST_WRITE)
+            || request.is_long_on_device();
+        let lead = match peer.launch(&request.demand, is_long && kind == kind::WRITE) {
+            SendMode::Wait => return None,
+            SendMode::Eager if !(is_long && matches!(kind, kind::READ | kind::WRITE)) => {
+                std::mem::take(&mut request.lead)
+            }
+            _ => request.make_offer(peers, token, self.orders_writes),
+        };
+        Some(request.first_frame(token, lead))
+    }
+}
+
+impl Request {
+    #[inline]
+    fn is_long_on_device(&self) -> bool {
+        self.buffer.len() >= staging::DIRECT_FROM && self.buffer.has_device_memory()
+    }
+
+    #[inline]
+    fn first_frame(&mut self, token: u32, lead: Bytes) -> OutboundFrame {
+        (self.stage, self.header.id) = (Stage::Sending, token);
+        // A message that nobody waits for is gone once its frame has been taken.
+        let is_lasting = self.demand.is_watched || !self.is_unanswered();
+        let len = if self.fetches() || self.is_rendezvous() { 0 } else { self.buffer.len() };
+        let body = Body::of_request(token, &self.buffer, len, is_lasting);
+        OutboundFrame::new(self.header, lead, body, OnSent::Launched(token))
+    }
+
+    /// Offers its buffer to the peer if that pays, goes over to rendezvous if it must, and gives the lead
+    /// of its first frame.
+    fn make_offer(&mut self, peers: &mut Peers<impl Lanes>, token: u32, is_ordered: bool) -> Bytes {
+        let (id, len, is_on_device) = (self.peer, self.buffer.len(), self.is_long_on_device());
+        let direction = if self.fetches() { Direction::Push } else { Direction::Pull };
+        let pays = len >= peers[id].limits().direct_from || is_on_device;
+        let offer =
+            pays.then(|| peers.network().offer(id, token, &self.buffer, direction)).flatten();
+        self.is_offered = offer.is_some();
+        peers.note_work();
+        let prefix = peers[id].offer_prefix().filter(|_| self.is_offered);
+        let (prefix, offer) =
+            (prefix.as_slice().as_flattened(), offer.as_ref().map(|it| it.bytes()));
+        let offer = offer.unwrap_or_default();
+        if self.demand.sort == Sort::Message {
+            self.header.kind = kind::RTS;
+            return peers.pool().join(&[&(self.demand.len as u64).to_le_bytes(), prefix, offer]);
+        }
+        let longest = if is_on_device { staging::FRAME } else { LONGEST_WRITE };
+        if !self.fetches() && (self.is_offered || peers[id].has_barriers() || len >= longest) {
+            self.header.flags |= flag::RENDEZVOUS | (u8::from(is_ordered) * flag::ORDERED);
+            self.is_barrier = is_ordered;
+            if is_ordered {
+                peers[id].raise_barrier();
+            }
+        }
+        let spans = std::mem::take(&mut self.lead);
+        let lead = peers.pool().join(&[&spans, prefix, offer]);
+        peers.pool().give(spans);
+        lead
+    }
+}

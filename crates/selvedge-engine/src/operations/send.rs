@@ -1,0 +1,135 @@
+//! Accepting messages to send.
+
+use selvedge_memory::{Buffer, Source};
+use selvedge_protocol::frame::{Header, flag, kind};
+use selvedge_transport::Lanes;
+
+use super::Operations;
+use super::request::{Request, Stage, header_for, send_kind};
+use crate::bytes::{BufferPool, Bytes};
+use crate::peer::{Demand, End, LEVELS, PeerId, Peers, Sort};
+use crate::{Address, Completion, Result, flags};
+
+/// A message's bytes.
+pub(crate) enum Payload<'a> {
+    /// Taken if the send is accepted, and ours until it completes.
+    Lent(&'a mut Buffer),
+    /// Ours until the call returns.
+    Passing(Source<'a>),
+}
+
+impl Payload<'_> {
+    #[inline(always)]
+    fn as_source(&self) -> Option<Source<'_>> {
+        match self {
+            Self::Lent(buffer) => buffer.as_source(),
+            Self::Passing(source) => Some(*source),
+        }
+    }
+
+    /// As a request's lead and buffer.
+    #[inline]
+    fn keep(self, is_copied: bool, pool: &mut BufferPool) -> Result<(Bytes, Buffer)> {
+        Ok(match self {
+            Self::Lent(buffer) if !is_copied => (Bytes::default(), std::mem::take(buffer)),
+            Self::Lent(buffer) => (pool.copy_behind(&[], buffer)?, Buffer::default()),
+            Self::Passing(source) => (pool.copy_of(source)?, Buffer::default()),
+        })
+    }
+}
+
+impl Operations {
+    /// The usual send leaves nothing behind: it goes straight out and is complete.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        (sender, payload): (u32, Payload<'_>),
+        (to, tag, data): (Address, u64, u64),
+        (context, asked): (usize, u64),
+    ) -> Result {
+        self.make_room(sender)?;
+        let mut header = header_for(kind::MESSAGE, to, tag, data, asked);
+        let (is_watched, mut begun) = (|| self.is_watched(sender, flags::SEND, asked), None);
+        if let (Some(source), Some(id)) = (payload.as_source(), peers.known_route(to))
+            && peers[id].leaves_at_once(asked, is_watched)
+            && peers[id].is_eager(source.len())
+        {
+            header.len = source.len() as u32;
+            let taken = peers.start(id, &header, &[source]);
+            let taken = taken.or_else(|| start_again(peers, id, header, source));
+            if taken == Some(source.len()) {
+                let lingers = peers[id].is_remote() && is_watched();
+                peers[id].note_message_sent(source.len(), lingers);
+                if lingers {
+                    self.await_departure(peers, (id, sender), (context, asked), None);
+                } else if let Some(bindings) = self.senders.get(sender as usize) {
+                    bindings.succeed(Completion::new(context, send_kind(asked)), asked);
+                }
+                return Ok(());
+            }
+            begun = taken.map(|taken| (id, taken));
+        }
+        self.send_later(peers, (sender, payload), (to, header), (context, asked), begun)
+    }
+
+    /// Makes a request for a message that a lane to another host has taken whole, and that ends at `end`.
+    #[inline(never)]
+    pub(super) fn await_departure(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        (id, sender): (PeerId, u32),
+        (context, asked): (usize, u64),
+        end: Option<End>,
+    ) {
+        let demand =
+            Demand { sort: Sort::Message, len: 0, asked, is_copied: false, is_watched: true };
+        let request =
+            Request::new((id, sender), Header::default(), demand, (context, send_kind(asked)));
+        let token = self.requests.insert(Request { stage: Stage::Leaving, ..request });
+        peers.await_departure(id, token, end);
+    }
+
+    /// Accepts a message as a request. If it has been `begun`, that peer's lane has taken so much of it.
+    #[inline(never)]
+    fn send_later(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        (sender, payload): (u32, Payload<'_>),
+        (to, mut header): (Address, Header),
+        (context, asked): (usize, u64),
+        begun: Option<(PeerId, usize)>,
+    ) -> Result {
+        let (len, is_copied) = match &payload {
+            Payload::Lent(buffer) => (buffer.len(), asked & flags::INJECT != 0),
+            Payload::Passing(source) => (source.len(), true),
+        };
+        let is_watched = self.is_watched(sender, flags::SEND, asked);
+        let demand = Demand { sort: Sort::Message, len, asked, is_copied, is_watched };
+        let id = begun.map_or_else(|| self.admit(peers, to, &demand), |(id, _)| Ok(id))?;
+        if asked & LEVELS != 0 && is_watched && begun.is_none() {
+            let on_match = u8::from(asked & flags::MATCH_COMPLETE != 0) * flag::ON_MATCH;
+            header.flags |= flag::ACKNOWLEDGE | on_match;
+        }
+        let (lead, buffer) = payload.keep(is_copied, peers.pool()).inspect_err(|error| {
+            begun.inspect(|_| peers.doom(id, error.into_fault()));
+        })?;
+        let request = Request::new((id, sender), header, demand, (context, send_kind(asked)));
+        let request = Request { lead, buffer, ..request };
+        match begun {
+            None => self.submit(peers, request),
+            Some((_, taken)) => self.take_over(peers, request, taken),
+        }
+        Ok(())
+    }
+}
+
+#[cold]
+fn start_again(
+    peers: &mut Peers<impl Lanes>,
+    id: PeerId,
+    header: Header,
+    source: Source<'_>,
+) -> Option<usize> {
+    peers.network().await_room(id).then(|| peers.start(id, &header, &[source]))?
+}

@@ -1,0 +1,257 @@
+//! Writing to a peer on another host: keeping the frames, acknowledging its own, and telling when a
+//! message no longer depends on this process.
+
+use selvedge_memory::{Source, Target};
+use selvedge_protocol::frame::{Header, kind};
+use selvedge_transport::{Fault, Lanes, Mark};
+
+use super::journal::{Journal, LONG, Leaving, has_reached};
+use super::state::Phase;
+use super::{Body, Buffers, OutboundFrame, Peer, PeerId, Peers};
+use crate::error::check;
+use crate::{Result, staging};
+
+/// Where a message ends: as a count of frames, and as the transport's mark.
+pub(crate) type End = (u32, Mark);
+
+/// One look at which of a peer's messages have left.
+pub(crate) struct Settling {
+    departed: Option<Mark>,
+    /// How many more long messages may be copied, so that they need not wait for the acknowledgement.
+    copies: usize,
+}
+
+impl Peer {
+    /// [`Peer::start_short`], for a message to another host whose leaving is awaited.
+    #[inline(always)]
+    pub fn start_awaited(
+        &mut self,
+        (network, id): (&mut impl Lanes, PeerId),
+        header: &Header,
+        fill: impl FnOnce(Target<'_>),
+    ) -> Option<End> {
+        let journal = self.journal.as_mut()?;
+        journal.start_short::<true>((network, id), header, fill).then_some(())?;
+        Some((journal.sent, network.taken(id)))
+    }
+
+    /// Whether any frame may be sent again from a request's buffer.
+    #[inline(always)]
+    pub fn has_loans(&self) -> bool {
+        self.journal.as_ref().is_some_and(|journal| journal.has_loans())
+    }
+}
+
+impl<T: Lanes> Peers<T> {
+    /// [`selvedge_transport::Transport::start`], for a peer that is clear and a payload that is ours only
+    /// for the call. It may decline a long one.
+    #[inline(always)]
+    pub fn start(&mut self, id: PeerId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
+        let Some(journal) = self.table[id as usize].journal.as_mut().filter(|it| it.keeps) else {
+            return self.network.start(id, header, payload);
+        };
+        let len = header.len as usize;
+        (len < LONG && journal.admits(len, &mut self.pool)).then_some(())?;
+        let sent = journal.asking(header);
+        let taken = self.network.start(id, &sent, payload)?;
+        journal.room(len).gather(payload);
+        journal.keep_short(header);
+        self.note_kept(id, sent.kind);
+        Some(taken)
+    }
+
+    /// [`OutboundFrame::offer_to`], for a frame that has not been begun and is to be kept.
+    #[inline(never)]
+    pub(super) fn offer_and_keep(
+        &mut self,
+        id: PeerId,
+        frame: &mut OutboundFrame,
+        requests: &impl Buffers,
+    ) -> Result<bool> {
+        let (header, len) = (frame.header, frame.header.len as usize);
+        let Some(journal) = &mut self.table[id as usize].journal else { return Ok(false) };
+        let is_lent = len >= LONG && frame.body.is_lasting && frame.body.len > 0;
+        let copied = if is_lent { frame.lead.len() } else { len };
+        if !journal.admits(len, &mut self.pool) {
+            return Ok(false);
+        }
+        let Ok(mut lead) = self.pool.take(if len < LONG { 0 } else { copied }) else {
+            return Ok(false);
+        };
+        frame.header = journal.asking(&header);
+        let is_whole = frame.offer_to(&mut self.network, id, requests);
+        let sent = std::mem::replace(&mut frame.header, header).kind;
+        if frame.taken.is_none() {
+            self.pool.give(lead);
+            return is_whole;
+        }
+        // After the write, so that the peer is reading meanwhile.
+        let room = if len < LONG { journal.room(len) } else { (&mut lead[..]).into() };
+        let room = room.skip(room.copy_from(frame.lead[..].into()));
+        match frame.staged.bytes_so_far() {
+            Some(staged) => room.copy_from(staged.into()),
+            None => frame.body.lend(requests, room.len(), |body| staging::read(body, 0, room))?,
+        };
+        if len < LONG {
+            journal.keep_short(&header);
+        } else {
+            let body =
+                if is_lent { frame.body.slice(0, frame.body_len()) } else { Body::default() };
+            journal.keep_long(header, lead, body);
+        }
+        self.note_kept(id, sent);
+        is_whole
+    }
+
+    #[inline]
+    fn note_kept(&mut self, id: PeerId, sent_kind: u8) {
+        let Some(journal) = &mut self[id].journal else { return };
+        if sent_kind & kind::ASKING != 0 {
+            journal.note_asked();
+        }
+        if !std::mem::replace(&mut journal.is_timed, true) {
+            self.time_journal(id);
+        }
+    }
+
+    /// The journal that a peer's frame refers to.
+    pub(super) fn journal(&mut self, id: PeerId) -> Result<&mut Journal, Fault> {
+        self[id].journal.as_deref_mut().ok_or(Fault::ProtocolViolation)
+    }
+
+    /// The peer wants to know how many of its frames we have.
+    pub(super) fn on_ask(&mut self, id: PeerId) -> Result<(), Fault> {
+        // Not in this round: the program may be about to answer, and that should go first.
+        self.journal(id)?.ack_in.get_or_insert(1);
+        self.note_unsettled(id);
+        Ok(())
+    }
+
+    /// The peer has read `count` frames whole.
+    pub(super) fn acknowledge(&mut self, id: PeerId, count: u32) -> Result<(), Fault> {
+        let journal = self.table[id as usize].journal.as_mut();
+        check(journal.is_some_and(|journal| journal.acknowledge(count, &mut self.pool)))
+    }
+
+    /// The peer has answered the request `token`, which shows that it has all its frames.
+    #[inline]
+    pub fn note_answered(&mut self, id: PeerId, token: u32) -> Result<(), Fault> {
+        let last_loan = |peers: &Self| peers[id].journal.as_ref()?.last_loan(token);
+        let Some(end) = last_loan(self) else { return Ok(()) };
+        self.acknowledge(id, end)?;
+        check(last_loan(self).is_none())
+    }
+
+    /// Sends `RESUME`, `ACK` and `ASK` as they are due, if the lane is between frames. None is kept.
+    #[cold]
+    pub(super) fn send_acknowledgements(&mut self, id: PeerId) {
+        let peer = &mut self.table[id as usize];
+        let is_between = peer.frames.front().is_none_or(|first| first.taken.is_none());
+        let Some(journal) = peer.journal.as_mut().filter(|_| is_between) else { return };
+        let mut start = |kind, number, tag, data| {
+            let header = Header { kind, id: number, tag, data, ..Header::default() };
+            self.network.start(id, &header, &[]).is_some()
+        };
+        let missing = peer.missing.unwrap_or(0);
+        if peer.phase == Phase::Greeting {
+            if start(kind::RESUME, peer.heard, missing.into(), journal.lane.into()) {
+                peer.phase = Phase::Resuming;
+            }
+        } else if peer.phase == Phase::Open {
+            let whole = peer.heard.wrapping_sub(u32::from(peer.missing.is_some()));
+            journal.ack_in.take_if(|rounds| *rounds == 0 && start(kind::ACK, whole, 0, 0));
+            if journal.owes_ask && start(kind::ASK, 0, 0, 0) {
+                journal.note_asked();
+            }
+        }
+    }
+
+    /// Has [`Peers::next_departed`] give a message once it has left, or has been acknowledged. With no
+    /// `end`, it is the last frame that the lane took.
+    #[inline]
+    pub fn await_departure(&mut self, id: PeerId, token: u32, end: Option<End>) {
+        let Some(journal) = &mut self.table[id as usize].journal else { return };
+        let (end, mark) = end.unwrap_or_else(|| (journal.sent, self.network.taken(id)));
+        journal.leaving.push_back(Leaving { token, end, mark: Some(mark) });
+        self.note_unsettled(id);
+    }
+
+    #[inline]
+    pub(super) fn note_unsettled(&mut self, id: PeerId) {
+        self.has_work = true;
+        if let Some(journal) = &mut self[id].journal
+            && !std::mem::replace(&mut journal.is_unsettled, true)
+        {
+            self.unsettled.push(id);
+        }
+    }
+
+    /// The peers that are waiting for [`Peers::begin_settling`].
+    pub fn unsettled(&self) -> &[PeerId] {
+        &self.unsettled
+    }
+
+    /// Call once each has had it.
+    pub fn trim_unsettled(&mut self) {
+        self.unsettled.retain(|&id| {
+            let Peer { journal: Some(journal), phase, .. } = &mut self.table[id as usize] else {
+                return false;
+            };
+            let has_work = !journal.leaving.is_empty() || journal.ack_in.is_some();
+            journal.is_unsettled = *phase == Phase::Greeting
+                || *phase != Phase::Broken && (has_work || journal.owes_ask);
+            journal.is_unsettled
+        });
+    }
+
+    /// Sends the acknowledgements that are due. Nothing is put off if it `is_urgent`.
+    pub fn begin_settling(&mut self, id: PeerId, is_urgent: bool) -> Settling {
+        let peer = &mut self[id];
+        let Some(journal) = &mut peer.journal else {
+            return Settling { departed: None, copies: 0 };
+        };
+        // A copy takes long, and is wasted if the acknowledgement comes first, as it does in a stream.
+        let is_idle = std::mem::replace(&mut journal.seen, journal.sent) == journal.sent
+            && peer.frames.is_empty();
+        journal.ack_in = journal.ack_in.map(|rounds| if is_urgent { 0 } else { rounds });
+        if journal.is_ack_due() || peer.phase == Phase::Greeting {
+            self.send_acknowledgements(id);
+        }
+        self[id].journal.iter_mut().for_each(|it| it.ack_in = it.ack_in.map(|_| 0));
+        Settling { departed: None, copies: if is_urgent { usize::MAX } else { is_idle.into() } }
+    }
+
+    /// The oldest message that waits to leave, if it has, and its buffer is free.
+    pub fn next_departed(
+        &mut self,
+        id: PeerId,
+        Settling { departed, copies }: &mut Settling,
+        requests: &impl Buffers,
+    ) -> Option<u32> {
+        let peer = &mut self.table[id as usize];
+        let journal = peer.journal.as_mut()?;
+        let Leaving { token, end, .. } = *journal.leaving.front()?;
+        if !journal.is_acknowledged(end) {
+            let mark = &mut journal.leaving[0].mark;
+            mark.take_if(|mark| {
+                peer.phase == Phase::Open
+                    && has_reached(
+                        *departed.get_or_insert_with(|| self.network.departed(id)),
+                        *mark,
+                    )
+            });
+            if mark.is_some() {
+                // The peer may need waking before it takes the rest.
+                self.ensure_callbacks();
+                return None;
+            }
+            if journal.last_loan(token).is_some() {
+                *copies = copies.checked_sub(1)?;
+                journal.copy_loan(requests, &mut self.pool, |it| it == token).ok()?.then_some(())?;
+            }
+        }
+        journal.leaving.pop_front();
+        self.stall.end_if(true);
+        Some(token)
+    }
+}

@@ -1,0 +1,210 @@
+//! The other endpoints, each reached by one stream of frames that outlives the lanes under it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`state`], [`order`] | One peer, and the order in which our requests to it may leave |
+//! | [`routes`] | From addresses to peers, and peers coming and going |
+//! | [`frame`], [`output`] | Getting frames onto a lane when it has room |
+//! | [`input`] | The frames that concern only the stream, and credit |
+//! | [`journal`], [`keep`] | Keeping the frames for another host until the peer has them |
+//! | [`resume`] | Carrying on over a new lane |
+//! | [`retire`] | Parting from a peer whose address has been removed |
+//! | [`timer`], [`stall`] | What goes by the clock, which comes in as an argument |
+//! | [`owed`] | What a flush must wait for |
+
+mod frame;
+mod input;
+mod journal;
+mod keep;
+mod order;
+mod output;
+mod owed;
+mod resume;
+mod retire;
+mod routes;
+mod stall;
+mod state;
+mod statistics;
+mod timer;
+
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+
+pub(crate) use frame::{Body, Buffers, OnSent, OutboundFrame};
+pub(crate) use journal::has_reached;
+pub(crate) use keep::End;
+pub(crate) use order::{Demand, LEVELS, MOST_UNANSWERED, Sort};
+pub use routes::Watcher;
+use selvedge_protocol::credit::{Pressure, WINDOW_POOL};
+use selvedge_transport::{Event, Events, Fault, LaneId, Lanes};
+pub(crate) use state::Peer;
+use state::Phase;
+
+use crate::bytes::BufferPool;
+
+/// A peer has its first lane's number, which each later lane takes over.
+pub(crate) type PeerId = LaneId;
+
+pub(crate) struct Peers<T> {
+    network: T,
+    table: Vec<Peer>,
+    routes: routes::Routes,
+    events: Events,
+    /// Peers with something to send that their lanes have had no room for.
+    backlog: Vec<PeerId>,
+    /// Peers that are owed credit which cannot be given yet.
+    credit_withheld: Vec<PeerId>,
+    /// Peers with messages that have yet to leave this host, or with an acknowledgement to send.
+    unsettled: Vec<PeerId>,
+    /// Peers that wait for a new lane, or for `RESUME` on it.
+    suspended: Vec<PeerId>,
+    /// Peers whose addresses have been removed, oldest first.
+    retired: VecDeque<PeerId>,
+    timer: timer::Timer,
+    stall: stall::Stall,
+    /// Work has been started or done that those who sleep know nothing of.
+    has_work: bool,
+    /// That of the receivers when they were last looked at.
+    last_pressure: Pressure,
+    window_pool: usize,
+    pool: BufferPool,
+    spare_queues: output::SpareQueues,
+    statistics: statistics::Statistics,
+}
+
+impl<T: Lanes> Peers<T> {
+    /// With `enrols`, every peer is put in the address vector. `transports` names the lines of statistics.
+    pub fn new(network: T, enrols: bool, transports: &[&'static str]) -> Self {
+        Self {
+            network,
+            table: Vec::new(),
+            routes: routes::Routes::new(enrols),
+            events: Events::with_capacity(16),
+            backlog: Vec::with_capacity(16),
+            credit_withheld: Vec::with_capacity(16),
+            unsettled: Vec::with_capacity(16),
+            suspended: Vec::new(),
+            retired: VecDeque::new(),
+            timer: timer::Timer::default(),
+            stall: stall::Stall::default(),
+            has_work: false,
+            last_pressure: Pressure::default(),
+            window_pool: WINDOW_POOL,
+            pool: BufferPool::default(),
+            spare_queues: output::SpareQueues::new(),
+            statistics: statistics::Statistics::new(transports),
+        }
+    }
+
+    #[inline(always)]
+    pub fn network(&mut self) -> &mut T {
+        &mut self.network
+    }
+
+    /// Where the leads of frames come from, and go back to.
+    #[inline(always)]
+    pub fn pool(&mut self) -> &mut BufferPool {
+        &mut self.pool
+    }
+
+    /// A peer and the network at once, for a fast path.
+    #[inline(always)]
+    pub fn split(&mut self, id: PeerId) -> Option<(&mut Peer, &mut T)> {
+        Some((self.table.get_mut(id as usize)?, &mut self.network))
+    }
+
+    pub fn get(&self, id: PeerId) -> Option<&Peer> {
+        self.table.get(id as usize).filter(|peer| peer.name.is_some())
+    }
+
+    /// Every number that may be in use.
+    pub fn ids(&self) -> impl Iterator<Item = PeerId> + use<T> {
+        0..self.table.len() as PeerId
+    }
+
+    /// Zero if no peer waits for anything but input.
+    #[inline(always)]
+    pub fn arrears(&self) -> usize {
+        self.backlog.len() | self.credit_withheld.len() | self.unsettled.len()
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self) {
+        self.network.poll(&mut self.events);
+    }
+
+    #[inline(always)]
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    /// All that a lane gave has been read.
+    #[inline(always)]
+    pub fn finish_input(&mut self, id: PeerId) {
+        self.network.finish(id, &mut self.events);
+    }
+
+    /// Stops a direct copy, whose end may be among the events already.
+    pub fn cancel_copy(&mut self, id: PeerId, token: u32) {
+        self.network.cancel(id, token);
+        self.forget_copy(token);
+    }
+
+    /// Drops the news of a direct copy that has been given up.
+    pub fn forget_copy(&mut self, token: u32) {
+        self.events.retain(|event| !matches!(*event, Event::Copied(other, _) if other == token));
+    }
+
+    /// Drops the news of a lane that has gone.
+    fn forget_lane(&mut self, id: PeerId) {
+        self.events.retain(|event| match *event {
+            Event::Readable(lane) | Event::Up(lane) | Event::Down(lane, _) => lane != id,
+            Event::Copied(..) => true,
+        });
+    }
+
+    /// Stops a peer's stream for good, where it cannot be carried on. [`Event::Down`] follows.
+    #[cold]
+    pub fn doom(&mut self, id: PeerId, fault: Fault) {
+        let peer = &mut self[id];
+        if std::mem::replace(&mut peer.phase, Phase::Doomed) != Phase::Doomed {
+            (peer.is_clear, peer.is_reading, self.has_work) = (false, false, true);
+            self.events.push_back(Event::Down(id, fault));
+            self.network.force_poll();
+            self.ensure_callbacks();
+        }
+    }
+
+    #[inline(always)]
+    pub fn note_work(&mut self) {
+        self.has_work = true;
+    }
+
+    /// Whether there has been work that sleepers know nothing of, since this was last asked.
+    #[inline(always)]
+    pub fn take_work(&mut self) -> bool {
+        std::mem::take(&mut self.has_work)
+    }
+
+    pub fn print_statistics(&self) {
+        let mut statistics = self.statistics.clone();
+        self.table.iter().for_each(|peer| statistics.add(peer.limits.name, &peer.counts));
+        statistics.print();
+    }
+}
+
+impl<T> Index<PeerId> for Peers<T> {
+    type Output = Peer;
+
+    #[inline(always)]
+    fn index(&self, id: PeerId) -> &Peer {
+        &self.table[id as usize]
+    }
+}
+
+impl<T> IndexMut<PeerId> for Peers<T> {
+    #[inline(always)]
+    fn index_mut(&mut self, id: PeerId) -> &mut Peer {
+        &mut self.table[id as usize]
+    }
+}

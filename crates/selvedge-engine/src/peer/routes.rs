@@ -1,0 +1,231 @@
+//! From addresses to peers, and peers coming and going.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use selvedge_protocol::{Fingerprint, Name};
+use selvedge_transport::{Fault, Lanes};
+
+use super::journal::Journal;
+use super::state::Phase;
+use super::{Peer, PeerId, Peers};
+use crate::address::{AddressCache, index_of};
+use crate::{ANY, Address, AddressVector, Error, Result};
+
+/// Is told that a connected endpoint's lane is up, and later why it went down. It is called with the
+/// endpoint locked.
+pub type Watcher = Box<dyn FnMut(Result<(), Fault>) + Send>;
+
+/// The one peer of a connected endpoint.
+#[derive(Default)]
+enum Connection {
+    /// The endpoint reaches many peers, by address.
+    #[default]
+    None,
+    To(PeerId, Watcher),
+    Ended,
+}
+
+#[derive(Default)]
+pub(super) struct Routes {
+    addresses: Option<Arc<AddressVector>>,
+    known: AddressCache<PeerId>,
+    /// Added to the address vector's version to stamp what is known.
+    changes: u32,
+    /// The peer that new operations for each name go to.
+    pub by_name: HashMap<Fingerprint, PeerId>,
+    /// Why a dial that an inject was waiting for has failed, until that is tried again.
+    pub unreachable: HashMap<Fingerprint, Error>,
+    connection: Connection,
+    /// Flushes under way. They refuse new operations, which could keep them from ever ending.
+    flushes: u32,
+    enrols: bool,
+}
+
+impl Routes {
+    pub fn new(enrols: bool) -> Self {
+        Self { enrols, ..Self::default() }
+    }
+
+    #[inline(always)]
+    pub fn addresses(&self) -> Option<&AddressVector> {
+        self.addresses.as_deref()
+    }
+
+    fn note_change(&mut self) {
+        self.changes = self.changes.wrapping_add(1);
+    }
+}
+
+/// What is left to be said of a peer that has been forgotten.
+pub(crate) struct Gone {
+    pub address: Address,
+    /// Messages to it that had completed may not have arrived.
+    pub has_unconfirmed_messages: bool,
+}
+
+impl<T: Lanes> Peers<T> {
+    pub fn set_addresses(&mut self, addresses: Arc<AddressVector>) {
+        self.routes.addresses = Some(addresses);
+    }
+
+    pub fn has_addresses(&self) -> bool {
+        self.routes.addresses.is_some()
+    }
+
+    /// The peer at `to`, if it has been found since routes last changed.
+    #[inline(always)]
+    pub fn known_route(&self, to: Address) -> Option<PeerId> {
+        let routes = &self.routes;
+        routes.known.get(to, routes.addresses()?.version().wrapping_add(routes.changes))
+    }
+
+    /// The peer at `to`, which is dialled if need be.
+    #[inline]
+    pub fn route(&mut self, to: Address) -> Result<PeerId> {
+        self.known_route(to).map_or_else(|| self.find_route(to), Ok)
+    }
+
+    #[cold]
+    fn find_route(&mut self, to: Address) -> Result<PeerId> {
+        let addresses = self.routes.addresses.clone().ok_or(Error::State)?;
+        let stamp = addresses.version().wrapping_add(self.routes.changes);
+        let id = match self.routes.connection {
+            Connection::Ended => return Err(Error::NotConnected),
+            _ if self.routes.flushes > 0 => return Err(Error::Again),
+            Connection::To(id, _) if index_of(to) == 0 => id,
+            Connection::To(id, _) => return Ok(id),
+            Connection::None => {
+                let name = addresses.lookup(to).ok_or(Error::UnknownAddress)?;
+                if let Some(&id) = self.routes.by_name.get(&name.fingerprint()) {
+                    self.cancel_retirement(id);
+                    id
+                } else {
+                    self.has_work = true;
+                    let id = self.network.dial(&name)?;
+                    self.routes.by_name.insert(name.fingerprint(), id);
+                    self.add(id, name);
+                    id
+                }
+            }
+        };
+        self.routes.known.set(to, stamp, id);
+        Ok(id)
+    }
+
+    /// The peer at `to`, if there is one.
+    pub fn find(&self, to: Address) -> Option<PeerId> {
+        if let Connection::To(id, _) = self.routes.connection {
+            return Some(id);
+        }
+        self.routes.by_name.get(&self.routes.addresses()?.lookup(to)?.fingerprint()).copied()
+    }
+
+    /// Fails, once, if the dial that an inject for `to` was waiting for has failed.
+    #[inline]
+    pub fn take_dial_failure(&mut self, to: Address) -> Result {
+        let routes = &mut self.routes;
+        let name = || routes.addresses.as_ref()?.lookup(to);
+        let name = (!routes.unreachable.is_empty()).then(name).flatten();
+        name.and_then(|name| routes.unreachable.remove(&name.fingerprint())).map_or(Ok(()), Err)
+    }
+
+    /// Refuses new operations from the start of a flush until its end.
+    pub fn note_flush(&mut self, is_start: bool) {
+        self.routes.flushes =
+            self.routes.flushes.wrapping_add_signed(if is_start { 1 } else { -1 });
+        self.routes.note_change();
+    }
+
+    fn add(&mut self, id: PeerId, name: Name) {
+        self.table.resize_with(self.table.len().max(id as usize + 1), Peer::default);
+        self[id] = Peer::new(name);
+    }
+
+    /// Makes the peer on `id`, whose lane is on its way up, the only one.
+    pub fn connect(&mut self, id: PeerId, name: Name, watcher: Watcher) {
+        self.add(id, name);
+        self.routes.connection = Connection::To(id, watcher);
+    }
+
+    /// Refuses operations until [`Peers::connect`], and gives the peer and the watcher that there were.
+    pub fn end_connection(&mut self) -> Option<(PeerId, Watcher)> {
+        let before = std::mem::replace(&mut self.routes.connection, Connection::Ended);
+        if let Connection::To(id, watcher) = before { Some((id, watcher)) } else { None }
+    }
+
+    pub fn is_connected(&self) -> bool {
+        matches!(self.routes.connection, Connection::To(..))
+    }
+
+    /// A lane has come up. This says whether it is its peer's first.
+    pub fn lane_up(&mut self, id: PeerId) -> bool {
+        let Some(info) = self.network.peer(id) else { return false };
+        if self.get(id).is_none() {
+            self.add(id, info.name);
+        }
+        let peer = &mut self[id];
+        (peer.limits, peer.instance) = (info.limits, info.instance);
+        if peer.phase == Phase::Broken {
+            peer.phase = Phase::Greeting;
+            self.send_acknowledgements(id);
+            self.note_unsettled(id);
+        }
+        let (peer, routes) = (&mut self.table[id as usize], &mut self.routes);
+        if peer.phase != Phase::Dialling {
+            return false;
+        }
+        peer.journal = (!info.limits.delivers_at_once).then(|| Journal::new(info.can_resume));
+        (peer.phase, peer.is_reading) = (Phase::Open, true);
+        (peer.is_dialled, peer.enrols) = (info.is_dialled, routes.enrols);
+        // One that was removed while it was being dialled stays so.
+        if let Some(addresses) = routes.addresses().filter(|_| peer.retirement.is_none()) {
+            peer.known_as(addresses);
+        }
+        routes.unreachable.remove(&peer.source());
+        // A name keeps its peer, and so its order, unless another endpoint has taken the name.
+        let current = routes.by_name.entry(peer.source()).or_insert(id);
+        let rival = &self.table[*current as usize];
+        if rival.phase != Phase::Dialling && rival.instance != info.instance {
+            *current = id;
+            routes.note_change();
+        }
+        if let Connection::To(_, watcher) = &mut routes.connection {
+            watcher(Ok(()));
+        }
+        // This also has it give back the queue in which its first requests waited.
+        if self[id].has_backlog() {
+            self.note_backlog(id);
+        }
+        true
+    }
+
+    /// Forgets a peer whose lane has been closed. The next operation for its name dials again.
+    pub fn remove(&mut self, id: PeerId, error: Error) -> Option<Gone> {
+        self.forget_lane(id);
+        let peer = std::mem::take(self.table.get_mut(id as usize)?);
+        let (journals, withheld) = (&mut self.timer.journals, &mut self.credit_withheld);
+        for list in
+            [&mut self.unsettled, &mut self.suspended, &mut self.backlog, journals, withheld]
+        {
+            list.retain(|&other| other != id);
+        }
+        self.retired.retain(|&other| other != id);
+        self.window_pool += peer.receive_window.borrowed();
+        self.statistics.add(peer.limits.name, &peer.counts);
+        let (routes, source) = (&mut self.routes, peer.source());
+        routes.note_change();
+        if routes.by_name.get(&source) == Some(&id) {
+            match self.table.iter().position(|it| it.has_lane() && it.source() == source) {
+                Some(spare) => routes.by_name.insert(source, spare as PeerId),
+                None => routes.by_name.remove(&source),
+            };
+        }
+        let address = routes.addresses().and_then(|vector| vector.source_of(source));
+        if peer.order.inject_waits && address.is_some() && peer.phase == Phase::Dialling {
+            routes.unreachable.insert(source, error);
+        }
+        let has_unconfirmed_messages = peer.has_unconfirmed_messages();
+        Some(Gone { address: address.unwrap_or(ANY), has_unconfirmed_messages })
+    }
+}
