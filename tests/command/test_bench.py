@@ -23,8 +23,11 @@ class Bench(Case):
         self.assertEqual([row["size"] for row in report["results"]], [1, 102400])
         for row in report["results"]:
             self.assertAlmostEqual(row["against"]["latency_ratio"], row["against"]["latency_us"] / row["latency_us"])
-        lines = ElementTree.parse(self.folder / "p.svg").findall(".//{*}polyline")
-        self.assertEqual(sum(len(line.attrib["points"].split()) == 2 for line in lines), 6)
+        plot = ElementTree.parse(self.folder / "p.svg")
+        # Each of the four panels has a legend, and a point for each size.
+        texts = [(text.text or "").strip() for text in plot.findall(".//{*}text")]
+        self.assertEqual((texts.count("tcp"), len(plot.findall(".//{*}circle"))), (4, 8))
+        self.assertIn("Dashed lines are the other library's", texts)
 
     def test_the_other_library_is_really_another(self) -> None:
         self.assertIn(f"selvedge in {STOCK}", self.fails(1, "bench", *QUICK, "-p", "selvedge", "--against", STOCK))

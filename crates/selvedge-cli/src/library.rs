@@ -1,6 +1,7 @@
 //! Finds the `libfabric.so.1` that belongs to this command.
 
 use std::hash::{DefaultHasher, Hasher};
+use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf, absolute};
 use std::{env, fs};
@@ -71,8 +72,7 @@ fn holds(file: &Path, bytes: &[u8]) -> bool {
 /// temporary folder.
 fn unpack(name: &str, bytes: &[u8]) -> Result<PathBuf> {
     let folder = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    // SAFETY: the call has no preconditions.
-    let user = unsafe { libc::geteuid() };
+    let user = rustix::process::geteuid().as_raw();
     let cache = folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")));
     cache
         .and_then(|cache| unpack_in(&cache.join("selvedge"), user, name, bytes).ok())
@@ -101,18 +101,15 @@ fn unpack_in(cache: &Path, user: u32, name: &str, bytes: &[u8]) -> Result<PathBu
     let library = folder.join(name);
     if !holds(&library, bytes) {
         // Every rank of a job may be doing this at once, on any host.
-        let unique = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
-        let partial = folder.join(format!("partial-{unique:x}"));
-        let written = fs::write(&partial, bytes).and_then(|()| {
-            fs::set_permissions(&partial, fs::Permissions::from_mode(0o700))?;
-            // A link never replaces a copy that another host has already mapped.
-            match fs::hard_link(&partial, &library) {
-                Err(_) if !holds(&library, bytes) => fs::rename(&partial, &library),
-                _ => Ok(()),
-            }
-        });
-        let _ = fs::remove_file(&partial);
-        written?;
+        let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
+        draft.write_all(bytes)?;
+        draft.as_file().set_permissions(fs::Permissions::from_mode(0o700))?;
+        // A sound copy is never replaced, since another host may have mapped it.
+        if let Err(refused) = draft.into_temp_path().persist_noclobber(&library)
+            && !holds(&library, bytes)
+        {
+            refused.path.persist(&library)?;
+        }
     }
     Ok(library)
 }

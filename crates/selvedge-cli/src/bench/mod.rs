@@ -146,7 +146,7 @@ pub fn run(arguments: Arguments, library: &Path) -> Result<()> {
     let report = Report { library: library.to_owned(), against, host: connect, results: rows };
     say!("{}", if json { serde_json::to_string_pretty(&report)? } else { report.table() });
     if let Some(file) = plot {
-        std::fs::write(&file, plot::draw(&report))
+        std::fs::write(&file, plot::draw(&report)?)
             .with_context(|| format!("cannot write {}", file.display()))?;
     }
     Ok(())

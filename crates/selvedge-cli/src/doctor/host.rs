@@ -2,6 +2,8 @@
 
 use std::io::Error;
 
+use rustix::process::{Resource, getrlimit};
+
 use super::{Finding, Status, read};
 
 const ELSEWHERE: &str = "Ranks have their own hosts' hard limits, which `srun selvedge doctor` shows. \
@@ -24,18 +26,11 @@ fn for_rdma(has_rdma: bool) -> Status {
     if has_rdma { Status::Warning } else { Status::Note }
 }
 
-fn limit(resource: i32) -> libc::rlimit {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` is writable.
-    unsafe { libc::getrlimit(resource as _, &mut limit) };
-    limit
-}
-
 fn locked_memory(has_rdma: bool) -> Finding {
     const CHECK: &str = "locked memory";
-    match limit(libc::RLIMIT_MEMLOCK as _).rlim_cur {
-        libc::RLIM_INFINITY => Status::Ok.of(CHECK, "unlimited"),
-        bytes => for_rdma(has_rdma)
+    match getrlimit(Resource::Memlock).current {
+        None => Status::Ok.of(CHECK, "unlimited"),
+        Some(bytes) => for_rdma(has_rdma)
             .of(CHECK, format!("limited to {} KiB, which only RDMA draws on", bytes >> 10))
             .advise(format!("For RDMA, set memlock to unlimited in /etc/security/limits.conf and for the batch daemon.\n{ELSEWHERE}")),
     }
@@ -43,7 +38,7 @@ fn locked_memory(has_rdma: bool) -> Finding {
 
 fn descriptors() -> Finding {
     const CHECK: &str = "descriptors";
-    let most = limit(libc::RLIMIT_NOFILE as _).rlim_cur;
+    let most = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let detail = format!("a rank may have {most}; each peer in contact takes one");
     match most {
         1024.. => Status::Ok.of(CHECK, detail),

@@ -67,54 +67,35 @@ impl<'a> Endpoint<'a> {
         let mut table = fi_av_attr { r#type: FI_AV_TABLE, ..Zeroed::ZERO };
         let mut queue = fi_cq_attr { format: FI_CQ_FORMAT_CONTEXT, ..Zeroed::ZERO };
         let (mut fabric, mut domain, mut region) = (null_mut(), null_mut(), null_mut());
-        macro_rules! open {
-            ($name:literal, $object:expr, $call:expr) => {
-                library.check($name, $call)?;
-                this.objects.push($object.cast());
-            };
-        }
+        let (mut addresses, mut completions, mut endpoint) = (null_mut(), null_mut(), null_mut());
+        let mut opened =
+            |name, result, object| library.check(name, result).map(|()| this.objects.push(object));
         // SAFETY: each object is used only once it has opened, and the arena outlives its region.
         unsafe {
-            let none = null_mut();
-            open!(
-                "fi_fabric",
-                fabric,
-                (library.fabric)((*info).fabric_attr, &mut fabric, null_mut())
-            );
-            open!("fi_domain", domain, call!(fabric, ops => domain(info, &mut domain, none)));
-            let (arena, access) = (this.arena.as_mut_ptr().cast(), FI_SEND | FI_RECV);
+            let (none, arena, both) =
+                (null_mut(), this.arena.as_mut_ptr().cast(), FI_SEND | FI_RECV);
+            let result = (library.fabric)((*info).fabric_attr, &mut fabric, null_mut());
+            opened("fi_fabric", result, fabric.cast())?;
+            let result = call!(fabric, ops => domain(info, &mut domain, none));
+            opened("fi_domain", result, domain.cast())?;
             if (*(*info).domain_attr).mr_mode & FI_MR_LOCAL != 0 {
-                open!(
-                    "fi_mr_reg",
-                    region,
-                    call!(domain, mr => reg(arena, arena_size, access, 0, 1, 0, &mut region, none))
-                );
+                let result =
+                    call!(domain, mr => reg(arena, arena_size, both, 0, 1, 0, &mut region, none));
+                opened("fi_mr_reg", result, region.cast())?;
                 this.descriptor = (*region).mem_desc;
             }
-            open!(
-                "fi_av_open",
-                this.addresses,
-                call!(domain, ops => av_open(&mut table, &mut this.addresses, none))
-            );
-            open!(
-                "fi_cq_open",
-                this.queue,
-                call!(domain, ops => cq_open(&mut queue, &mut this.queue, none))
-            );
-            open!(
-                "fi_endpoint",
-                this.endpoint,
-                call!(domain, ops => endpoint(info, &mut this.endpoint, none))
-            );
-            for (object, flags) in
-                [(this.addresses.cast(), 0), (this.queue.cast(), FI_SEND | FI_RECV)]
-            {
-                library
-                    .check("fi_ep_bind", call!(this.endpoint, fid.ops => bind(object, flags)))?;
+            let result = call!(domain, ops => av_open(&mut table, &mut addresses, none));
+            opened("fi_av_open", result, addresses.cast())?;
+            let result = call!(domain, ops => cq_open(&mut queue, &mut completions, none));
+            opened("fi_cq_open", result, completions.cast())?;
+            let result = call!(domain, ops => endpoint(info, &mut endpoint, none));
+            opened("fi_endpoint", result, endpoint.cast())?;
+            for (object, flags) in [(addresses.cast(), 0), (completions.cast(), both)] {
+                library.check("fi_ep_bind", call!(endpoint, fid.ops => bind(object, flags)))?;
             }
-            library
-                .check("fi_enable", call!(this.endpoint, fid.ops => control(FI_ENABLE, none)))?;
+            library.check("fi_enable", call!(endpoint, fid.ops => control(FI_ENABLE, none)))?;
         }
+        (this.addresses, this.queue, this.endpoint) = (addresses, completions, endpoint);
         Ok(this)
     }
 

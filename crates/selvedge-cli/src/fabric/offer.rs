@@ -4,10 +4,10 @@
 //! only at fields that every version has.
 
 use std::ffi::CString;
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ptr::{null, null_mut};
 
 use anyhow::{Result, bail, ensure};
+use selvedge_discovery::sockaddr;
 use selvedge_ffi::names::{CAPABILITIES, MODES, ORDERS, name_of, names_in};
 use selvedge_ffi::*;
 use serde::Serialize;
@@ -132,21 +132,12 @@ impl Library {
 unsafe fn describe(info: *const fi_info, library: String) -> Offer {
     // SAFETY: such an entry has all its attributes, and an address as long as it says.
     unsafe {
-        let fi_info {
-            caps,
-            mode,
-            addr_format,
-            src_addr,
-            src_addrlen,
-            tx_attr,
-            ep_attr,
-            domain_attr,
-            fabric_attr,
-            ..
-        } = *info;
+        let fi_info { caps, mode, addr_format, src_addr, src_addrlen, .. } = *info;
+        let fi_info { tx_attr, ep_attr, domain_attr, fabric_attr, .. } = *info;
         let version = (*fabric_attr).prov_version;
-        let address = (!src_addr.is_null())
-            .then(|| std::slice::from_raw_parts(src_addr.cast::<u8>(), src_addrlen));
+        let address = (!src_addr.is_null()
+            && matches!(addr_format, FI_SOCKADDR_IN | FI_SOCKADDR_IN6))
+        .then(|| std::slice::from_raw_parts(src_addr.cast::<u8>(), src_addrlen));
         Offer {
             provider: text((*fabric_attr).prov_name),
             library,
@@ -154,7 +145,7 @@ unsafe fn describe(info: *const fi_info, library: String) -> Offer {
             endpoint: name_of(ENDPOINT_TYPES, (*ep_attr).r#type).unwrap_or("unknown"),
             fabric: text((*fabric_attr).name),
             domain: text((*domain_attr).name),
-            address: address.and_then(|bytes| host(addr_format, bytes)),
+            address: address.and_then(sockaddr::decode).map(|socket| socket.ip().to_string()),
             address_format: name_of(ADDRESS_FORMATS, addr_format).unwrap_or("unknown"),
             protocol: name_of(PROTOCOLS, (*ep_attr).protocol).unwrap_or("provider-specific"),
             caps: names_in(CAPABILITIES, caps),
@@ -165,15 +156,5 @@ unsafe fn describe(info: *const fi_info, library: String) -> Offer {
             iov_limit: (*tx_attr).iov_limit,
             cq_data_size: (*domain_attr).cq_data_size,
         }
-    }
-}
-
-fn host(format: u32, address: &[u8]) -> Option<String> {
-    match format {
-        FI_SOCKADDR_IN => Some(Ipv4Addr::from(*address.get(4..)?.first_chunk::<4>()?).to_string()),
-        FI_SOCKADDR_IN6 => {
-            Some(Ipv6Addr::from(*address.get(8..)?.first_chunk::<16>()?).to_string())
-        }
-        _ => None,
     }
 }

@@ -24,8 +24,7 @@ pub fn provide(plan: &mut Plan) -> Result<()> {
     if is_set("SELVEDGE_AUTH_KEY") || is_set(VARIABLE) {
         return Ok(());
     }
-    // SAFETY: the call has no preconditions.
-    let user = unsafe { libc::geteuid() };
+    let user = rustix::process::geteuid().as_raw();
     // No XDG variable moves it, since a login shell and a batch job must agree on the place.
     let home = std::env::home_dir().filter(|home| home.is_absolute() && home.is_dir());
     let in_home = home.map(|home| home.join(".config/selvedge/job-key"));

@@ -11,6 +11,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 pub use pair::{Pair, Worker, start_on};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use selvedge_ffi::{FI_EP_DGRAM, FI_EP_RDM, FI_MSG, FI_TAGGED};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -96,7 +98,7 @@ fn obey<'a>(
 ) -> Result<Reply> {
     const CLOSED: &str = "no endpoint is open";
     match request {
-        Request::Pin(index) => pin(index),
+        Request::Pin(index) => _ = pin(index),
         Request::Open(Setup { provider, datagrams, node, largest_message }) => {
             *open = None;
             ensure!(largest_message <= MAX_SIZE, "the messages are too large");
@@ -126,22 +128,11 @@ fn obey<'a>(
 }
 
 fn request_waits() -> bool {
-    let mut input = libc::pollfd { fd: libc::STDIN_FILENO, events: libc::POLLIN, revents: 0 };
-    // SAFETY: the list is one valid entry.
-    unsafe { libc::poll(&mut input, 1, 0) != 0 }
+    poll(&mut [PollFd::new(&stdin(), PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
 }
 
-fn pin(index: usize) {
-    // SAFETY: zeros are an empty set, and every CPU number is below CPU_SETSIZE.
-    unsafe {
-        let mut set: libc::cpu_set_t = std::mem::zeroed();
-        libc::sched_getaffinity(0, size_of_val(&set), &mut set);
-        if let Some(cpu) =
-            (0..libc::CPU_SETSIZE as usize).filter(|&cpu| libc::CPU_ISSET(cpu, &set)).nth(index)
-        {
-            libc::CPU_ZERO(&mut set);
-            libc::CPU_SET(cpu, &mut set);
-            libc::sched_setaffinity(0, size_of_val(&set), &set);
-        }
-    }
+fn pin(index: usize) -> Option<()> {
+    let (usable, mut only) = (sched_getaffinity(None).ok()?, CpuSet::new());
+    only.set((0..CpuSet::MAX_CPU).filter(|&cpu| usable.is_set(cpu)).nth(index)?);
+    sched_setaffinity(None, &only).ok()
 }

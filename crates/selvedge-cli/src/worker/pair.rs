@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::BufReader;
 use std::net::TcpStream;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command};
@@ -47,8 +47,7 @@ impl Drop for Worker {
     fn drop(&mut self) {
         let Some(process) = &mut self.process else { return };
         // At the end of its input a worker closes its endpoint, unless it is stuck in a transfer.
-        // SAFETY: the descriptor is an open socket.
-        unsafe { libc::shutdown(self.channel.get_ref().as_raw_fd(), libc::SHUT_RDWR) };
+        let _ = rustix::net::shutdown(self.channel.get_ref(), rustix::net::Shutdown::Both);
         let start = Instant::now();
         while matches!(process.try_wait(), Ok(None)) && start.elapsed() < Duration::from_secs(3) {
             std::thread::sleep(Duration::from_millis(1));
