@@ -1,6 +1,7 @@
 """selvedge doctor."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -32,6 +33,11 @@ class Doctor(Case):
         self.assertIn("warning: FI_OFI_RXM_USE_SRX has no effect", findings)
         self.assertIn("in effect: SELVEDGE_AUTH_KEY", findings)
         self.assertNotIn("sesame", findings)
+
+    def test_every_documented_variable_is_known(self) -> None:
+        table = "".join(re.findall(r"(?m)^\| `.*?\|", (ROOT / "docs/variables.md").read_text()))
+        listed = re.findall(r"(?m)^# (\w+):", self.succeeds("run", "fi_info", "--env"))
+        self.assertEqual(sorted(re.findall(r"`(\w+)`", table)), sorted(listed))
 
     def test_gpu_versions(self) -> None:
         subprocess.run([ROOT / "tests/gpu/driver/build", self.folder], check=True)

@@ -22,6 +22,8 @@ const BUILT_IN: &[(&str, u32, &str)] = &[
     ("FI_TCP_PORT_LOW_RANGE", FI_PARAM_INT, "The lowest port that an endpoint may choose"),
     ("FI_TCP_PORT_HIGH_RANGE", FI_PARAM_INT, "The highest port that an endpoint may choose"),
     ("FI_UDP_IFACE", FI_PARAM_STRING, "Interfaces, addresses or subnets for udp"),
+    ("FI_SOCKETS_IFACE", FI_PARAM_STRING, "Interfaces, addresses or subnets for sockets"),
+    ("FI_NET_IFACE", FI_PARAM_STRING, "Interfaces, addresses or subnets for net"),
     ("FI_VERBS_IFACE", FI_PARAM_STRING, "Interfaces, addresses or subnets for verbs"),
     ("FI_VERBS_DEVICE_NAME", FI_PARAM_STRING, "Use only the RDMA devices whose names start with this"),
     ("FI_VERBS_GID_IDX", FI_PARAM_INT, "The entry of an RDMA port's address table to use"),
