@@ -133,7 +133,7 @@ TEST_ON(close_reports_what_a_stopped_peer_never_took, "tcp")
 	double start = now();
 	FAILS(fi_close(&node->ep->fid), FI_ETIMEDOUT);
 	node->ep = NULL;
-	CHECK(now() - start < 20);
+	CHECK(now() - start < 10 + patience);
 	node_close(node);
 	OK(kill(server.process.pid, SIGCONT));
 	server_stop(server);
