@@ -11,7 +11,8 @@ export SELVEDGE_BUILD := $(abspath $(out))
 export PYTHONDONTWRITEBYTECODE := 1
 
 .PHONY: all library install deb lint format clean bench soak fuzz test test-tools test-rust test-sanitizer test-c test-command \
-	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64 test-crowd
+	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64 test-crowd \
+	rust-tests c-tests test-conformance test-api
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -43,7 +44,18 @@ clean:
 providers := -p selvedge -p shm -p tcp -p 'tcp;ofi_rxm'
 on_ours := scripts/isolated env LD_LIBRARY_PATH="$(SELVEDGE_BUILD)"
 
-test: test-rust test-c test-command test-mpi test-vendor
+c_suites := test-conformance test-api test-robustness-selvedge test-robustness-shm test-robustness-tcp
+
+# Linking leaves a core idle, and most suites wait more than they work. No suite has to compete with a build.
+test: test-tools
+	$(CARGO) fetch --quiet
+	@scripts/side-by-side all rust-tests c-tests
+	@scripts/side-by-side test-rust test-vendor test-command test-mpi $(c_suites)
+
+rust-tests:
+	$(CARGO) test --workspace --no-run
+
+c-tests: $(addprefix target/tests/,conformance api robustness vendor gpu)
 
 test-tools:
 	@scripts/need-packages gcc libc6-dev libfabric-dev libfabric-bin openmpi-bin libopenmpi-dev \
@@ -61,10 +73,14 @@ test-sanitizer: test-tools
 		scripts/isolated $(CARGO) test --target "$$(rustc --print host-tuple)" --target-dir target/sanitizer --package selvedge \
 		--test api --test dropped --test soundness
 
-test-c: test-tools library target/tests/conformance target/tests/api target/tests/robustness
-	$(on_ours) target/tests/conformance $(providers)
-	$(on_ours) target/tests/api $(providers)
-	$(on_ours) target/tests/robustness -p selvedge -p shm -p tcp
+test-c: test-tools library c-tests
+	@scripts/side-by-side $(c_suites)
+
+test-conformance test-api: test-%: test-tools library target/tests/%
+	$(on_ours) target/tests/$* $(providers)
+
+test-robustness-%: test-tools library target/tests/robustness
+	$(on_ours) target/tests/robustness --provider $*
 
 # valgrind cannot see a write from another process, and it replaces the allocator that one case counts in.
 test-valgrind: test-tools library target/tests/conformance
@@ -79,7 +95,7 @@ test-instructions: test-tools library target/tests/instructions
 	$(on_ours) tests/instructions/run $(if $(RECORD),--record)
 
 test-crowd: test-tools library target/tests/robustness
-	$(on_ours) CROWD_RANKS=512 target/tests/robustness --provider shm --provider tcp --verbose crowd/
+	$(on_ours) CROWD_RANKS=512 target/tests/robustness $(addprefix --provider ,$(or $(PROVIDERS),selvedge)) --verbose crowd/
 
 test-aarch64:
 	tests/aarch64/run

@@ -43,7 +43,10 @@ class Mpi:
             if self.name == "mpich":
                 flags.append(f"-Wl,-rpath,{conda_prefix(self.name)}/lib")
             environment = {**os.environ, "OMPI_CC": "cc", "MPICH_CC": "cc"}
-            subprocess.run([self.tool("mpicc"), *flags, "-o", program, source, *libraries], env=environment, check=True)
+            # Another suite may be running the same program, or building it.
+            draft = program.with_suffix(f".{os.getpid()}")
+            subprocess.run([self.tool("mpicc"), *flags, "-o", draft, source, *libraries], env=environment, check=True)
+            draft.replace(program)
         return program
 
     def launcher(self, ranks: int, hosts: int, crowded: bool = True) -> list[str]:

@@ -1,6 +1,5 @@
 /* Unprivileged processes on one host, each in contact with all the others.
- * There are 512, but 64 on the providers other than `selvedge` unless $CROWD_RANKS says otherwise, as in
- * `make test-crowd`.
+ * There are 64 unless $CROWD_RANKS says otherwise, as in `make test-crowd`.
  */
 #include "common.h"
 
@@ -60,7 +59,7 @@ static void take_part(int rank)
 
 TEST(all_to_all)
 {
-	ranks = atoi(getenv("CROWD_RANKS") ?: on_provider("selvedge") ? "512" : "64");
+	ranks = atoi(getenv("CROWD_RANKS") ?: "64");
 	/* Every pair takes a millisecond of CPU, and a host may have only two. */
 	alarm(60 * patience);
 	CHECK(ranks > 0 && ranks <= MOST_RANKS);
