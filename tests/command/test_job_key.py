@@ -1,4 +1,4 @@
-"""The secret that closes a job. tests/mpi/doors.c shows whom it keeps out."""
+"""The secret that closes a job. tests/mpi/job_key.c shows whom it keeps out."""
 
 from support import COMMAND, Case
 

@@ -266,7 +266,7 @@ TEST_ON(a_message_to_oneself_precedes_a_later_one_from_a_peer, "tcp")
 		POST(fi_tinject(p.b->ep, NULL, 0, PEER, 2));
 		for (int i = 0; i < 3; i++) {
 			uint64_t tag = await(p.a, CTX(1)).tag;
-			/* The first round makes the link. */
+			/* The first round makes the connection. */
 			CHECK(!round || tag == (uint64_t)i);
 		}
 	}

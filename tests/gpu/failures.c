@@ -83,7 +83,7 @@ static int try_everything(struct pair p, struct buffer out, struct buffer in, st
 		CHECK_PATTERN(out.data, 8, 4);
 	else
 		failures++;
-	/* A link that had to be ended reports the messages that it had not confirmed, with no context. */
+	/* A connection that was ended reports the messages that it had not confirmed, with no context. */
 	struct node *ends[] = { p.a, p.b };
 	EACH(node, ends)
 		while (backlog_size(*node))

@@ -1,7 +1,7 @@
 /* Who can reach a rank. Each starts a stranger, which is this program without the job's key.
  *
  * The ports that MPI opened must refuse it. An endpoint that the rank opens itself, as a storage client or
- * server does, must not. Each rank then prints "doors: done".
+ * server does, must not. Each rank then prints "job_key: done".
  */
 #include <arpa/inet.h>
 #include <mpi.h>
@@ -26,7 +26,7 @@ static struct fid_ep *ep;
 
 static void fail(int line, const char *condition)
 {
-	fprintf(stderr, "doors.c:%d: %s is false\n", line, condition);
+	fprintf(stderr, "job_key.c:%d: %s is false\n", line, condition);
 	exit(1);
 }
 
@@ -63,7 +63,7 @@ static int stranger(const char *host, const char *port)
 	return result == 1 ? ACCEPTED : REFUSED;
 }
 
-static int knock(struct sockaddr_in address)
+static int dial(struct sockaddr_in address)
 {
 	char port[8], *words[] = { "stranger", inet_ntoa(address.sin_addr), port, NULL };
 	int status;
@@ -96,7 +96,7 @@ int main(int argc, char **argv)
 			if (!address.sin_addr.s_addr)
 				continue;
 #endif
-			CHECK(address.sin_addr.s_addr && knock(address) == REFUSED);
+			CHECK(address.sin_addr.s_addr && dial(address) == REFUSED);
 			ports++;
 		}
 	CHECK(ports);
@@ -104,7 +104,7 @@ int main(int argc, char **argv)
 	char byte;
 	open_endpoint();
 	CHECK(!fi_getname(&ep->fid, &address, &(size_t){ sizeof address }));
-	CHECK(!fi_recv(ep, &byte, 1, NULL, FI_ADDR_UNSPEC, &byte) && knock(address) == ACCEPTED);
+	CHECK(!fi_recv(ep, &byte, 1, NULL, FI_ADDR_UNSPEC, &byte) && dial(address) == ACCEPTED);
 	MPI_Finalize();
-	puts("doors: done");
+	puts("job_key: done");
 }

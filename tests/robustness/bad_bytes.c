@@ -7,7 +7,7 @@
 
 enum { MOST_DESCRIPTORS = 200 };
 
-struct door {
+struct port {
 	struct sockaddr_storage address;
 	socklen_t size;
 };
@@ -20,7 +20,7 @@ static int socket_option(int descriptor, int name)
 }
 
 /* The sockets on which a node that this process then opens listens, whether TCP or Unix. */
-static struct node *open_with_doors(struct door doors[4], int *count)
+static struct node *open_listening(struct port ports[4], int *count)
 {
 	bool inherited[MOST_DESCRIPTORS];
 	for (int descriptor = 0; descriptor < MOST_DESCRIPTORS; descriptor++)
@@ -29,18 +29,18 @@ static struct node *open_with_doors(struct door doors[4], int *count)
 	*count = 0;
 	for (int descriptor = 0; descriptor < MOST_DESCRIPTORS && *count < 4; descriptor++)
 		if (!inherited[descriptor] && socket_option(descriptor, SO_ACCEPTCONN)) {
-			struct door *door = &doors[(*count)++];
-			door->size = sizeof door->address;
-			OK(getsockname(descriptor, (void *)&door->address, &door->size));
+			struct port *port = &ports[(*count)++];
+			port->size = sizeof port->address;
+			OK(getsockname(descriptor, (void *)&port->address, &port->size));
 		}
 	CHECK(*count);
 	return node;
 }
 
-static int knock(struct door door, const void *bytes, size_t size)
+static int dial(struct port port, const void *bytes, size_t size)
 {
-	int caller = OK(socket(door.address.ss_family, SOCK_STREAM, 0));
-	OK(connect(caller, (void *)&door.address, door.size));
+	int caller = OK(socket(port.address.ss_family, SOCK_STREAM, 0));
+	OK(connect(caller, (void *)&port.address, port.size));
 	CHECK_EQ(send(caller, bytes, size, MSG_NOSIGNAL), size);
 	return caller;
 }
@@ -62,7 +62,7 @@ static void still_serves(struct node *node)
 	node_close(p.a);
 }
 
-TEST(at_the_door)
+TEST(in_the_handshake)
 {
 	/* A handshake record is "SLVG", a version, a spare byte, a 16-bit length and a body. */
 #define INPUT(bytes, reason)                                                                                 \
@@ -79,14 +79,14 @@ TEST(at_the_door)
 		INPUT("SLVG\3\0\2\0ab", "malformed"),        INPUT("SLVG\3\x77\0\0", "malformed"),
 		INPUT("SLVG\3\0\x40\0cut short", NULL),
 	};
-	struct door doors[4];
+	struct port ports[4];
 	int count;
 	capture_log();
 	for (int which = 0; !which || which < count; which++)
 		EACH(input, inputs) {
-			struct node *node = open_with_doors(doors, &count);
-			int caller = knock(doors[which], input->bytes, input->size);
-			note("door %d, input %td", which, input - inputs);
+			struct node *node = open_listening(ports, &count);
+			int caller = dial(ports[which], input->bytes, input->size);
+			note("port %d, input %td", which, input - inputs);
 			if (!input->reason)
 				shutdown(caller, SHUT_WR);
 			UNTIL(hung_up(caller));
@@ -102,12 +102,12 @@ TEST(at_the_door)
 TEST_ON(stalled_callers_block_nobody_and_are_dropped, "selvedge")
 {
 	enum { CALLERS = 150 };
-	struct door doors[4];
+	struct port ports[4];
 	int count, callers[CALLERS];
 	capture_log();
-	struct node *node = open_with_doors(doors, &count);
+	struct node *node = open_listening(ports, &count);
 	for (int i = 0; i < CALLERS; i++, progress())
-		callers[i] = knock(doors[i % count], "SLVG\3", i % 6);
+		callers[i] = dial(ports[i % count], "SLVG\3", i % 6);
 	still_serves(node);
 	patience += 10;
 	EACH(caller, callers)
@@ -162,7 +162,7 @@ static int spoil_rings(void)
 	return spoiled;
 }
 
-/* A proper client at first, whose link is then overwritten under it while it has work in flight. */
+/* A proper client at first, whose lane is then overwritten under it while it has work in flight. */
 static void go_mad(struct process parent)
 {
 	static char out[MIB];
@@ -181,7 +181,7 @@ static void go_mad(struct process parent)
 	pause();
 }
 
-TEST(on_an_open_link)
+TEST(on_an_open_connection)
 {
 	static char in[8], out[MIB];
 	capture_log();

@@ -26,7 +26,7 @@ static void deny_cross_process_copy(void)
 		   &(struct sock_fprog){ COUNT(program), program }));
 }
 
-/* `midway`, if given, runs here after the link has carried traffic. */
+/* `midway`, if given, runs here after the connection has carried traffic. */
 static void work_over_shared_memory(void (*in_server)(void), void (*midway)(void))
 {
 	setenv("SELVEDGE_SHM_DIRECT", "always", 1);

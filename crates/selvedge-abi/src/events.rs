@@ -68,8 +68,8 @@ struct Pending {
     /// The data of the failure last read, which the program may still be looking at.
     lent: Vec<u8>,
     /// Readable exactly while there is something to read. Made when someone first waits.
-    bell: Option<Descriptor>,
-    is_ringing: bool,
+    file: Option<Descriptor>,
+    is_readable: bool,
 }
 
 impl Pending {
@@ -77,14 +77,14 @@ impl Pending {
         self.events.is_empty() && self.failures.is_empty()
     }
 
-    fn update_bell(&mut self) {
-        let should_ring = !self.is_empty();
-        if let Some(bell) = self.bell.as_ref().filter(|_| should_ring != self.is_ringing) {
-            let _ = match should_ring {
-                true => rustix::io::write(bell, &1_u64.to_ne_bytes()),
-                false => rustix::io::read(bell, &mut [0; 8]),
+    fn update_eventfd(&mut self) {
+        let has_entries = !self.is_empty();
+        if let Some(file) = self.file.as_ref().filter(|_| has_entries != self.is_readable) {
+            let _ = match has_entries {
+                true => rustix::io::write(file, &1_u64.to_ne_bytes()),
+                false => rustix::io::read(file, &mut [0; 8]),
             };
-            self.is_ringing = should_ring;
+            self.is_readable = has_entries;
         }
     }
 }
@@ -96,7 +96,7 @@ impl Events {
     fn change<T>(&self, change: impl FnOnce(&mut Pending) -> Result<T>) -> Result<T> {
         let mut pending = self.0.lock()?;
         let result = change(&mut pending);
-        pending.update_bell();
+        pending.update_eventfd();
         result
     }
 
@@ -150,13 +150,13 @@ impl Events {
 impl Waitable for Events {
     fn descriptor(&self) -> Result<RawFd> {
         self.change(|pending| {
-            let bell = match pending.bell.take() {
-                Some(bell) => bell,
+            let file = match pending.file.take() {
+                Some(file) => file,
                 None => {
                     Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?
                 }
             };
-            Ok(pending.bell.insert(bell).as_raw_fd())
+            Ok(pending.file.insert(file).as_raw_fd())
         })
     }
 

@@ -65,7 +65,7 @@ pub fn describe(piece: Segment) -> Option<[u8; DESCRIPTION]> {
     Some(zerocopy::transmute!(description))
 }
 
-/// One link's use of its peer's allocations. Dropping it closes them.
+/// One lane's use of its peer's allocations. Dropping it closes them.
 #[derive(Default)]
 pub struct Visitor {
     process: Option<u64>,

@@ -86,7 +86,7 @@ impl Descriptor {
         io::Error: From<E>,
     {
         let generation = Generation::current();
-        gate().briefly(|| {
+        gate().without_fork(|| {
             let _placeholders = Placeholders::new();
             let fd = stdio::move_clear(open()?)?;
             if let Some(entry) = entry(fd.as_raw_fd()) {
@@ -116,7 +116,7 @@ impl AsRawFd for Descriptor {
 impl Drop for Descriptor {
     fn drop(&mut self) {
         if self.generation.is_current() {
-            gate().briefly(|| {
+            gate().without_fork(|| {
                 if let Some(entry) = entry(self.fd) {
                     entry.store(0, Relaxed);
                 }

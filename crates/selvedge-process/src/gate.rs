@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::blocking::{self, Uncancellable};
 use crate::stdio::Placeholders;
-use crate::thread::Duty;
+use crate::thread::ThreadClock;
 
 /// Running past this can only leave one descriptor open in a child.
 const BRIEF: Duration = Duration::from_secs(1);
@@ -22,7 +22,7 @@ pub(crate) struct Gate {
     forks: AtomicU32,
     /// The thread that last began a fork. The program's own handlers run on that
     /// thread, and may call us.
-    forker: Duty,
+    forker: ThreadClock,
     brief_changes: AtomicU32,
     lengthy_changes: AtomicU32,
 }
@@ -54,7 +54,7 @@ impl Gate {
     }
 
     /// Runs `change`, which does not block, while no thread forks.
-    pub fn briefly<T>(&self, change: impl FnOnce() -> T) -> T {
+    pub fn without_fork<T>(&self, change: impl FnOnce() -> T) -> T {
         let _inside = self.enter(&self.brief_changes, || wait_for_zero(&self.forks, BRIEF));
         change()
     }

@@ -1,7 +1,7 @@
 //! Memory for when `malloc` has no more.
 //!
 //! Rust aborts when an allocation fails, and small ones are everywhere: a line for the log, a
-//! handshake, the completions of a link that has gone down. [`WithReserve`] serves them from a static
+//! handshake, the completions of a peer that has gone. [`WithReserve`] serves them from a static
 //! area. Work that can be refused asks [`is_needed`] or [`holds`], so the area is left for work
 //! that cannot.
 

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-use crate::thread::Duty;
+use crate::thread::ThreadClock;
 pub use crate::thread::spawn;
 use crate::{Descriptor, PerProcess, blocking, locked, sync};
 
@@ -48,11 +48,11 @@ pub trait Client: Send + Sync {
 #[derive(Default)]
 struct Request {
     how: AtomicU8,
-    /// Its token is in [`Seats::asking`].
+    /// Its token is in [`Registry::asking`].
     is_listed: AtomicBool,
 }
 
-struct Seat {
+struct Entry {
     client: Weak<dyn Client>,
     request: Arc<Request>,
     due: Option<Instant>,
@@ -60,8 +60,8 @@ struct Seat {
 
 /// A round costs in proportion to the clients that it calls, however many are idle.
 #[derive(Default)]
-struct Seats {
-    by_token: BTreeMap<u64, Seat>,
+struct Registry {
+    by_token: BTreeMap<u64, Entry>,
     last_token: u64,
     asking: Vec<u64>,
     by_due: BTreeSet<(Instant, u64)>,
@@ -70,10 +70,10 @@ struct Seats {
     has_thread: bool,
 }
 
-impl Seats {
+impl Registry {
     fn set_due(&mut self, token: u64, due: Option<Instant>) {
-        let Some(seat) = self.by_token.get_mut(&token) else { return };
-        if let Some(before) = std::mem::replace(&mut seat.due, due) {
+        let Some(entry) = self.by_token.get_mut(&token) else { return };
+        if let Some(before) = std::mem::replace(&mut entry.due, due) {
             self.by_due.remove(&(before, token));
         }
         self.by_due.extend(due.map(|due| (due, token)));
@@ -118,38 +118,38 @@ impl Files {
 #[derive(Default)]
 struct Service {
     ticking: AtomicBool,
-    seats: Mutex<Seats>,
+    registry: Mutex<Registry>,
     /// Counts the times that the files were opened. With none open, the thread sleeps on this.
     openings: AtomicU32,
     /// Odd while the thread holds a client or the files.
     rounds: AtomicU64,
-    thread: Duty,
+    thread: ThreadClock,
     /// A thread is in `exit`, and waits for the clients to be told.
     is_exiting: AtomicBool,
     /// The thread that tells them.
-    announcer: Duty,
-    has_announced: AtomicBool,
+    exit_thread: ThreadClock,
+    has_notified: AtomicBool,
 }
 
 static SERVICE: PerProcess<Service> = PerProcess::new();
 
 impl Service {
     /// The files, opened if need be. A start that fails, as for lack of descriptors, can be retried.
-    fn start(&'static self, seats: &mut Seats) -> io::Result<Arc<Files>> {
-        if let Some(files) = &seats.files {
+    fn start(&'static self, registry: &mut Registry) -> io::Result<Arc<Files>> {
+        if let Some(files) = &registry.files {
             return Ok(files.clone());
         }
         let files = Arc::new(Files::open()?);
-        if !seats.has_thread {
+        if !registry.has_thread {
             spawn("selvedge", || self.run())?;
-            seats.has_thread = true;
+            registry.has_thread = true;
             sync::prepare_heavy_fence();
             // SAFETY: a plain function of a library that is never unloaded.
             unsafe { libc::atexit(at_exit) };
         }
         self.openings.fetch_add(1, SeqCst);
         sync::wake_one(&self.openings);
-        Ok(seats.files.insert(files).clone())
+        Ok(registry.files.insert(files).clone())
     }
 
     fn run(&'static self) {
@@ -175,17 +175,17 @@ impl Service {
             for token in tokens.drain(..) {
                 let again =
                     self.call(token, |client| client.on_ready(ready_tokens.contains(&token)));
-                locked(&self.seats).set_due(token, again.map(|delay| now + delay));
+                locked(&self.registry).set_due(token, again.map(|delay| now + delay));
             }
             // On a thread of its own, since one client's last flush may need callbacks to another.
             if self.is_exiting.swap(false, SeqCst)
-                && spawn("selvedge-exit", || self.announce_exit()).is_err()
+                && spawn("selvedge-exit", || self.notify_of_exit()).is_err()
             {
-                self.announce_exit();
+                self.notify_of_exit();
             }
             self.rounds.fetch_add(1, SeqCst);
             let tick = lingering(last_request).then_some(now + TICK);
-            let due = locked(&self.seats).by_due.first().map(|&(due, _)| due);
+            let due = locked(&self.registry).by_due.first().map(|&(due, _)| due);
             let next = due.into_iter().chain(tick).min();
             timeout = next.map(|next| next.saturating_duration_since(Instant::now()));
         }
@@ -193,7 +193,7 @@ impl Service {
 
     fn wait(&self, timeout: Option<Duration>, ready_tokens: &mut Vec<u64>) {
         let openings = self.openings.load(SeqCst);
-        let Some(files) = locked(&self.seats).files.clone() else {
+        let Some(files) = locked(&self.registry).files.clone() else {
             return sync::sleep_while(&self.openings, openings);
         };
         if let Err(error) = files.wait(timeout, ready_tokens) {
@@ -207,10 +207,10 @@ impl Service {
 
     /// Lists the clients that have asked for a callback, or are due one. True if any wants ticks.
     fn choose(&self, now: Instant, tokens: &mut Vec<u64>) -> bool {
-        let Seats { by_token, asking, by_due, .. } = &mut *locked(&self.seats);
+        let Registry { by_token, asking, by_due, .. } = &mut *locked(&self.registry);
         let mut wants_ticks = false;
         for token in asking.drain(..) {
-            let Some(Seat { request, .. }) = by_token.get(&token) else { continue };
+            let Some(Entry { request, .. }) = by_token.get(&token) else { continue };
             request.is_listed.store(false, SeqCst);
             let how = request.how.swap(QUIET, SeqCst);
             wants_ticks |= matches!(how, WITHDRAWN | REQUESTED);
@@ -226,20 +226,20 @@ impl Service {
         token: u64,
         work: impl FnOnce(&dyn Client) -> Option<Duration>,
     ) -> Option<Duration> {
-        let client = locked(&self.seats).by_token.get(&token)?.client.clone();
+        let client = locked(&self.registry).by_token.get(&token)?.client.clone();
         catch_unwind(AssertUnwindSafe(|| work(&*client.upgrade()?))).unwrap_or(Some(RETRY))
     }
 
-    fn announce_exit(&self) {
-        self.announcer.take();
-        let tokens: Vec<u64> = locked(&self.seats).by_token.keys().copied().collect();
+    fn notify_of_exit(&self) {
+        self.exit_thread.take();
+        let tokens: Vec<u64> = locked(&self.registry).by_token.keys().copied().collect();
         for token in tokens {
             self.call(token, |client| {
                 client.exiting();
                 None
             });
         }
-        self.has_announced.store(true, SeqCst);
+        self.has_notified.store(true, SeqCst);
     }
 }
 
@@ -247,21 +247,21 @@ impl Service {
 /// its thread allocates nothing, waits for no lock, and leaves the work to others.
 extern "C" fn at_exit() {
     let Some(service) = SERVICE.get() else { return };
-    if service.thread.is_ours() || service.announcer.is_ours() {
+    if service.thread.is_ours() || service.exit_thread.is_ours() {
         return;
     }
     let was_told = std::cell::Cell::new(false);
     let is_done = || {
         if !was_told.get() {
-            let Ok(seats) = service.seats.try_lock() else { return false };
-            let Some(files) = &seats.files else { return true };
+            let Ok(registry) = service.registry.try_lock() else { return false };
+            let Some(files) = &registry.files else { return true };
             service.is_exiting.store(true, SeqCst);
             files.wake();
             was_told.set(true);
         }
-        service.has_announced.load(SeqCst)
+        service.has_notified.load(SeqCst)
     };
-    sync::while_exiting(|| _ = service.announcer.wait_while_it_runs(is_done));
+    sync::while_exiting(|| _ = service.exit_thread.wait_while_it_runs(is_done));
 }
 
 /// Waits until the service thread has let go of the clients that it is calling, which may be all
@@ -303,15 +303,15 @@ impl Registration {
     /// which stops a forked child from using or dropping it.
     pub fn new(client: Weak<dyn Client>) -> io::Result<Self> {
         let service = SERVICE.get_or_init(Service::default);
-        let seats = &mut *locked(&service.seats);
-        let (files, request) = (service.start(seats)?, Arc::<Request>::default());
-        seats.last_token += 1;
-        seats
+        let registry = &mut *locked(&service.registry);
+        let (files, request) = (service.start(registry)?, Arc::<Request>::default());
+        registry.last_token += 1;
+        registry
             .by_token
-            .insert(seats.last_token, Seat { client, request: request.clone(), due: None });
+            .insert(registry.last_token, Entry { client, request: request.clone(), due: None });
         // So that asking never allocates.
-        seats.asking.reserve(seats.by_token.len());
-        Ok(Self { service, files, token: seats.last_token, request })
+        registry.asking.reserve(registry.by_token.len());
+        Ok(Self { service, files, token: registry.last_token, request })
     }
 
     /// Asks for a callback within a [`TICK`].
@@ -338,7 +338,7 @@ impl Registration {
     #[cold]
     fn join_list(&self) {
         if !self.request.is_listed.swap(true, SeqCst) {
-            locked(&self.service.seats).asking.push(self.token);
+            locked(&self.service.registry).asking.push(self.token);
             if !self.service.ticking.swap(true, SeqCst) {
                 self.files.wake();
             }
@@ -382,12 +382,12 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let mut seats = locked(&self.service.seats);
-        seats.set_due(self.token, None);
-        seats.by_token.remove(&self.token);
-        if seats.by_token.is_empty() {
-            seats.files = None;
-            drop(seats);
+        let mut registry = locked(&self.service.registry);
+        registry.set_due(self.token, None);
+        registry.by_token.remove(&self.token);
+        if registry.by_token.is_empty() {
+            registry.files = None;
+            drop(registry);
             // The files must be closed when this returns, and the thread may be asleep on them.
             self.files.wake();
             self.service.thread.wait_while_it_runs(|| Arc::strong_count(&self.files) == 1);

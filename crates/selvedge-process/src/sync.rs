@@ -40,7 +40,7 @@ pub fn has_heavy_fence() -> bool {
     READY.get().is_some_and(|ready| ready.load(Acquire))
 }
 
-/// A memory barrier on every thread of the process, for the side of a handshake that runs seldom.
+/// A memory barrier on every thread of the process, for the side of a handshake that runs rarely.
 pub fn heavy_fence() {
     if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
         // A filter installed since we registered. Every busy CPU takes a timer interrupt, which is a

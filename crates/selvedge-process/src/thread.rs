@@ -62,10 +62,10 @@ fn least_stack(attributes: &libc::pthread_attr_t) -> usize {
     }
 }
 
-/// Which thread has some duty, by the clock of the CPU time that it has used. All zeroes is none.
+/// Names a thread by the clock of the CPU time that it has used. All zeroes is none.
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Duty(AtomicI32);
+pub(crate) struct ThreadClock(AtomicI32);
 
 fn own_clock() -> libc::clockid_t {
     let mut clock = 0;
@@ -74,7 +74,7 @@ fn own_clock() -> libc::clockid_t {
     clock
 }
 
-impl Duty {
+impl ThreadClock {
     pub fn take(&self) {
         self.0.store(own_clock(), SeqCst);
     }

@@ -15,7 +15,7 @@ use selvedge_transport::connection::{self, Incoming, Request};
 use crate::error::During;
 use crate::{Builder, Endpoint, Peer, Result, socket};
 
-/// An [`Endpoint`] that is linked to one peer and listens for no other. It never uses shared memory.
+/// An [`Endpoint`] that is connected to one peer and listens for no other. It never uses shared memory.
 ///
 /// The peer may be a C program's `FI_EP_MSG` endpoint, which must then use the tagged calls.
 ///

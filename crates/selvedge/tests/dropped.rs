@@ -154,7 +154,7 @@ fn forgetting_a_stalled_peer_ends_its_operations_and_frees_their_buffers() {
         let receive = server.receive(Filter::tag(9).from(peer), vec![0]);
         let read = server.read(peer, memory, 0, vec![0; 1 << 20]);
         let write = server.write(peer, memory, 0, shared.clone());
-        // More than a link takes, so that some wait on this side of the engine.
+        // More than a lane takes, so that some wait on this side of the engine.
         (0..10_000).for_each(|_| drop(server.send(peer, 3, shared.clone())));
         server.forget(peer).unwrap();
         assert_eq!(

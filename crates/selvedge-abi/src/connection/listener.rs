@@ -67,14 +67,14 @@ impl Client for Listener {
             |request| {
                 registration.unwatch(&request.socket);
                 // A caller that has left costs only its own socket.
-                let _ = reception.announce(request.socket, &request.data);
+                let _ = reception.report(request.socket, &request.data);
             },
         )
     }
 }
 
 impl Reception {
-    fn announce(&self, socket: Descriptor, data: &[u8]) -> Result {
+    fn report(&self, socket: Descriptor, data: &[u8]) -> Result {
         let (local, peer) = (socket::local_address(&socket)?, socket::peer_address(&socket)?);
         let handle = RequestHandle::issue(Request { socket, local, peer }, self.fabric);
         let info = Info {

@@ -26,14 +26,14 @@ pub struct Watcher {
     running: AtomicBool,
     stopping: AtomicBool,
     /// The kernel did say that the first event was on its way.
-    announces: AtomicBool,
+    reports_early: AtomicBool,
 }
 
 /// Keeps this process's watcher running. With none left, there is no thread and no descriptor.
 pub struct Lease {
     watcher: Arc<Watcher>,
     /// A watched page, whose unmapping wakes the thread.
-    bell: usize,
+    wake_page: usize,
     generation: Generation,
 }
 
@@ -58,11 +58,11 @@ impl Lease {
             journal: Journal::new(),
             running: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
-            announces: AtomicBool::new(false),
+            reports_early: AtomicBool::new(false),
         });
-        let (bell, shared) = (watcher.watched_page()?, watcher.clone());
-        let lease = Self { watcher, bell, generation: Generation::current() };
-        service::spawn("selvedge-memory", move || shared.run(bell))?;
+        let (wake_page, shared) = (watcher.watched_page()?, watcher.clone());
+        let lease = Self { watcher, wake_page, generation: Generation::current() };
+        service::spawn("selvedge-memory", move || shared.run(wake_page))?;
         // Starting a thread allocates and may unmap, which must be over before more is watched.
         while !lease.running.load(Relaxed) {
             std::thread::yield_now();
@@ -86,19 +86,19 @@ impl Drop for Lease {
             return;
         }
         // Closing would do this, but not while a child that ran no fork handler has a copy.
-        let bell = self.bell..self.bell + rustix::param::page_size();
+        let wake_page = self.wake_page..self.wake_page + rustix::param::page_size();
         for mapping in maps::all() {
             let parts = [
-                mapping.start..mapping.end.min(bell.start),
-                mapping.start.max(bell.end)..mapping.end,
+                mapping.start..mapping.end.min(wake_page.start),
+                mapping.start.max(wake_page.end)..mapping.end,
             ];
             parts.iter().filter(|part| !part.is_empty()).for_each(|part| self.file.unwatch(part));
         }
         if !self.running.load(Relaxed) {
-            self.file.unwatch(&bell);
+            self.file.unwatch(&wake_page);
         }
         self.stopping.store(true, SeqCst);
-        unmap_page(self.bell);
+        unmap_page(self.wake_page);
         while Arc::strong_count(&self.watcher) > 1 {
             std::thread::yield_now();
         }
@@ -111,17 +111,19 @@ fn unmap_page(page: usize) {
 }
 
 impl Watcher {
-    fn run(&self, bell: usize) {
-        let bell = bell..bell + rustix::param::page_size();
+    fn run(&self, wake_page: usize) {
+        let wake_page = wake_page..wake_page + rustix::param::page_size();
         self.running.store(true, Relaxed);
         if self.file.wait() {
-            self.announces.store(self.file.is_changing(), Relaxed);
+            self.reports_early.store(self.file.is_changing(), Relaxed);
         }
-        let mut has_rung = false;
-        while !has_rung && self.file.wait() {
-            // The bell is the last event: nothing else is watched by the time it is unmapped.
-            let is_bell = |range: &Range<usize>| *range == bell && self.stopping.load(SeqCst);
-            self.journal.record(|| self.file.read().inspect(|range| has_rung |= is_bell(range)));
+        let mut is_stopped = false;
+        while !is_stopped && self.file.wait() {
+            // The wake page is the last event: nothing else is watched by the time it is unmapped.
+            let is_wake_page =
+                |range: &Range<usize>| *range == wake_page && self.stopping.load(SeqCst);
+            self.journal
+                .record(|| self.file.read().inspect(|range| is_stopped |= is_wake_page(range)));
         }
         self.running.store(false, Relaxed);
     }
@@ -144,7 +146,7 @@ impl Watcher {
         }
         let mut reported = false;
         let _ = self.journal.replay(0..self.journal.position(), |seen| reported |= seen == range);
-        if reported && self.announces.load(Relaxed) && !self.file.is_changing() {
+        if reported && self.reports_early.load(Relaxed) && !self.file.is_changing() {
             return Ok(());
         }
         Err(io::Error::other("this kernel does not report unmapping in time"))

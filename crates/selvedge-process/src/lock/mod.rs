@@ -17,10 +17,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::{self, AtomicBool, AtomicU64, STREAK, thread_pointer};
 use crate::{Generation, cold_path};
 
-/// Each thread that was ever favoured keeps a seat: it may be about to write its `inside` flag when
+/// Each thread that was ever favoured keeps a slot: it may be about to write its `inside` flag when
 /// it loses the bias, so no other thread can be given that flag.
-const SEATS: usize = 8;
-const SEAT_BITS: u64 = SEATS as u64 - 1;
+const SLOTS: usize = 8;
+const SLOT_BITS: u64 = SLOTS as u64 - 1;
 const NOBODY: u64 = 0;
 
 /// Why a [`Lock`] cannot be taken.
@@ -36,16 +36,16 @@ pub enum Refused {
 /// Mutual exclusion for `T`. In a forked child it cannot be taken, and `T` is never dropped.
 #[repr(C)]
 pub struct Lock<T> {
-    /// The favoured thread's id, with its seat in the low bits.
+    /// The favoured thread's id, with its slot in the low bits.
     favoured: AtomicU64,
     generation: Generation,
-    inside: [AtomicBool; SEATS],
+    inside: [AtomicBool; SLOTS],
     value: ManuallyDrop<UnsafeCell<T>>,
     mutex: mutex::Mutex,
     /// The thread that holds the mutex.
     holder: AtomicU64,
     /// The thread that each of the `inside` flags belongs to. Written under the mutex.
-    seats: [AtomicU64; SEATS],
+    slots: [AtomicU64; SLOTS],
     history: UnsafeCell<History>,
 }
 
@@ -68,7 +68,7 @@ impl<T> Lock<T> {
             value: ManuallyDrop::new(UnsafeCell::new(value)),
             mutex: mutex::Mutex::default(),
             holder: AtomicU64::new(NOBODY),
-            seats: Default::default(),
+            slots: Default::default(),
             history: UnsafeCell::default(),
         }
     }
@@ -108,8 +108,8 @@ impl<T> Lock<T> {
     #[inline(always)]
     pub fn enter_if_favoured(&self) -> Option<Guard<'_, T>> {
         let favoured = self.favoured.load(Relaxed);
-        let seat = self.inside.get((favoured ^ self.this_thread()) as usize);
-        let Some(inside) = seat.filter(|inside| !inside.load(Relaxed)) else {
+        let slot = self.inside.get((favoured ^ self.this_thread()) as usize);
+        let Some(inside) = slot.filter(|inside| !inside.load(Relaxed)) else {
             cold_path();
             return None;
         };
@@ -142,17 +142,17 @@ impl<T> Lock<T> {
     fn try_mutex(&self) -> bool {
         let favoured = self.favoured.load(Relaxed);
         self.generation.is_current()
-            && (favoured == NOBODY || !self.inside[(favoured & SEAT_BITS) as usize].load(Relaxed))
+            && (favoured == NOBODY || !self.inside[(favoured & SLOT_BITS) as usize].load(Relaxed))
             && self.mutex.try_lock()
             && self.take_over(self.this_thread(), |pauses| pauses > sync::SPINS)
     }
 
-    /// Exact for the calling thread. It asks the seats, because a thread that is inside may have
+    /// Exact for the calling thread. It asks the slots, because a thread that is inside may have
     /// lost the bias since it entered.
     fn is_held_by(&self, thread: u64) -> bool {
-        let mut seats = self.seats.iter().zip(&self.inside);
+        let mut slots = self.slots.iter().zip(&self.inside);
         self.holder.load(Relaxed) == thread
-            || seats.any(|(seat, inside)| seat.load(Relaxed) == thread && inside.load(Relaxed))
+            || slots.any(|(slot, inside)| slot.load(Relaxed) == thread && inside.load(Relaxed))
     }
 
     /// With the mutex just taken, waits for the favoured thread to leave. If `gives_up` first, the
@@ -168,7 +168,7 @@ impl<T> Lock<T> {
         self.favoured.store(NOBODY, SeqCst);
         sync::heavy_fence();
         let mut pauses = 0;
-        while self.inside[(favoured & SEAT_BITS) as usize].load(Acquire) {
+        while self.inside[(favoured & SLOT_BITS) as usize].load(Acquire) {
             if gives_up(pauses) {
                 self.favoured.store(favoured, Release);
                 self.holder.store(NOBODY, Relaxed);
@@ -190,11 +190,11 @@ impl<T> Lock<T> {
         history.last = me;
         if history.streak == STREAK {
             history.streak = 0;
-            let seat =
-                self.seats.iter().position(|seat| [me, NOBODY].contains(&seat.load(Relaxed)));
-            if let Some(seat) = seat.filter(|_| sync::has_heavy_fence()) {
-                self.seats[seat].store(me, Relaxed);
-                self.favoured.store(me | seat as u64, Release);
+            let slot =
+                self.slots.iter().position(|slot| [me, NOBODY].contains(&slot.load(Relaxed)));
+            if let Some(slot) = slot.filter(|_| sync::has_heavy_fence()) {
+                self.slots[slot].store(me, Relaxed);
+                self.favoured.store(me | slot as u64, Release);
             }
         }
         self.holder.store(NOBODY, Relaxed);
