@@ -78,6 +78,8 @@ pub type Mark = u32;
 
 /// What a [`Transport::poll_ready`] saw.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// Wider than a register. Packed into one, it costs each poll a dozen shifts even when it is inlined.
+#[repr(u32)]
 pub enum Readiness {
     /// A poll would find nothing.
     Quiet,

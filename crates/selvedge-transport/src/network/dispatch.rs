@@ -348,7 +348,7 @@ impl Transport for Network {
         dispatch!(remote self.transports, lane, |it| it.taken(lane), 0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn departed(&mut self, lane: LaneId) -> Mark {
         let kept = |slot| if let Slot::Down(departed) = slot { departed } else { 0 };
         dispatch!(remote self.transports, lane, |it| it.departed(lane), kept(self.transports.slot(lane)))
@@ -439,36 +439,33 @@ impl Transport for Network {
             return Readiness::Unsure;
         }
         let Dispatch { shm, tcp, adapters, adapter_lanes, .. } = &mut self.transports;
-        shm.poll_ready_or(
-            #[inline(always)]
-            |shm| {
-                let Some(countdown) = self.schedule.countdown.checked_sub(1) else {
+        match shm.poll_ready() {
+            Readiness::Quiet => {}
+            found => return found,
+        }
+        let Some(countdown) = self.schedule.countdown.checked_sub(1) else {
+            return Readiness::Unsure;
+        };
+        self.schedule.countdown = countdown;
+        if tcp.count | *adapter_lanes != 0 {
+            cold_path();
+            if countdown % 16 == 0 {
+                cold_path();
+                if tcp.count > 0 && tcp.is_epoll_due(shm.in_use, false) {
                     return Readiness::Unsure;
-                };
-                self.schedule.countdown = countdown;
-                if tcp.count | *adapter_lanes != 0 {
-                    cold_path();
-                    if countdown % 16 == 0 {
-                        cold_path();
-                        if tcp.count > 0 && tcp.is_epoll_due(shm.in_use, false) {
-                            return Readiness::Unsure;
-                        }
-                    }
-                    if *adapter_lanes > 0 {
-                        // An endpoint seldom has two kinds of network hardware.
-                        let [(_, adapter)] = &mut adapters[..] else { return Readiness::Unsure };
-                        match adapter.poll_ready() {
-                            Readiness::Quiet => {}
-                            Readiness::Next { lane, kind, .. } => {
-                                return Readiness::ready(lane, kind);
-                            }
-                            Readiness::Unsure => return Readiness::Unsure,
-                        }
-                    }
                 }
-                shm.predict_ready()
-            },
-        )
+            }
+            if *adapter_lanes > 0 {
+                // An endpoint seldom has two kinds of network hardware.
+                let [(_, adapter)] = &mut adapters[..] else { return Readiness::Unsure };
+                match adapter.poll_ready() {
+                    Readiness::Quiet => {}
+                    Readiness::Next { lane, kind, .. } => return Readiness::ready(lane, kind),
+                    Readiness::Unsure => return Readiness::Unsure,
+                }
+            }
+        }
+        shm.predict_ready()
     }
 
     #[inline(always)]

@@ -19,32 +19,27 @@ impl Shm {
         }
     }
 
-    /// [`crate::Transport::poll_ready`], which leaves the answer to `otherwise` if no ring has input.
     #[inline(always)]
-    pub fn poll_ready_or(&mut self, otherwise: impl FnOnce(&mut Self) -> Readiness) -> Readiness {
-        if let Some(common) = &mut self.common {
-            common.epoch = common.epoch.wrapping_add(1);
-            for (index, &id) in self.hot.iter().enumerate() {
-                if let Some(lane) = self.lanes.get(id)
-                    && let Some(kind) = lane.upcoming()
-                {
-                    (self.streak, self.in_use) = (self.streak + 1, true);
-                    // One poll reads every ring that is ready: the program may yield before its next.
-                    let is_last = index + 1 == self.hot.len();
-                    return match self.streak {
-                        ..STREAK if is_last || !self.is_ready_after(index) => {
-                            Readiness::ready(id, kind)
-                        }
-                        _ => Readiness::Unsure,
-                    };
-                }
+    pub(super) fn find_ready_ring(&mut self) -> Readiness {
+        let Some(common) = &mut self.common else { return Readiness::Quiet };
+        common.epoch = common.epoch.wrapping_add(1);
+        for (index, &id) in self.hot.iter().enumerate() {
+            if let Some(lane) = self.lanes.get(id)
+                && let Some(kind) = lane.upcoming()
+            {
+                (self.streak, self.in_use) = (self.streak + 1, true);
+                // One poll reads every ring that is ready: the program may yield before its next.
+                let is_last = index + 1 == self.hot.len();
+                return match self.streak {
+                    ..STREAK if is_last || !self.is_ready_after(index) => {
+                        Readiness::ready(id, kind)
+                    }
+                    _ => Readiness::Unsure,
+                };
             }
-            if common.pool.doorbell().has_rung() {
-                return Readiness::Unsure;
-            }
-            self.streak = 0;
         }
-        otherwise(self)
+        self.streak = 0;
+        if common.pool.doorbell().has_rung() { Readiness::Unsure } else { Readiness::Quiet }
     }
 
     #[cold]

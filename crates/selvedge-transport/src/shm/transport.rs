@@ -177,7 +177,7 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn poll_ready(&mut self) -> Readiness {
-        self.poll_ready_or(Self::predict_ready)
+        self.find_ready_ring()
     }
 
     #[inline(always)]

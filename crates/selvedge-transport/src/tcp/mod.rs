@@ -146,6 +146,7 @@ impl Transport for Tcp {
         self.lanes.get(id).map_or(0, Lane::taken)
     }
 
+    #[inline(never)]
     fn departed(&mut self, id: LaneId) -> Mark {
         let Some(lane) = self.lanes.get_mut(id) else { return 0 };
         let departed = lane.departed();

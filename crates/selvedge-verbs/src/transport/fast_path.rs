@@ -3,6 +3,7 @@
 use std::mem::MaybeUninit;
 
 use selvedge_memory::{Run, Source};
+use selvedge_process::cold_path;
 use selvedge_transport::{LaneId, Readiness};
 
 use super::device_endpoint::{BATCH, DeviceEndpoint};
@@ -96,11 +97,17 @@ impl DeviceEndpoint {
         if let Some([kind]) = self.batch.unread.source().first() {
             return Readiness::ready(self.batch.lane, kind);
         }
+        self.retire_sends()
+    }
+
+    /// Acts on the sends' completions that come next, and opens whatever follows them.
+    #[inline(always)]
+    fn retire_sends(&mut self) -> Readiness {
         while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = self.batch.peek() {
             if wr_id & SENT == 0 || status != ffi::WC_SUCCESS {
                 return self.open_next().unwrap_or(Readiness::Unsure);
             }
-            self.batch.pass();
+            self.batch.next += 1;
             self.sent(qp_num, wr_id);
         }
         Readiness::Quiet
@@ -139,9 +146,12 @@ impl DeviceEndpoint {
 
     #[inline(never)]
     fn open_after(&mut self, id: LaneId) -> Source<'_> {
-        self.buffers.recycle(self.batch.slot);
-        self.refill(id);
-        match self.poll_ready_in_batch() {
+        if !self.buffers.recycle_quickly(self.batch.slot) {
+            cold_path();
+            self.buffers.recycle(self.batch.slot);
+            self.refill(id);
+        }
+        match self.retire_sends() {
             Readiness::Next { lane, .. } if lane == id => self.batch.unread.source(),
             _ => Source::EMPTY,
         }

@@ -46,8 +46,8 @@ pub struct Table {
     lanes: LaneTable<Lane>,
     /// A shared receive queue says only which queue pair a message came by.
     by_number: HashMap<u32, LaneId>,
-    /// The last one looked up. No reliable queue pair has the number 0.
-    latest: (u32, LaneId),
+    /// Recent answers, each at its number's low bits. No reliable queue pair has the number 0.
+    recent: [(u32, LaneId); 16],
 }
 
 impl Table {
@@ -58,11 +58,18 @@ impl Table {
 
     #[inline(always)]
     pub fn with_number(&mut self, number: u32) -> Option<(LaneId, &mut Lane)> {
-        if self.latest.0 != number {
-            self.latest = (number, *self.by_number.get(&number)?);
-        }
-        let id = self.latest.1;
+        let id = match self.recent[number as usize % self.recent.len()] {
+            (recent, id) if recent == number => id,
+            _ => self.look_up(number)?,
+        };
         Some((id, self.get(id)?))
+    }
+
+    #[cold]
+    fn look_up(&mut self, number: u32) -> Option<LaneId> {
+        let id = *self.by_number.get(&number)?;
+        self.recent[number as usize % self.recent.len()] = (number, id);
+        Some(id)
     }
 
     pub fn insert(&mut self, id: LaneId, lane: Lane) {
@@ -73,7 +80,7 @@ impl Table {
     pub fn remove(&mut self, id: LaneId) -> Option<Box<Lane>> {
         let lane = self.lanes.remove(id)?;
         self.by_number.remove(&lane.outbox.pair.number());
-        self.latest = (0, 0);
+        self.recent = Default::default();
         Some(lane)
     }
 

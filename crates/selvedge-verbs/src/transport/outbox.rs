@@ -300,17 +300,22 @@ impl Outbox {
 
     /// The request with this number has completed, and so have all before it. Transfers that it ends
     /// are added to `copied`.
-    #[inline]
+    #[inline(always)]
     pub fn retire(&mut self, buffers: &mut Buffers, number: u32, copied: &mut Vec<Ended>) {
         let count = number.wrapping_sub(self.retired);
         if count > self.in_flight() {
             return;
         }
         buffers.sends -= count;
-        if self.holders == 0 {
-            self.retired = number;
-            return;
+        match self.holders {
+            0 => self.retired = number,
+            _ => self.release(buffers, count, copied),
         }
+    }
+
+    /// Retires `count` requests, and frees what they hold.
+    #[inline(never)]
+    fn release(&mut self, buffers: &mut Buffers, count: u32, copied: &mut Vec<Ended>) {
         for _ in 0..count {
             self.retired = self.retired.wrapping_add(1);
             let place = &mut self.holds[self.retired as usize % (DEPTH as usize + 1)];
