@@ -11,6 +11,7 @@ use goblin::elf64::dynamic::{
 };
 use goblin::elf64::reloc::{self, Rela};
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
+use rustix::mm::{MprotectFlags, mprotect};
 
 /// The relocations that store a symbol's address: absolute, in the global table, and in a jump slot.
 #[cfg(target_arch = "x86_64")]
@@ -102,8 +103,7 @@ fn segments(base: usize) -> Vec<Elf64_Phdr> {
 }
 
 fn page_of(address: usize) -> usize {
-    // SAFETY: the call has no preconditions.
-    address & !(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize - 1)
+    address & !(rustix::param::page_size() - 1)
 }
 
 /// Whether the loader made this place read-only after relocating it. It spares a last partial page.
@@ -118,14 +118,11 @@ fn is_sealed(segments: &[Elf64_Phdr], offset: usize) -> bool {
 /// # Safety
 /// `place` holds a relocated address that no other thread is using.
 unsafe fn store(place: usize, address: usize, is_sealed: bool) -> io::Result<()> {
-    let protect = |access| {
-        // SAFETY: the page holds only data of the library's.
-        let has_failed =
-            is_sealed && unsafe { libc::mprotect(page_of(place) as _, 1, access) } != 0;
-        if has_failed { Err(io::Error::last_os_error()) } else { Ok(()) }
-    };
-    protect(libc::PROT_READ | libc::PROT_WRITE)?;
+    // SAFETY: the page holds only data of the library's.
+    let protect = |access| is_sealed.then(|| unsafe { mprotect(page_of(place) as _, 1, access) });
+    protect(MprotectFlags::READ | MprotectFlags::WRITE).transpose()?;
     // SAFETY: the caller's promise, and the page is writable.
     unsafe { (place as *mut usize).write(address) };
-    protect(libc::PROT_READ)
+    protect(MprotectFlags::READ).transpose()?;
+    Ok(())
 }

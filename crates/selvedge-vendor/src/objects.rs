@@ -20,6 +20,15 @@ pub fn enter<T>(calls: impl FnOnce() -> T) -> T {
     calls()
 }
 
+/// Calls an entry of one of an [`Owned`] object's tables, with the object as its first argument.
+macro_rules! call {
+    ($object:expr, $table:ident.$entry:ident($($argument:expr),*)) => {{
+        let object = $object.get();
+        $crate::objects::enter(|| ((*(*object).$table).$entry)(object.cast(), $($argument),*))
+    }};
+}
+pub(crate) use call;
+
 /// Turns the result of the call `what` into an error that names it.
 pub fn check(what: &str, code: i32) -> io::Result<()> {
     match -code {
@@ -39,10 +48,10 @@ unsafe impl<T> Send for Owned<T> {}
 
 impl<T> Owned<T> {
     /// # Safety
-    /// When `open` returns 0, it has stored an open object that nothing else will close.
+    /// `open` passes the gate. When it returns 0, it has stored an open object that nothing else will close.
     pub unsafe fn open(what: &str, open: impl FnOnce(*mut *mut T) -> i32) -> io::Result<Self> {
         let mut object = null_mut();
-        check(what, enter(|| open(&mut object)))?;
+        check(what, open(&mut object))?;
         Ok(Self(object))
     }
 

@@ -214,10 +214,7 @@ fn gid_of(entry: &ffi::GidEntry, ethernet: bool) -> Gid {
 }
 
 fn interface_name(index: u32) -> Option<String> {
-    let mut name = [0; libc::IF_NAMESIZE];
-    // SAFETY: `name` has the size that the call requires.
-    let found = unsafe { !libc::if_indextoname(index, name.as_mut_ptr()).is_null() };
-    found.then(|| ffi::text(&name))
+    nix::net::if_::if_indextoname(index).ok()?.into_string().ok().filter(|name| !name.is_empty())
 }
 
 /// An IP-over-InfiniBand interface says which port it is on, counting from 0.

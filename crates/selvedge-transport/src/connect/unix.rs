@@ -4,6 +4,8 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix};
 use selvedge_process::{Descriptor, settings};
@@ -73,12 +75,7 @@ impl Directory {
 
 /// The process at the other end, if it is our own user's. Its id is 0 if we cannot see it.
 pub(super) fn same_user(socket: impl AsFd) -> Option<i32> {
-    use std::os::fd::AsRawFd;
-    let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
-    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-    // SAFETY: the option fills one `ucred`.
-    let failed = unsafe {
-        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
-    };
-    (failed == 0 && peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
+    // rustix's form of the option cannot hold that 0.
+    let peer = getsockopt(&socket, PeerCredentials).ok()?;
+    (peer.uid() == rustix::process::geteuid().as_raw()).then(|| peer.pid())
 }

@@ -343,7 +343,7 @@ impl Transport for Network {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn taken(&mut self, lane: LaneId) -> Mark {
         dispatch!(remote self.transports, lane, |it| it.taken(lane), 0)
     }

@@ -27,13 +27,17 @@ pub(crate) fn configure(socket: impl AsFd, timeout: Duration) -> Result<()> {
     )?;
     let cap = step.as_millis().clamp(1000, 120_000) as libc::c_int;
     if timeout.as_secs() <= 60 {
-        // SAFETY: the option is an `int`. Fifteen retries must still outlast the timeout, and do.
-        unsafe {
-            let fd = socket.as_fd().as_raw_fd();
-            libc::setsockopt(fd, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (&raw const cap).cast(), 4);
-        }
+        // Fifteen retries must still outlast the timeout, and do.
+        set_option(socket, TCP_RTO_MAX_MS, cap);
     }
     Ok(())
+}
+
+/// Sets a TCP option that no crate names. A kernel that lacks it goes without.
+fn set_option(socket: impl AsFd, option: libc::c_int, value: libc::c_int) {
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel reads one `int`.
+    unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, option, (&raw const value).cast(), 4) };
 }
 
 /// Bytes that the peer's host has not acknowledged.
@@ -57,17 +61,7 @@ fn queued(socket: impl AsFd, request: libc::Ioctl) -> usize {
 /// Has the socket count as writable, and take bytes, only while none are unsent. Or undoes that.
 pub(crate) fn set_writable_when_sent(socket: impl AsFd, is_on: bool) {
     // Zero stands for the host's own setting.
-    let (fd, most) = (socket.as_fd().as_raw_fd(), libc::c_int::from(is_on));
-    // SAFETY: the option is an `int`.
-    unsafe {
-        libc::setsockopt(
-            fd,
-            libc::IPPROTO_TCP,
-            libc::TCP_NOTSENT_LOWAT,
-            (&raw const most).cast(),
-            4,
-        );
-    }
+    set_option(socket, libc::TCP_NOTSENT_LOWAT, is_on.into());
 }
 
 /// Has closing send a reset, which the peer does not take for our death.

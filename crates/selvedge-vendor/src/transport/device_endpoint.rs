@@ -11,10 +11,13 @@ use selvedge_process::stdio::Placeholders;
 
 use super::regions::Regions;
 use crate::choice::{Choice, Wishes};
-use crate::objects::{Owned, check, enter};
+use crate::objects::{Owned, call, check, enter};
 
 /// How an operation ended: its context, then the bytes received or a positive error code.
 pub type Ended = (*mut c_void, Result<usize, i32>);
+
+/// An address, and the descriptor of its registration.
+pub type Place = (usize, usize);
 
 /// Fields drop in order, which is the order in which the objects must close.
 pub struct DeviceEndpoint {
@@ -45,9 +48,7 @@ fn open_queue(
             fi_cq_attr { size: 4096, format: FI_CQ_FORMAT_MSG, wait_obj, ..Zeroed::ZERO };
         // SAFETY: the contract of fi_cq(3).
         unsafe {
-            Owned::open("fi_cq_open", |out| {
-                ((*(*domain.get()).ops).cq_open)(domain.get(), &mut attr, out, null_mut())
-            })
+            Owned::open("fi_cq_open", |out| call!(domain, ops.cq_open(&mut attr, out, null_mut())))
         }
     };
     let Some(Ok(queue)) = waits.then(|| open(FI_WAIT_FD)) else {
@@ -62,9 +63,7 @@ fn open_queue(
 fn name_of(endpoint: &Owned<fid_ep>) -> io::Result<Vec<u8>> {
     let (mut name, mut len) = (vec![0_u8; 1024], 1024);
     // SAFETY: there is room for `len` bytes.
-    let code = enter(|| unsafe {
-        ((*(*endpoint.get()).cm).getname)(endpoint.fid(), name.as_mut_ptr().cast(), &mut len)
-    });
+    let code = unsafe { call!(endpoint, cm.getname(name.as_mut_ptr().cast(), &mut len)) };
     name.truncate(len);
     check("fi_getname", code).map(|()| name)
 }
@@ -89,28 +88,22 @@ impl DeviceEndpoint {
         // SAFETY: the contract of fi_fabric(3).
         let fabric = unsafe {
             Owned::open("fi_fabric", |out| {
-                choice.library.open_fabric((*info).fabric_attr, out, null_mut())
-            })
-        }?;
-        // SAFETY: the contract of fi_domain(3).
-        let domain = unsafe {
-            Owned::open("fi_domain", |out| {
-                ((*(*fabric.get()).ops).domain)(fabric.get(), info, out, null_mut())
+                enter(|| choice.library.open_fabric((*info).fabric_attr, out, null_mut()))
             })
         }?;
         let mut attr = fi_av_attr { r#type: av_type, ..Zeroed::ZERO };
-        // SAFETY: the contract of fi_av(3).
-        let vector = unsafe {
-            Owned::open("fi_av_open", |out| {
-                ((*(*domain.get()).ops).av_open)(domain.get(), &mut attr, out, null_mut())
-            })
-        }?;
+        // SAFETY: the contracts of fi_domain(3) and fi_av(3).
+        let (domain, vector) = unsafe {
+            let domain =
+                Owned::open("fi_domain", |out| call!(fabric, ops.domain(info, out, null_mut())))?;
+            let open = |out| call!(domain, ops.av_open(&mut attr, out, null_mut()));
+            let vector = Owned::open("fi_av_open", open)?;
+            (domain, vector)
+        };
         let (queue, wait_descriptor) = open_queue(&domain, wishes.waits)?;
         // SAFETY: the contract of fi_endpoint(3).
         let endpoint = unsafe {
-            Owned::open("fi_endpoint", |out| {
-                ((*(*domain.get()).ops).endpoint)(domain.get(), info, out, null_mut())
-            })
+            Owned::open("fi_endpoint", |out| call!(domain, ops.endpoint(info, out, null_mut())))
         }?;
         endpoint.bind(&vector, 0)?;
         endpoint.bind(&queue, FI_SEND | FI_RECV)?;
@@ -139,18 +132,10 @@ impl DeviceEndpoint {
         // The name is a peer's, and the library reads as much as its own format takes.
         let mut padded = name.to_vec();
         padded.resize(name.len() + self.name.len() + 128, 0);
-        let (vector, mut address) = (self.vector.get(), FI_ADDR_NOTAVAIL);
+        let (start, mut address) = (padded.as_ptr().cast(), FI_ADDR_NOTAVAIL);
         // SAFETY: one address, with room for its result.
-        let count = enter(|| unsafe {
-            ((*(*vector).ops).insert)(
-                vector,
-                padded.as_ptr().cast(),
-                1,
-                &mut address,
-                0,
-                null_mut(),
-            )
-        });
+        let count =
+            unsafe { call!(self.vector, ops.insert(start, 1, &mut address, 0, null_mut())) };
         check("fi_av_insert", if count == 0 { -FI_EADDRNOTAVAIL } else { count })?;
         self.peers.insert(name.to_vec(), address);
         Ok(address)
@@ -161,12 +146,9 @@ impl DeviceEndpoint {
     /// # Safety
     /// `attr` is as fi_mr(3) says.
     pub unsafe fn open_region(&self, attr: &fi_mr_attr) -> io::Result<Owned<fid_mr>> {
-        let domain = self.domain.get();
         // SAFETY: the caller's promise, and registering reads no memory.
         let object = unsafe {
-            Owned::open("fi_mr_regattr", |out| {
-                ((*(*domain).mr).regattr)(domain.cast(), attr, 0, out)
-            })
+            Owned::open("fi_mr_regattr", |out| call!(self.domain, mr.regattr(attr, 0, out)))
         }?;
         if self.regions.demand(FI_MR_ENDPOINT) {
             object.bind(&self.endpoint, 0)?;
@@ -182,63 +164,34 @@ impl DeviceEndpoint {
     /// the endpoint is dropped. So is the context, which starts with a `fi_context2`.
     #[inline]
     pub unsafe fn inject(&self, start: usize, len: usize, to: fi_addr_t) -> isize {
-        let endpoint = self.endpoint.get();
         // SAFETY: the caller's promise.
-        enter(|| unsafe { ((*(*endpoint).msg).inject)(endpoint, start as _, len, to) })
+        unsafe { call!(self.endpoint, msg.inject(start as _, len, to)) }
     }
 
     #[inline]
-    pub unsafe fn send(
-        &self,
-        start: usize,
-        len: usize,
-        descriptor: usize,
-        to: fi_addr_t,
-        context: *mut c_void,
-    ) -> isize {
-        let endpoint = self.endpoint.get();
+    pub unsafe fn send(&self, at: Place, len: usize, to: fi_addr_t, context: *mut c_void) -> isize {
         // SAFETY: the caller's promise.
-        enter(|| unsafe {
-            ((*(*endpoint).msg).send)(endpoint, start as _, len, descriptor as _, to, context)
-        })
+        unsafe { call!(self.endpoint, msg.send(at.0 as _, len, at.1 as _, to, context)) }
     }
 
     #[inline]
-    pub unsafe fn receive(
-        &self,
-        start: usize,
-        len: usize,
-        descriptor: usize,
-        context: *mut c_void,
-    ) -> isize {
-        let endpoint = self.endpoint.get();
+    pub unsafe fn receive(&self, at: Place, len: usize, context: *mut c_void) -> isize {
         // SAFETY: the caller's promise.
-        enter(|| unsafe {
-            ((*(*endpoint).msg).recv)(
-                endpoint,
-                start as _,
-                len,
-                descriptor as _,
-                FI_ADDR_UNSPEC,
-                context,
-            )
-        })
+        unsafe {
+            call!(self.endpoint, msg.recv(at.0 as _, len, at.1 as _, FI_ADDR_UNSPEC, context))
+        }
     }
 
     pub unsafe fn transfer(&self, message: &fi_msg_rma, is_write: bool) -> isize {
-        let endpoint = self.endpoint.get();
+        // The frame that says "done" must not overtake the data.
+        let delivered = FI_COMPLETION | FI_DELIVERY_COMPLETE;
         // SAFETY: the caller's promise, which covers what the message points to.
-        enter(|| unsafe {
+        unsafe {
             match is_write {
-                // The frame that says "done" must not overtake the data.
-                true => ((*(*endpoint).rma).writemsg)(
-                    endpoint,
-                    message,
-                    FI_COMPLETION | FI_DELIVERY_COMPLETE,
-                ),
-                false => ((*(*endpoint).rma).readmsg)(endpoint, message, FI_COMPLETION),
+                true => call!(self.endpoint, rma.writemsg(message, delivered)),
+                false => call!(self.endpoint, rma.readmsg(message, FI_COMPLETION)),
             }
-        })
+        }
     }
 
     /// Drives the provider, and adds what has ended to `ended`.
@@ -264,10 +217,8 @@ impl DeviceEndpoint {
 
     /// Whether the wait descriptor will be quiet until there is work.
     pub fn try_wait(&self) -> bool {
-        let fabric = self.fabric.get();
         // SAFETY: one open queue.
-        enter(|| unsafe { ((*(*fabric).ops).trywait)(fabric, &mut self.queue.fid(), 1) })
-            != -FI_EAGAIN
+        unsafe { call!(self.fabric, ops.trywait(&mut self.queue.fid(), 1)) != -FI_EAGAIN }
     }
 }
 

@@ -119,20 +119,15 @@ impl Traffic {
             len += target.skip(len).copy_from(piece.skip(skip));
             skip = skip.saturating_sub(piece.len());
         }
-        let (packet, descriptor) = self.packets.locate(slot);
+        let place = self.packets.locate(slot);
         let injects = !confirm && len <= self.endpoint.inject_size;
-        // SAFETY: the slot is registered, and is not given back until its send has ended.
-        let code = unsafe {
-            match injects {
-                true => self.endpoint.inject(packet, len, address),
-                false => self.endpoint.send(
-                    packet,
-                    len,
-                    descriptor,
-                    address,
-                    self.packets.context(slot, Purpose::Send(slot, state.cookie)),
-                ),
-            }
+        let code = if injects {
+            // SAFETY: the provider copies the packet before it returns.
+            unsafe { self.endpoint.inject(place.0, len, address) }
+        } else {
+            let context = self.packets.context(slot, Purpose::Send(slot, state.cookie));
+            // SAFETY: the slot is registered, and is not given back until its send has ended.
+            unsafe { self.endpoint.send(place, len, address, context) }
         };
         if injects || code != 0 {
             self.packets.give_back(slot);
@@ -186,10 +181,9 @@ impl Traffic {
     fn replenish(&mut self) {
         while self.posted < POSTED_RECEIVES.min(self.endpoint.receive_depth) {
             let Some(slot) = self.packets.take(&self.endpoint) else { return };
-            let ((start, descriptor), context) =
-                (self.packets.locate(slot), self.packets.context(slot, Purpose::Receive(slot)));
+            let context = self.packets.context(slot, Purpose::Receive(slot));
             // SAFETY: the slot is registered, and is not given back until its receive has ended.
-            if unsafe { self.endpoint.receive(start, PACKET, descriptor, context) } != 0 {
+            if unsafe { self.endpoint.receive(self.packets.locate(slot), PACKET, context) } != 0 {
                 self.was_busy = true;
                 return self.packets.give_back(slot);
             }

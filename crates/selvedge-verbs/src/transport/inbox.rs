@@ -35,10 +35,10 @@ impl Inbox {
     }
 
     #[inline(always)]
-    fn pop(&mut self, buffers: &mut Buffers) {
+    fn pop(&mut self, buffers: &Buffers) -> u32 {
         let slot = self.first;
         (self.first, self.offset) = (buffers.chunks[slot as usize].next, 0);
-        buffers.recycle(slot);
+        slot
     }
 
     /// The rest of the first slot.
@@ -52,7 +52,7 @@ impl Inbox {
     pub fn pass(&mut self, buffers: &mut Buffers, count: usize) {
         self.offset += count;
         if self.offset >= buffers.received(self.first).len() {
-            self.pop(buffers);
+            buffers.recycle(self.pop(buffers));
         }
     }
 
@@ -87,9 +87,7 @@ impl Inbox {
 
     pub fn discard(&mut self, buffers: &mut Buffers) {
         while !self.is_empty() {
-            let slot = self.first;
-            (self.first, self.offset) = (buffers.chunks[slot as usize].next, 0);
-            buffers.discard(slot);
+            buffers.discard(self.pop(buffers));
         }
     }
 }
