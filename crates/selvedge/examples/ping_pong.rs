@@ -21,8 +21,10 @@ fn main() -> Result<()> {
     let (to_pong, to_ping) = (ping.peer(pong.address())?, pong.peer(ping.address())?);
     let start = Instant::now();
     ping.inject(to_pong, 1, b"the ball")?;
-    let partner = std::thread::spawn(move || play(&pong, to_ping));
-    play(&ping, to_pong)?;
-    println!("{:?} one way", start.elapsed() / (2 * ROUNDS));
-    partner.join().expect("the other thread panicked")
+    std::thread::scope(|scope| {
+        let partner = scope.spawn(|| play(&pong, to_ping));
+        play(&ping, to_pong)?;
+        println!("{:?} one way", start.elapsed() / (2 * ROUNDS));
+        partner.join().expect("the other thread panicked")
+    })
 }
