@@ -39,6 +39,14 @@ TEST(a_sender_that_outruns_its_peer_is_refused)
 	}
 }
 
+/* This one wait spans all of the child's work, so only the limit on the whole case applies. */
+static void hear_when_done(struct process child, uint64_t *count)
+{
+	patience *= 10;
+	hear(child, count, sizeof *count);
+	patience /= 10;
+}
+
 static void write_with_data(struct process parent)
 {
 	struct node *node = node_open(OPTIONS(0));
@@ -46,10 +54,12 @@ static void write_with_data(struct process parent)
 	uint64_t accepted = 0;
 	introduce(node, parent);
 	hear(parent, &w, sizeof w);
-	for (double last = now(); now() < last + 1 || !accepted; progress()) {
+	for (double last = now(); now() < last + 1 || !accepted;) {
 		CHECK(accepted < 1 << 20);
 		if (!fi_inject_writedata(node->ep, out, 8, accepted, PEER, w.address, w.key))
 			accepted++, last = now();
+		else
+			progress();
 	}
 	tell(parent, &accepted, sizeof accepted);
 	meet(parent);
@@ -67,7 +77,7 @@ TEST(an_unread_queue_holds_its_initiators_back)
 	introduce(node, child);
 	node->paused = true;
 	tell(child, &w, sizeof w);
-	hear(child, &accepted, sizeof accepted);
+	hear_when_done(child, &accepted);
 	node->paused = false;
 	for (uint64_t i = 0; i < accepted; i++)
 		CHECK_EQ(await(node, ANY_CONTEXT).data, i);
@@ -84,9 +94,11 @@ static void come_inject_and_go(struct process parent)
 		struct node *node = node_open(OPTIONS(0));
 		fi_addr_t address = node_insert(node, receiver);
 		uint64_t before = total;
-		for (double last = now(); now() < last + 0.05 && total < before + 1000; progress())
+		for (double last = now(); now() < last + 0.05 && total < before + 1000;)
 			if (!fi_tinject(node->ep, out, sizeof out, address, total))
 				total++, last = now();
+			else
+				progress();
 		refused += total == before;
 		CHECK(total * sizeof out < 128 * MIB);
 		node_close(node);
@@ -100,7 +112,7 @@ TEST(the_ceiling_holds_while_senders_come_and_go)
 	uint64_t total;
 	receiver = node_name(node);
 	struct process child = process_start(come_inject_and_go);
-	hear(child, &total, sizeof total);
+	hear_when_done(child, &total);
 	process_join(child);
 	for (uint64_t tag = 0; tag < total; tag++) {
 		POST(fi_trecv(node->ep, out, sizeof out, NULL, FI_ADDR_UNSPEC, tag, 0, CTX(1)));
