@@ -1,6 +1,7 @@
 //! The vendor's own libfabric, named by `SELVEDGE_VENDOR_LIBRARY`, for Slingshot, EFA and Omni-Path.
 
 mod choice;
+mod environment;
 mod imports;
 mod library;
 mod objects;

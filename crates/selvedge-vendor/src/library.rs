@@ -6,8 +6,8 @@ use std::ptr::{null, null_mut};
 use selvedge_ffi::*;
 use selvedge_process::{PerProcess, settings};
 
-use crate::imports;
 use crate::objects::enter;
+use crate::{environment, imports};
 
 type GetInfo = unsafe extern "C" fn(
     u32,
@@ -40,12 +40,6 @@ pub struct Library {
     get_info: GetInfo,
     free_info: FreeInfo,
     open_fabric: OpenFabric,
-}
-
-/// `FI_PROVIDER` is ours to apply: `FI_PROVIDER=selvedge` must not hide the provider beneath it.
-unsafe extern "C" fn filtered_getenv(name: *const c_char) -> *mut c_char {
-    // SAFETY: the contract of getenv(3).
-    unsafe { if CStr::from_ptr(name) == c"FI_PROVIDER" { null_mut() } else { libc::getenv(name) } }
 }
 
 impl Library {
@@ -109,7 +103,7 @@ impl Library {
             });
             let (layout, get_info, free_info, open_fabric) =
                 usable.filter(|_| api_version >= version(1, 9)).ok_or_else(too_old)?;
-            imports::rebind(handle, &[(c"getenv", filtered_getenv as *const () as usize)])
+            imports::rebind(handle, &[(c"getenv", environment::getenv as *const () as usize)])
                 .map_err(|error| error.to_string())?;
             Ok(Self {
                 path: file.display().to_string(),
