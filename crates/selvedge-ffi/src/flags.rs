@@ -46,8 +46,6 @@ constants! {
         FI_DELIVERY_COMPLETE = 1 << 28,
         FI_COMMIT_COMPLETE = 1 << 30,
         FI_MATCH_COMPLETE = 1 << 31,
-        FI_PEER_TRANSFER = 1 << 36,
-        FI_AUTH_KEY = 1 << 57,
         FI_DISCARD = 1 << 58,
         FI_CLAIM = 1 << 59,
     }
@@ -58,8 +56,6 @@ constants! {
         FI_AFFINITY = 1 << 29,
         FI_RESCAN = 1 << 35,
         FI_MR_DMABUF = 1 << 40,
-        FI_MR_SINGLE_USE = 1 << 41,
-        FI_FIREWALL_ADDR = 1 << 42,
         FI_HMEM_HOST_ALLOC = 1 << 45,
         FI_HMEM_DEVICE_ONLY = 1 << 46,
         FI_PROV_ATTR_ONLY = 1 << 54,
@@ -113,7 +109,6 @@ constants! {
         FI_ORDER_ATOMIC_RAW = 1 << 37,
         FI_ORDER_ATOMIC_WAR = 1 << 38,
         FI_ORDER_ATOMIC_WAW = 1 << 39,
-        FI_ORDER_STRICT = 0x1ff,
     }
     // Registration modes.
     i32 {
@@ -134,14 +129,8 @@ constants! {
         FI_ADDR_UNSPEC = u64::MAX,
         FI_ADDR_NOTAVAIL = u64::MAX,
         FI_KEY_NOTAVAIL = u64::MAX,
-        FI_TAG_BITS = 0,
-        FI_TAG_MPI = 1,
-        FI_TAG_CCL = 2,
-        FI_TAG_MAX_FORMAT = 1 << 16,
     }
     usize {
         FI_SHARED_CONTEXT = usize::MAX,
-        FI_AV_AUTH_KEY = usize::MAX,
-        FI_NAME_MAX = 64,
     }
 }

@@ -4,10 +4,10 @@ use std::ffi::{c_char, c_void};
 
 use crate::*;
 
-type LogEnabled = unsafe extern "C" fn(*const fi_provider, u32, u32, u64) -> i32;
-type LogReady = unsafe extern "C" fn(*const fi_provider, u32, u32, u64, *mut u64) -> i32;
-type LogWrite =
-    unsafe extern "C" fn(*const fi_provider, u32, u32, *const c_char, i32, *const c_char);
+type Source<'a> = Option<&'a fi_provider>;
+type LogEnabled = unsafe extern "C" fn(Source, u32, u32, u64) -> i32;
+type LogReady = unsafe extern "C" fn(Source, u32, u32, u64, *mut u64) -> i32;
+type LogWrite = unsafe extern "C" fn(Source, u32, u32, *const c_char, i32, *const c_char);
 
 structures! {
     /// The start of every object.
@@ -52,10 +52,6 @@ structures! {
     fi_alias {
         fid: *mut *mut fid,
         flags: u64,
-    }
-    fi_fid_var {
-        name: i32,
-        val: *mut c_void,
     }
     fid_av {
         fid: fid,
@@ -111,10 +107,6 @@ structures! {
         offset: u64,
         len: usize,
         base_addr: *mut c_void,
-    }
-    fi_mr_modify {
-        flags: u64,
-        attr: fi_mr_attr,
     }
     fi_mr_raw_attr {
         flags: u64,

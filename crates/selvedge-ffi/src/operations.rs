@@ -103,15 +103,6 @@ structures! {
         op: u32,
         context: *mut c_void,
     }
-    fi_trigger_threshold {
-        cntr: *mut fid_cntr,
-        threshold: usize,
-    }
-    /// With `FI_TRIGGER_THRESHOLD`, `trigger` starts with a [`fi_trigger_threshold`].
-    fi_triggered_context {
-        event_type: u32,
-        trigger: [*mut c_void; 3],
-    }
     /// `op_type` says which of the `fi_op_*` structures `op` points to.
     fi_deferred_work {
         context: fi_context2,
