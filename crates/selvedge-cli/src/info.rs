@@ -62,14 +62,8 @@ fn endpoint_type(word: &str) -> Result<u32, String> {
 pub fn run(arguments: Arguments, library: &Path) -> Result<()> {
     let Arguments { provider, caps, endpoint, domain, node, json } = arguments;
     let capabilities = caps.iter().fold(0, |all, one| all | one);
-    let query = Query {
-        provider,
-        domain,
-        node,
-        capabilities,
-        endpoint: endpoint.unwrap_or(0),
-        as_mpi: false,
-    };
+    let endpoint = endpoint.unwrap_or(0);
+    let query = Query { provider, domain, node, capabilities, endpoint, as_mpi: false };
     let offers = Library::load(library)?.offers(&query);
     if json {
         // A script gets a list even when it is empty; the reasons go to standard error.
@@ -97,27 +91,18 @@ pub fn run(arguments: Arguments, library: &Path) -> Result<()> {
             Some(address) => format!("{} ({address})", offer.domain),
             None => offer.domain.clone(),
         });
-        field("domains", domains, ",")?;
-        field("caps", first.caps.iter().map(|name| name.to_string()), "")?;
-        say!(
-            "  {:9}inject {} B, {} iovecs, {} B of CQ data",
-            "limits",
-            first.inject_size,
-            first.iov_limit,
-            first.cq_data_size
-        );
+        field("domains", &Vec::from_iter(domains), ",")?;
+        field("caps", &first.caps, "")?;
+        let Offer { inject_size: inject, iov_limit, cq_data_size: data, .. } = first;
+        say!("  {:9}inject {inject} B, {iov_limit} iovecs, {data} B of CQ data", "limits");
     }
     Ok(())
 }
 
 /// Prints a title and a list, wrapped.
-fn field(
-    mut title: &str,
-    items: impl ExactSizeIterator<Item = String>,
-    separator: &str,
-) -> Result<()> {
+fn field(mut title: &str, items: &[impl AsRef<str>], separator: &str) -> Result<()> {
     let (mut line, count) = (String::new(), items.len());
-    for (index, item) in items.enumerate() {
+    for (index, item) in items.iter().map(AsRef::as_ref).enumerate() {
         if !line.is_empty() && line.len() + item.len() > 86 {
             say!("  {:9}{}", std::mem::take(&mut title), std::mem::take(&mut line).trim_end());
         }

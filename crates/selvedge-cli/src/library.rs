@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf, absolute};
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 pub const NAME: &str = "libfabric.so.1";
 
@@ -31,14 +31,12 @@ pub fn locate(chosen: Option<&Path>) -> Result<PathBuf> {
     // Cargo alone leaves the library without its version number.
     let places =
         [beside, prefix.join("lib/selvedge").join(NAME), command.with_file_name("libfabric.so")];
-    match places.iter().find(|place| place.is_file()) {
-        Some(found) => Ok(found.clone()),
-        None => bail!(
-            "there is neither {} nor {}; run `make`, or name the library with --library",
-            places[0].display(),
-            places[1].display()
-        ),
-    }
+    let [first, second] = [0, 1].map(|index| places[index].display());
+    places.iter().find(|place| place.is_file()).cloned().with_context(|| {
+        format!(
+            "there is neither {first} nor {second}; run `make`, or name the library with --library"
+        )
+    })
 }
 
 /// The library that a user named by its file or its folder.
@@ -56,11 +54,8 @@ pub fn plain_path(file: &Path, name: &str) -> Result<PathBuf> {
         return Ok(file.to_owned());
     }
     let copy = unpack(name, &fs::read(file)?)?;
-    ensure!(
-        usable(&copy),
-        "cannot use {}; set XDG_CACHE_HOME to a path without spaces or punctuation",
-        copy.display()
-    );
+    const ADVICE: &str = "set XDG_CACHE_HOME to a path without spaces or punctuation";
+    ensure!(usable(&copy), "cannot use {}; {ADVICE}", copy.display());
     Ok(copy)
 }
 
@@ -74,12 +69,10 @@ fn unpack(name: &str, bytes: &[u8]) -> Result<PathBuf> {
     let folder = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let user = rustix::process::geteuid().as_raw();
     let cache = folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")));
-    cache
-        .and_then(|cache| unpack_in(&cache.join("selvedge"), user, name, bytes).ok())
-        .map_or_else(
-            || unpack_in(&env::temp_dir().join(format!("selvedge-{user}")), user, name, bytes),
-            Ok,
-        )
+    let cached = cache.and_then(|cache| unpack_in(&cache.join("selvedge"), user, name, bytes).ok());
+    let temporary = env::temp_dir().join(format!("selvedge-{user}"));
+    cached
+        .map_or_else(|| unpack_in(&temporary, user, name, bytes), Ok)
         .context("cannot unpack the library; set XDG_CACHE_HOME to a folder that you can write in")
 }
 
@@ -91,11 +84,8 @@ fn unpack_in(cache: &Path, user: u32, name: &str, bytes: &[u8]) -> Result<PathBu
     create(cache)?;
     // Code is loaded from here, so nobody else may be able to change it.
     let (entry, target) = (fs::symlink_metadata(cache)?, fs::metadata(cache)?);
-    ensure!(
-        entry.uid() == user && target.uid() == user && target.mode() & 0o022 == 0,
-        "{} is not yours alone",
-        cache.display()
-    );
+    let is_ours = entry.uid() == user && target.uid() == user && target.mode() & 0o022 == 0;
+    ensure!(is_ours, "{} is not yours alone", cache.display());
     create(&folder)?;
 
     let library = folder.join(name);

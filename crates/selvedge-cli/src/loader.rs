@@ -26,6 +26,11 @@ pub fn find_program(word: &OsStr) -> Option<PathBuf> {
     places.find(|place| place.is_file())?.canonicalize().ok()
 }
 
+/// The same, or else a file of that name in the working directory.
+pub fn find_file(word: &OsStr) -> Option<PathBuf> {
+    find_program(word).or_else(|| Path::new(word).canonicalize().ok())
+}
+
 /// A library by the name that asks for it, and its file if the loader finds one.
 pub struct Needed {
     pub name: String,

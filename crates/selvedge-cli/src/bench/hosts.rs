@@ -36,12 +36,9 @@ fn greet(stream: &mut TcpStream, libraries: usize) -> Result<usize> {
 }
 
 pub fn listen(place: &str, libraries: &[&Path]) -> Result<()> {
-    let listener = match place.parse::<u16>() {
-        Ok(port) => {
-            TcpListener::bind(("::", port)).or_else(|_| TcpListener::bind(("0.0.0.0", port)))
-        }
-        Err(_) => TcpListener::bind(with_port(place)),
-    };
+    let at_port =
+        |port| TcpListener::bind(("::", port)).or_else(|_| TcpListener::bind(("0.0.0.0", port)));
+    let listener = place.parse().map_or_else(|_| TcpListener::bind(with_port(place)), at_port);
     let listener = listener.with_context(|| format!("cannot listen on {place}"))?;
     eprintln!("selvedge: waiting on {} for `selvedge bench --connect`", listener.local_addr()?);
     let mut workers = Vec::new();
@@ -50,10 +47,8 @@ pub fn listen(place: &str, libraries: &[&Path]) -> Result<()> {
         match greet(&mut stream, libraries.len()) {
             Err(error) => eprintln!("selvedge: ignoring {caller}: {error}"),
             Ok(wanted) => {
-                ensure!(
-                    wanted <= libraries.len(),
-                    "{caller} gave --against, so this side needs it too"
-                );
+                let has_enough = wanted <= libraries.len();
+                ensure!(has_enough, "{caller} gave --against, so this side needs it too");
                 workers.push(start_on(stream.into(), libraries[workers.len()])?);
                 if workers.len() >= wanted {
                     break;
@@ -94,7 +89,7 @@ pub fn connect(host: &str, libraries: &[&Path], node: Option<String>) -> Result<
         let offered = greet(&mut stream, libraries.len())?;
         ensure!(offered >= libraries.len(), "give --against to the listening side too");
         let node = node.clone().unwrap_or(stream.local_addr()?.ip().to_canonical().to_string());
-        Ok(Pair::new(Worker::local(library, Some(node))?, Worker::remote(stream)?))
+        Ok(Pair([Worker::local(library, Some(node))?, Worker::remote(stream)?]))
     };
     libraries.iter().map(pair).collect()
 }

@@ -70,9 +70,8 @@ fn size(text: &str) -> Result<usize, String> {
     };
     let bytes =
         shift.and_then(|shift| digits.trim().parse::<usize>().ok()?.checked_mul(1 << shift));
-    bytes
-        .filter(|&bytes| bytes <= MAX_SIZE)
-        .ok_or("expected a size such as 8, 64K or 1M, up to 1G".into())
+    let bytes = bytes.filter(|&bytes| bytes <= MAX_SIZE);
+    bytes.ok_or("expected a size such as 8, 64K or 1M, up to 1G".into())
 }
 
 fn cpus(text: &str) -> Result<[usize; 2], &'static str> {
@@ -81,18 +80,7 @@ fn cpus(text: &str) -> Result<[usize; 2], &'static str> {
 }
 
 pub fn run(arguments: Arguments, library: &Path) -> Result<()> {
-    let Arguments {
-        provider: mut providers,
-        sizes,
-        time,
-        against,
-        plot,
-        json,
-        listen,
-        connect,
-        node,
-        cpus,
-    } = arguments;
+    let Arguments { sizes, time, against, plot, json, listen, connect, node, cpus, .. } = arguments;
     let against = against.as_deref().map(library::named).transpose()?;
     let libraries: Vec<&Path> = [library].into_iter().chain(against.as_deref()).collect();
     if let Some(place) = listen {
@@ -102,20 +90,17 @@ pub fn run(arguments: Arguments, library: &Path) -> Result<()> {
         Some(host) => hosts::connect(host, &libraries, node)?,
         None => {
             let node = node.or(Some("127.0.0.1".into()));
-            libraries
-                .iter()
-                .map(|library| Pair::local(library, node.clone()))
-                .collect::<Result<_>>()?
+            let pairs = libraries.iter().map(|library| Pair::local(library, node.clone()));
+            pairs.collect::<Result<_>>()?
         }
     };
     pairs.iter_mut().try_for_each(|pair| pair.pin(cpus))?;
-    if providers.is_empty() {
-        providers = match (&connect, &against) {
-            (None, _) => vec!["shm".into(), "tcp".into()],
-            (Some(_), None) => vec!["selvedge".into()],
-            (Some(_), Some(_)) => vec!["tcp".into()],
-        };
-    }
+    let providers = match (&connect, &against) {
+        _ if !arguments.provider.is_empty() => arguments.provider,
+        (None, _) => vec!["shm".into(), "tcp".into()],
+        (Some(_), None) => vec!["selvedge".into()],
+        (Some(_), Some(_)) => vec!["tcp".into()],
+    };
 
     // The bar draws nothing unless standard error is a terminal.
     let bar = ProgressBar::new((providers.len() * sizes.len()) as u64)
@@ -167,8 +152,6 @@ fn seconds_per_message(pairs: &mut [Pair], work: Work, budget: f64) -> Result<Ve
             }
         }
     }
-    let median = |(_, mut samples): (u64, Vec<f64>)| {
-        *samples.select_nth_unstable_by(SLICES / 2, f64::total_cmp).1
-    };
-    Ok(runs.into_iter().map(median).collect())
+    runs.iter_mut().for_each(|(_, samples)| samples.sort_by(f64::total_cmp));
+    Ok(runs.iter().map(|(_, samples)| samples[SLICES / 2]).collect())
 }

@@ -22,34 +22,30 @@ type Pick = fn(&Row) -> Option<f64>;
 struct Panel {
     title: &'static str,
     solid: Pick,
-    dashed: Pick,
-    is_ratio: bool,
+    /// The other library's figure. A panel without one shows a ratio.
+    dashed: Option<Pick>,
 }
 
 const PANELS: [Panel; 4] = [
     Panel {
         title: "Latency, µs (lower is better)",
         solid: |row| Some(row.figures.latency_us),
-        dashed: |row| Some(row.against.as_ref()?.figures.latency_us),
-        is_ratio: false,
+        dashed: Some(|row| Some(row.against.as_ref()?.figures.latency_us)),
     },
     Panel {
         title: "Bandwidth, MB/s (higher is better)",
         solid: |row| Some(row.figures.megabytes_per_second),
-        dashed: |row| Some(row.against.as_ref()?.figures.megabytes_per_second),
-        is_ratio: false,
+        dashed: Some(|row| Some(row.against.as_ref()?.figures.megabytes_per_second)),
     },
     Panel {
         title: "Latency: times as fast as the other library",
         solid: |row| Some(row.against.as_ref()?.latency_ratio),
-        dashed: |_| None,
-        is_ratio: true,
+        dashed: None,
     },
     Panel {
         title: "Bandwidth: times as fast as the other library",
         solid: |row| Some(row.against.as_ref()?.bandwidth_ratio),
-        dashed: |_| None,
-        is_ratio: true,
+        dashed: None,
     },
 ];
 
@@ -71,10 +67,11 @@ fn points(rows: &[Row], pick: Pick) -> Vec<(f64, f64)> {
 
 impl Panel {
     fn draw(&self, report: &Report, area: &DrawingArea<SVGBackend, Shift>) -> Result<()> {
-        let all = [self.solid, self.dashed].map(|pick| points(&report.results, pick)).concat();
+        let (is_ratio, dashed) = (self.dashed.is_none(), self.dashed.unwrap_or(|_| None));
+        let all = [self.solid, dashed].map(|pick| points(&report.results, pick)).concat();
         let sizes = axis(2.0, all.iter().map(|point| point.0));
-        let values = all.iter().map(|point| point.1).chain(self.is_ratio.then_some(1.0));
-        let values = axis(if self.is_ratio { 2.0 } else { 10.0 }, values);
+        let values = all.iter().map(|point| point.1).chain(is_ratio.then_some(1.0));
+        let values = axis(if is_ratio { 2.0 } else { 10.0 }, values);
         let mut chart = ChartBuilder::on(area)
             .caption(self.title, ("sans-serif", 15))
             .margin_right(25)
@@ -90,17 +87,15 @@ impl Panel {
             .draw()?;
         for (rows, colour) in report.by_provider().zip(COLOURS.iter().cycle()) {
             let stroke = colour.stroke_width(2);
-            chart.draw_series(DashedLineSeries::new(points(rows, self.dashed), 5, 4, stroke))?;
+            chart.draw_series(DashedLineSeries::new(points(rows, dashed), 5, 4, stroke))?;
             chart
                 .draw_series(LineSeries::new(points(rows, self.solid), stroke).point_size(1))?
                 .label(&rows[0].provider)
                 .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], stroke));
         }
         let mut legend = chart.configure_series_labels();
-        Ok(legend
-            .position(SeriesLabelPosition::UpperLeft)
-            .background_style(WHITE.mix(0.8))
-            .draw()?)
+        legend.position(SeriesLabelPosition::UpperLeft).background_style(WHITE.mix(0.8));
+        Ok(legend.draw()?)
     }
 }
 
@@ -110,11 +105,8 @@ pub fn draw(report: &Report) -> Result<String> {
     let page = SVGBackend::with_string(&mut svg, size).into_drawing_area();
     page.fill(&WHITE)?;
     let key = if report.against.is_some() { "Dashed lines are the other library's" } else { "" };
-    for (panel, area) in
-        PANELS.iter().zip(page.titled(key, ("sans-serif", 13))?.split_evenly((rows, 2)))
-    {
-        panel.draw(report, &area)?;
-    }
+    let areas = page.titled(key, ("sans-serif", 13))?.split_evenly((rows, 2));
+    PANELS.iter().zip(areas).try_for_each(|(panel, area)| panel.draw(report, &area))?;
     page.present()?;
     drop(page);
     Ok(svg)

@@ -1,8 +1,28 @@
 //! The CUDA driver and gdrcopy.
 
-use libloading::Library;
+use super::{Finding, Status, read};
 
-use super::{Finding, Status, load, read};
+selvedge_process::library! {
+    Cuda = "libcuda.so.1", Private;
+    required {
+        cuInit(u32) -> i32;
+        cuDriverGetVersion(&mut i32) -> i32;
+        cuDeviceGetCount(&mut i32) -> i32;
+    }
+    optional {}
+}
+
+selvedge_process::library! {
+    Gdrcopy = "libgdrapi.so.2", Private;
+    required {
+        gdr_runtime_get_version(&mut i32, &mut i32);
+    }
+    optional {
+        gdr_open() -> usize;
+        gdr_close(usize) -> i32;
+        gdr_driver_get_version(usize, &mut i32, &mut i32) -> i32;
+    }
+}
 
 /// The oldest driver that the library accepts.
 const OLDEST_CUDA: i32 = 11_000;
@@ -13,58 +33,38 @@ pub fn check() -> Vec<Finding> {
     vec![cuda, gdrcopy(has_gpu)]
 }
 
-/// The driver's version, and how many GPUs it has or the error with which it fails to start.
-fn start_cuda(driver: &Library) -> Option<(i32, Result<i32, i32>)> {
-    type Ask = unsafe extern "C" fn(*mut i32) -> i32;
+fn cuda() -> Finding {
+    const CHECK: &str = "CUDA";
+    let Ok(driver) = Cuda::load() else {
+        return Status::Note.of(CHECK, "no driver (libcuda.so.1), so only host memory can be used");
+    };
     let (mut version, mut devices) = (0, 0);
-    // SAFETY: the types are those of cuda.h. None of these calls makes a context.
+    // SAFETY: each call writes at most one integer, and none makes a context.
     let status = unsafe {
-        driver.get::<Ask>(b"cuDriverGetVersion").ok()?(&mut version);
-        match driver.get::<unsafe extern "C" fn(u32) -> i32>(b"cuInit").ok()?(0) {
-            0 => driver.get::<Ask>(b"cuDeviceGetCount").ok()?(&mut devices),
+        (driver.cuDriverGetVersion)(&mut version);
+        match (driver.cuInit)(0) {
+            0 => (driver.cuDeviceGetCount)(&mut devices),
             error => error,
         }
     };
-    Some((version, if status == 0 { Ok(devices) } else { Err(status) }))
-}
-
-fn cuda() -> Finding {
-    const CHECK: &str = "CUDA";
-    let Some((version, devices)) = load("libcuda.so.1").and_then(|driver| start_cuda(&driver))
-    else {
-        return Status::Note.of(CHECK, "no driver (libcuda.so.1), so only host memory can be used");
-    };
     let [have, need] = [version, OLDEST_CUDA].map(|v| format!("{}.{}", v / 1000, v % 1000 / 10));
-    match devices {
-        Ok(_) if version < OLDEST_CUDA => Status::Warning
+    match status {
+        0 if version < OLDEST_CUDA => Status::Warning
             .of(CHECK, format!("driver API {have}, and GPU memory needs {need} or later"))
             .advise("Install a newer NVIDIA driver."),
-        Ok(devices) => Status::Ok.of(CHECK, format!("driver API {have}, devices: {devices}")),
-        Err(error) => Status::Warning
+        0 => Status::Ok.of(CHECK, format!("driver API {have}, devices: {devices}")),
+        error => Status::Warning
             .of(CHECK, format!("driver API {have}, but it does not start (error {error})"))
             .advise("Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."),
     }
 }
 
-type Version = (i32, i32);
-
-fn library_version(gdrcopy: &Library) -> Option<Version> {
-    type Ask = unsafe extern "C" fn(*mut i32, *mut i32);
-    let mut version = (0, 0);
-    // SAFETY: the type is that of gdrapi.h.
-    unsafe { gdrcopy.get::<Ask>(b"gdr_runtime_get_version").ok()?(&mut version.0, &mut version.1) };
-    Some(version)
-}
-
 /// `None` if the library cannot reach the module, or will not work with it.
-fn module_version(gdrcopy: &Library) -> Option<Version> {
-    type Ask = unsafe extern "C" fn(usize, *mut i32, *mut i32) -> i32;
-    let mut version = (0, 0);
-    // SAFETY: the types are those of gdrapi.h, and the session is open while it is used.
+fn module_version(gdrcopy: &Gdrcopy) -> Option<(i32, i32)> {
+    let (ask, close, mut version) = (gdrcopy.gdr_driver_get_version?, gdrcopy.gdr_close?, (0, 0));
+    // SAFETY: the session is open while it is used.
     unsafe {
-        let ask = gdrcopy.get::<Ask>(b"gdr_driver_get_version").ok()?;
-        let close = gdrcopy.get::<unsafe extern "C" fn(usize) -> i32>(b"gdr_close").ok()?;
-        let session = gdrcopy.get::<unsafe extern "C" fn() -> usize>(b"gdr_open").ok()?();
+        let session = gdrcopy.gdr_open?();
         let status = (session != 0).then(|| ask(session, &mut version.0, &mut version.1))?;
         close(session);
         (status == 0).then_some(version)
@@ -73,26 +73,22 @@ fn module_version(gdrcopy: &Library) -> Option<Version> {
 
 fn gdrcopy(has_gpu: bool) -> Finding {
     const CHECK: &str = "gdrcopy";
-    let library = load("libgdrapi.so.2");
-    let Some((library, (major, minor))) =
-        library.and_then(|own| library_version(&own).map(|version| (own, version)))
-    else {
+    let Ok(library) = Gdrcopy::load() else {
         let advice =
             has_gpu.then(|| "Optional: install it for faster small messages in GPU memory.".into());
         return Finding { advice, ..Status::Note.of(CHECK, "not installed (libgdrapi.so.2)") };
     };
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: the call writes two integers.
+    unsafe { (library.gdr_runtime_get_version)(&mut major, &mut minor) };
+    let ours = format!("library {major}.{minor}");
     if !has_gpu {
-        return Status::Note
-            .of(CHECK, format!("library {major}.{minor}, with no GPU to use it on"));
+        return Status::Note.of(CHECK, format!("{ours}, with no GPU to use it on"));
     }
     let module = module_version(&library);
-    let loaded = module
-        .map(|(major, minor)| format!("{major}.{minor}"))
-        .or_else(|| read("/sys/module/gdrdrv/version"));
-    let detail = format!(
-        "library {major}.{minor}, kernel module {}",
-        loaded.as_deref().unwrap_or("not found")
-    );
+    let loaded = module.map(|(major, minor)| format!("{major}.{minor}"));
+    let loaded = loaded.or_else(|| read("/sys/module/gdrdrv/version"));
+    let detail = format!("{ours}, kernel module {}", loaded.as_deref().unwrap_or("not found"));
     match module {
         Some((theirs, _)) if theirs == major => Status::Ok.of(CHECK, detail),
         _ => Status::Warning

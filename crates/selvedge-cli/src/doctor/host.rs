@@ -12,25 +12,16 @@ const ELSEWHERE: &str = "Ranks have their own hosts' hard limits, which `srun se
 pub fn check(has_rdma: bool) -> Vec<Finding> {
     // A rank under `selvedge run` does the same.
     selvedge_process::limits::raise();
-    vec![
-        locked_memory(has_rdma),
-        descriptors(),
-        huge_pages(),
-        cross_process_copy(),
-        userfaultfd(has_rdma),
-    ]
+    // What only RDMA needs is no cause for a warning on a host without it.
+    let lack = if has_rdma { Status::Warning } else { Status::Note };
+    vec![locked_memory(lack), descriptors(), huge_pages(), cross_process_copy(), userfaultfd(lack)]
 }
 
-/// What only RDMA needs is no cause for a warning on a host without it.
-fn for_rdma(has_rdma: bool) -> Status {
-    if has_rdma { Status::Warning } else { Status::Note }
-}
-
-fn locked_memory(has_rdma: bool) -> Finding {
+fn locked_memory(lack: Status) -> Finding {
     const CHECK: &str = "locked memory";
     match getrlimit(Resource::Memlock).current {
         None => Status::Ok.of(CHECK, "unlimited"),
-        Some(bytes) => for_rdma(has_rdma)
+        Some(bytes) => lack
             .of(CHECK, format!("limited to {} KiB, which only RDMA draws on", bytes >> 10))
             .advise(format!("For RDMA, set memlock to unlimited in /etc/security/limits.conf and for the batch daemon.\n{ELSEWHERE}")),
     }
@@ -100,7 +91,7 @@ fn cross_process_copy() -> Finding {
         .advise(advice)
 }
 
-fn userfaultfd(has_rdma: bool) -> Finding {
+fn userfaultfd(lack: Status) -> Finding {
     const CHECK: &str = "userfaultfd";
     const USER_MODE_ONLY: i32 = 1;
     // SAFETY: the call takes only flags, and the descriptor is closed at once.
@@ -111,13 +102,7 @@ fn userfaultfd(has_rdma: bool) -> Finding {
     if opens(USER_MODE_ONLY) || opens(0) {
         return Status::Ok.of(CHECK, "available to the registration cache");
     }
-    for_rdma(has_rdma)
-        .of(
-            CHECK,
-            format!(
-                "unavailable, so RDMA registrations are not cached: {}",
-                Error::last_os_error()
-            ),
-        )
+    let error = Error::last_os_error();
+    lack.of(CHECK, format!("unavailable, so RDMA registrations are not cached: {error}"))
         .advise("For RDMA, use Linux 5.11 or later, and allow userfaultfd in any seccomp profile.")
 }

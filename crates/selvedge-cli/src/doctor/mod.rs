@@ -8,7 +8,6 @@ mod rdma;
 mod variables;
 
 use std::ffi::OsString;
-use std::mem::ManuallyDrop;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -83,12 +82,6 @@ impl Finding {
 /// The trimmed text of a small file, such as those in /proc and /sys.
 fn read(file: impl AsRef<Path>) -> Option<String> {
     Some(std::fs::read_to_string(file).ok()?.trim().into())
-}
-
-/// A system library, which stays loaded because it may have started threads.
-fn load(name: &str) -> Option<ManuallyDrop<libloading::Library>> {
-    // SAFETY: these are the libraries that Selvedge itself would load.
-    unsafe { libloading::Library::new(name) }.ok().map(ManuallyDrop::new)
 }
 
 pub fn run(Arguments { program, json }: Arguments, path: &Path) -> Result<ExitCode> {

@@ -31,22 +31,18 @@ struct Object {
 impl Object {
     fn read(path: &Path) -> Result<Self> {
         let bytes = std::fs::read(path)?;
-        let elf = Elf::parse(&bytes).ok().context(
-            "it is not an ELF file; for a script, name its interpreter or its MPI library",
-        )?;
+        const NOT_ELF: &str =
+            "it is not an ELF file; for a script, name its interpreter or its MPI library";
+        let elf = Elf::parse(&bytes).ok().context(NOT_ELF)?;
         let string = |offset| elf.dynstrtab.get_at(offset).unwrap_or_default();
         let mut versions = std::collections::HashMap::new();
         for file in elf.verneed.iter().flat_map(|section| section.iter()) {
             versions.extend(file.iter().map(|needed| (needed.vna_other, string(needed.vna_name))));
         }
-        for defined in elf
-            .verdef
-            .iter()
-            .flat_map(|section| section.iter())
-            .filter(|defined| defined.vd_ndx > 1)
-        {
-            versions
-                .extend(defined.iter().next().map(|name| (defined.vd_ndx, string(name.vda_name))));
+        let defined = elf.verdef.iter().flat_map(|section| section.iter());
+        for version in defined.filter(|version| version.vd_ndx > 1) {
+            let name = version.iter().next();
+            versions.extend(name.map(|name| (version.vd_ndx, string(name.vda_name))));
         }
 
         let (mut imports, mut exports, mut mpi) = (BTreeSet::new(), BTreeSet::new(), None);
@@ -54,13 +50,12 @@ impl Object {
             let (name, defined) = (string(symbol.st_name), symbol.st_shndx != 0);
             let version =
                 elf.versym.as_ref().and_then(|table| versions.get(&table.get_at(index)?.version()));
+            let is_fabrics = version.is_none_or(|version| version.starts_with("FABRIC_"));
             match name {
                 "ompi_mpi_init" if defined => mpi = Some("Open MPI"),
                 "MPII_Version_string" | "MPIR_Err_create_code" if defined => mpi = Some("MPICH"),
                 "PMPI_Init" if defined => mpi = mpi.or(Some("an MPI")),
-                _ if name.starts_with("fi_")
-                    && version.is_none_or(|version| version.starts_with("FABRIC_")) =>
-                {
+                _ if name.starts_with("fi_") && is_fabrics => {
                     let set = if defined { &mut exports } else { &mut imports };
                     set.insert((name.to_owned(), version.map(|version| version.to_string())));
                 }
@@ -87,9 +82,8 @@ impl Object {
     fn plug_ins(&self) -> Vec<PathBuf> {
         let folders = ["openmpi", "openmpi3", "openmpi/lib/openmpi3"]
             .map(|folder| self.path.with_file_name(folder));
-        let files = folders
-            .iter()
-            .flat_map(|folder| ["mca_mtl_ofi.so", "mca_btl_ofi.so"].map(|file| folder.join(file)));
+        let names = ["mca_mtl_ofi.so", "mca_btl_ofi.so"];
+        let files = folders.iter().flat_map(|folder| names.map(|name| folder.join(name)));
         files.filter(|file| self.mpi == Some("Open MPI") && file.exists()).collect()
     }
 }
@@ -128,11 +122,8 @@ impl Image {
     }
 
     fn copies(&self) -> Vec<&Path> {
-        self.objects
-            .iter()
-            .filter(|object| object.holds_libfabric)
-            .map(|object| &*object.path)
-            .collect()
+        let holders = self.objects.iter().filter(|object| object.holds_libfabric);
+        holders.map(|object| &*object.path).collect()
     }
 }
 
@@ -141,18 +132,13 @@ fn listed(paths: &[&Path]) -> String {
 }
 
 pub fn check(program: &OsStr, library: &Path) -> Vec<Finding> {
-    examine(program, library).unwrap_or_else(|error| {
-        vec![
-            Status::Broken
-                .of("program", format!("cannot examine {}: {error:#}", program.display())),
-        ]
-    })
+    let detail = |error| format!("cannot examine {}: {error:#}", program.display());
+    examine(program, library)
+        .unwrap_or_else(|error| vec![Status::Broken.of("program", detail(error))])
 }
 
 fn examine(word: &OsStr, library: &Path) -> Result<Vec<Finding>> {
-    let program = loader::find_program(word)
-        .or_else(|| Path::new(word).canonicalize().ok())
-        .context("there is no such file")?;
+    let program = loader::find_file(word).context("there is no such file")?;
     ensure!(program.is_file(), "it is not a file");
     let settings = run::loader_settings(library)?;
     let ours = Object::read(&crate::library::plain_path(library, NAME)?)?;
@@ -173,21 +159,13 @@ fn examine(word: &OsStr, library: &Path) -> Result<Vec<Finding>> {
     let users: Vec<_> = under_run.objects.iter().filter(|object| object.links_libfabric).collect();
     let copies = alone.copies();
     let by_itself = if copies.is_empty() { "none".into() } else { listed(&copies) };
+    let (with_us, builds) = (listed(&under_run.copies()), [run::OPEN_MPI_BUILD, run::MPICH_BUILD]);
+    let detail = format!("by itself: {by_itself}\nunder `selvedge run`: {with_us}");
     findings.push(match (users.is_empty() && copies.is_empty(), mpi) {
-        (false, _) => Status::Ok.of(
-            "libfabric",
-            format!(
-                "by itself: {by_itself}\nunder `selvedge run`: {}",
-                listed(&under_run.copies())
-            ),
-        ),
+        (false, _) => Status::Ok.of("libfabric", detail),
         (true, Some(_)) => Status::Warning
             .of("libfabric", "this MPI does not link libfabric, so Selvedge would carry nothing")
-            .advise(format!(
-                "Use a build with it: {}, or {}.",
-                run::OPEN_MPI_BUILD,
-                run::MPICH_BUILD
-            )),
+            .advise(format!("Use a build with it: {}.", builds.join(", or "))),
         (true, None) => Status::Note.of(
             "libfabric",
             "none is linked; one opened at run time as libfabric.so.1 would be Selvedge",
@@ -199,16 +177,12 @@ fn examine(word: &OsStr, library: &Path) -> Result<Vec<Finding>> {
     }
 
     let others: Vec<_> = under_run.copies().into_iter().filter(|path| *path != ours.path).collect();
+    let meeting =
+        format!("two copies would meet: Selvedge, and the libfabric in {}", listed(&others));
     findings.push(match others.is_empty() {
         true => Status::Ok.of("copies", "Selvedge would be the only libfabric in the process"),
         false => Status::Broken
-            .of(
-                "copies",
-                format!(
-                    "two copies would meet: Selvedge, and the libfabric in {}",
-                    listed(&others)
-                ),
-            )
+            .of("copies", meeting)
             .advise("Link that against a shared libfabric.so.1, or take it out of LD_PRELOAD."),
     });
     Ok(findings)
@@ -228,15 +202,12 @@ fn search_path(program: &Path, ours: &Object, folders: &OsString) -> Result<Find
         (Some(winner), Some(Object { path, rpath: Some(rpath), .. }))
             if !image.copies().contains(&&*ours.path) =>
         {
+            let (path, winner) = (path.display(), winner.display());
+            let detail = format!(
+                "the RPATH of {path} ({rpath}) defeats LD_LIBRARY_PATH, and loads {winner}"
+            );
             Status::Warning
-                .of(
-                    CHECK,
-                    format!(
-                        "the RPATH of {} ({rpath}) defeats LD_LIBRARY_PATH, and loads {}",
-                        path.display(),
-                        winner.display()
-                    ),
-                )
+                .of(CHECK, detail)
                 .advise("Start it with `selvedge run`, which preloads the library.")
         }
         _ => Status::Ok.of(CHECK, "none stands in the way of LD_LIBRARY_PATH"),

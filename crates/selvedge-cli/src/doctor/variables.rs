@@ -6,6 +6,8 @@ use super::{Finding, Status};
 use crate::fabric::Library;
 
 const CHECK: &str = "variables";
+const UNKNOWN: &str = "Selvedge has no such variable; docs/variables.md lists them.";
+const FOREIGN: &str = "Only another libfabric reads it, and Selvedge does not need it.";
 
 /// The known name that `word` is most likely a slip for.
 pub fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
@@ -24,26 +26,14 @@ pub fn check(library: &Library) -> Result<Vec<Finding>> {
         match near {
             Some(near) if near == name => read.push(name),
             Some(near) => findings.push(unread.advise(format!("Did you mean {near}?"))),
-            None if name.starts_with("SELVEDGE_") => {
-                findings.push(
-                    unread.advise("Selvedge has no such variable; docs/variables.md lists them."),
-                );
-            }
-            None if name.starts_with("FI_") => {
-                findings.push(
-                    unread
-                        .advise("Only another libfabric reads it, and Selvedge does not need it."),
-                );
-            }
+            None if name.starts_with("SELVEDGE_") => findings.push(unread.advise(UNKNOWN)),
+            None if name.starts_with("FI_") => findings.push(unread.advise(FOREIGN)),
             None => {}
         }
     }
     // Values stay out of the report, since one of them is a secret.
-    let detail = if read.is_empty() {
-        "none in effect".into()
-    } else {
-        format!("in effect: {}", read.join(", "))
-    };
+    let names = read.join(", ");
+    let detail = if read.is_empty() { "none in effect" } else { &format!("in effect: {names}") };
     findings.insert(0, Status::Ok.of(CHECK, detail));
     Ok(findings)
 }

@@ -162,19 +162,15 @@ impl<'a> Endpoint<'a> {
     /// Injects what is small, as MPI libraries do.
     pub fn send(&mut self, bytes: &Range<usize>) -> Result<()> {
         let (data, size) = (self.locate(bytes).cast(), bytes.len());
-        let Self { endpoint, descriptor, peer, tagged, .. } = *self;
+        let Self { endpoint: ep, descriptor, peer, tagged, .. } = *self;
         let context = if size > self.inject_size { self.next_context() } else { null_mut() };
         // SAFETY: the arena and the contexts outlive the endpoint.
         self.post("send", || unsafe {
-            match (tagged, context.is_null()) {
-                (true, true) => call!(endpoint, tagged => inject(data, size, peer, 0)),
-                (true, false) => {
-                    call!(endpoint, tagged => send(data, size, descriptor, peer, 0, context))
-                }
-                (false, true) => call!(endpoint, msg => inject(data, size, peer)),
-                (false, false) => {
-                    call!(endpoint, msg => send(data, size, descriptor, peer, context))
-                }
+            match tagged {
+                true if context.is_null() => call!(ep, tagged => inject(data, size, peer, 0)),
+                true => call!(ep, tagged => send(data, size, descriptor, peer, 0, context)),
+                false if context.is_null() => call!(ep, msg => inject(data, size, peer)),
+                false => call!(ep, msg => send(data, size, descriptor, peer, context)),
             }
         })
     }

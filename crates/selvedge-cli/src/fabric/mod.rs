@@ -12,14 +12,8 @@ pub use endpoint::Endpoint;
 pub use offer::{Offer, Query};
 use selvedge_ffi::*;
 
-type GetInfo = unsafe extern "C" fn(
-    u32,
-    *const c_char,
-    *const c_char,
-    u64,
-    *const fi_info,
-    *mut *mut fi_info,
-) -> i32;
+type Text = *const c_char;
+type GetInfo = unsafe extern "C" fn(u32, Text, Text, u64, *const fi_info, *mut *mut fi_info) -> i32;
 
 /// The entry points of a loaded library. It is never unloaded.
 pub struct Library {

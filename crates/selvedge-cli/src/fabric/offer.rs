@@ -135,9 +135,8 @@ unsafe fn describe(info: *const fi_info, library: String) -> Offer {
         let fi_info { caps, mode, addr_format, src_addr, src_addrlen, .. } = *info;
         let fi_info { tx_attr, ep_attr, domain_attr, fabric_attr, .. } = *info;
         let version = (*fabric_attr).prov_version;
-        let address = (!src_addr.is_null()
-            && matches!(addr_format, FI_SOCKADDR_IN | FI_SOCKADDR_IN6))
-        .then(|| std::slice::from_raw_parts(src_addr.cast::<u8>(), src_addrlen));
+        let is_ip = !src_addr.is_null() && matches!(addr_format, FI_SOCKADDR_IN | FI_SOCKADDR_IN6);
+        let address = is_ip.then(|| std::slice::from_raw_parts(src_addr.cast::<u8>(), src_addrlen));
         Offer {
             provider: text((*fabric_attr).prov_name),
             library,

@@ -1,6 +1,6 @@
 //! Works out from a command which MPI it will run on.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
@@ -11,17 +11,7 @@ use super::Settings;
 use crate::loader::{self, Needed, find_program};
 
 /// The launchers and daemons of both MPIs, without an ending such as `.openmpi`.
-const LAUNCHERS: [&str; 9] = [
-    "mpirun",
-    "mpiexec",
-    "orterun",
-    "oshrun",
-    "orted",
-    "prterun",
-    "prte",
-    "prted",
-    "hydra_pmi_proxy",
-];
+const LAUNCHERS: &str = "mpirun mpiexec orterun oshrun orted prterun prte prted hydra_pmi_proxy";
 
 /// How much of a script is searched for the programs that it starts.
 const SCRIPT_BYTES: u64 = 64 << 10;
@@ -98,14 +88,14 @@ impl Mpi {
 }
 
 pub fn is_launcher(file: &Path) -> bool {
-    file.file_stem().is_some_and(|stem| LAUNCHERS.iter().any(|known| stem == *known))
+    file.file_stem().is_some_and(|stem| LAUNCHERS.split(' ').any(|known| stem == known))
 }
 
 /// The executables that a command names, with those named in its scripts and in `sh -c` arguments.
 fn files_named(command: &[OsString]) -> Vec<PathBuf> {
     let mut files = Vec::new();
     for word in command {
-        let file = find_program(word).or_else(|| Path::new(word).canonicalize().ok());
+        let file = loader::find_file(word);
         let text = match &file {
             Some(file) if starts_with(file, b"#!") => beginning(file, SCRIPT_BYTES),
             Some(_) => Vec::new(),
@@ -116,8 +106,7 @@ fn files_named(command: &[OsString]) -> Vec<PathBuf> {
         let words =
             lines.flat_map(|line| line.split([' ', '\t', ';', '&', '|', '(', ')', '"', '\'']));
         let inner = words.filter(|word| word.contains('/') || is_launcher(word.as_ref()));
-        for file in file.into_iter().chain(inner.filter_map(|word| find_program(OsStr::new(word))))
-        {
+        for file in file.into_iter().chain(inner.filter_map(|word| find_program(word.as_ref()))) {
             if is_executable(&file) && !files.contains(&file) {
                 files.push(file);
             }

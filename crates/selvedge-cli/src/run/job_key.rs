@@ -72,11 +72,10 @@ fn read(file: File) -> Result<String> {
     let mut bytes = Vec::new();
     file.take(4096).read_to_end(&mut bytes)?;
     let key = str::from_utf8(&bytes).unwrap_or_default().trim_start_matches('\u{feff}').trim();
+    let (least, most) = LENGTHS.into_inner();
     ensure!(
         LENGTHS.contains(&key.len()) && !key.contains(char::is_control),
-        "a key is one line of {} to {} bytes in UTF-8; delete the file to get a new one",
-        LENGTHS.start(),
-        LENGTHS.end()
+        "a key is one line of {least} to {most} bytes in UTF-8; delete the file to get a new one"
     );
     Ok(key.into())
 }

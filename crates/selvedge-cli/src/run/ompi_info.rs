@@ -35,11 +35,8 @@ pub fn ask(tool: &Path, plan: &mut Plan) -> Option<Answer> {
     let asked = (tool.to_owned(), files.collect());
     if plan.answer().as_ref().is_none_or(|earlier| earlier.asked != asked) {
         // A variable would hide what a file says, and may be gone from a rank.
-        let environment = plan.variables().filter(|(name, _)| {
-            name.to_string_lossy()
-                .strip_prefix("OMPI_MCA_")
-                .is_none_or(|name| !is_of_interest(name))
-        });
+        let hides = |name: &str| name.strip_prefix("OMPI_MCA_").is_some_and(is_of_interest);
+        let environment = plan.variables().filter(|(name, _)| !hides(&name.to_string_lossy()));
         let mut command = Command::new(tool);
         command.args(["--all", "--parsable"]).env_clear().envs(environment).stdin(Stdio::null());
         let listing = command.output().ok()?.stdout;

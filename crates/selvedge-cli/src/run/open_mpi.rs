@@ -68,6 +68,11 @@ impl Parameters<'_> {
         self.on_command_line.get(name).cloned().or_else(variable).or_else(in_files)
     }
 
+    /// False if the version is not known.
+    fn is_at_least(&self, version: [u32; 3]) -> bool {
+        self.answer.as_ref().is_some_and(|answer| answer.version >= version)
+    }
+
     fn list(&self, name: &str) -> List {
         List::new(&self.chosen(name).unwrap_or_default())
     }
@@ -91,9 +96,8 @@ impl Parameters<'_> {
     fn require_component(&self, framework: &str) -> Result<(), String> {
         let has_ofi = |answer: &Answer| answer.has_ofi.iter().any(|has| has == framework);
         if !self.answer.as_ref().is_none_or(has_ofi) {
-            return Err(format!(
-                "this Open MPI has no ofi {framework} for libfabric; it takes {BUILD}"
-            ));
+            let lack = format!("this Open MPI has no ofi {framework} for libfabric");
+            return Err(format!("{lack}; it takes {BUILD}"));
         }
         self.require(framework, self.list(framework).admits("ofi"))
     }
@@ -104,9 +108,8 @@ impl Parameters<'_> {
         let is_on = |value: String| !["0", "f", "false", "no", "disabled", ""].contains(&&*value);
         if self.chosen("mpi_ft_enable").is_some_and(is_on) {
             self.exclude_btls("ofi,uct,openib,usnic");
-            return Err(
-                "fault tolerance is on, and Open MPI's ofi btl exits when a peer dies".into()
-            );
+            let reason = "fault tolerance is on, and Open MPI's ofi btl exits when a peer dies";
+            return Err(reason.into());
         }
         // A vendor's provider is passed through, and is made for the tagged path.
         let asks_for_tags = !mtl.wanted().is_empty() || self.asks_for_vendor();
@@ -129,8 +132,7 @@ impl Parameters<'_> {
         self.choose_windows();
         // Mode 1 is messages, and mode 2 adds RMA, which windows then use too. Up to 4.1.4 those hang if
         // they are dynamic, and go wrong if the hosts have unequal numbers of ranks.
-        let has_sound_rma = self.answer.as_ref().is_some_and(|answer| answer.version >= [4, 1, 5]);
-        self.suggest("btl_ofi_mode", if has_sound_rma { "2" } else { "1" });
+        self.suggest("btl_ofi_mode", if self.is_at_least([4, 1, 5]) { "2" } else { "1" });
         if self.chosen("btl_ofi_mode").is_some_and(|mode| mode == "1") {
             // A long message goes in pieces of 4 KiB, and by default only three at a time.
             self.suggest("pml_ob1_send_pipeline_depth", "64");
@@ -146,10 +148,8 @@ impl Parameters<'_> {
                 self.suggest("smsc", "^cma");
             }
         }
-        match providers::for_btl(self.plan, is_certain) {
-            Some(provider) => self.admit(&List::new(provider)),
-            None => self.admit(&providers::listed(self.plan)),
-        }
+        let provider = providers::for_btl(self.plan, is_certain);
+        self.admit(&provider.map_or_else(|| providers::listed(self.plan), List::new));
         // These are set where only some interfaces reach the other hosts.
         for (name, sign) in [("btl_tcp_if_include", ""), ("btl_tcp_if_exclude", "^")] {
             if !self.list(name).names.is_empty() {
@@ -201,10 +201,9 @@ impl Parameters<'_> {
     fn describe_buffers(&mut self) {
         const PARAMETER: &str = "bfrops_base_default_type";
         let variable = format!("PMIX_MCA_{PARAMETER}");
-        let is_affected = self.answer.as_ref().is_some_and(|answer| answer.version >= [5, 0, 0]);
         let is_chosen = self.chosen(PARAMETER).is_some() || self.plan.get(&variable).is_some();
         // A rank takes the format from its launcher.
-        if is_affected && !is_chosen && self.plan.get("PMIX_RANK").is_none() {
+        if self.is_at_least([5, 0, 0]) && !is_chosen && self.plan.get("PMIX_RANK").is_none() {
             self.plan.suggest(&variable, "2");
         }
     }
@@ -212,7 +211,7 @@ impl Parameters<'_> {
     /// For windows that go through the btl.
     fn tune_rma(&mut self) {
         // Version 4 hands the btl operations such as MPI_MAX, and the btl then exits.
-        if self.answer.as_ref().is_none_or(|answer| answer.version < [5, 0, 0]) {
+        if !self.is_at_least([5, 0, 0]) {
             self.suggest("osc_rdma_acc_use_amo", "0");
         }
         // A passive target computes, and does not call MPI. A vendor's provider may have no such mode.
@@ -223,12 +222,10 @@ impl Parameters<'_> {
 
     /// Open MPI refuses `tcp` and `shm` unless they are on its own list, which takes no spaces.
     fn admit(&mut self, providers: &List) {
-        let is_filtered = ["opal_common", "mtl", "btl"].iter().any(|part| {
-            ["in", "ex"]
-                .iter()
-                .any(|way| self.chosen(&format!("{part}_ofi_provider_{way}clude")).is_some())
-        });
-        if !is_filtered && !providers.names.is_empty() {
+        let is_set = |part, way| self.chosen(&format!("{part}_ofi_provider_{way}clude")).is_some();
+        let has_filter = |part| is_set(part, "in") || is_set(part, "ex");
+        if !["opal_common", "mtl", "btl"].into_iter().any(has_filter) && !providers.names.is_empty()
+        {
             let way = if providers.excludes { "exclude" } else { "include" };
             self.set(&format!("opal_common_ofi_provider_{way}"), &providers.names.join(","));
         }

@@ -91,10 +91,8 @@ impl Plan {
 
     /// Makes a suggestion one that an inner `run` keeps.
     pub fn keep(&mut self, name: &str) {
-        self.record
-            .suggested
-            .entry(name.into())
-            .and_modify(|(value, before)| *before = Some(value.clone()));
+        let suggestion = self.record.suggested.entry(name.into());
+        suggestion.and_modify(|(value, before)| *before = Some(value.clone()));
     }
 
     pub fn shown(&self) -> impl Iterator<Item = (&str, &OsStr)> {

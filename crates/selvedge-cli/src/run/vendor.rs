@@ -53,12 +53,8 @@ fn offers_vendor_network(library: &Path) -> bool {
     let ask = || {
         let mut command = Command::new(env::current_exe().ok()?);
         command.args(["info", "--json", "--library"]).arg(library);
-        let answer = command
-            .env("FI_PROVIDER", PROVIDERS.join(","))
-            .env_remove("LD_PRELOAD")
-            .output()
-            .ok()?;
-        serde_json::from_slice::<Vec<serde_json::Value>>(&answer.stdout).ok()
+        command.env("FI_PROVIDER", PROVIDERS.join(",")).env_remove("LD_PRELOAD");
+        serde_json::from_slice::<Vec<serde_json::Value>>(&command.output().ok()?.stdout).ok()
     };
     ask().into_iter().flatten().any(|offer| PROVIDERS.iter().any(|name| offer["provider"] == *name))
 }

@@ -105,14 +105,9 @@ fn obey<'a>(
             let (endpoint, capabilities) =
                 if datagrams { (FI_EP_DGRAM, FI_MSG) } else { (FI_EP_RDM, FI_TAGGED) };
             let node = node.filter(|_| provider != "shm");
-            let query = Query {
-                provider: Some(provider),
-                domain: None,
-                node,
-                capabilities,
-                endpoint,
-                as_mpi: true,
-            };
+            let provider = Some(provider);
+            let query =
+                Query { provider, domain: None, node, capabilities, endpoint, as_mpi: true };
             let endpoint = Endpoint::open(library, &query, work::arena_size(largest_message))?;
             return Ok(Reply::Name(open.insert((endpoint, largest_message)).0.name()?));
         }

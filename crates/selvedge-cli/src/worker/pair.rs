@@ -58,16 +58,12 @@ impl Drop for Worker {
 }
 
 /// A leader and a follower.
-pub struct Pair([Worker; 2]);
+pub struct Pair(pub [Worker; 2]);
 
 impl Pair {
-    pub fn new(leader: Worker, follower: Worker) -> Self {
-        Self([leader, follower])
-    }
-
     /// Two workers on this host.
     pub fn local(library: &Path, node: Option<String>) -> Result<Self> {
-        Ok(Self::new(Worker::local(library, node.clone())?, Worker::local(library, node)?))
+        Ok(Self([Worker::local(library, node.clone())?, Worker::local(library, node)?]))
     }
 
     fn ask(&mut self, requests: [Request; 2]) -> Result<[Reply; 2]> {
