@@ -39,7 +39,7 @@ fn greeting(stream: &[u8]) {
         match decoded {
             Decoded::Missing(missing @ 1..=256) => have += missing,
             Decoded::Missing(_) => panic!("a peer sized a read"),
-            Decoded::Whole { kind, data } => {
+            Decoded::Whole(kind, data) => {
                 return assert_eq!(greeting::encode(kind, data), stream[..have]);
             }
             Decoded::Foreign => return,

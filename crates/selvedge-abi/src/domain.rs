@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 
-use crate::boundary::{Code, Command, Fid, Held, Kind, Object, Raw, Result, only, require};
+use crate::boundary::*;
 use crate::events::EventQueue;
 use crate::fabric::Fabric;
 use crate::hmem::DomainMemory;

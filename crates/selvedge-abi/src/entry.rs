@@ -17,10 +17,8 @@ use selvedge_process::reserve;
 use selvedge_vendor::Library;
 
 use crate::boundary::variadic::{Arguments, Formatted};
-use crate::boundary::{
-    Code, Context, Given, INVALID, InOut, Out, Pointer, Raw, Result, Room, enter, only, prefix,
-    require, text,
-};
+use crate::boundary::*;
+use crate::fabric::Fabric;
 use crate::info::{Info, List};
 use crate::provider::{Provider, Query, Survey, survey};
 use crate::runtime::logging::{self, Origin};
@@ -159,13 +157,9 @@ fn free_info<const ABI: u32>(info: Raw<fi_info>) -> Result {
     Ok(())
 }
 
-fn open_fabric<const ABI: u32>(
-    attr: Raw<fi_fabric_attr>,
-    result: Out<*mut fid_fabric>,
-    context: Context,
-) -> Result {
+fn open_fabric<const ABI: u32>(attr: Raw<fi_fabric_attr>, result: New<fid_fabric>) -> Result {
     logging::start();
-    result.check()?;
+    result.0.check()?;
     // SAFETY: the attributes are null, or well formed at the layout of this symbol version.
     let (mut attr, name) = unsafe {
         let attr = prefix(attr.as_ptr(), layout(ABI).fabric);
@@ -174,13 +168,14 @@ fn open_fabric<const ABI: u32>(
     attr.api_version = if ABI == 0 { version(1, 0) } else { attr.api_version };
     if let Some(provider) = Provider::named(&name) {
         // Every layout but the first has the field, and a program that leaves it blank is as old.
-        return tables::open_fabric(provider, attr.api_version.max(version(1, 0)), result, context);
+        let api_version = attr.api_version.max(version(1, 0));
+        return tables::open_fabric(Fabric { provider, api_version }, result);
     }
     let library = Library::get().and_then(|loaded| loaded.ok()).ok_or(Code(FI_ENODEV))?;
     let mut fabric = null_mut();
     // SAFETY: the attributes are a copy of the program's.
-    let code = unsafe { library.open_fabric(&mut attr, &mut fabric, context.as_ptr()) };
-    require(code == 0, -code).and_then(|()| result.put(fabric))
+    let code = unsafe { library.open_fabric(&mut attr, &mut fabric, result.1.as_ptr()) };
+    require(code == 0, -code).and_then(|()| result.0.put(fabric))
 }
 
 fn open_fabric_of(
@@ -190,7 +185,7 @@ fn open_fabric_of(
     context: Context,
 ) -> Result {
     require(flags == 0, FI_EINVAL)?;
-    open_fabric::<8>(info.fabric()?, result, context)
+    open_fabric::<8>(info.fabric()?, New(result, context))
 }
 
 parts! { unsafe impl<'a> fi_info {
@@ -203,15 +198,14 @@ fn open(
     _attr: Raw,
     attr_len: usize,
     flags: u64,
-    result: Out<*mut fid>,
-    context: Context,
+    result: New<fid>,
 ) -> Result {
     logging::start();
     // That includes "mr_cache": we watch memory ourselves, and need no monitor of Open MPI's.
     require(name.ok_or(INVALID)? == "logging", FI_ENOSYS)?;
     require(api_version >= version(1, 13) && attr_len == 0, FI_EINVAL)?;
     only(flags, 0)?;
-    logging::open(result, context)
+    logging::open(result)
 }
 
 /// A value and its `fi_type`, as text.
@@ -241,14 +235,9 @@ fn is_log_enabled(provider: MaybeProvider, level: u32, subsystem: u32) -> Result
     Ok(Origin::new(&provider, level, subsystem).is_enabled())
 }
 
-fn is_log_ready(
-    provider: MaybeProvider,
-    level: u32,
-    subsystem: u32,
-    due: InOut<u64>,
-) -> Result<bool> {
+fn is_log_ready(provider: MaybeProvider, level: u32, part: u32, due: InOut<u64>) -> Result<bool> {
     let mut next = **due;
-    let is_ready = Origin::new(&provider, level, subsystem).is_ready(&mut next);
+    let is_ready = Origin::new(&provider, level, part).is_ready(&mut next);
     due.replace(next).map(|()| is_ready)
 }
 
@@ -266,11 +255,8 @@ unsafe extern "C" fn write_log(arguments: &Arguments) {
         line: i32,
         Formatted(message): Formatted,
     ) -> Result {
-        Origin::new(&provider, level, subsystem).write(
-            &function.unwrap_or_default(),
-            line,
-            &message,
-        );
+        let origin = Origin::new(&provider, level, subsystem);
+        origin.write(&function.unwrap_or_default(), line, &message);
         Ok(())
     }
     let [provider, level, subsystem, function, line, ..] = arguments.integers;

@@ -10,10 +10,7 @@ use selvedge_ffi::*;
 use selvedge_process::blocking::Step;
 use selvedge_process::{Descriptor, Lock};
 
-use crate::boundary::{
-    Code, Command, Context, Fid, Given, Held, Kind, Object, Out, Own, Raw, Result, Room, Steps,
-    error_entry, only, require,
-};
+use crate::boundary::*;
 use crate::fabric::Fabric;
 use crate::info::{Info, List};
 use crate::request::RequestHandle;
@@ -93,21 +90,18 @@ impl Pending {
 pub struct Events(Lock<Pending>);
 
 impl Events {
-    fn change<T>(&self, change: impl FnOnce(&mut Pending) -> Result<T>) -> Result<T> {
+    fn change<T>(&self, change: impl FnOnce(&mut Pending) -> T) -> Result<T> {
         let mut pending = self.0.lock()?;
         let result = change(&mut pending);
         pending.update_eventfd();
-        result
+        Ok(result)
     }
 
     fn push(&self, about: usize, kind: u32, head: &[usize], data: &[u8], request: Option<Unread>) {
         let words = head.iter().flat_map(|word| word.to_ne_bytes());
         let bytes = words.chain(data.iter().copied()).collect();
         let event = Event { about, kind, bytes, essential: size_of_val(head), request };
-        let _ = self.change(|pending| {
-            pending.events.push_back(event);
-            Ok(())
-        });
+        let _ = self.change(|pending| pending.events.push_back(event));
     }
 
     /// Reports an `fi_eq_entry`.
@@ -131,10 +125,8 @@ impl Events {
     }
 
     pub fn failed(&self, subject: Subject, code: i32, data: &[u8]) {
-        let _ = self.change(|pending| {
-            pending.failures.push_back(Failure { subject, code, data: data.to_vec() });
-            Ok(())
-        });
+        let failure = Failure { subject, code, data: data.to_vec() };
+        let _ = self.change(|pending| pending.failures.push_back(failure));
     }
 
     /// Drops what is unread about an object that is closing, so that no event points to freed memory.
@@ -142,22 +134,18 @@ impl Events {
         let _ = self.change(|pending| {
             pending.events.retain(|event| event.about != fid);
             pending.failures.retain(|failure| failure.subject.fid != fid);
-            Ok(())
         });
     }
 }
 
 impl Waitable for Events {
     fn descriptor(&self) -> Result<RawFd> {
+        let open =
+            || Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
         self.change(|pending| {
-            let file = match pending.file.take() {
-                Some(file) => file,
-                None => {
-                    Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?
-                }
-            };
+            let file = pending.file.take().map_or_else(open, Ok)?;
             Ok(pending.file.insert(file).as_raw_fd())
-        })
+        })?
     }
 
     fn try_wait(&self) -> Result {
@@ -183,19 +171,13 @@ parts! { unsafe impl<'a> fi_eq_attr {
     wait_set(wait_set) -> Fid<'a>;
 }}
 
-pub fn open(
-    fabric: &Object<Fabric>,
-    attr: Given<fi_eq_attr>,
-    result: Out<*mut fid_eq>,
-    context: Context,
-) -> Result {
+pub fn open(fabric: &Object<Fabric>, attr: Given<fi_eq_attr>, result: New<fid_eq>) -> Result {
     static OPS: fi_ops_eq = table!(fi_ops_eq { read, readerr, write, sread, strerror });
     only(attr.flags, FI_WRITE | FI_AFFINITY)?;
     let events = Arc::new(Events(Lock::new(Pending::default())));
     let waiting = Waiting::new(attr.wait_obj, attr.wait_set()?, events.clone())?;
     let queue = EventQueue { events, waiting, fabric: fabric.hold() };
-    Object::publish(queue, FI_CLASS_EQ, (result, context), |fid| fid_eq { fid, ops: &OPS })
-        .map(drop)
+    result.publish(queue, FI_CLASS_EQ, |fid| fid_eq { fid, ops: &OPS })
 }
 
 impl Events {
@@ -211,7 +193,7 @@ impl Events {
                 std::mem::forget(pending.events.pop_front().and_then(|event| event.request));
             }
             Ok(len)
-        })
+        })?
     }
 }
 
@@ -251,28 +233,18 @@ fn readerr(Own(queue): Own<EventQueue>, entry: Raw<fi_eq_err_entry>, flags: u64)
             pending.failures.front().ok_or(Code(FI_EAGAIN))?;
         let (err_data, err_data_size) = offered.put_or_lend(data, &mut pending.lent);
         let (fid, context) = (subject.fid as _, subject.context as _);
-        fill(fi_eq_err_entry {
-            fid,
-            context,
-            data: 0,
-            err: code,
-            prov_errno: code,
-            err_data,
-            err_data_size,
-        });
+        let (data, err, prov_errno) = (0, code, code);
+        fill(fi_eq_err_entry { fid, context, data, err, prov_errno, err_data, err_data_size });
         if flags & FI_PEEK == 0 {
             pending.failures.pop_front();
         }
         Ok(len)
-    })
+    })?
 }
 
 fn write(Own(queue): Own<EventQueue>, kind: u32, bytes: &[u8], flags: u64) -> Result<usize> {
     only(flags, 0)?;
     let event =
         Event { about: 0, kind, bytes: bytes.to_vec(), essential: bytes.len(), request: None };
-    queue.events.change(|pending| {
-        pending.events.push_back(event);
-        Ok(bytes.len())
-    })
+    queue.events.change(|pending| pending.events.push_back(event)).map(|()| bytes.len())
 }

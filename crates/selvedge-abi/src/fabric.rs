@@ -2,7 +2,7 @@
 
 use selvedge_ffi::*;
 
-use crate::boundary::{Kind, Object, Raw, Result, require};
+use crate::boundary::*;
 use crate::info::Info;
 use crate::provider::Provider;
 use crate::request;

@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU16};
 
 use selvedge_ffi::*;
-use selvedge_gpu::{Claim, Copier, Gpu, Override, Policy};
-use selvedge_memory::{Segment, Source, Target};
+use selvedge_gpu::{Claim, Gpu, Host, Override, Policy};
+use selvedge_memory::Segment;
 use selvedge_process::{Lock, settings};
 
-use crate::boundary::{Code, INVALID, Raw, Result, prefix, require};
+use crate::boundary::*;
 
 fn refusal(error: io::Error) -> Code {
     log::warn!("cannot use a GPU buffer: {error}");
@@ -40,16 +40,13 @@ pub struct DomainMemory {
 impl DomainMemory {
     /// `None` unless the capabilities have `FI_HMEM`.
     pub fn open(caps: u64) -> Result<Option<Arc<Self>>> {
-        let open = || {
-            Ok(Arc::new(Self {
-                strictest: Choices::default(),
-                disabled_peer_to_peer: settings::switch("FI_HMEM_DISABLE_P2P") == Some(true),
-                copier: AtomicU16::new(0),
-                overrides: Lock::default(),
-                gpu: Gpu::open().map_err(refusal)?,
-            }))
-        };
-        (caps & FI_HMEM != 0).then(open).transpose()
+        if caps & FI_HMEM == 0 {
+            return Ok(None);
+        }
+        let disabled_peer_to_peer = settings::switch("FI_HMEM_DISABLE_P2P") == Some(true);
+        let (gpu, (strictest, copier, overrides)) =
+            (Gpu::open().map_err(refusal)?, Default::default());
+        Ok(Some(Arc::new(Self { strictest, disabled_peer_to_peer, copier, overrides, gpu })))
     }
 
     fn policy(&self, choices: &Choices) -> Policy {
@@ -83,9 +80,9 @@ impl DomainMemory {
         let start = operations.as_ptr().cast::<OverrideOperations>();
         // SAFETY: the program passes null or its table, and the size comes first in every version.
         let operations = unsafe { prefix(start, prefix(start, size_of::<usize>()).size) };
-        let (load, store) = operations.load.zip(operations.store).ok_or(INVALID)?;
-        let added =
-            self.gpu.add_override(Arc::new(ProgramCopier { load, store })).map_err(refusal)?;
+        let functions = operations.load.zip(operations.store).ok_or(INVALID)?;
+        let copier = move |ordinal, address, host: Host| copy(functions, ordinal, address, host);
+        let added = self.gpu.add_override(Arc::new(copier)).map_err(refusal)?;
         self.copier.store(added.number(), Relaxed);
         self.overrides.lock()?.push(added);
         Ok(())
@@ -154,32 +151,16 @@ struct OverrideOperations {
 // SAFETY: its fields are an integer and optional functions.
 unsafe impl Zeroed for OverrideOperations {}
 
-struct ProgramCopier {
-    load: Load,
-    store: Store,
-}
-
-fn copied_all(result: isize, len: usize) -> io::Result<()> {
+fn copy((load, store): (Load, Store), ordinal: i32, address: usize, host: Host) -> io::Result<()> {
+    let (device, len) = (ordinal as u64, host.size());
+    let piece = Segment { address, len };
+    // SAFETY: the contract of fi_domain(3).
+    let result = unsafe {
+        match host {
+            Host::Into(to) => load(to.as_ptr(), len, FI_HMEM_CUDA, device, &piece, 1, 0),
+            Host::From(from) => store(FI_HMEM_CUDA, device, &piece, 1, 0, from.as_ptr(), len),
+        }
+    };
     let short = || io::Error::other(format!("the program's copy function returned {result}"));
     (result == len as isize).then_some(()).ok_or_else(short)
-}
-
-impl Copier for ProgramCopier {
-    fn load(&self, ordinal: i32, address: usize, to: Target<'_>) -> io::Result<()> {
-        let (len, piece) = (to.len(), Segment { address, len: to.len() });
-        // SAFETY: the contract of fi_domain(3).
-        copied_all(
-            unsafe { (self.load)(to.as_ptr(), len, FI_HMEM_CUDA, ordinal as u64, &piece, 1, 0) },
-            len,
-        )
-    }
-
-    fn store(&self, ordinal: i32, address: usize, from: Source<'_>) -> io::Result<()> {
-        let (len, piece) = (from.len(), Segment { address, len: from.len() });
-        // SAFETY: the contract of fi_domain(3).
-        copied_all(
-            unsafe { (self.store)(FI_HMEM_CUDA, ordinal as u64, &piece, 1, 0, from.as_ptr(), len) },
-            len,
-        )
-    }
 }

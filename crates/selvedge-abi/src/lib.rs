@@ -9,6 +9,7 @@
 mod boundary;
 
 // Plain data, and the host.
+#[macro_use]
 mod page;
 mod socket;
 

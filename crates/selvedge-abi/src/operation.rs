@@ -24,11 +24,8 @@ impl Spans {
         require(ranges.len() <= IOV_LIMIT, FI_EINVAL)?;
         let mut spans = Self { count: ranges.len(), ..Self::one(0, 0, 0) };
         for (span, range) in spans.spans.iter_mut().zip(ranges) {
-            *span = Span {
-                address: range.addr,
-                len: range.len.checked_mul(size).ok_or(INVALID)? as u64,
-                key: range.key,
-            };
+            let len = range.len.checked_mul(size).ok_or(INVALID)? as u64;
+            *span = Span { address: range.addr, len, key: range.key };
         }
         Ok(spans)
     }

@@ -1,9 +1,15 @@
 //! The layout of `fi_tostr`'s text, and the names of values.
 
 use std::fmt::{Display, Write};
+use std::ops::BitAnd;
 
 use selvedge_ffi::names::*;
 use selvedge_ffi::*;
+
+/// Prints fields of a structure under their own names.
+macro_rules! numbers {
+    ($page:ident, $attr:expr, $($field:ident)*) => { $($page.field(stringify!($field), $attr.$field);)* };
+}
 
 /// Lines of `name: value`, indented by depth.
 #[derive(Default)]
@@ -53,10 +59,7 @@ impl Page {
 }
 
 /// The names of the bits in `mask`, between commas.
-pub fn bits<T: Copy + PartialEq + std::ops::BitAnd<Output = T>>(
-    table: Names<T>,
-    mask: T,
-) -> String {
+pub fn bits<T: Copy + PartialEq + BitAnd<Output = T>>(table: Names<T>, mask: T) -> String {
     names_in(table, mask).join(", ")
 }
 

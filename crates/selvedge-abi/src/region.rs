@@ -8,10 +8,7 @@ use selvedge_ffi::*;
 use selvedge_gpu::{Claim, Policy};
 use selvedge_process::Lock;
 
-use crate::boundary::{
-    Code, Command, Context, Fid, Given, Held, INVALID, Kind, Object, Out, Raw, Result, array,
-    convert, only, prefix, require,
-};
+use crate::boundary::*;
 use crate::domain::Domain;
 use crate::events::Subject;
 use crate::provider::offer::IOV_LIMIT;
@@ -21,14 +18,8 @@ const ACCESS: u64 =
     FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_COLLECTIVE;
 /// Programs often pass their capabilities as the access rights.
 const HARMLESS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
-const ENDPOINTS: [usize; 6] = [
-    FI_CLASS_EP,
-    FI_CLASS_SEP,
-    FI_CLASS_TX_CTX,
-    FI_CLASS_RX_CTX,
-    FI_CLASS_STX_CTX,
-    FI_CLASS_SRX_CTX,
-];
+/// The classes of active endpoints and their contexts.
+const ENDPOINTS: std::ops::RangeInclusive<usize> = FI_CLASS_EP..=FI_CLASS_STX_CTX;
 
 /// Its C descriptor is a pointer to the object.
 pub struct Region {
@@ -48,10 +39,8 @@ impl Region {
     /// `piece`, marked if it is in GPU memory, or `None` if it is not in this region.
     pub fn describe(&self, piece: Segment, policy: Policy) -> Option<Segment> {
         let holds = |own: &Segment| {
-            let room = piece
-                .address
-                .checked_sub(own.address)
-                .and_then(|offset| own.len.checked_sub(offset));
+            let offset = piece.address.checked_sub(own.address);
+            let room = offset.and_then(|offset| own.len.checked_sub(offset));
             // A region from address 0 stands for all memory, of whichever kind.
             own.address != 0 && room.is_some_and(|room| piece.len <= room)
         };
@@ -118,21 +107,13 @@ fn register_pieces<T, const IS_ARRAY: bool>(
     _offset: u64,
     requested_key: u64,
     flags: u64,
-    result: Out<*mut fid_mr>,
-    context: Context,
+    result: New<fid_mr>,
 ) -> Result {
     require(IS_ARRAY || flags & FI_MR_DMABUF == 0, FI_EBADFLAGS)?;
     let piece = iovec { iov_base: start.as_ptr().cast(), iov_len: len };
     let (mr_iov, iov_count) =
         if IS_ARRAY { (piece.iov_base as _, len) } else { (&raw const piece, 1) };
-    let attr = fi_mr_attr {
-        mr_iov,
-        iov_count,
-        access,
-        requested_key,
-        context: context.as_ptr(),
-        ..Zeroed::ZERO
-    };
+    let attr = fi_mr_attr { mr_iov, iov_count, access, requested_key, ..Zeroed::ZERO };
     // SAFETY: these are the attributes that the program's arguments stand for.
     unsafe { register(domain, &attr, flags, result) }
 }
@@ -150,7 +131,10 @@ fn regattr(
         _ => offset_of!(fi_mr_attr, hmem_data),
     };
     // SAFETY: the program's attributes are as long as its API version says.
-    unsafe { register(domain, &prefix(attr.as_ptr(), len), flags, result) }
+    unsafe {
+        let attr = prefix(attr.as_ptr(), len);
+        register(domain, &attr, flags, New(result, convert(attr.context)?))
+    }
 }
 
 /// # Safety
@@ -159,7 +143,7 @@ unsafe fn register(
     domain: &Object<Domain>,
     attr: &fi_mr_attr,
     flags: u64,
-    result: Out<*mut fid_mr>,
+    result: New<fid_mr>,
 ) -> Result {
     let dma_buf = if domain.gpu.is_some() { FI_MR_DMABUF } else { 0 };
     only(flags, FI_RMA_EVENT | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY | dma_buf)?;
@@ -168,10 +152,10 @@ unsafe fn register(
         attr.iface == FI_HMEM_SYSTEM || attr.iface == FI_HMEM_CUDA && domain.gpu.is_some();
     require(is_served, FI_ENOSYS)?;
     // SAFETY: the caller's promise. The program keeps a file open during the call.
-    let (key, context, mut pieces, file) = unsafe {
-        let (key, context) = (array(attr.auth_key, attr.auth_key_size)?, convert(attr.context)?);
+    let (key, mut pieces, file) = unsafe {
+        let key = array(attr.auth_key, attr.auth_key_size)?;
         if flags & dma_buf == 0 {
-            (key, context, array(attr.mr_iov.cast::<Segment>(), attr.iov_count)?.to_vec(), None)
+            (key, array(attr.mr_iov.cast::<Segment>(), attr.iov_count)?.to_vec(), None)
         } else {
             let file = attr.mr_iov.cast::<fi_mr_dmabuf>().as_ref().ok_or(INVALID)?;
             let base = file.base_addr.expose_provenance();
@@ -179,7 +163,7 @@ unsafe fn register(
             require(base != 0 && attr.iov_count == 1 && file.fd >= 0, FI_EINVAL)?;
             let address = base.checked_add(file.offset as usize).ok_or(INVALID)?;
             let pieces = vec![Segment { address, len: file.len }];
-            (key, context, pieces, Some((BorrowedFd::borrow_raw(file.fd), base)))
+            (key, pieces, Some((BorrowedFd::borrow_raw(file.fd), base)))
         }
     };
     // Peers prove a key when they connect, so a region cannot demand another.
@@ -200,7 +184,7 @@ unsafe fn register(
     let region =
         Region { engine, base, buffer, claims, counter: Lock::new(None), domain: domain.hold() };
     let head = |fid, mem_desc| fid_mr { fid, key, mem_desc };
-    let region = Object::publish_at(region, FI_CLASS_MR, (result, context), head)?;
+    let region = result.publish_at(region, FI_CLASS_MR, head)?;
     if let Some((queue, true)) = &*domain.events.lock()? {
         queue.events.completed(FI_MR_COMPLETE, Subject::of(region), 0);
     }

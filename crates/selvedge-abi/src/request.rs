@@ -5,46 +5,33 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use selvedge_ffi::*;
-use selvedge_process::{Descriptor, PerProcess};
-use selvedge_transport::connection;
+use selvedge_process::{Descriptor, PerProcess, locked};
 
-use crate::boundary::{INVALID, NO_OPERATIONS, Raw, Result, require, slot};
+use crate::boundary::*;
 
 /// A spent handle names a new request only after this many others have been spent.
 const QUARANTINE: usize = 1 << 16;
 
 /// A peer that waits for an answer. Dropping it refuses the peer.
-pub struct Request {
-    pub socket: Descriptor,
-    pub local: SocketAddr,
-    pub peer: SocketAddr,
-}
-
-impl Request {
-    pub fn reject(self, data: &[u8]) {
-        // A peer that has gone needs no answer.
-        let _ = connection::send(&self.socket, connection::REJECT, data);
-    }
-}
-
-struct Entry {
-    request: Request,
+struct Request {
+    socket: Descriptor,
+    /// The local one and the peer's, until an endpoint has claimed the request.
+    addresses: Option<(SocketAddr, SocketAddr)>,
     fabric: usize,
-    has_endpoint: bool,
 }
 
 #[derive(Default)]
 struct Table {
-    live: HashMap<usize, Entry>,
+    live: HashMap<usize, Request>,
     spent: VecDeque<usize>,
 }
 
 fn table() -> MutexGuard<'static, Table> {
     static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
-    TABLE.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner)
+    locked(TABLE.get_or_init(Mutex::default))
 }
 
 /// The address of a request's C handle, or any other pointer that the program passes for one.
@@ -52,39 +39,32 @@ fn table() -> MutexGuard<'static, Table> {
 pub struct RequestHandle(pub usize);
 
 impl RequestHandle {
-    pub fn issue(request: Request, fabric: usize) -> Self {
+    pub fn issue(socket: Descriptor, addresses: (SocketAddr, SocketAddr), fabric: usize) -> Self {
         let mut table = table();
         let reused = if table.spent.len() > QUARANTINE { table.spent.pop_front() } else { None };
-        let handle = reused.unwrap_or_else(|| {
-            Box::into_raw(Box::new(fid { fclass: FI_CLASS_CONNREQ, ops: &OPS, ..Zeroed::ZERO }))
-                as usize
-        });
-        table.live.insert(handle, Entry { request, fabric, has_endpoint: false });
+        let head = fid { fclass: FI_CLASS_CONNREQ, ops: &OPS, ..Zeroed::ZERO };
+        let handle = reused.unwrap_or_else(|| Box::into_raw(Box::new(head)) as usize);
+        table.live.insert(handle, Request { socket, addresses: Some(addresses), fabric });
         Self(handle)
     }
 
     /// Reserves the request for one endpoint, and gives its local and remote addresses.
     pub fn claim(self) -> Result<(SocketAddr, SocketAddr)> {
-        let mut table = table();
-        let entry = table.live.get_mut(&self.0).ok_or(INVALID)?;
-        require(!std::mem::replace(&mut entry.has_endpoint, true), FI_EINVAL)?;
-        Ok((entry.request.local, entry.request.peer))
+        table().live.get_mut(&self.0).and_then(|request| request.addresses.take()).ok_or(INVALID)
     }
 
-    pub fn consume(self) -> Result<Request> {
+    pub fn consume(self) -> Result<Descriptor> {
         let mut table = table();
-        let entry = table.live.remove(&self.0).ok_or(INVALID)?;
+        let request = table.live.remove(&self.0).ok_or(INVALID)?;
         table.spent.push_back(self.0);
-        Ok(entry.request)
+        Ok(request.socket)
     }
 }
 
 /// Refuses the requests that a closing fabric never answered.
 pub fn refuse_all_of(fabric: usize) {
-    let table = &mut *table();
-    table
-        .spent
-        .extend(table.live.extract_if(|_, entry| entry.fabric == fabric).map(|(handle, _)| handle));
+    let Table { live, spent } = &mut *table();
+    spent.extend(live.extract_if(|_, request| request.fabric == fabric).map(|(handle, _)| handle));
 }
 
 static OPS: fi_ops = fi_ops { close: slot(close), ..NO_OPERATIONS };

@@ -176,10 +176,8 @@ impl Schedule {
         let numbers: Vec<u64> = numbers.filter(|number| is_chosen(&jobs.all[number])).collect();
         let chosen: Vec<Job> =
             numbers.into_iter().filter_map(|number| jobs.remove(number)).collect();
-        for (counter, place) in chosen.iter().filter_map(|job| job.counter.upgrade().zip(job.place))
-        {
-            counter.withdraw(place);
-        }
+        let places = chosen.iter().filter_map(|job| job.counter.upgrade().zip(job.place));
+        places.for_each(|(counter, place)| _ = counter.withdraw(place));
         Ok(chosen.into_iter().map(|job| job.work).collect())
     }
 

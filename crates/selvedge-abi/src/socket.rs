@@ -3,18 +3,11 @@
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, sockopt};
 use selvedge_process::{Descriptor, settings};
-use selvedge_transport::bind_in_range;
+pub use selvedge_transport::socket::*;
 
-use crate::boundary::{INVALID, Result};
-
-pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-
-pub fn open(like: SocketAddr, kind: SocketType) -> Result<Descriptor> {
-    let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    Ok(Descriptor::open(|| net::socket_with(family, kind, FLAGS, None))?)
-}
+use crate::boundary::Result;
 
 /// The ports that a firewall leaves open, if the job says so.
 pub fn port_range() -> Option<RangeInclusive<u16>> {
@@ -34,17 +27,9 @@ pub fn port_range() -> Option<RangeInclusive<u16>> {
 
 /// A TCP socket at `address`. Port 0 means any in the job's range.
 pub fn bound_stream(address: SocketAddr) -> Result<Descriptor> {
-    let socket = open(address, SocketType::STREAM)?;
+    let socket = tcp(address)?;
     // With reuse, two sockets that do not listen yet could choose the same port.
     sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
     bind_in_range(address, port_range(), |address| Ok(net::bind(&socket, &address)?))?;
     Ok(socket)
-}
-
-pub fn local_address(socket: &Descriptor) -> Result<SocketAddr> {
-    net::getsockname(socket)?.try_into().map_err(|_| INVALID)
-}
-
-pub fn peer_address(socket: &Descriptor) -> Result<SocketAddr> {
-    net::getpeername(socket)?.and_then(|address| address.try_into().ok()).ok_or(INVALID)
 }

@@ -9,10 +9,7 @@ use selvedge_ffi::*;
 use selvedge_process::blocking::{Sleep, Step};
 use selvedge_process::{Descriptor, Lock};
 
-use crate::boundary::{
-    Code, Command, Fid, Given, Held, INVALID, InOut, Kind, Object, Out, Own, Raw, Result, Steps,
-    convert, only, require,
-};
+use crate::boundary::*;
 use crate::fabric::Fabric;
 
 /// Something that a program can sleep on.
@@ -33,15 +30,10 @@ impl Deadline {
         Self(timeout(milliseconds).map(|timeout| Instant::now() + timeout))
     }
 
-    fn left(self) -> Option<Duration> {
-        self.0.map(|end| end.saturating_duration_since(Instant::now()))
-    }
-
     /// A sleep until `fd` is readable, unless the time is up.
     pub fn sleep_on(self, fd: RawFd) -> Option<Sleep> {
-        Some(self.left())
-            .filter(|left| *left != Some(Duration::ZERO))
-            .map(|left| Sleep::on(fd, left))
+        let left = self.0.map(|end| end.saturating_duration_since(Instant::now()));
+        (left != Some(Duration::ZERO)).then_some(Sleep::on(fd, left))
     }
 }
 
@@ -180,8 +172,7 @@ pub fn open(
     let members = Arc::new(Members { epoll, list: Lock::new(Vec::new()) });
     let waiting = Waiting::new(attr.wait_obj, Fid::NULL, members.clone())?;
     let set = WaitSet { members, waiting, _fabric: fabric.hold() };
-    Object::publish(set, FI_CLASS_WAIT, (result, Raw::NULL), |fid| fid_wait { fid, ops: &OPS })
-        .map(drop)
+    New(result, Raw::NULL).publish(set, FI_CLASS_WAIT, |fid| fid_wait { fid, ops: &OPS })
 }
 
 fn wait(Own(set): Own<WaitSet>, timeout: i32) -> Result<impl Steps> {

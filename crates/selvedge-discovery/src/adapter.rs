@@ -56,9 +56,7 @@ impl Adapter {
     pub fn query(name: &str) -> Self {
         let mut adapter = Self { name: name.to_owned(), ..Self::default() };
         if let Ok(socket) = UnixDatagram::unbound() {
-            let device = Device { socket, name };
-            adapter.read_driver(&device);
-            adapter.read_link(&device);
+            adapter.read(&Device { socket, name });
         }
         adapter
     }
@@ -68,16 +66,13 @@ impl Adapter {
         PciAddress::parse(&self.bus)
     }
 
-    fn read_driver(&mut self, device: &Device) {
+    fn read(&mut self, device: &Device) {
         let reply = device.ethtool(GET_DRIVER);
         let text = |at: usize| match CStr::from_bytes_until_nul(&reply[at..at + 32]) {
             Ok(text) if text != c"N/A" => text.to_string_lossy().into_owned(),
             _ => String::new(),
         };
         (self.driver, self.firmware, self.bus) = (text(4), text(68), text(100));
-    }
-
-    fn read_link(&mut self, device: &Device) {
         let reply = device.ethtool(GET_SETTINGS);
         let megabits = i32::from_le_bytes([reply[12], reply[13], reply[28], reply[29]]);
         self.bits_per_second = usize::try_from(megabits).unwrap_or(0) * 1_000_000;
@@ -111,10 +106,8 @@ impl Device<'_> {
     fn ask(&self, request: libc::c_ulong, data: *mut u8) -> Option<libc::ifreq> {
         // SAFETY: `ifreq` is integers and pointers, for which zero is valid.
         let mut message: libc::ifreq = unsafe { std::mem::zeroed() };
-        for (slot, byte) in message.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(self.name.bytes())
-        {
-            *slot = byte as libc::c_char;
-        }
+        let slots = message.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();
+        slots.zip(self.name.bytes()).for_each(|(slot, byte)| *slot = byte as _);
         message.ifr_ifru.ifru_data = data.cast();
         // SAFETY: these requests write only to `message`, and to `data` within `ethtool`'s buffer.
         let status = unsafe { libc::ioctl(self.socket.as_raw_fd(), request as _, &mut message) };

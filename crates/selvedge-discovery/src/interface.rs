@@ -105,29 +105,18 @@ fn is_hardware(adapter: &Adapter) -> bool {
     }
 }
 
-fn classify(
-    adapter: &Adapter,
-    flags: InterfaceFlags,
-    address: IpAddr,
-    has_default_route: bool,
-) -> Kind {
-    const TUNNELS: [&str; 5] = ["tun", "wireguard", "vxlan", "geneve", "dummy"];
+fn classify(adapter: &Adapter, flags: InterfaceFlags, address: IpAddr, is_default: bool) -> Kind {
     let is_link_local = match address {
         IpAddr::V4(v4) => v4.is_link_local(),
         IpAddr::V6(v6) => v6.is_unicast_link_local(),
     };
-    if flags.contains(InterfaceFlags::IFF_LOOPBACK) {
-        Kind::Loopback
-    } else if is_link_local {
-        Kind::LinkLocal
-    } else if flags.contains(InterfaceFlags::IFF_POINTOPOINT)
-        || TUNNELS.contains(&adapter.driver.as_str())
-    {
-        Kind::Tunnel
-    } else if has_default_route || is_hardware(adapter) {
-        Kind::Uplink
-    } else {
-        Kind::Virtual
+    match adapter.driver.as_str() {
+        _ if flags.contains(InterfaceFlags::IFF_LOOPBACK) => Kind::Loopback,
+        _ if is_link_local => Kind::LinkLocal,
+        _ if flags.contains(InterfaceFlags::IFF_POINTOPOINT) => Kind::Tunnel,
+        "tun" | "wireguard" | "vxlan" | "geneve" | "dummy" => Kind::Tunnel,
+        _ if is_default || is_hardware(adapter) => Kind::Uplink,
+        _ => Kind::Virtual,
     }
 }
 

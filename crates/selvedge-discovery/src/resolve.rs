@@ -1,7 +1,7 @@
 //! Names to addresses, and destinations to the local address that reaches them.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 
 use dns_lookup::{AddrInfoHints, getaddrinfo};
 
@@ -35,12 +35,7 @@ pub fn resolve(
 
 /// The local address, with port 0, from which the kernel would reach `destination`. Sends nothing.
 pub fn source_for(mut destination: SocketAddr) -> io::Result<SocketAddr> {
-    let any: IpAddr = if destination.is_ipv4() {
-        Ipv4Addr::UNSPECIFIED.into()
-    } else {
-        Ipv6Addr::UNSPECIFIED.into()
-    };
-    let socket = UdpSocket::bind((any, 0))?;
+    let socket = UdpSocket::bind(if destination.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
     destination.set_port(destination.port().max(1));
     socket.connect(destination)?;
     let mut source = socket.local_addr()?;

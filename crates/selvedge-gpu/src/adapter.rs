@@ -2,7 +2,7 @@
 //! [`Registration`], so it is made once, and released after its last use.
 
 use std::any::Any;
-use std::io;
+use std::io::{self, Result};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -41,12 +41,29 @@ impl Adapter {
         &self,
         piece: Segment,
         rights: u64,
-        register: impl Fn(Reach<'_>) -> io::Result<T>,
-    ) -> io::Result<Reached<T>> {
-        let may_call_api = !Marked::decode(piece.address).policy.no_api;
+        register: impl Fn(Reach<'_>) -> Result<T>,
+    ) -> Result<Reached<T>> {
         self.attach(piece, rights, |memory| {
-            through_file(memory, may_call_api, &register)
-                .or_else(|_| register(Reach::PeerMemory(memory.range.clone())))
+            let range = memory.range.clone();
+            let by_file = match &memory.supplied {
+                Some((file, base)) => {
+                    let offset = (range.start - base) as u64;
+                    register(Reach::DmaBuf { file: file.as_fd(), offset, range })
+                }
+                None if Marked::decode(piece.address).policy.no_api => {
+                    Err(io::ErrorKind::Unsupported.into())
+                }
+                None => {
+                    let page = rustix::param::page_size();
+                    let range = range.start - range.start % page..range.end.next_multiple_of(page);
+                    // The adapter keeps its own reference to the dma-buf, so the file can close.
+                    let file = memory.device.dma_buf(&memory.allocation, range.clone());
+                    file.and_then(|file| {
+                        register(Reach::DmaBuf { file: file.as_fd(), offset: 0, range })
+                    })
+                }
+            };
+            by_file.or_else(|_| register(Reach::PeerMemory(memory.range.clone())))
         })
     }
 
@@ -56,8 +73,8 @@ impl Adapter {
         &self,
         piece: Segment,
         rights: u64,
-        register: impl FnOnce(Range<usize>, i32) -> io::Result<T>,
-    ) -> io::Result<Reached<T>> {
+        register: impl FnOnce(Range<usize>, i32) -> Result<T>,
+    ) -> Result<Reached<T>> {
         if Marked::decode(piece.address).policy.no_api {
             return Err(io::ErrorKind::Unsupported.into());
         }
@@ -70,8 +87,8 @@ impl Adapter {
         &self,
         piece: Segment,
         rights: u64,
-        make: impl FnOnce(&Registration) -> io::Result<T>,
-    ) -> io::Result<Reached<T>> {
+        make: impl FnOnce(&Registration) -> Result<T>,
+    ) -> Result<Reached<T>> {
         let place = Marked::decode(piece.address);
         if place.policy.no_peer_to_peer {
             return Err(io::ErrorKind::Unsupported.into());
@@ -87,28 +104,6 @@ impl Adapter {
     }
 }
 
-fn through_file<T>(
-    memory: &Registration,
-    may_call_api: bool,
-    register: impl Fn(Reach<'_>) -> io::Result<T>,
-) -> io::Result<T> {
-    let range = memory.range.clone();
-    match &memory.supplied {
-        Some((file, base)) => {
-            let offset = (range.start - base) as u64;
-            register(Reach::DmaBuf { file: file.as_fd(), offset, range })
-        }
-        None if may_call_api => {
-            let page = rustix::param::page_size();
-            let pages = range.start - range.start % page..range.end.next_multiple_of(page);
-            // The adapter keeps its own reference to the dma-buf, so the file can close.
-            let file = memory.device.dma_buf(&memory.allocation, pages.clone())?;
-            register(Reach::DmaBuf { file: file.as_fd(), offset: 0, range: pages })
-        }
-        None => Err(io::ErrorKind::Unsupported.into()),
-    }
-}
-
 /// GPU memory that an adapter can reach for as long as this lives.
 pub struct Reached<T> {
     /// What the adapter made of it.
@@ -121,7 +116,7 @@ pub struct Reached<T> {
 
 impl<T> Reached<T> {
     /// The adapter has finished. If it wrote, this makes the bytes visible to the GPU.
-    pub fn finish(&self, written: bool) -> io::Result<()> {
+    pub fn finish(&self, written: bool) -> Result<()> {
         count(Path::Adapter, self.piece.len);
         let Registration { device, allocation, .. } = &*self.registration;
         if written && self.may_call_api { device.flush(allocation) } else { Ok(()) }

@@ -3,15 +3,15 @@
 use std::io;
 use std::sync::Arc;
 
-use selvedge_memory::{Source, Target};
+use selvedge_process::locked;
 
 use crate::Gpu;
 use crate::address::COPIERS;
-use crate::runtime::locked;
+use crate::device::Host;
 
 impl Gpu {
     /// Makes `copier` do the copies of every buffer whose policy has the result's number.
-    pub fn add_override(&self, copier: Arc<dyn Copier>) -> io::Result<Override> {
+    pub fn add_override(&self, copier: Arc<Copier>) -> io::Result<Override> {
         let runtime = self.runtime()?;
         let mut copiers = locked(&runtime.copiers);
         let index = copiers.iter().position(Option::is_none).unwrap_or(copiers.len());
@@ -25,13 +25,8 @@ impl Gpu {
     }
 }
 
-/// The program's own way to copy between host and GPU memory.
-pub trait Copier: Send + Sync {
-    /// Fills `to` from the address `from` on GPU number `ordinal`.
-    fn load(&self, ordinal: i32, from: usize, to: Target<'_>) -> io::Result<()>;
-    /// Copies `from` to the address `to` on GPU number `ordinal`.
-    fn store(&self, ordinal: i32, to: usize, from: Source<'_>) -> io::Result<()>;
-}
+/// The program's own way to copy, given a GPU's number and an address there.
+pub type Copier = dyn Fn(i32, usize, Host<'_>) -> io::Result<()> + Send + Sync;
 
 /// Keeps a [`Copier`] in use.
 pub struct Override {

@@ -25,6 +25,29 @@ pub struct Allocation {
     pub shareable: bool,
 }
 
+/// The host's side of a copy.
+#[derive(Clone, Copy)]
+pub enum Host<'a> {
+    Into(Target<'a>),
+    From(Source<'a>),
+}
+
+impl Host<'_> {
+    pub fn size(self) -> usize {
+        match self {
+            Self::Into(target) => target.len(),
+            Self::From(source) => source.len(),
+        }
+    }
+
+    pub(crate) fn part(self, offset: usize, len: usize) -> Self {
+        match self {
+            Self::Into(target) => Self::Into(target.skip(offset).take(len)),
+            Self::From(source) => Self::From(source.skip(offset).take(len)),
+        }
+    }
+}
+
 /// A GPU driver. Each copy has landed by the time its call returns, and no call changes the calling
 /// thread's state.
 pub trait Device: Send + Sync {
@@ -42,11 +65,8 @@ pub trait Device: Send + Sync {
     /// Waits for the blocking copies that the allocation's owner has started.
     fn await_copies(&self, allocation: &Allocation);
 
-    /// Fills `to` from the device, through a bounded amount of host memory.
-    fn load(&self, within: &Allocation, from: usize, to: Target<'_>) -> io::Result<()>;
-
-    /// Copies `from` to the device, through a bounded amount of host memory.
-    fn store(&self, within: &Allocation, to: usize, from: Source<'_>) -> io::Result<()>;
+    /// Copies between `host` and a device address, through a bounded amount of pinned memory.
+    fn stage(&self, within: &Allocation, address: usize, host: Host<'_>) -> io::Result<()>;
 
     /// Copies between two device addresses, one of which lies in `beside`.
     fn copy(&self, beside: &Allocation, to: usize, from: usize, len: usize) -> io::Result<()>;
@@ -74,8 +94,7 @@ pub trait Device: Send + Sync {
 
 /// Device memory that the CPU can reach, named by its device addresses. Dropping it unpins.
 pub trait Window: Send + Sync {
-    fn load(&self, from: usize, to: Target<'_>) -> io::Result<()>;
-    fn store(&self, to: usize, from: Source<'_>) -> io::Result<()>;
+    fn copy(&self, address: usize, host: Host<'_>) -> io::Result<()>;
 }
 
 /// An allocation that we made, or opened from another process. Dropping it frees or closes.

@@ -1,42 +1,36 @@
 //! The handles that domains and regions hold.
 
-use std::io;
-use std::mem::ManuallyDrop;
+use std::io::{self, Result};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use selvedge_memory::Segment;
-use selvedge_process::{Descriptor, Generation};
+use selvedge_process::{Descriptor, Generation, locked};
 
 use crate::address::{Marked, Policy};
 use crate::registration::Registration;
-use crate::runtime::{Runtime, locked};
-
-/// Whether this process can use GPU memory, and if not, why. It creates no context.
-pub fn availability() -> Result<(), String> {
-    crate::cuda::availability()
-}
+use crate::runtime::Runtime;
 
 /// Keeps GPU support running. A forked child can neither use nor release its parent's.
 pub struct Gpu {
-    runtime: ManuallyDrop<Arc<Runtime>>,
+    runtime: Arc<Runtime>,
     generation: Generation,
 }
 
 impl Gpu {
     /// Loads the driver, unless that has been done.
-    pub fn open() -> io::Result<Self> {
+    pub fn open() -> Result<Self> {
         Runtime::get_or_start().map(Self::holding)
     }
 
     pub(crate) fn holding(runtime: Arc<Runtime>) -> Self {
-        Self { runtime: ManuallyDrop::new(runtime), generation: Generation::current() }
+        Self { runtime, generation: Generation::current() }
     }
 
-    pub(crate) fn runtime(&self) -> io::Result<&Arc<Runtime>> {
+    pub(crate) fn runtime(&self) -> Result<&Arc<Runtime>> {
         let inherited = || io::Error::other("GPU memory belongs to the parent of this process");
-        self.generation.is_current().then_some(&*self.runtime).ok_or_else(inherited)
+        self.generation.is_current().then_some(&self.runtime).ok_or_else(inherited)
     }
 
     /// Whether data can move under [`Policy::no_api`].
@@ -45,7 +39,7 @@ impl Gpu {
     }
 
     /// Marks a piece that came with no descriptor, if it is in GPU memory.
-    pub fn classify(&self, piece: Segment, policy: Policy) -> io::Result<Segment> {
+    pub fn classify(&self, piece: Segment, policy: Policy) -> Result<Segment> {
         let runtime = self.runtime()?;
         let on_device = match policy.no_api {
             _ if piece.len == 0 => false,
@@ -66,7 +60,7 @@ impl Gpu {
         &self,
         piece: Segment,
         dma_buf: Option<(BorrowedFd<'_>, usize)>,
-    ) -> io::Result<Option<Claim>> {
+    ) -> Result<Option<Claim>> {
         let (runtime, range) = (self.runtime()?, range_of(piece)?);
         if range.is_empty() || runtime.device.locate(range.start)?.is_none() {
             return Ok(None);
@@ -78,45 +72,38 @@ impl Gpu {
             Some((_, base)) if base > range.start => return Err(io::ErrorKind::InvalidInput.into()),
             Some((file, base)) => {
                 let file = Descriptor::open(|| file.try_clone_to_owned())?;
-                Arc::new(Registration::new(
-                    runtime.device.clone(),
-                    allocation,
-                    is_ordered,
-                    range,
-                    Some((file, base)),
-                ))
+                let (device, supplied) = (runtime.device.clone(), Some((file, base)));
+                Arc::new(Registration::new(device, allocation, is_ordered, range, supplied))
             }
             None => runtime.find_or_make(place, piece.len, crate::runtime::Use::Direct)?,
         };
         locked(&runtime.claims).push(registration.clone());
-        Ok(Some(Claim {
-            registration: ManuallyDrop::new(registration),
-            gpu: Self::holding(runtime.clone()),
-        }))
+        Ok(Some(Claim { registration, gpu: Self::holding(runtime.clone()) }))
     }
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        if self.generation.is_current() {
-            // SAFETY: the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.runtime) }
+        if !self.generation.is_current() {
+            // A child's reference is never given up, so it releases nothing of its parent's.
+            std::mem::forget(self.runtime.clone());
         }
     }
 }
 
-fn range_of(piece: Segment) -> io::Result<Range<usize>> {
+fn range_of(piece: Segment) -> Result<Range<usize>> {
     Ok(piece.address..piece.address.checked_add(piece.len).ok_or(io::ErrorKind::InvalidInput)?)
 }
 
-fn mark(piece: Segment, policy: Policy, claimed: bool) -> io::Result<Segment> {
+fn mark(piece: Segment, policy: Policy, claimed: bool) -> Result<Segment> {
     let address = Marked { address: piece.address, policy, claimed }.encode(piece.len);
     Ok(Segment { address: address.ok_or(io::ErrorKind::InvalidInput)?, len: piece.len })
 }
 
 /// A region's reference to its registration. The program promises that the memory stays allocated.
 pub struct Claim {
-    registration: ManuallyDrop<Arc<Registration>>,
+    /// The runtime has a reference too, which a forked child leaves there.
+    registration: Arc<Registration>,
     gpu: Gpu,
 }
 
@@ -131,10 +118,8 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         let Ok(runtime) = self.gpu.runtime() else { return };
-        // SAFETY: the field is not used again.
-        let ours = unsafe { ManuallyDrop::take(&mut self.registration) };
-        let mut claims = locked(&runtime.claims);
-        if let Some(index) = claims.iter().position(|claim| Arc::ptr_eq(claim, &ours)) {
+        let (ours, mut claims) = (&self.registration, locked(&runtime.claims));
+        if let Some(index) = claims.iter().position(|claim| Arc::ptr_eq(claim, ours)) {
             claims.remove(index);
         }
         drop(claims);

@@ -29,8 +29,9 @@ mod sync {
 pub use adapter::{Adapter, Reach, Reached};
 pub use address::Policy;
 pub use copier::{Copier, Override};
-pub use gpu::{Claim, Gpu, availability};
+pub use cuda::availability;
+pub use device::Host;
+pub use gpu::{Claim, Gpu};
 pub use owned::Owned;
 pub use registration::Registration;
-pub use statistics::{Statistics, statistics};
 pub use transfer::{load, store, update};

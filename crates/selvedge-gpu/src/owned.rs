@@ -1,7 +1,6 @@
 //! GPU memory that we allocate, for programs that have no CUDA code of their own.
 
 use std::io;
-use std::mem::ManuallyDrop;
 
 use selvedge_memory::{Buffer, Segment};
 
@@ -13,7 +12,7 @@ pub struct Owned {
     marked: Segment,
     claim: Option<Claim>,
     /// `None` if it is empty, which the driver does not allow.
-    block: ManuallyDrop<Option<Box<dyn Block>>>,
+    block: Option<Box<dyn Block>>,
     gpu: Gpu,
 }
 
@@ -22,8 +21,8 @@ impl Owned {
     pub fn new(ordinal: i32, len: usize) -> io::Result<Self> {
         let (gpu, marked) = (Gpu::open()?, Segment::default());
         let block = (len > 0).then(|| gpu.runtime()?.device.allocate(ordinal, len)).transpose()?;
-        let mut owned = Self { marked, claim: None, block: ManuallyDrop::new(block), gpu };
-        if let Some(block) = &*owned.block {
+        let mut owned = Self { marked, claim: None, block, gpu };
+        if let Some(block) = &owned.block {
             let piece = Segment { address: block.range().start, len };
             owned.claim = owned.gpu.claim(piece, None)?;
             let marked =
@@ -50,10 +49,10 @@ impl Owned {
 impl Drop for Owned {
     fn drop(&mut self) {
         self.claim = None;
-        if let Ok(runtime) = self.gpu.runtime() {
-            // SAFETY: the field is not used again.
-            let block = unsafe { ManuallyDrop::take(&mut self.block) };
-            block.inspect(|block| runtime.forget(&block.range()));
+        match (self.gpu.runtime(), self.block.take()) {
+            (Ok(runtime), Some(block)) => runtime.forget(&block.range()),
+            // In a forked child it is still the parent's.
+            (_, block) => std::mem::forget(block),
         }
     }
 }

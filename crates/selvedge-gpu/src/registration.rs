@@ -5,10 +5,9 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use selvedge_process::Descriptor;
+use selvedge_process::{Descriptor, locked};
 
 use crate::device::{Allocation, Device, Handle, Window};
-use crate::runtime::locked;
 
 /// What an adapter has made of the memory.
 struct Attachment {

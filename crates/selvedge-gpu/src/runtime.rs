@@ -2,9 +2,9 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use selvedge_process::{PerProcess, settings, stdio};
+use selvedge_process::{PerProcess, locked, settings, stdio};
 
 use crate::address::Marked;
 use crate::cache::Cache;
@@ -14,7 +14,7 @@ use crate::share::Imported;
 use crate::{Copier, cuda};
 
 /// Registrations reach to multiples of this, so that neighbouring buffers share one.
-const GRAIN: usize = 2 << 20;
+pub const GRAIN: usize = 2 << 20;
 /// Mappings use up the GPU's window on the bus, which may be as small as 256 MiB.
 const MOST_MAPPED: usize = 64 << 20;
 const MOST_REGISTERED: usize = 16 << 30;
@@ -27,12 +27,14 @@ pub enum Use {
     Direct,
 }
 
+type Shared = Arc<Registration>;
+
 pub struct Runtime {
     caches: [Cache<Registration>; 2],
     /// The registrations of open regions, oldest first.
-    pub claims: Mutex<Vec<Arc<Registration>>>,
+    pub claims: Mutex<Vec<Shared>>,
     pub imports: Cache<Imported>,
-    pub copiers: Mutex<Vec<Option<Arc<dyn Copier>>>>,
+    pub copiers: Mutex<Vec<Option<Arc<Copier>>>>,
     /// Held while an atomic operation reads, changes and writes back.
     pub updating: Mutex<()>,
     /// Tells this process's offers from those of others.
@@ -41,10 +43,6 @@ pub struct Runtime {
 }
 
 static CURRENT: PerProcess<Mutex<Weak<Runtime>>> = PerProcess::new();
-
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl Runtime {
     pub fn get_or_start() -> io::Result<Arc<Self>> {
@@ -75,7 +73,7 @@ impl Runtime {
     }
 
     /// The newest open region that holds `range`.
-    pub fn claim_on(&self, range: &Range<usize>) -> Option<Arc<Registration>> {
+    pub fn claim_on(&self, range: &Range<usize>) -> Option<Shared> {
         locked(&self.claims).iter().rfind(|claim| claim.holds(range)).cloned()
     }
 
@@ -95,24 +93,8 @@ impl Runtime {
         Ok((first, uniform))
     }
 
-    /// `range`, widened as far as is useful.
-    pub fn widen(range: &Range<usize>, allocation: &Allocation) -> Range<usize> {
-        let start = (range.start - range.start % GRAIN).max(allocation.range.start);
-        start..range.end.next_multiple_of(GRAIN).min(allocation.range.end)
-    }
-
-    /// The longest run from `address` that [`Use::Copy`] may be asked for.
-    pub fn to_end_of_grain(address: usize) -> usize {
-        GRAIN - address % GRAIN
-    }
-
     /// [`Runtime::find_or_make`], for a transfer that is about to start.
-    pub fn register(
-        &self,
-        place: Marked,
-        len: usize,
-        purpose: Use,
-    ) -> io::Result<Arc<Registration>> {
+    pub fn register(&self, place: Marked, len: usize, purpose: Use) -> io::Result<Shared> {
         let registration = self.find_or_make(place, len, purpose)?;
         if !registration.is_ordered && !place.policy.no_api {
             self.device.await_copies(&registration.allocation);
@@ -121,12 +103,7 @@ impl Runtime {
     }
 
     /// A registration of the memory that is at `place` now.
-    pub fn find_or_make(
-        &self,
-        place: Marked,
-        len: usize,
-        purpose: Use,
-    ) -> io::Result<Arc<Registration>> {
+    pub fn find_or_make(&self, place: Marked, len: usize, purpose: Use) -> io::Result<Shared> {
         let range = place.address..place.address + len;
         let (allocation, uniform) = match place.claimed.then(|| self.claim_on(&range)).flatten() {
             Some(claim) if purpose == Use::Direct => return Ok(claim),
@@ -150,15 +127,11 @@ impl Runtime {
             self.sweep();
         }
         let is_ordered = !place.policy.no_api && self.device.adopt(&allocation);
-        let wide = Self::widen(&range, &allocation);
-        let new = Registration::new(
-            self.device.clone(),
-            allocation.clone(),
-            is_ordered,
-            wide.clone(),
-            None,
-        );
-        Ok(if uniform { cache.insert(new, wide.len(), wanted) } else { Arc::new(new) })
+        let start = (range.start - range.start % GRAIN).max(allocation.range.start);
+        let wide = start..range.end.next_multiple_of(GRAIN).min(allocation.range.end);
+        let (device, len) = (self.device.clone(), wide.len());
+        let new = Registration::new(device, allocation.clone(), is_ordered, wide, None);
+        Ok(if uniform { cache.insert(new, len, wanted) } else { Arc::new(new) })
     }
 
     /// Lets go of what has been freed, since a pin can keep its memory from being used again.
@@ -181,7 +154,7 @@ impl Runtime {
 impl Drop for Runtime {
     fn drop(&mut self) {
         if settings::switch("SELVEDGE_STATS") == Some(true) {
-            stdio::print_error(&format!("selvedge: {}\n", crate::statistics()));
+            stdio::print_error(&format!("selvedge: gpu bytes:{}\n", crate::statistics::summary()));
         }
     }
 }

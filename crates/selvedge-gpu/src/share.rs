@@ -113,9 +113,8 @@ fn open(runtime: &Runtime, beside: &Allocation, theirs: &Description) -> std::sy
     // An older allocation at the same addresses has been freed, and must be closed first. The new
     // one's length is not known until it is open, so a refusal closes all that lie above it too.
     let close = |stale: &dyn Fn(Range<u64>) -> bool| {
-        runtime
-            .imports
-            .remove(|known| known.process == process && known.id != id && stale(known.home()));
+        let is_other = |known: &Imported| known.process == process && known.id != id;
+        runtime.imports.remove(|known| is_other(known) && stale(known.home()));
     };
     close(&|home| home.contains(&base));
     let import = runtime.device.import(beside, &theirs.handle).or_else(|_| {

@@ -3,38 +3,17 @@
 use std::io;
 
 use selvedge_memory::{Buffer, Source, Target};
+use selvedge_process::locked;
 
 use crate::address::Marked;
-use crate::runtime::{Runtime, Use, locked};
+use crate::device::Host;
+use crate::runtime::{GRAIN, Runtime, Use};
 use crate::statistics::{Path, count};
 
 /// Up to these sizes the CPU is quicker than starting the GPU's copy engine and waiting for it. It
 /// reads across the bus far more slowly than it writes.
 const MAPPED_LOAD: usize = 4 << 10;
 const MAPPED_STORE: usize = 32 << 10;
-
-/// The host's side of a copy.
-#[derive(Clone, Copy)]
-enum Host<'a> {
-    Into(Target<'a>),
-    From(Source<'a>),
-}
-
-impl Host<'_> {
-    fn len(self) -> usize {
-        match self {
-            Self::Into(target) => target.len(),
-            Self::From(source) => source.len(),
-        }
-    }
-
-    fn part(self, offset: usize, len: usize) -> Self {
-        match self {
-            Self::Into(target) => Self::Into(target.skip(offset).take(len)),
-            Self::From(source) => Self::From(source.skip(offset).take(len)),
-        }
-    }
-}
 
 /// Copies `buffer`'s bytes from `offset` on into `target`, wherever each piece lies. Returns how many.
 pub fn load(buffer: &Buffer, offset: usize, target: Target<'_>) -> io::Result<usize> {
@@ -67,7 +46,7 @@ pub fn update<T>(buffer: &Buffer, change: impl FnOnce(Target<'_>) -> T) -> io::R
 }
 
 fn copy(buffer: &Buffer, offset: usize, host: Host<'_>) -> io::Result<usize> {
-    let (slice, mut done) = (buffer.slice(offset, host.len()), 0);
+    let (slice, mut done) = (buffer.slice(offset, host.size()), 0);
     for piece in slice.segments() {
         match host.part(done, piece.len) {
             part if piece.is_device() => copy_piece(Marked::decode(piece.address), part)
@@ -81,18 +60,19 @@ fn copy(buffer: &Buffer, offset: usize, host: Host<'_>) -> io::Result<usize> {
 }
 
 fn copy_piece(place: Marked, host: Host<'_>) -> io::Result<()> {
-    let (runtime, len) = (Runtime::current()?, host.len());
+    let (runtime, len) = (Runtime::current()?, host.size());
     let copier = usize::from(place.policy.copier).checked_sub(1);
     if let Some(copier) = copier.and_then(|index| locked(&runtime.copiers).get(index)?.clone()) {
         let ordinal = runtime.register(place, len, Use::Direct)?.allocation.ordinal;
-        let copied = match host {
-            Host::Into(target) => copier.load(ordinal, place.address, target),
-            Host::From(source) => copier.store(ordinal, place.address, source),
-        };
-        return copied.map(|()| count(Path::Overridden, len));
+        return copier(ordinal, place.address, host).map(|()| count(Path::Overridden, len));
     }
     let mapped = || copy_mapped(&runtime, place, host).map(|()| count(Path::Mapped, len));
-    let staged = || copy_staged(&runtime, place, host).map(|()| count(Path::Staged, len));
+    let staged = || {
+        let registration = runtime.register(place, len, Use::Direct)?;
+        runtime.device.stage(&registration.allocation, place.address, host)?;
+        count(Path::Staged, len);
+        io::Result::Ok(())
+    };
     let short = len <= if matches!(host, Host::Into(_)) { MAPPED_LOAD } else { MAPPED_STORE };
     match short {
         _ if place.policy.no_api => mapped(),
@@ -102,20 +82,13 @@ fn copy_piece(place: Marked, host: Host<'_>) -> io::Result<()> {
     }
 }
 
-fn copy_staged(runtime: &Runtime, place: Marked, host: Host<'_>) -> io::Result<()> {
-    let registration = runtime.register(place, host.len(), Use::Direct)?;
-    match host {
-        Host::Into(target) => runtime.device.load(&registration.allocation, place.address, target),
-        Host::From(source) => runtime.device.store(&registration.allocation, place.address, source),
-    }
-}
-
 fn copy_mapped(runtime: &Runtime, place: Marked, host: Host<'_>) -> io::Result<()> {
     let mut done = 0;
-    while done < host.len() {
+    while done < host.size() {
         let address = place.address + done;
-        let part = host.part(done, Runtime::to_end_of_grain(address));
-        let registration = runtime.register(Marked { address, ..place }, part.len(), Use::Copy)?;
+        // A mapping does not reach across a grain's end.
+        let part = host.part(done, GRAIN - address % GRAIN);
+        let registration = runtime.register(Marked { address, ..place }, part.size(), Use::Copy)?;
         let Some(window) = registration.window() else {
             if place.policy.no_api {
                 // There is no other way, so the next copy must try again.
@@ -123,11 +96,8 @@ fn copy_mapped(runtime: &Runtime, place: Marked, host: Host<'_>) -> io::Result<(
             }
             return Err(io::Error::other("gdrcopy cannot map it"));
         };
-        match part {
-            Host::Into(target) => window.load(address, target),
-            Host::From(source) => window.store(address, source),
-        }?;
-        done += part.len();
+        window.copy(address, part)?;
+        done += part.size();
     }
     Ok(())
 }

@@ -5,19 +5,19 @@
 
 mod buffer;
 pub mod cache;
+mod mapping;
 pub mod pool;
 mod prefetch;
 mod registrar;
 mod run;
-mod shared;
 mod stream;
 mod update;
 mod view;
 
 pub use buffer::{Buffer, MAX_SEGMENTS, Segment, Slice};
+pub use mapping::{Mapping, SharedMapping};
 pub use prefetch::{prefetch, prefetch_for_write};
 pub use registrar::{Access, Registrar};
 pub use run::Run;
-pub use shared::SharedMapping;
 pub use stream::CAN_STREAM;
 pub use view::{Source, Target};

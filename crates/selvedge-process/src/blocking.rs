@@ -11,6 +11,8 @@ use std::os::fd::RawFd;
 use std::ptr::{null, null_mut};
 use std::time::Duration;
 
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+
 const CANCEL_DISABLE: c_int = 1;
 /// A sleep that finds a descriptor ready delivers no signal, so one in this many first looks with none.
 const SIGNAL_CHECK: u32 = 16;
@@ -95,14 +97,14 @@ struct Waiting<F> {
     step: F,
     /// The thread's own mask. From the first sleep on, signals arrive only during sleeps, since one
     /// that came during a step would go unnoticed.
-    mask: Option<libc::sigset_t>,
+    mask: Option<SigSet>,
     sleeps: u32,
 }
 
 impl<F> Waiting<F> {
     /// Says whether a signal handler ran. It has nothing to drop, so it can be cancelled.
     fn sleep(&mut self, sleep: Sleep) -> bool {
-        let mask = self.mask.get_or_insert_with(hold_signals_back);
+        let mask = SigSet::as_ref(self.mask.get_or_insert_with(hold_signals_back));
         self.sleeps = self.sleeps.wrapping_add(1);
         let mut file =
             libc::pollfd { fd: sleep.file.unwrap_or(-1), events: libc::POLLIN, revents: 0 };
@@ -124,26 +126,18 @@ impl<F> Waiting<F> {
 
 impl<F> Drop for Waiting<F> {
     fn drop(&mut self) {
-        if let Some(mask) = &self.mask {
-            // SAFETY: the mask is one that the thread had.
-            unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, mask, null_mut()) };
-        }
+        let _ = self.mask.map(|mask| mask.thread_set_mask());
     }
 }
 
 /// Blocks all but the signals that a step itself may cause, and returns the mask from before.
-fn hold_signals_back() -> libc::sigset_t {
-    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
-    // SAFETY: all zeroes is a valid set.
-    unsafe {
-        let [mut held, mut before] = std::mem::zeroed::<[libc::sigset_t; 2]>();
-        libc::sigfillset(&mut held);
-        for signal in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP] {
-            libc::sigdelset(&mut held, signal);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, &held, &mut before);
-        before
+fn hold_signals_back() -> SigSet {
+    use Signal::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+    let mut held = SigSet::all();
+    for signal in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP] {
+        held.remove(signal);
     }
+    held.thread_swap_mask(SigmaskHow::SIG_BLOCK).unwrap_or(SigSet::empty())
 }
 
 /// Runs `step` until it has a result, and sleeps as it asks. Its argument says whether a signal

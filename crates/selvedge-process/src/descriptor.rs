@@ -2,10 +2,10 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
-use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
+use once_cell::race::OnceBox;
 use rustix::fs::FileType;
 
 use crate::fork::{Generation, gate};
@@ -23,19 +23,11 @@ type Chunk = [AtomicU64; CHUNK];
 /// For each of our descriptors, its [`mark_of`]. A child may reuse the numbers before it first calls
 /// us, and the mark tells its files from ours. No lock guards the table, because a child may read it
 /// at any moment.
-static OURS: [AtomicPtr<Chunk>; 4096] = [const { AtomicPtr::new(ptr::null_mut()) }; 4096];
+static OURS: [OnceBox<Chunk>; 4096] = [const { OnceBox::new() }; 4096];
 
 fn entry(fd: RawFd) -> Option<&'static AtomicU64> {
-    let slot = OURS.get(fd as usize / CHUNK)?;
-    if slot.load(Acquire).is_null() {
-        let fresh = Box::into_raw(Box::new([const { AtomicU64::new(0) }; CHUNK]));
-        if slot.compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire).is_err() {
-            // SAFETY: the box was never published.
-            drop(unsafe { Box::from_raw(fresh) });
-        }
-    }
-    // SAFETY: a published chunk is never freed.
-    Some(unsafe { &(*slot.load(Acquire))[fd as usize % CHUNK] })
+    let empty = || Box::new([const { AtomicU64::new(0) }; CHUNK]);
+    Some(&OURS.get(fd as usize / CHUNK)?.get_or_init(empty)[fd as usize % CHUNK])
 }
 
 /// A file's device and inode in one word, or 0 if it cannot be ours. Every eventfd, epoll and timerfd
@@ -58,14 +50,13 @@ fn mark_of(fd: BorrowedFd<'_>, is_new: bool) -> u64 {
 /// Closes what the parent had open. It allocates nothing, so a fork handler may call it.
 pub(crate) fn close_inherited() {
     for (index, slot) in OURS.iter().enumerate() {
-        // SAFETY: a published chunk is never freed.
-        let Some(chunk) = (unsafe { slot.load(Acquire).as_ref() }) else { continue };
+        let Some(chunk) = slot.get() else { continue };
         for (offset, entry) in chunk.iter().enumerate().filter(|(_, e)| e.load(Relaxed) != 0) {
             let fd = (index * CHUNK + offset) as RawFd;
             // SAFETY: `fstat` of a number that is no longer open only fails.
             if entry.swap(0, Relaxed) == mark_of(unsafe { BorrowedFd::borrow_raw(fd) }, false) {
-                // SAFETY: its `Descriptor` is of the parent's generation, and will not close it.
-                unsafe { libc::syscall(libc::SYS_close, fd) };
+                // Its `Descriptor` is of the parent's generation, and will not close it.
+                stdio::close(fd);
             }
         }
     }
@@ -120,8 +111,7 @@ impl Drop for Descriptor {
                 if let Some(entry) = entry(self.fd) {
                     entry.store(0, Relaxed);
                 }
-                // SAFETY: this value owns the descriptor. libc's `close` is a cancellation point.
-                unsafe { libc::syscall(libc::SYS_close, self.fd) };
+                stdio::close(self.fd);
             });
         }
     }

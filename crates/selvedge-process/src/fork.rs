@@ -127,6 +127,7 @@ pub struct PerProcess<T> {
 
 impl<T: 'static> PerProcess<T> {
     /// An empty cell.
+    #[allow(clippy::new_without_default, reason = "it is only ever a static")]
     pub const fn new() -> Self {
         Self { slot: AtomicPtr::new(ptr::null_mut()), shares: PhantomData }
     }
@@ -155,11 +156,5 @@ impl<T: 'static> PerProcess<T> {
         // SAFETY: a published slot is a box that is never freed.
         let (generation, cell) = unsafe { slot.as_ref() }?;
         generation.is_current().then_some(cell)
-    }
-}
-
-impl<T: 'static> Default for PerProcess<T> {
-    fn default() -> Self {
-        Self::new()
     }
 }

@@ -43,6 +43,6 @@ pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
 pub fn cold_path() {}
 
 /// No mutex here guards anything that a panic could leave half changed.
-fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+pub fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::Mutex;
 
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
@@ -70,9 +71,9 @@ fn flags_of(fd: RawFd) -> Option<i32> {
 }
 
 /// libc's `close` is a cancellation point.
-fn close(placeholder: RawFd) {
+pub(crate) fn close(owned: RawFd) {
     // SAFETY: each caller owns the descriptor.
-    unsafe { libc::syscall(libc::SYS_close, placeholder) };
+    unsafe { libc::syscall(libc::SYS_close, owned) };
 }
 
 /// Gives `file` another number if it has one of the three.
@@ -89,14 +90,11 @@ pub(crate) fn move_clear(file: OwnedFd) -> io::Result<OwnedFd> {
 /// Writes to standard error, in one piece if it can. It takes no lock that a forked child could
 /// inherit, and raises no `SIGPIPE` if the reader has gone.
 pub fn print_error(text: &str) {
-    let (mut pipe, mut before, mut pending) =
-        (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
+    let (pipe, mut pending) = (SigSet::from(Signal::SIGPIPE), MaybeUninit::uninit());
     let _uncancellable = Uncancellable::new();
-    // SAFETY: each set is filled before it is read, and a write to a closed descriptor only fails.
+    let before = pipe.thread_swap_mask(SigmaskHow::SIG_BLOCK);
+    // SAFETY: the set is filled before it is read, and a write to a closed descriptor only fails.
     unsafe {
-        libc::sigemptyset(pipe.as_mut_ptr());
-        libc::sigaddset(pipe.as_mut_ptr(), libc::SIGPIPE);
-        libc::pthread_sigmask(libc::SIG_BLOCK, pipe.as_ptr(), before.as_mut_ptr());
         libc::sigpending(pending.as_mut_ptr());
         let (file, mut rest) = (BorrowedFd::borrow_raw(libc::STDERR_FILENO), text.as_bytes());
         while !rest.is_empty() {
@@ -106,12 +104,12 @@ pub fn print_error(text: &str) {
                 // One that was pending already is the program's own.
                 Err(Errno::PIPE) if libc::sigismember(pending.as_ptr(), libc::SIGPIPE) == 0 => {
                     let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-                    libc::sigtimedwait(pipe.as_ptr(), null_mut(), &at_once);
+                    libc::sigtimedwait(pipe.as_ref(), null_mut(), &at_once);
                     break;
                 }
                 _ => break,
             }
         }
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), null_mut());
     }
+    let _ = before.map(|before| before.thread_set_mask());
 }

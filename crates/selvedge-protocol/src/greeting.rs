@@ -23,10 +23,8 @@ pub fn encode(kind: u8, data: &[u8]) -> Vec<u8> {
 pub enum Decoded<'a> {
     /// At least this many more are needed.
     Missing(usize),
-    Whole {
-        kind: u8,
-        data: &'a [u8],
-    },
+    /// The kind and the data.
+    Whole(u8, &'a [u8]),
     Foreign,
 }
 
@@ -40,6 +38,6 @@ pub fn decode(bytes: &[u8]) -> Decoded<'_> {
     match usize::from(u16::from_le_bytes([low, high])) {
         len if len > MAX_DATA => Decoded::Foreign,
         len if len > rest.len() => Decoded::Missing(len - rest.len()),
-        len => Decoded::Whole { kind, data: &rest[..len] },
+        len => Decoded::Whole(kind, &rest[..len]),
     }
 }

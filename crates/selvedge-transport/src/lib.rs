@@ -27,7 +27,7 @@ mod sync {
     pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 }
 
-pub use connect::{bind_in_range, connection};
+pub use connect::{connection, socket};
 pub use contract::*;
 pub use in_place::{FrameSink, FrameSource};
 pub use lane_table::LaneTable;

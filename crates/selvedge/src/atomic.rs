@@ -1,6 +1,6 @@
 //! Atomic updates of a peer's memory.
 
-use selvedge_engine::{self as engine, Buffer, Datatype, Operation, flags};
+use selvedge_engine::{Atomic, Buffer, Datatype, Operation, flags};
 
 use crate::{Endpoint, Peer, Pending, RemoteMemory};
 
@@ -74,25 +74,17 @@ impl Endpoint {
         let (spans, tracker) = (memory.span(offset, size_of::<T>()), &self.0.tracker);
         let mut landing = vec![none];
         // SAFETY: the operation keeps the vector until it has ended, and any bytes are a `T`.
-        let mut result = Some(unsafe { Buffer::new(landing.as_mut_ptr().cast(), size_of::<T>()) });
+        let mut unsent = Some(unsafe { Buffer::new(landing.as_mut_ptr().cast(), size_of::<T>()) });
         let started = tracker.transmit(to, move |sender, context| {
             // SAFETY: the engine copies these two before the call returns.
             let [operand, compare] = [&operand, &compare].map(|value| unsafe {
                 Buffer::new(std::ptr::from_ref(value).cast(), size_of::<T>())
             });
-            let (datatype, flags) = (T::DATATYPE, flags::COMPLETION);
-            let mut atomic = engine::Atomic {
-                operation,
-                datatype,
-                operand,
-                compare,
-                result: result.take(),
-                to,
-                data: 0,
-                context,
-                flags,
-            };
-            sender.atomic(&mut atomic, &spans).inspect_err(|_| result = atomic.result)
+            let (datatype, result, data, flags) =
+                (T::DATATYPE, unsent.take(), 0, flags::COMPLETION);
+            let mut atomic =
+                Atomic { operation, datatype, operand, compare, result, to, data, context, flags };
+            sender.atomic(&mut atomic, &spans).inspect_err(|_| unsent = atomic.result)
         });
         Pending::new(self, "update a peer's memory", started, none).fetching(landing)
     }

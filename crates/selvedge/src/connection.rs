@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use selvedge_engine::{self as engine, Fault};
-use selvedge_process::{Descriptor, Generation};
+use selvedge_process::{Descriptor, Generation, locked};
 use selvedge_transport::connection::{self, Incoming, Request};
 
 use crate::error::During;
@@ -86,11 +87,8 @@ impl Builder {
         let socket = socket::connect(address).during("connect")?;
         request(&socket).during("connect")?;
         let (connection, outcome) = self.adopt(socket, true)?;
-        outcome
-            .recv()
-            .unwrap_or(Err(Fault::Closed))
-            .map_err(engine::Error::Peer)
-            .during("connect")?;
+        let outcome = outcome.recv().unwrap_or(Err(Fault::Closed));
+        outcome.map_err(engine::Error::Peer).during("connect")?;
         Ok(connection)
     }
 
@@ -98,19 +96,13 @@ impl Builder {
     pub fn listener(self, address: impl ToSocketAddrs) -> Result<Listener> {
         let socket = socket::listen(address).during("listen")?;
         let address = socket::local_address(&socket).during("listen")?;
-        let callers = Mutex::new(Callers {
-            listener: connection::Listener::new(socket),
-            requests: VecDeque::new(),
-        });
+        let listener = connection::Listener::new(socket);
+        let callers = Mutex::new(Callers { listener, requests: VecDeque::new() });
         Ok(Listener { address, callers, generation: Generation::current(), builder: self })
     }
 
     /// The service thread runs the handshake, and the channel tells how it went.
-    fn adopt(
-        self,
-        socket: Descriptor,
-        dialled: bool,
-    ) -> Result<(Connection, mpsc::Receiver<Outcome>)> {
+    fn adopt(self, socket: Descriptor, dialled: bool) -> Result<(Connection, Receiver<Outcome>)> {
         let endpoint = self.open_at(socket::local_address(&socket).during("connect")?, false)?;
         endpoint.peer(socket::peer_address(&socket).during("connect")?)?;
         let (ended, (report, outcome)) = (Arc::new(OnceLock::new()), mpsc::channel());
@@ -138,7 +130,9 @@ impl Listener {
     /// holds up nobody; if it is wrong, the connection ends before any message passes.
     pub fn accept(&self) -> Result<Connection> {
         loop {
-            let Request { socket, .. } = self.next_request().during("accept a connection")?;
+            let request =
+                self.check_owner().and_then(|()| locked(&self.callers).wait_for_request());
+            let Request { socket, .. } = request.during("accept a connection")?;
             // A caller that has hung up already is no reason for a server to stop.
             if connection::send(&socket, connection::ACCEPT, &[]).is_err() {
                 continue;
@@ -148,11 +142,6 @@ impl Listener {
                 adopted => return Ok(adopted?.0),
             }
         }
-    }
-
-    fn next_request(&self) -> engine::Result<Request> {
-        self.check_owner()?;
-        self.callers.lock().unwrap_or_else(PoisonError::into_inner).wait_for_request()
     }
 
     fn check_owner(&self) -> engine::Result {
@@ -169,10 +158,8 @@ impl Connection {
     /// Makes progress, and gives the reason if the connection has ended.
     pub fn check(&self) -> Result<()> {
         self.progress();
-        self.ended
-            .get()
-            .map_or(Ok(()), |&fault| Err(engine::Error::Peer(fault)))
-            .during("stay connected")
+        let Some(&fault) = self.ended.get() else { return Ok(()) };
+        Err(engine::Error::Peer(fault)).during("stay connected")
     }
 }
 

@@ -115,10 +115,8 @@ impl<B: MemoryMut> Exposed<B> {
     pub fn wait_for_writes(&self, count: u64, timeout: Option<Duration>) -> Result<()> {
         let start = Instant::now();
         loop {
-            match self
-                .writes
-                .wait(count, timeout.map(|timeout| timeout.saturating_sub(start.elapsed())))
-            {
+            let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
+            match self.writes.wait(count, left) {
                 Err(engine::Error::Interrupted) => {}
                 waited => return waited.during("wait for writes"),
             }

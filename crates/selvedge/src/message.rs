@@ -119,16 +119,10 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn send_with<B: Memory>(
-        &self,
-        to: Peer,
-        tag: u64,
-        mut memory: B,
-        level: u64,
-    ) -> Pending<'_, B> {
+    fn send_with<B: Memory>(&self, to: Peer, tag: u64, mut held: B, level: u64) -> Pending<'_, B> {
         // SAFETY: the operation keeps the memory until it has ended, and only reads it.
         let (mut buffer, flags) =
-            (unsafe { memory.lend() }, flags::TAGGED | flags::COMPLETION | level);
+            (unsafe { held.lend() }, flags::TAGGED | flags::COMPLETION | level);
         let started = self.0.tracker.transmit(to.0, move |sender, context| {
             let quick = |bytes| sender.try_send::<false>(bytes, (to.0, tag, 0), context, flags);
             if buffer.as_source().is_some_and(quick) {
@@ -138,7 +132,7 @@ impl Endpoint {
             std::mem::swap(&mut send.buffer, &mut buffer);
             send_longer(sender, &mut send).inspect_err(|_| buffer = send.buffer)
         });
-        Pending::new(self, "send", started, memory)
+        Pending::new(self, "send", started, held)
     }
 
     /// Receives into `buffer` the oldest message that `filter` accepts, now or when it comes.

@@ -127,16 +127,13 @@ impl<T: Send + Unpin + 'static> Future for Pending<'_, T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        let tracker = &self.endpoint.0.tracker;
-        let result = self
-            .state
-            .map_or_else(|error| Some(Err(error)), |key| tracker.poll(key, Some(context.waker())));
-        match result {
+        let (tracker, waker) = (&self.endpoint.0.tracker, Some(context.waker()));
+        match self.state.map_or_else(|error| Some(Err(error)), |key| tracker.poll(key, waker)) {
             Some(result) => Poll::Ready(self.end(result)),
-            None => tracker
-                .ensure_reactor()
-                .during("start a thread")
-                .map_or_else(|error| Poll::Ready(Err(error)), |()| Poll::Pending),
+            None => {
+                tracker.ensure_reactor().during("start a thread")?;
+                Poll::Pending
+            }
         }
     }
 }

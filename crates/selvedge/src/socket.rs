@@ -1,16 +1,15 @@
-//! The sockets behind connections. Each is a [`Descriptor`] from its first moment, so that no forked
-//! child can keep a port or a connection open.
+//! Blocking calls on the sockets behind connections.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, sockopt};
 use selvedge_process::Descriptor;
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+pub(crate) use selvedge_transport::socket::{local_address, peer_address};
 
 /// The first success among a name's addresses, or the last failure.
 fn at_any(
@@ -35,19 +34,12 @@ pub(crate) fn wait_for<'a>(
 }
 
 pub(crate) fn listen(name: impl ToSocketAddrs) -> io::Result<Descriptor> {
-    at_any(name, |address| {
-        Descriptor::open(|| {
-            let listener = TcpListener::bind(address)?;
-            listener.set_nonblocking(true).map(|()| listener.into())
-        })
-    })
+    at_any(name, selvedge_transport::socket::listen)
 }
 
 pub(crate) fn connect(name: impl ToSocketAddrs) -> io::Result<Descriptor> {
     at_any(name, |address| {
-        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let socket =
-            Descriptor::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
+        let socket = selvedge_transport::socket::tcp(address)?;
         match net::connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS) => while !wait_for([&socket], PollFlags::OUT, None)? {},
             Err(errno) => return Err(errno.into()),
@@ -55,12 +47,4 @@ pub(crate) fn connect(name: impl ToSocketAddrs) -> io::Result<Descriptor> {
         sockopt::socket_error(&socket)??;
         Ok(socket)
     })
-}
-
-pub(crate) fn local_address(socket: &Descriptor) -> io::Result<SocketAddr> {
-    Ok(net::getsockname(socket)?.try_into()?)
-}
-
-pub(crate) fn peer_address(socket: &Descriptor) -> io::Result<SocketAddr> {
-    Ok(net::getpeername(socket)?.ok_or(Errno::NOTCONN)?.try_into()?)
 }

@@ -1,6 +1,6 @@
 //! The calls that open and use an address vector.
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use selvedge_engine::Name;
@@ -9,9 +9,7 @@ use selvedge_process::Lock;
 
 use super::journal::Journal;
 use super::{AddressVector, set};
-use crate::boundary::{
-    Code, Context, INVALID, InOut, Object, Out, Own, Raw, Reply, Result, only, require, unsupported,
-};
+use crate::boundary::*;
 use crate::domain::Domain;
 use crate::info::address::fits;
 use crate::info::{Format, format};
@@ -38,12 +36,7 @@ parts! { unsafe impl<'a> fi_av_attr {
     name(name) -> Option<String>;
 }}
 
-pub fn open(
-    domain: &Object<Domain>,
-    attr: InOut<fi_av_attr>,
-    result: Out<*mut fid_av>,
-    context: Context,
-) -> Result {
+pub fn open(domain: &Object<Domain>, attr: InOut<fi_av_attr>, result: New<fid_av>) -> Result {
     let old @ fi_av_attr { r#type, rx_ctx_bits, count, flags, map_addr, .. } = **attr;
     require(flags & FI_EVENT == 0, FI_ENOSYS)?;
     only(flags, FI_READ | FI_SYMMETRIC | FI_AV_USER_ID)?;
@@ -76,54 +69,42 @@ pub fn open(
         domain: domain.hold(),
     };
     vector.replay(None)?;
-    Object::publish(vector, FI_CLASS_AV, (result, context), |fid| fid_av { fid, ops: &OPS })
-        .map(drop)
+    result.publish(vector, FI_CLASS_AV, |fid| fid_av { fid, ops: &OPS })
 }
+
+/// The last arguments of every insert: null or an array for the addresses, the flags, and with
+/// `FI_SYNC_ERR` an array for the errors. Each has an element for every name that the call gives.
+struct Outcomes(*mut fi_addr_t, u64, *mut i32);
+
+argument!([] Outcomes = |addresses: *mut fi_addr_t, flags: u64, errors: *mut c_void| {
+    Self(addresses, flags, errors.cast())
+});
 
 impl AddressVector {
     /// Inserts each name, and counts those that went in.
-    ///
-    /// # Safety
-    /// `addresses` is null or has room for them all, as has `context` with `FI_SYNC_ERR`.
-    unsafe fn insert_all(
-        &self,
-        names: impl Iterator<Item = Option<Name>>,
-        addresses: Raw<fi_addr_t>,
-        flags: u64,
-        context: Context,
-    ) -> Result<usize> {
-        let (addresses, context) = (addresses.as_ptr(), context.as_ptr());
+    fn insert_all(&self, names: impl Iterator<Item = Option<Name>>, to: Outcomes) -> Result<usize> {
+        let Outcomes(addresses, flags, errors) = to;
         only(flags, FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID)?;
         require(self.flags & FI_READ == 0, FI_EACCES)?;
-        require(flags & FI_SYNC_ERR == 0 || !context.is_null(), FI_EINVAL)?;
-        require(
-            flags & FI_AV_USER_ID == 0 || !addresses.is_null() && self.flags & FI_AV_USER_ID == 0,
-            FI_EINVAL,
-        )?;
+        require(flags & FI_SYNC_ERR == 0 || !errors.is_null(), FI_EINVAL)?;
+        let (has_ids, sets_ids_later) =
+            (flags & FI_AV_USER_ID != 0, self.flags & FI_AV_USER_ID != 0);
+        require(!has_ids || !addresses.is_null() && !sets_ids_later, FI_EINVAL)?;
         let mut inserted = 0;
         for (index, name) in names.enumerate() {
-            let result = name
-                .filter(format::is_reachable)
-                .ok_or(Code(FI_EADDRNOTAVAIL))
-                .and_then(|name| self.insert(&name));
-            // SAFETY: the caller's promise.
+            let name = name.filter(format::is_reachable).ok_or(Code(FI_EADDRNOTAVAIL));
+            let result = name.and_then(|name| self.insert(&name));
+            // SAFETY: the rule of `Outcomes`.
             unsafe {
-                if let (Ok(address), true) = (result, (flags | self.flags) & FI_AV_USER_ID != 0) {
-                    let id = if flags & FI_AV_USER_ID != 0 {
-                        *addresses.add(index)
-                    } else {
-                        FI_ADDR_NOTAVAIL
-                    };
+                if let (Ok(address), true) = (result, has_ids || sets_ids_later) {
+                    let id = if has_ids { *addresses.add(index) } else { FI_ADDR_NOTAVAIL };
                     self.engine.set_alias(address, id)?;
                 }
                 if !addresses.is_null() {
                     addresses.add(index).write(result.unwrap_or(FI_ADDR_NOTAVAIL));
                 }
                 if flags & FI_SYNC_ERR != 0 {
-                    context
-                        .cast::<i32>()
-                        .add(index)
-                        .write(result.err().map_or(0, |Code(code)| code));
+                    *errors.add(index) = result.err().map_or(0, |Code(code)| code);
                 }
             }
             inserted += usize::from(result.is_ok());
@@ -135,43 +116,29 @@ impl AddressVector {
         let Format::Ip(format) = self.domain.names() else {
             return Format::Local.decode(place::local_name(node, service).as_bytes());
         };
-        let found = place::addresses_of(node, service, false, false)
-            .inspect_err(|reason| log::info!("{reason}"))
-            .ok()?;
-        found
-            .iter()
-            .find(|address| fits(format, **address))
-            .or(found.first())
-            .copied()
-            .map(Name::Ip)
+        let found = place::addresses_of(node, service, false, false);
+        let found = found.inspect_err(|reason| log::info!("{reason}")).ok()?;
+        let fitting = found.iter().find(|address| fits(format, **address));
+        fitting.or(found.first()).copied().map(Name::Ip)
     }
 }
 
-fn insert(
-    vector: &Object<AddressVector>,
-    names: Raw,
-    count: usize,
-    addresses: Raw<fi_addr_t>,
-    flags: u64,
-    context: Context,
-) -> Result<usize> {
+fn insert(vector: &Object<AddressVector>, names: Raw, count: usize, to: Outcomes) -> Result<usize> {
     require(!names.is_null() || count == 0, FI_EINVAL)?;
     open_mpi::note_peers();
-    // SAFETY: each array has `count` elements, and the names are in the domain's format.
-    unsafe {
-        vector.insert_all(vector.domain.names().read(names).take(count), addresses, flags, context)
-    }
+    // SAFETY: there are `count` names, in the domain's format.
+    vector.insert_all(unsafe { vector.domain.names().read(names) }.take(count), to)
 }
+
+type Text = Option<String>;
 
 fn insertsvc(
     vector: &Object<AddressVector>,
-    node: Option<String>,
-    service: Option<String>,
-    address: Raw<fi_addr_t>,
-    flags: u64,
-    context: Context,
+    node: Text,
+    port: Text,
+    to: Outcomes,
 ) -> Result<usize> {
-    insertsym(vector, node, 1, service, 1, address, flags, context)
+    insertsym(vector, node, 1, port, 1, to)
 }
 
 /// The node or service `steps` after `text`: the next addresses, or the next numbers at its end.
@@ -194,25 +161,22 @@ fn stepped(text: &str, steps: usize) -> Option<String> {
 
 fn insertsym(
     vector: &Object<AddressVector>,
-    node: Option<String>,
+    node: Text,
     nodes: usize,
-    service: Option<String>,
+    service: Text,
     services: usize,
-    addresses: Raw<fi_addr_t>,
-    flags: u64,
-    context: Context,
+    to: Outcomes,
 ) -> Result<usize> {
     require(node.is_some() || service.is_some(), FI_EINVAL)?;
     let count = nodes.checked_mul(services).filter(|count| i32::try_from(*count).is_ok());
-    let step = |text: &Option<String>, steps| {
+    let step = |text: &Text, steps| {
         text.as_deref().map_or(Some(None), |text| stepped(text, steps).map(Some))
     };
     let names = (0..count.ok_or(INVALID)?).map(|index| {
         let (node, service) = (step(&node, index / services)?, step(&service, index % services)?);
         vector.resolve(node.as_deref(), service.as_deref())
     });
-    // SAFETY: each array has an element for each service on each node.
-    unsafe { vector.insert_all(names, addresses, flags, context) }
+    vector.insert_all(names, to)
 }
 
 fn remove(vector: &Object<AddressVector>, addresses: &[fi_addr_t], flags: u64) -> Result {
@@ -236,12 +200,7 @@ fn straddr(Own(vector): Own<AddressVector>, name: Raw, text: Reply) -> Result<*c
     Ok(text.put_text(&format::to_text(&name.ok_or(INVALID)?))?)
 }
 
-fn set_user_id(
-    vector: &Object<AddressVector>,
-    address: fi_addr_t,
-    id: fi_addr_t,
-    flags: u64,
-) -> Result {
+fn set_user_id(vector: &Object<AddressVector>, address: u64, id: u64, flags: u64) -> Result {
     only(flags, 0)?;
     require(vector.flags & FI_AV_USER_ID != 0, FI_EINVAL)?;
     Ok(vector.engine.set_alias(address, id)?)

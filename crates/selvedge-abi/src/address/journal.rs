@@ -18,18 +18,12 @@ const IN_USE: i64 = 0;
 const CHANGING: i64 = 1;
 
 pub struct Journal {
-    /// First, so that nobody is sent to a file that is closed.
-    home: Home,
+    /// Lets others find a nameless file. First, so that nobody is sent to a file that is closed.
+    _notice: Option<Descriptor>,
+    /// A file in `SELVEDGE_SHM_DIR` serves processes that cannot see each other.
+    path: Option<PathBuf>,
     file: Descriptor,
     replayed: u64,
-}
-
-enum Home {
-    Nameless {
-        _notice: nameless::Notice,
-    },
-    /// In `SELVEDGE_SHM_DIR`, for processes that cannot see each other.
-    Listed(PathBuf),
 }
 
 impl Journal {
@@ -41,8 +35,8 @@ impl Journal {
             let path = Path::new(&folder).join(format!("selvedge-av-{user}-{escaped}"));
             return Self::open_listed(user, path, may_create);
         }
-        let (file, _notice) = nameless::open(user, name, may_create)?;
-        Ok(Self { home: Home::Nameless { _notice }, file, replayed: 0 })
+        let (file, notice) = nameless::open(user, name, may_create)?;
+        Ok(Self { _notice: Some(notice), path: None, file, replayed: 0 })
     }
 
     /// What users that have all died left behind counts as not there.
@@ -57,7 +51,7 @@ impl Journal {
             range_lock::take(&file, CHANGING)?;
             // Its last user may have removed it while we waited.
             if std::fs::symlink_metadata(&path).is_ok_and(|now| now.ino() == status.st_ino) {
-                let journal = Self { home: Home::Listed(path), file, replayed: 0 };
+                let journal = Self { _notice: None, path: Some(path), file, replayed: 0 };
                 if range_lock::try_take(&journal.file, IN_USE) {
                     require(may_create, FI_ENOENT)?;
                     rustix::fs::ftruncate(&journal.file, 0)?;
@@ -99,7 +93,7 @@ impl Journal {
 
 impl Drop for Journal {
     fn drop(&mut self) {
-        if let Home::Listed(path) = &self.home
+        if let Some(path) = &self.path
             && range_lock::take(&self.file, CHANGING).is_ok()
             && range_lock::try_take(&self.file, IN_USE)
         {

@@ -16,7 +16,7 @@ use selvedge_engine::Name;
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 
-use crate::boundary::{Fid, Held, INVALID, Kind, Object, Result, only};
+use crate::boundary::*;
 use crate::domain::Domain;
 use crate::events::EventQueue;
 
@@ -94,15 +94,11 @@ impl AddressVector {
         let records = journal.exchange(own)?;
         for record in &records {
             // A removal that lost a race fails in every process alike.
-            let _ = match record.split_first() {
-                Some((&INSERTED, name)) => {
-                    self.domain.names().decode(name).map(|name| self.engine.insert(&name).map(drop))
-                }
-                Some((&REMOVED, index)) => {
-                    index.try_into().ok().map(|index| self.engine.remove(u64::from_ne_bytes(index)))
-                }
-                _ => None,
-            };
+            if let Some((&INSERTED, name)) = record.split_first() {
+                let _ = self.domain.names().decode(name).map(|name| self.engine.insert(&name));
+            } else if let Some((&REMOVED, index)) = record.split_first() {
+                let _ = index.try_into().map(|index| self.engine.remove(u64::from_ne_bytes(index)));
+            }
         }
         Ok(!records.is_empty())
     }

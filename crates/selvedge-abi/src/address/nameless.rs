@@ -4,7 +4,7 @@
 //! offset spells the name's hash and the process's id. A newcomer asks for a lock in the name's
 //! range, and opens the file through that process's entry in `/proc`.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -23,12 +23,8 @@ const PID_BITS: u32 = 22;
 /// How long another process may be in the middle of opening a file, or of exiting.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Lets other processes find the file through this one.
-pub struct Notice {
-    _board: Descriptor,
-}
-
-pub fn open(user: u32, name: &str, may_create: bool) -> Result<(Descriptor, Notice)> {
+/// The file, and the notice that lets other processes find it through this one.
+pub fn open(user: u32, name: &str, may_create: bool) -> Result<(Descriptor, Descriptor)> {
     let mut hasher = DefaultHasher::new();
     (user, name).hash(&mut hasher);
     let label = format!("selvedge-av-{:016x}", hasher.finish());
@@ -56,7 +52,7 @@ pub fn open(user: u32, name: &str, may_create: bool) -> Result<(Descriptor, Noti
     require(fs::fstat(&file)?.st_uid == user, FI_EACCES)?;
     range_lock::share(&board, range + i64::from(std::process::id()))?;
     fs::flock(&board, FlockOperation::Unlock)?;
-    Ok((file, Notice { _board: board }))
+    Ok((file, board))
 }
 
 /// Repeats an attempt that gives `FI_EAGAIN`, for a while.
@@ -86,9 +82,7 @@ fn open_from(pid: i64, label: &str) -> Result<Descriptor> {
         if !is_the_file(&pinned) {
             return Err(io::ErrorKind::NotFound.into());
         }
-        Descriptor::open(|| {
-            OpenOptions::new().read(true).write(true).open(pinned).map(OwnedFd::from)
-        })
+        Descriptor::open(|| File::options().read(true).write(true).open(pinned).map(OwnedFd::from))
     };
     attempt().map_err(|error| match error.raw_os_error() {
         Some(code @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => Code(code),

@@ -1,57 +1,46 @@
 //! Locks on single bytes of an open file. The kernel frees those of a process that dies.
 
-use std::os::fd::AsRawFd;
-
-use selvedge_ffi::FI_EINTR;
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
 use selvedge_process::Descriptor;
 
 use crate::boundary::{Code, Result};
 
 /// Waits until nobody else holds the byte.
 pub fn take(file: &Descriptor, byte: i64) -> Result {
-    control(file, libc::F_OFD_SETLKW, libc::F_WRLCK, byte, 1).map(drop)
+    change(file, libc::F_WRLCK, byte)
 }
 
 /// Takes the byte unless someone else holds it.
 pub fn try_take(file: &Descriptor, byte: i64) -> bool {
-    control(file, libc::F_OFD_SETLK, libc::F_WRLCK, byte, 1).is_ok()
+    fcntl(file, FcntlArg::F_OFD_SETLK(&range(libc::F_WRLCK, byte, 1))).is_ok()
 }
 
 /// Holds the byte together with others.
 pub fn share(file: &Descriptor, byte: i64) -> Result {
-    control(file, libc::F_OFD_SETLKW, libc::F_RDLCK, byte, 1).map(drop)
+    change(file, libc::F_RDLCK, byte)
 }
 
 pub fn release(file: &Descriptor, byte: i64) -> Result {
-    control(file, libc::F_OFD_SETLK, libc::F_UNLCK, byte, 1).map(drop)
+    change(file, libc::F_UNLCK, byte)
 }
 
 /// Where some lock that another opener holds in the range starts.
 pub fn find(file: &Descriptor, start: i64, len: i64) -> Result<Option<i64>> {
-    let found = control(file, libc::F_OFD_GETLK, libc::F_WRLCK, start, len)?;
+    let mut found = range(libc::F_WRLCK, start, len);
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut found)).map_err(|errno| Code(errno as i32))?;
     Ok((i32::from(found.l_type) != libc::F_UNLCK).then_some(found.l_start))
 }
 
-fn control(
-    file: &Descriptor,
-    command: i32,
-    kind: i32,
-    start: i64,
-    len: i64,
-) -> Result<libc::flock> {
-    let mut range = libc::flock {
-        l_type: kind as _,
-        l_whence: libc::SEEK_SET as _,
-        l_start: start,
-        l_len: len,
-        l_pid: 0,
-    };
-    // SAFETY: each of these commands takes one `flock`.
-    while unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut range) } != 0 {
-        let code = Code::from(std::io::Error::last_os_error());
-        if code != Code(FI_EINTR) {
-            return Err(code);
+fn range(kind: i32, l_start: i64, l_len: i64) -> libc::flock {
+    libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start, l_len, l_pid: 0 }
+}
+
+fn change(file: &Descriptor, kind: i32, byte: i64) -> Result {
+    loop {
+        match fcntl(file, FcntlArg::F_OFD_SETLKW(&range(kind, byte, 1))) {
+            Err(Errno::EINTR) => {}
+            changed => return changed.map(drop).map_err(|errno| Code(errno as i32)),
         }
     }
-    Ok(range)
 }

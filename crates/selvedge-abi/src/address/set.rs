@@ -7,9 +7,7 @@ use selvedge_ffi::*;
 use selvedge_process::Lock;
 
 use super::{AddressVector, Members};
-use crate::boundary::{
-    Context, Given, Held, INVALID, Kind, Object, Out, Own, Result, only, require,
-};
+use crate::boundary::*;
 
 pub struct AddressSet {
     members: Members,
@@ -44,8 +42,7 @@ const PURPOSES: u64 = FI_BARRIER_SET
 pub fn open(
     vector: &Object<AddressVector>,
     attr: Given<fi_av_set_attr>,
-    result: Out<*mut fid_av_set>,
-    context: Context,
+    result: New<fid_av_set>,
 ) -> Result {
     static OPS: fi_ops_av_set = table!(fi_ops_av_set {
         set_union,
@@ -60,24 +57,18 @@ pub fn open(
     let mut members = vector.addresses();
     if attr.flags & FI_UNIVERSE == 0 {
         let (start, end) = (attr.start_addr, attr.end_addr);
-        require(
-            (start == FI_ADDR_NOTAVAIL) == (end == FI_ADDR_NOTAVAIL) && start <= end,
-            FI_EINVAL,
-        )?;
+        let has_both_or_neither = (start == FI_ADDR_NOTAVAIL) == (end == FI_ADDR_NOTAVAIL);
+        require(has_both_or_neither && start <= end, FI_EINVAL)?;
         require(attr.stride > 0 || start == end, FI_EINVAL)?;
         members.retain(|address| {
             (start..=end).contains(address) && (address - start) % attr.stride.max(1) == 0
         });
         require(attr.count == 0 || members.len() <= attr.count, FI_EINVAL)?;
     }
-    let set = AddressSet {
-        members: Arc::new(Lock::new(members)),
-        address: super::group_address(),
-        vector: vector.hold(),
-    };
-    let head = |fid| fid_av_set { fid, ops: &OPS };
-    let set = Object::publish(set, FI_CLASS_AV_SET, (result, context), head)?;
-    vector.sets.lock()?.insert(set.address, set.members.clone());
+    let (members, address) = (Arc::new(Lock::new(members)), super::group_address());
+    let set = AddressSet { members: members.clone(), address, vector: vector.hold() };
+    result.publish(set, FI_CLASS_AV_SET, |fid| fid_av_set { fid, ops: &OPS })?;
+    vector.sets.lock()?.insert(address, members);
     Ok(())
 }
 

@@ -29,7 +29,7 @@ mod pointer;
 pub use argument::{Argument, Optional, Pointer, convert};
 pub use code::{Code, INVALID, Result, only, require};
 pub use command::Command;
-pub use object::{Fid, Held, Identity, Kind, NO_OPERATIONS, Object, Own, operations};
+pub use object::{Fid, Held, Identity, Kind, NO_OPERATIONS, New, Object, Own, operations};
 pub use pointer::{
     Context, Given, Holds, InOut, Out, Raw, Reply, Room, array, error_entry, prefix, text,
 };

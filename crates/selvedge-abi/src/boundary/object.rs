@@ -12,7 +12,7 @@ use selvedge_ffi::*;
 use selvedge_process::{Generation, reserve};
 
 use super::argument::Pointer;
-use super::code::{Code, INVALID, Result, require};
+use super::code::{Code, INVALID, Result, only, require};
 use super::command::Command;
 use super::pointer::{Context, Holds, Out, Raw};
 use super::slot::{slot, unsupported};
@@ -96,36 +96,50 @@ impl<K: Kind> Deref for Object<K> {
     }
 }
 
-impl<K: Kind> Object<K> {
-    /// Gives a new object to the program. `head` completes the C structure around its `fid`.
-    pub fn publish<'a, Head>(
+/// Null or the place for a new object's pointer, and the program's context for that object.
+pub struct New<'a, Head>(pub Out<'a, *mut Head>, pub Context<'a>);
+
+argument!(['a, Head] New<'a, Head> = |place: *mut *mut Head, context: *mut c_void| {
+    Self(Out(Raw(place, PhantomData)), Raw(context, PhantomData))
+});
+
+// Newer calls have flags between the two, and none of those applies here.
+argument!(['a, Head] New<'a, Head> = |place: *mut *mut Head, flags: u64, context: *mut c_void| {
+    only(flags, 0).map(|()| Self(Out(Raw(place, PhantomData)), Raw(context, PhantomData)))?
+});
+
+impl<'a, Head> New<'a, Head> {
+    /// Gives an object to the program. `head` completes the C structure around its `fid`.
+    pub fn publish<K: Kind>(
+        self,
         state: K,
         class: usize,
-        place: (Out<'a, *mut Head>, Context),
         head: impl FnOnce(fid) -> K::Head,
-    ) -> Result<&'a Self> {
-        Self::publish_at(state, class, place, |fid, _| head(fid))
+    ) -> Result {
+        self.publish_at(state, class, |fid, _| head(fid)).map(drop)
     }
 
-    /// As [`Object::publish`], for a head that holds the object's own address.
-    pub fn publish_at<'a, Head>(
+    /// The same, for a head that holds the object's own address or a caller that needs the object.
+    pub fn publish_at<K: Kind>(
+        self,
         state: K,
         class: usize,
-        (result, context): (Out<'a, *mut Head>, Context),
         head: impl FnOnce(fid, *mut c_void) -> K::Head,
-    ) -> Result<&'a Self> {
-        result.check()?;
-        let fid = fid { fclass: class, context: context.as_ptr(), ops: K::table() };
+    ) -> Result<&'a Object<K>> {
+        self.0.check()?;
+        let fid = fid { fclass: class, context: self.1.as_ptr(), ops: K::table() };
         let object = Arc::new_cyclic(|itself| {
             let head = head(fid, itself.as_ptr() as _).into();
-            Self { head, state, generation: Generation::current() }
+            Object { head, state, generation: Generation::current() }
         });
         require(!reserve::is_needed(), FI_ENOMEM)?;
         let object = Arc::into_raw(object);
         // SAFETY: it lasts until the program closes it, which is after this call.
-        result.put(object.cast_mut().cast()).map(|()| unsafe { &*object })
+        self.0.put(object.cast_mut().cast()).map(|()| unsafe { &*object })
     }
+}
 
+impl<K: Kind> Object<K> {
     pub fn hold(&self) -> Held<K> {
         // SAFETY: objects are made only by `publish`, in an `Arc`.
         unsafe {
@@ -218,7 +232,11 @@ pub const fn operations<K: Kind>() -> fi_ops {
         close: slot(close::<K>),
         bind: slot(bind::<K>),
         control: slot(K::control),
-        ops_set: slot(set_operations::<K>),
+        ops_set: slot(
+            |this: &Object<K>, name: Option<String>, _flags: u64, table: Raw, _: Context| {
+                K::set_operations(this, &name.ok_or(INVALID)?, table)
+            },
+        ),
         ..NO_OPERATIONS
     }
 }
@@ -252,14 +270,4 @@ fn close<K: Kind>(head: Raw<fid>) -> Result {
 
 fn bind<K: Kind>(this: &Object<K>, other: Fid, flags: u64) -> Result {
     other.read().and_then(|_| K::bind(this, other, flags))
-}
-
-fn set_operations<K: Kind>(
-    this: &Object<K>,
-    name: Option<String>,
-    _flags: u64,
-    operations: Raw,
-    _: Context,
-) -> Result {
-    K::set_operations(this, &name.ok_or(INVALID)?, operations)
 }

@@ -14,7 +14,7 @@ use super::code::{INVALID, Result, require};
 /// A pointer that came from C, and whose meaning depends on more than its type: on a flag, a format
 /// or an API version. Only an `unsafe` block can follow it, and that says what it relies on.
 #[repr(transparent)]
-pub struct Raw<'a, T = c_void>(*mut T, PhantomData<&'a ()>);
+pub struct Raw<'a, T = c_void>(pub(super) *mut T, pub(super) PhantomData<&'a ()>);
 
 /// The program's own word, which comes back with a result.
 pub type Context<'a> = Raw<'a>;
@@ -48,6 +48,14 @@ impl<T> Clone for Raw<'_, T> {
     }
 }
 
+/// For a call that lacks the argument.
+impl<T> From<()> for Raw<'_, T> {
+    #[inline(always)]
+    fn from((): ()) -> Self {
+        Self::NULL
+    }
+}
+
 impl Optional for Context<'_> {
     #[inline(always)]
     fn value(self) -> u64 {
@@ -78,7 +86,7 @@ impl<T> Deref for Given<'_, T> {
 }
 
 /// Null, or a place for a result.
-pub struct Out<'a, T>(Raw<'a, T>);
+pub struct Out<'a, T>(pub(super) Raw<'a, T>);
 
 argument!(['a, T, P: Pointer<To = T>] Out<'a, T> = |place: P| Out(Raw(place.cast(), PhantomData)));
 

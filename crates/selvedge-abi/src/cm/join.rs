@@ -7,9 +7,7 @@ use selvedge_ffi::*;
 
 use crate::address::group_address;
 use crate::address::set::AddressSet;
-use crate::boundary::{
-    Code, Context, Given, Held, INVALID, Kind, Object, Out, Raw, Result, convert, only, require,
-};
+use crate::boundary::*;
 use crate::endpoint::{Endpoint, Role};
 use crate::events::Subject;
 
@@ -39,14 +37,8 @@ parts! { unsafe impl<'a> fi_collective_addr {
 
 /// A collective's join ends once every member has begun it. One who is not among them has nothing
 /// to wait for.
-pub fn join(
-    this: &Object<Endpoint>,
-    group: Raw,
-    flags: u64,
-    result: Out<*mut fid_mc>,
-    context: Context,
-) -> Result {
-    require(!group.is_null(), FI_EINVAL).and(result.check())?;
+pub fn join(this: &Object<Endpoint>, group: Raw, flags: u64, result: New<fid_mc>) -> Result {
+    require(!group.is_null(), FI_EINVAL).and(result.0.check())?;
     only(flags, FI_COLLECTIVE | FI_MULTICAST | FI_SEND | FI_RECV)?;
     let (this, address) = (this.base(), group_address());
     let is_collective = match this.role {
@@ -70,8 +62,8 @@ pub fn join(
         datagrams.join(address, group, flags).map(|()| None)?
     };
     let joined = Joined { address, number: OnceLock::new(), endpoint: this.hold() };
-    let head = |fid| fid_mc { fid, fi_addr: address };
-    let joined = Object::publish(joined, FI_CLASS_MC, (result, context), head)?;
+    let joined =
+        result.publish_at(joined, FI_CLASS_MC, |fid, _| fid_mc { fid, fi_addr: address })?;
     let subject = Subject::of(joined);
     let Some((collectives, group, random)) = membership else {
         events.completed(FI_JOIN_COMPLETE, subject, 0);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use selvedge_engine::Name;
 use selvedge_ffi::*;
 
-use crate::boundary::{Code, INVALID, Object, Raw, Reply, Result, only, unsupported};
+use crate::boundary::*;
 use crate::connection::active::Connection;
 use crate::connection::check_data;
 use crate::endpoint::{Endpoint, Role};

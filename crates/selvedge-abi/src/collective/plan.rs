@@ -18,19 +18,13 @@ pub struct Span {
     pub blocks: usize,
 }
 
+/// A message names the other member by its rank. `Reduce` combines `from` into `to`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     Send(usize, Span),
     Receive(usize, Span),
-    Copy {
-        from: Span,
-        to: Span,
-    },
-    /// Combines `from` into `to`.
-    Reduce {
-        from: Span,
-        to: Span,
-    },
+    Copy { from: Span, to: Span },
+    Reduce { from: Span, to: Span },
 }
 
 /// Each round starts when the messages of the one before have completed.
@@ -81,11 +75,8 @@ impl Plan {
             Step::Send(_, span) | Step::Receive(_, span) => [span; 2],
             Step::Copy { from, to } | Step::Reduce { from, to } => [from, to],
         });
-        spans
-            .filter(|span| span.area == area)
-            .map(|span| span.first + span.blocks)
-            .max()
-            .unwrap_or(0)
+        let ends = spans.filter(|span| span.area == area).map(|span| span.first + span.blocks);
+        ends.max().unwrap_or(0)
     }
 
     fn distances(&self) -> impl Iterator<Item = usize> + use<> {
@@ -132,42 +123,30 @@ impl Plan {
             self.rounds.push(vec![Step::Receive(child, part)]);
             self.rounds.push(vec![Step::Reduce { from: part, to: total }]);
         }
-        let last = parent
-            .map(|parent| Step::Send(parent, total))
-            .or(result.map(|to| Step::Copy { from: total, to }));
+        let send = parent.map(|parent| Step::Send(parent, total));
+        let last = send.or(result.map(|to| Step::Copy { from: total, to }));
         self.rounds.extend(last.map(|step| vec![step]));
     }
 
     fn scatter(&mut self, from: Area, root: usize) {
-        let to = span(Area::Output, 0, 1);
-        let deal = |rank| {
-            if rank == root {
-                Step::Copy { from: span(from, rank, 1), to }
-            } else {
-                Step::Send(rank, span(from, rank, 1))
-            }
-        };
-        self.rounds.push(if self.rank == root {
-            (0..self.size).map(deal).collect()
-        } else {
-            vec![Step::Receive(root, to)]
-        });
+        let (part, to) = (|rank| span(from, rank, 1), span(Area::Output, 0, 1));
+        if self.rank != root {
+            return self.rounds.push(vec![Step::Receive(root, to)]);
+        }
+        let mut round: Vec<_> = (0..self.size).map(|rank| Step::Send(rank, part(rank))).collect();
+        round[root] = Step::Copy { from: part(root), to };
+        self.rounds.push(round);
     }
 
     fn gather(&mut self, root: usize) {
         let (from, slot) = (span(Area::Input, 0, 1), |rank| span(Area::Output, rank, 1));
-        let collect = |rank| {
-            if rank == root {
-                Step::Copy { from, to: slot(rank) }
-            } else {
-                Step::Receive(rank, slot(rank))
-            }
-        };
-        self.rounds.push(if self.rank == root {
-            (0..self.size).map(collect).collect()
-        } else {
-            vec![Step::Send(root, from)]
-        });
+        if self.rank != root {
+            return self.rounds.push(vec![Step::Send(root, from)]);
+        }
+        let mut round: Vec<_> =
+            (0..self.size).map(|rank| Step::Receive(rank, slot(rank))).collect();
+        round[root] = Step::Copy { from, to: slot(root) };
+        self.rounds.push(round);
     }
 
     fn all_to_all(&mut self) {

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use selvedge_engine::{
     Buffer, Completion, CompletionBindings, Datatype, Error, Failure, Operation, Receive, Receiver,
-    Send, Sender, Slice,
+    Result, Send, Sender, Slice,
 };
 use selvedge_ffi::*;
 
-use super::group::{Group, address_of};
 use super::plan::{Area, Plan, Span, Step};
-use crate::boundary::{Code, Result};
+use super::{Group, address_of};
+use crate::boundary::{self, Code};
 
 /// A message's context is its collective's number above, and its place in the round in these bits.
 pub const STEP_BITS: u32 = 32;
@@ -45,7 +45,7 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn new(task: Task) -> Result<Self> {
+    pub fn new(task: Task) -> boundary::Result<Self> {
         let len =
             task.plan.extent(Area::Scratch).checked_mul(task.block).ok_or(Code(FI_EMSGSIZE))?;
         let mut memory = Vec::new();
@@ -70,11 +70,7 @@ impl Running {
     }
 
     /// Goes on until it must wait for a message. If the engine has no room, it gives the peer's address.
-    pub fn step(
-        &mut self,
-        sender: &Sender,
-        receiver: &Receiver,
-    ) -> selvedge_engine::Result<Option<fi_addr_t>> {
+    pub fn step(&mut self, sender: &Sender, receiver: &Receiver) -> Result<Option<fi_addr_t>> {
         while let Some(steps) = self.round().filter(|_| self.error.is_none()) {
             let Some(&step) = steps.get(self.next.1) else {
                 if self.outstanding > 0 {
@@ -94,12 +90,7 @@ impl Running {
         Ok(None)
     }
 
-    fn take(
-        &mut self,
-        step: Step,
-        sender: &Sender,
-        receiver: &Receiver,
-    ) -> selvedge_engine::Result {
+    fn take(&mut self, step: Step, sender: &Sender, receiver: &Receiver) -> Result {
         let Group { members, identity, .. } = &*self.task.group;
         let (tag, flags) = (Group::tag(*identity, self.turn), FI_TAGGED | FI_COMPLETION);
         let context = self.number << STEP_BITS | self.next.1;

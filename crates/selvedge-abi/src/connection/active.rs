@@ -13,7 +13,7 @@ use selvedge_process::{Descriptor, Lock};
 use selvedge_transport::connection::{self, Incoming};
 
 use super::passive::Passive;
-use crate::boundary::{Code, Fid, Result, require};
+use crate::boundary::*;
 use crate::events::{Events, Subject};
 use crate::info::{Info, address};
 use crate::request::RequestHandle;
@@ -59,9 +59,9 @@ struct Reporter {
 impl Reporter {
     fn up(&mut self, data: &[u8]) {
         self.is_up = true;
-        self.to
-            .iter()
-            .for_each(|(events, subject)| events.connection(FI_CONNECTED, *subject, data));
+        if let Some((events, subject)) = &self.to {
+            events.connection(FI_CONNECTED, *subject, data);
+        }
     }
 
     fn down(&mut self, code: i32, data: &[u8]) {
@@ -133,14 +133,11 @@ impl Connection {
         let Stage::Idle(bound) = &mut state.stage else { return Err(Code(FI_EOPBADSTATE)) };
         // A source that nobody chose must not stand in the way of the route to this peer.
         let is_chosen = state.local.port() != 0 || state.has_destination;
+        let is_routed = !peer.ip().is_loopback() && state.local.is_ipv4() == peer.is_ipv4();
         let socket = match bound.take() {
             Some(socket) => socket,
-            None if is_chosen
-                || !peer.ip().is_loopback() && state.local.is_ipv4() == peer.is_ipv4() =>
-            {
-                socket::bound_stream(state.local)?
-            }
-            None => socket::open(peer, net::SocketType::STREAM)?,
+            None if is_chosen || is_routed => socket::bound_stream(state.local)?,
+            None => socket::tcp(peer)?,
         };
         let registration = service::Registration::new(Arc::downgrade(self) as _)?;
         self.report(|reporter| reporter.to = Some(to));
@@ -150,13 +147,9 @@ impl Connection {
                 state.local = socket::local_address(&socket)?;
                 registration.watch(&socket)?;
                 let (unsent, endpoint) = (Some(data.to_vec()), endpoint.clone());
-                state.stage = Stage::Dialling(Dial {
-                    socket,
-                    unsent,
-                    answer: Incoming::default(),
-                    registration,
-                    endpoint,
-                });
+                let answer = Incoming::default();
+                state.stage =
+                    Stage::Dialling(Dial { socket, unsent, answer, registration, endpoint });
             }
             Err(error) => self.report(|reporter| reporter.down(error.raw_os_error(), &[])),
         }
@@ -167,29 +160,23 @@ impl Connection {
         let mut state = self.state.lock()?;
         let Stage::Requested(handle) = state.stage else { return Err(Code(FI_EOPBADSTATE)) };
         state.stage = Stage::Over;
-        let request = handle.consume()?;
-        connection::send(&request.socket, connection::ACCEPT, data)?;
+        let socket = handle.consume()?;
+        connection::send(&socket, connection::ACCEPT, data)?;
         self.report(|reporter| reporter.to = Some(to));
-        self.hand_over(endpoint, request.socket, false, Vec::new())?;
+        self.hand_over(endpoint, socket, false, Vec::new())?;
         state.stage = Stage::Adopted;
         Ok(())
     }
 
     /// `data` goes with `FI_CONNECTED`, once the engine's handshake is over.
-    fn hand_over(
-        &self,
-        endpoint: &Endpoint,
-        socket: Descriptor,
-        dialled: bool,
-        data: Vec<u8>,
-    ) -> Result {
+    fn hand_over(&self, to: &Endpoint, socket: Descriptor, dialled: bool, data: Vec<u8>) -> Result {
         let reporter = self.reporter.clone();
         let watcher = move |news: std::result::Result<(), Fault>| match (reporter.lock(), news) {
             (Ok(mut reporter), Ok(())) => reporter.up(&data),
             (Ok(mut reporter), Err(fault)) => reporter.down(Error::Peer(fault).code(), &[]),
             (Err(_), _) => {}
         };
-        Ok(endpoint.adopt(socket, dialled, Box::new(watcher))?)
+        Ok(to.adopt(socket, dialled, Box::new(watcher))?)
     }
 
     pub fn shut_down(&self, endpoint: Result<&Arc<Endpoint>>) -> Result {

@@ -2,7 +2,6 @@
 //! connected socket to the engine.
 
 pub mod active;
-mod listener;
 pub mod passive;
 
 use selvedge_ffi::FI_EINVAL;

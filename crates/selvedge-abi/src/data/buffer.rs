@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 use selvedge_engine::{Buffer, Run, Segment};
 use selvedge_ffi::*;
 
-use crate::boundary::{Fid, INVALID, Pointer, Result, array, convert, require};
+use crate::boundary::*;
 use crate::endpoint::Endpoint;
 use crate::hmem::EndpointMemory;
 use crate::provider::offer::IOV_LIMIT;

@@ -5,10 +5,7 @@ use selvedge_ffi::*;
 
 use super::atomic::supported;
 use super::buffer::{Bare, Local};
-use crate::boundary::{
-    Argument, Code, Context, Given, Holds, INVALID, InOut, Object, Optional, Own, Raw, Result,
-    array, only, require,
-};
+use crate::boundary::*;
 use crate::collective::{Area, Plan, Task};
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
@@ -45,12 +42,7 @@ struct Call<'a> {
     context: usize,
 }
 
-fn barrier<Flags: Optional>(
-    Own(ep): Own<Endpoint>,
-    group: fi_addr_t,
-    flags: Flags,
-    context: Context,
-) -> Result {
+fn barrier<F: Optional>(Own(ep): Own<Endpoint>, group: u64, flags: F, context: Context) -> Result {
     let (flags, context) = (flags.value(), context.address());
     Call { collective: FI_BARRIER, group, flags, context, ..Call::default() }.start(ep)
 }
@@ -107,12 +99,8 @@ argument!(['a, Descriptors] Results<'a> = |start: *const fi_ioc, _unused: Descri
     Self(unsafe { array(start.cast(), count)? })
 });
 
-fn msg(
-    Own(ep): Own<Endpoint>,
-    message: Given<fi_msg_collective>,
-    Results(results): Results,
-    flags: u64,
-) -> Result {
+fn msg(ep: Own<Endpoint>, message: Given<fi_msg_collective>, to: Results, flags: u64) -> Result {
+    let (Own(ep), Results(results)) = (ep, to);
     let fi_msg_collective { coll_addr: group, root_addr, coll: collective, datatype, op, .. } =
         *message;
     require(message.iov_count <= 1 && results.len() <= 1, FI_EINVAL)?;
@@ -146,26 +134,16 @@ impl Call<'_> {
         let (input, output) = (buffer(Area::Input)?, buffer(Area::Output)?);
         let (bindings, context) = (ep.bindings(false)?, self.context);
         require(bindings.queue.is_some() || bindings.messages.is_some(), FI_ENOCQ)?;
-        collectives.start(Task {
-            group,
-            plan,
-            input,
-            output,
-            block,
-            reduction,
-            bindings,
-            context,
-            flags,
-        })
+        let task = Task { group, plan, input, output, block, reduction, bindings, context, flags };
+        collectives.start(task)
     }
 }
 
-/// An element's size, and how two are combined if the collective combines them.
-fn elements(
-    collective: u32,
-    datatype: u32,
-    op: u32,
-) -> Result<(usize, Option<(Operation, Datatype)>)> {
+/// How two elements are combined, if a collective combines them.
+type Reduction = Option<(Operation, Datatype)>;
+
+/// An element's size, and the reduction.
+fn elements(collective: u32, datatype: u32, op: u32) -> Result<(usize, Reduction)> {
     match collective {
         FI_BARRIER => Ok((0, None)),
         FI_REDUCE | FI_ALLREDUCE | FI_REDUCE_SCATTER => {

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use selvedge_engine::Counter as Count;
 use selvedge_ffi::*;
 
 use super::atomic;
 use super::buffer::Pieces;
 use super::post::Described;
-use crate::boundary::{Argument, Code, Fid, Given, Object, Result, convert, require};
+use crate::boundary::*;
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
 use crate::operation::Operation;
@@ -70,7 +71,7 @@ fn read<'a>(work: &Given<'a, fi_deferred_work>) -> Result<Asked<'a>> {
 }
 
 /// The counter, unless there is none.
-fn counter(head: Fid) -> Result<Option<Arc<selvedge_engine::Counter>>> {
+fn counter(head: Fid) -> Result<Option<Arc<Count>>> {
     (head != Fid::NULL).then(|| Ok(head.get::<Counter>()?.engine.clone())).transpose()
 }
 
@@ -79,13 +80,10 @@ pub fn queue(domain: &Object<Domain>, given: &Given<fi_deferred_work>) -> Result
     let work = match read(given)? {
         Asked::Count(counter, value) => {
             require(completion.is_none(), FI_EINVAL)?;
-            let (counter, sets) = (counter.engine.clone(), given.op_type == FI_OP_CNTR_SET);
+            let counter = counter.engine.clone();
+            let change = if given.op_type == FI_OP_CNTR_SET { Count::set } else { Count::add };
             let run = move || {
-                if sets {
-                    counter.set(value)
-                } else {
-                    counter.add(value)
-                };
+                change(&counter, value);
                 Ok(())
             };
             Work { handle, is_deferred: true, transfer: None, run: Box::new(run) }

@@ -6,7 +6,7 @@ use selvedge_engine::Completion;
 use selvedge_engine::flags::SILENT;
 use selvedge_ffi::*;
 
-use crate::boundary::{Fid, Given, INVALID, Object, Optional, Own, Result, only, require};
+use crate::boundary::*;
 use crate::endpoint::{DeferredSender, Endpoint};
 use crate::operation::Operation;
 use crate::queue::counter::Counter;
@@ -88,9 +88,8 @@ impl Object<Endpoint> {
         let (&mut flags, context) = operation.marks();
         if flags & FI_TRIGGER != 0 {
             // SAFETY: the caller's promise.
-            return self
-                .base()
-                .hold_back(operation, unsafe { (context as *const Trigger).as_ref() });
+            let trigger = unsafe { (context as *const Trigger).as_ref() };
+            return self.base().hold_back(operation, trigger);
         }
         let result = match (&mut operation, self.sender.get(), self.receiver.get()) {
             (Operation::Receive(receive), _, Some(receiver)) => receiver.post(receive),
@@ -117,11 +116,8 @@ impl Object<Endpoint> {
         let trigger = trigger.ok_or(INVALID)?;
         require(trigger.event_type == FI_TRIGGER_THRESHOLD, FI_ENOSYS)?;
         let counter = &trigger.counter.get::<Counter>()?.engine;
-        self.domain.schedule.add(
-            counter,
-            trigger.threshold as u64,
-            self.work(context, operation, None)?,
-        )
+        let work = self.work(context, operation, None)?;
+        self.domain.schedule.add(counter, trigger.threshold as u64, work)
     }
 
     /// `operation`, for the domain's schedule. With a `sender` of its own, it is deferred work.

@@ -12,16 +12,15 @@ use std::time::Duration;
 use rustix::net::{self, SocketType};
 use selvedge_engine::{
     AddressVector, Attachment, Completion, CompletionBindings, Error, Failure, Name, Progress,
-    Receive, Reservation, Send, Sleeper,
+    Receive, Reservation, Result, Send, Sleeper,
 };
 use selvedge_ffi::*;
 use selvedge_process::service::{Client, Registration};
 use selvedge_process::{Descriptor, Lock};
 
-use crate::boundary::Result;
 use crate::operation::Operation;
 use crate::provider::offer::{DATAGRAM_SIZE, INJECT_SIZE};
-use crate::socket;
+use crate::{boundary, socket};
 
 struct Enabled {
     vector: Arc<AddressVector>,
@@ -59,24 +58,16 @@ pub struct Datagrams {
 }
 
 impl Datagrams {
-    pub fn open(address: SocketAddr) -> Result<Arc<Self>> {
+    pub fn open(address: SocketAddr) -> std::io::Result<Arc<Self>> {
         let socket = socket::open(address, SocketType::DGRAM)?;
         net::bind(&socket, &address)?;
         let address = socket::local_address(&socket)?;
-        let state = State {
-            socket,
-            groups: HashMap::new(),
-            posted: VecDeque::new(),
-            sleepers: Vec::new(),
-            enabled: None,
-        };
+        let (groups, posted, sleepers) = Default::default();
+        let state = State { socket, groups, posted, sleepers, enabled: None };
         Ok(Arc::new(Self { address, state: Lock::new(Some(state)), attachments: Lock::default() }))
     }
 
-    fn with<T>(
-        &self,
-        work: impl FnOnce(&mut State) -> selvedge_engine::Result<T>,
-    ) -> selvedge_engine::Result<T> {
+    fn with<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         work(self.state.lock()?.as_mut().ok_or(Error::State)?)
     }
 
@@ -87,7 +78,7 @@ impl Datagrams {
         receive: CompletionBindings,
         caps: u64,
         is_automatic: bool,
-    ) -> Result {
+    ) -> boundary::Result {
         *self.attachments.lock()? = receive.attach(&(self.clone() as _))?;
         let registration =
             is_automatic.then(|| Registration::new(Arc::downgrade(self) as _)).transpose()?;
@@ -106,7 +97,7 @@ impl Datagrams {
         let _ = self.state.lock().map(|mut state| state.take());
     }
 
-    pub fn start(&self, operation: &mut Operation) -> selvedge_engine::Result {
+    pub fn start(&self, operation: &mut Operation) -> Result {
         const LACKING: u64 = FI_TAGGED | FI_REMOTE_CQ_DATA;
         self.with(|state| match operation {
             _ if state.enabled.is_none() => Err(Error::State),
@@ -122,15 +113,10 @@ impl Datagrams {
             let len = state.posted.len();
             let mut indexes = (0..len.div_ceil(2)).flat_map(|index| [index, len - 1 - index]);
             let index = indexes.find(|&index| state.posted[index].context == context);
-            if let Some((_, enabled)) =
-                index.and_then(|index| state.posted.remove(index)).zip(state.enabled.as_ref())
-            {
-                enabled.receive.fail(Failure::new(
-                    Completion::new(context, FI_RECV | FI_MSG),
-                    Error::Cancelled,
-                ));
-            }
-            Ok(())
+            index.and_then(|index| state.posted.remove(index)).ok_or(Error::NoMessage)?;
+            let failure =
+                Failure::new(Completion::new(context, FI_RECV | FI_MSG), Error::Cancelled);
+            state.enabled.as_ref().map(|enabled| enabled.receive.fail(failure)).ok_or(Error::State)
         });
     }
 }
@@ -140,26 +126,22 @@ impl State {
         self.groups.values().filter_map(|joined| joined.socket.as_ref()).chain([&self.socket])
     }
 
-    fn send(&self, send: &Send) -> selvedge_engine::Result {
+    fn send(&self, send: &Send) -> Result {
         let enabled = self.enabled.as_ref().ok_or(Error::State)?;
-        if send.buffer.len() > if send.flags & FI_INJECT != 0 { INJECT_SIZE } else { DATAGRAM_SIZE }
-        {
+        let longest = if send.flags & FI_INJECT != 0 { INJECT_SIZE } else { DATAGRAM_SIZE };
+        if send.buffer.len() > longest {
             return Err(Error::TooLong);
         }
-        let to = match (
-            self.groups.get(&send.to),
-            (send.to >> 32 == 0).then(|| enabled.vector.lookup(send.to)).flatten(),
-        ) {
-            (Some(&Membership { group: address, .. }), _) | (_, Some(Name::Ip(address))) => address,
-            _ => return Err(Error::UnknownAddress),
-        };
+        let peer = (send.to >> 32 == 0).then(|| enabled.vector.lookup(send.to)).flatten();
+        let group = self.groups.get(&send.to).map(|joined| Name::Ip(joined.group));
+        let Some(Name::Ip(to)) = group.or(peer) else { return Err(Error::UnknownAddress) };
         enabled.transmit.admit()?;
         wire::send(&self.socket, &send.buffer, to)?;
         enabled.transmit.succeed(Completion::new(send.context, FI_SEND | FI_MSG), send.flags);
         Ok(())
     }
 
-    fn post(&mut self, receive: &mut Receive) -> selvedge_engine::Result {
+    fn post(&mut self, receive: &mut Receive) -> Result {
         if receive.flags & (FI_MULTI_RECV | FI_PEEK | FI_CLAIM | FI_DISCARD) != 0 {
             return Err(Error::Flags);
         }
@@ -168,14 +150,10 @@ impl State {
         enabled.reservation.cover((self.posted.len() + 1).next_power_of_two())?;
         self.posted.push_back(std::mem::take(receive));
         if self.posted.len() == 1 {
-            self.sleepers
-                .iter()
-                .filter(|sleeper| sleeper.is_waiting())
-                .for_each(|sleeper| self.watch(sleeper));
-            self.enabled
-                .iter()
-                .flat_map(|enabled| &enabled.registration)
-                .for_each(Registration::request);
+            let waiting = self.sleepers.iter().filter(|sleeper| sleeper.is_waiting());
+            waiting.for_each(|sleeper| self.watch(sleeper));
+            let registration = self.enabled.iter().flat_map(|enabled| &enabled.registration);
+            registration.for_each(Registration::request);
         }
         Ok(())
     }
@@ -205,10 +183,8 @@ impl State {
             ..Completion::new(receive.context, FI_RECV | FI_MSG)
         };
         if len > completion.len {
-            enabled.receive.fail(Failure {
-                overflow: len - completion.len,
-                ..Failure::new(completion, Error::Truncated)
-            });
+            let failure = Failure::new(completion, Error::Truncated);
+            enabled.receive.fail(Failure { overflow: len - completion.len, ..failure });
         } else if source == Some(None) && enabled.caps & FI_SOURCE_ERR != 0 {
             let failure = Failure::new(completion, Error::System(FI_EADDRNOTAVAIL));
             enabled.receive.fail(Failure { source_name: Some(from), ..failure });

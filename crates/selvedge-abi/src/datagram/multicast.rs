@@ -9,7 +9,7 @@ use selvedge_ffi::*;
 use selvedge_process::Descriptor;
 
 use super::{Datagrams, Membership};
-use crate::boundary::{Code, INVALID, Result, require};
+use crate::boundary::*;
 use crate::socket;
 
 /// The index of the interface that has this address, or 0 to let the kernel choose.
@@ -20,19 +20,13 @@ fn interface_index(socket: &Descriptor, local: SocketAddr) -> u32 {
 }
 
 fn subscribe(socket: &Descriptor, group: IpAddr, local: SocketAddr, joins: bool) -> Result {
-    Ok(match (group, local.ip(), joins) {
-        (IpAddr::V4(group), IpAddr::V4(own), true) => {
-            sockopt::set_ip_add_membership(socket, &group, &own)
-        }
-        (IpAddr::V4(group), IpAddr::V4(own), false) => {
-            sockopt::set_ip_drop_membership(socket, &group, &own)
-        }
-        (IpAddr::V6(group), _, true) => {
-            sockopt::set_ipv6_add_membership(socket, &group, interface_index(socket, local))
-        }
-        (IpAddr::V6(group), _, false) => {
-            sockopt::set_ipv6_drop_membership(socket, &group, interface_index(socket, local))
-        }
+    use IpAddr::{V4, V6};
+    let index = || interface_index(socket, local);
+    Ok(match (group, local.ip()) {
+        (V4(group), V4(own)) if joins => sockopt::set_ip_add_membership(socket, &group, &own),
+        (V4(group), V4(own)) => sockopt::set_ip_drop_membership(socket, &group, &own),
+        (V6(group), _) if joins => sockopt::set_ipv6_add_membership(socket, &group, index()),
+        (V6(group), _) => sockopt::set_ipv6_drop_membership(socket, &group, index()),
         _ => return Err(INVALID),
     }?)
 }

@@ -21,9 +21,8 @@ fn transfer(call: i64, socket: &Descriptor, buffer: &Buffer, name: &mut [u8], fl
 }
 
 pub fn send(socket: &Descriptor, buffer: &Buffer, to: SocketAddr) -> Result {
-    if transfer(libc::SYS_sendmsg, socket, buffer, &mut sockaddr::encode(to), libc::MSG_NOSIGNAL)
-        >= 0
-    {
+    let mut name = sockaddr::encode(to);
+    if transfer(libc::SYS_sendmsg, socket, buffer, &mut name, libc::MSG_NOSIGNAL) >= 0 {
         return Ok(());
     }
     match Error::from(std::io::Error::last_os_error()) {

@@ -3,8 +3,9 @@
 use selvedge_engine::CompletionBindings;
 use selvedge_ffi::*;
 
+use super::Endpoint;
 use crate::address::AddressVector;
-use crate::boundary::{Held, Kind, Result, require};
+use crate::boundary::*;
 use crate::events::EventQueue;
 use crate::queue::completions::CompletionQueue;
 use crate::queue::counter::Counter;
@@ -16,10 +17,13 @@ pub struct Bindings {
     pub events: Option<Held<EventQueue>>,
     pub queues: Vec<(Held<CompletionQueue>, u64)>,
     pub counters: Vec<(Held<Counter>, u64)>,
+    pub shared_receive: Option<Held<Endpoint>>,
+    pub shared_transmit: Option<Held<Endpoint>>,
 }
 
 impl Bindings {
-    pub fn bindings(&self, is_receive: bool) -> CompletionBindings {
+    /// Adds what is bound here for one direction, where `found` has nothing.
+    pub fn complete(&self, found: CompletionBindings, is_receive: bool) -> CompletionBindings {
         let [messages, writes, reads] = if is_receive {
             [FI_RECV, FI_REMOTE_WRITE, FI_REMOTE_READ]
         } else {
@@ -27,10 +31,10 @@ impl Bindings {
         };
         let counter = |flag| bound(&self.counters, flag).map(|counter| counter.engine.clone());
         CompletionBindings {
-            queue: bound(&self.queues, messages).map(|queue| queue.engine.clone()),
-            messages: counter(messages),
-            writes: counter(writes),
-            reads: counter(reads),
+            queue: found.queue.or(bound(&self.queues, messages).map(|queue| queue.engine.clone())),
+            messages: found.messages.or(counter(messages)),
+            writes: found.writes.or(counter(writes)),
+            reads: found.reads.or(counter(reads)),
         }
     }
 }

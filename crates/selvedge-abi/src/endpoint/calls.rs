@@ -4,9 +4,9 @@ use selvedge_engine::Error;
 use selvedge_ffi::*;
 
 use super::{Endpoint, Role, options};
-use crate::boundary::{Context, Given, INVALID, Object, Out, Pointer, Result, prefix, require};
+use crate::boundary::*;
 use crate::info::Info;
-use crate::schedule::By;
+use crate::schedule::{By, Work};
 
 pub static OPS: fi_ops_ep = table!(fi_ops_ep {
     cancel,
@@ -28,10 +28,8 @@ fn cancel(this: &Object<Endpoint>, context: Context) -> Result {
         Some(result) => return Ok(result?),
     }
     this.sender.get().map(|sender| sender.cancel(context)).transpose()?;
-    let jobs = this
-        .domain
-        .schedule
-        .withdraw(By::Handle(context), |work| work.endpoint() == Some(this.address()))?;
+    let is_ours = |work: &Work| work.endpoint() == Some(this.address());
+    let jobs = this.domain.schedule.withdraw(By::Handle(context), is_ours)?;
     jobs.into_iter().for_each(|job| job.fail(Error::Cancelled));
     Ok(())
 }
@@ -45,6 +43,9 @@ fn size_left<const IS_RECEIVE: bool>(this: &Object<Endpoint>) -> Result<usize> {
 
 /// A context's own attributes, if it is given any.
 pub trait ContextAttributes {
+    /// The role and class of a shared context that has such attributes.
+    const SHARED: (Role, usize);
+
     /// `info`, with these in place of its own.
     fn refine(self, info: &Info) -> Info;
 }
@@ -59,6 +60,8 @@ argument!([P: Pointer<To = fi_tx_attr>] TransmitAttributes = |attr: P| {
 });
 
 impl ContextAttributes for TransmitAttributes {
+    const SHARED: (Role, usize) = (Role::SharedTransmit, FI_CLASS_STX_CTX);
+
     fn refine(self, info: &Info) -> Info {
         let op_flags = self.0.unwrap_or(info.tx.op_flags);
         Info { tx: fi_tx_attr { op_flags, ..info.tx }, ..info.clone() }
@@ -68,6 +71,8 @@ impl ContextAttributes for TransmitAttributes {
 pub type ReceiveAttributes<'a> = Option<Given<'a, fi_rx_attr>>;
 
 impl ContextAttributes for ReceiveAttributes<'_> {
+    const SHARED: (Role, usize) = (Role::SharedReceive, FI_CLASS_SRX_CTX);
+
     fn refine(self, info: &Info) -> Info {
         let own = self.map_or(info.rx, |own| *own);
         let rx = fi_rx_attr { op_flags: own.op_flags, caps: info.rx.caps | own.caps, ..info.rx };
@@ -85,22 +90,19 @@ fn tx_ctx(
     parent: &Object<Endpoint>,
     index: i32,
     attr: TransmitAttributes,
-    result: Out<*mut fid_ep>,
-    context: Context,
+    result: New<fid_ep>,
 ) -> Result {
     context_index(parent, index, parent.info.endpoint.tx_ctx_cnt)?;
     let child =
         Endpoint::new(&parent.domain, attr.refine(&parent.info), Role::Transmit(parent.hold()))?;
-    let head = |fid| fid_ep { fid, ..parent.head() };
-    Object::publish(child, FI_CLASS_TX_CTX, (result, context), head).map(drop)
+    result.publish(child, FI_CLASS_TX_CTX, |fid| fid_ep { fid, ..parent.head() })
 }
 
 fn rx_ctx(
     parent: &Object<Endpoint>,
     index: i32,
     attr: ReceiveAttributes,
-    result: Out<*mut fid_ep>,
-    context: Context,
+    result: New<fid_ep>,
 ) -> Result {
     let index = context_index(parent, index, parent.info.endpoint.rx_ctx_cnt)?;
     let mut setup = parent.setup.lock()?;
@@ -108,6 +110,5 @@ fn rx_ctx(
     let role = Role::Receive(parent.hold(), index);
     let child = Endpoint::new(&parent.domain, attr.refine(&parent.info), role)?;
     let head = |fid| fid_ep { fid, ..parent.head() };
-    Object::publish(child, FI_CLASS_RX_CTX, (result, context), head)
-        .map(|_| setup.contexts.push(index))
+    result.publish(child, FI_CLASS_RX_CTX, head).map(|()| setup.contexts.push(index))
 }

@@ -8,9 +8,7 @@ use super::bindings::{add, fill};
 use super::defaults::Defaults;
 use super::{Endpoint, Role};
 use crate::address::AddressVector;
-use crate::boundary::{
-    Code, Command, Fid, Held, INVALID, Kind, Object, Raw, Result, only, require,
-};
+use crate::boundary::*;
 use crate::domain::Domain;
 use crate::provider::offer::{RECEIVE_DEFAULTS, TRANSMIT_DEFAULTS};
 use crate::queue::completions::CompletionQueue;
@@ -33,15 +31,10 @@ impl Kind for Endpoint {
         match &this.role {
             Role::Connected(connection) => connection.stop(),
             Role::Receive(parent, index) => {
-                let _ = parent
-                    .setup
-                    .lock()
-                    .map(|mut setup| setup.contexts.retain(|open| open != index));
-                let _ = this
-                    .receiver
-                    .get()
-                    .and(parent.engine.get())
-                    .map(|engine| engine.remove_receiver(*index));
+                let setup = parent.setup.lock();
+                let _ = setup.map(|mut setup| setup.contexts.retain(|open| open != index));
+                let engine = this.receiver.get().and(parent.engine.get());
+                let _ = engine.map(|engine| engine.remove_receiver(*index));
             }
             _ => {}
         }
@@ -84,8 +77,8 @@ impl Kind for Endpoint {
                 fill(&mut setup.bindings.vector, vector)
             }
             FI_CLASS_EQ => fill(&mut setup.bindings.events, other.hold()?),
-            FI_CLASS_SRX_CTX if may_share => fill(&mut setup.shared_receive, shared()?),
-            FI_CLASS_STX_CTX if may_share => fill(&mut setup.shared_transmit, shared()?),
+            FI_CLASS_SRX_CTX if may_share => fill(&mut setup.bindings.shared_receive, shared()?),
+            FI_CLASS_STX_CTX if may_share => fill(&mut setup.bindings.shared_transmit, shared()?),
             _ => Err(INVALID),
         }
     }
@@ -102,8 +95,8 @@ impl Kind for Endpoint {
                 alias.receive.set(this.receive.asked(), base.receive.forced());
                 alias.route.set_context_bits(base.vector().map_or(0, |vector| vector.context_bits));
                 set_defaults(&alias, request.flags)?;
-                let (head, place) = (base.head(), (request.result()?, Raw::NULL));
-                Object::publish(alias, head.fid.fclass, place, |_| head).map(drop)
+                let head = base.head();
+                New(request.result()?, Raw::NULL).publish(alias, head.fid.fclass, |_| head)
             }
             _ => Err(Code(FI_ENOSYS)),
         }

@@ -9,6 +9,7 @@ use selvedge_ffi::*;
 use crate::provider::offer::MAX_CONTEXTS;
 
 /// The flags of one direction's operations.
+#[derive(Default)]
 pub struct Defaults {
     /// The program's `op_flags`.
     asked: AtomicU64,
@@ -21,14 +22,10 @@ pub struct Defaults {
 }
 
 impl Defaults {
-    pub fn new(asked: u64, forced: u64) -> Self {
-        let (both, of_send) = ((asked | forced).into(), (asked | forced).into());
-        Self { asked: asked.into(), forced: forced.into(), both, spared: 0, of_send }
-    }
-
-    pub fn spare_sends(&mut self, flags: u64) {
-        self.spared = flags;
-        self.set(self.asked(), self.forced());
+    pub fn new(asked: u64, spared: u64) -> Self {
+        let defaults = Self { spared, ..Self::default() };
+        defaults.set(asked, FI_COMPLETION);
+        defaults
     }
 
     #[inline(always)]

@@ -7,14 +7,12 @@ use selvedge_engine::{CompletionBindings, Name, Receiver, Sender};
 use selvedge_ffi::*;
 
 use super::{Endpoint, Role, Setup, settings};
-use crate::boundary::{Code, INVALID, Object, Result, require};
+use crate::boundary::*;
 use crate::datagram::Datagrams;
 
 fn is_bound(bindings: &CompletionBindings) -> bool {
-    bindings.queue.is_some()
-        || bindings.messages.is_some()
-        || bindings.writes.is_some()
-        || bindings.reads.is_some()
+    let CompletionBindings { queue, messages, writes, reads } = bindings;
+    queue.is_some() || messages.is_some() || writes.is_some() || reads.is_some()
 }
 
 fn ip(name: &Name) -> Result<SocketAddr> {
@@ -74,40 +72,25 @@ impl Object<Endpoint> {
         match &self.role {
             Role::Alias(base) => return base.enable(),
             Role::SharedReceive | Role::SharedTransmit => {}
-            Role::Scalable => self.start_engine(|_| Ok(()))?,
+            Role::Scalable => self.start_engine(|| Ok(()))?,
             Role::Transmit(parent) | Role::Receive(parent, _) => {
-                let index =
-                    if let Role::Receive(_, index) = self.role { Some(index) } else { None };
                 // Open MPI enables a receive context with no queue, as a target for RMA alone.
-                require(index.is_some() || is_bound(&transmit), FI_ENOCQ)?;
-                let min_multi_receive =
-                    self.setup.lock()?.min_multi_receive.or(parent.setup.lock()?.min_multi_receive);
+                require(matches!(self.role, Role::Receive(..)) || is_bound(&transmit), FI_ENOCQ)?;
                 // Programs enable the contexts first, and some never enable their parent.
                 parent.enable()?;
                 self.route.set_context_bits(parent.route.context_bits());
-                match index {
-                    Some(_) if !is_bound(&receive) => {}
-                    Some(index) => self.add_receiver(
-                        parent.engine()?,
-                        index,
-                        None,
-                        receive,
-                        min_multi_receive,
-                    )?,
-                    None => _ = self.sender.set(Sender::new(parent.engine()?, transmit)?),
+                match self.role {
+                    Role::Receive(_, index) => self.add_receiver(index, None, receive)?,
+                    _ => self.add_sender(transmit)?,
                 }
             }
             Role::Datagram => {
-                let vector = self.vector()?;
+                let vector = self.vector()?.engine.clone();
                 require(is_bound(&transmit) || is_bound(&receive), FI_ENOCQ)?;
                 let is_automatic = self.domain.info.domain.data_progress == FI_PROGRESS_AUTO;
-                self.opened_datagrams(&*self.setup.lock()?)?.enable(
-                    vector.engine.clone(),
-                    transmit,
-                    receive,
-                    self.info.caps,
-                    is_automatic,
-                )?;
+                let setup = self.setup.lock()?;
+                let datagrams = self.opened_datagrams(&setup)?;
+                datagrams.enable(vector, transmit, receive, self.info.caps, is_automatic)?;
             }
             Role::Reliable | Role::Connected(_) => self.enable_both(transmit, receive)?,
         }
@@ -116,63 +99,64 @@ impl Object<Endpoint> {
     }
 
     fn enable_both(&self, transmit: CompletionBindings, mut receive: CompletionBindings) -> Result {
-        let (shared, min_multi_receive) = {
-            let setup = self.setup.lock()?;
-            (setup.shared_receive.clone(), setup.min_multi_receive)
-        };
+        let shared = self.setup.lock()?.bindings.shared_receive.clone();
         if let Some(shared) = &shared {
             let own = shared.bindings(true)?;
             (receive.queue, receive.messages) =
                 (receive.queue.or(own.queue), receive.messages.or(own.messages));
-            shared
-                .receive
-                .set(shared.receive.asked(), shared.receive.forced() & self.receive.forced());
+            let defaults = &shared.receive;
+            defaults.set(defaults.asked(), defaults.forced() & self.receive.forced());
         }
         require(is_bound(&transmit) || is_bound(&receive), FI_ENOCQ)?;
         if let Role::Connected(_) = self.role {
             self.events()?;
         }
-        self.start_engine(|engine| {
-            if is_bound(&receive) {
-                let receiver = shared.as_ref().and_then(|shared| shared.receiver.get().cloned());
-                self.add_receiver(engine, 0, receiver, receive, min_multi_receive)?;
-            }
-            if is_bound(&transmit) {
-                let _ = self.sender.set(Sender::new(engine, transmit)?);
-            }
-            Ok(())
+        let receiver = shared.as_ref().and_then(|shared| shared.receiver.get().cloned());
+        self.start_engine(|| {
+            self.add_receiver(0, receiver, receive)?;
+            self.add_sender(transmit)
         })?;
         shared.inspect(|shared| shared.route.set_context_bits(self.route.context_bits()));
         Ok(())
     }
 
     /// Opens the engine's endpoint, lets `prepare` add to it, and has it answer peers.
-    fn start_engine(&self, prepare: impl FnOnce(&selvedge_engine::Endpoint) -> Result) -> Result {
+    fn start_engine(&self, prepare: impl FnOnce() -> Result) -> Result {
         let vector = match self.role {
             Role::Connected(_) => selvedge_engine::AddressVector::new(),
-            _ => self
-                .vector()
-                .inspect(|vector| self.route.set_context_bits(vector.context_bits))?
-                .engine
-                .clone(),
+            _ => {
+                let vector = self.vector()?;
+                self.route.set_context_bits(vector.context_bits);
+                vector.engine.clone()
+            }
         };
         let engine = self.opened(&*self.setup.lock()?)?;
-        prepare(engine)?;
+        prepare()?;
         engine.enable(vector)?;
         Ok(self.domain.endpoints.add(&engine.driver())?)
     }
 
+    fn add_sender(&self, bindings: CompletionBindings) -> Result {
+        if is_bound(&bindings) {
+            let _ = self.sender.set(Sender::new(self.engine()?, bindings)?);
+        }
+        Ok(())
+    }
+
     fn add_receiver(
         &self,
-        engine: &selvedge_engine::Endpoint,
         index: u16,
         shared: Option<Arc<Receiver>>,
         bindings: CompletionBindings,
-        min_multi_receive: Option<usize>,
     ) -> Result {
+        if !is_bound(&bindings) {
+            return Ok(());
+        }
         let receiver = shared.unwrap_or_else(|| Receiver::new(bindings.clone()));
-        min_multi_receive.map(|bytes| receiver.set_min_multi_receive(bytes)).transpose()?;
-        engine.add_receiver(index, &receiver, bindings)?;
+        let own = self.setup.lock()?.min_multi_receive;
+        let least = own.or(self.root().setup.lock()?.min_multi_receive);
+        least.map(|bytes| receiver.set_min_multi_receive(bytes)).transpose()?;
+        self.engine()?.add_receiver(index, &receiver, bindings)?;
         let _ = self.receiver.set(receiver);
         Ok(())
     }
@@ -180,12 +164,11 @@ impl Object<Endpoint> {
 
 /// An endpoint that listens on every interface tells its peers of the best one.
 fn advertised(name: Name) -> Name {
-    let Name::Ip(any) = name else { return name };
-    let interfaces = if any.ip().is_unspecified() {
-        selvedge_discovery::interfaces().unwrap_or_default()
-    } else {
-        Vec::new()
+    let any = match name {
+        Name::Ip(address) if address.ip().is_unspecified() => address,
+        _ => return name,
     };
+    let interfaces = selvedge_discovery::interfaces().unwrap_or_default();
     let mut addresses = interfaces.into_iter().map(|interface| interface.address);
     let mut best = addresses.find(|address| address.is_ipv4() == any.is_ipv4()).unwrap_or(any);
     best.set_port(any.port());

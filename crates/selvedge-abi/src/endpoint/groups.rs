@@ -33,10 +33,8 @@ impl Object<Endpoint> {
         for &member in &members {
             identity = hash(identity, &Format::Local.encode(&vector.name_at(member)?));
         }
-        let rank = vector
-            .engine
-            .find(&own)
-            .and_then(|own| members.iter().position(|member| *member == own));
+        let own = vector.engine.find(&own);
+        let rank = members.iter().position(|member| Some(*member) == own);
         Ok(rank.map(|rank| Group { members, rank, identity, is_joined: false }))
     }
 

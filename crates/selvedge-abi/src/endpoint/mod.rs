@@ -8,7 +8,6 @@ mod control;
 mod defaults;
 mod enable;
 mod groups;
-mod open;
 mod options;
 mod settings;
 mod start;
@@ -23,7 +22,7 @@ use selvedge_ffi::*;
 use selvedge_process::Lock;
 
 use crate::address::AddressVector;
-use crate::boundary::{Code, Held, Object, Result};
+use crate::boundary::*;
 use crate::collective::Collectives;
 use crate::connection::active::Connection;
 use crate::datagram::Datagrams;
@@ -31,6 +30,8 @@ use crate::domain::Domain;
 use crate::events::Events;
 use crate::hmem::EndpointMemory;
 use crate::info::Info;
+use crate::mpi;
+use crate::provider::offer::{MAX_AUTH_KEY, RECEIVE_DEFAULTS, TRANSMIT_DEFAULTS};
 
 pub enum Role {
     Reliable,
@@ -56,8 +57,6 @@ pub struct DeferredSender {
 /// What can be changed until the endpoint is enabled.
 struct Setup {
     bindings: Bindings,
-    shared_receive: Option<Held<Endpoint>>,
-    shared_transmit: Option<Held<Endpoint>>,
     is_enabled: bool,
     name: Name,
     may_use_shm: bool,
@@ -87,6 +86,45 @@ pub struct Endpoint {
 }
 
 identity!(Endpoint, fid_ep);
+
+impl Endpoint {
+    pub fn new(domain: &Object<Domain>, mut info: Info, role: Role) -> Result<Self> {
+        require(info.endpoint_key.len() <= MAX_AUTH_KEY, FI_EINVAL)?;
+        let spared = mpi::prepare(&domain.info, &mut info);
+        let setup = Setup {
+            bindings: Bindings::default(),
+            is_enabled: false,
+            name: settings::first_name(domain, &info)?,
+            may_use_shm: true,
+            min_multi_receive: None,
+            contexts: Vec::new(),
+            deferred_senders: HashMap::new(),
+        };
+        let gpu = match &role {
+            Role::Alias(base) | Role::Transmit(base) | Role::Receive(base, _) => base.gpu.clone(),
+            Role::Datagram => None,
+            _ => domain.gpu.as_ref().map(EndpointMemory::new),
+        };
+        // A shared receive context takes receives before any endpoint is bound to it.
+        let shared = matches!(role, Role::SharedReceive)
+            .then(|| Receiver::new(CompletionBindings::default()));
+        Ok(Self {
+            gpu,
+            engine: OnceLock::new(),
+            sender: OnceLock::new(),
+            receiver: shared.map_or_else(OnceLock::new, OnceLock::from),
+            transmit: Defaults::new(info.tx.op_flags & TRANSMIT_DEFAULTS, spared),
+            receive: Defaults::new(info.rx.op_flags & RECEIVE_DEFAULTS, 0),
+            route: Route::new(info.endpoint.r#type, info.caps | info.rx.caps),
+            datagrams: OnceLock::new(),
+            collectives: OnceLock::new(),
+            setup: Lock::new(setup),
+            role,
+            info,
+            domain: domain.hold(),
+        })
+    }
+}
 
 impl Object<Endpoint> {
     /// The endpoint that an alias stands for, or else this one.
@@ -121,16 +159,7 @@ impl Object<Endpoint> {
 
     /// Where operations of one direction report.
     pub fn bindings(&self, is_receive: bool) -> Result<CompletionBindings> {
-        let (own, root) = (self.base().setup.lock()?.bindings.bindings(is_receive), self.root());
-        if std::ptr::eq(self.base(), root) {
-            return Ok(own);
-        }
-        let inherited = root.setup.lock()?.bindings.bindings(is_receive);
-        Ok(CompletionBindings {
-            queue: own.queue.or(inherited.queue),
-            messages: own.messages.or(inherited.messages),
-            writes: own.writes.or(inherited.writes),
-            reads: own.reads.or(inherited.reads),
-        })
+        let own = self.base().setup.lock()?.bindings.complete(Default::default(), is_receive);
+        Ok(self.root().setup.lock()?.bindings.complete(own, is_receive))
     }
 }

@@ -4,7 +4,7 @@ use selvedge_engine::{CompletionBindings, Receiver};
 use selvedge_ffi::*;
 
 use super::Endpoint;
-use crate::boundary::{Code, INVALID, Object, Reply, Result, require};
+use crate::boundary::*;
 use crate::provider::Path;
 use crate::provider::offer::*;
 
@@ -28,23 +28,21 @@ fn limit(endpoint: &Endpoint, option: i32) -> Result<usize> {
 pub fn get(this: &Object<Endpoint>, level: i32, option: i32, value: Reply) -> Result {
     require(level == FI_OPT_ENDPOINT, FI_ENOPROTOOPT)?;
     let this = this.base();
-    let bytes = match option {
-        FI_OPT_MIN_MULTI_RECV => {
-            match (this.receiver.get(), this.setup.lock()?.min_multi_receive) {
+    match (option, &this.gpu) {
+        (FI_OPT_MIN_MULTI_RECV, _) => {
+            let bytes = match (this.receiver.get(), this.setup.lock()?.min_multi_receive) {
                 (Some(receiver), _) => receiver.min_multi_receive()?,
                 (None, Some(bytes)) => bytes,
                 (None, None) => Receiver::new(CompletionBindings::default()).min_multi_receive()?,
-            }
-            .to_ne_bytes()
-            .to_vec()
+            };
+            value.put(&bytes.to_ne_bytes())
         }
-        FI_OPT_SHARED_MEMORY_PERMITTED => vec![this.root().setup.lock()?.may_use_shm.into()],
-        FI_OPT_FI_HMEM_P2P if this.gpu.is_some() => {
-            this.gpu.as_ref().ok_or(INVALID)?.peer_to_peer().to_ne_bytes().to_vec()
+        (FI_OPT_SHARED_MEMORY_PERMITTED, _) => {
+            value.put(&[this.root().setup.lock()?.may_use_shm.into()])
         }
-        _ => limit(this, option)?.to_ne_bytes().to_vec(),
-    };
-    value.put(&bytes)
+        (FI_OPT_FI_HMEM_P2P, Some(gpu)) => value.put(&gpu.peer_to_peer().to_ne_bytes()),
+        _ => value.put(&limit(this, option)?.to_ne_bytes()),
+    }
 }
 
 pub fn set(this: &Object<Endpoint>, level: i32, option: i32, value: &[u8]) -> Result {
@@ -55,9 +53,8 @@ pub fn set(this: &Object<Endpoint>, level: i32, option: i32, value: &[u8]) -> Re
     match option {
         FI_OPT_MIN_MULTI_RECV => {
             this.setup.lock()?.min_multi_receive = Some(size()?);
-            this.receiver
-                .get()
-                .map_or(Ok(()), |receiver| Ok(receiver.set_min_multi_receive(size()?)?))
+            let Some(receiver) = this.receiver.get() else { return Ok(()) };
+            Ok(receiver.set_min_multi_receive(size()?)?)
         }
         FI_OPT_SHARED_MEMORY_PERMITTED => permit_shared_memory(this.root(), switch()?),
         FI_OPT_CUDA_API_PERMITTED => match &this.gpu {

@@ -60,6 +60,7 @@ pub fn config(endpoint: &Endpoint, name: Name, may_use_shm: bool) -> Result<Conf
     // fi_getinfo(3): a capability with no modifier has them all.
     let has_modifier = caps & (FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE) != 0;
     let remote = if caps & (FI_RMA | FI_ATOMIC) != 0 && !has_modifier { u64::MAX } else { caps };
+    let is_connected = matches!(endpoint.role, Role::Connected(_));
     let options = Options {
         remote_access: remote & (FI_REMOTE_READ | FI_REMOTE_WRITE),
         ordered_writes: (info.tx.msg_order | info.rx.msg_order) & WRITE_ORDERS != 0,
@@ -68,22 +69,17 @@ pub fn config(endpoint: &Endpoint, name: Name, may_use_shm: bool) -> Result<Conf
         enrol_peers: false,
         auto_progress: domain.domain.data_progress == FI_PROGRESS_AUTO,
         may_block: matches!(endpoint.role, Role::Scalable)
-            || matches!(endpoint.role, Role::Connected(_))
-                && endpoint.domain.endpoints.is_crowded()
+            || is_connected && endpoint.domain.endpoints.is_crowded()
             || caps & (FI_RMA_EVENT | FI_TRIGGER) != 0
                 && endpoint.domain.has_sleepers.load(Relaxed),
     };
+    let key = if info.endpoint_key.is_empty() { &domain.domain_key } else { &info.endpoint_key };
     Ok(Config {
         name,
-        listen: !matches!(endpoint.role, Role::Connected(_)),
+        listen: !is_connected,
         ports: socket::port_range(),
         transports: transports(endpoint, may_use_shm)?,
-        auth_key: if info.endpoint_key.is_empty() {
-            &domain.domain_key
-        } else {
-            &info.endpoint_key
-        }
-        .clone(),
+        auth_key: key.clone(),
         options,
     })
 }

@@ -24,25 +24,21 @@ impl Object<Endpoint> {
         operation: &Operation,
         counter: Option<Arc<Counter>>,
     ) -> Result<Arc<DeferredSender>> {
-        let key = (
-            matches!(operation, Operation::Receive(_)),
-            counter.as_ref().map_or(0, |counter| Arc::as_ptr(counter) as usize),
-        );
+        let is_receive = matches!(operation, Operation::Receive(_));
+        let key = (is_receive, counter.as_ref().map_or(0, |counter| Arc::as_ptr(counter) as usize));
         let bindings = CompletionBindings {
             queue: self.bindings_for(operation)?.queue,
             messages: counter.clone(),
             writes: counter.clone(),
             reads: counter,
         };
-        if let Some(deferred_sender) = self.setup.lock()?.deferred_senders.get(&key) {
-            return Ok(deferred_sender.clone());
+        if let Some(known) = self.setup.lock()?.deferred_senders.get(&key) {
+            return Ok(known.clone());
         }
         // For receives too, because making a sender has the counter drive the endpoint.
-        let deferred_sender = Arc::new(DeferredSender {
-            sender: Sender::new(self.engine()?, bindings.clone())?,
-            bindings: Arc::new(bindings),
-        });
-        Ok(self.setup.lock()?.deferred_senders.entry(key).or_insert(deferred_sender).clone())
+        let sender = Sender::new(self.engine()?, bindings.clone())?;
+        let new = Arc::new(DeferredSender { sender, bindings: Arc::new(bindings) });
+        Ok(self.setup.lock()?.deferred_senders.entry(key).or_insert(new).clone())
     }
 
     pub fn start(&self, operation: &mut Operation, deferred: Option<&DeferredSender>) -> Result {
@@ -52,12 +48,10 @@ impl Object<Endpoint> {
                 let receiver = self.receiver.get().ok_or_else(|| self.unready())?;
                 receiver.post_reporting(receive, deferred.map(|own| own.bindings.clone()))
             }
-            (operation, _) => operation.transmit(
-                deferred
-                    .map(|own| &own.sender)
-                    .or(self.sender.get())
-                    .ok_or_else(|| self.unready())?,
-            ),
+            (operation, _) => {
+                let sender = deferred.map(|own| &own.sender).or(self.sender.get());
+                operation.transmit(sender.ok_or_else(|| self.unready())?)
+            }
         };
         result.map_err(|error| self.refusal(error))
     }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use selvedge_discovery::sockaddr;
 use selvedge_ffi::*;
 
-use super::entry::Info;
+use super::Info;
 use crate::boundary::{INVALID, Result};
 
 pub fn format_of(address: SocketAddr) -> u32 {

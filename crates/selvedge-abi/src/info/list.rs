@@ -6,10 +6,10 @@ use std::ptr::null_mut;
 
 use selvedge_ffi::*;
 
-use super::entry::Info;
+use super::Info;
 use super::nic::{Nic, OwnedNic};
 use crate::boundary::heap::{self, Heap};
-use crate::boundary::{Result, array, prefix, text};
+use crate::boundary::*;
 
 fn has_nic(layout: Layout) -> bool {
     layout.info > offset_of!(fi_info, nic)
@@ -127,13 +127,8 @@ impl Drop for List {
                 let endpoint = prefix(entry.ep_attr, layout.endpoint);
                 let domain = prefix(entry.domain_attr, layout.domain);
                 let fabric = prefix(entry.fabric_attr, layout.fabric);
-                free!(
-                    endpoint.auth_key,
-                    domain.auth_key,
-                    domain.name,
-                    fabric.name,
-                    fabric.prov_name
-                );
+                free!(endpoint.auth_key, domain.auth_key, domain.name);
+                free!(fabric.name, fabric.prov_name);
                 free!(entry.tx_attr, entry.rx_attr, entry.ep_attr, entry.domain_attr);
                 free!(entry.fabric_attr, entry.src_addr, entry.dest_addr, next);
                 drop(OwnedNic::from_raw(entry.nic));

@@ -1,6 +1,5 @@
 //! The adapter that an `fi_info` describes. In C it is an object that copies and frees itself.
 
-use std::fmt::{self, Display, Formatter};
 use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -9,9 +8,7 @@ use selvedge_discovery::{Adapter, PciAddress};
 use selvedge_ffi::*;
 
 use crate::boundary::heap::{self, Heap};
-use crate::boundary::{
-    Code, Command, NO_OPERATIONS, Pointer, Raw, Result, Room, prefix, slot, text,
-};
+use crate::boundary::*;
 use crate::page::{Page, name};
 
 /// A network adapter.
@@ -95,7 +92,7 @@ impl Nic {
         copy.map_or_else(|| heap::build(|heap| self.build(heap) as usize).map(OwnedNic), Ok)
     }
 
-    pub(super) fn print(&self, page: &mut Page) {
+    pub fn print(&self, page: &mut Page) {
         page.section("nic", |page| {
             page.section("fi_device_attr", |page| {
                 page.string("name", &self.name);
@@ -106,10 +103,8 @@ impl Nic {
                 page.string("firmware", &self.firmware);
             });
             page.section("fi_bus_attr", |page| {
-                page.field(
-                    "bus_type",
-                    name(BUS_TYPES, self.pci.map_or(FI_BUS_UNKNOWN, |_| FI_BUS_PCI)),
-                );
+                let bus = self.pci.map_or(FI_BUS_UNKNOWN, |_| FI_BUS_PCI);
+                page.field("bus_type", name(BUS_TYPES, bus));
                 if let Some(pci) = self.pci {
                     page.section("fi_pci_attr", |page| {
                         page.field("domain_id", format_args!("{:x}", pci.domain));
@@ -159,12 +154,6 @@ impl Nic {
             }),
             prov_attr: null_mut(),
         })
-    }
-}
-
-impl Display for Nic {
-    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        out.write_str(&Page::of(|page| self.print(page)))
     }
 }
 
@@ -249,6 +238,6 @@ fn control(nic: Nic, command: Command) -> Result {
 }
 
 fn tostr(nic: Nic, buffer: Room) -> Result {
-    buffer.put_text(&nic.to_string());
+    buffer.put_text(&Page::of(|page| nic.print(page)));
     Ok(())
 }

@@ -5,13 +5,8 @@ use std::fmt::{self, Display, Formatter};
 use selvedge_ffi::names::*;
 use selvedge_ffi::*;
 
-use super::address;
-use super::entry::Info;
+use super::{Info, address};
 use crate::page::{Page, bits, name, protocol};
-
-macro_rules! numbers {
-    ($page:ident, $attr:expr, $($field:ident)*) => { $($page.field(stringify!($field), $attr.$field);)* };
-}
 
 impl Display for Info {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {

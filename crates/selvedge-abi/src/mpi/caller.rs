@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_void};
 use std::ops::Range;
 
-use libc::{PF_R, PF_W, PF_X, PT_LOAD, dl_phdr_info};
+use libc::{Elf64_Phdr, PF_R, PF_W, PF_X, PT_LOAD, dl_phdr_info};
 
 /// Our own frames between an entry point and here are far fewer.
 const DEPTH: usize = 32;
@@ -43,16 +43,12 @@ impl Caller {
     }
 
     fn at(address: usize) -> Option<Self> {
-        unsafe extern "C" fn visit(
-            object: *mut dl_phdr_info,
-            _: usize,
-            search: *mut c_void,
-        ) -> i32 {
-            // SAFETY: the loader describes a loaded object, and `search` is the pair below.
+        unsafe extern "C" fn visit(object: *mut dl_phdr_info, _: usize, data: *mut c_void) -> i32 {
+            // SAFETY: the loader describes a loaded object, and `data` is the pair below.
             let ((address, found), base, path, headers) = unsafe {
                 let dl_phdr_info { dlpi_addr, dlpi_name, dlpi_phdr, dlpi_phnum, .. } = *object;
                 let headers = std::slice::from_raw_parts(dlpi_phdr, dlpi_phnum.into());
-                (&mut *search.cast::<Search>(), dlpi_addr, CStr::from_ptr(dlpi_name), headers)
+                (&mut *data.cast::<Search>(), dlpi_addr, CStr::from_ptr(dlpi_name), headers)
             };
             *found = Some(Caller::of(base, path, headers)).filter(|one| one.contains(*address));
             found.is_some().into()
@@ -64,11 +60,10 @@ impl Caller {
         search.1
     }
 
-    fn of(base: u64, path: &CStr, headers: &[libc::Elf64_Phdr]) -> Self {
-        let mut headers: Vec<_> = headers
-            .iter()
-            .filter(|header| header.p_type == PT_LOAD && header.p_flags & (PF_R | PF_W) == PF_R)
-            .collect();
+    fn of(base: u64, path: &CStr, headers: &[Elf64_Phdr]) -> Self {
+        let is_constant =
+            |it: &&Elf64_Phdr| it.p_type == PT_LOAD && it.p_flags & (PF_R | PF_W) == PF_R;
+        let mut headers: Vec<_> = headers.iter().filter(is_constant).collect();
         headers.sort_by_key(|header| header.p_flags & PF_X);
         let constant = headers.iter().map(|header| {
             let start = base.wrapping_add(header.p_vaddr) as usize;

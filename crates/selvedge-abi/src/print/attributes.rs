@@ -8,9 +8,7 @@ use crate::page::{Page, name};
 pub fn address_vector(attr: &fi_av_attr, shared_name: &Option<String>) -> String {
     Page::titled("fi_av_attr", |page| {
         page.field("type", name(AV_TYPES, attr.r#type));
-        page.field("rx_ctx_bits", attr.rx_ctx_bits);
-        page.field("count", attr.count);
-        page.field("ep_per_node", attr.ep_per_node);
+        numbers!(page, attr, rx_ctx_bits count ep_per_node);
         page.string("name", shared_name);
         page.pointer("map_addr", attr.map_addr);
         page.hex("flags", attr.flags);
@@ -41,8 +39,7 @@ pub fn region(attr: &fi_mr_attr) -> String {
         page.pointer("mr_iov", attr.mr_iov);
         page.field("iov_count", attr.iov_count);
         page.bits("access", CAPABILITIES, attr.access);
-        page.field("offset", attr.offset);
-        page.field("requested_key", attr.requested_key);
+        numbers!(page, attr, offset requested_key);
         page.pointer("context", attr.context);
         page.field("auth_key_size", attr.auth_key_size);
         page.field("iface", name(MEMORY_INTERFACES, attr.iface));
@@ -57,9 +54,7 @@ pub fn failure(entry: &fi_cq_err_entry) -> String {
         page.pointer("buf", entry.buf);
         page.field("data", entry.data);
         page.hex("tag", entry.tag);
-        page.field("olen", entry.olen);
-        page.field("err", entry.err);
-        page.field("prov_errno", entry.prov_errno);
+        numbers!(page, entry, olen err prov_errno);
         page.pointer("err_data", entry.err_data);
         page.field("err_data_size", entry.err_data_size);
     })

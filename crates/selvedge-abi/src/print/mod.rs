@@ -3,6 +3,7 @@
 mod attributes;
 
 use std::ffi::c_void;
+use std::mem::offset_of;
 
 use selvedge_ffi::names::*;
 use selvedge_ffi::*;
@@ -27,22 +28,17 @@ pub unsafe fn any(data: *const c_void, kind: u32, layout: Layout) -> Option<Stri
         let word = || data.cast::<u32>().read_unaligned();
         let named = |table| name(table, word()).to_owned();
         let mask = |table| bits(table, data.cast::<u64>().read_unaligned());
-        let part = |fill: fn(&mut fi_info, *mut c_void), print: fn(&mut Page, &Info)| {
-            let mut entry = fi_info::ZERO;
-            fill(&mut entry, data.cast_mut());
+        let part = |entry: fi_info, print: fn(&mut Page, &Info)| {
             Page::of(|page| print(page, &Info::read(&entry, layout)))
         };
+        let (attr, none) = (data.cast_mut(), fi_info::ZERO);
         Some(match kind {
             FI_TYPE_INFO => Info::read(data.cast(), layout).to_string(),
-            FI_TYPE_TX_ATTR => part(|entry, data| entry.tx_attr = data.cast(), info::transmit),
-            FI_TYPE_RX_ATTR => part(|entry, data| entry.rx_attr = data.cast(), info::receive),
-            FI_TYPE_EP_ATTR => part(|entry, data| entry.ep_attr = data.cast(), info::endpoint),
-            FI_TYPE_DOMAIN_ATTR => {
-                part(|entry, data| entry.domain_attr = data.cast(), info::domain)
-            }
-            FI_TYPE_FABRIC_ATTR => {
-                part(|entry, data| entry.fabric_attr = data.cast(), info::fabric)
-            }
+            FI_TYPE_TX_ATTR => part(fi_info { tx_attr: attr.cast(), ..none }, info::transmit),
+            FI_TYPE_RX_ATTR => part(fi_info { rx_attr: attr.cast(), ..none }, info::receive),
+            FI_TYPE_EP_ATTR => part(fi_info { ep_attr: attr.cast(), ..none }, info::endpoint),
+            FI_TYPE_DOMAIN_ATTR => part(fi_info { domain_attr: attr.cast(), ..none }, info::domain),
+            FI_TYPE_FABRIC_ATTR => part(fi_info { fabric_attr: attr.cast(), ..none }, info::fabric),
             FI_TYPE_CAPS => mask(CAPABILITIES),
             FI_TYPE_OP_FLAGS => mask(OPERATION_FLAGS),
             FI_TYPE_MSG_ORDER => mask(ORDERS),
@@ -67,7 +63,7 @@ pub unsafe fn any(data: *const c_void, kind: u32, layout: Layout) -> Option<Stri
             FI_TYPE_LOG_LEVEL => log_word(LOG_LEVELS, word()),
             FI_TYPE_LOG_SUBSYS => log_word(LOG_SUBSYSTEMS, word()),
             FI_TYPE_FID => match (*data.cast::<fid>()).fclass {
-                FI_CLASS_NIC => Nic::read(&*data.cast()).to_string(),
+                FI_CLASS_NIC => Page::of(|page| Nic::read(&*data.cast()).print(page)),
                 class => format!("{} {data:p}", name(CLASSES, class)),
             },
             FI_TYPE_AV_ATTR => {
@@ -76,14 +72,12 @@ pub unsafe fn any(data: *const c_void, kind: u32, layout: Layout) -> Option<Stri
             }
             FI_TYPE_CQ_ATTR => attributes::queue(&prefix(data.cast(), usize::MAX)),
             FI_TYPE_CNTR_ATTR => attributes::counter(&prefix(data.cast(), usize::MAX)),
-            FI_TYPE_MR_ATTR => attributes::region(&prefix(
-                data.cast(),
-                std::mem::offset_of!(fi_mr_attr, hmem_data),
-            )),
-            FI_TYPE_CQ_ERR_ENTRY => attributes::failure(&prefix(
-                data.cast(),
-                std::mem::offset_of!(fi_cq_err_entry, src_addr),
-            )),
+            FI_TYPE_MR_ATTR => {
+                attributes::region(&prefix(data.cast(), offset_of!(fi_mr_attr, hmem_data)))
+            }
+            FI_TYPE_CQ_ERR_ENTRY => {
+                attributes::failure(&prefix(data.cast(), offset_of!(fi_cq_err_entry, src_addr)))
+            }
             _ => "Unknown type".to_owned(),
         })
     }

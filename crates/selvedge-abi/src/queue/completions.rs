@@ -9,14 +9,14 @@ use selvedge_ffi::*;
 use selvedge_process::Lock;
 use selvedge_process::blocking::{Sleep, Step};
 
-use crate::boundary::{
-    Code, Command, Context, Fid, Given, Held, INVALID, Kind, Object, Out, Own, Raw, Result, Room,
-    Steps, error_entry, only, require,
-};
+use crate::boundary::*;
 use crate::domain::Domain;
 use crate::mpi::open_mpi;
 use crate::runtime::errors::strerror;
 use crate::wait::{self, Waitable, Waiting};
+
+/// Null, or an array with as much room as that for the entries.
+type Sources<'a> = Raw<'a, fi_addr_t>;
 
 pub struct CompletionQueue {
     pub engine: Arc<selvedge_engine::CompletionQueue>,
@@ -51,9 +51,8 @@ impl CompletionQueue {
         !self.engine.is_empty()
     }
 
-    /// `sources` is null, or has as much room as `entries`.
     #[inline(always)]
-    fn read<Entry: Zeroed>(&self, entries: &Room<Entry>, sources: Raw<fi_addr_t>) -> Result<usize> {
+    fn read<Entry: Zeroed>(&self, entries: &Room<Entry>, sources: Sources) -> Result<usize> {
         const { assert!(size_of::<Entry>() <= offset_of!(Completion, source)) };
         if sources.is_null() {
             return match self.engine.read_into(entries.target()?, size_of::<Entry>()) {
@@ -74,12 +73,7 @@ parts! { unsafe impl<'a> fi_cq_attr {
     wait_set(wait_set) -> Fid<'a>;
 }}
 
-pub fn open(
-    domain: &Object<Domain>,
-    attr: Given<fi_cq_attr>,
-    result: Out<*mut fid_cq>,
-    context: Context,
-) -> Result {
+pub fn open(domain: &Object<Domain>, attr: Given<fi_cq_attr>, result: New<fid_cq>) -> Result {
     let fi_cq_attr { size, flags, format, wait_obj, wait_cond, .. } = *attr;
     only(flags, FI_AFFINITY)?;
     require(wait_cond <= FI_CQ_COND_THRESHOLD, FI_EINVAL)?;
@@ -98,48 +92,34 @@ pub fn open(
         lent: Lock::default(),
         domain: domain.hold(),
     };
-    Object::publish(queue, FI_CLASS_CQ, (result, context), |fid| fid_cq { fid, ops }).map(drop)
+    result.publish(queue, FI_CLASS_CQ, |fid| fid_cq { fid, ops })
 }
 
 const fn table<Entry: Zeroed>() -> fi_ops_cq {
     table!(fi_ops_cq {
-        read: read::<Entry>,
-        readfrom: read_from::<Entry>,
+        read: read::<Entry, ()>,
+        readfrom: read::<Entry, Sources>,
         readerr,
-        sread: wait_and_read::<Entry>,
-        sreadfrom: wait_and_read_from::<Entry>,
+        sread: wait_and_read::<Entry, ()>,
+        sreadfrom: wait_and_read::<Entry, Sources>,
         signal,
         strerror
     })
 }
 
 #[inline(always)]
-fn read<Entry: Zeroed>(Own(queue): Own<CompletionQueue>, entries: Room<Entry>) -> Result<usize> {
-    queue.read(&entries, Raw::NULL)
-}
-
-#[inline(always)]
-fn read_from<Entry: Zeroed>(
+fn read<'a, Entry: Zeroed, S: Into<Sources<'a>>>(
     Own(queue): Own<CompletionQueue>,
     entries: Room<Entry>,
-    sources: Raw<fi_addr_t>,
+    sources: S,
 ) -> Result<usize> {
-    queue.read(&entries, sources)
+    queue.read(&entries, sources.into())
 }
 
-fn wait_and_read<Entry: Zeroed>(
-    queue: Own<CompletionQueue>,
-    entries: Room<Entry>,
-    condition: Raw,
-    timeout: i32,
-) -> Result<impl Steps> {
-    wait_and_read_from(queue, entries, Raw::NULL, condition, timeout)
-}
-
-fn wait_and_read_from<Entry: Zeroed>(
+fn wait_and_read<'a, Entry: Zeroed, S: Into<Sources<'a>> + Copy>(
     Own(queue): Own<CompletionQueue>,
     entries: Room<Entry>,
-    sources: Raw<fi_addr_t>,
+    sources: S,
     condition: Raw,
     timeout: i32,
 ) -> Result<impl Steps> {
@@ -155,7 +135,7 @@ fn wait_and_read_from<Entry: Zeroed>(
             Step::Break(Err(Error::TimedOut | Error::Interrupted)) => true,
             Step::Break(Err(error)) => return Step::Break(Err(error.into())),
         };
-        match queue.read(&entries, sources) {
+        match queue.read(&entries, sources.into()) {
             // Another thread took what there was.
             Err(Code(FI_EAGAIN)) if !has_ended => Step::Continue(Sleep::NONE),
             read => Step::Break(read),

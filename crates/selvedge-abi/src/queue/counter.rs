@@ -6,9 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use selvedge_ffi::*;
 
-use crate::boundary::{
-    Command, Context, Fid, Given, Held, Kind, Object, Out, Own, Result, Steps, only, require,
-};
+use crate::boundary::*;
 use crate::domain::Domain;
 use crate::wait::{self, Waitable, Waiting};
 
@@ -51,20 +49,14 @@ parts! { unsafe impl<'a> fi_cntr_attr {
     wait_set(wait_set) -> Fid<'a>;
 }}
 
-pub fn open(
-    domain: &Object<Domain>,
-    attr: Given<fi_cntr_attr>,
-    result: Out<*mut fid_cntr>,
-    context: Context,
-) -> Result {
+pub fn open(domain: &Object<Domain>, attr: Given<fi_cntr_attr>, result: New<fid_cntr>) -> Result {
     only(attr.flags, 0)?;
     require(attr.events == FI_CNTR_EVENTS_COMP, FI_ENOSYS)?;
     domain.has_sleepers.fetch_or(attr.wait_obj != FI_WAIT_NONE, Relaxed);
     let engine = selvedge_engine::Counter::new(attr.wait_obj != FI_WAIT_NONE);
     let waiting = Waiting::new(attr.wait_obj, attr.wait_set()?, engine.clone())?;
     let counter = Counter { engine, waiting, domain: domain.hold() };
-    Object::publish(counter, FI_CLASS_CNTR, (result, context), |fid| fid_cntr { fid, ops: &OPS })
-        .map(drop)
+    result.publish(counter, FI_CLASS_CNTR, |fid| fid_cntr { fid, ops: &OPS })
 }
 
 #[allow(clippy::unit_arg, reason = "a change cannot fail")]

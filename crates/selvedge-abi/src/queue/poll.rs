@@ -6,9 +6,7 @@ use selvedge_process::Lock;
 
 use super::completions::CompletionQueue;
 use super::counter::Counter;
-use crate::boundary::{
-    Code, Fid, Given, Held, Kind, Object, Out, Own, Raw, Result, Room, only, require,
-};
+use crate::boundary::*;
 use crate::domain::Domain;
 use crate::events::EventQueue;
 use crate::wait::{WaitSet, Waitable};
@@ -59,8 +57,7 @@ pub fn open(
     static OPS: fi_ops_poll = table!(fi_ops_poll { poll, poll_add, poll_del });
     only(attr.map_or(0, |attr| attr.flags), 0)?;
     let set = PollSet { members: Lock::new(Vec::new()), _domain: domain.hold() };
-    Object::publish(set, FI_CLASS_POLL, (result, Raw::NULL), |fid| fid_poll { fid, ops: &OPS })
-        .map(drop)
+    New(result, Raw::NULL).publish(set, FI_CLASS_POLL, |fid| fid_poll { fid, ops: &OPS })
 }
 
 fn poll(Own(set): Own<PollSet>, contexts: Room<usize>) -> Result<usize> {

@@ -1,7 +1,6 @@
 //! Sends the `log` crate's records, and `fi_log`'s, to standard error or to the program's callbacks.
 
 use std::ffi::CString;
-use std::marker::PhantomData;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
@@ -12,9 +11,7 @@ use selvedge_ffi::*;
 use selvedge_process::blocking::Uncancellable;
 use selvedge_process::{PerProcess, settings, stdio};
 
-use crate::boundary::{
-    Code, Context, Fid, Given, Kind, NO_OPERATIONS, Object, Out, Raw, Result, prefix, require, slot,
-};
+use crate::boundary::*;
 use crate::page::log_word;
 use crate::provider::Filter;
 
@@ -73,12 +70,10 @@ pub fn is_wanted() -> bool {
 
 /// Where a line comes from, and how much it matters.
 pub struct Origin<'a> {
-    /// Null, or valid for `'a`.
-    provider: *const fi_provider,
+    provider: Option<&'a fi_provider>,
     name: String,
     level: u32,
     subsystem: u32,
-    borrow: PhantomData<&'a fi_provider>,
 }
 
 parts! { unsafe impl<'a> fi_provider {
@@ -88,14 +83,8 @@ parts! { unsafe impl<'a> fi_provider {
 impl<'a> Origin<'a> {
     pub fn new(provider: &'a Option<Given<fi_provider>>, level: u32, subsystem: u32) -> Self {
         let name = provider.as_ref().and_then(|provider| provider.name().ok()?);
-        let provider = provider.as_deref().map_or(null(), std::ptr::from_ref);
-        Self {
-            provider,
-            name: name.unwrap_or("core".into()),
-            level,
-            subsystem,
-            borrow: PhantomData,
-        }
+        let name = name.unwrap_or("core".into());
+        Self { provider: provider.as_deref(), name, level, subsystem }
     }
 
     fn filter_flags(&self) -> u64 {
@@ -174,8 +163,8 @@ impl log::Log for Bridge {
             Level::Info => FI_LOG_INFO,
             Level::Debug | Level::Trace => FI_LOG_DEBUG,
         };
-        let (provider, name, subsystem) = (&raw const provider, name.into(), FI_LOG_CORE);
-        let origin = Origin { provider, name, level, subsystem, borrow: PhantomData };
+        let origin =
+            Origin { provider: Some(&provider), name: name.into(), level, subsystem: FI_LOG_CORE };
         if origin.is_enabled() {
             let (module, line) =
                 (record.module_path().unwrap_or(target), record.line().unwrap_or(0));
@@ -191,12 +180,8 @@ struct Logging;
 
 identity!(Logging, fid_logging);
 
-pub fn open(result: Out<*mut fid>, context: Context) -> Result {
-    Object::publish(Logging, FI_CLASS_LOG, (result, context), |fid| fid_logging {
-        fid,
-        ops: null(),
-    })
-    .map(drop)
+pub fn open(result: New<fid>) -> Result {
+    result.publish(Logging, FI_CLASS_LOG, |fid| fid_logging { fid, ops: null() })
 }
 
 impl Kind for Logging {

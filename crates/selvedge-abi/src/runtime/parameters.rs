@@ -1,14 +1,13 @@
 //! `fi_param_*` and `fi_getparams`: the environment variables, ours and those a program defines.
 
 use std::ffi::CString;
-use std::ptr::{null, write_unaligned as write};
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::ptr::write_unaligned as write;
 
+use once_cell::race::OnceBox;
 use selvedge_ffi::*;
 use selvedge_process::settings;
 
-use crate::boundary::{Code, Given, INVALID, Out, Raw, Result, heap, require};
+use crate::boundary::*;
 
 #[rustfmt::skip]
 const BUILT_IN: &[(&str, u32, &str)] = &[
@@ -50,21 +49,16 @@ struct Defined {
     variable: String,
     kind: u32,
     help: String,
-    earlier: *const Defined,
+    next: OnceBox<Defined>,
 }
 
 /// A list that only grows, so that it needs no lock and a forked child can keep using it.
-static DEFINED: AtomicPtr<Defined> = AtomicPtr::new(std::ptr::null_mut());
+static DEFINED: OnceBox<Defined> = OnceBox::new();
 
 fn all() -> Vec<(&'static str, u32, &'static str)> {
-    // SAFETY: a published entry is never changed or freed.
-    let follow = |entry: *const Defined| unsafe { entry.as_ref() };
-    let newest_first =
-        std::iter::successors(follow(DEFINED.load(Acquire)), |one| follow(one.earlier));
-    let mut all: Vec<_> =
-        newest_first.map(|entry| (&*entry.variable, entry.kind, &*entry.help)).collect();
-    all.reverse();
-    [BUILT_IN, &all].concat()
+    let defined = std::iter::successors(DEFINED.get(), |entry| entry.next.get());
+    let defined = defined.map(|entry| (&*entry.variable, entry.kind, &*entry.help));
+    BUILT_IN.iter().copied().chain(defined).collect()
 }
 
 /// The variable behind a provider's parameter.
@@ -78,11 +72,11 @@ pub fn variable(provider: Option<Given<fi_provider>>, name: Option<String>) -> R
 
 pub fn define(variable: String, kind: u32, help: String) -> Result {
     require(!help.is_empty() && kind <= FI_PARAM_SIZE_T, FI_EINVAL)?;
-    let entry = Box::leak(Box::new(Defined { variable, kind, help, earlier: null() }));
-    let _ = DEFINED.fetch_update(AcqRel, Acquire, |earlier| {
-        entry.earlier = earlier;
-        Some(&raw mut *entry)
-    });
+    let (mut end, mut new) =
+        (&DEFINED, Box::new(Defined { variable, kind, help, next: OnceBox::new() }));
+    while let Err(refused) = end.set(new) {
+        (end, new) = (end.get().map_or(end, |entry| &entry.next), refused);
+    }
     Ok(())
 }
 

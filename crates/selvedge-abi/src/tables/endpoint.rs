@@ -2,18 +2,18 @@
 
 use selvedge_ffi::*;
 
-use crate::boundary::{Context, Object, Optional, Out, Raw, Result, convert, only, require};
+use crate::boundary::*;
 use crate::cm;
 use crate::connection::active::Connection;
 use crate::data::{atomic, collective, message, rma};
 use crate::domain::Domain;
-use crate::endpoint::calls::{self, ContextAttributes, ReceiveAttributes, TransmitAttributes};
+use crate::endpoint::calls::{self, ContextAttributes};
 use crate::endpoint::{Endpoint, Role};
 use crate::info::Info;
 use crate::provider::offer::MAX_CONTEXTS;
 
 /// A `fid_stx` is the start of a `fid_ep`, so `Head` is either.
-fn publish<Head>(endpoint: Endpoint, class: usize, place: (Out<*mut Head>, Context)) -> Result {
+fn publish<Head>(endpoint: Endpoint, class: usize, result: New<Head>) -> Result {
     let head = |fid| fid_ep {
         fid,
         ops: &calls::OPS,
@@ -24,7 +24,7 @@ fn publish<Head>(endpoint: Endpoint, class: usize, place: (Out<*mut Head>, Conte
         atomic: &atomic::OPS,
         collective: &collective::OPS,
     };
-    Object::publish(endpoint, class, place, head).map(drop)
+    result.publish(endpoint, class, head)
 }
 
 fn read_info(domain: &Domain, info: Raw<fi_info>) -> Result<Info> {
@@ -32,14 +32,8 @@ fn read_info(domain: &Domain, info: Raw<fi_info>) -> Result<Info> {
     require(domain.fabric.provider.has(info.endpoint.r#type), FI_EINVAL).map(|()| info)
 }
 
-pub fn open<Flags: Optional>(
-    domain: &Object<Domain>,
-    info: Raw<fi_info>,
-    result: Out<*mut fid_ep>,
-    flags: Flags,
-    context: Context,
-) -> Result {
-    only(flags.value(), 0).and(result.check())?;
+pub fn open(domain: &Object<Domain>, info: Raw<fi_info>, result: New<fid_ep>) -> Result {
+    result.0.check()?;
     let info = read_info(domain, info)?;
     let role = match info.endpoint.r#type {
         // SAFETY: the handle is null, an open passive endpoint, or a request's, which is never freed.
@@ -47,40 +41,22 @@ pub fn open<Flags: Optional>(
         FI_EP_DGRAM => Role::Datagram,
         _ => Role::Reliable,
     };
-    publish(Endpoint::new(domain, info, role)?, FI_CLASS_EP, (result, context))
+    publish(Endpoint::new(domain, info, role)?, FI_CLASS_EP, result)
 }
 
-pub fn open_scalable(
-    domain: &Object<Domain>,
-    info: Raw<fi_info>,
-    result: Out<*mut fid_ep>,
-    context: Context,
-) -> Result {
+pub fn open_scalable(domain: &Object<Domain>, info: Raw<fi_info>, result: New<fid_ep>) -> Result {
     let info = read_info(domain, info)?;
     require(info.endpoint.r#type == FI_EP_RDM, FI_ENOSYS)?;
     require(info.endpoint.tx_ctx_cnt.max(info.endpoint.rx_ctx_cnt) <= MAX_CONTEXTS, FI_EINVAL)?;
-    publish(Endpoint::new(domain, info, Role::Scalable)?, FI_CLASS_SEP, (result, context))
+    publish(Endpoint::new(domain, info, Role::Scalable)?, FI_CLASS_SEP, result)
 }
 
-fn shared(domain: &Object<Domain>, attr: impl ContextAttributes, role: Role) -> Result<Endpoint> {
+pub fn open_shared<A: ContextAttributes, Head>(
+    domain: &Object<Domain>,
+    attr: A,
+    result: New<Head>,
+) -> Result {
     require(!domain.fabric.provider.has(FI_EP_DGRAM), FI_ENOSYS)?;
-    Endpoint::new(domain, attr.refine(&domain.info), role)
-}
-
-pub fn open_shared_transmit(
-    domain: &Object<Domain>,
-    attr: TransmitAttributes,
-    result: Out<*mut fid_stx>,
-    context: Context,
-) -> Result {
-    publish(shared(domain, attr, Role::SharedTransmit)?, FI_CLASS_STX_CTX, (result, context))
-}
-
-pub fn open_shared_receive(
-    domain: &Object<Domain>,
-    attr: ReceiveAttributes,
-    result: Out<*mut fid_ep>,
-    context: Context,
-) -> Result {
-    publish(shared(domain, attr, Role::SharedReceive)?, FI_CLASS_SRX_CTX, (result, context))
+    let (role, class) = A::SHARED;
+    publish(Endpoint::new(domain, attr.refine(&domain.info), role)?, class, result)
 }

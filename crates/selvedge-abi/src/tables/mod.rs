@@ -7,58 +7,45 @@ use std::sync::Arc;
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 
-use crate::boundary::{Code, Command, Context, Object, Optional, Out, Raw, Result, only};
+use crate::boundary::*;
 use crate::connection::passive;
 use crate::data::{atomic, collective, deferred};
 use crate::domain::Domain;
+use crate::endpoint::calls::{ReceiveAttributes, TransmitAttributes};
 use crate::fabric::Fabric;
 use crate::hmem::DomainMemory;
-use crate::provider::Provider;
 use crate::queue::{completions, counter, poll};
 use crate::{address, events, region, wait};
 
 static FABRIC: fi_ops_fabric = table!(fi_ops_fabric {
-    domain: open_domain::<()>,
+    domain: open_domain,
     passive_ep: passive::open,
     eq_open: events::open,
     wait_open: wait::open,
     trywait: poll::try_wait,
-    domain2: open_domain::<u64>
+    domain2: open_domain
 });
 
 static DOMAIN: fi_ops_domain = table!(fi_ops_domain {
     av_open: address::calls::open,
     cq_open: completions::open,
-    endpoint: endpoint::open::<()>,
+    endpoint: endpoint::open,
     scalable_ep: endpoint::open_scalable,
     cntr_open: counter::open,
     poll_open: poll::open,
-    stx_ctx: endpoint::open_shared_transmit,
-    srx_ctx: endpoint::open_shared_receive,
+    stx_ctx: endpoint::open_shared::<TransmitAttributes, _>,
+    srx_ctx: endpoint::open_shared::<ReceiveAttributes, _>,
     query_atomic: atomic::query,
     query_collective: collective::query,
-    endpoint2: endpoint::open::<u64>
+    endpoint2: endpoint::open
 });
 
-pub fn open_fabric(
-    provider: &'static Provider,
-    api_version: u32,
-    result: Out<*mut fid_fabric>,
-    context: Context,
-) -> Result {
-    let head = |fid| fid_fabric { fid, ops: &FABRIC, api_version };
-    Object::publish(Fabric { provider, api_version }, FI_CLASS_FABRIC, (result, context), head)
-        .map(drop)
+pub fn open_fabric(fabric: Fabric, result: New<fid_fabric>) -> Result {
+    let api_version = fabric.api_version;
+    result.publish(fabric, FI_CLASS_FABRIC, |fid| fid_fabric { fid, ops: &FABRIC, api_version })
 }
 
-fn open_domain<Flags: Optional>(
-    fabric: &Object<Fabric>,
-    info: Raw<fi_info>,
-    result: Out<*mut fid_domain>,
-    flags: Flags,
-    context: Context,
-) -> Result {
-    only(flags.value(), 0)?;
+fn open_domain(fabric: &Object<Fabric>, info: Raw<fi_info>, result: New<fid_domain>) -> Result {
     let info = fabric.read_info(info)?;
     let domain = Domain {
         engine: selvedge_engine::Domain::new(),
@@ -72,7 +59,7 @@ fn open_domain<Flags: Optional>(
         fabric: fabric.hold(),
     };
     let head = |fid| fid_domain { fid, ops: &DOMAIN, mr: &region::OPS };
-    Object::publish(domain, FI_CLASS_DOMAIN, (result, context), head).map(drop)
+    result.publish(domain, FI_CLASS_DOMAIN, head)
 }
 
 fn control_domain(domain: &Object<Domain>, command: Command) -> Result {

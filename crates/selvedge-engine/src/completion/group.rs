@@ -86,11 +86,8 @@ impl Group {
         note: impl FnOnce(Option<&Arc<dyn Progress>>),
     ) -> Result {
         let members = &mut *self.members.lock()?;
-        if is_added {
-            members.add(driver)
-        } else {
-            members.remove(driver)
-        }
+        let change = if is_added { Members::add } else { Members::remove };
+        change(members, driver);
         self.len.store(members.all.len(), Relaxed);
         note(members.polled.first().filter(|_| members.all.len() == 1).map(|only| &only.driver));
         Ok(())

@@ -4,9 +4,10 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustix::event::{Timespec, epoll};
+use selvedge_process::locked;
 
 use super::sleeper::Alarm;
 
@@ -24,12 +25,8 @@ impl Parking {
         Ok(Arc::new(Self { alarm: Alarm::new()?, woken: Mutex::default(), has_news: false.into() }))
     }
 
-    fn woken(&self) -> MutexGuard<'_, Vec<usize>> {
-        self.woken.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn wake(&self, key: usize) {
-        self.woken().push(key);
+        locked(&self.woken).push(key);
         self.has_news.store(true, SeqCst);
         self.alarm.ring();
     }
@@ -51,6 +48,6 @@ impl Parking {
             }
         }
         self.has_news.store(events.len() == BATCH, SeqCst);
-        keys.append(&mut self.woken());
+        keys.append(&mut locked(&self.woken));
     }
 }

@@ -11,7 +11,7 @@ use crate::device::Allocation;
 /// A context, remembered well enough to tell if the program has since destroyed it.
 pub struct Home {
     pub driver: &'static Driver,
-    context: Context,
+    pub context: Context,
     id: Option<u64>,
     /// The GPU whose primary context this is, if we hold a reference to it.
     retained: Option<c_int>,
@@ -44,10 +44,6 @@ impl Home {
         Ok(Self { driver, context, id: id_of(driver, context), retained })
     }
 
-    pub fn context(&self) -> Context {
-        self.context
-    }
-
     /// Fails if the context has gone, and taken everything in it along. `cudaDeviceReset` leaves a new
     /// one at the same address.
     pub fn enter(&self) -> io::Result<Entered> {
@@ -71,8 +67,7 @@ fn id_of(driver: &Driver, context: Context) -> Option<u64> {
 
 impl Drop for Home {
     fn drop(&mut self) {
-        if let (Some(device), Some(release)) =
-            (self.retained, self.driver.cuDevicePrimaryCtxRelease_v2)
+        if let Some((device, release)) = self.retained.zip(self.driver.cuDevicePrimaryCtxRelease_v2)
         {
             // SAFETY: this undoes the call in `new`.
             unsafe { release(device) };

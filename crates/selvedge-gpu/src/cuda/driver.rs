@@ -146,16 +146,14 @@ impl Driver {
         let (names, places) = (asked.map(|(name, _)| name), asked.map(|(_, place)| place));
         // SAFETY: the caller's promise.
         unsafe {
-            call!(self, cuPointerGetAttributes(N as _, names.as_ptr(), places.as_ptr(), address))
-                .or_else(|_| {
-                    asked.into_iter().try_for_each(|(name, place)| {
-                        match (self.cuPointerGetAttribute)(place, name, address) {
-                            // In this form, that is the answer for host memory.
-                            INVALID_VALUE => Ok(()),
-                            status => self.check("cuPointerGetAttribute", status),
-                        }
-                    })
-                })
+            let (count, names, places) = (N as _, names.as_ptr(), places.as_ptr());
+            let one = |(name, place)| match (self.cuPointerGetAttribute)(place, name, address) {
+                // In this form, that is the answer for host memory.
+                INVALID_VALUE => Ok(()),
+                status => self.check("cuPointerGetAttribute", status),
+            };
+            call!(self, cuPointerGetAttributes(count, names, places, address))
+                .or_else(|_| asked.into_iter().try_for_each(one))
         }
     }
 
@@ -180,11 +178,8 @@ impl Driver {
         let mut mode = CAPTURE_MODE_RELAXED;
         // SAFETY: the call swaps one integer.
         let swapped = self.cuThreadExchangeStreamCaptureMode.map(|swap| unsafe { swap(&mut mode) });
-        Ok(Entered {
-            driver: self,
-            mode: (swapped == Some(0)).then_some(mode),
-            thread: PhantomData,
-        })
+        let mode = (swapped == Some(0)).then_some(mode);
+        Ok(Entered { driver: self, mode, thread: PhantomData })
     }
 }
 
@@ -197,13 +192,10 @@ pub struct Entered {
 
 impl Drop for Entered {
     fn drop(&mut self) {
+        let swap = self.driver.cuThreadExchangeStreamCaptureMode;
         // SAFETY: each call undoes one that this thread made in `enter`.
         unsafe {
-            if let (Some(swap), Some(mode)) =
-                (self.driver.cuThreadExchangeStreamCaptureMode, &mut self.mode)
-            {
-                swap(mode);
-            }
+            swap.zip(self.mode.as_mut()).map(|(swap, mode)| swap(mode));
             (self.driver.cuCtxPopCurrent_v2)(&mut 0);
         }
     }

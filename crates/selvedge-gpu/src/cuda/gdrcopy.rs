@@ -6,12 +6,10 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use selvedge_memory::{Source, Target};
-use selvedge_process::PerProcess;
 use selvedge_process::stdio::Placeholders;
+use selvedge_process::{PerProcess, locked};
 
-use crate::device::Window;
-use crate::runtime::locked;
+use crate::device::{Host, Window};
 
 const GPU_PAGE: usize = 64 << 10;
 const USING_DMA_BUF_MMAP: c_int = 3;
@@ -91,11 +89,8 @@ impl Gdrcopy {
                 });
             // Asking the version of a module that is not there aborts the process.
             let ask = functions.gdr_driver_get_version.filter(|_| session != 0 && has_module);
-            (
-                session,
-                !has_module,
-                ask.is_some_and(|ask| ask(session, &mut module.0, &mut module.1) == 0),
-            )
+            let asked = ask.is_some_and(|ask| ask(session, &mut module.0, &mut module.1) == 0);
+            (session, !has_module, asked)
         };
         drop(guards);
         let open = (session != 0).then(|| Self { functions, session, uses_dma_buf });
@@ -107,11 +102,10 @@ impl Gdrcopy {
             Ok(version) => format!("version {}", version.trim()),
             Err(_) => "not loaded, or of unknown version".into(),
         };
+        let (major, minor) = library;
         log::warn!(
-            "gdrcopy is not used, so short GPU copies are slower: its library is version {}.{}, \
-             and its kernel module gdrdrv is {module}",
-            library.0,
-            library.1
+            "gdrcopy is not used, so short GPU copies are slower: its library is version \
+             {major}.{minor}, and its kernel module gdrdrv is {module}"
         );
         None
     }
@@ -163,28 +157,23 @@ pub struct Mapping {
     device: Range<usize>,
 }
 
-impl Mapping {
-    /// gdrcopy checks no bounds.
-    fn translate(&self, address: usize, len: usize) -> io::Result<usize> {
-        let inside = self.device.start <= address && len <= self.device.end.saturating_sub(address);
-        let host = self.host.filter(|_| inside).ok_or(io::ErrorKind::InvalidInput)?;
-        Ok(host + (address - self.device.start))
-    }
-}
-
 impl Window for Mapping {
-    fn load(&self, from: usize, to: Target<'_>) -> io::Result<()> {
-        let (from, copy) =
-            (self.translate(from, to.len())?, self.owner.functions.gdr_copy_from_mapping);
+    fn copy(&self, address: usize, host: Host<'_>) -> io::Result<()> {
+        let (calls, len) = (&self.owner.functions, host.size());
+        // gdrcopy checks no bounds.
+        let inside = self.device.start <= address && len <= self.device.end.saturating_sub(address);
+        let mapped = self.host.filter(|_| inside).ok_or(io::ErrorKind::InvalidInput)?;
+        let (pin, at) = (self.pin, mapped + (address - self.device.start));
+        let (load, store) = (calls.gdr_copy_from_mapping, calls.gdr_copy_to_mapping);
         // SAFETY: the bytes lie inside the mapping, which this borrows.
-        check("gdr_copy_from_mapping", unsafe { copy(self.pin, to.as_ptr(), from, to.len()) })
-    }
-
-    fn store(&self, to: usize, from: Source<'_>) -> io::Result<()> {
-        let (to, copy) =
-            (self.translate(to, from.len())?, self.owner.functions.gdr_copy_to_mapping);
-        // SAFETY: as in `load`.
-        check("gdr_copy_to_mapping", unsafe { copy(self.pin, to, from.as_ptr(), from.len()) })
+        unsafe {
+            match host {
+                Host::Into(to) => check("gdr_copy_from_mapping", load(pin, to.as_ptr(), at, len)),
+                Host::From(from) => {
+                    check("gdr_copy_to_mapping", store(pin, at, from.as_ptr(), len))
+                }
+            }
+        }
     }
 }
 

@@ -8,16 +8,14 @@ mod ordering;
 mod staging_stream;
 
 use std::ffi::{c_int, c_void};
-use std::io;
+use std::io::{self, Result};
 use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use selvedge_memory::{Source, Target};
-use selvedge_process::{Descriptor, settings};
+use selvedge_process::{Descriptor, locked, settings};
 
-use crate::device::{Allocation, Block, Device, Handle, Window};
-use crate::runtime::locked;
+use crate::device::{Allocation, Block, Device, Handle, Host, Window};
 use context::Home;
 use driver::{Driver, IpcHandle, call};
 use gdrcopy::Gdrcopy;
@@ -27,7 +25,8 @@ use staging_stream::StagingStream;
 /// Idle staging streams that are kept. Beyond them there is only one for each thread that is copying.
 const SPARE_STAGING_STREAMS: usize = 16;
 
-pub fn availability() -> Result<(), String> {
+/// Whether this process can use GPU memory, and if not, why. It creates no context.
+pub fn availability() -> std::result::Result<(), String> {
     Driver::get().map(drop)
 }
 
@@ -40,15 +39,11 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    pub fn new() -> io::Result<Self> {
+    pub fn new() -> Result<Self> {
         let driver =
             Driver::get().map_err(|reason| io::Error::new(io::ErrorKind::NotFound, reason))?;
-        Ok(Self {
-            driver,
-            staging_streams: Mutex::default(),
-            gdrcopy: OnceLock::new(),
-            ordering: Ordering::default(),
-        })
+        let (staging_streams, gdrcopy, ordering) = Default::default();
+        Ok(Self { driver, staging_streams, gdrcopy, ordering })
     }
 
     fn gdrcopy(&self) -> Option<&Arc<Gdrcopy>> {
@@ -59,45 +54,34 @@ impl Cuda {
     fn with_staging_stream(
         &self,
         allocation: &Allocation,
-        work: impl FnOnce(&mut StagingStream) -> io::Result<()>,
-    ) -> io::Result<()> {
+        work: impl FnOnce(&mut StagingStream) -> Result<()>,
+    ) -> Result<()> {
         let key = (allocation.ordinal, allocation.context);
-        let spare = {
-            let mut staging_streams = locked(&self.staging_streams);
-            staging_streams
-                .iter()
-                .rposition(|(serves, _)| *serves == key)
-                .map(|index| staging_streams.remove(index).1)
+        let mut spares = locked(&self.staging_streams);
+        let spare =
+            spares.iter().rposition(|(serves, _)| *serves == key).map(|at| spares.remove(at).1);
+        drop(spares);
+        let (entered, mut staging) = match spare.and_then(|it| Some((it.home.enter().ok()?, it))) {
+            Some(ready) => ready,
+            None => {
+                let home = Home::of(self.driver, allocation)?;
+                let staging = StagingStream::new(home, allocation.context == 0)?;
+                (staging.home.enter()?, staging)
+            }
         };
-        let (entered, mut staging) =
-            match spare.and_then(|staging| Some((staging.home.enter().ok()?, staging))) {
-                Some(ready) => ready,
-                None => {
-                    let staging = StagingStream::new(
-                        Home::of(self.driver, allocation)?,
-                        allocation.context == 0,
-                    )?;
-                    (staging.home.enter()?, staging)
-                }
-            };
         let result = work(&mut staging);
         drop(entered);
-        if staging.is_sound() {
-            let mut staging_streams = locked(&self.staging_streams);
-            staging_streams.push((key, staging));
-            let oldest =
-                (staging_streams.len() > SPARE_STAGING_STREAMS).then(|| staging_streams.remove(0));
-            drop((staging_streams, oldest));
+        if !staging.unsettled {
+            let mut spares = locked(&self.staging_streams);
+            spares.push((key, staging));
+            let oldest = (spares.len() > SPARE_STAGING_STREAMS).then(|| spares.remove(0));
+            drop((spares, oldest));
         }
         result
     }
 
-    fn in_context<T>(
-        &self,
-        allocation: &Allocation,
-        work: impl FnOnce() -> io::Result<T>,
-    ) -> io::Result<T> {
-        let home = Home::of(self.driver, allocation)?;
+    fn in_context<T>(&self, of: &Allocation, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let home = Home::of(self.driver, of)?;
         let _entered = home.enter()?;
         work()
     }
@@ -115,7 +99,7 @@ impl Cuda {
 }
 
 impl Device for Cuda {
-    fn locate(&self, address: usize) -> io::Result<Option<Allocation>> {
+    fn locate(&self, address: usize) -> Result<Option<Allocation>> {
         let (mut kind, mut managed, mut shareable, mut ordinal) = (0_u32, 0_u32, 0_u32, 0_i32);
         let (mut context, mut id, mut start, mut len) = (0_usize, 0_u64, 0_usize, 0_usize);
         let asked: [(c_int, *mut c_void); 8] = [
@@ -142,16 +126,11 @@ impl Device for Cuda {
             return Ok(None);
         }
         let ordinal = host::gpu_with_access(self.driver, address).unwrap_or(ordinal.max(0));
-        Ok(Some(Allocation {
-            ordinal,
-            context: 0,
-            resident: false,
-            shareable: false,
-            ..allocation
-        }))
+        let (context, resident, shareable) = (0, false, false);
+        Ok(Some(Allocation { ordinal, context, resident, shareable, ..allocation }))
     }
 
-    fn allocate(&self, ordinal: i32, len: usize) -> io::Result<Box<dyn Block>> {
+    fn allocate(&self, ordinal: i32, len: usize) -> Result<Box<dyn Block>> {
         let (home, mut start) = (Home::lasting(self.driver, ordinal)?, 0);
         let _entered = home.enter()?;
         // SAFETY: the call writes one address.
@@ -167,15 +146,14 @@ impl Device for Cuda {
         self.ordering.await_copies(self.driver, allocation);
     }
 
-    fn load(&self, within: &Allocation, from: usize, to: Target<'_>) -> io::Result<()> {
-        self.with_staging_stream(within, |staging| staging.load(from, to))
+    fn stage(&self, within: &Allocation, address: usize, host: Host<'_>) -> Result<()> {
+        self.with_staging_stream(within, |staging| match host {
+            Host::Into(target) => staging.load(address, target),
+            Host::From(source) => staging.store(address, source),
+        })
     }
 
-    fn store(&self, within: &Allocation, to: usize, from: Source<'_>) -> io::Result<()> {
-        self.with_staging_stream(within, |staging| staging.store(to, from))
-    }
-
-    fn copy(&self, beside: &Allocation, to: usize, from: usize, len: usize) -> io::Result<()> {
+    fn copy(&self, beside: &Allocation, to: usize, from: usize, len: usize) -> Result<()> {
         self.with_staging_stream(beside, |staging| staging.copy(to, from, len))
     }
 
@@ -187,7 +165,7 @@ impl Device for Cuda {
         self.gdrcopy().is_some_and(|gdrcopy| !gdrcopy.uses_dma_buf)
     }
 
-    fn map(&self, within: &Allocation, range: Range<usize>) -> io::Result<Box<dyn Window>> {
+    fn map(&self, within: &Allocation, range: Range<usize>) -> Result<Box<dyn Window>> {
         let gdrcopy = self.gdrcopy().ok_or(io::ErrorKind::Unsupported)?;
         Ok(Box::new(match gdrcopy.uses_dma_buf {
             true => self.in_context(within, || gdrcopy.map(range)),
@@ -195,7 +173,7 @@ impl Device for Cuda {
         }?))
     }
 
-    fn export(&self, allocation: &Allocation) -> io::Result<Handle> {
+    fn export(&self, allocation: &Allocation) -> Result<Handle> {
         let (mut handle, base) = (IpcHandle([0; _]), allocation.range.start);
         // SAFETY: the call writes one handle.
         self.in_context(allocation, || unsafe {
@@ -204,7 +182,7 @@ impl Device for Cuda {
         Ok(handle.0)
     }
 
-    fn import(&self, beside: &Allocation, handle: &Handle) -> io::Result<Box<dyn Block>> {
+    fn import(&self, beside: &Allocation, handle: &Handle) -> Result<Box<dyn Block>> {
         let open = self.driver.cuIpcOpenMemHandle_v2.ok_or(io::ErrorKind::Unsupported)?;
         let (home, mut start) = (Home::of(self.driver, beside)?, 0);
         let _entered = home.enter()?;
@@ -219,7 +197,7 @@ impl Device for Cuda {
         }
     }
 
-    fn dma_buf(&self, within: &Allocation, pages: Range<usize>) -> io::Result<Descriptor> {
+    fn dma_buf(&self, within: &Allocation, pages: Range<usize>) -> Result<Descriptor> {
         let supported = |_: &_| self.attribute(within, driver::DEVICE_DMA_BUF_SUPPORTED) == Some(1);
         let export = self.driver.cuMemGetHandleForAddressRange.filter(supported);
         let (export, mut fd) = (export.ok_or(io::ErrorKind::Unsupported)?, -1);
@@ -230,12 +208,12 @@ impl Device for Cuda {
             };
             self.driver.check("cuMemGetHandleForAddressRange", status)?;
             // SAFETY: the descriptor is new, so nothing else owns it.
-            io::Result::Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+            Result::Ok(unsafe { OwnedFd::from_raw_fd(fd) })
         };
         self.in_context(within, || Descriptor::open(open))
     }
 
-    fn flush(&self, allocation: &Allocation) -> io::Result<()> {
+    fn flush(&self, allocation: &Allocation) -> Result<()> {
         let attribute = |which| self.attribute(allocation, which).unwrap_or(0);
         let needed = attribute(driver::DEVICE_WRITES_ORDERING) < driver::TO_OWNER
             && attribute(driver::DEVICE_FLUSH_OPTIONS) & driver::FLUSH_OPTION_HOST != 0;

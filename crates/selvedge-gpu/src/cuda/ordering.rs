@@ -4,16 +4,15 @@
 //! and nothing that we do is ordered against that stream. `SYNC_MEMOPS` makes later ones finish first.
 //! Earlier ones are waited for, and so are all of them where it cannot be set.
 
-use std::io;
+use std::io::{self, Result};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use selvedge_process::blocking;
+use selvedge_process::{blocking, locked};
 
 use super::context::Home;
 use super::driver::{self, Context, Driver, call};
 use crate::device::Allocation;
-use crate::runtime::locked;
 
 /// A kernel that keeps the default stream for this long may be waiting for the very transfer that
 /// waits for it.
@@ -50,7 +49,7 @@ impl Ordering {
         }
     }
 
-    fn await_default_stream(&self, driver: &Driver, context: Context) -> io::Result<()> {
+    fn await_default_stream(&self, driver: &Driver, context: Context) -> Result<()> {
         let (start, was_stalled) = (Instant::now(), locked(&self.stalled).contains(&context));
         while is_default_stream_busy(driver)? {
             if was_stalled {
@@ -76,14 +75,14 @@ impl Ordering {
 fn in_each_context(
     driver: &'static Driver,
     allocation: &Allocation,
-    work: impl Fn(Context) -> io::Result<()>,
-) -> io::Result<()> {
+    work: impl Fn(Context) -> Result<()>,
+) -> Result<()> {
     let (home, mut current) = (Home::of(driver, allocation)?, 0);
-    home.enter().and_then(|_entered| work(home.context()))?;
+    home.enter().and_then(|_entered| work(home.context))?;
     if allocation.context == 0 {
         // SAFETY: the call writes one value.
         unsafe { call!(driver, cuCtxGetCurrent(&mut current)) }?;
-        if current != 0 && current != home.context() {
+        if current != 0 && current != home.context {
             return driver.enter(current).and_then(|_entered| work(current));
         }
     }
@@ -91,7 +90,7 @@ fn in_each_context(
 }
 
 /// Says whether it was set already.
-fn set_on_memory(driver: &Driver, allocation: &Allocation) -> io::Result<bool> {
+fn set_on_memory(driver: &Driver, allocation: &Allocation) -> Result<bool> {
     let (mut was, on, at) = (0_u32, 1_u32, allocation.range.start);
     let which = driver::POINTER_SYNC_MEMOPS;
     // SAFETY: one call writes no more than an integer, and the other reads one.
@@ -104,7 +103,7 @@ fn set_on_memory(driver: &Driver, allocation: &Allocation) -> io::Result<bool> {
 }
 
 /// The same for the current context, which needs CUDA 12.1.
-fn set_on_context(driver: &Driver) -> io::Result<bool> {
+fn set_on_context(driver: &Driver) -> Result<bool> {
     let mut flags = 0;
     // SAFETY: the call writes one integer.
     unsafe { call!(driver, cuCtxGetFlags(&mut flags)) }?;
@@ -118,7 +117,7 @@ fn set_on_context(driver: &Driver) -> io::Result<bool> {
     driver.check("cuCtxSetFlags", unsafe { set(flags) }).map(|()| false)
 }
 
-fn is_default_stream_busy(driver: &Driver) -> io::Result<bool> {
+fn is_default_stream_busy(driver: &Driver) -> Result<bool> {
     // SAFETY: the one call writes an integer, and the other takes no pointer.
     unsafe {
         // While a graph is being recorded beside it, the stream cannot be used, and asking about its

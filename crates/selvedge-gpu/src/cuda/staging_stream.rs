@@ -1,11 +1,8 @@
 //! Staging: a stream of our own, and two pinned buffers. The GPU fills or empties one while the CPU
 //! works on the other.
 
+use selvedge_memory::{Mapping, Source, Target};
 use std::io;
-use std::ptr;
-
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use selvedge_memory::{Source, Target};
 
 use super::context::Home;
 use super::driver::{self, Stream, call};
@@ -15,10 +12,10 @@ const HALF: usize = 128 << 10;
 pub struct StagingStream {
     stream: Stream,
     /// Our own mapping, so that it outlives the context if the program destroys that.
-    memory: usize,
+    memory: Mapping,
     pinned: bool,
     /// A wait has failed, so the GPU may still be using the memory.
-    unsettled: bool,
+    pub unsettled: bool,
     /// It serves virtual or pooled memory, whose pages may be the host's.
     has_any_pages: bool,
     pub home: Home,
@@ -35,20 +32,15 @@ enum Direction {
 impl StagingStream {
     pub fn new(home: Home, has_any_pages: bool) -> io::Result<Self> {
         let (driver, _entered) = (home.driver, home.enter()?);
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a fresh mapping at an address of the kernel's choice aliases nothing.
-        let start =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), 2 * HALF, access, MapFlags::PRIVATE) }?;
-        let memory = start.expose_provenance();
+        let memory = Mapping::private(2 * HALF, false)?;
         let mut staging =
             Self { stream: 0, memory, pinned: false, unsettled: false, has_any_pages, home };
         // SAFETY: it owns the mapping, and a forked child never uses a staging stream.
         unsafe {
-            mm::madvise(start, 2 * HALF, Advice::LinuxDontFork)?;
             // Non-blocking, or it would wait for kernels that may be waiting for this message.
             call!(driver, cuStreamCreate(&mut staging.stream, driver::STREAM_NON_BLOCKING))?;
             let flags = driver::HOST_REGISTER_PORTABLE;
-            let pinned = call!(driver, cuMemHostRegister_v2(start.cast(), 2 * HALF, flags));
+            let pinned = call!(driver, cuMemHostRegister_v2(staging.half(0), 2 * HALF, flags));
             staging.pinned =
                 pinned.inspect_err(|error| log::info!("staging is slower: {error}")).is_ok();
         }
@@ -57,11 +49,7 @@ impl StagingStream {
 
     /// The buffer for the piece that starts `offset` bytes into a copy.
     fn half(&self, offset: usize) -> *mut u8 {
-        ptr::with_exposed_provenance_mut(self.memory + offset % (2 * HALF))
-    }
-
-    pub fn is_sound(&self) -> bool {
-        !self.unsettled
+        self.memory.start().as_ptr().wrapping_add(offset % (2 * HALF))
     }
 
     fn wait(&mut self) -> io::Result<()> {
@@ -128,19 +116,17 @@ impl StagingStream {
 
 impl Drop for StagingStream {
     fn drop(&mut self) {
-        let (driver, start) = (self.home.driver, self.half(0));
-        // SAFETY: this owns the stream, the pin and the mapping.
+        let Some(_entered) = self.home.enter_to_release() else { return };
+        let driver = self.home.driver;
+        // SAFETY: this owns the stream and the pin.
         unsafe {
-            if let Some(_entered) = self.home.enter_to_release() {
-                if self.stream != 0 {
-                    (driver.cuStreamSynchronize)(self.stream);
-                    (driver.cuStreamDestroy_v2)(self.stream);
-                }
-                if self.pinned {
-                    (driver.cuMemHostUnregister)(start);
-                }
+            if self.stream != 0 {
+                (driver.cuStreamSynchronize)(self.stream);
+                (driver.cuStreamDestroy_v2)(self.stream);
             }
-            let _ = mm::munmap(start.cast(), 2 * HALF);
+            if self.pinned {
+                (driver.cuMemHostUnregister)(self.half(0));
+            }
         }
     }
 }

@@ -15,15 +15,15 @@ pub(super) trait Element: Copy {
     const SIZE: usize;
     fn load(bytes: &[u8]) -> Self;
     fn store(self, bytes: &mut [u8]);
-    fn zero() -> Self;
-    fn one() -> Self;
+    /// Zero or one.
+    fn from_truth(truth: bool) -> Self;
     fn plus(self, other: Self) -> Self;
     fn minus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
     fn order(self, other: Self) -> Option<Ordering>;
 
     fn is_true(self) -> bool {
-        self.order(Self::zero()) != Some(Ordering::Equal)
+        self.order(Self::from_truth(false)) != Some(Ordering::Equal)
     }
 }
 
@@ -37,11 +37,8 @@ macro_rules! native {
             fn store(self, bytes: &mut [u8]) {
                 bytes.copy_from_slice(&self.to_ne_bytes());
             }
-            fn zero() -> Self {
-                0 as Self
-            }
-            fn one() -> Self {
-                1 as Self
+            fn from_truth(truth: bool) -> Self {
+                u8::from(truth) as Self
             }
             fn plus(self, other: Self) -> Self {
                 self.$plus(other)
@@ -77,12 +74,8 @@ impl<S: Semantics> Element for IeeeFloat<S> {
         bytes[..Self::BITS / 8].copy_from_slice(&self.to_bits().to_le_bytes()[..Self::BITS / 8]);
     }
 
-    fn zero() -> Self {
-        Self::ZERO
-    }
-
-    fn one() -> Self {
-        Self::from_u128(1).value
+    fn from_truth(truth: bool) -> Self {
+        Self::from_u128(truth.into()).value
     }
 
     fn plus(self, other: Self) -> Self {
@@ -118,12 +111,8 @@ impl<T: Element> Element for Complex<T> {
         self.1.store(&mut bytes[T::SIZE..]);
     }
 
-    fn zero() -> Self {
-        Self(T::zero(), T::zero())
-    }
-
-    fn one() -> Self {
-        Self(T::one(), T::zero())
+    fn from_truth(truth: bool) -> Self {
+        Self(T::from_truth(truth), T::from_truth(false))
     }
 
     fn plus(self, other: Self) -> Self {

@@ -91,25 +91,20 @@ impl Datatype {
         };
         SIZES[self as usize].into()
     }
-
-    fn is_integer(self) -> bool {
-        self as u8 <= Self::U64 as u8 || matches!(self, Self::I128 | Self::U128)
-    }
-
-    fn is_complex(self) -> bool {
-        matches!(self, Self::ComplexF32 | Self::ComplexF64 | Self::ComplexLongDouble)
-    }
 }
 
 impl Operation {
     /// Whether it has a meaning for `datatype`: bits need an integer, and order a real number.
     #[inline]
     pub fn applies_to(self, datatype: Datatype) -> bool {
+        use Datatype::{ComplexF32, ComplexF64, ComplexLongDouble, I128, U64, U128};
         use Operation::*;
         match self {
-            Or | And | Xor | MaskedSwap => datatype.is_integer(),
+            Or | And | Xor | MaskedSwap => {
+                datatype as u8 <= U64 as u8 || matches!(datatype, I128 | U128)
+            }
             Min | Max | SwapIfAtMost | SwapIfLess | SwapIfAtLeast | SwapIfGreater => {
-                !datatype.is_complex()
+                !matches!(datatype, ComplexF32 | ComplexF64 | ComplexLongDouble)
             }
             _ => true,
         }
@@ -131,10 +126,8 @@ impl Operation {
     #[inline]
     pub fn apply(self, datatype: Datatype, target: &mut [u8], operand: &[u8], compare: &[u8]) {
         fn each<T: Element>(how: Operation, target: &mut [u8], operand: &[u8], compare: &[u8]) {
-            let mut compares = compare.chunks_exact(T::SIZE);
-            for (target, operand) in
-                target.chunks_exact_mut(T::SIZE).zip(operand.chunks_exact(T::SIZE))
-            {
+            let [operands, mut compares] = [operand, compare].map(|all| all.chunks_exact(T::SIZE));
+            for (target, operand) in target.chunks_exact_mut(T::SIZE).zip(operands) {
                 how.update::<T>(target, operand, compares.next().unwrap_or(operand));
             }
         }
@@ -148,18 +141,14 @@ impl Operation {
         #[inline(never)]
         fn one<T: Element>(how: Operation, target: u64, operand: u64) -> u64 {
             let (mut target, operand) = (target.to_ne_bytes(), operand.to_ne_bytes());
-            if let (Some(target), Some(operand)) =
-                (target.get_mut(..T::SIZE), operand.get(..T::SIZE))
-            {
+            if let Some((target, operand)) = target.get_mut(..T::SIZE).zip(operand.get(..T::SIZE)) {
                 how.update::<T>(target, operand, operand);
             }
             u64::from_ne_bytes(target)
         }
         // A carry out of a narrower element lands in bytes that are not looked at.
-        if self == Self::Sum
-            && datatype as u8 <= Datatype::U64 as u8
-            && cfg!(target_endian = "little")
-        {
+        let is_integer_sum = self == Self::Sum && datatype as u8 <= Datatype::U64 as u8;
+        if is_integer_sum && cfg!(target_endian = "little") {
             return target.wrapping_add(operand);
         }
         with_element!(datatype, one(self, target, operand))
@@ -170,7 +159,7 @@ impl Operation {
         use std::cmp::Ordering::{Equal, Greater, Less};
         let (old, new) = (T::load(target), T::load(operand));
         let order = || T::load(compare).order(old);
-        let truth = |value: bool| if value { T::one() } else { T::zero() };
+        let truth = T::from_truth;
         let mut bits = |mix: fn(u8, u8, u8) -> u8| {
             for ((target, &operand), &compare) in target.iter_mut().zip(operand).zip(compare) {
                 *target = mix(*target, operand, compare);

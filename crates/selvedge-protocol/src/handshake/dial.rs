@@ -92,12 +92,12 @@ impl<H: Host> Driver<'_, H> {
             if self.all.get(lane).filter(is_due).is_some()
                 && let Some(mut handshake) = self.all.take(lane)
             {
+                let stalled =
+                    || HandshakeError::Final(Fault::TimedOut, "its handshake stalled".into());
                 let outcome = match handshake.step {
                     Step::Resting => self.connect(&mut handshake),
                     Step::Connecting => Err(HandshakeError::Absent(Fault::TimedOut)),
-                    _ => {
-                        Err(HandshakeError::Final(Fault::TimedOut, "its handshake stalled".into()))
-                    }
+                    _ => Err(stalled()),
                 };
                 self.settle(handshake, outcome);
             }
@@ -125,7 +125,7 @@ impl<H: Host> Driver<'_, H> {
             self.host.hang_up(handshake.lane, resumes);
             handshake.rest();
             let pause = match resumes {
-                true => self.pause_in_resuming(&handshake, failure),
+                true => self.redial_pause(&handshake, failure),
                 false => self.pause_after(&mut handshake, failure),
             };
             match pause {

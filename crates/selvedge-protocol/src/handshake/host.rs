@@ -39,10 +39,8 @@ impl HandshakeError {
                 return (Fault::Refused, "it refused a second lane".into());
             }
             Self::Transient(Fault::Reset, _) => {
-                return (
-                    Fault::Closed,
-                    "it hung up in the handshake; is it running Selvedge?".into(),
-                );
+                let reason = "it hung up in the handshake; is it running Selvedge?";
+                return (Fault::Closed, reason.into());
             }
             Self::Exhausted(errno, reason) => return (Fault::System(errno), reason),
             Self::Transient(fault, reason) | Self::Final(fault, reason) => return (fault, reason),

@@ -174,9 +174,9 @@ impl Handshakes {
     }
 
     fn has_lane_to(&self, instance: u64) -> bool {
-        self.lanes
-            .iter()
-            .any(|lane| matches!(&lane.state, State::Up(it) if it.instance == instance))
+        let is_to_it =
+            |lane: &Lane| matches!(&lane.state, State::Up(it) if it.instance == instance);
+        self.lanes.iter().any(is_to_it)
     }
 }
 

@@ -86,12 +86,12 @@ impl<H: Host> Driver<'_, H> {
     }
 
     /// How long to wait before dialling again, if at all.
-    pub(super) fn pause_in_resuming(
+    pub(super) fn redial_pause(
         &self,
-        handshake: &Handshake,
+        dial: &Handshake,
         failure: HandshakeError,
     ) -> Result<Duration> {
-        let session = self.all.lanes[handshake.lane as usize].session.as_ref();
+        let session = self.all.lanes[dial.lane as usize].session.as_ref();
         let (patience, fault) = match failure {
             HandshakeError::Final(..) => return Err(failure),
             HandshakeError::Absent(Fault::Unreachable) if session.is_none_or(|it| it.is_proven) => {
@@ -100,18 +100,14 @@ impl<H: Host> Driver<'_, H> {
             HandshakeError::Absent(Fault::Unreachable) => (CALLER_PATIENCE, Fault::Closed),
             _ => (self.all.identity.peer_timeout, Fault::TimedOut),
         };
-        match self.now - handshake.began {
+        match self.now - dial.began {
             age if age < patience => Ok((age / 2).clamp(PAUSES.0, PAUSES.1)),
             _ => Err(HandshakeError::Absent(fault)),
         }
     }
 
     /// Lets a call carry on the lane that it names, once the engine has let go of the last connection.
-    pub(super) fn take_resuming_call(
-        &mut self,
-        call: &mut Handshake,
-        theirs: Resumption,
-    ) -> Result {
+    pub(super) fn resume_by(&mut self, call: &mut Handshake, theirs: Resumption) -> Result {
         let caller = (theirs.token ^ 1, call.hello.as_ref().map(|hello| hello.instance));
         let found = (0..).zip(&mut self.all.lanes).find_map(|(number, lane)| {
             let session = lane.session.as_mut().filter(|session| !session.is_over)?;

@@ -328,7 +328,7 @@ impl<H: Host> Driver<'_, H> {
             return Err(self.refuse(call, Refusal::Key));
         }
         match terms.resumption.filter(|_| !call.channel.is_local) {
-            Some(resumption) => self.take_resuming_call(call, resumption)?,
+            Some(resumption) => self.resume_by(call, resumption)?,
             None => self.break_tie(call, terms.insist)?,
         }
         let mut transports = self.common_transports(call);

@@ -18,7 +18,7 @@ use selvedge_process::stdio::Placeholders;
 use selvedge_protocol::Name;
 use selvedge_protocol::handshake::{Channel, HandshakeError};
 
-use super::{Directory, explain, tcp_socket, unix};
+use super::{Directory, explain, socket, unix};
 use crate::poller::{Poller, Token};
 use crate::tcp::socket::{configure, fault_of, reset_on_close};
 use crate::{Fault, LaneId, LaneTable, Socket};
@@ -40,14 +40,9 @@ pub(crate) struct Channels {
 }
 
 impl Channels {
-    pub fn new(
-        poller: Arc<Poller>,
-        is_local: bool,
-        dials_tcp: bool,
-        peer_timeout: Duration,
-    ) -> Self {
+    pub fn new(poller: Arc<Poller>, is_local: bool, dials_tcp: bool, timeout: Duration) -> Self {
         let (sockets, directory) = (LaneTable::default(), is_local.then(Directory::from_settings));
-        Self { sockets, poller, directory, dials_tcp, peer_timeout, wake_socket: None }
+        Self { sockets, poller, directory, dials_tcp, peer_timeout: timeout, wake_socket: None }
     }
 
     /// What a system's or a transport's error means for a handshake.
@@ -88,7 +83,7 @@ impl Channels {
             _ => {}
         }
         let address = remote.ok_or(HandshakeError::Absent(Fault::Unreachable))?;
-        let socket = tcp_socket(address).map_err(Self::failure)?;
+        let socket = socket::tcp(address).map_err(Self::failure)?;
         match net::connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS) => self.install(lane, socket, true).map(|()| false),
             Err(errno) => Err(HandshakeError::Absent(fault_of(errno))),
@@ -219,7 +214,7 @@ impl Channels {
         self.wake_socket = match (&self.directory, name) {
             (Some(directory), _) if is_local => directory.connect(name).ok(),
             (_, Name::Ip(address)) => {
-                tcp_socket(*address).inspect(|socket| _ = net::connect(socket, address)).ok()
+                socket::tcp(*address).inspect(|socket| _ = net::connect(socket, address)).ok()
             }
             _ => None,
         };

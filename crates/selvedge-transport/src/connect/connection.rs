@@ -33,7 +33,7 @@ impl Incoming {
         loop {
             let missing = match greeting::decode(&self.0) {
                 Decoded::Missing(missing) => missing,
-                Decoded::Whole { kind, data } => return Ok((kind, data.to_vec())),
+                Decoded::Whole(kind, data) => return Ok((kind, data.to_vec())),
                 Decoded::Foreign => {
                     log::warn!(
                         "refusing a peer that is not a connected endpoint of this version: \

@@ -1,17 +1,16 @@
 //! Holding a name, and accepting callers so that neither a crowd nor a silent one holds up the rest.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::net::{self, sockopt};
+use rustix::net;
 use selvedge_process::{Descriptor, reserve};
 use selvedge_protocol::Name;
 
-use super::{Directory, SOCKET_FLAGS, explain, tcp_socket};
+use super::{Directory, explain, socket};
 
 /// Callers taken in one poll, so that a crowd of them cannot keep the program inside one call.
 const ACCEPTS_A_POLL: usize = 32;
@@ -60,7 +59,7 @@ impl ListeningSocket {
             }
             let accept = || match reserve::is_needed() {
                 true => Err(Errno::NOMEM),
-                false => net::accept_with(&self.socket, SOCKET_FLAGS),
+                false => net::accept_with(&self.socket, socket::FLAGS),
             };
             match Descriptor::open(accept).and_then(|socket| callers.admit(socket)) {
                 Ok(()) => self.has_warned = false,
@@ -94,9 +93,9 @@ impl Listeners {
     ) -> io::Result<Self> {
         let mut listeners = Self::default();
         if let Name::Ip(address) = name {
-            let socket = super::bind_in_range(*address, ports, listen_at);
+            let socket = socket::bind_in_range(*address, ports, socket::listen);
             let socket = socket.inspect_err(|e| log::warn!("cannot listen at {address}: {e}"))?;
-            address.set_port(SocketAddr::try_from(net::getsockname(&socket)?)?.port());
+            address.set_port(socket::local_address(&socket)?.port());
             listeners.sockets.push(ListeningSocket::new(socket));
         }
         if let Some(directory) = directory {
@@ -115,12 +114,4 @@ impl Drop for Listeners {
             let _ = std::fs::remove_file(file);
         }
     }
-}
-
-fn listen_at(address: SocketAddr) -> io::Result<Descriptor> {
-    let socket = tcp_socket(address)?;
-    sockopt::set_socket_reuseaddr(&socket, true)?;
-    net::bind(&socket, &address)?;
-    net::listen(&socket, i32::MAX)?;
-    Ok(socket)
 }

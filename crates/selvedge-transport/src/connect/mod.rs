@@ -5,28 +5,14 @@
 mod channel;
 pub mod connection;
 mod listener;
-mod ports;
+pub mod socket;
 mod unix;
 
 use std::io;
-use std::net::SocketAddr;
 
 pub(crate) use channel::Channels;
 pub(crate) use listener::{Callers, Listeners};
-pub use ports::bind_in_range;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use selvedge_process::Descriptor;
 pub(crate) use unix::Directory;
-
-const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-
-fn stream_socket(family: AddressFamily) -> io::Result<Descriptor> {
-    Descriptor::open(|| net::socket_with(family, SocketType::STREAM, SOCKET_FLAGS, None))
-}
-
-fn tcp_socket(address: SocketAddr) -> io::Result<Descriptor> {
-    stream_socket(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })
-}
 
 /// An error's text, with the limit to raise if there is one.
 fn explain(error: &io::Error) -> String {

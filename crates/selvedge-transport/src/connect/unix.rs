@@ -7,12 +7,16 @@ use std::path::PathBuf;
 use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::PeerCredentials;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};
 use selvedge_process::{Descriptor, settings};
 use selvedge_protocol::Name;
 use sha2::{Digest, Sha256};
 
-use super::stream_socket as socket;
+use super::socket::FLAGS;
+
+fn socket() -> io::Result<Descriptor> {
+    Descriptor::open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None))
+}
 
 /// Where the names are. The abstract namespace belongs to the network namespace,
 /// as ports do, and keeps nothing after a kill. A directory serves containers that share no
@@ -47,14 +51,14 @@ impl Directory {
     }
 
     pub fn connect(&self, name: &Name) -> io::Result<Descriptor> {
-        let socket = socket(AddressFamily::UNIX)?;
+        let socket = socket()?;
         net::connect(&socket, &self.address(name)?)?;
         Ok(socket)
     }
 
     /// A dead owner's file is taken over; a live owner's name is refused.
     pub fn bind(&self, name: &Name) -> io::Result<(Descriptor, Option<PathBuf>)> {
-        let (socket, path) = (socket(AddressFamily::UNIX)?, self.path(name));
+        let (socket, path) = (socket()?, self.path(name));
         let bind = || net::bind(&socket, &self.address(name)?);
         let is_stale =
             || self.connect(name).is_err_and(|e| e.kind() == io::ErrorKind::ConnectionRefused);

@@ -90,10 +90,8 @@ impl Tracker {
 
     #[cold]
     pub(super) fn retry(&self) {
-        let Some(mut deferred) = self.is_retrying().then(|| self.deferred.try_lock()).flatten()
-        else {
-            return;
-        };
+        let deferred = self.is_retrying().then(|| self.deferred.try_lock());
+        let Some(Some(mut deferred)) = deferred else { return };
         let mut failed = Vec::new();
         deferred.waiting.retain(|_, waiting| {
             while let Some((key, start)) = waiting.front_mut() {
@@ -110,7 +108,7 @@ impl Tracker {
         drop(deferred);
         for (key, error) in failed {
             let done = Completion::new(key, 0);
-            let _ = self.with_slots(|slots, afterwards| slots.file(&done, Err(error), afterwards));
+            let _ = self.with_slots(|slots, later| slots.file(&done, Err(error), later));
         }
     }
 

@@ -76,15 +76,15 @@ impl Tracker {
 
     /// Changes the slots, and then does what may not be done under their lock.
     fn with_slots<R>(&self, change: impl FnOnce(&mut Slots, &mut Afterwards) -> R) -> Result<R> {
-        let mut afterwards = Afterwards::default();
+        let mut later = Afterwards::default();
         let result = self.slots.lock().map(|mut slots| {
-            let result = change(&mut slots, &mut afterwards);
-            self.rehome(&mut slots, &mut afterwards);
+            let result = change(&mut slots, &mut later);
+            self.rehome(&mut slots, &mut later);
             result
         });
         // A thread may have found its result in neither the queue nor its slot, and gone to sleep.
         self.queue.wake();
-        afterwards.finish();
+        later.finish();
         Ok(result?)
     }
 
@@ -117,14 +117,14 @@ impl Tracker {
     #[inline(never)]
     fn distribute(&self, first: Option<Completion>) {
         let mut losses = Vec::new();
-        let _ = self.with_slots(|slots, afterwards| {
-            first.into_iter().for_each(|done| slots.file(&done, Ok(()), afterwards));
+        let _ = self.with_slots(|slots, later| {
+            first.into_iter().for_each(|done| slots.file(&done, Ok(()), later));
             while !self.queue.is_empty() {
-                let file = |_, done: &Completion| slots.file(done, Ok(()), afterwards);
+                let file = |_, done: &Completion| slots.file(done, Ok(()), later);
                 if self.queue.take(usize::MAX, file).is_err() {
                     let Ok(failure) = self.queue.read_failure() else { break };
                     let (done, error) = (failure.completion, failure.error);
-                    slots.file(&done, Err(error), afterwards);
+                    slots.file(&done, Err(error), later);
                     if done.context == 0 && done.flags & flags::SEND != 0 {
                         losses.push((done.source, error));
                     }
@@ -191,9 +191,9 @@ impl Tracker {
     pub fn forget(&self, peer: Address) -> Result {
         let waiting = self.take_deferred(peer)?;
         self.distribute(None);
-        self.with_slots(|slots, afterwards| {
+        self.with_slots(|slots, later| {
             for key in waiting {
-                slots.file(&Completion::new(key, 0), Err(Error::Cancelled), afterwards);
+                slots.file(&Completion::new(key, 0), Err(Error::Cancelled), later);
             }
             slots.returned.disown(peer);
         })

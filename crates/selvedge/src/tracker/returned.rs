@@ -92,7 +92,7 @@ impl Slots {
         known: Option<u64>,
         receipt: Receipt,
         place: Result<Place>,
-        afterwards: &mut Afterwards,
+        later: &mut Afterwards,
     ) {
         let messages = &mut self.returned.messages;
         match (known, place) {
@@ -104,12 +104,12 @@ impl Slots {
                 let Some(message) = messages.get_mut(&serial) else { return };
                 message.place = place;
                 if let Some(Slot::Heir(heir)) = message.heir.and_then(|heir| self.get(heir)) {
-                    afterwards.wakers.extend(heir.waker.take());
+                    later.wakers.extend(heir.waker.take());
                 }
             }
             (Some(serial), Err(error)) => {
                 if let Some(heir) = messages.remove(&serial).and_then(|message| message.heir) {
-                    self.change(heir, Slot::Ended(Err(error)), afterwards);
+                    self.change(heir, Slot::Ended(Err(error)), later);
                 }
             }
         }
@@ -123,7 +123,7 @@ impl Tracker {
     }
 
     /// Gives messages that have just been returned to receives that are already waiting.
-    pub(super) fn rehome(&self, slots: &mut Slots, afterwards: &mut Afterwards) {
+    pub(super) fn rehome(&self, slots: &mut Slots, later: &mut Afterwards) {
         let Returned { messages, unfiled, fresh } = &mut slots.returned;
         let any = !messages.is_empty() || *unfiled > 0;
         // Before the engine is asked: a receive that is posted after that looks at the flag again.
@@ -135,7 +135,7 @@ impl Tracker {
             if let Some(&Message { receipt, heir: None, .. }) = slots.returned.messages.get(&serial)
                 && let Some(heir) = self.receiver.withdraw_for(receipt.source, receipt.tag)
             {
-                slots.bequeath(serial, heir, afterwards);
+                slots.bequeath(serial, heir, later);
             }
         }
     }
@@ -151,7 +151,7 @@ impl Tracker {
     /// Ends a receive whose handle is being dropped. `view` is the buffer that `holding` owns.
     pub fn give_up(&self, key: Key, holding: Holding, view: Buffer) {
         let mut holding = std::mem::ManuallyDrop::new(Some(holding));
-        let is_unfiled = self.with_slots(|slots, afterwards| {
+        let is_unfiled = self.with_slots(|slots, later| {
             let Some(holding) = holding.take() else { return false };
             let serial = match slots.get(key) {
                 Some(Slot::Running(_)) => match self.receiver.withdraw(key) {
@@ -167,7 +167,7 @@ impl Tracker {
             if let Some(serial) = serial {
                 slots.returned.unfiled += usize::from(serial.is_none());
                 let dropped = Slot::Dropped(Box::new((holding, view, serial)));
-                afterwards.discarded.extend(slots.get(key).map(|s| std::mem::replace(s, dropped)));
+                later.discarded.extend(slots.get(key).map(|s| std::mem::replace(s, dropped)));
                 return serial.is_none();
             }
             match slots.remove(key) {
@@ -178,11 +178,11 @@ impl Tracker {
                 Some(Slot::Heir(heir)) => {
                     slots.returned.messages.entry(heir.serial).and_modify(|it| it.heir = None);
                     slots.returned.fresh.push(heir.serial);
-                    afterwards.discarded.push(Slot::Heir(heir));
+                    later.discarded.push(Slot::Heir(heir));
                 }
-                other => afterwards.discarded.extend(other),
+                other => later.discarded.extend(other),
             }
-            afterwards.discarded.push(Slot::Orphaned(holding));
+            later.discarded.push(Slot::Orphaned(holding));
             false
         });
         if is_unfiled == Ok(true) {
@@ -207,15 +207,12 @@ impl Tracker {
         if self.receiver.take_older(receive, ready.unwrap_or(u64::MAX), is_in_order)? {
             return Ok(true);
         }
-        self.with_slots(|slots, afterwards| {
+        self.with_slots(|slots, later| {
             let (ready, arriving) = slots.returned.candidates(receive);
             let serial = ready.or(arriving.first().map(|&(_, serial)| serial));
             let Some(serial) = serial else { return false };
-            slots.bequeath(
-                serial,
-                (receive.context, std::mem::take(&mut receive.buffer)),
-                afterwards,
-            );
+            let heir = (receive.context, std::mem::take(&mut receive.buffer));
+            slots.bequeath(serial, heir, later);
             true
         })
     }
@@ -240,8 +237,8 @@ impl Tracker {
         let flags = flags::TAGGED | flags::COMPLETION;
         let mut receive = Receive { buffer, context: key, flags, ..Receive::default() };
         let started = self.patiently(|| self.receiver.redeem(serial, Some(&mut receive)));
-        let _ = self.with_slots(|slots, afterwards| {
-            started.unwrap_or_else(|error| slots.change(key, Slot::Ended(Err(error)), afterwards));
+        let _ = self.with_slots(|slots, later| {
+            started.unwrap_or_else(|error| slots.change(key, Slot::Ended(Err(error)), later));
         });
     }
 
@@ -249,7 +246,7 @@ impl Tracker {
     #[cold]
     pub(super) fn inherit(&self, key: Key) -> Option<Result<Receipt>> {
         self.redeem(key);
-        let taken = self.with_slots(|slots, afterwards| {
+        let taken = self.with_slots(|slots, later| {
             let Slot::Heir(heir) = slots.get(key)? else { return None };
             let (serial, room) = (heir.serial, heir.view.len());
             // It may have been set aside since `redeem` looked, and then the task has been woken.
@@ -261,7 +258,7 @@ impl Tracker {
             slots.returned.messages.get(&serial).filter(|message| is_final(message))?;
             let Slot::Heir(mut heir) = slots.remove(key)? else { return None };
             let view = std::mem::take(&mut heir.view);
-            afterwards.discarded.push(Slot::Heir(heir));
+            later.discarded.push(Slot::Heir(heir));
             Some((slots.returned.messages.remove(&serial)?, view))
         });
         let (Message { receipt, place, .. }, view) = taken.ok()??;

@@ -94,38 +94,38 @@ impl Slots {
     }
 
     /// Puts an operation in a new state, and has its task woken.
-    pub fn change(&mut self, key: Key, state: Slot, afterwards: &mut Afterwards) {
+    pub fn change(&mut self, key: Key, state: Slot, later: &mut Afterwards) {
         match self.get(key).map(|slot| std::mem::replace(slot, state)) {
-            Some(Slot::Running(waker)) => afterwards.wakers.extend(waker),
-            Some(Slot::Heir(heir)) => afterwards.wakers.extend(heir.waker),
-            other => afterwards.discarded.extend(other),
+            Some(Slot::Running(waker)) => later.wakers.extend(waker),
+            Some(Slot::Heir(heir)) => later.wakers.extend(heir.waker),
+            other => later.discarded.extend(other),
         }
     }
 
     /// Records how an operation ended.
-    pub fn file(&mut self, done: &Completion, result: Result, afterwards: &mut Afterwards) {
+    pub fn file(&mut self, done: &Completion, result: Result, later: &mut Afterwards) {
         let (key, receipt) = (done.context, Receipt::from(done));
         let is_set_aside = result == Err(Error::Truncated) && done.flags & flags::RECV != 0;
         match self.get(key) {
             Some(Slot::Running(_)) if is_set_aside => {
                 self.returned.add(receipt, Place::SetAside);
-                self.bequeath(receipt.serial, (key, Buffer::default()), afterwards);
+                self.bequeath(receipt.serial, (key, Buffer::default()), later);
             }
             Some(Slot::Running(_)) => {
-                self.change(key, Slot::Ended(result.map(|()| receipt)), afterwards);
+                self.change(key, Slot::Ended(result.map(|()| receipt)), later);
             }
-            Some(Slot::Orphaned(_)) => afterwards.discarded.extend(self.remove(key)),
+            Some(Slot::Orphaned(_)) => later.discarded.extend(self.remove(key)),
             Some(Slot::Dropped(_)) => {
                 let Some(Slot::Dropped(dropped)) = self.remove(key) else { return };
                 let (holding, view, serial) = *dropped;
                 let place = match result {
                     Ok(()) => Ok(Place::Buffer(holding, view)),
                     Err(error) => {
-                        afterwards.discarded.push(Slot::Orphaned(holding));
+                        later.discarded.push(Slot::Orphaned(holding));
                         if is_set_aside { Ok(Place::SetAside) } else { Err(error) }
                     }
                 };
-                self.settle(serial, receipt, place, afterwards);
+                self.settle(serial, receipt, place, later);
             }
             Some(Slot::Ended(_) | Slot::Heir(_)) | None => {}
         }

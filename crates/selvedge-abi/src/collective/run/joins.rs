@@ -7,8 +7,8 @@ use selvedge_ffi::*;
 
 use super::{Collectives, Join, State};
 use crate::boundary::{Code, Result};
+use crate::collective::Group;
 use crate::collective::agreement::{Agreement, Outbox};
-use crate::collective::group::Group;
 use crate::collective::notice::Notice;
 use crate::events::{Events, Subject};
 
@@ -108,12 +108,8 @@ impl Collectives {
 
     fn send_steps(&self, state: &mut State, group: &Group, join: usize, steps: Outbox) {
         for (rank, step) in steps {
-            self.send(
-                state,
-                group.members[rank],
-                Notice::Join { membership: group.identity, step },
-                join,
-            );
+            let notice = Notice::Join { membership: group.identity, step };
+            self.send(state, group.members[rank], notice, join);
         }
     }
 }

@@ -18,10 +18,10 @@ use selvedge_process::Lock;
 use selvedge_process::service::{Client, Registration};
 
 use super::agreement::Agreement;
-use super::group::{CONTEXT, Group};
 use super::notice::{self, Notice};
 use super::task::{Running, STEP_BITS, Task};
 use super::turns::Turns;
+use super::{CONTEXT, Group};
 use crate::boundary::{Result, require};
 use crate::events::{Events, Subject};
 
@@ -74,7 +74,7 @@ struct State {
     held_up: HashMap<fi_addr_t, VecDeque<HeldUp>>,
     held_up_count: usize,
     notices_under_way: usize,
-    inbox: Box<notice::Bytes>,
+    inbox: Box<[u8; notice::LONGEST]>,
     is_listening: bool,
     last_event: Option<Instant>,
     registration: Option<Registration>,
@@ -85,10 +85,9 @@ impl State {
     fn new_number(&mut self) -> usize {
         loop {
             self.last_number = self.last_number % (NUMBERS - 1) + 1;
-            if !self.running.contains_key(&self.last_number)
-                && !self.joins.contains_key(&self.last_number)
-            {
-                return self.last_number;
+            let number = self.last_number;
+            if !self.running.contains_key(&number) && !self.joins.contains_key(&number) {
+                return number;
             }
         }
     }
@@ -113,17 +112,13 @@ pub struct Collectives {
 impl Collectives {
     pub fn new(endpoint: &selvedge_engine::Endpoint) -> Result<Arc<Self>> {
         let (queue, counter) = (CompletionQueue::new(false), Counter::new(false));
-        let bindings = CompletionBindings {
-            queue: Some(queue.clone()),
-            messages: Some(counter.clone()),
-            ..CompletionBindings::default()
-        };
-        let (sender, receiver) =
-            (Sender::new(endpoint, bindings.clone())?, Receiver::new(bindings.clone()));
+        let bindings = CompletionBindings { queue: Some(queue.clone()), ..Default::default() };
+        let bindings = CompletionBindings { messages: Some(counter.clone()), ..bindings };
+        let sender = Sender::new(endpoint, bindings.clone())?;
         let this = Arc::new_cyclic(|itself| Self {
             itself: itself.clone(),
             sender,
-            receiver,
+            receiver: Receiver::new(bindings.clone()),
             queue,
             counter,
             is_armed: false.into(),
@@ -222,8 +217,8 @@ impl Collectives {
                 DISCARDED => {}
                 NOTICE_HEARD => {
                     state.is_listening = false;
-                    let is_whole = error.is_none() && message.len == size_of::<notice::Bytes>();
-                    if let Some(notice) = Notice::decode(*state.inbox).filter(|_| is_whole) {
+                    let bytes = state.inbox.get(..message.len).filter(|_| error.is_none());
+                    if let Some(notice) = bytes.and_then(Notice::decode) {
                         self.on_notice(state, notice);
                     }
                 }

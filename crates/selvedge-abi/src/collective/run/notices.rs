@@ -4,8 +4,8 @@ use selvedge_engine::{ANY, Buffer, Completion, Error, Failure, Receive, Send};
 use selvedge_ffi::*;
 
 use super::{Collectives, DISCARDED, HeldUp, NOTICE_HEARD, NOTICE_SENT, State};
-use crate::collective::group::{Group, address_of};
 use crate::collective::notice::{self, Notice};
+use crate::collective::{Group, address_of};
 
 /// How many address sets' groups peers can have us remember.
 const MOST_GROUPS: usize = 1 << 16;
@@ -62,7 +62,7 @@ impl Collectives {
 
     pub(super) fn listen(&self, state: &mut State) {
         if !state.is_listening {
-            let inbox = state.inbox.as_flattened_mut();
+            let inbox = &mut *state.inbox;
             // SAFETY: the box is read only between receives, and lasts until the engine has let go.
             let buffer = unsafe { Buffer::new(inbox.as_mut_ptr(), inbox.len()) };
             let (tag, flags) = (notice::TAG, FI_TAGGED | FI_COMPLETION);
@@ -77,7 +77,7 @@ impl Collectives {
         let bytes = notice.encode();
         let mut send = Send {
             // SAFETY: with `FI_INJECT`, the bytes are copied during the call.
-            buffer: unsafe { Buffer::new(bytes.as_ptr().cast(), size_of_val(&bytes)) },
+            buffer: unsafe { Buffer::new(bytes.as_ptr(), bytes.len()) },
             to: address_of(peer),
             tag: notice::TAG,
             data: 0,

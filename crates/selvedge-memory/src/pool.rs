@@ -1,11 +1,19 @@
 //! Registered buffers of one size, cut from slabs that lie on huge pages when there are some.
 
-mod slab;
-
 use std::io;
 
-use crate::Registrar;
-pub use slab::{SLAB, Slab};
+use crate::{Access, Mapping, Registrar};
+
+/// The size of every slab, which is one huge page.
+pub const SLAB: usize = 2 << 20;
+
+/// [`SLAB`] registered bytes. Neither half can exist without the other, so a failure part of the way
+/// through leaves nothing behind.
+struct Slab<R> {
+    /// Declared first, so that it is released before the memory is.
+    registration: R,
+    _mapping: Mapping,
+}
 
 /// Slots of one size, named by number. It grows a slab at a time, and shrinks only when dropped.
 pub struct Pool<R> {
@@ -27,10 +35,20 @@ impl<R> Pool<R> {
         Self { slabs: Vec::new(), slots: Vec::new(), free: Vec::new(), slot_size }
     }
 
-    /// Adds one slab's worth of slots. On failure the pool is as it was.
+    /// Adds one slab's worth of slots, on a huge page if one can be had and registered. On failure the
+    /// pool is as it was.
     pub fn grow(&mut self, device: &impl Registrar<Registration = R>) -> io::Result<()> {
-        let slab = Slab::new(device)?;
-        let (first, start) = (self.slots.len() as u32, slab.range().start);
+        let make = |is_huge| {
+            let mapping = Mapping::private(SLAB, is_huge)?;
+            let start = mapping.start().as_ptr().expose_provenance();
+            let registration = device.register(start..start + SLAB, Access::Local)?;
+            io::Result::Ok((start, Slab { registration, _mapping: mapping }))
+        };
+        let (start, slab) = make(true).or_else(|error| {
+            log::debug!("a pool uses small pages, because a huge one failed: {error}");
+            make(false)
+        })?;
+        let first = self.slots.len() as u32;
         let addresses = (0..SLAB / self.slot_size).map(|index| start + index * self.slot_size);
         self.slots.extend(addresses.map(|address| (address, self.slabs.len())));
         self.free.reserve(self.slots.len() - self.free.len());
@@ -56,7 +74,7 @@ impl<R> Pool<R> {
     #[inline]
     pub fn locate(&self, slot: u32) -> (usize, &R) {
         let (address, slab) = self.slots[slot as usize];
-        (address, self.slabs[slab].registration())
+        (address, &self.slabs[slab].registration)
     }
 
     /// How many slots there are, free or not.
@@ -68,10 +86,5 @@ impl<R> Pool<R> {
     #[inline]
     pub fn available(&self) -> usize {
         self.free.len()
-    }
-
-    /// The slabs that it has grown so far.
-    pub fn slabs(&self) -> &[Slab<R>] {
-        &self.slabs
     }
 }

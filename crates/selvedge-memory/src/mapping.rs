@@ -1,4 +1,4 @@
-//! Memory shared with another process through a sealed, nameless file.
+//! Pages of our own, and pages shared with another process through a sealed, nameless file.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -9,18 +9,53 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use selvedge_process::{Descriptor, Generation};
 
-/// A mapping that no peer can shrink, and that a forked child does not get.
+/// Pages that a forked child does not get. A fork would otherwise copy each one that is pinned, and fail
+/// if it found no huge page to copy to.
 #[derive(Debug)]
-pub struct SharedMapping {
+pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
     generation: Generation,
 }
 
 // SAFETY: the mapping is reached only through raw pointers, from any thread.
-unsafe impl Send for SharedMapping {}
+unsafe impl Send for Mapping {}
 // SAFETY: as above.
-unsafe impl Sync for SharedMapping {}
+unsafe impl Sync for Mapping {}
+
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+impl Mapping {
+    /// `len` zeroed bytes. A huge page is reserved now, so a shortage is an error here and not a signal
+    /// later.
+    pub fn private(len: usize, is_huge: bool) -> io::Result<Self> {
+        let size = if is_huge { MapFlags::HUGETLB | MapFlags::HUGE_2MB } else { MapFlags::empty() };
+        let flags = MapFlags::PRIVATE | size;
+        // SAFETY: a fresh mapping at an address of the kernel's choice aliases nothing, and `drop`
+        // leaves it alone in a child.
+        unsafe {
+            let start = mm::mmap_anonymous(ptr::null_mut(), len, ACCESS, flags)?;
+            let mapping = Self::owning(start.cast(), len)?;
+            mm::madvise(start, len, Advice::LinuxDontFork)?;
+            Ok(mapping)
+        }
+    }
+
+    fn owning(start: *mut u8, len: usize) -> io::Result<Self> {
+        let start = NonNull::new(start).ok_or(Errno::NOMEM)?;
+        Ok(Self { start, len, generation: Generation::current() })
+    }
+
+    /// The first byte, which is aligned to a page.
+    #[inline(always)]
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+}
+
+/// A mapping that no peer can shrink.
+#[derive(Debug)]
+pub struct SharedMapping(Mapping);
 
 fn shortage(len: usize, errno: Errno) -> io::Error {
     let text = format!("cannot reserve {len} bytes of shared memory: {errno}");
@@ -54,23 +89,21 @@ impl SharedMapping {
         if !sealed || fs::fstat(&file)?.st_size as u64 != len as u64 {
             return Err(io::Error::other("the shared memory is not sealed at the agreed size"));
         }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a fresh mapping at an address of the kernel's choice aliases nothing of ours.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0)? };
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, ACCESS, MapFlags::SHARED, file, 0)? };
         // SAFETY: the mapping is ours, and `drop` leaves it alone in a child.
         let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
-        let start = NonNull::new(start.cast()).ok_or(Errno::NOMEM)?;
-        Ok(Self { start, len, generation: Generation::current() })
+        Mapping::owning(start.cast(), len).map(Self)
     }
 
-    /// The first byte, which is aligned to a page.
+    /// See [`Mapping::start`].
     #[inline(always)]
     pub fn start(&self) -> NonNull<u8> {
-        self.start
+        self.0.start
     }
 }
 
-impl Drop for SharedMapping {
+impl Drop for Mapping {
     fn drop(&mut self) {
         if self.generation.is_current() {
             // SAFETY: this value owns the mapping.
