@@ -11,6 +11,7 @@ mod order;
 mod ranges;
 mod sync;
 mod table;
+mod trial;
 mod userfault;
 mod watcher;
 

@@ -87,11 +87,11 @@ impl Userfault {
             && file[0].revents() == PollFlags::IN
     }
 
-    /// The ranges named by the events that are waiting. Reading them lets their threads go on.
-    pub fn read(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+    /// The ranges named by up to `MOST` events that are waiting. Reading them lets their threads go on.
+    pub fn read<const MOST: usize>(&self) -> impl Iterator<Item = Range<usize>> + use<MOST> {
         const MESSAGE: usize = size_of::<uffd_msg>();
-        let mut bytes = [0; 16 * MESSAGE];
-        let len = rustix::io::read(&self.0, &mut bytes).unwrap_or(0);
+        let mut bytes = [[0_u8; MESSAGE]; MOST];
+        let len = rustix::io::read(&self.0, bytes.as_flattened_mut()).unwrap_or(0);
         (0..len / MESSAGE).filter_map(move |index| {
             // SAFETY: a whole message lies there, and it and each arm of its union are plain integers.
             let (start, end) = unsafe {

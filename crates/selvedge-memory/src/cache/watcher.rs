@@ -14,8 +14,8 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use selvedge_process::{Generation, PerProcess, service};
 
 use super::journal::Journal;
-use super::maps;
 use super::userfault::Userfault;
+use super::{maps, trial};
 
 /// Yields that a lookup spends on events in flight, before it does without the cache.
 const PATIENCE: usize = 64;
@@ -25,8 +25,6 @@ pub struct Watcher {
     pub journal: Journal,
     running: AtomicBool,
     stopping: AtomicBool,
-    /// The kernel did say that the first event was on its way.
-    reports_early: AtomicBool,
 }
 
 /// Keeps this process's watcher running. With none left, there is no thread and no descriptor.
@@ -53,12 +51,17 @@ impl Lease {
     }
 
     fn start() -> io::Result<Arc<Self>> {
+        let file = Userfault::open()?;
+        if !trial::counts_changes(&file)? {
+            return Err(io::Error::other(
+                "this kernel does not report unmapping in time (Linux 5.15 does)",
+            ));
+        }
         let watcher = Arc::new(Watcher {
-            file: Userfault::open()?,
+            file,
             journal: Journal::new(),
             running: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
-            reports_early: AtomicBool::new(false),
         });
         let (wake_page, shared) = (watcher.watched_page()?, watcher.clone());
         let lease = Self { watcher, wake_page, generation: Generation::current() };
@@ -67,7 +70,6 @@ impl Lease {
         while !lease.running.load(Relaxed) {
             std::thread::yield_now();
         }
-        lease.test()?;
         Ok(Arc::new(lease))
     }
 }
@@ -114,16 +116,14 @@ impl Watcher {
     fn run(&self, wake_page: usize) {
         let wake_page = wake_page..wake_page + rustix::param::page_size();
         self.running.store(true, Relaxed);
-        if self.file.wait() {
-            self.reports_early.store(self.file.is_changing(), Relaxed);
-        }
         let mut is_stopped = false;
         while !is_stopped && self.file.wait() {
             // The wake page is the last event: nothing else is watched by the time it is unmapped.
             let is_wake_page =
                 |range: &Range<usize>| *range == wake_page && self.stopping.load(SeqCst);
-            self.journal
-                .record(|| self.file.read().inspect(|range| is_stopped |= is_wake_page(range)));
+            self.journal.record(|| {
+                self.file.read::<16>().inspect(|range| is_stopped |= is_wake_page(range))
+            });
         }
         self.running.store(false, Relaxed);
     }
@@ -134,22 +134,6 @@ impl Watcher {
         let page = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }?;
         let page = page.addr();
         self.file.watch(&(page..page + len)).map(|()| page).inspect_err(|_| unmap_page(page))
-    }
-
-    /// Unmaps a watched page, and checks both things that the cache needs the kernel to do.
-    fn test(&self) -> io::Result<()> {
-        let page = self.watched_page()?;
-        let range = page..page + rustix::param::page_size();
-        unmap_page(page);
-        while !self.journal.is_settled() {
-            std::thread::yield_now();
-        }
-        let mut reported = false;
-        let _ = self.journal.replay(0..self.journal.position(), |seen| reported |= seen == range);
-        if reported && self.reports_early.load(Relaxed) && !self.file.is_changing() {
-            return Ok(());
-        }
-        Err(io::Error::other("this kernel does not report unmapping in time"))
     }
 
     /// Asks for events about `pages`.
