@@ -201,11 +201,15 @@ fn open(
     result: New<fid>,
 ) -> Result {
     logging::start();
-    // That includes "mr_cache": we watch memory ourselves, and need no monitor of Open MPI's.
-    require(name.ok_or(INVALID)? == "logging", FI_ENOSYS)?;
+    let name = name.ok_or(INVALID)?;
+    // We watch memory ourselves, so only a vendor's library has a use for Open MPI's monitor.
+    let vendor = (name == "mr_cache").then(Library::get).flatten().and_then(|loaded| loaded.ok());
+    require(name == "logging" || vendor.is_some(), FI_ENOSYS)?;
     require(api_version >= version(1, 13) && attr_len == 0, FI_EINVAL)?;
     only(flags, 0)?;
-    logging::open(result)
+    let Some(library) = vendor else { return logging::open(result) };
+    result.0.check()?;
+    result.0.put(library.open_cache(api_version, result.1.address()).map_err(Code)?)
 }
 
 /// A value and its `fi_type`, as text.

@@ -74,6 +74,11 @@ impl Choice {
         CHOSEN.get_or_init(choose).as_ref()
     }
 
+    /// Whether `provider` is one of those for hardware that only a vendor drives.
+    pub fn is_for_hardware(provider: &str) -> bool {
+        HARDWARE.iter().any(|name| name.to_bytes() == provider.as_bytes())
+    }
+
     /// Entries that name its adapters. `None` if it speaks IP, so that they are the host's interfaces.
     pub fn adapters(&self) -> Option<Entries> {
         self.entries(&Wishes::default()).ok().filter(|entries| !speaks_ip(entries))

@@ -20,6 +20,15 @@ type GetInfo = unsafe extern "C" fn(
 type FreeInfo = unsafe extern "C" fn(*mut fi_info);
 type OpenFabric =
     unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> i32;
+type Open = unsafe extern "C" fn(
+    u32,
+    *const c_char,
+    *mut c_void,
+    usize,
+    u64,
+    *mut *mut fid,
+    *mut c_void,
+) -> i32;
 
 /// The symbol versions that we can use, newest first. The oldest came with libfabric 1.9.
 const LAYOUTS: [(&CStr, Layout); 4] = [
@@ -40,6 +49,8 @@ pub struct Library {
     get_info: GetInfo,
     free_info: FreeInfo,
     open_fabric: OpenFabric,
+    /// From libfabric 1.13.
+    open: Option<Open>,
 }
 
 impl Library {
@@ -112,6 +123,8 @@ impl Library {
                 get_info: std::mem::transmute::<*mut c_void, GetInfo>(get_info),
                 free_info: std::mem::transmute::<*mut c_void, FreeInfo>(free_info),
                 open_fabric: std::mem::transmute::<*mut c_void, OpenFabric>(open_fabric),
+                open: find(c"fi_open", c"FABRIC_1.5")
+                    .map(|open| std::mem::transmute::<*mut c_void, Open>(open)),
             })
         }
     }
@@ -143,6 +156,20 @@ impl Library {
             )
         }) {
             0 => Ok(Entries { library: self, first }),
+            code => Err(-code),
+        }
+    }
+
+    /// Its registration cache, which Open MPI opens in order to hand it memory hooks. Otherwise both
+    /// would patch the C library. The error is a positive code.
+    pub fn open_cache(&self, api_version: u32, context: usize) -> Result<*mut fid, i32> {
+        let (open, mut cache) = (self.open.ok_or(FI_ENOSYS)?, null_mut());
+        let (api_version, name) = (api_version.min(self.api_version), c"mr_cache".as_ptr());
+        // SAFETY: the contract of fi_open(3), for an object that has no attributes.
+        match enter(|| unsafe {
+            open(api_version, name, null_mut(), 0, 0, &mut cache, context as _)
+        }) {
+            0 => Ok(cache),
             code => Err(-code),
         }
     }

@@ -3,7 +3,8 @@
 use std::ffi::CString;
 
 use selvedge_ffi::*;
-use selvedge_vendor::Library;
+use selvedge_process::settings;
+use selvedge_vendor::{Choice, Library};
 
 use super::filter::Filter;
 use super::query::{Declined, Query, Survey};
@@ -35,6 +36,14 @@ fn ask(library: &'static Library, query: &Query) -> Vec<Info> {
     }
 }
 
+/// Whether the vendor's providers for its hardware come before `selvedge`. They match tags in the
+/// adapter, and save our microsecond. And a program that asks for their domain expects their options.
+fn goes_first(query: &Query, filter: &Filter) -> bool {
+    let is_ours_named = filter.wanted().iter().any(|name| name == "selvedge")
+        || settings::text("SELVEDGE_VENDOR_PROVIDER").is_some();
+    !is_ours_named && (query.hints.caps & FI_TAGGED != 0 || query.hints.domain_name.is_some())
+}
+
 /// Adds the vendor's entries, and gives the names of its providers.
 pub fn extend(survey: &mut Survey, query: &Query, filter: &Filter) -> Vec<String> {
     let wants_only_ours =
@@ -63,6 +72,11 @@ pub fn extend(survey: &mut Survey, query: &Query, filter: &Filter) -> Vec<String
             "no provider that only {} has fits; FI_LOG_LEVEL=info makes it say why",
             library.path
         )));
+    }
+    if goes_first(query, filter) {
+        survey
+            .entries
+            .sort_by_key(|entry| !entry.provider.as_deref().is_some_and(Choice::is_for_hardware));
     }
     let names =
         ask(library, &Query { flags: FI_PROV_ATTR_ONLY, has_hints: false, ..Query::default() });

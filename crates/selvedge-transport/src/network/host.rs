@@ -80,7 +80,9 @@ impl Host for Connector<'_> {
 
     fn open(&mut self, lane: LaneId, transport: &str, theirs: Option<&[u8]>) -> Result<Vec<u8>> {
         let socket = self.channels.get(lane)?;
-        let opened = self.transports.assign(lane, transport).open(lane, socket, theirs);
+        let transport = self.transports.assign(lane, transport);
+        let opened = transport.open(lane, socket, theirs);
+        transport.next_timer().inspect(|due| self.poller.wake_at(*due));
         socket.files.clear();
         opened.map_err(transport_failure)
     }

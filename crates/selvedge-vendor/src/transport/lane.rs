@@ -7,6 +7,7 @@ use selvedge_ffi::fi_addr_t;
 use selvedge_transport::{Fault, LaneId};
 
 use super::packets::PREFIX;
+use super::patience::{self, Wait};
 
 /// A packet that has arrived, and the part of it that is still to be read.
 #[derive(Clone, Copy)]
@@ -23,6 +24,11 @@ pub struct Lane {
     pub cookie: u64,
     /// The peer's address and cookie, once its lane address has come.
     pub peer: Option<(fi_addr_t, u64)>,
+    /// Its handshake has ended.
+    pub is_attached: bool,
+    pub probe: Wait,
+    pub refusal: Wait,
+    gap: Wait,
     pub sent: u32,
     /// Sends whose completions are awaited, oldest first: each one's slot until it has come, and the
     /// count of packets that it ends.
@@ -67,6 +73,7 @@ impl Lane {
         if sequence != self.expected {
             return self.early.insert(sequence, packet);
         }
+        self.gap.end();
         let mut next = Some(packet);
         while let Some(packet) = next {
             self.inbox.push_back(packet);
@@ -87,10 +94,19 @@ impl Lane {
         }
     }
 
-    /// Whether it has nothing to report.
+    /// Whether a packet is missing, and has been for so long that it must be lost.
+    #[inline]
+    pub fn has_lost_a_packet(&mut self) -> bool {
+        !self.early.is_empty() && self.gap.is_over(patience::GAP)
+    }
+
+    /// Whether it has nothing to report, now or when a wait is over.
     #[inline]
     pub fn is_quiet(&self) -> bool {
-        self.inbox.is_empty() && self.fault.is_none() && self.hung_up.is_none()
+        self.inbox.is_empty()
+            && self.fault.is_none()
+            && self.hung_up.is_none()
+            && self.early.is_empty()
     }
 
     /// The slots that it still holds.

@@ -4,6 +4,7 @@
 mod device_endpoint;
 mod lane;
 mod packets;
+mod patience;
 mod regions;
 mod traffic;
 mod transfer;
@@ -20,8 +21,8 @@ use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::Descriptor;
 use selvedge_protocol::frame::{Header, kind};
 use selvedge_transport::{
-    Direction, Event, Events, Fault, LaneId, LaneLimits, Mark, Offer, OneSided, Readiness, Socket,
-    Transport,
+    Direction, Event, Events, Fault, LaneId, LaneLimits, Mark, Offer, OneSided, Readiness, Role,
+    Socket, Transport,
 };
 use traffic::Traffic;
 use transfer::Transfer;
@@ -41,6 +42,8 @@ pub struct Vendor {
     traffic: Option<Traffic>,
     /// Lanes that went down with the vendor's endpoint, and have not been reported.
     lost: Vec<LaneId>,
+    /// Lanes whose handshake is under way. Until it ends, nothing else drives the provider for their probes.
+    opening: Vec<LaneId>,
     timer: Descriptor,
 }
 
@@ -50,7 +53,22 @@ impl Vendor {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = Descriptor::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags))?;
         let wishes = Wishes { domain: CString::new(domain).ok(), gpu, ..Wishes::default() };
-        Ok(Self { choice, wishes, traffic: None, lost: Vec::new(), timer })
+        Ok(Self { choice, wishes, traffic: None, lost: Vec::new(), opening: Vec::new(), timer })
+    }
+
+    /// Gives a lane its peer's lane address.
+    fn join(&mut self, lane: LaneId, theirs: &[u8]) -> io::Result<&mut Traffic> {
+        let provider = &self.choice.provider;
+        let Some(LaneAddress { cookie, name }) = LaneAddress::decode(theirs, provider) else {
+            log::warn!(
+                "a peer does not use the vendor's provider {provider:?}, so traffic to it will not"
+            );
+            return Err(io::ErrorKind::InvalidData.into());
+        };
+        let traffic = self.traffic.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let address = traffic.endpoint.address_of(name)?;
+        traffic.lane(lane).ok_or(io::ErrorKind::NotConnected)?.peer = Some((address, cookie));
+        Ok(traffic)
     }
 
     /// Ends the transfers that `is_doomed` picks, and waits until the provider has let go of them.
@@ -151,21 +169,19 @@ impl Transport for Vendor {
         let ours =
             LaneAddress { cookie: state.cookie, name: &traffic.endpoint.name }.encode(provider);
         traffic.lanes.insert(lane, state);
-        theirs.map(|theirs| self.confirm(lane, socket, theirs)).transpose().map(|_| ours)
+        self.opening.push(lane);
+        theirs.map(|theirs| self.join(lane, theirs)).transpose().map(|_| ours)
     }
 
     fn confirm(&mut self, lane: LaneId, _: &Socket, theirs: &[u8]) -> io::Result<bool> {
-        let provider = &self.choice.provider;
-        let Some(LaneAddress { cookie, name }) = LaneAddress::decode(theirs, provider) else {
-            log::warn!(
-                "a peer does not use the vendor's provider {provider:?}, so traffic to it will not"
-            );
-            return Err(io::ErrorKind::InvalidData.into());
-        };
-        let traffic = self.traffic.as_mut().ok_or(io::ErrorKind::NotConnected)?;
-        let address = traffic.endpoint.address_of(name)?;
-        traffic.lane(lane).ok_or(io::ErrorKind::NotConnected)?.peer = Some((address, cookie));
-        Ok(true)
+        self.join(lane, theirs)?.probe(lane)
+    }
+
+    fn attach(&mut self, lane: LaneId, _: &Socket, _: Role, _: bool) {
+        self.opening.retain(|other| *other != lane);
+        let Some(traffic) = &mut self.traffic else { return };
+        traffic.lane(lane).into_iter().for_each(|state| state.is_attached = true);
+        traffic.mark_pending(lane);
     }
 
     fn limits(&self, _: LaneId) -> LaneLimits {
@@ -221,6 +237,7 @@ impl Transport for Vendor {
     fn close(&mut self, lane: LaneId) {
         self.abandon(|_, owner| owner == lane);
         self.lost.retain(|other| *other != lane);
+        self.opening.retain(|other| *other != lane);
         self.traffic.iter_mut().for_each(|traffic| traffic.forget(lane));
     }
 
@@ -228,9 +245,9 @@ impl Transport for Vendor {
         let Some(traffic) = &mut self.traffic else { return true };
         let mut is_drained = true;
         for lane in 0..traffic.lanes.bound() {
-            let Some(state) =
-                traffic.lane(lane).filter(|state| state.fault.is_none() && state.hung_up.is_none())
-            else {
+            let Some(state) = traffic.lane(lane).filter(|state| {
+                state.is_attached && state.fault.is_none() && state.hung_up.is_none()
+            }) else {
                 continue;
             };
             is_drained &= state.in_flight.is_empty() && !state.is_unconfirmed;
@@ -271,6 +288,15 @@ impl Transport for Vendor {
             traffic.lane(lane).into_iter().for_each(|state| state.hung_up = Some(Instant::now()));
             traffic.mark_pending(lane);
         }
+    }
+
+    fn sweep(&mut self, _: bool, _: &mut Events) {
+        self.traffic.iter_mut().filter(|_| !self.opening.is_empty()).for_each(Traffic::progress);
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        (!self.opening.is_empty())
+            .then(|| Instant::now() + Duration::from_nanos(NAP.tv_nsec as u64))
     }
 
     fn poll_ready(&mut self) -> Readiness {

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::io;
 use std::time::{Duration, Instant};
 
-use selvedge_ffi::FI_EAGAIN;
+use selvedge_ffi::{FI_EAGAIN, FI_ECANCELED};
 use selvedge_memory::{Source, Target};
 use selvedge_transport::{Event, Events, Fault, LaneId, LaneTable, Outcome, Readiness};
 
 use super::device_endpoint::{DeviceEndpoint, Ended};
 use super::lane::{self, Arrived, Lane};
 use super::packets::{Context, PACKET, PREFIX, Packets, Purpose};
+use super::patience;
 use super::regions::Pinned;
 use super::transfer::Transfer;
 use crate::choice::{Choice, Wishes};
@@ -134,11 +135,13 @@ impl Traffic {
         }
         match -code as i32 {
             0 => {
+                state.refusal.end();
                 (state.sent, state.is_unconfirmed) = (state.sent.wrapping_add(1), injects);
                 state.in_flight.extend((!injects).then_some((Some(slot), state.sent)));
                 return Some(len - start);
             }
-            FI_EAGAIN => self.was_busy = true,
+            FI_EAGAIN if !state.refusal.is_over(patience::REFUSAL) => self.was_busy = true,
+            FI_EAGAIN => self.fail(lane, Fault::System(libc::ETIMEDOUT)),
             code => self.fail(lane, Fault::System(code)),
         }
         None
@@ -199,11 +202,22 @@ impl Traffic {
         self.replenish();
         let mut ended = std::mem::take(&mut self.ended);
         self.endpoint.poll(&mut ended);
-        // An injection that fails has no context, and its peer's socket tells the rest.
-        for (context, result) in ended.drain(..).filter(|(context, _)| !context.is_null()) {
+        for (context, result) in ended.drain(..) {
+            if context.is_null() {
+                // An injection has failed, on a lane unknown. A packet behind it shows its peer the gap.
+                (0..self.lanes.bound()).for_each(|lane| self.confirm(lane));
+                continue;
+            }
             // SAFETY: it is a context of ours, which lasts until its operation has ended.
             match unsafe { (*context.cast::<Context>()).purpose } {
-                Purpose::Receive(slot) => self.received(slot, result.unwrap_or(0)),
+                Purpose::Receive(slot) => {
+                    self.received(slot, result.unwrap_or(0));
+                    // The packet may have been any lane's. One that is cancelled failed at its sender too.
+                    if let Some(code) = result.err().filter(|code| *code != FI_ECANCELED) {
+                        (0..self.lanes.bound())
+                            .for_each(|lane| self.fail(lane, Fault::System(code)));
+                    }
+                }
                 Purpose::Send(slot, cookie) => self.sent(slot, cookie, result.err()),
                 Purpose::Transfer(token) => self.transferred(token, result.is_ok()),
             }
@@ -258,6 +272,21 @@ impl Traffic {
         if self.lane(lane).is_some_and(|state| state.is_unconfirmed) {
             self.send(lane, &[], &[], 0, true);
         }
+    }
+
+    /// Sends a new lane's first packet, and says whether it has got through. Two hosts can each have an
+    /// adapter and yet be on separate fabrics.
+    pub fn probe(&mut self, lane: LaneId) -> io::Result<bool> {
+        if self.lane(lane).is_some_and(|state| state.sent == 0) {
+            self.send(lane, &[], &[], 0, true);
+        }
+        self.progress();
+        let state = self.lane(lane).ok_or(io::ErrorKind::NotConnected)?;
+        if state.confirmed > 0 || state.fault.is_none() && !state.probe.is_over(patience::PROBE) {
+            return Ok(state.confirmed > 0);
+        }
+        let reason = "the vendor's provider does not reach the peer";
+        Err(io::Error::new(io::ErrorKind::HostUnreachable, reason))
     }
 
     fn transferred(&mut self, token: u32, succeeded: bool) {
@@ -329,14 +358,17 @@ impl Traffic {
             if state.hung_up.is_some_and(|since| Instant::now() - since > LAST_PACKETS) {
                 state.fault.get_or_insert(Fault::Closed);
             }
+            if state.has_lost_a_packet() {
+                state.fault.get_or_insert(Fault::System(libc::EIO));
+            }
             match state.fault {
-                _ if state.is_reported => return false,
+                _ if state.is_reported || !state.is_attached => return false,
                 _ if !state.inbox.is_empty() => events.push_back(Event::Readable(lane)),
                 Some(fault) => {
                     state.is_reported = true;
                     events.push_back(Event::Down(lane, fault));
                 }
-                None => return state.hung_up.is_some(),
+                None => return !state.is_quiet(),
             }
             true
         });

@@ -6,6 +6,7 @@ use selvedge_transport::{Direction, LaneId, Offer};
 
 use super::device_endpoint::DeviceEndpoint;
 use super::packets::{Context, Purpose};
+use super::patience::{self, Wait};
 use super::regions::Pinned;
 use super::wire::Window;
 
@@ -37,6 +38,7 @@ pub struct Transfer {
     remote: fi_rma_iov,
     left: usize,
     pub is_posted: bool,
+    refusal: Wait,
     pub pinned: Pinned,
 }
 
@@ -68,11 +70,12 @@ impl Transfer {
             remote: fi_rma_iov { addr: base, len: 0, key },
             left: local.len(),
             is_posted: false,
+            refusal: Wait::default(),
             pinned,
         }))
     }
 
-    /// Starts the next piece unless the provider is busy. False if it refuses.
+    /// Starts the next piece unless the provider is busy. False if it refuses, or stays busy.
     pub fn post(&mut self, endpoint: &DeviceEndpoint) -> bool {
         let len = self.left.min(endpoint.max_size);
         (self.local.iov_len, self.remote.len) = (len, len);
@@ -89,11 +92,12 @@ impl Transfer {
         // SAFETY: the transport keeps this value, and the engine the buffer, until the piece has ended.
         let code = unsafe { endpoint.transfer(&message, self.is_write) };
         self.is_posted = code == 0;
-        code == 0 || code == -(FI_EAGAIN as isize)
+        code == 0 || code == -(FI_EAGAIN as isize) && !self.refusal.is_over(patience::REFUSAL)
     }
 
     /// The posted piece has ended well. True if it was the last.
     pub fn advance(&mut self) -> bool {
+        self.refusal.end();
         let len = self.local.iov_len;
         self.local.iov_base = self.local.iov_base.wrapping_byte_add(len);
         (self.remote.addr, self.left, self.is_posted) =
