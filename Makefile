@@ -12,7 +12,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 
 .PHONY: all library install deb lint format clean bench soak fuzz test test-tools test-rust test-sanitizer test-c test-command \
 	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64 test-crowd \
-	rust-tests c-tests test-conformance test-api
+	rust-tests c-tests test-conformance test-api rdma-report
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -121,6 +121,9 @@ test-packages: test-tools deb
 
 test-rdma test-gpu test-vendor: test-%: test-tools all
 	tests/$*/run
+
+rdma-report: all target/tests/conformance target/tests/api target/tests/rdma
+	tests/rdma/report $(HOST)
 
 bench: test-tools all
 	bench/run

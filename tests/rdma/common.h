@@ -28,6 +28,20 @@ void make_fail(enum call, int skip, int count, int period);
 void stop_failing(void);
 /* Moves the newest queue pair to the error state, if there is one. */
 bool break_a_queue_pair(void);
+/* The errno of calls that are made to fail. */
+extern int failure_code;
+/* Makes the newest queue pair deaf, with no word to its owner, if there is one. */
+bool silence_a_queue_pair(void);
+/* Queue pairs that are connected meanwhile give up on a silent peer in a fraction of a second. */
+extern bool hasten_retries;
+/* That of the queue pair that was last connected. */
+extern _Atomic int latest_traffic_class;
+/* Unless it is 0, it stands for the port's partition key. */
+extern uint16_t false_partition_key;
+/* Has the device report, for this many halted queue pairs, that they have taken their last receive. */
+extern _Atomic int last_receive_events;
+/* The most seconds that have passed between a queue pair's halt and its destruction. */
+extern _Atomic double longest_halt;
 /* Makes the device look like one that has none. */
 extern bool hide_shared_receive_queues;
 /* Nothing of libibverbs' is left, and no page is pinned. */

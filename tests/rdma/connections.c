@@ -1,6 +1,7 @@
 /* Making connections: all at once, from both ends, and with each step failing. */
 #include "common.h"
 
+#include <errno.h>
 #include <malloc.h>
 
 enum { CROWD = 32 };
@@ -104,6 +105,8 @@ TEST(a_failed_step_costs_only_that_attempt)
 TEST(a_lasting_failure_is_reported_or_gets_around_by_tcp)
 {
 	struct pair p = pair_open(PLAIN());
+	/* As at the limit of an RDMA cgroup. It must not pass for a reason to wait. */
+	failure_code = EAGAIN;
 	make_fail(MODIFY_QP, 0, FOR_EVER, 0);
 	if (on_provider("verbs;ofi_rxm")) {
 		POST(fi_send(p.a->ep, "", 1, NULL, PEER, CTX(1)));
@@ -112,6 +115,27 @@ TEST(a_lasting_failure_is_reported_or_gets_around_by_tcp)
 	}
 	exchange_size(p, 100000);
 	CHECK(calls_failed(MODIFY_QP));
+}
+
+TEST_ON(limited_members_of_a_partition_are_told_so, "verbs;ofi_rxm")
+{
+	false_partition_key = 0x7fff;
+	struct pair p = pair_open(PLAIN());
+	POST(fi_send(p.a->ep, "", 1, NULL, PEER, CTX(1)));
+	await_error(p.a, CTX(1), ANY_ERROR);
+	false_partition_key = 0;
+	exchange_size(p, 8);
+}
+
+TEST_ON(a_closing_queue_pair_is_kept_until_its_last_receive, "verbs;ofi_rxm")
+{
+	struct pair p = pair_open(PLAIN());
+	pair_connect(p);
+	/* The first event shows that the device has them. The second never comes, and is waited for. */
+	last_receive_events = 1;
+	node_close(p.a);
+	UNTIL(objects_alive(CREATE_QP) == 0);
+	CHECK(last_receive_events == 0 && longest_halt >= 0.1);
 }
 
 TEST(an_idle_connection_holds_at_most_16_kib)

@@ -71,6 +71,18 @@ TEST(a_broken_queue_pair_loses_nothing)
 	check_no_leak();
 }
 
+TEST_ON(a_queue_pair_whose_retries_run_out_loses_nothing, "verbs;ofi_rxm")
+{
+	hasten_retries = true;
+	struct pair p = pair_open(PLAIN());
+	pair_connect(p);
+	hasten_retries = false;
+	/* The dialler's is the newest, so the other end is the one to find no answer. */
+	UNTIL(silence_a_queue_pair());
+	exchange_size((struct pair){ p.b, p.a }, 8);
+	CHECK(calls_made(CREATE_QP) >= 4);
+}
+
 static void outrun_the_receiver(void)
 {
 	enum { MESSAGES = 400, SIZE = 4000 };

@@ -38,13 +38,15 @@ void check_no_leak(void)
 	CHECK_EQ(number_in("/proc/self/status", "VmPin:"), 0);
 }
 
+int failure_code = ENOMEM;
+
 static bool must_fail(enum call call)
 {
 	long position = calls[call].made++ - calls[call].from, period = calls[call].period;
 	if (position < 0 || (period ? position % period : position) >= calls[call].count)
 		return false;
 	calls[call].failed++;
-	errno = ENOMEM;
+	errno = failure_code;
 	return true;
 }
 
@@ -76,7 +78,7 @@ typedef word function(word, word, word, word, word);
 		return status;                                                                               \
 	}
 #define ACTION(call, name)                                                                                   \
-	int name(ARGUMENTS) { return must_fail(call) ? ENOMEM : REAL(name)(a, b, c, d, e); }
+	int name(ARGUMENTS) { return must_fail(call) ? failure_code : REAL(name)(a, b, c, d, e); }
 
 OBJECT(OPEN_DEVICE, ibv_open_device, ibv_close_device)
 OBJECT(ALLOC_PD, ibv_alloc_pd, ibv_dealloc_pd)
@@ -90,13 +92,66 @@ ACTION(QUERY_PORT, ibv_query_port)
 /* The queue pair that was last modified, for as long as it lives. */
 static _Atomic word latest_pair;
 
+/* Values from verbs.h, which would clash with the definitions here, and places in struct ibv_qp_attr. */
+enum { STATE_RESET = 0, STATE_RECEIVING = 2, STATE_SENDING = 3, STATE_ERROR = 6, MASK_STATE = 1 };
+enum { EVENT_LAST_RECEIVE = 16, TRAFFIC_CLASS = 78, TIMEOUT = 130, RETRIES = 131 };
+struct event {
+	word pair;
+	int type;
+};
+
+bool hasten_retries;
+_Atomic int latest_traffic_class, last_receive_events;
+_Atomic double longest_halt;
+static __thread double halted_at;
+/* The queue pair whose event this thread is to find. */
+static __thread word unreported;
+
 int ibv_modify_qp(ARGUMENTS)
 {
+	int state = *(int *)b;
 	latest_pair = a;
-	return must_fail(MODIFY_QP) ? ENOMEM : REAL(ibv_modify_qp)(a, b, c, d, e);
+	if (state == STATE_RECEIVING)
+		latest_traffic_class = ((uint8_t *)b)[TRAFFIC_CLASS];
+	/* To Soft-RoCE, seven retries mean no limit. */
+	if (state == STATE_SENDING && hasten_retries)
+		((uint8_t *)b)[TIMEOUT] = 12, ((uint8_t *)b)[RETRIES] = 6;
+	if (state == STATE_ERROR)
+		halted_at = now();
+	if (state == STATE_ERROR && last_receive_events > 0) {
+		last_receive_events--;
+		unreported = a;
+	}
+	return must_fail(MODIFY_QP) ? failure_code : REAL(ibv_modify_qp)(a, b, c, d, e);
 }
 
-/* Waits while break_a_queue_pair() may be using one. A lock would be inherited by a forked child. */
+static __thread bool is_false_event;
+
+int ibv_get_async_event(ARGUMENTS)
+{
+	if (!(is_false_event = unreported))
+		return REAL(ibv_get_async_event)(a, b, c, d, e);
+	*(struct event *)b = (struct event){ unreported, EVENT_LAST_RECEIVE };
+	return unreported = 0;
+}
+
+void ibv_ack_async_event(ARGUMENTS)
+{
+	if (!is_false_event)
+		REAL(ibv_ack_async_event)(a, b, c, d, e);
+}
+
+uint16_t false_partition_key;
+
+int ibv_query_pkey(ARGUMENTS)
+{
+	int status = REAL(ibv_query_pkey)(a, b, c, d, e);
+	if (false_partition_key)
+		*(uint16_t *)d = htobe16(false_partition_key);
+	return status;
+}
+
+/* Waits while move_latest_pair() may be using one. A lock would be inherited by a forked child. */
 static atomic_bool is_breaking;
 
 int ibv_destroy_qp(ARGUMENTS)
@@ -104,15 +159,18 @@ int ibv_destroy_qp(ARGUMENTS)
 	atomic_compare_exchange_strong(&latest_pair, &(word){ a }, 0);
 	while (is_breaking)
 		;
+	CHECK(unreported != a);
+	if (halted_at && now() - halted_at > longest_halt)
+		longest_halt = now() - halted_at;
+	halted_at = 0;
 	int status = REAL(ibv_destroy_qp)(a, b, c, d, e);
 	calls[CREATE_QP].alive -= !status;
 	return status;
 }
 
-bool break_a_queue_pair(void)
+static bool move_latest_pair(int state)
 {
-	enum { STATE_ERROR = 6, MASK_STATE = 1 };
-	int attributes[64] = { STATE_ERROR };
+	int attributes[64] = { state };
 	is_breaking = true;
 	word pair = atomic_exchange(&latest_pair, 0);
 	bool is_broken = pair && !(int)REAL(ibv_modify_qp)(pair, (word)attributes, MASK_STATE, 0, 0);
@@ -120,12 +178,14 @@ bool break_a_queue_pair(void)
 	return is_broken;
 }
 
+bool break_a_queue_pair(void) { return move_latest_pair(STATE_ERROR); }
+bool silence_a_queue_pair(void) { return move_latest_pair(STATE_RESET); }
+
 bool hide_shared_receive_queues;
 
 int ibv_query_device(ARGUMENTS)
 {
-	/* The place of max_srq in struct ibv_device_attr, whose header would clash with the definitions here.
-	 */
+	/* Its place in struct ibv_device_attr. */
 	enum { MAX_SRQ = 212 };
 	int status = REAL(ibv_query_device)(a, b, c, d, e);
 	if (hide_shared_receive_queues)

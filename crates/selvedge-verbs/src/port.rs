@@ -69,6 +69,8 @@ pub struct Port {
     pub mtu: usize,
     /// The link's data rate.
     pub bits_per_second: usize,
+    /// The class that its packets get, which on RoCE chooses the lossless queue.
+    pub traffic_class: u8,
     /// The device's firmware version.
     pub firmware: String,
     /// Where the device is attached, unless it exists only in software.
@@ -129,19 +131,36 @@ pub fn ports() -> io::Result<Vec<Port>> {
 /// Hosts often have a slow RoCE port for management beside their fabric. Ranks on different sockets
 /// must still choose the same network, so nearness only decides among equals.
 fn rank(ports: &mut [Port]) {
-    ports.sort_by_key(|port| {
-        let (unroutable, network, _) = port.gids[0].rank();
-        let unconfigured = unroutable && network != Network::InfiniBand;
-        let speed = Reverse(port.bits_per_second);
-        (
-            port.pci.is_none(),
-            unconfigured,
-            speed,
-            network,
-            Reverse(port.nearness),
-            port.device.clone(),
-        )
-    });
+    ports.sort_by_key(|port| (merit(port), port.device.clone()));
+}
+
+/// Lower is better.
+fn merit(port: &Port) -> impl Ord + use<> {
+    let (unroutable, network, _) = port.gids[0].rank();
+    let unconfigured = unroutable && network != Network::InfiniBand;
+    let speed = Reverse(port.bits_per_second);
+    (port.pci.is_none(), unconfigured, speed, network, Reverse(port.nearness))
+}
+
+/// This process's number among its job's ranks on this host, if a launcher has said.
+pub(crate) fn local_rank() -> Option<usize> {
+    let variables =
+        ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID", "SLURM_LOCALID"];
+    variables.into_iter().find_map(settings::number)
+}
+
+/// Deals out the first of `ports` and its equals. On InfiniBand those must be in one subnet.
+pub(crate) fn port_for(local_rank: usize, ports: &[Port]) -> &Port {
+    let class = |port: &Port| {
+        let Gid { network, value, .. } = port.gids[0];
+        (merit(port), (network == Network::InfiniBand).then_some(value.to_bits() >> 64))
+    };
+    let equals: Vec<_> = ports.iter().filter(|port| class(port) == class(&ports[0])).collect();
+    // By the sum of the rank's digits, since launchers often give one socket every second or fourth rank.
+    let base = equals.len().max(2);
+    let digits =
+        std::iter::successors(Some(local_rank), |rest| (*rest >= base).then_some(rest / base));
+    equals[digits.map(|rest| rest % base).sum::<usize>() % equals.len()]
 }
 
 impl Port {
@@ -194,6 +213,9 @@ impl Port {
             interfaces,
             mtu: 128 << attributes.active_mtu.min(ffi::MTU_4096),
             bits_per_second: data_rate(attributes.active_width, attributes.active_speed),
+            traffic_class: settings::number("FI_VERBS_TOS")
+                .or_else(|| ethernet.then(|| sites_class(&context.name, number))?)
+                .unwrap_or(0),
             firmware: ffi::text(&context.limits.fw_ver),
             pci: bus.and_then(|bus| PciAddress::parse(bus.file_name()?.to_str()?)),
             nearness: nearness(&folder).unwrap_or(0),
@@ -211,6 +233,18 @@ fn gid_of(entry: &ffi::GidEntry, ethernet: bool) -> Gid {
         (true, true) => Network::RoceV2Ipv6,
     };
     Gid { index: entry.gid_index as u8, value, network }
+}
+
+/// The class that an administrator has given a port: in NVIDIA's driver, or for the kernel's connection
+/// manager.
+fn sites_class(device: &str, port: u8) -> Option<u8> {
+    let read = |file: String, prefix| {
+        std::fs::read_to_string(file).ok()?.lines().next()?.strip_prefix(prefix)?.parse().ok()
+    };
+    read(format!("/sys/class/infiniband/{device}/tc/{port}/traffic_class"), "Global tclass=")
+        .or_else(|| {
+            read(format!("/sys/kernel/config/rdma_cm/{device}/ports/{port}/default_roce_tos"), "")
+        })
 }
 
 fn interface_name(index: u32) -> Option<String> {
@@ -258,6 +292,21 @@ mod tests {
         Gid { index, value: value.parse().unwrap(), network }
     }
 
+    fn port(device: &str, gid: Gid, speed: u8, nearness: usize) -> Port {
+        Port {
+            device: device.into(),
+            number: 1,
+            gids: vec![gid],
+            interfaces: Vec::new(),
+            mtu: 4096,
+            bits_per_second: data_rate(2, speed),
+            traffic_class: 0,
+            firmware: String::new(),
+            pci: PciAddress::parse("0000:3b:00.0").filter(|_| device != "software"),
+            nearness,
+        }
+    }
+
     #[test]
     fn a_routable_version_2_address_comes_first() {
         let mut table = [
@@ -274,17 +323,6 @@ mod tests {
 
     #[test]
     fn the_nearest_of_the_fastest_ports_wins() {
-        let port = |device: &str, gid, speed, nearness| Port {
-            device: device.into(),
-            number: 1,
-            gids: vec![gid],
-            interfaces: Vec::new(),
-            mtu: 4096,
-            bits_per_second: data_rate(2, speed),
-            firmware: String::new(),
-            pci: PciAddress::parse("0000:3b:00.0").filter(|_| device != "software"),
-            nearness,
-        };
         let fabric = gid(0, "fe80::2", Network::InfiniBand);
         let roce = gid(3, "::ffff:192.0.2.1", Network::RoceV2Ipv4);
         let mut ports = [
@@ -298,6 +336,24 @@ mod tests {
         assert_eq!(ports[0].bits_per_second, 200_000_000_000);
         let names = ports.map(|port| port.device);
         assert_eq!(names, ["near", "far", "management", "no address", "software"]);
+    }
+
+    #[test]
+    fn ranks_share_only_the_ports_that_are_as_good_as_the_best() {
+        let on = |subnet| gid(0, subnet, Network::InfiniBand);
+        let mut ports = [
+            port("a", on("fe80::1"), 64, 100),
+            port("another subnet", on("fec0::1"), 64, 100),
+            port("b", on("fe80::2"), 64, 100),
+            port("far", on("fe80::3"), 64, 0),
+            port("slow", on("fe80::4"), 32, 100),
+        ];
+        rank(&mut ports);
+        let dealt =
+            |ranks: [usize; 4], ports| ranks.map(|rank| &*port_for(rank, ports).device).concat();
+        assert_eq!(dealt([0, 1, 2, 3], &ports[..]), "abba");
+        assert_eq!(dealt([0, 2, 4, 6], &ports[..]), "abba");
+        assert_eq!(dealt([0, 1, 2, 3], &ports[..1]), "aaaa");
     }
 
     #[test]

@@ -17,6 +17,7 @@ selvedge_process::library! {
         ibv_close_device(*mut Context) -> c_int;
         ibv_query_device(*mut Context, *mut DeviceAttributes) -> c_int;
         ibv_query_port(*mut Context, u8, *mut PortAttributes) -> c_int;
+        ibv_query_pkey(*mut Context, u8, c_int, *mut u16) -> c_int;
         _ibv_query_gid_ex(*mut Context, u32, u32, *mut GidEntry, u32, usize) -> c_int;
         _ibv_query_gid_table(*mut Context, *mut GidEntry, usize, u32, usize) -> isize;
         ibv_get_async_event(*mut Context, *mut Event) -> c_int;

@@ -69,7 +69,7 @@ structures! {
     }
     start PortAttributes = "ibv_port_attr" {
         state: u32, max_mtu: u32, active_mtu: u32, gid_tbl_len: c_int, _capabilities: u32,
-        max_msg_sz: u32, _counters: [u32; 2], _partitions: u16, lid: u16, _manager: [u8; 7],
+        max_msg_sz: u32, _counters: [u32; 2], pkey_tbl_len: u16, lid: u16, _manager: [u8; 7],
         active_width: u8, active_speed: u8, _physical_state: u8, link_layer: u8, flags: u8,
         _later_fields: [u32; 8],
     }
@@ -120,7 +120,7 @@ structures! {
     }
     whole Completion = "ibv_wc" {
         wr_id: u64, status: u32, opcode: u32, vendor_err: u32, byte_len: u32, imm_data: u32,
-        qp_num: u32, _source: [u32; 4],
+        qp_num: u32, src_qp: u32, wc_flags: u32, pkey_index: u16, slid: u16, sl: u8, dlid_path_bits: u8,
     }
 }
 
@@ -149,6 +149,7 @@ constants! {
         SEND_SIGNALED = 2, SEND_INLINE = 8, WC_SUCCESS = 0, EVENT_CQ_ERR = 0, EVENT_QP_FATAL = 1,
         EVENT_QP_REQ_ERR = 2, EVENT_QP_ACCESS_ERR = 3, EVENT_DEVICE_FATAL = 8,
         EVENT_PORT_ACTIVE = 9, EVENT_PORT_ERR = 10, EVENT_SRQ_ERR = 14,
+        EVENT_QP_LAST_WQE_REACHED = 16, WR_SEND_WITH_IMM = 3, WC_WITH_IMM = 2,
     }
 }
 

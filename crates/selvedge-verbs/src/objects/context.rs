@@ -78,6 +78,14 @@ impl Context {
         check("ibv_query_port", status).map(|()| port)
     }
 
+    /// An entry of a port's partition table, or zero.
+    pub fn partition_key(&self, port: u8, index: u16) -> u16 {
+        let mut key = 0;
+        // SAFETY: the context is open, and `key` is valid for the write.
+        unsafe { (self.verbs.ibv_query_pkey)(self.raw.pointer, port, index.into(), &mut key) };
+        u16::from_be(key)
+    }
+
     /// An entry of a port's address table, unless it is empty.
     pub fn gid(&self, port: u8, index: u32) -> Option<ffi::GidEntry> {
         let (mut entry, query) = (ffi::GidEntry::default(), self.verbs._ibv_query_gid_ex);

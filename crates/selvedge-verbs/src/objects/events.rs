@@ -14,11 +14,19 @@ use crate::ffi;
 
 /// Raised for good when an object breaks. Each queue's context pointer is the address of one.
 #[derive(Default)]
-pub struct Alarm(AtomicBool);
+pub struct Alarm {
+    is_raised: AtomicBool,
+    /// A queue pair that has stopped will take no more from its shared receive queue.
+    has_let_go: AtomicBool,
+}
 
 impl Alarm {
     pub fn is_raised(&self) -> bool {
-        self.0.load(Acquire)
+        self.is_raised.load(Acquire)
+    }
+
+    pub fn has_let_go(&self) -> bool {
+        self.has_let_go.load(Acquire)
     }
 
     pub(super) fn as_context(&self) -> *const std::ffi::c_void {
@@ -33,13 +41,20 @@ pub struct Events {
     /// The whole device has failed.
     pub fatal: Alarm,
     alarms: AtomicU32,
+    tells_of_letting_go: AtomicBool,
 }
 
 impl Events {
     pub fn watch(context: Arc<Context>) -> io::Result<Arc<Self>> {
         set_nonblocking(context.event_fd())?;
-        let (fatal, alarms) = Default::default();
-        let events = Arc::new(Self { registration: Lock::new(None), context, fatal, alarms });
+        let (fatal, alarms, tells_of_letting_go) = Default::default();
+        let events = Arc::new(Self {
+            registration: Lock::new(None),
+            context,
+            fatal,
+            alarms,
+            tells_of_letting_go,
+        });
         let registration = Registration::new(Arc::downgrade(&events) as Weak<dyn Client>)?;
         registration.watch(events.context.event_fd())?;
         if let Ok(mut slot) = events.registration.lock() {
@@ -52,6 +67,23 @@ impl Events {
     #[inline(always)]
     pub fn alarms(&self) -> u32 {
         self.alarms.load(Acquire)
+    }
+
+    /// Whether [`Alarm::has_let_go`] has been seen to come true. On older Soft-RoCE it never does.
+    pub fn tells_of_letting_go(&self) -> bool {
+        self.tells_of_letting_go.load(Acquire)
+    }
+
+    /// Acts on the events that are waiting. Any thread may.
+    pub fn read(&self) {
+        let (verbs, mut event) = (self.context.verbs, ffi::Event::default());
+        // SAFETY: the context is open, and each event is acknowledged once, after its last use.
+        unsafe {
+            while (verbs.ibv_get_async_event)(self.context.raw.pointer, &mut event) == 0 {
+                self.handle(&event);
+                (verbs.ibv_ack_async_event)(&mut event);
+            }
+        }
     }
 
     /// # Safety
@@ -68,6 +100,11 @@ impl Events {
                 ffi::EVENT_QP_FATAL | ffi::EVENT_QP_REQ_ERR | ffi::EVENT_QP_ACCESS_ERR => {
                     (*object.cast::<ffi::Qp>()).qp_context
                 }
+                ffi::EVENT_QP_LAST_WQE_REACHED => {
+                    let alarm = &*(*object.cast::<ffi::Qp>()).qp_context.cast::<Alarm>();
+                    alarm.has_let_go.store(true, Release);
+                    return self.tells_of_letting_go.store(true, Release);
+                }
                 ffi::EVENT_DEVICE_FATAL => self.fatal.as_context(),
                 // A connection outlives a short outage, and fails by itself when its retries run out.
                 ffi::EVENT_PORT_ERR | ffi::EVENT_PORT_ACTIVE => {
@@ -78,21 +115,14 @@ impl Events {
         };
         log::warn!("{device}: {what}");
         // SAFETY: every object of this context is given an alarm that outlives it.
-        unsafe { &*alarm.cast::<Alarm>() }.0.store(true, Release);
+        unsafe { &*alarm.cast::<Alarm>() }.is_raised.store(true, Release);
         self.alarms.fetch_add(1, Release);
     }
 }
 
 impl Client for Events {
     fn on_ready(&self, _ready: bool) -> Option<Duration> {
-        let (verbs, mut event) = (self.context.verbs, ffi::Event::default());
-        // SAFETY: the context is open, and each event is acknowledged once, after its last use.
-        unsafe {
-            while (verbs.ibv_get_async_event)(self.context.raw.pointer, &mut event) == 0 {
-                self.handle(&event);
-                (verbs.ibv_ack_async_event)(&mut event);
-            }
-        }
+        self.read();
         None
     }
 

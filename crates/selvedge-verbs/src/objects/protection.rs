@@ -15,7 +15,7 @@ use crate::ffi::{self, Verbs};
 /// What keeps a `fork` from taking pinned pages away from the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ForkSafety {
-    /// The kernel gives a child copies of them (Linux 5.12 and later).
+    /// The kernel gives a child copies of them (it says so from Linux 5.13).
     Kernel,
     /// The program has asked verbs to leave them out of a child.
     Program,

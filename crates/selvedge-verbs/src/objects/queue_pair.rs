@@ -18,6 +18,8 @@ const NOT_READY_DELAY: u8 = 12;
 /// What two ends agree on before they connect.
 pub struct Route {
     pub path: ffi::Path,
+    /// The index of its key.
+    pub partition: u16,
     pub mtu: u32,
     pub peer_number: u32,
     pub first_sent: u32,
@@ -102,6 +104,7 @@ impl QueuePair {
         let receiving = ffi::QpAttributes {
             qp_state: ffi::QPS_RTR,
             ah_attr: route.path,
+            pkey_index: route.partition,
             path_mtu: route.mtu,
             dest_qp_num: route.peer_number,
             rq_psn: route.first_received,
@@ -109,8 +112,9 @@ impl QueuePair {
             min_rnr_timer: NOT_READY_DELAY,
             ..Default::default()
         };
-        let path = ffi::QP_AV | ffi::QP_PATH_MTU | ffi::QP_DEST_QPN | ffi::QP_RQ_PSN;
-        self.modify(receiving, path | ffi::QP_MAX_DEST_RD_ATOMIC | ffi::QP_MIN_RNR_TIMER)?;
+        let path = ffi::QP_AV | ffi::QP_PATH_MTU | ffi::QP_DEST_QPN | ffi::QP_PKEY_INDEX;
+        let limits = ffi::QP_MAX_DEST_RD_ATOMIC | ffi::QP_MIN_RNR_TIMER;
+        self.modify(receiving, path | limits | ffi::QP_RQ_PSN)?;
         let sending = ffi::QpAttributes {
             qp_state: ffi::QPS_RTS,
             sq_psn: route.first_sent,
@@ -138,7 +142,7 @@ impl QueuePair {
     pub unsafe fn post(
         &self,
         id: u64,
-        (opcode, send_flags): (u32, u32),
+        (opcode, send_flags, imm_data): (u32, u32, u32),
         mut piece: ffi::Piece,
         remote: ffi::Remote,
     ) -> Result<(), i32> {
@@ -149,6 +153,7 @@ impl QueuePair {
             sg_list: &mut piece,
             opcode,
             send_flags,
+            imm_data,
             wr: remote,
             ..Default::default()
         };

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use selvedge_memory::pool::{Pool, SLAB};
 use selvedge_memory::{Run, Source, Target};
 
+use super::window::WINDOW;
 use crate::device::Device;
 use crate::ffi::Piece;
 use crate::objects::{QueuePair, Queues, Region};
@@ -137,11 +138,11 @@ impl Buffers {
         self.post_spent(None);
     }
 
-    /// Notes that `burst` receives completed with no pause. If that was most of them and many lanes
-    /// share them, senders are probably being told to wait, and more are posted.
+    /// Notes that `burst` receives completed with no pause. If that was most of them and the lanes'
+    /// windows add up to more, senders are probably being told to wait, and more are posted.
     #[cold]
     pub fn after_burst(&mut self, burst: u32, lanes: usize) {
-        let deserved = (lanes as u32 * 16).min(self.most_receives);
+        let deserved = (lanes as u32).saturating_mul(WINDOW).min(self.most_receives);
         if self.is_shared()
             && burst >= self.receives * 3 / 4
             && self.receives < deserved
@@ -207,6 +208,14 @@ impl Buffers {
             self.post_spent(Some(pair));
             self.spent.drain(..).count() == 0
         }
+    }
+
+    /// Returns a receive slot that brought no bytes, even while another lane is being read. False if that fails.
+    pub fn pass_over(&mut self, slot: u32, pair: &QueuePair) -> bool {
+        self.discard(slot);
+        let whole = std::iter::once((slot.into(), self.piece(slot, SLOT)));
+        // SAFETY: the slot is registered, and the pool outlives the queue.
+        self.is_shared() || unsafe { self.queues.post_receives::<1>(Some(pair), whole) }.is_ok()
     }
 
     /// Returns a receive slot of a lane that takes no more input. The lane's own stay with it.

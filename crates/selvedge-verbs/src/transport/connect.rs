@@ -36,7 +36,7 @@ impl DeviceEndpoint {
         // Inline data spares an adapter a read across the bus. Software gains nothing for the room it takes.
         let inline = if self.port.pci.is_some() { INLINE as u32 } else { 48 };
         let pair = QueuePair::new(self.buffers.queues.clone(), self.port.number, depth, inline)?;
-        let half = Half::new(context, self.port.number, gid, pair.number())?;
+        let half = Half::new(context, &self.port, gid, pair.number())?;
         let lane_address = half.lane_address.as_bytes().to_vec();
         let mut lane = Lane {
             state: State::Proposed,
@@ -78,7 +78,9 @@ impl DeviceEndpoint {
             return Ok(is_answered);
         }
         let (device, port) = (&self.port.device, self.port.number);
-        let reason = format!("RDMA packets from {device} port {port} do not reach the peer");
+        let reason = format!(
+            "RDMA packets from {device} port {port} do not reach the peer (FI_VERBS_DEVICE_NAME chooses the device)"
+        );
         Err(io::Error::new(io::ErrorKind::HostUnreachable, reason))
     }
 
@@ -101,15 +103,27 @@ impl DeviceEndpoint {
     }
 
     /// Stops a queue pair and collects all its completions. mlx5 discards those of one that is
-    /// destroyed, and the receive slots that they name would be lost.
+    /// destroyed, and the receive slots that they name would be lost. Only the device's event says that the
+    /// last of those is on the queue.
     pub fn halt(&mut self, id: LaneId) {
         let Some(lane) = self.lanes.get(id).filter(|lane| lane.largest_message > 0) else { return };
         lane.outbox.abandon();
         if lane.outbox.pair.halt().is_ok() {
             lane.outbox.probe(&mut self.buffers);
-            if !self.wait(id, FLUSH_LIMIT, |lane| lane.outbox.in_flight() == 0) {
+            let (events, is_shared) =
+                (self.buffers.device.events.clone(), self.buffers.is_shared());
+            let is_adapter = self.port.pci.is_some();
+            // This may be the service thread, so it cannot be left to read the event.
+            let has_let_go = |lane: &Lane| {
+                events.read();
+                lane.outbox.pair.alarm.has_let_go() || !(is_adapter || events.tells_of_letting_go())
+            };
+            let is_flushed =
+                |lane: &Lane| (!is_shared || has_let_go(lane)) && lane.outbox.in_flight() == 0;
+            if !self.wait(id, FLUSH_LIMIT, is_flushed) {
                 log::debug!("a halted queue pair was not flushed");
             }
+            while self.poll_completions() == BATCH {}
         }
     }
 

@@ -138,7 +138,9 @@ impl DeviceEndpoint {
 
     #[inline(never)]
     fn handle_completions(&mut self) {
-        while let Some((completion, unread)) = self.batch.take() {
+        loop {
+            while self.hear_window() {}
+            let Some((completion, unread)) = self.batch.take() else { break };
             if completion.status != ffi::WC_SUCCESS {
                 self.on_error(&completion);
             }
@@ -191,7 +193,8 @@ impl DeviceEndpoint {
             log::warn!("an RDMA connection on {device} failed: {status} (vendor code {code:#x})");
         }
         let silent = completion.status == ffi::WC_RETRY_EXC_ERR;
-        self.fail(id, if silent { Fault::TimedOut } else { Fault::System(libc::EIO) });
+        // Not `Fault::TimedOut`, which is final: the peer's host may be well, with only its port down.
+        self.fail(id, Fault::System(if silent { libc::ETIMEDOUT } else { libc::EIO }));
     }
 
     /// Gives each lane that waits for room its turn.

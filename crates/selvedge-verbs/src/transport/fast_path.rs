@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use selvedge_memory::{Run, Source};
 use selvedge_process::cold_path;
-use selvedge_transport::{LaneId, Readiness};
+use selvedge_transport::{Fault, LaneId, Readiness};
 
 use super::device_endpoint::{BATCH, DeviceEndpoint};
 use super::outbox::SENT;
@@ -104,20 +104,56 @@ impl DeviceEndpoint {
     #[inline(always)]
     fn retire_sends(&mut self) -> Readiness {
         while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = self.batch.peek() {
-            if wr_id & SENT == 0 || status != ffi::WC_SUCCESS {
-                return self.open_next().unwrap_or(Readiness::Unsure);
+            if wr_id & SENT != 0 && status == ffi::WC_SUCCESS {
+                self.batch.next += 1;
+                self.sent(qp_num, wr_id);
+            } else if let Some(ready) = self.open_next() {
+                return ready;
+            } else if !self.hear_window() {
+                return Readiness::Unsure;
             }
-            self.batch.next += 1;
-            self.sent(qp_num, wr_id);
         }
         Readiness::Quiet
     }
 
-    /// Opens the next completion, if it is input for a lane that is listening.
+    /// If the next completion brings flags of a lane's window, acts on them and returns true. What is left
+    /// of it, if anything, is plain input.
+    #[inline(never)]
+    pub fn hear_window(&mut self) -> bool {
+        let Some(&ffi::Completion { wr_id, status, qp_num, byte_len, wc_flags, imm_data, .. }) =
+            self.batch.peek()
+        else {
+            return false;
+        };
+        if status != ffi::WC_SUCCESS || wr_id & SENT != 0 || wc_flags & ffi::WC_WITH_IMM == 0 {
+            return false;
+        }
+        let plain = ffi::Completion { wr_id, qp_num, byte_len, ..Default::default() };
+        self.batch.completions[self.batch.next].write(plain);
+        let Some((id, lane)) = self.lanes.with_number(qp_num).filter(|(_, it)| !it.drops_input)
+        else {
+            return true;
+        };
+        lane.outbox.window.hear(u32::from_be(imm_data));
+        if lane.outbox.window.owes {
+            // An answer vouches for the receives that have been read.
+            self.buffers.post_spent(None);
+        }
+        self.batch.next += usize::from(byte_len == 0);
+        if byte_len == 0 && !self.buffers.pass_over(wr_id as u32, &lane.outbox.pair) {
+            self.fail(id, Fault::System(libc::EIO));
+        }
+        self.send(id, |lane, buffers| lane.outbox.advance(buffers));
+        true
+    }
+
+    /// Opens the next completion, if it is plain input for a lane that is listening.
     #[inline(always)]
     fn open_next(&mut self) -> Option<Readiness> {
-        let &ffi::Completion { wr_id, status, qp_num, byte_len, .. } = self.batch.peek()?;
-        (status == ffi::WC_SUCCESS && wr_id & SENT == 0).then_some(())?;
+        let &ffi::Completion { wr_id, status, qp_num, byte_len, wc_flags, .. } =
+            self.batch.peek()?;
+        (status | wc_flags & ffi::WC_WITH_IMM == ffi::WC_SUCCESS && wr_id & SENT == 0)
+            .then_some(())?;
         let (id, _) = self.lanes.with_number(qp_num).filter(|(_, lane)| !lane.drops_input)?;
         let unread = self.buffers.run(wr_id as u32, byte_len)?;
         let [kind] = unread.source().first()?;

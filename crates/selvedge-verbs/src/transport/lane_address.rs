@@ -7,6 +7,7 @@ use selvedge_process::settings;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::partitions::{OFFERED, Partitions};
 use crate::ffi;
 use crate::objects::{Context, Route};
 use crate::port::{Gid, Network, Port};
@@ -22,6 +23,7 @@ pub struct LaneAddress {
     first_packet: U32,
     largest_message: U32,
     lid: U16,
+    partition_keys: [U16; OFFERED],
     network: u8,
     mtu: u8,
     reads_issued: u8,
@@ -62,16 +64,20 @@ pub struct Half {
     pub lane_address: LaneAddress,
     gid: Gid,
     port: u8,
+    traffic_class: u8,
+    partitions: Partitions,
 }
 
 impl Half {
     /// The port is asked afresh, because its identifier and MTU can change under a running program.
-    pub fn new(context: &Context, port: u8, gid: Gid, number: u32) -> io::Result<Self> {
+    pub fn new(context: &Context, port: &Port, gid: Gid, number: u32) -> io::Result<Self> {
+        let Port { number: port, traffic_class, .. } = *port;
         let attributes = context.port(port)?;
         if attributes.state != ffi::PORT_ACTIVE {
             let reason = format!("{} port {port} is down", context.name);
             return Err(io::Error::new(io::ErrorKind::NetworkDown, reason));
         }
+        let partitions = Partitions::of_port(context, port, attributes.pkey_tbl_len);
         let reads = |limit: i32| limit.clamp(0, 16) as u8;
         let lane_address = LaneAddress {
             gid: gid.value.octets(),
@@ -80,13 +86,14 @@ impl Half {
             first_packet: (u32::from_ne_bytes(selvedge_process::random()?) & NUMBER_MASK).into(),
             largest_message: attributes.max_msg_sz.into(),
             lid: attributes.lid.into(),
+            partition_keys: partitions.keys.map(U16::new),
             network: gid.network as u8,
             mtu: attributes.active_mtu.min(ffi::MTU_4096) as u8,
             reads_issued: reads(context.limits.max_qp_init_rd_atom),
             reads_served: reads(context.limits.max_qp_rd_atom),
             needs_global_route: attributes.flags & ffi::QPF_GRH_REQUIRED,
         };
-        Ok(Self { lane_address, gid, port })
+        Ok(Self { lane_address, gid, port, traffic_class, partitions })
     }
 
     /// The longest request that both ports take.
@@ -113,11 +120,12 @@ impl Half {
                 flow_label: 0,
                 sgid_index: self.gid.index,
                 hop_limit: 64,
-                traffic_class: settings::number("FI_VERBS_TOS").unwrap_or(0),
+                traffic_class: self.traffic_class,
             };
         }
         Ok(Route {
             path,
+            partition: self.partitions.choose(peer.partition_keys.map(U16::get))?,
             mtu: ours.mtu.min(peer.mtu).into(),
             peer_number: peer.number.get(),
             first_sent: ours.first_packet.get(),
@@ -134,19 +142,21 @@ mod tests {
 
     fn half(value: &str, network: Network, mtu: u8) -> Half {
         let gid = Gid { index: 3, value: value.parse().unwrap(), network };
+        let partitions = Partitions::of_table([0xffff].into_iter(), None);
         let lane_address = LaneAddress {
             gid: gid.value.octets(),
             number: 17.into(),
             first_packet: 5.into(),
             largest_message: (1 << 31).into(),
             lid: 9.into(),
+            partition_keys: partitions.keys.map(U16::new),
             network: network as u8,
             mtu,
             reads_issued: 16,
             reads_served: mtu,
             needs_global_route: 0,
         };
-        Half { lane_address, gid, port: 2 }
+        Half { lane_address, gid, port: 2, traffic_class: 0, partitions }
     }
 
     #[test]

@@ -1,7 +1,8 @@
 //! Lanes over reliable connections.
 //!
 //! A lane's frames are a byte stream cut into sends, which land in a receive queue that the whole
-//! endpoint shares. When that runs dry, the device makes senders wait. Long buffers go by RDMA.
+//! endpoint shares. Each lane has a window; if many together run it dry, the device makes them wait.
+//! Long buffers go by RDMA.
 
 mod buffers;
 mod connect;
@@ -14,6 +15,8 @@ mod inbox;
 mod lane;
 mod lane_address;
 mod outbox;
+mod partitions;
+mod window;
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -33,7 +36,7 @@ use selvedge_transport::{
 
 use crate::device::Device;
 use crate::ffi;
-use crate::port::{Port, ports};
+use crate::port::{Port, local_rank, port_for, ports};
 
 /// How soon to look again whether a send queue has room for what waits.
 const RETRY: Duration = Duration::from_millis(5);
@@ -45,15 +48,16 @@ pub struct Verbs {
     endpoint: Option<Box<DeviceEndpoint>>,
     /// Those that broke. Their descriptors may still be watched, so they stay open.
     broken: Vec<DeviceEndpoint>,
-    /// `None` means the best one.
+    /// `None` means this rank's among the best.
     port: Option<Port>,
+    local_rank: usize,
     warned_of_pinning: bool,
 }
 
 impl Verbs {
-    /// On `port`, or on the best one. It touches no device until its first lane.
+    /// On `port`, or on one of the best. It touches no device until its first lane.
     pub fn new(port: Option<Port>) -> Self {
-        Self { port, ..Self::default() }
+        Self { port, local_rank: local_rank().unwrap_or(0), ..Self::default() }
     }
 
     /// Opens the device now, so that a shortage is reported to the caller and not in the background.
@@ -68,8 +72,8 @@ impl Verbs {
             Some(it) if it.broken => Err(io::Error::other("the RDMA device has failed")),
             Some(endpoint) => Ok(endpoint),
             empty => {
-                let port =
-                    self.port.clone().map_or_else(|| ports().map(|mut p| p.remove(0)), Ok)?;
+                let dealt = || ports().map(|ports| port_for(self.local_rank, &ports).clone());
+                let port = self.port.clone().map_or_else(dealt, Ok)?;
                 let buffers = Buffers::new(Device::get(&port.device)?)?;
                 log::info!("RDMA uses {} port {}", port.device, port.number);
                 Ok(empty.insert(Box::new(DeviceEndpoint::new(port, buffers))))

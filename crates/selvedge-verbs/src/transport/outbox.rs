@@ -12,6 +12,7 @@ use selvedge_transport::{Header, LaneId, Mark, Outcome, kind};
 
 use super::buffers::{Buffers, NO_SLOT, SLOT};
 use super::direct::Transfer;
+use super::window::Window;
 use crate::ffi::{self, Piece, Remote};
 use crate::objects::QueuePair;
 
@@ -36,6 +37,7 @@ pub struct Ended {
 
 pub struct Outbox {
     pub pair: QueuePair,
+    pub window: Window,
     lane: LaneId,
     depth: u32,
     inline: usize,
@@ -55,11 +57,22 @@ pub struct Outbox {
     pub refusal: Option<i32>,
 }
 
+/// The opcode, flags and immediate data of a send with these flags of its window's.
+#[inline(always)]
+fn send(flags: u32, window: u32) -> (u32, u32, u32) {
+    if window == 0 {
+        return (ffi::WR_SEND, flags, 0);
+    }
+    cold_path();
+    (ffi::WR_SEND_WITH_IMM, flags, window.to_be())
+}
+
 impl Outbox {
     pub fn new(pair: QueuePair, lane: LaneId, depth: u32) -> Self {
         Self {
             inline: pair.inline.min(INLINE),
             pair,
+            window: Window::NEW,
             lane,
             depth,
             posted: 0,
@@ -97,7 +110,9 @@ impl Outbox {
     /// Whether anything waits for room on the queue.
     #[inline(always)]
     pub fn is_holding(&self) -> bool {
-        self.gathering.is_some() || self.transfers.iter().any(|t| !t.waiting.is_empty())
+        self.gathering.is_some()
+            || self.window.owes
+            || self.transfers.iter().any(|t| !t.waiting.is_empty())
     }
 
     /// # Safety
@@ -106,7 +121,7 @@ impl Outbox {
     unsafe fn post(
         &mut self,
         buffers: &mut Buffers,
-        (opcode, mut flags): (u32, u32),
+        (opcode, mut flags, immediate): (u32, u32, u32),
         (piece, remote): (Piece, Remote),
         holds: u32,
     ) -> bool {
@@ -125,7 +140,8 @@ impl Outbox {
         }
         let id = SENT | u64::from(number);
         // SAFETY: the caller's promise.
-        if let Err(errno) = unsafe { self.pair.post(id, (opcode, flags), piece, remote) } {
+        if let Err(errno) = unsafe { self.pair.post(id, (opcode, flags, immediate), piece, remote) }
+        {
             // The stream has lost bytes, so nothing may follow them.
             (self.refusal, self.depth) = (Some(errno), 0);
             return false;
@@ -167,7 +183,10 @@ impl Outbox {
 
     #[inline(always)]
     pub fn takes_inline(&self, buffers: &Buffers, len: usize) -> bool {
-        len <= self.inline && self.gathering.is_none() && self.has_room(buffers)
+        len <= self.inline
+            && self.gathering.is_none()
+            && self.has_room(buffers)
+            && self.window.is_open()
     }
 
     /// Sends bytes that [`Outbox::takes_inline`], or returns false because the driver has refused.
@@ -175,7 +194,7 @@ impl Outbox {
     pub fn send_inline(&mut self, buffers: &mut Buffers, bytes: Source<'_>, flags: u32) -> bool {
         let addr = bytes.as_ptr().expose_provenance() as u64;
         let piece = Piece { addr, length: bytes.len() as u32, lkey: 0 };
-        let kind = (ffi::WR_SEND, ffi::SEND_INLINE | flags);
+        let kind = send(ffi::SEND_INLINE | flags, self.window.spend());
         // SAFETY: the driver copies inline bytes before it returns.
         unsafe { self.post(buffers, kind, (piece, Remote::default()), NO_SLOT) }
     }
@@ -225,9 +244,10 @@ impl Outbox {
     fn send_gathered(&mut self, buffers: &mut Buffers) {
         if let Some((slot, filled)) = self.gathering
             && self.has_room(buffers)
+            && (self.window.is_open() || self.window.owes)
         {
             // Signalled, or an idle lane would keep the slot.
-            let kind = (ffi::WR_SEND, ffi::SEND_SIGNALED);
+            let kind = send(ffi::SEND_SIGNALED, self.window.spend_and_answer());
             let piece = buffers.piece(slot, filled);
             // SAFETY: the slot is registered, and is held until the request is retired.
             if unsafe { self.post(buffers, kind, (piece, Remote::default()), slot) } {
@@ -239,13 +259,22 @@ impl Outbox {
     /// Posts what was waiting for room.
     pub fn advance(&mut self, buffers: &mut Buffers) {
         self.send_gathered(buffers);
+        // Nothing overtakes gathered frames, whose mark is the next request's number.
+        if self.gathering.is_some() {
+            return;
+        }
+        if self.window.owes && self.has_room(buffers) {
+            let kind = send(0, self.window.spend_and_answer());
+            // SAFETY: it names no memory.
+            unsafe { self.post(buffers, kind, Default::default(), NO_SLOT) };
+        }
         for index in 0..self.transfers.len() {
             while !self.transfers[index].waiting.is_empty() {
                 if !self.has_room(buffers) || self.in_flight() >= DEPTH - KEPT_FOR_FRAMES {
                     return self.signal(buffers);
                 }
                 let Some(request) = self.transfers[index].waiting.next() else { break };
-                let kind = (self.transfers[index].opcode, ffi::SEND_SIGNALED);
+                let kind = (self.transfers[index].opcode, ffi::SEND_SIGNALED, 0);
                 // SAFETY: the transfer keeps its memory registered until its requests are retired.
                 if !unsafe { self.post(buffers, kind, request, TRANSFER) } {
                     return;
@@ -264,7 +293,7 @@ impl Outbox {
     /// Makes sure that a completion will come for everything posted so far.
     pub fn signal(&mut self, buffers: &mut Buffers) {
         self.send_gathered(buffers);
-        if self.signalled != self.posted && self.has_room(buffers) {
+        if self.signalled != self.posted && self.gathering.is_none() && self.has_room(buffers) {
             self.probe(buffers);
         }
     }
@@ -273,7 +302,7 @@ impl Outbox {
     /// caller has made sure of room on the completion queue.
     pub fn probe(&mut self, buffers: &mut Buffers) {
         if self.in_flight() < self.depth {
-            let kind = (ffi::WR_RDMA_WRITE, ffi::SEND_SIGNALED);
+            let kind = (ffi::WR_RDMA_WRITE, ffi::SEND_SIGNALED, 0);
             // SAFETY: it names no memory.
             unsafe { self.post(buffers, kind, Default::default(), NO_SLOT) };
         }
