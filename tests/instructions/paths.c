@@ -1,7 +1,7 @@
 /* The hot paths, for callgrind to count. Each case calls batch() again and again; `run` reads the counts. */
 #include "harness.h"
 
-enum { BATCHES = 30, OPERATIONS = 100 };
+enum { BATCHES = 60, OPERATIONS = 100 };
 
 static struct pair p;
 static struct buffer out, in;
@@ -45,10 +45,37 @@ static void message(void)
 	complete(p.b, p.a, 1);
 }
 
-static void read_word(void)
+/* It arrives before its receive is posted. */
+static void unexpected(void)
 {
-	CHECK(!fi_read(p.a->ep, out.data, 8, NULL, PEER, window.address, window.key, NULL));
+	CHECK(!fi_tinject(p.a->ep, out.data, size, PEER, 1));
+	fi_cq_read(p.b->cq, &(struct fi_cq_tagged_entry){ 0 }, 1);
+	CHECK(!fi_trecv(p.b->ep, in.data, size, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+	complete(p.b, p.a, 1);
+	fi_cq_read(p.a->cq, NULL, 0);
+}
+
+static void inject_write(void)
+{
+	CHECK(!fi_inject_write(p.a->ep, out.data, size, PEER, window.address, window.key));
+	fi_cq_read(p.a->cq, NULL, 0);
+	fi_cq_read(p.b->cq, NULL, 0);
+}
+
+static void write_bytes(void)
+{
+	CHECK(!fi_write(p.a->ep, out.data, size, NULL, PEER, window.address, window.key, NULL));
 	complete(p.a, p.b, 1);
+}
+
+/* The target polls whatever happens: one that never did would have its memory read directly. */
+static void read_bytes(void)
+{
+	struct fi_cq_tagged_entry entries[16];
+	CHECK(!fi_read(p.a->ep, out.data, size, NULL, PEER, window.address, window.key, NULL));
+	bool is_done = fi_cq_read(p.a->cq, entries, COUNT(entries)) == 1;
+	fi_cq_read(p.b->cq, entries, COUNT(entries));
+	complete(p.a, p.b, !is_done);
 }
 
 static void fetch_add(void)
@@ -59,6 +86,11 @@ static void fetch_add(void)
 }
 
 TEST(message_8) { count(message, 8); }
+TEST(message_64) { count(message, 64); }
 TEST(message_4096) { count(message, 4096); }
-TEST(read_8) { count(read_word, 8); }
+TEST(unexpected_64) { count(unexpected, 64); }
+TEST(inject_write_8) { count(inject_write, 8); }
+TEST(write_200) { count(write_bytes, 200); }
+TEST(read_8) { count(read_bytes, 8); }
+TEST(read_200) { count(read_bytes, 200); }
 TEST(fetch_add) { count(fetch_add, 8); }

@@ -66,7 +66,7 @@ impl Bytes {
 impl Deref for Bytes {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         match self {
             Self::Inline(len, memory) => &memory[..usize::from(*len)],
@@ -76,7 +76,7 @@ impl Deref for Bytes {
 }
 
 impl DerefMut for Bytes {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
         match self {
             Self::Inline(len, memory) => &mut memory[..usize::from(*len)],
@@ -93,14 +93,23 @@ pub(crate) struct BufferPool {
 }
 
 /// The class for more than [`INLINE`] bytes, and its size.
+#[inline(always)]
 fn class_of(len: usize) -> (usize, usize) {
     let shift = (len - 1).ilog2() as usize - 3;
     let steps = ((len - 1) >> shift) + 1;
     (8 * shift + steps - 25, steps << shift)
 }
 
+#[cold]
+fn allocate(size: usize) -> Option<Box<[u8]>> {
+    let mut memory = Vec::new();
+    (memory.try_reserve_exact(size).is_ok() && !reserve::holds(memory.as_ptr())).then_some(())?;
+    memory.resize(size, 0);
+    Some(memory.into())
+}
+
 impl BufferPool {
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, len: usize) -> Result<Bytes> {
         match len {
             ..=INLINE => Ok(Bytes::Inline(len as u8, [0; INLINE])),
@@ -116,18 +125,14 @@ impl BufferPool {
     }
 
     /// At least `len` bytes, which is more than fit inline.
+    #[inline(always)]
     pub fn take_memory(&mut self, len: usize) -> Result<Box<[u8]>> {
         let (class, size) = class_of(len);
         if let Some(memory) = self.classes.get_mut(class).and_then(Vec::pop) {
             self.kept -= size;
             return Ok(memory);
         }
-        let mut memory = Vec::new();
-        if memory.try_reserve_exact(size).is_err() || reserve::holds(memory.as_ptr()) {
-            return Err(NO_MEMORY);
-        }
-        memory.resize(size, 0);
-        Ok(memory.into())
+        allocate(size).ok_or(NO_MEMORY)
     }
 
     /// `lead`, and then all of `body`.
@@ -152,14 +157,27 @@ impl BufferPool {
         bytes
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn give(&mut self, bytes: Bytes) {
         if let Bytes::Heap(_, memory) = bytes {
             self.keep(memory);
         }
     }
 
+    #[inline(always)]
     pub fn keep(&mut self, memory: Box<[u8]>) {
+        let (class, size) = class_of(memory.len());
+        match self.classes.get_mut(class).filter(|spares| spares.len() < spares.capacity()) {
+            Some(spares) if size == memory.len() && self.kept + size <= MOST_KEPT => {
+                self.kept += size;
+                spares.push(memory);
+            }
+            _ => self.make_room_to_keep(memory),
+        }
+    }
+
+    #[cold]
+    fn make_room_to_keep(&mut self, memory: Box<[u8]>) {
         let (class, size) = class_of(memory.len());
         if self.kept + size > MOST_KEPT {
             // Sizes that the program no longer uses must not keep out the ones that it does.

@@ -39,7 +39,7 @@ pub use completion::{
 pub use endpoint::{Config, Endpoint, FastPath, Gate, Sender, Transports};
 pub use error::{Error, Result};
 pub use operation::{Atomic, INJECT_SIZE, MAX_ATOMIC_BYTES, Receive, Rma, Send, flags};
-pub use operations::Word;
+pub use operations::Short;
 pub use options::Options;
 pub use peer::Watcher;
 pub use receive::{Receiver, Withdrawal};

@@ -12,13 +12,10 @@ pub const INJECT_SIZE: usize = 4096;
 /// The most bytes that one atomic updates.
 pub const MAX_ATOMIC_BYTES: usize = 4096;
 
-/// The most bytes that a fast path for one word moves.
-pub(crate) const WORD: usize = 8;
-
-/// Whether an update is one that those fast paths carry out on `len` bytes.
+/// Whether an update is one that the fast paths carry out on `len` bytes.
 #[inline(always)]
 pub(crate) fn updates_word((operation, datatype): (Operation, Datatype), len: usize) -> bool {
-    operation.applies_to(datatype) && !operation.compares() && datatype.size() == len
+    operation.applies_to(datatype) && !operation.compares() && datatype.size() == len && len <= 8
 }
 
 /// Bits for operations, completions and access rights. They have libfabric's values.

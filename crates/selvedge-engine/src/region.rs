@@ -15,6 +15,9 @@ use crate::{Counter, Error, Result, flags};
 pub(crate) trait Revoke: Locked {
     /// Returns once nothing that came by this endpoint can touch the region.
     fn revoke(&self, key: u64);
+
+    /// Its domain has regions that peers may reach.
+    fn expect_requests(&self);
 }
 
 /// Memory that peers may reach.
@@ -33,6 +36,11 @@ impl Lease {
     #[inline(always)]
     pub fn buffer(&self) -> &Buffer {
         &self.0.buffer
+    }
+
+    /// What peers call its first byte.
+    pub fn base(&self) -> u64 {
+        self.0.base
     }
 
     /// Counts the remote writes and atomics that change the region.
@@ -60,6 +68,8 @@ struct Listing {
 #[derive(Default)]
 pub struct Domain {
     regions: Lock<HashMap<u64, Listing>>,
+    /// Whether it has had a region that peers may reach, and until then the endpoints that wait to hear so.
+    exposure: Lock<(bool, Vec<Weak<dyn Revoke>>)>,
     wide_atomics: Lock<()>,
 }
 
@@ -88,7 +98,24 @@ impl Domain {
         let Entry::Vacant(place) = regions.entry(key) else { return Err(Error::KeyInUse) };
         let exposed = Arc::new(Exposed { buffer, base, access, counter: OnceLock::new() });
         place.insert(Listing { exposed: exposed.clone(), users: Vec::new() });
-        Ok(Region { domain: self.clone(), key, exposed: Some(exposed) })
+        drop(regions);
+        let region = Region { domain: self.clone(), key, exposed: Some(exposed) };
+        let (_, waiting) = std::mem::replace(&mut *self.exposure.lock()?, (true, Vec::new()));
+        waiting.iter().filter_map(Weak::upgrade).for_each(|user| user.expect_requests());
+        Ok(region)
+    }
+
+    /// Has `user` expect requests, now or once there is a region for them.
+    pub(crate) fn announce_to(&self, user: &Arc<impl Revoke + 'static>) -> Result {
+        let mut exposure = self.exposure.lock()?;
+        if exposure.0 {
+            drop(exposure);
+            user.expect_requests();
+        } else {
+            exposure.1.retain(|user| user.strong_count() > 0);
+            exposure.1.push(Arc::downgrade(user) as _);
+        }
+        Ok(())
     }
 
     /// Runs `update` on an element that the processor cannot update at one stroke.

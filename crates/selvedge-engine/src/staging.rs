@@ -1,10 +1,10 @@
 //! Buffers in GPU memory. A lane sees only host memory, so their frames pass through a bounded amount
 //! of it. Only a direct copy is given the GPU's own addresses.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use selvedge_memory::{Buffer, Slice, Source, Target};
-use selvedge_process::PerProcess;
+use selvedge_process::{PerProcess, locked};
 
 use crate::{Error, Result};
 
@@ -66,7 +66,7 @@ struct HostCopy(Vec<u8>);
 static SPARE: PerProcess<Mutex<[Option<Box<HostCopy>>; 8]>> = PerProcess::new();
 
 fn with_spares<T>(work: impl FnOnce(&mut [Option<Box<HostCopy>>]) -> T) -> T {
-    work(&mut *SPARE.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner))
+    work(&mut *locked(SPARE.get_or_init(Mutex::default)))
 }
 
 impl Staged {

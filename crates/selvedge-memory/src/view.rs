@@ -137,6 +137,21 @@ impl<'a> Target<'a> {
         count
     }
 
+    /// [`Target::copy_from`], with no call for up to 64 bytes.
+    #[inline(always)]
+    pub fn copy_short(self, source: Source<'_>) -> usize {
+        let count @ 33..=64 = self.len.min(source.len) else { return self.copy_from(source) };
+        // SAFETY: both views are valid for `count` bytes.
+        unsafe {
+            let places = [0, 16, count - 32, count - 16];
+            let parts = places.map(|at| source.start.add(at).cast::<u128>().read_unaligned());
+            (0..4).for_each(|it| {
+                self.start.add(places[it]).cast::<u128>().write_unaligned(parts[it])
+            });
+        }
+        count
+    }
+
     /// [`Target::copy_from`], for memory that another process or a device may be using meanwhile. The
     /// two must not overlap.
     pub fn copy_volatile_from(self, source: Source<'_>) -> usize {
@@ -203,6 +218,8 @@ mod tests {
             assert!(to[len..].iter().all(|&byte| byte == 0));
             assert_eq!(Target::from(&mut volatile[..]).copy_volatile_from(source), len);
             assert_eq!(volatile, to);
+            let mut short = [0; 80];
+            assert_eq!((Target::from(&mut short[..]).copy_short(source), short), (len, to));
         }
     }
 }

@@ -40,9 +40,22 @@ pub trait Client: Send + Sync {
     /// watched descriptor became ready.
     fn on_ready(&self, is_ready: bool) -> Option<Duration>;
 
+    /// The same, when only the time that it last gave has come.
+    fn on_timer(&self) -> Option<Duration> {
+        self.on_ready(false)
+    }
+
     /// The process is exiting with this client still open. This runs on a thread of ours, and the
     /// exit goes ahead without it if it sleeps for a second at a stretch.
     fn exiting(&self) {}
+}
+
+/// Why a client is called, the weightiest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Cause {
+    Input,
+    Request,
+    Timer,
 }
 
 #[derive(Default)]
@@ -169,12 +182,14 @@ impl Service {
                 last_request = Some(now);
                 self.ticking.store(true, SeqCst);
             }
-            tokens.extend(&ready_tokens);
+            tokens.extend(ready_tokens.iter().map(|&token| (token, Cause::Input)));
             tokens.sort_unstable();
-            tokens.dedup();
-            for token in tokens.drain(..) {
-                let again =
-                    self.call(token, |client| client.on_ready(ready_tokens.contains(&token)));
+            tokens.dedup_by_key(|(token, _)| *token);
+            for (token, cause) in tokens.drain(..) {
+                let again = self.call(token, |client| match cause {
+                    Cause::Timer => client.on_timer(),
+                    _ => client.on_ready(cause == Cause::Input),
+                });
                 locked(&self.registry).set_due(token, again.map(|delay| now + delay));
             }
             // On a thread of its own, since one client's last flush may need callbacks to another.
@@ -206,7 +221,7 @@ impl Service {
     }
 
     /// Lists the clients that have asked for a callback, or are due one. True if any wants ticks.
-    fn choose(&self, now: Instant, tokens: &mut Vec<u64>) -> bool {
+    fn choose(&self, now: Instant, tokens: &mut Vec<(u64, Cause)>) -> bool {
         let Registry { by_token, asking, by_due, .. } = &mut *locked(&self.registry);
         let mut wants_ticks = false;
         for token in asking.drain(..) {
@@ -214,9 +229,9 @@ impl Service {
             request.is_listed.store(false, SeqCst);
             let how = request.how.swap(QUIET, SeqCst);
             wants_ticks |= matches!(how, WITHDRAWN | REQUESTED);
-            tokens.extend((how >= REQUESTED).then_some(token));
+            tokens.extend((how >= REQUESTED).then_some((token, Cause::Request)));
         }
-        tokens.extend(by_due.range(..=(now, u64::MAX)).map(|&(_, token)| token));
+        tokens.extend(by_due.range(..=(now, u64::MAX)).map(|&(_, token)| (token, Cause::Timer)));
         wants_ticks
     }
 

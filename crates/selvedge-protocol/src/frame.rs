@@ -10,6 +10,8 @@
 //! | `DONE` | the request | a [`Status`] | | |
 //! | `CREDIT` | the byte window | bytes | messages | |
 //! | `WRITE`, `READ`, `ATOMIC` | the request | | queue data | [`Access`], then operands or an offer |
+//! | `PUT` | the request if `ACKNOWLEDGE`, or else its sender | address | key | what is written |
+//! | `GRANT` | | key | the region's first address | its length (8 bytes), then an offer |
 //! | `WITHDRAW` | the send or write | | | |
 //! | `PART` | the proposal | a [`Parting`] | | |
 //! | `REST` | that of the frame that was cut | | that frame's kind | the rest of its payload |
@@ -70,12 +72,17 @@ pub mod kind {
     pub const PART: u8 = 12;
     /// Finishes a frame that a broken lane cut short.
     pub const REST: u8 = 13;
+    /// A `WRITE` of one span that brings its bytes. Without `ACKNOWLEDGE` it costs a message's credit, and
+    /// is answered only if it fails.
+    pub const PUT: u8 = 14;
+    /// Lets the peer read a region by itself while the program there is away.
+    pub const GRANT: u8 = 15;
     /// Asks for `ACK`.
-    pub const ASK: u8 = 14;
+    pub const ASK: u8 = 16;
     /// Says how many frames need not be kept any longer.
-    pub const ACK: u8 = 15;
+    pub const ACK: u8 = 17;
     /// The first frame on a lane that replaces another.
-    pub const RESUME: u8 = 16;
+    pub const RESUME: u8 = 18;
     /// Added to a kind, it does the work of `ASK` too.
     pub const ASKING: u8 = 128;
 }
@@ -86,7 +93,7 @@ pub mod flag {
     pub const TAGGED: u8 = 1;
     /// `data` is for the receiver's completion queue.
     pub const DATA: u8 = 2;
-    /// A message to be answered with `DONE` once it has arrived whole.
+    /// A message or a `PUT` to be answered with `DONE` once it has arrived whole.
     pub const ACKNOWLEDGE: u8 = 4;
     /// With `ACKNOWLEDGE`: not until a receive has taken it.
     pub const ON_MATCH: u8 = 8;
@@ -98,6 +105,8 @@ pub mod flag {
     pub const LAST: u8 = 32;
     /// An atomic that returns the old values.
     pub const FETCH: u8 = 64;
+    /// A `DONE` for a `PUT` that failed, and had asked for none.
+    pub const UNASKED: u8 = 8;
     /// A `CREDIT` that asks for messages to go by rendezvous until the next one.
     pub const THROTTLED: u8 = 128;
 }
@@ -146,6 +155,14 @@ impl Header {
             data: word(bytes, 16).unwrap_or(0),
             id: u32::from_le_bytes([bytes[24], bytes[25], bytes[26], bytes[27]]),
         }
+    }
+
+    /// For a `PUT`: the `WRITE` that it stands for, apart from the length, and the span of that.
+    #[inline(always)]
+    pub fn as_write(&self) -> (Self, Span) {
+        let tag = Access { spans: 1, ..Access::default() }.encode();
+        let span = Span { address: self.tag, len: self.len.into(), key: self.data };
+        (Self { kind: kind::WRITE, flags: 0, tag, data: 0, ..*self }, span)
     }
 
     /// Whether it is a whole message for the first receive context, that wants no answer.

@@ -1,6 +1,6 @@
 //! Atomics: fi_atomic(3).
 
-use selvedge_engine::{Atomic, Buffer, Datatype, Operation as Update, Run, Span, Word};
+use selvedge_engine::{Atomic, Buffer, Datatype, Operation as Update, Run, Short, Span};
 use selvedge_ffi::*;
 
 use super::buffer::{Bare, Beside, Local, Piece, Pieces, Twin};
@@ -118,7 +118,7 @@ fn try_fetch<'a>(
     };
     let operand = if op == FI_ATOMIC_READ { Run::EMPTY } else { operand };
     let (span, context) = (Span { address, len: datatype.size() as u64, key }, context.address());
-    sender.try_word(&Word { update, operand: operand.source(), result, to, span, context, flags })
+    sender.try_short(&Short { update, operand: operand.source(), result, to, span, context, flags })
 }
 
 impl Holds<fi_rma_iov> for fi_rma_ioc {}

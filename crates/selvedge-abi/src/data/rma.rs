@@ -1,22 +1,22 @@
 //! Reads and writes of a peer's memory: fi_rma(3).
 
-use selvedge_engine::Rma;
+use selvedge_engine::{Rma, Short, Source, Span};
 use selvedge_ffi::*;
 
 use super::buffer::{Bare, Local, Piece, Pieces};
 use super::post::{Described, described, flag_for};
-use crate::boundary::{Context, Given, Optional, Own, Result};
+use crate::boundary::{Context, Given, Optional, OrElse, Own, Result};
 use crate::endpoint::Endpoint;
 use crate::operation::{Operation, Spans};
 
 pub static OPS: fi_ops_rma = table!(fi_ops_rma {
-    read: access::<FI_READ, Piece, (), Context>,
+    read: OrElse(try_access::<FI_READ, true, Context>, access::<FI_READ, Piece, (), Context>),
     readv: access::<FI_READ, Pieces, (), Context>,
     readmsg: described::<fi_msg_rma, FI_READ>,
-    write: access::<FI_WRITE, Piece, (), Context>,
+    write: OrElse(try_access::<FI_WRITE, true, Context>, access::<FI_WRITE, Piece, (), Context>),
     writev: access::<FI_WRITE, Pieces, (), Context>,
     writemsg: described::<fi_msg_rma, FI_WRITE>,
-    inject: access::<FI_WRITE, Bare, (), ()>,
+    inject: OrElse(try_access::<FI_WRITE, false, ()>, access::<FI_WRITE, Bare, (), ()>),
     writedata: access::<FI_WRITE, Piece, u64, Context>,
     injectdata: access::<FI_WRITE, Bare, u64, ()>,
 });
@@ -28,6 +28,27 @@ fn operation(direction: u64, mut rma: Rma, spans: Spans) -> Operation {
     }
     rma.flags &= !(FI_INJECT | FI_REMOTE_CQ_DATA);
     Operation::Read(rma, spans)
+}
+
+#[inline(always)]
+fn try_access<const DIRECTION: u64, const IS_DESCRIBED: bool, C: Optional>(
+    Own(ep): Own<Endpoint>,
+    piece: Piece<IS_DESCRIBED>,
+    to: fi_addr_t,
+    address: u64,
+    key: u64,
+    context: C,
+) -> bool {
+    let flags = ep.implied_flags::<C>();
+    let Some(sender) = ep.sender.get() else { return false };
+    let Some(run) = piece.plain(ep, flags).filter(|_| to >> 32 == 0) else { return false };
+    let (operand, result) = match DIRECTION {
+        FI_WRITE => (run.source(), None),
+        _ => (Source::EMPTY, Some(run)),
+    };
+    let (span, context) =
+        (Span { address, len: piece.len() as u64, key }, context.value() as usize);
+    sender.try_short(&Short { update: None, operand, result, to, span, context, flags })
 }
 
 #[inline(always)]

@@ -1,5 +1,6 @@
 //! Counters, and actions that wait for one to reach a threshold.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -27,6 +28,7 @@ struct Due {
 
 static DUE: PerProcess<Due> = PerProcess::new();
 static ANY_DUE: AtomicBool = AtomicBool::new(false);
+thread_local!(static IS_NAP_DUE: Cell<bool> = const { Cell::new(false) });
 
 /// Has [`run_due_actions`] run `action`.
 pub(crate) fn run_when_unlocked(action: Action) {
@@ -34,6 +36,12 @@ pub(crate) fn run_when_unlocked(action: Action) {
         due.push_back(action);
         ANY_DUE.store(true, SeqCst);
     }
+}
+
+/// Has this thread's [`run_due_actions`] sleep for a moment.
+pub(crate) fn nap_when_unlocked() {
+    IS_NAP_DUE.set(true);
+    ANY_DUE.store(true, SeqCst);
 }
 
 /// Call with no lock held.
@@ -49,6 +57,9 @@ pub(crate) fn run_due_actions() {
             while let Some(action) = due.actions.lock().ok().and_then(|mut due| due.pop_front()) {
                 action();
             }
+        }
+        if IS_NAP_DUE.take() {
+            selvedge_process::blocking::sleep(Duration::from_micros(100));
         }
     }
     if ANY_DUE.load(Relaxed) {

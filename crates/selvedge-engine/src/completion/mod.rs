@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 pub use batch::CompletionBatch;
 pub use counter::{Counter, Place};
-pub(crate) use counter::{run_due_actions, run_when_unlocked};
+pub(crate) use counter::{nap_when_unlocked, run_due_actions, run_when_unlocked};
 pub use drivers::{Attachment, Progress};
 pub use group::Group;
 pub use queue::CompletionQueue;

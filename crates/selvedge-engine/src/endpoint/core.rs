@@ -3,17 +3,18 @@
 use std::any::Any;
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use scopeguard::ScopeGuard;
 use selvedge_process::service::{Client, TICK};
-use selvedge_process::{Lock, blocking};
+use selvedge_process::{Lock, blocking, locked};
 use selvedge_protocol::Fingerprint;
 use selvedge_transport::{Lanes, Network};
 
+use super::heartbeat::{Heartbeat, Monitor};
 use super::worker::{Flush, Worker};
 use crate::address::Retire;
 use crate::completion::run_due_actions;
@@ -25,6 +26,9 @@ use crate::{CompletionBatch, Error, Progress, Result, Sleeper};
 pub(super) struct Core<T> {
     /// The service thread has news for whoever holds the lock.
     must_poll: AtomicBool,
+    heartbeat: Heartbeat,
+    /// Only the service thread takes it.
+    monitor: Mutex<Monitor>,
     /// Callbacks in a row that found the lock taken.
     misses: AtomicU32,
     /// Empty once the endpoint has closed, whoever still holds the core.
@@ -54,6 +58,8 @@ impl<T: Lanes> Core<T> {
     pub fn new(worker: Worker<T>) -> Self {
         Self {
             must_poll: AtomicBool::new(false),
+            heartbeat: Heartbeat::default(),
+            monitor: Mutex::default(),
             misses: AtomicU32::new(0),
             worker: Lock::new(Some(worker)),
         }
@@ -115,6 +121,7 @@ impl<T: Lanes> Core<T> {
                     self.must_poll.store(false, Relaxed);
                     worker.peers.network().force_poll();
                 }
+                self.heartbeat.beat();
                 worker.progress(batch)
             },
         );
@@ -216,11 +223,21 @@ impl<T: Lanes + Send> Client for Core<T> {
             return Some(TICK / 4 * (1 << doublings));
         };
         self.misses.store(0, Relaxed);
-        // A hang-up is reported once, and shows only after the input before it has been read.
-        let again = enter(&mut worker, Worker::on_ready)?.or(must_poll.then_some(TICK));
+        let on_ready = |it: &mut Worker<T>| {
+            it.on_ready(&mut locked(&self.monitor), &self.heartbeat, must_poll)
+        };
+        let again = enter(&mut worker, on_ready)?;
         drop(worker);
         run_due_actions();
         again
+    }
+
+    /// A program that polls keeps the lock's bias.
+    fn on_timer(&self) -> Option<Duration> {
+        let is_retry = self.misses.load(Relaxed) > 0;
+        let again =
+            (!is_retry).then(|| locked(&self.monitor).pass(&self.heartbeat, Instant::now()));
+        again.flatten().or_else(|| self.on_ready(false))
     }
 
     fn exiting(&self) {
@@ -252,6 +269,10 @@ impl<T: Lanes + Send> Holder for Core<T> {
 impl<T: Lanes + Send> Revoke for Core<T> {
     fn revoke(&self, key: u64) {
         let _ = self.with(|worker| worker.inbound.revoke(&mut worker.peers, key));
+    }
+
+    fn expect_requests(&self) {
+        let _ = self.with(Worker::stand_in);
     }
 }
 

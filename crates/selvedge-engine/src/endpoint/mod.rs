@@ -2,6 +2,7 @@
 
 mod config;
 mod core;
+mod heartbeat;
 mod sender;
 mod worker;
 
@@ -86,6 +87,9 @@ impl<T: Lanes + Send + 'static> Endpoint<T> {
             Core::new(Worker::new(transport, domain.clone(), options, core.clone(), transports))
         });
         logging::defer_under(Arc::downgrade(&core) as _);
+        if options.remote_access != 0 {
+            let _ = domain.announce_to(&core);
+        }
         Self { core, attachments: Lock::default() }
     }
 

@@ -11,7 +11,7 @@ use super::worker::Worker;
 use crate::operations::Payload;
 use crate::{
     Address, Atomic, Attachment, CompletionBindings, Endpoint, Error, INJECT_SIZE, Result, Rma,
-    Send, Span, Word, flags,
+    Send, Short, Span, flags,
 };
 
 /// Starts operations on an endpoint, and has them reported to its own queue and counters.
@@ -57,12 +57,12 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
             )
     }
 
-    /// Starts a one-word request if that can be done at once, and otherwise returns false.
+    /// Starts a request for one span if that can be done at once, and otherwise returns false.
     #[inline(always)]
-    pub fn try_word(&self, word: &Word<'_>) -> bool {
+    pub fn try_short(&self, short: &Short<'_>) -> bool {
         self.core.try_fast(
             #[inline(always)]
-            |Worker { operations, peers, .. }| operations.start_word(peers, self.key, word),
+            |Worker { operations, peers, .. }| operations.start_short(peers, self.key, short),
         )
     }
 

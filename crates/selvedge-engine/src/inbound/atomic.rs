@@ -55,7 +55,7 @@ impl Inbound {
         };
         let mut memory = range.pieces().map(|piece| self.regions.memory(piece));
         if !memory.all(|it| it.is_some_and(|it| staging::update(&it, &mut apply).is_ok())) {
-            peers.answer(id, request, Status::Failed, true);
+            peers.answer(id, request, Status::Failed, range.owed);
             return Ok(());
         }
         drop(memory);

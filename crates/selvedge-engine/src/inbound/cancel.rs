@@ -6,7 +6,7 @@ use selvedge_transport::{Lanes, Outcome};
 use super::transfer::{Destination, Key, Stage, Transfer};
 use super::{Arrivals, Inbound};
 use crate::Error;
-use crate::peer::{PeerId, Peers};
+use crate::peer::{Owed, PeerId, Peers};
 
 /// The peer of a transfer that needs nothing more from it.
 const NOBODY: PeerId = PeerId::MAX;
@@ -22,12 +22,12 @@ impl Inbound {
         error: Error,
     ) {
         let transfer = &mut self.transfers[token as usize];
-        let is_served = match transfer.destination {
-            Destination::Write(_) | Destination::Read(_) => true,
-            Destination::Hold(_) | Destination::Receive(_) => false,
+        let owed = match &transfer.destination {
+            Destination::Write(range) | Destination::Read(range) => range.owed,
+            Destination::Hold(_) | Destination::Receive(_) => Owed::Receipt,
             Destination::Discard { .. } => return,
         };
-        let discard = Destination::Discard { status, is_served };
+        let discard = Destination::Discard { status, owed };
         let destination = std::mem::replace(&mut transfer.destination, discard);
         let (id, context) = (transfer.peer, transfer.context);
         match transfer.stage {
@@ -70,6 +70,9 @@ impl Inbound {
             }
         }
         peers.release_region(&lease);
+        for id in self.regions.take_grantees(key) {
+            peers.get(id).is_some_and(|peer| !peer.is_remote()).then(|| peers.network().revoke(id));
+        }
     }
 
     /// See [`crate::Endpoint::abandon_peer`].
@@ -101,7 +104,7 @@ impl Inbound {
             // It has been claimed, and its receive is to fail.
             let transfer = &mut self.transfers[token as usize];
             (transfer.stage, transfer.answer) = (Stage::Lost(Error::Remote), None);
-            return peers.answer(id, request, Status::Failed, false);
+            return peers.answer(id, request, Status::Failed, Owed::Receipt);
         }
         self.divert(peers, token, Status::Failed, Error::Remote);
         if awaits_frames {

@@ -80,6 +80,10 @@ impl Contexts {
         self.queue(0).is_some_and(|queue| batch.is_behind_on(queue))
     }
 
+    pub fn count_reads(&self) -> bool {
+        self.list.iter().flatten().any(|context| context.member.bindings.reads.is_some())
+    }
+
     /// That of the one which is worst off.
     pub fn pressure(&self) -> Pressure {
         let states = self.list.iter().flatten().filter_map(|it| it.receiver.lock().ok());
@@ -157,7 +161,11 @@ impl Inbound {
     ) -> Result {
         let early = match self.contexts.get(index) {
             None if usize::from(index) < MOST => Vec::new(),
-            Some(context) if context.is_provisional => context.receiver.lock()?.extract(|_| true),
+            Some(context) if context.is_provisional => {
+                let mut state = context.receiver.lock()?;
+                [false, true].into_iter().try_for_each(|tagged| state.file_recent(tagged))?;
+                state.extract(|_| true)
+            }
             _ => return Err(Error::State),
         };
         let key = self.contexts.join(index, receiver.clone(), bindings, false)?;

@@ -8,7 +8,7 @@ use super::Inbound;
 use crate::bytes::Bytes;
 use crate::error::check;
 use crate::operations::Operations;
-use crate::peer::{PeerId, Peers};
+use crate::peer::{Owed, PeerId, Peers};
 use crate::{CompletionBatch, Error, MAX_ATOMIC_BYTES};
 
 /// With the number of its lane.
@@ -45,7 +45,7 @@ fn prefix_len(header: &Header) -> Option<usize> {
     let len = header.len as usize;
     let spans = || Some(usize::from(Access::decode(header.tag)?.spans) * Span::LEN);
     let (least, most) = match header.kind {
-        kind::RTS => (8, LONGEST_OFFER),
+        kind::RTS | kind::GRANT => (8, LONGEST_OFFER),
         kind::WRITE if !header.has(flag::RENDEZVOUS) => {
             return spans().filter(|&spans| spans <= len);
         }
@@ -121,6 +121,7 @@ impl Inbound {
         let (token, left) = (header.id, header.len as usize);
         let cursor = match header.kind {
             kind::MESSAGE => Cursor::Message(header),
+            kind::PUT => return self.serve_put(peers, id, &header),
             kind::DONE if left == 0 => return operations.on_done(peers, id, &header),
             kind::CTS if left == 0 => return operations.on_cts(peers, id, &header),
             kind::WITHDRAW => {
@@ -191,8 +192,10 @@ impl Inbound {
                     self.stop(peers, id, Cursor::Prefix { header, bytes, have });
                     return Ok(());
                 }
-                if header.kind != kind::RTS {
-                    self.serve(peers, id, &header, &bytes)?;
+                if header.kind == kind::GRANT {
+                    peers[id].on_grant(&header, &bytes);
+                } else if header.kind != kind::RTS {
+                    self.serve(peers, id, (&header, Owed::Answer), &bytes)?;
                 } else if self.on_rts(peers, id, &header, &bytes).is_err() {
                     self.block_on_memory(peers, id, Cursor::Prefix { header, bytes, have });
                     return Ok(());

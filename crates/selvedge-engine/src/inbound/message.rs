@@ -7,7 +7,7 @@ use selvedge_transport::Lanes;
 use super::Inbound;
 use super::transfer::{Destination, Stage, Transfer};
 use crate::bytes::{NO_MEMORY, can_grow};
-use crate::peer::{PeerId, Peers};
+use crate::peer::{Owed, PeerId, Peers};
 use crate::receive::{Body, Envelope, Matched, NOWHERE};
 use crate::{Result, staging};
 
@@ -75,11 +75,11 @@ impl Inbound {
                 destination
             }
         } else {
-            Some(Destination::Discard { status: Status::Failed, is_served: false })
+            Some(Destination::Discard { status: Status::Failed, owed: Owed::Receipt })
         };
         let answer = (header.has(flag::ACKNOWLEDGE) || offer.is_some()).then_some(header.id);
         let Some(destination) = destination else {
-            answer.inspect(|&request| peers.answer(id, request, Status::Done, false));
+            answer.inspect(|&request| peers.answer(id, request, Status::Done, Owed::Receipt));
             return Ok(());
         };
         let is_held = matches!(destination, Destination::Hold(_));
@@ -112,7 +112,7 @@ impl Inbound {
         let (bytes, context) = (std::mem::take(bytes), transfer.context);
         let write = |it: &Matched| staging::write(&it.buffer, 0, bytes[..transfer.got].into());
         let written = matched.as_ref().map_or(Ok(0), write);
-        let discard = Destination::Discard { status: Status::Done, is_served: false };
+        let discard = Destination::Discard { status: Status::Done, owed: Owed::Receipt };
         transfer.destination = matched.map_or(discard, Destination::Receive);
         match transfer.stage {
             _ if written.is_err() => self.divert(peers, token, Status::Failed, staging::FAILED),

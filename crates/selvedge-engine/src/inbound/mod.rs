@@ -48,6 +48,8 @@ pub(crate) struct Inbound {
     memory_reserve: MemoryReserve,
     scratch: Scratch,
     is_closing: bool,
+    /// The service thread is standing in for the program.
+    is_away: bool,
 }
 
 /// What is under way from one peer.
@@ -77,6 +79,7 @@ impl Inbound {
             memory_reserve: MemoryReserve::default(),
             scratch: Scratch::default(),
             is_closing: false,
+            is_away: false,
         }
     }
 
@@ -90,6 +93,10 @@ impl Inbound {
     pub fn set_closing(&mut self, peers: &mut Peers<impl Lanes>, is_closing: bool) {
         self.is_closing = is_closing;
         self.release_answers(peers);
+    }
+
+    pub fn set_away(&mut self, is_away: bool) {
+        self.is_away = is_away;
     }
 
     pub fn is_closing(&self) -> bool {

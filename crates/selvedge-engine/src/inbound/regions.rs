@@ -1,5 +1,6 @@
 //! What a peer's read, write or atomic asks for, and the one check of what it may touch.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
@@ -7,6 +8,7 @@ use selvedge_memory::Slice;
 use selvedge_protocol::atomic::{Datatype, Operation};
 use selvedge_protocol::frame::{Access, Header, Span, Status, flag, kind};
 
+use crate::peer::PeerId;
 use crate::region::{Lease, Revoke};
 use crate::{Domain, flags};
 
@@ -50,6 +52,8 @@ pub(super) struct Piece {
 /// The regions that this endpoint's peers have used.
 pub(super) struct Regions {
     leases: HashMap<u64, Arc<Lease>>,
+    /// By key, the peers that may read a region by themselves.
+    grantees: BTreeSet<(u64, PeerId)>,
     /// What peers may do by this endpoint.
     allowed: u64,
     pub domain: Arc<Domain>,
@@ -58,7 +62,7 @@ pub(super) struct Regions {
 
 impl Regions {
     pub fn new(domain: Arc<Domain>, user: Weak<dyn Revoke>, allowed: u64) -> Self {
-        Self { leases: HashMap::default(), allowed, domain, user }
+        Self { leases: HashMap::default(), grantees: BTreeSet::new(), allowed, domain, user }
     }
 
     /// What a frame asks for, if that is a one-sided request of a sort that this endpoint serves.
@@ -104,6 +108,17 @@ impl Regions {
     #[inline]
     pub fn memory(&self, piece: Piece) -> Option<Slice<'_>> {
         Some(self.lease(piece.key)?.buffer().slice(piece.offset, piece.len))
+    }
+
+    pub fn note_grant(&mut self, key: u64, id: PeerId) {
+        self.grantees.insert((key, id));
+    }
+
+    pub fn take_grantees(&mut self, key: u64) -> Vec<PeerId> {
+        let grantees = self.grantees.range((key, 0)..=(key, PeerId::MAX));
+        let ids: Vec<_> = grantees.map(|&(_, id)| id).collect();
+        ids.iter().for_each(|&id| _ = self.grantees.remove(&(key, id)));
+        ids
     }
 
     pub fn remove(&mut self, key: u64) -> Option<Arc<Lease>> {

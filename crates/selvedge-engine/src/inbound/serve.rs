@@ -9,7 +9,7 @@ use super::transfer::{Destination, Transfer};
 use crate::bytes::Bytes;
 use crate::error::check;
 use crate::payload::Taken;
-use crate::peer::{Body, OnSent, OutboundFrame, PeerId, Peers};
+use crate::peer::{Body, OnSent, OutboundFrame, Owed, PeerId, Peers};
 use crate::{ANY, Completion, CompletionQueue, flags};
 
 /// All that a request has been allowed to touch.
@@ -22,11 +22,17 @@ pub(super) struct CheckedRange {
     kind: u64,
     data: u64,
     context: u16,
+    pub owed: Owed,
     /// It may change a region that has a counter.
     is_counted: bool,
 }
 
 impl CheckedRange {
+    /// One for a read of `first`, which has been checked.
+    pub fn of(first: Piece, context: u16) -> Self {
+        Self { first, len: first.len, context, ..Self::default() }
+    }
+
     #[inline]
     pub fn pieces(&self) -> impl Iterator<Item = Piece> {
         std::iter::once(self.first).chain(self.rest.iter().copied()).filter(|piece| piece.len > 0)
@@ -48,23 +54,41 @@ impl CheckedRange {
 }
 
 impl Inbound {
+    /// Starts on a `PUT`, as the `WRITE` that it stands for.
+    pub(super) fn serve_put(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        id: PeerId,
+        put: &Header,
+    ) -> Result<(), Fault> {
+        let len = put.len.checked_add(Span::LEN as u32).ok_or(Fault::ProtocolViolation)?;
+        let owed = if put.has(flag::ACKNOWLEDGE) { Owed::Answer } else { Owed::Refusal };
+        let (write, span) = put.as_write();
+        self.serve(peers, id, (&Header { len, ..write }, owed), &span.encode())
+    }
+
     /// Starts on a one-sided request, of whose payload `prefix` has been read.
     pub(super) fn serve(
         &mut self,
         peers: &mut Peers<impl Lanes>,
         id: PeerId,
-        header: &Header,
+        (header, owed): (&Header, Owed),
         prefix: &[u8],
     ) -> Result<(), Fault> {
-        peers[id].begin_serving()?;
+        if owed == Owed::Answer {
+            peers[id].begin_serving()?;
+        }
         let attached = header.len as usize - prefix.len();
         let checked = self.regions.decode(header).and_then(|ask| {
             let (spans, rest) = prefix.split_at(usize::from(ask.spans) * Span::LEN);
-            Ok((ask, self.check_range(header, &ask, spans)?, rest))
+            Ok((ask, CheckedRange { owed, ..self.check_range(header, &ask, spans)? }, rest))
         });
+        if let (Ok((_, range, _)), true) = (&checked, self.is_away && header.kind == kind::READ) {
+            self.grant(peers, id, range);
+        }
         let (mut got, len) = (0, checked.as_ref().map_or(0, |(_, range, _)| range.len));
         let destination = match checked {
-            Err(status) => Destination::Discard { status, is_served: true },
+            Err(status) => Destination::Discard { status, owed },
             Ok((ask @ Ask { update: Some(update), .. }, range, arrays)) => {
                 return self.serve_atomic(peers, (id, header.id), (&ask, update), &range, arrays);
             }
@@ -93,7 +117,7 @@ impl Inbound {
                     return Ok(());
                 }
                 got = count;
-                let failed = Destination::Discard { status: Status::Failed, is_served: true };
+                let failed = Destination::Discard { status: Status::Failed, owed };
                 if is_placed { Destination::Write(range) } else { failed }
             }
         };
@@ -134,6 +158,23 @@ impl Inbound {
             range.len = range.len.checked_add(piece.len).ok_or(Status::Denied)?;
         }
         Ok(range)
+    }
+
+    /// Lets a peer read the region of `range` by itself from now on, unless its reads are counted.
+    #[cold]
+    fn grant(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, range: &CheckedRange) {
+        let is_counted = self.contexts.count_reads();
+        let Some(lease) =
+            self.regions.lease(range.first.key).filter(|_| range.len > 0 && !is_counted)
+        else {
+            return;
+        };
+        let Some(offer) = peers.network().grant(id, lease.buffer()) else { return };
+        let (tag, data, len) = (range.first.key, lease.base(), lease.buffer().len() as u64);
+        let header = Header { kind: kind::GRANT, tag, data, ..Header::default() };
+        let lead = peers.pool().join(&[&len.to_le_bytes(), offer.bytes()]);
+        self.regions.note_grant(tag, id);
+        peers.post(id, OutboundFrame::new(header, lead, Body::default(), OnSent::Nothing), &());
     }
 
     /// Answers the `read` with frames, which take their bytes from the region as the lane has room.
@@ -178,11 +219,11 @@ impl Inbound {
         let (has_memory, is_crowded) =
             self.queue_for(range).map_or((true, false), |it| (it.has_memory(), it.is_crowded()));
         if !has_memory {
-            return peers.answer(id, request, Status::Failed, true);
+            return peers.answer(id, request, Status::Failed, range.owed);
         }
         self.report_access(peers, id, range);
         let header = match fetched {
-            None if !is_crowded => return peers.answer(id, request, Status::Done, true),
+            None if !is_crowded => return peers.answer(id, request, Status::Done, range.owed),
             None => Header::done(request, Status::Done),
             Some(_) => Header::whole_reply(request, 0),
         };

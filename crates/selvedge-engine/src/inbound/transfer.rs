@@ -14,7 +14,7 @@ use super::serve::CheckedRange;
 use crate::bytes::Bytes;
 use crate::error::check;
 use crate::payload::Taken;
-use crate::peer::{PeerId, Peers};
+use crate::peer::{Owed, PeerId, Peers};
 use crate::receive::{Matched, NOWHERE, Place};
 use crate::table::Keyed;
 use crate::{Error, Result, staging};
@@ -40,10 +40,10 @@ pub(super) enum Destination {
     Write(CheckedRange),
     /// The one case in which the bytes go to the peer.
     Read(CheckedRange),
-    /// Nothing is kept. It `is_served` if it was a one-sided request.
+    /// Nothing is kept.
     Discard {
         status: Status,
-        is_served: bool,
+        owed: Owed,
     },
 }
 
@@ -247,7 +247,7 @@ impl Inbound {
         if let Destination::Hold(_) = transfer.destination {
             transfer.stage = Stage::Whole;
             if let Some(request) = transfer.answer.take_if(|_| !transfer.on_match) {
-                peers.answer(id, request, Status::Done, false);
+                peers.answer(id, request, Status::Done, Owed::Receipt);
             }
             return;
         }
@@ -256,13 +256,13 @@ impl Inbound {
         match (destination, answer) {
             (Destination::Receive(matched), _) => {
                 self.finish_receive(context, matched, Ok(sender.map(|name| *name)));
-                answer.inspect(|&request| peers.answer(id, request, Status::Done, false));
+                answer.inspect(|&request| peers.answer(id, request, Status::Done, Owed::Receipt));
             }
             (Destination::Write(range) | Destination::Read(range), Some(request)) => {
                 self.finish_access(peers, (id, request), &range, None)
             }
-            (Destination::Discard { status, is_served }, Some(request)) => {
-                peers.answer(id, request, status, is_served)
+            (Destination::Discard { status, owed }, Some(request)) => {
+                peers.answer(id, request, status, owed)
             }
             _ => {}
         }

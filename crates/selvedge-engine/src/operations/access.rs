@@ -6,7 +6,7 @@ use selvedge_protocol::frame::{Access, Header, Span, flag, kind};
 use selvedge_transport::Lanes;
 
 use super::request::{Request, header_for};
-use super::{Operations, Word};
+use super::{Operations, Short};
 use crate::peer::{Demand, Peers, Sort};
 use crate::{Address, Atomic, Error, INJECT_SIZE, MAX_ATOMIC_BYTES, Result, Rma, flags, staging};
 
@@ -62,20 +62,20 @@ impl Operations {
         Ok(())
     }
 
-    /// Tries the fast path, for a request that may be of one word.
-    #[inline(always)]
-    fn try_word(
+    /// Tries the fast path, for a request that may be of one span.
+    #[inline(never)]
+    fn try_short(
         &mut self,
         peers: &mut Peers<impl Lanes>,
         Call { sender, to, spans, context, asked: flags, .. }: Call<'_>,
         update: Option<(Operation, Datatype)>,
         (operand, result): (&Buffer, Option<&mut Buffer>),
     ) -> bool {
-        let (&[span @ Span { len: ..=8, .. }], Some(operand)) = (spans, operand.as_source()) else {
+        let (&[span], Some(operand)) = (spans, operand.as_source()) else {
             return false;
         };
-        let word = Word { update, operand, result: None, to, span, context, flags };
-        let mut start = |result| self.start_word(peers, sender, &Word { result, ..word });
+        let short = Short { update, operand, result: None, to, span, context, flags };
+        let mut start = |result| self.start_short(peers, sender, &Short { result, ..short });
         match result {
             None => start(None),
             Some(buffer) => Run::offer(buffer, |run| start(Some(run))),
@@ -92,7 +92,7 @@ impl Operations {
         let &mut Rma { ref mut buffer, to, context, flags, .. } = rma;
         let call =
             Call { sender, to, spans, data: 0, context, asked: flags & !flags::REMOTE_CQ_DATA };
-        if self.try_word(peers, call, None, (&Buffer::default(), Some(buffer))) {
+        if self.try_short(peers, call, None, (&Buffer::default(), Some(buffer))) {
             return Ok(());
         }
         let (header, len) = (call.header(kind::READ, Access::default()), buffer.len());
@@ -108,7 +108,7 @@ impl Operations {
     ) -> Result {
         let &mut Rma { ref mut buffer, to, data, context, flags: asked } = rma;
         let call = Call { sender, to, spans, data, context, asked };
-        if self.try_word(peers, call, None, (buffer, None)) {
+        if self.try_short(peers, call, None, (buffer, None)) {
             return Ok(());
         }
         let header = call.header(kind::WRITE, Access::default());
@@ -130,7 +130,7 @@ impl Operations {
         let Atomic { operation, datatype, to, data, context, flags: asked, .. } = *atomic;
         let Atomic { operand, compare, result, .. } = atomic;
         let call = Call { sender, to, spans, data, context, asked };
-        if self.try_word(peers, call, Some((operation, datatype)), (operand, result.as_mut())) {
+        if self.try_short(peers, call, Some((operation, datatype)), (operand, result.as_mut())) {
             return Ok(());
         }
         let needs_result = operation == Operation::Read || operation.compares();

@@ -8,7 +8,7 @@ use super::request::{Request, Stage};
 use crate::error::check;
 use crate::payload::{Scratch, Taken};
 use crate::peer::{Body, OnSent, OutboundFrame, PeerId, Peers};
-use crate::{Error, staging};
+use crate::{Completion, Error, Failure, flags, staging};
 
 impl Operations {
     /// The request that a peer's frame names, if it is that peer's to answer.
@@ -26,6 +26,13 @@ impl Operations {
         id: PeerId,
         header: &Header,
     ) -> Result<(), Fault> {
+        if header.has(flag::UNASKED) {
+            check(peers[id].note_put_refused())?;
+            let error = Error::check(Status::decode(header.tag)).err().unwrap_or(Error::Remote);
+            let failure = Failure::new(Completion::new(0, flags::RMA | flags::WRITE), error);
+            self.senders.get(header.id as usize).inspect(|bindings| bindings.fail(failure));
+            return Ok(());
+        }
         self.awaited(id, header.id)?;
         peers.note_answered(id, header.id)?;
         self.complete(peers, header.id, Error::check(Status::decode(header.tag)));

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use selvedge_protocol::credit::SendMode;
-use selvedge_protocol::frame::{flag, kind};
+use selvedge_protocol::frame::{Header, Span, flag, kind};
 use selvedge_transport::{Direction, Lanes};
 
 use super::Operations;
@@ -139,7 +139,7 @@ impl Operations {
         let lead = match peer.launch(&request.demand, is_long && kind == kind::WRITE) {
             SendMode::Wait => return None,
             SendMode::Eager if !(is_long && matches!(kind, kind::READ | kind::WRITE)) => {
-                std::mem::take(&mut request.lead)
+                request.take_lead()
             }
             _ => request.make_offer(peers, token, self.orders_writes),
         };
@@ -151,6 +151,29 @@ impl Request {
     #[inline]
     fn is_long_on_device(&self) -> bool {
         self.buffer.len() >= staging::DIRECT_FROM && self.buffer.has_device_memory()
+    }
+
+    /// What goes before its buffer in a frame that makes no offer. A plain write of one span needs nothing, so
+    /// its bytes are as well aligned as a message's.
+    #[inline]
+    fn take_lead(&mut self) -> Bytes {
+        let (lead, header) = (std::mem::take(&mut self.lead), &mut self.header);
+        let is_plain = header.kind == kind::WRITE
+            && header.flags == 0
+            && lead.len() == Span::LEN
+            && !self.buffer.is_empty();
+        let Some(Span { address, key, .. }) = is_plain.then(|| Span::decode(&lead)).flatten()
+        else {
+            return lead;
+        };
+        *header = Header {
+            kind: kind::PUT,
+            flags: flag::ACKNOWLEDGE,
+            tag: address,
+            data: key,
+            ..*header
+        };
+        Bytes::default()
     }
 
     #[inline]

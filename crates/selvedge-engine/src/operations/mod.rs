@@ -18,7 +18,7 @@ mod request;
 mod send;
 
 pub(crate) use abandon::Abandoned;
-pub use fast_path::Word;
+pub use fast_path::Short;
 use request::{CANCELLED, Key, NO_SENDER, Request, Stage};
 use selvedge_transport::Lanes;
 pub(crate) use send::Payload;

@@ -56,7 +56,7 @@ impl Operations {
             && peers[id].is_eager(source.len())
         {
             header.len = source.len() as u32;
-            let taken = peers.start(id, &header, &[source]);
+            let taken = peers.start(id, &header, source);
             let taken = taken.or_else(|| start_again(peers, id, header, source));
             if taken == Some(source.len()) {
                 let lingers = peers[id].is_remote() && is_watched();
@@ -131,5 +131,5 @@ fn start_again(
     header: Header,
     source: Source<'_>,
 ) -> Option<usize> {
-    peers.network().await_room(id).then(|| peers.start(id, &header, &[source]))?
+    peers.network().await_room(id).then(|| peers.start(id, &header, source))?
 }

@@ -269,5 +269,5 @@ pub(super) fn original_kind(header: &Header) -> u8 {
 
 /// Whether a frame has an effect of its own at the peer.
 pub(super) fn is_operation(header: &Header) -> bool {
-    matches!(original_kind(header), kind::MESSAGE | kind::WRITE | kind::ATOMIC)
+    matches!(original_kind(header), kind::MESSAGE | kind::PUT | kind::WRITE | kind::ATOMIC)
 }

@@ -1,7 +1,7 @@
 //! A peer's place in its stream of frames, the frames that concern only that, and the credit that paces it.
 
 use selvedge_protocol::credit::Pressure;
-use selvedge_protocol::frame::{Header, kind};
+use selvedge_protocol::frame::{Header, flag, kind};
 use selvedge_transport::{Fault, Lanes};
 
 use super::{MOST_UNANSWERED, Peer, PeerId, Peers};
@@ -41,6 +41,14 @@ impl Peer {
         self.note_frames(count);
         self.counts.received += u64::from(count);
         self.receive_window.admit_matched(count, bytes)
+    }
+
+    /// Counts writes that have been read in place, of which `unanswered` asked for no answer, and says
+    /// whether credit is due.
+    #[inline(always)]
+    pub fn note_puts(&mut self, count: u32, unanswered: u32) -> bool {
+        self.note_frames(count);
+        self.receive_window.admit_matched(unanswered, 0)
     }
 
     /// Whether it had the credit for a message that brings `len` bytes.
@@ -106,6 +114,9 @@ impl<T: Lanes> Peers<T> {
                     peer.known_as(vector);
                 }
                 return Ok(false);
+            }
+            kind::PUT if !header.has(flag::ACKNOWLEDGE) => {
+                return check(peer.receive_window.admit(0)).map(|()| false);
             }
             kind::CREDIT if header.len == 0 => {
                 peer.send_credit.refill(header);

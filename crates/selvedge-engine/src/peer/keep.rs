@@ -2,6 +2,7 @@
 //! message no longer depends on this process.
 
 use selvedge_memory::{Source, Target};
+use selvedge_protocol::credit::FREE_BYTES;
 use selvedge_protocol::frame::{Header, kind};
 use selvedge_transport::{Fault, Lanes, Mark};
 
@@ -46,18 +47,56 @@ impl<T: Lanes> Peers<T> {
     /// [`selvedge_transport::Transport::start`], for a peer that is clear and a payload that is ours only
     /// for the call. It may decline a long one.
     #[inline(always)]
-    pub fn start(&mut self, id: PeerId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
-        let Some(journal) = self.table[id as usize].journal.as_mut().filter(|it| it.keeps) else {
-            return self.network.start(id, header, payload);
+    pub fn start(&mut self, id: PeerId, header: &Header, payload: Source<'_>) -> Option<usize> {
+        self.start_with(id, header, payload, |network, header| {
+            network.start(id, header, &[payload])
+        })
+    }
+
+    /// The same, for all of the payload or nothing.
+    #[inline(always)]
+    pub fn start_whole(&mut self, id: PeerId, header: &Header, payload: Source<'_>) -> bool {
+        let Some((peer, network)) = self.split(id) else { return false };
+        if payload.len() <= FREE_BYTES {
+            return peer.start_short(
+                (network, id),
+                header,
+                #[inline(always)]
+                |room| _ = room.copy_from(payload),
+            );
+        }
+        if !peer.is_remote() {
+            return network.start_whole(id, header, payload);
+        }
+        self.start_whole_remote(id, *header, payload)
+    }
+
+    #[inline(never)]
+    fn start_whole_remote(&mut self, id: PeerId, header: Header, payload: Source<'_>) -> bool {
+        let start = |network: &mut T, header: &Header| {
+            network.start_whole(id, header, payload).then_some(())
         };
-        let len = header.len as usize;
-        (len < LONG && journal.admits(len, &mut self.pool)).then_some(())?;
+        self.start_with(id, &header, payload, start).is_some()
+    }
+
+    #[inline(always)]
+    fn start_with<R>(
+        &mut self,
+        id: PeerId,
+        header: &Header,
+        payload: Source<'_>,
+        start: impl FnOnce(&mut T, &Header) -> Option<R>,
+    ) -> Option<R> {
+        let Some(journal) = self.table[id as usize].journal.as_mut().filter(|it| it.keeps) else {
+            return start(&mut self.network, header);
+        };
+        (payload.len() < LONG && journal.admits(payload.len(), &mut self.pool)).then_some(())?;
         let sent = journal.asking(header);
-        let taken = self.network.start(id, &sent, payload)?;
-        journal.room(len).gather(payload);
+        let started = start(&mut self.network, &sent)?;
+        journal.room(payload.len()).copy_from(payload);
         journal.keep_short(header);
         self.note_kept(id, sent.kind);
-        Some(taken)
+        Some(started)
     }
 
     /// [`OutboundFrame::offer_to`], for a frame that has not been begun and is to be kept.

@@ -9,10 +9,12 @@
 //! | [`journal`], [`keep`] | Keeping the frames for another host until the peer has them |
 //! | [`resume`] | Carrying on over a new lane |
 //! | [`retire`] | Parting from a peer whose address has been removed |
+//! | [`grants`] | Reading a peer's memory without its help |
 //! | [`timer`], [`stall`] | What goes by the clock, which comes in as an argument |
 //! | [`owed`] | What a flush must wait for |
 
 mod frame;
+mod grants;
 mod input;
 mod journal;
 mod keep;
@@ -34,6 +36,7 @@ pub(crate) use frame::{Body, Buffers, OnSent, OutboundFrame};
 pub(crate) use journal::has_reached;
 pub(crate) use keep::End;
 pub(crate) use order::{Demand, LEVELS, MOST_UNANSWERED, Sort};
+pub(crate) use output::Owed;
 pub use routes::Watcher;
 use selvedge_protocol::credit::{Pressure, WINDOW_POOL};
 use selvedge_transport::{Event, Events, Fault, LaneId, Lanes};

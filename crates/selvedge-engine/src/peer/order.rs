@@ -126,6 +126,24 @@ impl Peer {
         *self.counts.of(kind) += 1;
     }
 
+    /// Whether a write that asks for no answer may go straight out.
+    #[inline(always)]
+    pub fn takes_put_at_once(&self) -> bool {
+        self.is_clear && self.send_credit.messages > 0
+    }
+
+    #[inline(always)]
+    pub fn note_put_sent(&mut self) {
+        self.send_credit.messages -= 1;
+        self.counts.writes += 1;
+    }
+
+    /// Counts its refusal of one of those. False if there have not been so many.
+    pub fn note_put_refused(&mut self) -> bool {
+        self.refused_writes += 1;
+        self.refused_writes <= self.counts.writes
+    }
+
     #[inline(always)]
     fn note_message(&mut self, len: usize) {
         self.send_credit.messages -= 1;

@@ -44,6 +44,18 @@ impl SpareQueues {
     }
 }
 
+/// What a peer's request is owed when it ends.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Owed {
+    /// `DONE`, for a message.
+    Receipt,
+    /// An answer, until which it counts as being served.
+    #[default]
+    Answer,
+    /// `DONE` if it has failed, and otherwise nothing.
+    Refusal,
+}
+
 impl Peer {
     /// [`Lanes::start_short`], for a peer that is open and has no queued frames.
     #[inline(always)]
@@ -70,11 +82,16 @@ impl<T: Lanes> Peers<T> {
         self.signal_and(id, header, OnSent::Nothing);
     }
 
-    /// Ends the peer's `request`, which is a one-sided one if it `is_served`.
+    /// Ends the peer's `request`.
     #[inline]
-    pub fn answer(&mut self, id: PeerId, request: u32, status: Status, is_served: bool) {
-        let on_sent = if is_served { OnSent::Answered } else { OnSent::Nothing };
-        self.signal_and(id, Header::done(request, status), on_sent);
+    pub fn answer(&mut self, id: PeerId, request: u32, status: Status, owed: Owed) {
+        let done = Header::done(request, status);
+        match owed {
+            Owed::Receipt => self.signal(id, done),
+            Owed::Answer => self.signal_and(id, done, OnSent::Answered),
+            Owed::Refusal if status == Status::Done => {}
+            Owed::Refusal => self.signal(id, Header { flags: flag::UNASKED, ..done }),
+        }
     }
 
     #[inline]
@@ -291,7 +308,7 @@ impl<T: Lanes> Peers<T> {
         }
         frames.retain(|frame| !is_part(frame));
         if is_unanswered {
-            self.answer(id, read, Status::Denied, true);
+            self.answer(id, read, Status::Denied, Owed::Answer);
         }
         Ok(())
     }

@@ -24,13 +24,14 @@ impl Peer {
         self.journal.as_ref().is_some_and(|journal| !journal.keeps || self.keeps_operations())
     }
 
-    /// Whether some of its messages have completed and may not have arrived.
+    /// Whether some of its messages or writes have completed and may not have arrived.
     pub(super) fn has_unconfirmed_messages(&self) -> bool {
         let Some(journal) = self.journal.as_ref().filter(|_| !self.is_parting) else {
             return false;
         };
-        let is_plain =
-            |it: &Header| original_kind(it) == kind::MESSAGE && !it.has(flag::ACKNOWLEDGE);
+        let is_plain = |it: &Header| {
+            matches!(original_kind(it), kind::MESSAGE | kind::PUT) && !it.has(flag::ACKNOWLEDGE)
+        };
         let replays = self.frames.iter().filter(|it| it.is_replay()).map(|it| it.header);
         journal.headers().chain(replays).filter(is_plain).count() > journal.leaving.len()
     }

@@ -7,6 +7,7 @@ use selvedge_protocol::{Fingerprint, Name};
 use selvedge_transport::LaneLimits;
 
 use super::OutboundFrame;
+use super::grants::Grant;
 use super::journal::Journal;
 use super::order::Order;
 use super::retire::Retirement;
@@ -59,10 +60,14 @@ pub(crate) struct Peer {
     pub(super) frames: VecDeque<OutboundFrame>,
     /// Its one-sided requests that we have not answered.
     pub(super) serving: u32,
+    pub(super) grants: Vec<Grant>,
+    pub(super) grant_misses: u8,
     pub(super) in_backlog: bool,
     pub(super) is_credit_withheld: bool,
     pub(super) refusals: Option<Refusals>,
     pub(super) counts: Counts,
+    /// How many of our writes it has refused that had asked for no answer.
+    pub(super) refused_writes: u64,
     /// Present once its address has been removed, and the number of our last proposal to part.
     pub(super) retirement: Option<Retirement>,
     pub(super) proposal: u32,

@@ -6,6 +6,7 @@
 mod cancel;
 mod matched;
 mod posted;
+mod recent;
 mod reversible;
 mod state;
 mod unexpected;
@@ -96,8 +97,8 @@ impl Receiver {
         Ok(self.state.lock()?.min_multi_receive)
     }
 
-    /// Posts a receive if that takes nothing but adding it to the queue, and otherwise returns false. The
-    /// arguments are those of a [`Receive`].
+    /// Posts a receive if that takes nothing but adding it to the queue, or giving it the oldest unexpected
+    /// message, and otherwise returns false. The arguments are those of a [`Receive`].
     #[inline(always)]
     pub fn try_post(
         &self,
@@ -121,12 +122,21 @@ impl Receiver {
         };
         let tagged = flags & flags::TAGGED != 0;
         let (tag, ignore) = if tagged { (tag, ignore) } else { (0, 0) };
-        let (queues, entry) = (state.queues(tagged), Entry::plain(run, context, flags));
-        queues.unexpected.is_empty() && queues.posted.push(Pattern { source, tag, ignore }, entry)
+        let (pattern, entry) = (Pattern { source, tag, ignore }, Entry::plain(run, context, flags));
+        let queues = state.queues(tagged);
+        if !queues.unexpected.is_empty() {
+            return false;
+        }
+        if queues.recent.is_empty() {
+            return queues.posted.push(pattern, entry);
+        }
+        selvedge_process::cold_path();
+        let is_done = state.collect_recent(tagged, &pattern, entry);
+        drop(state);
+        run_due_actions();
+        is_done
     }
 
-    /// Posts a plain receive, or gives it a whole message that has already come. It returns false if it
-    /// takes more than that.
     #[inline(always)]
     fn post_plain(&self, run: Run, receive: &Receive) -> Result<bool> {
         let mut state = self.state.lock()?;
@@ -134,11 +144,7 @@ impl Receiver {
             return Ok(false);
         }
         let (pattern, tagged) = (state.pattern(receive)?, receive.flags & flags::TAGGED != 0);
-        let plain = Entry::plain(run, receive.context, receive.flags);
-        Ok(match state.queues(tagged).unexpected.find(&pattern) {
-            Some(slot) => state.collect(tagged, slot, plain),
-            None => state.queues(tagged).posted.push(pattern, plain),
-        })
+        Ok(state.post_plain(tagged, pattern, Entry::plain(run, receive.context, receive.flags)))
     }
 
     /// Posts a receive, or with `PEEK` or `CLAIM` looks for a message that has already come.
@@ -192,6 +198,7 @@ impl Receiver {
                     return Ok(());
                 }
                 state = self.state.lock()?;
+                state.file_recent(tagged)?;
             } else if !has_room {
                 return Ok(());
             }
@@ -220,6 +227,7 @@ impl Receiver {
             return Err(Error::Flags);
         }
         state.reservation.admit()?;
+        state.file_recent(tagged)?;
         let unexpected = &mut state.queues(tagged).unexpected;
         let Some(slot) = unexpected.find(&pattern) else {
             state.refuse(receive, &pattern);

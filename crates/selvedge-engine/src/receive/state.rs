@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
-use selvedge_memory::{Run, Source};
+use selvedge_memory::{Run, Source, Target};
 use selvedge_protocol::credit::{MESSAGE_CEILING, Pressure};
 use selvedge_protocol::frame::flag;
 use selvedge_protocol::matching::{Label, Pattern, Posted, Slot, Unexpected};
@@ -12,7 +12,9 @@ use selvedge_protocol::{Fingerprint, Name};
 use slab::Slab;
 
 use super::cancel::ByContext;
+use super::recent::Recent;
 use super::reversible::Reversible;
+use super::unexpected::cost_of;
 use super::{Body, Delivery, Entry, Envelope, HandOver, Holder, Matched, Message, Sort, Waiting};
 use crate::address::AddressCache;
 use crate::bytes::{BufferPool, Bytes, NO_MEMORY, can_grow};
@@ -53,6 +55,7 @@ pub(super) struct Share {
 pub(super) struct Queues {
     pub posted: Posted<Entry>,
     pub unexpected: Unexpected<Message>,
+    pub recent: Recent,
     pub(super) by_context: ByContext,
 }
 
@@ -278,6 +281,7 @@ impl State {
     /// The same, unless a queue must be read first.
     pub fn admit(&mut self, tagged: bool) -> Result {
         self.reservation.admit()?;
+        self.file_recent(tagged)?;
         self.make_room_to_post(tagged)
     }
 
@@ -312,6 +316,7 @@ impl State {
     /// Gets the memory for one more unexpected message, with room for `len` of its bytes.
     #[inline(always)]
     pub fn make_room_to_hold(&mut self, envelope: &Envelope, len: usize) -> Result<Bytes> {
+        self.file_recent(envelope.is_tagged())?;
         self.queues(envelope.is_tagged()).unexpected.make_room().then_some(()).ok_or(NO_MEMORY)?;
         self.buffer_pool.take(len)
     }
@@ -319,6 +324,72 @@ impl State {
     /// Takes back such room.
     pub fn recycle(&mut self, bytes: Bytes) {
         self.buffer_pool.give(bytes);
+    }
+
+    /// Keeps a copy of a whole message that has just come by `member`, if that is quick.
+    #[inline(always)]
+    pub fn hold_recent(&mut self, envelope: &Envelope, member: u32, payload: Source<'_>) -> bool {
+        let Queues { unexpected, recent, .. } = &mut self.queues[usize::from(envelope.is_tagged())];
+        self.reversible.is_none()
+            && unexpected.len() < MESSAGE_CEILING / 4
+            && recent.push(envelope, member, payload)
+    }
+
+    /// The same in any case, unless there is no memory. See [`State::hold`].
+    #[inline(never)]
+    pub fn hold_copy(
+        &mut self,
+        envelope: Envelope,
+        member: u32,
+        payload: Source<'_>,
+        withhold: &mut dyn FnMut(),
+    ) -> bool {
+        let is_plain = self.reversible.is_none() && self.held_count() == 0;
+        if is_plain
+            && self.queues(envelope.is_tagged()).recent.grow(payload.len())
+            && self.hold_recent(&envelope, member, payload)
+        {
+            return true;
+        }
+        let Ok(mut bytes) = self.make_room_to_hold(&envelope, payload.len()) else { return false };
+        Target::from(&mut bytes[..]).copy_from(payload);
+        self.hold(&envelope, member, Body::Whole(bytes), withhold);
+        true
+    }
+
+    /// Gives the recent messages to the matcher. It comes before any search there, and any addition.
+    #[inline]
+    pub fn file_recent(&mut self, tagged: bool) -> Result {
+        let Queues { unexpected, recent, .. } = &mut self.queues[usize::from(tagged)];
+        while let Some((envelope, member, payload)) = recent.oldest() {
+            unexpected.make_room().then_some(()).ok_or(NO_MEMORY)?;
+            let body = Body::Whole(self.buffer_pool.copy_of(payload)?);
+            unexpected.push(envelope.label, Message::new(&envelope, member, body));
+            self.unexpected_bytes += cost_of(envelope.len);
+            recent.pop(envelope.len);
+        }
+        Ok(())
+    }
+
+    /// Completes a plain receive with the oldest recent message, if it accepts that and has room.
+    #[inline(always)]
+    pub(super) fn collect_recent(
+        &mut self,
+        tagged: bool,
+        pattern: &Pattern,
+        receive: Entry,
+    ) -> bool {
+        let recent = &mut self.queues[usize::from(tagged)].recent;
+        let Some((envelope, member, payload)) = recent.oldest() else { return false };
+        let suits = pattern.accepts(envelope.label) && receive.takes::<false>(envelope.len);
+        let Some(member) = self.members.get(member as usize).filter(|_| suits) else {
+            return false;
+        };
+        let completion = receive.fill(&envelope, payload, member.source_of(envelope.label.source));
+        recent.pop(envelope.len);
+        member.bindings.succeed(completion, receive.asked());
+        self.is_wary |= member.bindings.is_full();
+        true
     }
 
     /// Keeps a message that has just come by `member`. Past the ceiling, it has its credit withheld too.
@@ -369,29 +440,42 @@ impl State {
         (tagged, self.queues(tagged).unexpected.push(label, message))
     }
 
+    /// Posts a plain receive, or gives it a whole message that has already come. It returns false if it
+    /// takes more than that.
+    #[inline(always)]
+    pub(super) fn post_plain(&mut self, tagged: bool, pattern: Pattern, receive: Entry) -> bool {
+        match self.queues(tagged).unexpected.find(&pattern) {
+            Some(slot) => self.collect(tagged, slot, receive),
+            None if self.queues(tagged).recent.is_empty() => {
+                self.queues(tagged).posted.push(pattern, receive)
+            }
+            None => self.collect_recent(tagged, &pattern, receive),
+        }
+    }
+
     /// Completes a plain receive with the unexpected message in `slot`, if that is whole and fits.
     #[inline(always)]
-    pub(super) fn collect(&mut self, tagged: bool, slot: Slot, receive: Entry) -> bool {
-        let unexpected = &self.queues[usize::from(tagged)].unexpected;
-        let Some((label, message @ Message { body: Body::Whole(bytes), .. })) =
+    fn collect(&mut self, tagged: bool, slot: Slot, receive: Entry) -> bool {
+        let unexpected = &mut self.queues[usize::from(tagged)].unexpected;
+        let Some(&(label, Message { data, member, flags, body: Body::Whole(ref bytes) })) =
             unexpected.get(slot)
         else {
             return false;
         };
-        let has_room = receive.takes::<false>(bytes.len());
-        let Some(member) = self.members.get(message.member as usize).filter(|_| has_room) else {
+        let (payload, len) = (Source::from(&bytes[..]), bytes.len());
+        let Some(member) =
+            self.members.get(member as usize).filter(|_| receive.takes::<false>(len))
+        else {
             return false;
         };
         let source = member.source_of(label.source);
-        let completion = receive.fill(&message.envelope(*label), bytes[..].into(), source);
-        member.bindings.succeed(completion, receive.asked());
-        self.is_wary |= member.bindings.is_full();
-        self.unexpected_bytes -= message.cost();
-        if let Some((_, Message { body: Body::Whole(bytes), .. })) =
-            self.queues(tagged).unexpected.remove(slot)
-        {
+        let completion = receive.fill(&Envelope { label, len, data, flags }, payload, source);
+        self.unexpected_bytes -= cost_of(len);
+        if let Some((_, Message { body: Body::Whole(bytes), .. })) = unexpected.remove(slot) {
             self.buffer_pool.give(bytes);
         }
+        member.bindings.succeed(completion, receive.asked());
+        self.is_wary |= member.bindings.is_full();
         true
     }
 

@@ -24,6 +24,12 @@ pub(crate) enum Body {
     },
 }
 
+/// What a whole message of `len` bytes counts for among its receiver's bytes.
+#[inline(always)]
+pub(super) fn cost_of(len: usize) -> usize {
+    if len > FREE_BYTES { len } else { 0 }
+}
+
 impl Message {
     #[inline(always)]
     pub fn new(envelope: &Envelope, member: u32, body: Body) -> Self {
@@ -42,8 +48,7 @@ impl Message {
     #[inline(always)]
     pub fn cost(&self) -> usize {
         match &self.body {
-            Body::Whole(bytes) if bytes.len() > FREE_BYTES => bytes.len(),
-            Body::Whole(_) => 0,
+            Body::Whole(bytes) => cost_of(bytes.len()),
             Body::Held { cost, .. } => *cost,
         }
     }

@@ -40,13 +40,13 @@ impl<T> Unexpected<T> {
     }
 
     /// Adds a message behind all the others.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, label: Label, message: T) -> Slot {
         self.list.push((label, message))
     }
 
     /// The oldest message that `pattern` accepts.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, pattern: &Pattern) -> Option<Slot> {
         match self.list.oldest()? {
             (slot, &(label, _)) if pattern.accepts(label) => Some(slot),
@@ -86,16 +86,23 @@ impl<T> Unexpected<T> {
     }
 
     /// Takes out the message in `slot`.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, slot: Slot) -> Option<(Label, T)> {
-        let (serial, (label, message)) = self.list.remove(slot)?;
+        let (serial, entry) = self.list.remove(slot)?;
+        if !self.indexes.is_empty() || self.list.is_bloated() {
+            self.unindex(slot, serial);
+        }
+        Some(entry)
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, slot: Slot, serial: u64) {
         for (_, index) in self.indexes.iter_mut().filter(|(_, index)| serial < index.covers) {
             index.remove(slot);
         }
         if self.list.is_bloated() {
             *self = Self::default();
         }
-        Some((label, message))
     }
 
     /// The message in `slot` and every later one.

@@ -138,13 +138,14 @@ pub trait Lanes: Transport + Sized {
     /// Asks the service thread for one callback, `within` this long at the latest.
     fn schedule_callback(&mut self, within: Duration);
 
-    /// Has the service thread call back whenever [`Lanes::wait_descriptor`] turns readable, or not.
-    fn set_watched(&self, watched: bool);
+    /// Has the service thread call back whenever [`Lanes::wait_descriptor`] turns readable, or not. It
+    /// is for a program that is away, and peers may be told so.
+    fn set_watched(&mut self, watched: bool);
 
     /// Readable, after [`Transport::arm`], when there is something to poll for.
     fn wait_descriptor(&self) -> Option<BorrowedFd<'_>>;
 
-    /// Starts to answer peers. `may_sleep` must be true if [`Transport::arm`] will be called.
+    /// Starts to answer peers. Unless `may_sleep`, [`Transport::arm`] serves only the service thread.
     fn enable(&mut self, client: Weak<dyn Client>, may_sleep: bool) -> io::Result<()>;
 
     /// The service thread is calling back. Returns how soon the transport needs it again.

@@ -1,6 +1,6 @@
 //! Copies straight from or to a peer's memory.
 
-use selvedge_memory::Buffer;
+use selvedge_memory::{Buffer, Target};
 
 use crate::LaneId;
 
@@ -86,4 +86,22 @@ pub trait OneSided {
 
     /// Stops a copy, and waits until nothing touches its local buffer.
     fn cancel(&mut self, lane: LaneId, token: u32) {}
+
+    /// Lets the peer [read](OneSided::read_granted) `buffer` until the lane's offers are revoked.
+    fn grant(&mut self, lane: LaneId, buffer: &Buffer) -> Option<Offer> {
+        None
+    }
+
+    /// Fills `target` at once from `offset` in what the peer has granted, which is unchecked input. It does
+    /// so only while that peer's program is away, and has no frame of ours unread. Otherwise it may have
+    /// written anything there.
+    fn read_granted(
+        &mut self,
+        lane: LaneId,
+        grant: &[u8],
+        offset: u64,
+        target: Target<'_>,
+    ) -> bool {
+        false
+    }
 }

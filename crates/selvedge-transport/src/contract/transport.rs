@@ -39,7 +39,7 @@ pub struct Socket {
 pub trait Transport: OneSided {
     // Making lanes.
 
-    /// Comes before any lane. Unless `may_sleep`, [`Transport::arm`] will not be called.
+    /// Comes before any lane. Unless `may_sleep`, an adapter's [`Transport::arm`] will not be called.
     fn prepare(&mut self, may_sleep: bool) {}
 
     /// Makes our half of a lane, and returns its lane address. The acceptor also joins it to `theirs`.
@@ -200,12 +200,12 @@ pub trait Transport: OneSided {
         false
     }
 
-    /// The same for a longer payload.
+    /// As [`Transport::start`], but it takes all or nothing, and only if that is quick.
     fn start_whole(&mut self, lane: LaneId, header: &Header, payload: Source<'_>) -> bool {
         false
     }
 
-    /// The same as [`Transport::start_short`] on any other lane, for the frame in its wire form. If it
+    /// [`Transport::start_short`] on any other lane, for the frame in its wire form. If it
     /// `is_awaited`, [`Transport::departed`] will soon be asked about it.
     fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, is_awaited: bool) -> bool {
         false

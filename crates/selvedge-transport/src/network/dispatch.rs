@@ -76,6 +76,7 @@ pub(super) struct Dispatch {
     adapter_lanes: u32,
     /// Their wait descriptors may be missing from the epoll set.
     has_new_lanes: bool,
+    may_sleep: bool,
 }
 
 /// Evaluates `$call` with `$it` as the transport of a lane that is up, or else gives `$none`.
@@ -117,6 +118,7 @@ impl Dispatch {
             slots: Vec::new(),
             adapter_lanes: 0,
             has_new_lanes: false,
+            may_sleep: false,
         })
     }
 
@@ -191,6 +193,10 @@ impl Dispatch {
         self.transport(Kind::Adapter(index)).woken();
     }
 
+    pub fn set_away(&mut self, is_away: bool) {
+        self.shm.set_away(is_away);
+    }
+
     /// Epoll is about to be asked.
     pub fn note_epoll(&mut self) {
         (self.tcp.asked, self.shm.in_use) = (rough_nanos(), false);
@@ -228,6 +234,12 @@ impl Network {
             dispatch!(remote self.transports, lane, |it| it.start(lane, &header, payload), None);
         self.after_write(lane);
         taken
+    }
+
+    #[inline(never)]
+    fn start_whole_remote(&mut self, lane: LaneId, header: Header, payload: Source<'_>) -> bool {
+        self.schedule.must_poll = true;
+        dispatch!(remote self.transports, lane, |it| it.start_whole(lane, &header, payload), false)
     }
 
     #[inline(never)]
@@ -305,11 +317,26 @@ impl OneSided for Network {
     fn cancel(&mut self, lane: LaneId, token: u32) {
         dispatch!(self.transports, lane, |it| it.cancel(lane, token), ())
     }
+
+    fn grant(&mut self, lane: LaneId, buffer: &Buffer) -> Option<Offer> {
+        dispatch!(self.transports, lane, |it| it.grant(lane, buffer), None)
+    }
+
+    fn read_granted(
+        &mut self,
+        lane: LaneId,
+        grant: &[u8],
+        offset: u64,
+        target: Target<'_>,
+    ) -> bool {
+        dispatch!(self.transports, lane, |it| it.read_granted(lane, grant, offset, target), false)
+    }
 }
 
 /// Its lanes are made by [`crate::Lanes::dial`] and by callers, and not by the trait's steps.
 impl Transport for Network {
     fn prepare(&mut self, may_sleep: bool) {
+        self.transports.may_sleep = may_sleep;
         self.transports.all().for_each(|transport| transport.prepare(may_sleep));
     }
 
@@ -400,17 +427,18 @@ impl Transport for Network {
     fn arm(&mut self) -> bool {
         self.flush();
         self.schedule.arm();
-        let Dispatch { shm, tcp, adapters, adapter_lanes, has_new_lanes, .. } =
+        let Dispatch { shm, tcp, adapters, adapter_lanes, has_new_lanes, may_sleep, .. } =
             &mut self.transports;
-        if std::mem::take(has_new_lanes) {
+        if *may_sleep && std::mem::take(has_new_lanes) {
             for (index, (_, adapter)) in (0..).zip(&*adapters) {
                 for descriptor in adapter.wait_descriptors() {
                     let _ = self.poller.watch(Token::Transport(index), descriptor, EventFlags::IN);
                 }
             }
         }
-        (tcp.arm() & shm.arm() & !self.schedule.is_forced())
-            && (*adapter_lanes == 0 || adapters.iter_mut().all(|(_, adapter)| adapter.arm()))
+        let is_quiet = tcp.arm() & shm.arm() & !self.schedule.is_forced();
+        shm.next_timer().inspect(|&due| self.poller.wake_at(due));
+        is_quiet && (*adapter_lanes == 0 || !*may_sleep || adapters.iter_mut().all(|it| it.1.arm()))
     }
 
     fn on_socket(&mut self, lane: LaneId, flags: EventFlags, events: &mut Events) -> bool {
@@ -430,7 +458,10 @@ impl Transport for Network {
 
     fn next_timer(&self) -> Option<Instant> {
         let adapters = self.transports.adapters.iter().filter_map(|(_, it)| it.next_timer());
-        adapters.chain(self.transports.tcp.next_timer()).min()
+        adapters
+            .chain(self.transports.tcp.next_timer())
+            .chain(self.transports.shm.next_timer())
+            .min()
     }
 
     #[inline(always)]
@@ -513,7 +544,10 @@ impl Transport for Network {
 
     #[inline(always)]
     fn start_whole(&mut self, lane: LaneId, header: &Header, payload: Source<'_>) -> bool {
-        self.transports.shm.start_whole(lane, header, payload)
+        match self.transports.shm.has(lane) {
+            true => self.transports.shm.start_whole(lane, header, payload),
+            false => self.start_whole_remote(lane, *header, payload),
+        }
     }
 
     #[inline(always)]

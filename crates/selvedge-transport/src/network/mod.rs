@@ -185,7 +185,8 @@ impl Lanes for Network {
         Some(self.poller.epoll.as_fd())
     }
 
-    fn set_watched(&self, watched: bool) {
+    fn set_watched(&mut self, watched: bool) {
+        self.transports.set_away(watched);
         match self.poller.registration.get() {
             Some(registration) if watched => drop(registration.watch(&self.poller.epoll)),
             Some(registration) => registration.unwatch(&self.poller.epoll),

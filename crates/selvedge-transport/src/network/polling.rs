@@ -18,6 +18,8 @@ const SWEEP: u32 = 512;
 pub(super) struct PollSchedule {
     /// Polls until the next sweep.
     pub countdown: u32,
+    /// The same while handshakes are under way. It grows for as long as none of them moves.
+    patience: u32,
     /// Something is under way that `poll_ready` would not see.
     pub must_poll: bool,
     /// The next sweep is to look at everything.
@@ -28,7 +30,7 @@ pub(super) struct PollSchedule {
 
 impl PollSchedule {
     pub fn force_poll(&mut self) {
-        (self.is_forced, self.must_poll, self.countdown) = (true, true, 0);
+        (self.is_forced, self.must_poll, self.countdown, self.patience) = (true, true, 0, 0);
     }
 
     pub fn is_forced(&self) -> bool {
@@ -50,6 +52,7 @@ impl Network {
             | !self.handshakes.opening().is_empty();
         // First, since what follows may call for another forced poll.
         self.schedule.countdown = SWEEP;
+        self.schedule.patience = (self.schedule.patience + 1).min(SWEEP);
         let first = events.len();
         self.sweep(is_forced, events);
         self.take_down_failed(first, events);
@@ -86,7 +89,7 @@ impl Network {
             self.schedule.force_poll();
         }
         if !self.handshakes.opening().is_empty() {
-            (self.schedule.must_poll, self.schedule.countdown) = (true, 0);
+            self.schedule.countdown = self.schedule.countdown.min(self.schedule.patience);
         }
     }
 
@@ -115,6 +118,7 @@ impl Network {
 
     fn on_socket_ready(&mut self, lane: LaneId, flags: EventFlags, events: &mut Events) {
         if self.handshakes.remote(lane).is_none() {
+            self.schedule.patience = 0;
             return self.driver().advance(lane);
         }
         // The event may be from a dial whose number this lane took earlier in the same batch.
@@ -128,6 +132,7 @@ impl Network {
     }
 
     fn accept(&mut self, index: u32) {
+        self.schedule.patience = 0;
         let Self { transports, channels, news, poller, handshakes, listeners, .. } = self;
         let listener = &mut listeners.sockets[index as usize];
         let was_paused = listener.retry.is_some();

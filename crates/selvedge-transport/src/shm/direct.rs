@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -25,6 +26,8 @@ const BREAK_EVEN: f64 = 4.5;
 const BREAK_EVEN_IN_BURSTS: f64 = 2.5;
 const _: () = assert!(4 + share::DESCRIPTION <= Offer::MAX);
 const LARGEST_PIECE: usize = 256 << 10;
+/// So that a huge copy does not starve other lanes.
+const PIECES_A_POLL: u32 = 16;
 const MOST_PIECES: usize = 1 << 15;
 /// Set in `helped` when a piece could not be copied.
 const SPOILED: u32 = 1 << 31;
@@ -33,7 +36,8 @@ const COPYING: u32 = 0xc09e_71b5;
 
 #[repr(C)]
 struct Posting {
-    /// The job's number, then the end and the start of its unclaimed pieces, 16 bits each.
+    /// The job's number, then the end and the start of its unclaimed pieces, 16 bits each. Zero
+    /// between jobs.
     cursor: AtomicU64,
     offer: AtomicU32,
     /// Pieces that the helper has finished with.
@@ -50,6 +54,8 @@ struct Presence {
     closed: AtomicU32,
     /// How often this side has revoked its offers. Each offer starts with the count of its time.
     revocations: AtomicU32,
+    /// The number of the other side's last job that this side was at hand to help with.
+    seen: AtomicU32,
 }
 
 /// One side's shared words.
@@ -121,6 +127,10 @@ impl Shared {
         }
     }
 
+    pub(super) fn is_allowed(&self) -> bool {
+        self.policy != Some(false)
+    }
+
     pub(super) fn is_forced(&self) -> bool {
         self.policy == Some(true)
     }
@@ -168,9 +178,11 @@ pub(super) struct Direct {
     process: Process,
     denied: bool,
     offers: usize,
+    has_granted: bool,
     jobs: VecDeque<Job>,
     running: Option<Running>,
     posted: u32,
+    seen: u32,
     revocations: u32,
     /// Copies between GPUs are done at once, and reported by the next poll.
     gpu: Visitor,
@@ -187,7 +199,7 @@ fn piece_count(len: usize) -> u32 {
 }
 
 /// The unclaimed pieces.
-fn unclaimed(cursor: u64) -> std::ops::Range<u32> {
+fn unclaimed(cursor: u64) -> Range<u32> {
     u32::from(cursor as u16)..u32::from((cursor >> 16) as u16)
 }
 
@@ -199,9 +211,11 @@ impl Direct {
             process,
             denied: false,
             offers: 0,
+            has_granted: false,
             jobs,
             running: None,
             posted: 0,
+            seen: 0,
             revocations: 0,
             gpu,
             gpu_results,
@@ -261,7 +275,7 @@ impl Direct {
         let Some((&revocations, offer)) = offer.split_first_chunk() else { return false };
         let revocations = u32::from_le_bytes(revocations);
         if local.has_device_memory() || offer.len() == share::DESCRIPTION {
-            return shared.policy != Some(false)
+            return shared.is_allowed()
                 && self.copy_on_gpu(boards, token, local, (revocations, offer), direction);
         }
         let (&[local], Some(offer), Some(remote)) =
@@ -269,7 +283,7 @@ impl Direct {
         else {
             return false;
         };
-        if self.denied || shared.policy == Some(false) {
+        if self.denied || !shared.is_allowed() {
             return false;
         }
         self.jobs.push_back(Job {
@@ -281,6 +295,27 @@ impl Direct {
             direction,
         });
         true
+    }
+
+    pub fn grant(&mut self, buffer: &Buffer) -> Option<Offer> {
+        let address = buffer.as_source()?.as_ptr().expose_provenance() as u64;
+        self.has_granted = true;
+        Offer::new([self.revocations.into(), address].map(u64::to_le_bytes).as_flattened())
+    }
+
+    pub fn read_granted(
+        &mut self,
+        boards: Boards<'_>,
+        grant: &[u8],
+        offset: u64,
+        target: Target<'_>,
+    ) -> bool {
+        let (Some(revocations), Some(remote)) = (word(grant, 0), word(grant, 8)) else {
+            return false;
+        };
+        let local = Segment { address: target.as_ptr().expose_provenance(), len: target.len() };
+        let ends = (local, remote.wrapping_add(offset), Some(revocations as u32));
+        !self.denied && self.copy_range(boards, ends, Direction::Pull)
     }
 
     /// Works only if both buffers are on GPUs. Otherwise the bytes go as frames.
@@ -301,18 +336,26 @@ impl Direct {
         copied
     }
 
-    /// Copies piece `index` of a job, as far as [`Boards::touch`] allows.
-    fn copy_piece(
+    /// Copies some pieces of a job, as far as [`Boards::touch`] allows.
+    fn copy_pieces(
         &mut self,
         boards: Boards<'_>,
         (local, remote, revocations): (Segment, u64, Option<u32>),
-        index: u32,
+        pieces: Range<u32>,
         direction: Direction,
     ) -> bool {
-        let offset = (piece_len(local.len) * index as usize).min(local.len);
-        let len = piece_len(local.len).min(local.len - offset);
+        let offset = (piece_len(local.len) * pieces.start as usize).min(local.len);
+        let len = (piece_len(local.len) * pieces.len()).min(local.len - offset);
         let piece = Segment { address: local.address + offset, len };
-        let remote = remote.wrapping_add(offset as u64);
+        self.copy_range(boards, (piece, remote.wrapping_add(offset as u64), revocations), direction)
+    }
+
+    fn copy_range(
+        &mut self,
+        boards: Boards<'_>,
+        (piece, remote, revocations): (Segment, u64, Option<u32>),
+        direction: Direction,
+    ) -> bool {
         boards.touch(revocations, || {
             // SAFETY: the piece lies in a buffer that the engine lent for a copy in this direction.
             let Err(error) = (unsafe { self.process.copy(piece, remote, direction) }) else {
@@ -346,21 +389,26 @@ impl Direct {
             posting.helped.store(0, Relaxed);
             posting.address.store(local.address as u64, Relaxed);
             posting.len.store(local.len as u64, Relaxed);
-            // The first piece is ours from the start.
-            let cursor = u64::from(self.posted) << 32 | u64::from(pieces) << 16 | 1;
+            // The first piece is ours from the start. So are the next few if no help is likely, which saves
+            // system calls: the peer was not there for the last job, or has copies of its own to make.
+            let was_there =
+                boards.theirs.presence.0.seen.load(Relaxed) == self.posted.wrapping_sub(1);
+            let is_alone = !was_there || self.offers > 0;
+            let claimed = if is_alone { pieces.min(PIECES_A_POLL) } else { 1 };
+            let cursor =
+                u64::from(self.posted) << 32 | u64::from(pieces) << 16 | u64::from(claimed);
             posting.cursor.store(cursor, Release);
-            Running { claimed: 1, failed: !self.copy_piece(boards, ends, 0, direction) }
+            Running { claimed, failed: !self.copy_pieces(boards, ends, 0..claimed, direction) }
         });
         let claim = |cursor| (!unclaimed(cursor).is_empty()).then(|| cursor + 1);
-        // A few pieces a poll, so that a huge copy does not starve other lanes.
-        for _ in 0..16 {
+        for _ in 0..PIECES_A_POLL {
             if running.claimed == pieces
                 || posting.cursor.fetch_update(AcqRel, Acquire, claim).is_err()
             {
                 break;
             }
-            running.failed =
-                running.failed || !self.copy_piece(boards, ends, running.claimed, direction);
+            running.failed = running.failed
+                || !self.copy_pieces(boards, ends, running.claimed..running.claimed + 1, direction);
             running.claimed += 1;
         }
         self.running = Some(running);
@@ -368,10 +416,10 @@ impl Direct {
         if running.claimed + (helped & !SPOILED) >= pieces {
             let mut failed = running.failed;
             if helped & SPOILED != 0 {
-                failed = failed
-                    || !(running.claimed..pieces)
-                        .all(|index| self.copy_piece(boards, ends, index, direction));
+                failed =
+                    failed || !self.copy_pieces(boards, ends, running.claimed..pieces, direction);
             }
+            posting.cursor.store(0, Relaxed);
             self.running = None;
             self.jobs.pop_front();
             let outcome = if failed { Outcome::Declined } else { Outcome::Done };
@@ -382,8 +430,12 @@ impl Direct {
     /// Copies pieces of the peer's job, if it is for one of our offers.
     pub fn help(&mut self, shared: &Shared, lane: LaneId, boards: Boards<'_>) {
         let posting = &boards.theirs.posting.0;
-        for _ in 0..16 {
+        for _ in 0..PIECES_A_POLL {
             let cursor = posting.cursor.load(Acquire);
+            let job = (cursor >> 32) as u32;
+            if self.offers > 0 && job != 0 && std::mem::replace(&mut self.seen, job) != job {
+                boards.ours.presence.0.seen.store(self.seen, Relaxed);
+            }
             if self.offers == 0 || self.denied || unclaimed(cursor).is_empty() {
                 return;
             }
@@ -402,7 +454,7 @@ impl Direct {
                     Direction::Push => Direction::Pull,
                 };
                 let (local, index) = (Segment { len, ..offered.memory }, unclaimed(cursor).end - 1);
-                if !self.copy_piece(boards, (local, remote, None), index, direction) {
+                if !self.copy_pieces(boards, (local, remote, None), index..index + 1, direction) {
                     posting.helped.fetch_or(SPOILED, Relaxed);
                 }
                 posting.helped.fetch_add(1, Release);
@@ -439,7 +491,7 @@ impl Direct {
         pause: impl Fn() -> bool,
     ) {
         boards.ours.presence.0.closed.store(1, SeqCst);
-        if self.is_busy() {
+        if self.is_busy() || self.has_granted {
             boards.await_peer(pause);
             for offer in &mut shared.offers {
                 offer.take_if(|offer| offer.lane == lane);

@@ -10,6 +10,8 @@ use crate::sync::{AtomicU32, AtomicU64, fence};
 pub(crate) struct Doorbell {
     summary: AtomicU64,
     sleeping: AtomicU32,
+    /// The owner's program is not polling, and its service thread stands in.
+    away: AtomicU32,
     words: super::ring::Apart<[AtomicU64; 64]>,
 }
 
@@ -43,6 +45,14 @@ impl Doorbell {
     pub fn fall_asleep(&self) {
         self.sleeping.store(1, Relaxed);
         fence(SeqCst);
+    }
+
+    pub fn set_away(&self, is_away: bool) {
+        self.away.store(is_away.into(), Relaxed);
+    }
+
+    pub fn is_away(&self) -> bool {
+        self.away.load(Relaxed) != 0
     }
 
     pub fn wake_up(&self) {

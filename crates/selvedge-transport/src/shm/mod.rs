@@ -20,6 +20,7 @@ mod transport;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::time::Instant;
 
 use lane::{Lane, Parts};
 use pool::Pool;
@@ -43,6 +44,8 @@ pub(crate) struct Shm {
     pub is_busy: bool,
     /// It has been armed, and not swept since.
     is_asleep: bool,
+    /// When to look again at rings that were parked for a sleep, while their writers use no fence.
+    recheck: Option<Instant>,
     /// The lane that the last sweep looked at.
     swept: LaneId,
     /// Room for the lanes that have rung the doorbell.
@@ -73,6 +76,10 @@ impl Shm {
     pub fn new() -> io::Result<Self> {
         let (hot, rung) = (Vec::with_capacity(8), Vec::with_capacity(8));
         Ok(Self { common: Some(Common::new()?), hot, rung, ..Self::default() })
+    }
+
+    pub fn set_away(&self, is_away: bool) {
+        self.common.iter().for_each(|common| common.pool.doorbell().set_away(is_away));
     }
 
     #[inline(always)]

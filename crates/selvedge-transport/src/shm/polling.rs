@@ -1,5 +1,7 @@
 //! Finding input cheaply: busy rings are polled, and idle ones are parked behind the doorbell.
 
+use std::time::{Duration, Instant};
+
 use super::Shm;
 use crate::{Event, Events, LaneId, Readiness};
 
@@ -7,6 +9,8 @@ use crate::{Event, Events, LaneId, Readiness};
 const STREAK: u32 = 32;
 /// With more polled rings than this, going to sleep leaves the idle ones to the doorbell.
 const HOT_RINGS_ASLEEP: usize = 8;
+/// By then a frame has shown whose writer did not see that its ring had just been parked.
+const RECHECK: Duration = Duration::from_micros(200);
 
 impl Shm {
     /// Has a lane's ring polled.
@@ -97,6 +101,7 @@ impl Shm {
         if std::mem::take(&mut self.is_asleep) {
             common.pool.doorbell().wake_up();
         }
+        self.recheck.take_if(|due| *due <= Instant::now());
         // The last ring stays hot: polling it costs no more than polling the doorbell.
         let mut others = self.hot.len().saturating_sub(1);
         self.hot.retain(|&id| match self.lanes.get_mut(id) {
@@ -119,7 +124,10 @@ impl Shm {
     pub(super) fn fall_asleep(&mut self) -> bool {
         let Some(common) = &self.common else { return true };
         self.is_asleep = true;
-        self.lanes.iter_mut().for_each(|lane| lane.ask_to_be_woken());
+        let is_news = self.lanes.iter_mut().fold(false, |any, lane| lane.ask_to_be_woken() | any);
+        if is_news && !common.may_sleep {
+            self.recheck = Some(Instant::now() + RECHECK);
+        }
         common.pool.doorbell().fall_asleep();
         let is_quiet =
             self.lanes.iter_mut().fold(true, |is_quiet, lane| lane.can_sleep() & is_quiet);

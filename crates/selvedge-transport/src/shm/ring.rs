@@ -82,6 +82,11 @@ impl Cursor {
     }
 
     #[inline(always)]
+    fn plus(&self, cells: u32) -> Self {
+        Self { ring: self.ring, offset: self.ahead(cells), count: self.count.wrapping_add(cells) }
+    }
+
+    #[inline(always)]
     fn address_ahead(&self, cells: u32) -> *const u8 {
         self.ring().cells.as_ptr().cast::<u8>().wrapping_add(self.ahead(cells) as usize)
     }
@@ -132,6 +137,23 @@ impl Writer {
             }
         }
         Some(self.at.cell().body.get().cast())
+    }
+
+    /// Has `fill` write the body of the cell that lies `ahead` of the reserved one, and hands it over. The reader gets
+    /// to it once the cells before it have been published, and [`Writer::skip`] follows that.
+    ///
+    /// # Safety
+    /// There is room for that cell.
+    #[inline(always)]
+    pub unsafe fn publish_ahead(&mut self, ahead: u32, fill: impl FnOnce(*mut u8)) {
+        let at = self.at.plus(ahead);
+        fill(at.cell().body.get().cast());
+        at.cell().stamp.store(at.stamp(), Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn skip(&mut self, cells: u32) {
+        self.at = self.at.plus(cells);
     }
 
     /// Hands over the cell that [`Writer::reserve`] gave.
@@ -241,6 +263,17 @@ impl Reader {
         (sort < 1 << SORT_BITS).then_some((sort, cell.body.get().cast_const().cast()))
     }
 
+    /// The body of the cell that lies `ahead` of that one, if it has been published and is of sort 0.
+    #[inline(always)]
+    pub fn peek_ahead(&self, ahead: u32) -> Option<*const u8> {
+        Self(self.0.plus(ahead)).peek().filter(|&(sort, _)| sort == 0).map(|(_, body)| body)
+    }
+
+    #[inline(always)]
+    pub fn skip(&mut self, cells: u32) {
+        self.0 = self.0.plus(cells);
+    }
+
     #[inline(always)]
     pub fn prefetch(&self, ahead: u32) {
         selvedge_memory::prefetch(self.0.address_ahead(ahead));
@@ -266,9 +299,9 @@ impl Reader {
         wants_room.load(Relaxed) != 0 && wants_room.swap(0, Relaxed) != 0
     }
 
-    /// Tells the writer whether to ring the doorbell.
-    pub fn set_parked(&self, parked: bool) {
-        set_signal(&self.ring().signals.0.parked, parked);
+    /// Tells the writer whether to ring the doorbell, and says whether that is news.
+    pub fn set_parked(&self, parked: bool) -> bool {
+        set_signal(&self.ring().signals.0.parked, parked)
     }
 
     pub fn set_prefers_memory(&self, prefers: bool) {
@@ -277,8 +310,10 @@ impl Reader {
 }
 
 /// A store would take the line from the writer even if it changed nothing.
-fn set_signal(signal: &AtomicU32, value: bool) {
-    if signal.load(Relaxed) != u32::from(value) {
+fn set_signal(signal: &AtomicU32, value: bool) -> bool {
+    let is_news = signal.load(Relaxed) != u32::from(value);
+    if is_news {
         signal.store(value.into(), Relaxed);
     }
+    is_news
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 use selvedge_memory::{Buffer, Source, Target};
@@ -12,6 +13,10 @@ use crate::{
     Direction, Event, Events, Fault, FrameSink, Header, LaneId, LaneLimits, Mark, Offer, OneSided,
     Readiness, Role, Socket, Transport,
 };
+
+/// Up to this size, two copies through the pool beat a handshake and a system call, even for a message that
+/// is unexpected and so needs a third.
+const EAGER_LIMIT: usize = 64 << 10;
 
 fn no_memory_sent() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "it sent no shared memory")
@@ -47,6 +52,15 @@ impl OneSided for Shm {
 
     fn cancel(&mut self, id: LaneId, token: u32) {
         self.lanes.get_mut(id).into_iter().for_each(|lane| lane.cancel(token));
+    }
+
+    fn grant(&mut self, id: LaneId, buffer: &Buffer) -> Option<Offer> {
+        self.lane(id).filter(|(_, common)| common.direct.is_allowed())?.0.grant(buffer)
+    }
+
+    fn read_granted(&mut self, id: LaneId, grant: &[u8], offset: u64, target: Target<'_>) -> bool {
+        let lane = self.lane(id).filter(|(_, common)| common.direct.is_allowed());
+        lane.is_some_and(|(lane, _)| lane.read_granted(grant, offset, target))
     }
 }
 
@@ -94,8 +108,8 @@ impl Transport for Shm {
         let copies_pay = self.common.as_ref().is_some_and(|common| common.direct.pays());
         LaneLimits {
             name: SHM,
-            eager_limit: 32 << 10,
-            direct_from: if copies_pay { 32 << 10 } else { usize::MAX },
+            eager_limit: EAGER_LIMIT,
+            direct_from: if copies_pay { EAGER_LIMIT + 1 } else { usize::MAX },
             delivers_at_once: true,
             copies_in_order: true,
         }
@@ -175,6 +189,10 @@ impl Transport for Shm {
         self.sweep_rings(is_forced);
     }
 
+    fn next_timer(&self) -> Option<Instant> {
+        self.recheck
+    }
+
     #[inline(always)]
     fn poll_ready(&mut self) -> Readiness {
         self.find_ready_ring()
@@ -209,6 +227,6 @@ impl Transport for Shm {
     #[inline(always)]
     fn start_whole(&mut self, id: LaneId, header: &Header, payload: Source<'_>) -> bool {
         let Some((lane, common)) = self.lane(id) else { return false };
-        lane.start_piece(common, header, payload)
+        lane.start_whole(common, header, payload)
     }
 }

@@ -259,7 +259,7 @@ impl Lanes for Simulated {
 
     fn schedule_callback(&mut self, _: Duration) {}
 
-    fn set_watched(&self, _: bool) {}
+    fn set_watched(&mut self, _: bool) {}
 
     fn wait_descriptor(&self) -> Option<BorrowedFd<'_>> {
         None

@@ -14,7 +14,7 @@ use crate::in_place::Runs;
 use crate::{Fault, Header, Mark};
 
 /// From this size up, a payload's own system call costs less than copying it through a stage.
-const IN_PLACE: usize = 16 << 10;
+pub(super) const IN_PLACE: usize = 16 << 10;
 /// Zeroes between a long frame's header and its payload, which then starts a cache line.
 ///
 /// On Zen 3 the kernel's copy is several times slower when its target is under 32 bytes ahead of its source
@@ -26,8 +26,14 @@ const LONGEST_GATHERED: usize = STAGE / 3 - Header::LEN - PADDING;
 /// Reads in one turn, so that a fast writer cannot keep the reader from everything else.
 const READS_A_TURN: u8 = 16;
 /// After a pause this many frames leave at once, since the program may be about to `_exit`.
-const PROMPT_FRAMES: u8 = 8;
+const PROMPT_FRAMES: u16 = 8;
 const PAUSE_NS: u64 = 1_000_000;
+/// Gathering has not paid if no more than this many frames then waited this long.
+const FEW: u32 = 64;
+const LATE_NS: u64 = 100_000;
+/// After that, between this many frames leave at once. The most makes up for a wait of a millisecond
+/// many times over.
+const PENALTIES: (u16, u16) = (64, 1 << 14);
 
 pub(super) struct Lane {
     pub socket: Arc<Descriptor>,
@@ -39,8 +45,11 @@ pub(super) struct Lane {
     /// A round of progress, and how many long frames it has had.
     long_frames: (u32, u8),
     /// How many more frames leave at once, and when the socket was last written.
-    prompt: u8,
+    prompt: u16,
     written_at: u64,
+    /// Frames gathered in this burst, and how many left at once when gathering last failed to pay.
+    gathered: u32,
+    penalty: u16,
     /// Bytes that the socket has taken.
     written: Mark,
     /// Bytes that a failed write cost.
@@ -84,6 +93,8 @@ impl Lane {
             long_frames: (0, 0),
             prompt: 0,
             written_at: 0,
+            gathered: 0,
+            penalty: 0,
             written: 0,
             dropped: 0,
             awaits_departure: false,
@@ -146,7 +157,7 @@ impl Lane {
         let (epoch, count) = self.long_frames;
         self.long_frames =
             (common.epoch, if epoch == common.epoch { count.saturating_add(1) } else { 1 });
-        self.long_frames.1 > PROMPT_FRAMES
+        u16::from(self.long_frames.1) > PROMPT_FRAMES
     }
 
     /// Takes a short frame in its wire form, or nothing.
@@ -172,7 +183,7 @@ impl Lane {
         if self.output.memory.is_empty() {
             common.lend(&mut self.output);
             if rough_nanos().wrapping_sub(self.written_at) > PAUSE_NS {
-                self.prompt = PROMPT_FRAMES;
+                self.prompt = self.prompt.max(PROMPT_FRAMES);
             }
         }
         true
@@ -183,7 +194,21 @@ impl Lane {
         if self.epoch != common.epoch || self.prompt > 0 {
             (self.epoch, self.prompt) = (common.epoch, self.prompt.saturating_sub(1));
             self.flush(common);
+        } else {
+            self.gathered = self.gathered.saturating_add(1);
         }
+    }
+
+    /// Sends what has been gathered, and learns from how long that has waited.
+    pub fn end_burst(&mut self, common: &mut Common) {
+        let is_few = (1..=FEW).contains(&std::mem::take(&mut self.gathered));
+        if is_few && rough_nanos().wrapping_sub(self.written_at) > LATE_NS {
+            self.penalty = self.penalty.saturating_mul(4).clamp(PENALTIES.0, PENALTIES.1);
+            self.prompt = self.penalty;
+        } else {
+            self.penalty /= 4;
+        }
+        self.flush(common);
     }
 
     pub fn taken(&self) -> Mark {

@@ -1,7 +1,7 @@
 //! Lanes over TCP. System calls are nearly the whole cost, so the aim is to make few of them.
 //!
 //! The first frame of a burst leaves at once, or after a pause the first few, and the rest are gathered
-//! into one write. Input is read a buffer at a time, except that a long payload goes straight into place.
+//! into one write, unless the program has been leaving them to the service thread. Input is read a buffer at a time, except that a long payload goes straight into place.
 
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
@@ -134,7 +134,7 @@ impl Transport for Tcp {
             while let Some(id) = self.unflushed.pop() {
                 self.write(id, |lane, common| {
                     lane.listed.unflushed = false;
-                    lane.flush(common);
+                    lane.end_burst(common);
                 });
             }
             self.poller.note_flush();
@@ -196,7 +196,16 @@ impl Transport for Tcp {
 
     fn arm(&mut self) -> bool {
         self.watch_departures();
-        !self.hot.iter().any(|&(id, _)| self.lanes.get(id).is_some_and(Lane::has_input))
+        let has_input = |&(id, _): &_| self.lanes.get(id).is_some_and(Lane::has_input);
+        let is_quiet = !self.hot.iter().any(has_input);
+        // Epoll does not know of these.
+        while is_quiet
+            && !self.may_sleep
+            && let Some(&(id, _)) = self.hot.last()
+        {
+            self.cool(id);
+        }
+        is_quiet
     }
 
     fn on_socket(&mut self, id: LaneId, flags: EventFlags, events: &mut Events) -> bool {
@@ -230,6 +239,11 @@ impl Transport for Tcp {
 
     fn can_leave_input(&self, id: LaneId) -> bool {
         self.lanes.get(id).is_some_and(|it| it.fault.is_none() && !it.is_own && it.listed.hot)
+    }
+
+    #[inline]
+    fn start_whole(&mut self, id: LaneId, header: &Header, payload: Source<'_>) -> bool {
+        payload.len() < lane::IN_PLACE && self.start(id, header, &[payload]).is_some()
     }
 
     #[inline]

@@ -54,14 +54,18 @@ impl Tcp {
             if lane.begin(&mut self.common) {
                 events.push_back(Event::Readable(*id));
                 *active = now;
-            } else if now.wrapping_sub(*active) > HOT_NS && idle.is_none() {
-                (idle, lane.listed.hot) = (Some(*id), false);
+            } else if now.wrapping_sub(*active) > HOT_NS {
+                idle = Some(*id);
             }
         }
-        if let Some(id) = idle {
-            self.hot.retain(|&(other, _)| other != id);
-            self.register(id);
-        }
+        idle.inspect(|&id| self.cool(id));
+    }
+
+    /// Leaves a hot lane to epoll.
+    pub(super) fn cool(&mut self, id: LaneId) {
+        self.lanes.get_mut(id).into_iter().for_each(|lane| lane.listed.hot = false);
+        self.hot.retain(|&(other, _)| other != id);
+        self.register(id);
     }
 
     /// What an endpoint sent to itself is read before a peer's answer to something sent later.

@@ -1,20 +1,17 @@
 //! A round of progress, by the quickest path that will do.
 
-use std::time::Duration;
-
 use selvedge_protocol::frame::kind;
 use selvedge_transport::{Event, Lanes, Readiness};
 
 use super::Worker;
 use crate::CompletionBatch;
-use crate::completion::run_when_unlocked;
+use crate::completion::nap_when_unlocked;
 use crate::peer::PeerId;
 
 impl<T: Lanes> Worker<T> {
     /// Progress on the program's own thread. It says whether anything moved.
     #[inline(always)]
     pub fn progress(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
-        self.waiters.note_poll();
         self.operations.report_sent(batch);
         let is_behind = self.is_behind();
         let moved =
@@ -135,9 +132,7 @@ impl<T: Lanes> Worker<T> {
         }
         // Nothing will say when there is memory again, and those who wait for it must not spin.
         if self.inbound.blocked() > 0 {
-            run_when_unlocked(Box::new(|| {
-                selvedge_process::blocking::sleep(Duration::from_micros(100))
-            }));
+            nap_when_unlocked();
         }
     }
 }

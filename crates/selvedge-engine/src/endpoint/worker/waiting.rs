@@ -1,40 +1,48 @@
-//! Those who wait on a worker: threads that sleep, and the service thread.
+//! Those who wait on a worker: threads that sleep, and the service thread, which stands in for a program
+//! that is away.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use selvedge_process::service::{Client, TICK};
 use selvedge_transport::Lanes;
 
 use super::Worker;
+use crate::endpoint::heartbeat::{GAP, Heartbeat, Monitor};
 use crate::{AddressVector, Error, Options, Result, Sleeper};
 
 const SOON: Duration = Duration::from_micros(100);
+/// With traffic coming this close together, the service thread polls for this long before it sleeps, since
+/// waking costs the program's core as much.
+const CLOSE: Duration = Duration::from_micros(300);
+const SPIN: Duration = Duration::from_micros(30);
+/// How long it keeps looking for the rest of such traffic, where it has no other reason to stand in.
+const LINGER: Duration = Duration::from_millis(4);
+/// Calls in quick succession that show a program to be back.
+const RETURN: u8 = 16;
 const LONGEST_INTERVAL: Duration = Duration::from_millis(32);
 
 #[derive(Default)]
 pub(super) struct Waiters {
-    /// The program has made progress since the service thread last came.
-    has_polled: bool,
     /// Someone is counting on the network's being armed, which progress undoes.
     are_armed: bool,
     may_sleep: bool,
-    auto_progress: bool,
+    /// The service thread makes progress whenever the program is away.
+    stands_in: bool,
+    /// When it last found something to do, and whether that came close behind something else.
+    last_move: Option<(Instant, bool)>,
     sleepers: Vec<Arc<Sleeper>>,
     /// Those that have the network's descriptor. Adding it again costs the kernel a step for each lane.
     watchers: Vec<Arc<Sleeper>>,
-    /// The service thread sleeps on the network, for automatic progress.
+    /// It sleeps on the network.
     is_watched: bool,
+    /// Meanwhile: when the program's last call ended, and how many have come in quick succession.
+    calls: (Option<Instant>, u8),
 }
 
 impl Waiters {
     pub fn new(&Options { may_block, auto_progress, .. }: &Options) -> Self {
-        Self { may_sleep: may_block || auto_progress, auto_progress, ..Self::default() }
-    }
-
-    #[inline(always)]
-    pub fn note_poll(&mut self) {
-        self.has_polled = true;
+        Self { may_sleep: may_block || auto_progress, stands_in: auto_progress, ..Self::default() }
     }
 
     #[inline(always)]
@@ -61,35 +69,70 @@ impl<T: Lanes> Worker<T> {
         self.waiters.may_sleep |= self.operations.is_waitable() || self.inbound.is_waitable();
         self.peers.network().enable(client, self.waiters.may_sleep)?;
         self.peers.set_addresses(addresses.clone());
-        if self.waiters.auto_progress {
+        if self.waiters.stands_in {
             self.peers.ensure_callbacks();
         }
         self.inbound.enable(&addresses)
     }
 
-    #[cold]
-    pub(super) fn restore_wakeups(&mut self) {
-        if std::mem::take(&mut self.waiters.is_watched) {
-            self.peers.network().set_watched(false);
-            self.peers.ensure_callbacks();
+    /// From now on the service thread makes progress whenever the program is away.
+    pub fn stand_in(&mut self) {
+        self.waiters.stands_in = true;
+        if self.is_enabled() {
+            self.peers.network().remind();
         }
-        self.rearm();
     }
 
-    /// One thread has polled while another may be asleep.
-    fn rearm(&mut self) {
+    fn set_watched(&mut self, is_watched: bool) {
+        if std::mem::replace(&mut self.waiters.is_watched, is_watched) != is_watched {
+            self.waiters.calls = Default::default();
+            self.inbound.set_away(is_watched);
+            self.peers.network().set_watched(is_watched);
+        }
+    }
+
+    /// The program is back. The service thread learns of that, and starts to look for its going again.
+    fn relieve(&mut self) {
+        if self.waiters.is_watched {
+            self.set_watched(false);
+            self.peers.network().schedule_callback(Duration::ZERO);
+        }
+    }
+
+    /// A call has undone the arming. One now and then leaves the service thread in the program's place.
+    #[cold]
+    pub(super) fn restore_wakeups(&mut self) {
+        if self.waiters.is_watched {
+            let ((ended, count), now) = (self.waiters.calls, self.peers.network().now());
+            self.waiters.calls.1 =
+                if ended.is_some_and(|it| now - it < GAP) { count + 1 } else { 0 };
+            if self.waiters.calls.1 == RETURN {
+                self.relieve();
+            }
+        }
+        if !self.rearm() {
+            self.peers.network().schedule_callback(Duration::ZERO);
+        }
+        self.waiters.calls.0 = self.waiters.is_watched.then(|| self.peers.network().now());
+    }
+
+    /// One thread has polled while another may be asleep. False means that the service thread must not.
+    fn rearm(&mut self) -> bool {
         self.waiters.sleepers.retain(|sleeper| sleeper.is_waiting());
-        if !self.waiters.sleepers.is_empty() {
+        let is_awaited = self.waiters.is_watched || !self.waiters.sleepers.is_empty();
+        if is_awaited {
             self.operations.settle(&mut self.peers, true);
         }
         if self.is_behind() {
             self.waiters.unpark();
         }
         self.peers.take_work();
-        if !self.waiters.sleepers.is_empty() && !self.peers.network().arm() {
+        let is_armed = !is_awaited || self.peers.network().arm();
+        if !is_armed {
             self.waiters.wake_all();
         }
         self.waiters.are_armed = self.waiters.is_watched || !self.waiters.sleepers.is_empty();
+        is_armed || !self.waiters.is_watched
     }
 
     /// See [`crate::Progress::arm`].
@@ -97,6 +140,9 @@ impl<T: Lanes> Worker<T> {
         self.leave_fast_paths();
         if sleeper.is_parking() && (self.is_behind() || !self.waiters.may_sleep) {
             return false;
+        }
+        if !sleeper.is_parking() {
+            self.relieve();
         }
         let is_among = |others: &[Arc<Sleeper>]| others.iter().any(|it| Arc::ptr_eq(it, sleeper));
         if !is_among(&self.waiters.watchers) {
@@ -137,13 +183,19 @@ impl<T: Lanes> Worker<T> {
         }
     }
 
-    /// The service thread's callback. Returns how soon to call it again.
-    pub fn on_ready(&mut self) -> Option<Duration> {
-        let is_attended = std::mem::take(&mut self.waiters.has_polled);
-        let (before, auto_progress) =
-            (self.peers.replace_interval(Some(TICK)), self.waiters.auto_progress);
+    /// The service thread's callback, for a descriptor if it `has_input`. Returns how soon to call it again.
+    pub fn on_ready(
+        &mut self,
+        monitor: &mut Monitor,
+        heartbeat: &Heartbeat,
+        has_input: bool,
+    ) -> Option<Duration> {
+        let is_away =
+            monitor.look(heartbeat, self.peers.network().now()) || self.waiters.is_watched;
+        let (before, stands_in) = (self.peers.replace_interval(Some(TICK)), self.waiters.stands_in);
+        self.set_watched(stands_in && is_away);
         self.peers.network().force_poll();
-        let moved = self.step() | (!is_attended && self.operations.settle(&mut self.peers, true));
+        let moved = self.step() | (is_away && self.operations.settle(&mut self.peers, true));
         let now = self.peers.network().now();
         if self.peers.run_timer(now) {
             self.operations.settle(&mut self.peers, true);
@@ -151,23 +203,40 @@ impl<T: Lanes> Worker<T> {
         }
         let is_waiting = self.peers.wake_stalled_peer(now)
             || self.inbound.waits_for_program(&self.peers)
-            || self.is_behind() && auto_progress
+            || self.is_behind() && stands_in
             || before.is_some_and(|before| before < LONGEST_INTERVAL) && self.peers.has_retired();
         let longer = before.map_or(TICK, |before| (2 * before).min(LONGEST_INTERVAL));
+        let last_move = &mut self.waiters.last_move;
+        if moved && is_away {
+            *last_move = Some((now, last_move.is_some_and(|(at, _)| now - at < CLOSE)));
+        }
         let mut again =
-            if moved && !is_attended { Some(SOON) } else { is_waiting.then_some(longer) };
-        if auto_progress {
-            let watch = !is_attended && !moved && self.peers.network().arm();
-            if std::mem::replace(&mut self.waiters.is_watched, watch) != watch {
-                self.peers.network().set_watched(watch);
-            }
-            if !watch {
-                again = Some(if is_attended { 4 * TICK } else { Duration::ZERO });
-            }
+            match last_move.filter(|_| is_away).map(|(at, is_close)| (now - at, is_close)) {
+                // Input that a poll has left is not announced again.
+                Some((quiet, is_close)) if is_close && quiet < SPIN || moved && stands_in => {
+                    Some(Duration::ZERO)
+                }
+                Some((quiet, is_close)) if !stands_in && (moved || is_close && quiet < LINGER) => {
+                    Some(quiet.max(SOON))
+                }
+                // The program may only just have gone.
+                None if moved && !monitor.has_polled() => Some(GAP),
+                _ => is_waiting.then_some(longer),
+            };
+        // Peers need not ring for a service thread that is about to look anyway.
+        let is_spinning = again == Some(Duration::ZERO) && self.waiters.sleepers.is_empty();
+        self.waiters.are_armed |= self.waiters.is_watched;
+        if !is_spinning && !self.rearm() {
+            again = Some(SOON);
         }
         self.peers.replace_interval(again);
-        self.rearm();
-        let timer = self.peers.next_timer(now);
-        again.into_iter().chain(timer).chain(self.peers.network().on_callback()).min()
+        // A hang-up is reported once, and shows only after the input before it has been read.
+        let timers = [
+            self.peers.next_timer(now),
+            self.peers.network().on_callback(),
+            (has_input && !stands_in).then_some(TICK),
+        ];
+        let again = again.into_iter().chain(timers.into_iter().flatten()).min();
+        monitor.plan(now, again, stands_in && !is_away, moved && self.waiters.is_watched)
     }
 }

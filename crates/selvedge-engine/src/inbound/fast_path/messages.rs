@@ -7,7 +7,7 @@ use selvedge_transport::{FrameSink, FrameSource, Lanes};
 use crate::inbound::Inbound;
 use crate::inbound::contexts::Reader;
 use crate::peer::{Peer, PeerId, Peers};
-use crate::receive::{Body, Delivery, Envelope};
+use crate::receive::{Delivery, Envelope};
 use crate::{Completion, CompletionBatch};
 
 impl Inbound {
@@ -54,6 +54,7 @@ impl Inbound {
         }
         let Ok(mut state) = context.receiver.lock() else { return false };
         let address = context.member.sources.as_ref().and_then(|vector| peer.known_as(vector));
+        let may_keep = may_keep && self.memory_reserve.hold();
         let (bindings, free) = (&context.member.bindings, batch.free());
         let count = network.read_in_place(
             id,
@@ -67,17 +68,13 @@ impl Inbound {
                 match state.deliver::<false>(&envelope, payload, address) {
                     Delivery::Done(completion, asked) => batch.succeed(bindings, completion, asked),
                     // If the reader has something to see first, it may then post a receive for this one.
-                    Delivery::Unexpected
-                        if may_keep && batch.free() == free && self.memory_reserve.hold() =>
-                    {
-                        let Ok(mut bytes) = state.make_room_to_hold(&envelope, payload.len())
-                        else {
+                    Delivery::Unexpected if may_keep && batch.free() == free => {
+                        let (key, mut withhold) = (context.key, || peer.withhold_credit());
+                        if !(state.hold_recent(&envelope, key, payload)
+                            || state.hold_copy(envelope, key, payload, &mut withhold))
+                        {
                             return false;
-                        };
-                        Target::from(&mut bytes[..]).copy_from(payload);
-                        state.hold(&envelope, context.key, Body::Whole(bytes), || {
-                            peer.withhold_credit()
-                        });
+                        }
                     }
                     _ => return false,
                 }

@@ -2,8 +2,8 @@
 //!
 //! Each either does the whole job or changes nothing, and then the general path does it.
 
+mod access;
 mod messages;
-mod words;
 
 use selvedge_protocol::frame::kind;
 use selvedge_transport::Lanes;
@@ -26,7 +26,9 @@ impl Inbound {
         match next {
             kind::MESSAGE => self.read_messages_in_place(peers, id, batch, true),
             kind::REPLY | kind::DONE => operations.read_answers_in_place(peers, id, batch),
-            kind::READ | kind::WRITE | kind::ATOMIC => self.read_request_in_place(peers, id),
+            kind::PUT => self.write_in_place(peers, id),
+            kind::READ => self.reply_in_place(peers, id),
+            kind::ATOMIC => self.update_in_place(peers, id),
             _ => false,
         }
     }

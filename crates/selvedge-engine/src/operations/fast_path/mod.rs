@@ -4,17 +4,18 @@
 //! values in registers: copying a structure through the stack can stall behind the store to a ring,
 //! which is itself waiting for the peer's cache.
 
+mod access;
+mod answers;
 mod departures;
 mod sent;
-mod words;
 
+pub use access::Short;
 pub(super) use departures::Departures;
 use selvedge_memory::Source;
 use selvedge_protocol::credit::FREE_BYTES;
 use selvedge_protocol::frame::{Header, kind};
 use selvedge_transport::Lanes;
 pub(super) use sent::Sent;
-pub use words::Word;
 
 use super::Operations;
 use super::request::{header_for, send_kind};
@@ -49,7 +50,7 @@ impl Operations {
         let is_sent = peer.completes_at_once(asked, is_watched)
             && can_report
             && if LONG {
-                peer.is_eager(len) && network.start_whole(id, &header, source)
+                len > FREE_BYTES && peer.is_eager(len) && peers.start_whole(id, &header, source)
             } else {
                 len <= FREE_BYTES
                     && peer.start_short(
@@ -60,7 +61,7 @@ impl Operations {
                     )
             };
         if is_sent {
-            peer.note_message_sent(len, false);
+            peers[id].note_message_sent(len, false);
             match bindings {
                 Some(bindings) => {
                     bindings.succeed(Completion::new(context, send_kind(asked)), asked)

@@ -1,7 +1,7 @@
 //! A lane's part in direct copies, and closing, which must wait for them.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use selvedge_memory::Buffer;
+use selvedge_memory::{Buffer, Target};
 
 use super::Lane;
 use crate::shm::Common;
@@ -71,6 +71,19 @@ impl Lane {
     ) -> bool {
         let (direct, boards, _) = self.split();
         direct.copy((&common.direct, boards), token, local, offer, direction)
+    }
+
+    pub fn grant(&mut self, buffer: &Buffer) -> Option<Offer> {
+        self.direct.grant(buffer)
+    }
+
+    pub fn read_granted(&mut self, grant: &[u8], offset: u64, target: Target<'_>) -> bool {
+        self.peer_pool.doorbell().is_away() && {
+            self.writer.look();
+            let is_next = self.writer.has_consumed(self.writer.count());
+            let (direct, boards, _) = self.split();
+            is_next && direct.read_granted(boards, grant, offset, target)
+        }
     }
 
     pub fn revoke(&mut self) {

@@ -26,6 +26,8 @@ const HEAD: u32 = 1;
 /// A cell whose payload is in the pool holds an offset, a length and any trial in its place.
 const POOLED: u32 = 2;
 const HEAD_ROOM: usize = BODY - Header::LEN;
+/// A payload up to this long goes in cells, which spares it the pool.
+const LONGEST_INLINE: usize = HEAD_ROOM + 2 * BODY;
 const RINGS_LEN: usize = 2 * size_of::<Ring>();
 
 pub(super) struct Lane {
@@ -47,6 +49,8 @@ pub(super) struct Lane {
     drained_at: u32,
     /// What is unread of the current cell's payload.
     piece: Source<'static>,
+    /// Where a payload that came in several cells is put together, with room for the last stamp.
+    joined: [u8; LONGEST_INLINE + 4],
     /// The current piece is to be timed.
     trial: Option<Trial>,
     timings: Timings,
@@ -120,6 +124,7 @@ impl Lane {
             to_prepare: 0,
             last_written: Source::EMPTY,
             last_read: Source::EMPTY,
+            joined: [0; LONGEST_INLINE + 4],
             trial: None,
             timings: Timings::default(),
             reader,
@@ -171,12 +176,14 @@ impl Lane {
         }
     }
 
-    /// The first half of going to sleep. A fence and [`Lane::can_sleep`] follow.
-    pub fn ask_to_be_woken(&mut self) {
-        self.set_parked(true);
+    /// The first half of going to sleep, which says whether the ring was not parked already. A fence and
+    /// [`Lane::can_sleep`] follow.
+    pub fn ask_to_be_woken(&mut self) -> bool {
+        self.idle_sweeps = 0;
         if self.blocked {
             self.writer.ask_for_room();
         }
+        self.reader.set_parked(true)
     }
 
     pub fn can_sleep(&mut self) -> bool {

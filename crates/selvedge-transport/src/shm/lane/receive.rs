@@ -7,7 +7,7 @@ use selvedge_memory::{Source, Target, prefetch, prefetch_for_write};
 use selvedge_process::clock::settled_nanos;
 use selvedge_process::cold_path;
 
-use super::{HEAD, HEAD_ROOM, Lane, POOLED};
+use super::{HEAD, HEAD_ROOM, LONGEST_INLINE, Lane, POOLED};
 use crate::shm::Common;
 use crate::shm::placement::{self, Trial};
 use crate::shm::pool::{first_lines, lines_ahead};
@@ -78,6 +78,24 @@ impl Lane {
         let [offset, rest @ ..] = unsafe { room.as_ptr().cast::<[u32; 3]>().read_volatile() };
         let (trial, len) = Trial::decode(rest);
         Some((self.peer_pool.bytes(offset, len)?, trial))
+    }
+
+    /// Puts together a payload of `len` bytes that starts in `room` and goes on in the next cells.
+    #[inline(always)]
+    fn join(&mut self, room: Source<'_>, len: usize) -> Option<Source<'static>> {
+        let second = self.reader.peek_ahead(1).filter(|_| len <= LONGEST_INLINE)?;
+        let joined = self.joined.as_mut_ptr();
+        // SAFETY: a published cell is readable, whole. The lane is boxed, and outlives the view.
+        unsafe {
+            joined.copy_from_nonoverlapping(room.as_ptr(), HEAD_ROOM);
+            joined.add(HEAD_ROOM).copy_from_nonoverlapping(second, BODY + 4);
+            if len > HEAD_ROOM + BODY {
+                joined
+                    .add(HEAD_ROOM + BODY)
+                    .copy_from_nonoverlapping(self.reader.peek_ahead(2)?, BODY + 4);
+            }
+            Some(Source::from_raw(joined, len))
+        }
     }
 
     /// Makes a cell's payload the current piece. `sort` has been cleared of what was expected.
@@ -192,6 +210,7 @@ impl FrameSource for &mut Lane {
         }
         // SAFETY: a published body is readable.
         self.predictor.note_input(self.writer.count(), first, unsafe { body.read_volatile() });
+        let mut frames = 0;
         // A ringful at most, since none of it is released until the end.
         loop {
             // Reading ahead would otherwise only take lines that the writer needs.
@@ -200,9 +219,17 @@ impl FrameSource for &mut Lane {
             }
             // SAFETY: a published body is readable for `BODY` bytes.
             let (header, room) = unsafe { Lane::open_head(body) };
-            let len = header.len as usize;
+            let (len, mut more) = (header.len as usize, 0);
             let payload = if sort == HEAD && len <= HEAD_ROOM {
                 room.take(len)
+            } else if sort == HEAD {
+                cold_path();
+                let Some(joined) = self.join(room, len) else { break };
+                more = 1 + u32::from(len > HEAD_ROOM + BODY);
+                if self.predictor.in_burst {
+                    (0..=more).for_each(|cell| self.reader.prefetch(2 * (1 + more) + cell));
+                }
+                joined
             } else {
                 cold_path();
                 match self.pooled(room).filter(|_| sort == HEAD | POOLED) {
@@ -223,15 +250,15 @@ impl FrameSource for &mut Lane {
                 self.predictor.is_behind = self.predictor.in_burst;
                 break;
             }
-            self.reader.advance();
+            self.reader.skip(1 + more);
+            frames += 1;
             let Some(next) = self.reader.peek() else {
                 self.predictor.is_behind = false;
                 break;
             };
             (sort, body) = next;
         }
-        let count = self.reader.count().wrapping_sub(first);
-        if count > 0 {
+        if frames > 0 {
             self.finish();
             if is_answer {
                 self.writer.prefetch_next();
@@ -242,6 +269,6 @@ impl FrameSource for &mut Lane {
                 }
             }
         }
-        count
+        frames
     }
 }

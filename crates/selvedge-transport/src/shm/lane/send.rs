@@ -7,7 +7,7 @@ use rustix::net::SendFlags;
 use selvedge_memory::{Source, Target, prefetch_for_write};
 use selvedge_process::clock::{rough_nanos, settled_nanos};
 
-use super::{HEAD, HEAD_ROOM, Lane, POOLED};
+use super::{HEAD, HEAD_ROOM, LONGEST_INLINE, Lane, POOLED};
 use crate::Header;
 use crate::shm::Common;
 use crate::shm::placement::{self, Placement, Trial};
@@ -31,7 +31,7 @@ impl Lane {
     ) -> Option<usize> {
         if header.len as usize > HEAD_ROOM {
             if let &[source] = payload
-                && self.start_piece(common, header, source)
+                && self.start_whole(common, header, source)
             {
                 return Some(source.len());
             }
@@ -56,19 +56,61 @@ impl Lane {
             fill(Target::from_raw(body.add(Header::LEN), HEAD_ROOM));
         }
         self.writer.publish(HEAD);
-        self.claim_cells();
+        self.claim_cells(1);
+        self.notify();
+        true
+    }
+
+    /// Sends a frame that is too long for one cell, if all of it can go at once.
+    #[inline(always)]
+    pub fn start_whole(
+        &mut self,
+        common: &mut Common,
+        header: &Header,
+        source: Source<'_>,
+    ) -> bool {
+        match source.len() {
+            // Alone, a frame arrives sooner from the pool, whose lines the reader watches too.
+            len if len > HEAD_ROOM
+                && len <= LONGEST_INLINE
+                && self.predictor.is_writing_burst(self.writer.count()) =>
+            {
+                self.start_cells(header, source)
+            }
+            _ => self.start_piece(common, header, source),
+        }
+    }
+
+    /// Sends a frame of two or three cells. The first is published last, so the reader finds them all.
+    #[inline(always)]
+    fn start_cells(&mut self, header: &Header, source: Source<'_>) -> bool {
+        let Some(body) = self.writer.reserve() else { return false };
+        let more = 1 + u32::from(source.len() > HEAD_ROOM + BODY);
+        if self.writer.room() <= more && !(self.writer.look() && self.writer.room() > more) {
+            return false;
+        }
+        // SAFETY: there is room for these cells, whose bodies are ours for `BODY` bytes.
+        unsafe {
+            let fill =
+                |skip| move |body| _ = Target::from_raw(body, BODY).copy_short(source.skip(skip));
+            self.writer.publish_ahead(1, fill(HEAD_ROOM));
+            if more == 2 {
+                self.writer.publish_ahead(2, fill(HEAD_ROOM + BODY));
+            }
+            body.cast::<[u8; Header::LEN]>().write(header.encode());
+            Target::from_raw(body.add(Header::LEN), HEAD_ROOM).copy_from(source.take(HEAD_ROOM));
+        }
+        self.writer.publish(HEAD);
+        self.writer.skip(more);
+        self.claim_cells(1 + more);
+        self.blocked = false;
         self.notify();
         true
     }
 
     /// Sends a frame whose payload is one piece of the pool, if there is room and it is no trial.
     #[inline(always)]
-    pub fn start_piece(
-        &mut self,
-        common: &mut Common,
-        header: &Header,
-        source: Source<'_>,
-    ) -> bool {
+    fn start_piece(&mut self, common: &mut Common, header: &Header, source: Source<'_>) -> bool {
         let len = source.len();
         let Placement { in_memory, is_trial } = self.placement_of(len);
         if len > pool::LONGEST || is_trial {
@@ -110,13 +152,15 @@ impl Lane {
 
     /// In a burst, each frame would wait for its cell's line in turn. This takes several at once.
     #[inline(always)]
-    fn claim_cells(&mut self) {
-        if let Some(sent) = self.predictor.written_beyond_few(self.writer.count()) {
+    fn claim_cells(&mut self, written: u32) {
+        if let Some(sent) =
+            self.predictor.written_beyond_few(self.writer.count().wrapping_sub(written - 1))
+        {
             // A cell that is still unread is best left with the reader.
             if self.writer.room() > 2 * WRITE_AHEAD {
-                self.writer.prefetch(2 * WRITE_AHEAD);
+                (0..written).for_each(|back| self.writer.prefetch(2 * WRITE_AHEAD - back));
             }
-            if sent.is_multiple_of(WRITE_AHEAD) {
+            if (sent + written - 1) % WRITE_AHEAD < written {
                 self.writer.claim(WRITE_AHEAD);
             }
         }

@@ -1,0 +1,176 @@
+//! Fast paths for a peer's read or write of one span, and its atomic of one word.
+
+use selvedge_memory::{Source, Target};
+use selvedge_protocol::frame::{Header, Span, Status, flag, kind};
+use selvedge_transport::Lanes;
+
+use crate::inbound::Inbound;
+use crate::inbound::regions::{Ask, Piece, Regions};
+use crate::inbound::serve::CheckedRange;
+use crate::operation::updates_word;
+use crate::peer::{Body, OnSent, OutboundFrame, Owed, Peer, PeerId, Peers};
+
+/// How many writes are carried out before they are answered.
+const BATCH: usize = 16;
+
+impl Regions {
+    /// What a request asks for and the memory that it names, if that is allowed, is in one piece of host
+    /// memory, and has no counter of its own.
+    #[inline(always)]
+    fn resolve(&self, header: &Header, span: &Span) -> Option<(Ask, usize, Target<'_>)> {
+        let ask =
+            self.decode(header).ok().filter(|it| it.spans == 1 && !header.has(!flag::FETCH))?;
+        let (lease, offset) =
+            self.authorize(&ask, span).filter(|(it, _)| it.counter().is_none())?;
+        Some((ask, offset, lease.buffer().first_target(offset + span.len as usize)?.skip(offset)))
+    }
+}
+
+/// A request's span, and what follows it.
+#[inline(always)]
+fn split(payload: Source<'_>) -> Option<(Span, Source<'_>)> {
+    Some((Span::decode(&payload.first::<{ Span::LEN }>()?)?, payload.skip(Span::LEN)))
+}
+
+impl Inbound {
+    /// Counts a request that has been carried out.
+    #[inline(always)]
+    fn count(&self, context: u16, ask: &Ask) {
+        if let Some(counter) = self.contexts.bindings(context).and_then(|it| it.counter(ask.kind()))
+        {
+            counter.count();
+        }
+    }
+
+    /// Carries out a run of writes, and says whether there were any.
+    #[inline(never)]
+    pub(super) fn write_in_place(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) -> bool {
+        let Some((peer, network)) = peers.split(id).filter(|(it, _)| it.can_serve_at_once()) else {
+            return false;
+        };
+        let (mut requests, mut answered) = ([0; BATCH], 0);
+        let count = network.read_in_place(
+            id,
+            #[inline(always)]
+            |put, payload| {
+                let (write, span) = put.as_write();
+                let is_plain = put.kind == kind::PUT && answered < BATCH;
+                let Some((ask, _, memory)) =
+                    is_plain.then(|| self.regions.resolve(&write, &span)).flatten()
+                else {
+                    return false;
+                };
+                memory.copy_from(payload);
+                self.count(put.context, &ask);
+                requests[answered] = put.id;
+                answered += usize::from(put.has(flag::ACKNOWLEDGE));
+                true
+            },
+        );
+        if peer.note_puts(count, count - answered as u32) {
+            self.grant_credit(peers, id);
+        }
+        for &request in &requests[..answered] {
+            peers.answer(id, request, Status::Done, Owed::Receipt);
+        }
+        count > 0
+    }
+
+    /// Answers one read, and says whether it did.
+    #[inline(never)]
+    pub(super) fn reply_in_place(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) -> bool {
+        // A program that is away has its reads go by the general path, which grants the region.
+        let may_serve = |(peer, _): &(&mut Peer, _)| peer.can_serve_at_once() && !self.is_away;
+        let Some((peer, network)) = peers.split(id).filter(may_serve) else { return false };
+        let mut read = None;
+        network.read_in_place(
+            id,
+            #[inline(always)]
+            |header, payload| {
+                let is_first = read.is_none() && header.kind == kind::READ;
+                let Some((span, _)) =
+                    split(payload).filter(|(_, offer)| is_first && offer.is_empty())
+                else {
+                    return false;
+                };
+                let resolved = self.regions.resolve(&Header { kind: kind::READ, ..*header }, &span);
+                read = resolved.map(|it| (it, span.key, header.id, header.context));
+                read.is_some()
+            },
+        );
+        let Some(((ask, offset, memory), key, request, context)) = read else { return false };
+        peer.note_frames(1);
+        let len = memory.len();
+        if u32::try_from(len).is_ok_and(|len| {
+            peers.start_whole(id, &Header::whole_reply(request, len), memory.as_source())
+        }) {
+            self.count(context, &ask);
+        } else {
+            self.reply_later(peers, (id, request), (Piece { key, offset, len }, context));
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn reply_later(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        (id, request): (PeerId, u32),
+        (piece, context): (Piece, u16),
+    ) {
+        let _ = peers[id].begin_serving();
+        self.reply(peers, id, request, &CheckedRange::of(piece, context));
+    }
+
+    /// Carries out one atomic of one word, and says whether it did.
+    #[inline(never)]
+    pub(super) fn update_in_place(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) -> bool {
+        let Some((peer, network)) = peers.split(id).filter(|(it, _)| it.can_serve_at_once()) else {
+            return false;
+        };
+        let mut done = None;
+        network.read_in_place(
+            id,
+            #[inline(always)]
+            |header, payload| {
+                done.is_none() && header.kind == kind::ATOMIC && {
+                    done = self.update(&Header { kind: kind::ATOMIC, ..*header }, payload);
+                    done.is_some()
+                }
+            },
+        );
+        let Some((answer, old)) = done else { return false };
+        peer.note_frames(1);
+        if !peer.start_short((network, id), &answer, |room| room.put_words([old])) {
+            answer_later(peers, id, answer, old);
+        }
+        true
+    }
+
+    /// Gives the answer, and the word that it may bring. `None` means that nothing was done.
+    #[inline(always)]
+    fn update(&self, header: &Header, payload: Source<'_>) -> Option<(Header, u64)> {
+        let (span, operand) = split(payload)?;
+        let (ask, _, memory) = self.regions.resolve(header, &span)?;
+        let (operation, datatype) = ask.update.filter(|&it| updates_word(it, memory.len()))?;
+        (operand.len() == usize::from(ask.writes()) * memory.len()).then_some(())?;
+        let operand = operand.to_word();
+        let old = memory.update_word(
+            #[inline(always)]
+            move |old| operation.combine(datatype, old, operand),
+        )?;
+        self.count(header.context, &ask);
+        // The word goes where the peer can see it, even when the answer leaves it out.
+        Some(match ask.fetches() {
+            true => (Header::whole_reply(header.id, span.len as u32), old),
+            false => (Header::done(header.id, Status::Done), 0),
+        })
+    }
+}
+
+#[inline(never)]
+fn answer_later(peers: &mut Peers<impl Lanes>, id: PeerId, answer: Header, old: u64) {
+    let _ = peers[id].begin_serving();
+    let lead = peers.pool().join(&[&old.to_ne_bytes()[..answer.len as usize]]);
+    peers.post(id, OutboundFrame::new(answer, lead, Body::default(), OnSent::Answered), &());
+}

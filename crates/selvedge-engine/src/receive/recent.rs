@@ -1,0 +1,81 @@
+//! The latest short unexpected messages, end to end in one buffer.
+//!
+//! Most are received soon and in order, and then need no entry in the matcher and no memory of their own.
+//! Anything but taking the oldest first moves them all behind the matcher's, which came earlier.
+
+use selvedge_memory::{Source, Target};
+use selvedge_protocol::Fingerprint;
+use selvedge_protocol::matching::Label;
+
+use super::Envelope;
+
+/// Above this, the copies cost more than the bookkeeping.
+const LONGEST: usize = 2 << 10;
+const ROOM: usize = 256 << 10;
+/// A record starts with its source, its tag, its data, and its member, flags and length in one word.
+const HEAD: usize = 32;
+
+#[derive(Default)]
+pub(super) struct Recent {
+    /// It grows to [`ROOM`] as it is needed.
+    memory: Vec<u8>,
+    /// Where the oldest record starts, and where the newest ends.
+    start: usize,
+    end: usize,
+}
+
+impl Recent {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.end == 0
+    }
+
+    /// Adds a message that has come by `member`, if there is room.
+    #[inline(always)]
+    pub fn push(&mut self, envelope: &Envelope, member: u32, payload: Source<'_>) -> bool {
+        let (len, Label { source, tag }) = (payload.len(), envelope.label);
+        let end = self.end + HEAD + len.next_multiple_of(8);
+        let Some(room) = self.memory.get_mut(self.end..end).filter(|_| len <= LONGEST) else {
+            return false;
+        };
+        let rest = u64::from(member) << 32 | u64::from(envelope.flags) << 16 | len as u64;
+        let room = Target::from(room);
+        room.put_words([source.get(), tag, envelope.data, rest]);
+        room.skip(HEAD).copy_short(payload);
+        self.end = end;
+        true
+    }
+
+    /// Makes more room if it may, and that could be of use to a message of `len` bytes.
+    pub fn grow(&mut self, len: usize) -> bool {
+        let wanted = (2 * self.memory.len()).max(4 * LONGEST);
+        let grows = len <= LONGEST
+            && wanted <= ROOM
+            && self.memory.try_reserve(wanted - self.memory.len()).is_ok();
+        if grows {
+            self.memory.resize(wanted, 0);
+        }
+        grows
+    }
+
+    /// The oldest message, and the member that it came by.
+    #[inline(always)]
+    pub fn oldest(&self) -> Option<(Envelope, u32, Source<'_>)> {
+        let (head, rest) = self.memory.get(self.start..self.end)?.split_first_chunk::<HEAD>()?;
+        let [source, tag, data, last] =
+            std::array::from_fn(|at| u64::from_ne_bytes(head.as_chunks().0[at]));
+        let (label, len) =
+            (Label { source: Fingerprint::new(source)?, tag }, usize::from(last as u16));
+        let envelope = Envelope { label, len, data, flags: (last >> 16) as u8 };
+        Some((envelope, (last >> 32) as u32, rest.get(..len)?.into()))
+    }
+
+    /// Takes that one out, which has `len` bytes.
+    #[inline(always)]
+    pub fn pop(&mut self, len: usize) {
+        self.start += HEAD + len.next_multiple_of(8);
+        if self.start == self.end {
+            (self.start, self.end) = (0, 0);
+        }
+    }
+}
