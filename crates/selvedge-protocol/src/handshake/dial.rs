@@ -156,7 +156,9 @@ impl<H: Host> Driver<'_, H> {
                 Ok(age.clamp(Duration::from_millis(1), ABSENT_PATIENCE))
             }
             HandshakeError::Busy | HandshakeError::Congested => Ok(Duration::from_millis(20)),
-            HandshakeError::Transient(..) | HandshakeError::Exhausted(..)
+            HandshakeError::Transient(..)
+            | HandshakeError::Exhausted(..)
+            | HandshakeError::Absent(Fault::Reset)
                 if handshake.attempts < ATTEMPTS =>
             {
                 handshake.attempts += 1;
