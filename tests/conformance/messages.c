@@ -266,3 +266,33 @@ TEST(more_flag_holds_nothing_back)
 		await(p.b, CTX(i + 1));
 	}
 }
+
+/* Bursts of short frames are packed in other ways than single ones, and kept in other ways while unexpected.
+ */
+TEST(every_short_size_in_a_burst)
+{
+	enum { LONGEST = 300 };
+	enum { EXPECTED, IN_ORDER, HALF_REVERSED, WAYS };
+	struct pair p = pair_open(OPTIONS(0));
+	struct buffer out = buffer_new(p.a, LONGEST, 1);
+	for (int round = 0; round < 3 * WAYS; round++) {
+		int way = round % WAYS;
+		struct buffer in = buffer_new(p.b, LONGEST * LONGEST, 0);
+		for (size_t size = 0; way != EXPECTED && size < LONGEST; size++)
+			send_tagged(p.a, part_of(out, 0, size), PEER, size, CTX(1));
+		flush(p.a, PEER, p.b);
+		for (size_t i = 0; i < LONGEST; i++) {
+			size_t size = way == HALF_REVERSED && i >= LONGEST / 2 ? LONGEST * 3 / 2 - 1 - i : i;
+			receive_tagged(p.b, part_of(in, size * LONGEST, LONGEST), size, CTX(size + 1));
+		}
+		for (size_t size = 0; way == EXPECTED && size < LONGEST; size++)
+			send_tagged(p.a, part_of(out, 0, size), PEER, size, CTX(1));
+		for (size_t size = 0; size < LONGEST; size++) {
+			note("round %d, %zu bytes", round, size);
+			await(p.a, CTX(1));
+			CHECK_EQ(await(p.b, CTX(size + 1)).len, size);
+			CHECK_PATTERN(in.data + size * LONGEST, size, 1);
+			CHECK_PATTERN(in.data + size * LONGEST + size, LONGEST - size, 0);
+		}
+	}
+}

@@ -245,3 +245,47 @@ TEST(the_whole_address_space)
 	CHECK(old == 5 && target == 6);
 	OK(fi_close(&mr->fid));
 }
+
+/* Bursts of short frames are packed in other ways than single ones. */
+TEST(every_short_size_in_a_burst)
+{
+	enum { LONGEST = 300 };
+	struct pair p = pair_open(OPTIONS(.order = FI_ORDER_SAW));
+	struct buffer out = buffer_new(p.a, LONGEST, 1);
+	char copy[LONGEST];
+	fill_pattern(copy, LONGEST, 1);
+	for (int injects = 0; injects < 2; injects++) {
+		struct buffer remote = buffer_new(p.b, LONGEST * LONGEST, 0);
+		struct window w = buffer_expose(p.b, remote, FI_REMOTE_WRITE);
+		size_t longest = injects && p.a->info->tx_attr->inject_size < LONGEST
+					 ? p.a->info->tx_attr->inject_size
+					 : LONGEST;
+		for (size_t size = 0; size < longest; size++) {
+			uint64_t at = w.address + size * LONGEST;
+			POST(injects ? fi_inject_write(p.a->ep, copy, size, PEER, at, w.key)
+				     : fi_write(p.a->ep, out.data, size, out.desc, PEER, at, w.key, CTX(1)));
+		}
+		flush(p.a, PEER, p.b);
+		for (size_t size = 0; size < longest; size++) {
+			note("%zu bytes", size);
+			if (!injects)
+				await(p.a, CTX(1));
+			CHECK_PATTERN(remote.data + size * LONGEST, size, 1);
+			CHECK_PATTERN(remote.data + size * LONGEST + size, LONGEST - size, 0);
+		}
+	}
+}
+
+TEST(a_refused_inject_is_reported)
+{
+	struct pair p = pair_open(OPTIONS(0));
+	struct buffer remote = buffer_new(p.b, 8, 2);
+	struct window w = buffer_expose(p.b, remote, FI_REMOTE_READ);
+	pair_connect(p);
+	for (int i = 0; i < 3000; i++) {
+		POST(fi_inject_write(p.a->ep, "refused", 8, PEER, w.address, w.key));
+		await_error(p.a, NULL, ANY_ERROR);
+	}
+	CHECK_PATTERN(remote.data, 8, 2);
+	CHECK_QUIET(p.a);
+}

@@ -270,7 +270,14 @@ impl Run {
             (wanted, u64::from(wanted.tagged) * TAGGED);
         let mut receive =
             Receive { buffer, from, tag, ignore, context, flags: flags | COMPLETION | tagged };
-        self.record(self.node(node).receiver.post(&mut receive), node, kind, memory);
+        let (receiver, label) =
+            (&self.node(node).receiver, (Some(from).filter(|&it| it != ANY), tag, ignore));
+        let flags = receive.flags;
+        let is_quick = selvedge_memory::Run::offer(&mut receive.buffer, |run| {
+            receiver.try_post(run, label, context, flags)
+        });
+        let accepted = if is_quick { Ok(()) } else { receiver.post(&mut receive) };
+        self.record(accepted, node, kind, memory);
     }
 
     fn collect_claim(&mut self, context: usize) {
@@ -348,7 +355,9 @@ impl Run {
         let memory = self.allocate(pattern(context as u64, len));
         let key = self.slates[&(node, target)].0 as u64;
         let (buffer, spans) = (self.buffer(memory), [Span { address: 100, len: len as u64, key }]);
-        let mut rma = Rma { buffer, to: target as u64, data: 0, context, flags: COMPLETION };
+        let is_inject = len <= INJECT_SIZE && self.random.bool();
+        let flags = if is_inject { INJECT | SILENT } else { COMPLETION };
+        let mut rma = Rma { buffer, to: target as u64, data: 0, context, flags };
         if self.record(
             self.node(node).sender.write(&mut rma, &spans),
             node,
@@ -357,6 +366,10 @@ impl Run {
         ) {
             let slate = &mut self.slates.get_mut(&(node, target)).unwrap().1;
             slate[..len].copy_from_slice(self.memory[memory].content());
+            self.work[context].open = !is_inject;
+        }
+        if is_inject {
+            self.memory[memory].poison();
         }
     }
 

@@ -1,0 +1,173 @@
+/* A target that computes, and makes no call to the library, is served all the same. */
+#include "common.h"
+
+#include <sys/resource.h>
+
+enum { SIZE = 2 << 20, OLD = 3, SECRET = 4, WRITTEN = 5 };
+enum order { CLOSE = 1, COUNT_SWITCHES, END };
+
+struct offer {
+	struct window both, readable, writable;
+};
+
+/* Makes no call until it is told something. */
+static char compute(struct process parent)
+{
+	char order;
+	CHECK_EQ(read(parent.channel, &order, 1), 1);
+	return order;
+}
+
+static long context_switches(void)
+{
+	struct rusage usage;
+	OK(getrusage(RUSAGE_SELF, &usage));
+	return usage.ru_nvcsw;
+}
+
+/* Each region has bytes on both sides that no peer may see. */
+static void target(struct process parent)
+{
+	struct node *node = node_open(OPTIONS(.order = FI_ORDER_RAW));
+	struct buffer whole = buffer_new(node, 3 * SIZE, SECRET), inner = { whole.data + SIZE, SIZE };
+	fill_pattern(inner.data, SIZE, OLD);
+	struct offer offer = { buffer_expose(node, inner, FI_REMOTE_READ | FI_REMOTE_WRITE),
+			       buffer_expose(node, inner, FI_REMOTE_READ),
+			       buffer_expose(node, inner, FI_REMOTE_WRITE) };
+	introduce(node, parent);
+	tell(parent, &offer, sizeof offer);
+	for (char order; (order = compute(parent)) != END;) {
+		if (order == CLOSE) {
+			window_close(node, offer.both);
+			fill_pattern(inner.data, SIZE, SECRET);
+		}
+		tell(parent, &(long){ context_switches() }, sizeof(long));
+	}
+	CHECK_PATTERN(whole.data, SIZE, SECRET);
+	CHECK_PATTERN_AT(inner.data + SIZE, SIZE, SECRET, 2 * SIZE);
+}
+
+static struct node *node;
+static struct process child;
+static struct offer offer;
+static struct buffer in;
+
+static void start(void)
+{
+	node = node_open(OPTIONS(.order = FI_ORDER_RAW));
+	child = process_start(target);
+	introduce(node, child);
+	hear(child, &offer, sizeof offer);
+	in = buffer_new(node, SIZE, 0);
+}
+
+static long command(char order)
+{
+	long answer = 0;
+	tell(child, &order, 1);
+	if (order == END)
+		process_join(child);
+	else
+		hear(child, &answer, sizeof answer);
+	return answer;
+}
+
+static int read_at(struct window window, int64_t offset, size_t size)
+{
+	memset(in.data, 0, size);
+	POST(fi_read(node->ep, in.data, size, in.desc, PEER, window.address + offset, window.key, CTX(1)));
+	return await_outcome(node, CTX(1)).err;
+}
+
+/* Over shared memory, the reader is then allowed to read by itself. */
+static void read_for_a_while(struct window window)
+{
+	for (int i = 0; i < 2000; i++) {
+		CHECK_EQ(read_at(window, i, 8), 0);
+		CHECK_PATTERN_AT(in.data, 8, OLD, i);
+	}
+}
+
+TEST(reads_writes_and_atomics_are_served)
+{
+	const size_t sizes[] = { 8, 200, 4096, 65536, 65537, SIZE };
+	start();
+	read_for_a_while(offer.both);
+	EACH(size, sizes) {
+		note("%zu bytes", *size);
+		struct buffer out = buffer_new(node, *size, WRITTEN + size - sizes);
+		POST(fi_write(node->ep, out.data, *size, out.desc, PEER, offer.both.address, offer.both.key,
+			      CTX(2)));
+		CHECK_EQ(read_at(offer.both, 0, *size), 0);
+		CHECK_PATTERN(in.data, *size, WRITTEN + size - sizes);
+		await(node, CTX(2));
+	}
+	uint64_t one = 1, first = *(uint64_t *)in.data, old;
+	for (int i = 0; i < 100; i++) {
+		POST(fi_fetch_atomic(node->ep, &one, 1, NULL, &old, NULL, PEER, offer.both.address,
+				     offer.both.key, FI_UINT64, FI_SUM, CTX(3)));
+		await(node, CTX(3));
+		CHECK_EQ(old, first + i);
+	}
+	command(END);
+}
+
+TEST(a_read_follows_an_injected_write)
+{
+	start();
+	read_for_a_while(offer.both);
+	for (uint64_t i = 1; i < 2000; i++) {
+		POST(fi_inject_write(node->ep, &i, 8, PEER, offer.both.address, offer.both.key));
+		CHECK_EQ(read_at(offer.both, 0, 8), 0);
+		CHECK_EQ(*(uint64_t *)in.data, i);
+	}
+	command(END);
+}
+
+TEST(key_range_and_rights_are_checked)
+{
+	start();
+	struct window guessed = { offer.readable.address, offer.readable.key ^ 1ull << 40 };
+	const struct {
+		struct window window;
+		int64_t offset;
+	} attempts[] = {
+		{ offer.readable, -1 }, { offer.readable, SIZE - 7 }, { offer.writable, 0 }, { guessed, 0 }
+	};
+	EACH(attempt, attempts) {
+		note("attempt %td", attempt - attempts);
+		read_for_a_while(offer.readable);
+		CHECK(read_at(attempt->window, attempt->offset, 8));
+		CHECK_PATTERN(in.data, 8, 0);
+	}
+	POST(fi_inject_write(node->ep, in.data, 8, PEER, offer.readable.address, offer.readable.key));
+	await_error(node, NULL, ANY_ERROR);
+	read_for_a_while(offer.readable);
+	command(END);
+}
+
+TEST(a_closed_region_is_never_read)
+{
+	start();
+	read_for_a_while(offer.both);
+	char order = CLOSE;
+	tell(child, &order, 1);
+	UNTIL(read_at(offer.both, 0, 4096))
+	CHECK_PATTERN(in.data, 4096, OLD);
+	hear(child, &(long){ 0 }, sizeof(long));
+	for (int i = 0; i < 200; i++) {
+		CHECK(read_at(offer.both, 0, 4096));
+		CHECK_PATTERN(in.data, 4096, 0);
+	}
+	command(END);
+}
+
+/* A thread that looked now and then would go to sleep again each time. */
+TEST(an_idle_target_comes_to_rest)
+{
+	start();
+	read_for_a_while(offer.both);
+	long before;
+	UNTIL((before = command(COUNT_SWITCHES), usleep(300000), command(COUNT_SWITCHES) - before <= 2));
+	command(END);
+}
