@@ -12,7 +12,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 
 .PHONY: all library install deb lint format clean bench soak fuzz test test-tools test-rust test-sanitizer test-c test-command \
 	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64 test-crowd \
-	rust-tests c-tests test-conformance test-api rdma-report
+	rust-tests c-tests test-conformance test-api test-networks rdma-report
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -44,7 +44,9 @@ clean:
 providers := -p selvedge -p shm -p tcp -p 'tcp;ofi_rxm'
 on_ours := scripts/isolated env LD_LIBRARY_PATH="$(SELVEDGE_BUILD)"
 
-c_suites := test-conformance test-api test-robustness-selvedge test-robustness-shm test-robustness-tcp
+# These cases mostly wait, so they run beside the rest of their suite.
+networks := callers/ ways/ rails/
+c_suites := test-conformance test-api test-robustness-selvedge test-robustness-shm test-robustness-tcp test-networks
 
 # Linking leaves a core idle, and most suites wait more than they work. No suite has to compete with a build.
 test: test-tools
@@ -80,7 +82,10 @@ test-conformance test-api: test-%: test-tools library target/tests/%
 	$(on_ours) target/tests/$* $(providers)
 
 test-robustness-%: test-tools library target/tests/robustness
-	$(on_ours) target/tests/robustness --provider $*
+	$(on_ours) target/tests/robustness --provider $* $(addprefix --exclude ,$(networks))
+
+test-networks: test-tools library target/tests/robustness
+	$(on_ours) target/tests/robustness -p selvedge -p tcp $(networks)
 
 # valgrind cannot see a write from another process, and it replaces the allocator that one case counts in.
 test-valgrind: test-tools library target/tests/conformance

@@ -63,12 +63,16 @@ impl World<'_> {
                 nonce: [how; 16],
                 name: name(how / 4),
                 transports: transports[..usize::from(3 - how / 64)].into(),
+                rails: Vec::new(),
+                from: None,
+                is_firewalled: false,
             }),
             1 => Record::Terms(Terms {
                 proof: wire.hellos.prove(if how < 240 { KEY } else { b"" }, role),
                 insist: how & 4 != 0,
                 resumption: (how & 8 != 0)
                     .then_some(Resumption { token, connections: (how / 64).into() }),
+                branching: (how & 24 == 16).then_some(Branching { token, is_probe: how & 32 != 0 }),
                 transport: transports[usize::from(how % 3)].clone(),
                 lane_address: Vec::new(),
             }),
@@ -91,9 +95,9 @@ fn name(index: u8) -> Name {
 }
 
 impl Host for &mut World<'_> {
-    fn connect(&mut self, lane: LaneId, _: &Name, may_be_local: bool) -> Result<bool> {
+    fn connect(&mut self, lane: LaneId, to: Destination<'_>) -> Result<bool> {
         self.outcome()?;
-        let is_local = may_be_local && self.byte() % 2 == 1;
+        let is_local = to.may_be_local && self.byte() % 2 == 1;
         let wire = Wire { is_local, is_dialled: true, ..Wire::default() };
         assert!(self.wires.insert(lane, wire).is_none(), "a channel was leaked");
         Ok(is_local)
@@ -145,7 +149,12 @@ impl Host for &mut World<'_> {
         let wire = self.wire(lane);
         assert!(wire.has_proof, "a peer without the key got a lane");
         assert_eq!(wire.is_local, remote.transport == SHM);
-        self.token = wire.hellos.token(remote.role) ^ 1;
+        if remote.trunk.is_some() {
+            return Ok(());
+        }
+        // A caller names its lane itself.
+        self.token =
+            if remote.role == Role::Dialler { wire.hellos.token() ^ 1 } else { self.token };
         assert!(self.known.insert(lane) || self.awaited.remove(&lane), "a lane came up twice");
         Ok(())
     }
@@ -166,6 +175,8 @@ pub fn handshake(script: &[u8]) {
         transports: vec!["device", TCP],
         peer_timeout: Duration::from_secs(60),
         listens: true,
+        rails: Default::default(),
+        is_firewalled: false,
     });
     let (mut world, mut now) = (World { script, ..World::default() }, Instant::now());
     while !world.script.is_empty() {

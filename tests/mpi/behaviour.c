@@ -243,6 +243,32 @@ static void limits(void)
 	CHECK(locked.rlim_cur == locked.rlim_max);
 }
 
+/* Each of the first host's two links is cut in turn, in the middle of an all-to-all. */
+static void cuts(void)
+{
+	enum { EACH = 1 << 18, ROUNDS = 12 };
+	const char *commands[ROUNDS] = { [3] = "ip link set link1 down",
+					 [6] = "ip link set link1 up && ip link set rail1 down",
+					 [9] = "ip link set rail1 up" };
+	int *out = malloc(sizeof(int[ranks][EACH])), *in = malloc(sizeof(int[ranks][EACH])), sum;
+	CHECK(out && in);
+	for (int round = 0; round < ROUNDS; round++) {
+		MPI_Request request;
+		for (int i = 0; i < ranks * EACH; i++)
+			out[i] = (round * ranks + rank) << 22 | i;
+		MPI_Ialltoall(out, EACH, MPI_INT, in, EACH, MPI_INT, WORLD, &request);
+		if (rank == 0 && commands[round])
+			CHECK(!system(commands[round]));
+		MPI_Wait(&request, MPI_STATUS_IGNORE);
+		for (int i = 0; i < ranks * EACH; i++)
+			CHECK(in[i] == ((round * ranks + i / EACH) << 22 | (rank * EACH + i % EACH)));
+		MPI_Allreduce(&round, &sum, 1, MPI_INT, MPI_SUM, WORLD);
+		CHECK(sum == round * ranks);
+	}
+	free(out);
+	free(in);
+}
+
 /* The last rank dies, and the others carry on. It comes last among the sections. */
 static void survive(void)
 {
@@ -279,6 +305,7 @@ int main(int argc, char **argv)
 		{ "port", port },
 		{ "join", join },
 		{ "limits", limits },
+		{ "cuts", cuts },
 		{ "survive", survive },
 	};
 	MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &(int){ 0 });

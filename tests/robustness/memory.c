@@ -151,5 +151,7 @@ TEST_ON(ten_thousand_clients_leave_nothing, "selvedge,tcp")
 	UNTIL(open_descriptors() <= descriptors + 4 && mappings_named("/memfd:") <= mappings + 1);
 	note("the heap grew by %zd and the resident set by %zd", heap_bytes() - heap,
 	     resident_bytes() - resident);
-	CHECK(heap_bytes() < heap + 128 * KIB && resident_bytes() < resident + 2 * MIB);
+	/* TCP keeps up to 16 buffers of 64 KiB, as many as it has once needed together. */
+	size_t spares = on_provider("tcp") ? MIB : 0;
+	CHECK(heap_bytes() < heap + spares + 128 * KIB && resident_bytes() < resident + 2 * MIB);
 }

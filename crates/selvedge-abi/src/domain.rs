@@ -56,6 +56,7 @@ impl Domain {
     pub fn names(&self) -> Format {
         match self.fabric.provider.path {
             Path::Shm => Format::Local,
+            Path::Best => Format::Multihomed(self.info.addr_format),
             _ => Format::Ip(self.info.addr_format),
         }
     }

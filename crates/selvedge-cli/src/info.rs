@@ -92,6 +92,9 @@ pub fn run(arguments: Arguments, library: &Path) -> Result<()> {
             None => offer.domain.clone(),
         });
         field("domains", &Vec::from_iter(domains), ",")?;
+        if !first.rails.is_empty() {
+            field("rails", &first.rails, ",")?;
+        }
         field("caps", &first.caps, "")?;
         let Offer { inject_size: inject, iov_limit, cq_data_size: data, .. } = first;
         say!("  {:9}inject {inject} B, {iov_limit} iovecs, {data} B of CQ data", "limits");

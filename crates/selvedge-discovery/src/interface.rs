@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use ipnet::IpNet;
-use nix::ifaddrs::{InterfaceAddress, getifaddrs};
+use nix::ifaddrs::{InterfaceAddress, InterfaceAddressIterator, getifaddrs};
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 use selvedge_process::settings::List;
@@ -18,12 +19,13 @@ use crate::Adapter;
 pub enum Kind {
     /// An adapter, a bond or VLAN over one, or whatever carries the default route.
     Uplink,
-    /// A bridge, a veth, or another device that exists only in software.
+    /// A veth, or another device that exists only in software.
     Virtual,
+    /// Most lead only to the host's own containers, and have the same address on every host.
+    Bridge,
     Tunnel,
-    Loopback,
-    /// Needs a scope that means nothing on another host, so even loopback serves better.
     LinkLocal,
+    Loopback,
 }
 
 /// One address of a network interface that is up.
@@ -31,7 +33,7 @@ pub enum Kind {
 pub struct Interface {
     /// The address, with port 0.
     pub address: SocketAddr,
-    subnet: IpNet,
+    pub subnet: IpNet,
     pub kind: Kind,
     pub has_default_route: bool,
     pub adapter: Adapter,
@@ -51,6 +53,11 @@ impl Interface {
     /// Whether `address` lies in this interface's subnet.
     pub fn contains(&self, address: IpAddr) -> bool {
         self.subnet.contains(&address)
+    }
+
+    /// Its speed, or 0 if that is not known. A veth or a bridge reports a made-up one.
+    pub fn bits_per_second(&self) -> usize {
+        if is_hardware(&self.adapter) { self.adapter.bits_per_second } else { 0 }
     }
 
     fn matches(&self, pattern: &str) -> bool {
@@ -76,7 +83,7 @@ pub fn interfaces() -> io::Result<Vec<Interface>> {
     let default_routes = default_routes();
     let mut adapters = HashMap::new();
     let mut found = Vec::new();
-    for entry in getifaddrs()? {
+    for entry in list_addresses()? {
         let Some((address, subnet)) = live_address(&entry) else { continue };
         let InterfaceAddress { interface_name: name, flags, .. } = entry;
         let adapter = adapters.entry(name.clone()).or_insert_with(|| Adapter::query(&name)).clone();
@@ -88,11 +95,21 @@ pub fn interfaces() -> io::Result<Vec<Interface>> {
     Ok(found)
 }
 
+/// The kernel can refuse for a moment, when many ranks ask at once.
+fn list_addresses() -> nix::Result<InterfaceAddressIterator> {
+    use nix::errno::Errno::{EAGAIN, EBUSY, ECONNREFUSED, EINTR, ENOBUFS};
+    for pause in (0..8).map(|doublings| Duration::from_millis(1 << doublings)) {
+        match getifaddrs() {
+            Err(EAGAIN | EBUSY | ECONNREFUSED | EINTR | ENOBUFS) => std::thread::sleep(pause),
+            outcome => return outcome,
+        }
+    }
+    getifaddrs()
+}
+
 fn sort(interfaces: &mut [Interface]) {
     interfaces.sort_by_key(|interface| {
-        // A veth or a bridge reports a made-up speed.
-        let speed =
-            if is_hardware(&interface.adapter) { interface.adapter.bits_per_second } else { 0 };
+        let speed = interface.bits_per_second();
         (interface.kind, interface.address.is_ipv6(), Reverse(speed), !interface.has_default_route)
     });
 }
@@ -116,6 +133,7 @@ fn classify(adapter: &Adapter, flags: InterfaceFlags, address: IpAddr, is_defaul
         _ if flags.contains(InterfaceFlags::IFF_POINTOPOINT) => Kind::Tunnel,
         "tun" | "wireguard" | "vxlan" | "geneve" | "dummy" => Kind::Tunnel,
         _ if is_default || is_hardware(adapter) => Kind::Uplink,
+        "bridge" => Kind::Bridge,
         _ => Kind::Virtual,
     }
 }
@@ -149,6 +167,7 @@ fn default_routes() -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::InterfaceList;
 
     fn interface(
         name: &str,
@@ -188,7 +207,7 @@ mod tests {
             interface("eth0", "mlx4", 1, "192.0.2.1", true),
             interface("ib0", "mlx5", 100, "10.1.0.1", false),
         ];
-        assert_eq!(order(host), "ib0 eth0 docker0 wg0 lo veth1");
+        assert_eq!(order(host), "ib0 eth0 docker0 wg0 veth1 lo");
     }
 
     #[test]
@@ -198,6 +217,27 @@ mod tests {
             interface("eth0", "veth", 10, "192.0.2.1", true),
         ];
         assert_eq!(order(container), "eth0 docker0");
+    }
+
+    #[test]
+    fn a_bridge_is_neither_first_nor_a_rail_unless_it_is_listed() {
+        let mut host = vec![
+            interface("docker0", "bridge", 10, "172.17.0.1", false),
+            interface("eth0", "veth", 10, "192.0.2.1", false),
+            interface("eth0", "veth", 10, "192.0.2.9", false),
+            interface("eth1", "veth", 10, "198.51.100.1", false),
+            interface("eth2", "veth", 10, "2001:db8::1", false),
+            interface("wg0", "wireguard", 0, "10.9.0.1", false),
+        ];
+        sort(&mut host);
+        let rails = |list: Option<&str>| {
+            let found =
+                crate::rails(&host, host[0].address.ip(), &InterfaceList(list.map(Into::into)));
+            found.iter().map(|rail| rail.name()).collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(rails(None), "eth0 eth1");
+        assert_eq!(rails(Some("^eth1")), "eth0");
+        assert_eq!(rails(Some("eth0,docker0")), "eth0 docker0");
     }
 
     #[test]

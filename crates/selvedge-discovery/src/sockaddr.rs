@@ -1,6 +1,7 @@
 //! Socket addresses as the bytes of a C `sockaddr_in` or `sockaddr_in6`.
 
-use std::net::{SocketAddr, SocketAddrV6};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
+use std::ops::Range;
 
 /// The length of an address that starts with this family, if the family is IPv4 or IPv6.
 pub fn length(family: u16) -> Option<usize> {
@@ -38,6 +39,37 @@ pub fn encode(address: SocketAddr) -> Vec<u8> {
     }
 }
 
+/// The two more addresses that a `sockaddr_in` has in its padding, if it has any.
+pub fn spares(bytes: &[u8]) -> Option<[Ipv4Addr; 2]> {
+    let (halves, _) =
+        bytes.get(8..16).filter(|_| decode(bytes).is_some_and(|it| it.is_ipv4()))?.as_chunks();
+    Some([halves[0].into(), halves[1].into()])
+        .filter(|[first, _]: &[Ipv4Addr; 2]| !first.is_unspecified())
+}
+
+/// The bytes of `address`, with `spares` in their padding.
+pub fn encode_with_spares(address: SocketAddrV4, spares: [Ipv4Addr; 2]) -> Vec<u8> {
+    [&encode(address.into())[..8], &spares[0].octets(), &spares[1].octets()].concat()
+}
+
+/// In four bytes that the kernel ignores in a local address: the end of a `sockaddr_in`'s padding, or the
+/// flow label of a `sockaddr_in6`.
+const DEFAULT_MARK: [u8; 4] = *b"rail";
+
+fn mark_range(bytes: &[u8]) -> Option<Range<usize>> {
+    Some(if decode(bytes)?.is_ipv4() { 12..16 } else { 4..8 })
+}
+
+/// Marks a local address as one that nobody chose. The mark stays with any copy of an `fi_info`.
+pub fn mark_as_default(bytes: &mut [u8]) {
+    mark_range(bytes).into_iter().for_each(|range| bytes[range].copy_from_slice(&DEFAULT_MARK));
+}
+
+/// Whether it has that mark.
+pub fn is_default(bytes: &[u8]) -> bool {
+    mark_range(bytes).is_some_and(|range| bytes[range] == DEFAULT_MARK)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -50,5 +82,21 @@ mod tests {
             assert!((0..bytes.len()).all(|length| decode(&bytes[..length]).is_none()));
         }
         assert_eq!(decode(&[0; 28]), None);
+    }
+
+    #[test]
+    fn neither_spares_nor_the_mark_change_an_address_or_pass_for_each_other() {
+        let (first, more) = ("192.0.2.7:4711".parse().unwrap(), [[10, 0, 0, 1].into(), 0.into()]);
+        let bytes = encode_with_spares(first, more);
+        assert_eq!((decode(&bytes), spares(&bytes)), (Some(first.into()), Some(more)));
+        assert!(!is_default(&bytes));
+        for address in [first.into(), "[2001:db8::1]:9".parse().unwrap()] {
+            let mut bytes = encode(address);
+            mark_as_default(&mut bytes);
+            assert_eq!(
+                (decode(&bytes), spares(&bytes), is_default(&bytes)),
+                (Some(address), None, true)
+            );
+        }
     }
 }

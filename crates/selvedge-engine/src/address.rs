@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::net::{SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::num::NonZeroU32;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -61,32 +61,32 @@ struct Table {
 struct Entry {
     fingerprint: Fingerprint,
     insertions: u32,
+    /// It is never dialled.
+    is_firewalled: bool,
     name: Packed,
 }
 
 /// A name in half the room, since a job may insert a million that it never contacts.
 enum Packed {
     V4(SocketAddrV4),
-    /// `6` and an IPv6 address, or `L` and a local name.
-    Text(Box<str>),
+    Multihomed(SocketAddrV4, [Ipv4Addr; 2]),
+    Other(Box<Name>),
 }
 
 impl Packed {
     fn new(name: &Name) -> Self {
-        match name {
-            Name::Ip(SocketAddr::V4(address)) => Self::V4(*address),
-            Name::Ip(address) => Self::Text(format!("6{address}").as_str().into()),
-            Name::Local(text) => Self::Text(["L", text].concat().into()),
+        match *name {
+            Name::Ip(SocketAddr::V4(address)) => Self::V4(address),
+            Name::Multihomed(address, spares) => Self::Multihomed(address, spares),
+            _ => Self::Other(Box::new(name.clone())),
         }
     }
 
-    fn unpack(&self) -> Option<Name> {
+    fn unpack(&self) -> Name {
         match self {
-            Self::V4(address) => Some(Name::Ip((*address).into())),
-            Self::Text(text) => match text.split_at_checked(1)? {
-                ("L", text) => Some(Name::Local(text.into())),
-                (_, address) => address.parse().ok().map(Name::Ip),
-            },
+            Self::V4(address) => Name::Ip((*address).into()),
+            Self::Multihomed(address, spares) => Name::Multihomed(*address, *spares),
+            Self::Other(name) => Name::clone(name),
         }
     }
 }
@@ -134,8 +134,12 @@ impl AddressVector {
         let index = free.pop().map_or(entries.len() as u32, |Reverse(index)| index);
         indexes.insert_unique(fingerprint.get(), index, hash);
         entries.resize_with(entries.len().max(index as usize + 1), || None);
-        entries[index as usize] =
-            Some(Entry { fingerprint, insertions: 1, name: Packed::new(name) });
+        entries[index as usize] = Some(Entry {
+            fingerprint,
+            insertions: 1,
+            is_firewalled: false,
+            name: Packed::new(name),
+        });
         Ok(index.into())
     }
 
@@ -172,7 +176,21 @@ impl AddressVector {
 
     /// The name at `address`.
     pub fn lookup(&self, address: Address) -> Option<Name> {
-        self.table.lock().ok()?.entries.get(index_of(address))?.as_ref()?.name.unpack()
+        Some(self.table.lock().ok()?.entries.get(index_of(address))?.as_ref()?.name.unpack())
+    }
+
+    /// Notes that `name`, if it is here, is reached only over a connection that it has made.
+    pub fn set_firewalled(&self, name: Fingerprint) -> Result {
+        let table = &mut *self.table.lock()?;
+        let entry = table.index_of(name).and_then(|index| table.entries[index as usize].as_mut());
+        entry.into_iter().for_each(|entry| entry.is_firewalled = true);
+        Ok(())
+    }
+
+    pub(crate) fn is_firewalled(&self, address: Address) -> bool {
+        let is_it =
+            |table: &Table| Some(table.entries.get(index_of(address))?.as_ref()?.is_firewalled);
+        self.table.lock().is_ok_and(|table| is_it(&table) == Some(true))
     }
 
     /// The index of `name`.

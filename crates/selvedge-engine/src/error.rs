@@ -23,6 +23,10 @@ pub enum Error {
     Interrupted,
     #[error("that address is not in the address vector")]
     UnknownAddress,
+    #[error("the peer is behind a firewall, and has no connection to us")]
+    Firewalled,
+    #[error("several peers behind NAT claim that address")]
+    Ambiguous,
     #[error("the local and remote lengths differ, or there are too many pieces")]
     Lengths,
     #[error("the data is too long for this kind of operation")]
@@ -66,9 +70,11 @@ impl Error {
         match self {
             Self::Again => ffi::FI_EAGAIN,
             Self::Available => ffi::FI_EAVAIL,
-            Self::TimedOut | Self::Peer(Fault::TimedOut) => ffi::FI_ETIMEDOUT,
+            Self::TimedOut | Self::Peer(Fault::TimedOut | Fault::Silent) => ffi::FI_ETIMEDOUT,
             Self::Interrupted => ffi::FI_EINTR,
             Self::UnknownAddress | Self::Lengths => ffi::FI_EINVAL,
+            Self::Firewalled => ffi::FI_EFIREWALLADDR,
+            Self::Ambiguous => ffi::FI_EADDRINUSE,
             Self::TooLong => ffi::FI_EMSGSIZE,
             Self::Flags => ffi::FI_EBADFLAGS,
             Self::Unsupported => ffi::FI_EOPNOTSUPP,

@@ -36,7 +36,7 @@ pub use completion::{
     Attachment, Completion, CompletionBatch, CompletionBindings, CompletionQueue, Counter, Failure,
     Group, Place, Progress, Reservation, Sleeper,
 };
-pub use endpoint::{Config, Endpoint, FastPath, Gate, Sender, Transports};
+pub use endpoint::{Config, Endpoint, FastPath, Gate, RailChoice, Sender, Transports};
 pub use error::{Error, Result};
 pub use operation::{Atomic, INJECT_SIZE, MAX_ATOMIC_BYTES, Receive, Rma, Send, flags};
 pub use operations::Short;

@@ -20,6 +20,7 @@ constants! {
         FI_EMSGSIZE = libc::EMSGSIZE,
         FI_ENOPROTOOPT = libc::ENOPROTOOPT,
         FI_EOPNOTSUPP = libc::EOPNOTSUPP,
+        FI_EADDRINUSE = libc::EADDRINUSE,
         FI_EADDRNOTAVAIL = libc::EADDRNOTAVAIL,
         FI_ECONNABORTED = libc::ECONNABORTED,
         FI_ECONNRESET = libc::ECONNRESET,

@@ -19,6 +19,7 @@ constants! {
         FI_TRIGGER = 1 << 20,
         FI_FENCE = 1 << 21,
         FI_AV_USER_ID = 1 << 41,
+        FI_FIREWALL_ADDR = 1 << 42,
         FI_PEER = 1 << 43,
         FI_TAGGED_DIRECTED_RECV = 1 << 45,
         FI_TAGGED_MULTI_RECV = 1 << 46,

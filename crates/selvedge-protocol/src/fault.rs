@@ -14,6 +14,9 @@ pub enum Fault {
     Unreachable,
     #[error("the peer's host is silent (SELVEDGE_PEER_TIMEOUT)")]
     TimedOut,
+    /// The peer may be within reach over another.
+    #[error("its rail is silent")]
+    Silent,
     /// It has another key, user, version or set of transports.
     #[error("the peer refused us")]
     Refused,

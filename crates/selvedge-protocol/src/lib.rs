@@ -12,6 +12,7 @@ pub mod greeting;
 pub mod handshake;
 pub mod matching;
 mod name;
+pub mod rails;
 
 pub use fault::Fault;
 pub use name::{Fingerprint, Name};

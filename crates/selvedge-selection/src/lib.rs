@@ -54,6 +54,8 @@ pub struct Selection<'a> {
     pub domain: &'a str,
     /// Whether the adapter should reach GPU memory.
     pub gpu: bool,
+    /// That of the adapter's packets, in place of the site's.
+    pub traffic_class: Option<u8>,
 }
 
 impl Selection<'_> {
@@ -87,13 +89,16 @@ impl Selection<'_> {
             let absent = || {
                 io::Error::new(io::ErrorKind::NotFound, format!("{} is not active", self.domain))
             };
-            let mut verbs = Verbs::new(Some(named(selvedge_verbs::ports()?).ok_or_else(absent)?));
+            let mut verbs = Verbs::new(
+                Some(named(selvedge_verbs::ports()?).ok_or_else(absent)?),
+                self.traffic_class,
+            );
             verbs.open_device()?;
             return Ok(Some(verbs));
         }
         // Only the domains for GPU memory name a port.
         let port = || self.gpu.then(selvedge_verbs::ports).and_then(Result::ok).and_then(named);
-        Ok(selvedge_verbs::has_devices().then(|| Verbs::new(port())))
+        Ok(selvedge_verbs::has_devices().then(|| Verbs::new(port(), self.traffic_class)))
     }
 }
 

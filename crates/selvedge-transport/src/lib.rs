@@ -13,6 +13,7 @@ mod poller;
 mod shm;
 #[cfg(feature = "simulation")]
 pub mod simulation;
+mod stripe;
 mod tcp;
 
 /// Fuzz targets for the decoders that are private to this crate.
@@ -27,7 +28,7 @@ mod sync {
     pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 }
 
-pub use connect::{connection, socket};
+pub use connect::{RailChoice, RailTraffic, connection, socket};
 pub use contract::*;
 pub use in_place::{FrameSink, FrameSource};
 pub use lane_table::LaneTable;

@@ -2,7 +2,8 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use selvedge_engine::{Config, Name};
+use selvedge_discovery::{InterfaceList, interfaces};
+use selvedge_engine::{Config, Name, RailChoice};
 use selvedge_selection::{Kind, Selection};
 
 use crate::error::During;
@@ -34,7 +35,7 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// Listens at `address`. The default is any free port on the host's best interface.
+    /// Listens at `address`, and uses only its interface. The default is any free port on each of the host's rails.
     pub fn listen(self, address: impl Into<SocketAddr>) -> Self {
         Self { address: Some(address.into()), ..self }
     }
@@ -67,8 +68,9 @@ impl Builder {
 
     /// Opens an endpoint that reaches any number of peers.
     pub fn open(self) -> Result<Endpoint> {
-        let best = || Ok(selvedge_discovery::interfaces()?.first().map(|best| best.address));
-        let address: std::io::Result<_> = self.address.map_or_else(best, |given| Ok(Some(given)));
+        let list = InterfaceList::from_settings(InterfaceList::VARIABLES);
+        let best = |all: Vec<_>| all.iter().find(|it| list.admits(it)).map(|best| best.address);
+        let address = self.address.map_or_else(|| interfaces().map(best), |given| Ok(Some(given)));
         let address = address.during("list the network interfaces")?;
         self.open_at(address.unwrap_or((Ipv4Addr::LOCALHOST, 0).into()), true)
     }
@@ -78,8 +80,15 @@ impl Builder {
         self.excluded.extend((!listen).then_some(Kind::Shm));
         let selection = Selection { excluded: &self.excluded, ..Selection::default() };
         let transports = selection.open().during("open an endpoint")?;
-        let mut config =
-            Config { listen, auth_key: self.key, ..Config::new(Name::Ip(address), transports) };
+        let list = InterfaceList::from_settings(InterfaceList::VARIABLES);
+        let rails =
+            RailChoice { is_open: self.address.is_none() || address.ip().is_unspecified(), list };
+        let mut config = Config {
+            listen,
+            rails,
+            auth_key: self.key,
+            ..Config::new(Name::Ip(address), transports)
+        };
         config.options.auto_progress = self.background;
         Endpoint::with_config(config, !self.spin)
     }

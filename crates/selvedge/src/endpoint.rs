@@ -42,12 +42,12 @@ impl Endpoint {
     pub(crate) fn with_config(mut config: Config, may_sleep: bool) -> Result<Self> {
         config.options.report_sources = true;
         config.options.enrol_peers = true;
-        let open = || {
+        let open = || -> engine::Result<Self> {
             let (domain, addresses) = (Domain::new(), AddressVector::new());
             let engine = engine::Endpoint::open(&domain, config)?;
             let tracker = Arc::new(Tracker::new(&engine, may_sleep)?);
             engine.enable(addresses.clone())?;
-            let Name::Ip(address) = engine.name()? else { return Err(engine::Error::State) };
+            let address = engine.name()?.address().ok_or(engine::Error::State)?;
             Ok(Self(Arc::new(Inner { engine, tracker, domain, addresses, address })))
         };
         open().during("open an endpoint")
@@ -65,10 +65,7 @@ impl Endpoint {
 
     /// Where `peer` listens.
     pub fn address_of(&self, peer: Peer) -> Option<SocketAddr> {
-        match self.0.addresses.lookup(peer.0)? {
-            Name::Ip(address) => Some(address),
-            Name::Local(_) => None,
-        }
+        self.0.addresses.lookup(peer.0)?.address()
     }
 
     /// Parts from a peer that has gone, or is to be given up. Whatever is under way with it ends at

@@ -40,6 +40,10 @@ pub(crate) fn listen(name: impl ToSocketAddrs) -> io::Result<Descriptor> {
 pub(crate) fn connect(name: impl ToSocketAddrs) -> io::Result<Descriptor> {
     at_any(name, |address| {
         let socket = selvedge_transport::socket::tcp(address)?;
+        selvedge_transport::socket::limit_silence(
+            &socket,
+            selvedge_engine::Config::peer_timeout(),
+        )?;
         match net::connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS) => while !wait_for([&socket], PollFlags::OUT, None)? {},
             Err(errno) => return Err(errno.into()),

@@ -84,7 +84,7 @@ impl AddressVector {
     /// Inserts each name, and counts those that went in.
     fn insert_all(&self, names: impl Iterator<Item = Option<Name>>, to: Outcomes) -> Result<usize> {
         let Outcomes(addresses, flags, errors) = to;
-        only(flags, FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID)?;
+        only(flags, FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID | FI_FIREWALL_ADDR)?;
         require(self.flags & FI_READ == 0, FI_EACCES)?;
         require(flags & FI_SYNC_ERR == 0 || !errors.is_null(), FI_EINVAL)?;
         let (has_ids, sets_ids_later) =
@@ -93,7 +93,13 @@ impl AddressVector {
         let mut inserted = 0;
         for (index, name) in names.enumerate() {
             let name = name.filter(format::is_reachable).ok_or(Code(FI_EADDRNOTAVAIL));
-            let result = name.and_then(|name| self.insert(&name));
+            let result = name.and_then(|name| {
+                let address = self.insert(&name)?;
+                if flags & FI_FIREWALL_ADDR != 0 {
+                    self.engine.set_firewalled(name.fingerprint())?;
+                }
+                Ok(address)
+            });
             // SAFETY: the rule of `Outcomes`.
             unsafe {
                 if let (Ok(address), true) = (result, has_ids || sets_ids_later) {
@@ -113,7 +119,7 @@ impl AddressVector {
     }
 
     fn resolve(&self, node: Option<&str>, service: Option<&str>) -> Option<Name> {
-        let Format::Ip(format) = self.domain.names() else {
+        let Some(format) = self.domain.names().addr_format() else {
             return Format::Local.decode(place::local_name(node, service).as_bytes());
         };
         let found = place::addresses_of(node, service, false, false);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, sockopt};
-use selvedge_engine::{Endpoint, Error, Fault};
+use selvedge_engine::{Config, Endpoint, Error, Fault};
 use selvedge_ffi::*;
 use selvedge_process::service::{self, Client};
 use selvedge_process::{Descriptor, Lock};
@@ -139,6 +139,7 @@ impl Connection {
             None if is_chosen || is_routed => socket::bound_stream(state.local)?,
             None => socket::tcp(peer)?,
         };
+        socket::limit_silence(&socket, Config::peer_timeout())?;
         let registration = service::Registration::new(Arc::downgrade(self) as _)?;
         self.report(|reporter| reporter.to = Some(to));
         (state.stage, state.peer) = (Stage::Over, Some(peer));

@@ -58,8 +58,9 @@ pub struct Datagrams {
 }
 
 impl Datagrams {
-    pub fn open(address: SocketAddr) -> std::io::Result<Arc<Self>> {
+    pub fn open(address: SocketAddr, traffic_class: Option<u8>) -> std::io::Result<Arc<Self>> {
         let socket = socket::open(address, SocketType::DGRAM)?;
+        socket::set_traffic_class(&socket, traffic_class);
         net::bind(&socket, &address)?;
         let address = socket::local_address(&socket)?;
         let (groups, posted, sleepers) = Default::default();

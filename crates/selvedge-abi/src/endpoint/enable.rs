@@ -16,7 +16,7 @@ fn is_bound(bindings: &CompletionBindings) -> bool {
 }
 
 fn ip(name: &Name) -> Result<SocketAddr> {
-    if let Name::Ip(address) = name { Ok(*address) } else { Err(INVALID) }
+    name.address().ok_or(INVALID)
 }
 
 impl Object<Endpoint> {
@@ -35,7 +35,7 @@ impl Object<Endpoint> {
         if let Some(datagrams) = self.datagrams.get() {
             return Ok(datagrams);
         }
-        let datagrams = Datagrams::open(ip(&setup.name)?)?;
+        let datagrams = Datagrams::open(ip(&setup.name)?, settings::traffic_class(self))?;
         Ok(self.datagrams.get_or_init(|| datagrams))
     }
 

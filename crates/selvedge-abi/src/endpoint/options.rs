@@ -1,6 +1,6 @@
 //! `fi_getopt` and `fi_setopt` on an endpoint.
 
-use selvedge_engine::{CompletionBindings, Receiver};
+use selvedge_engine::{CompletionBindings, Config, Receiver};
 use selvedge_ffi::*;
 
 use super::Endpoint;
@@ -25,6 +25,10 @@ fn limit(endpoint: &Endpoint, option: i32) -> Result<usize> {
     })
 }
 
+fn is_dialled_over_ip(endpoint: &Endpoint) -> bool {
+    endpoint.info.endpoint.r#type == FI_EP_RDM && endpoint.domain.fabric.provider.path != Path::Shm
+}
+
 pub fn get(this: &Object<Endpoint>, level: i32, option: i32, value: Reply) -> Result {
     require(level == FI_OPT_ENDPOINT, FI_ENOPROTOOPT)?;
     let this = this.base();
@@ -39,6 +43,9 @@ pub fn get(this: &Object<Endpoint>, level: i32, option: i32, value: Reply) -> Re
         }
         (FI_OPT_SHARED_MEMORY_PERMITTED, _) => {
             value.put(&[this.root().setup.lock()?.may_use_shm.into()])
+        }
+        (FI_OPT_FIREWALL_ADDR, _) if is_dialled_over_ip(this) => {
+            value.put(&i32::from(Config::is_firewalled()).to_ne_bytes())
         }
         (FI_OPT_FI_HMEM_P2P, Some(gpu)) => value.put(&gpu.peer_to_peer().to_ne_bytes()),
         _ => value.put(&limit(this, option)?.to_ne_bytes()),

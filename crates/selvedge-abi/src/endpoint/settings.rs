@@ -2,7 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use selvedge_engine::{Config, Name, Options, Transports};
+use selvedge_discovery::{InterfaceList, sockaddr};
+use selvedge_engine::{Config, Name, Options, RailChoice, Transports};
 use selvedge_ffi::*;
 use selvedge_selection::{Kind, Selection};
 
@@ -16,7 +17,7 @@ use crate::socket;
 
 /// The name that an endpoint takes unless the program sets another.
 pub fn first_name(domain: &Domain, info: &Info) -> Result<Name> {
-    if let Format::Ip(_) = domain.names() {
+    if domain.names().addr_format().is_some() {
         // An entry that the program has emptied still belongs to the domain's interface.
         let mut address =
             address::source_or_any(if info.source.is_empty() { &domain.info } else { info })?;
@@ -36,6 +37,30 @@ pub fn first_name(domain: &Domain, info: &Info) -> Result<Name> {
     Format::Local.decode(name.as_bytes()).ok_or(INVALID)
 }
 
+/// The traffic class of an endpoint's IP packets, if it asks for one. Labels get RFC 4594's code points.
+pub fn traffic_class(endpoint: &Endpoint) -> Option<u8> {
+    let asked =
+        [endpoint.info.tx.tclass, endpoint.info.domain.tclass, endpoint.domain.info.domain.tclass];
+    let code_point = match asked.into_iter().find(|&class| class != FI_TC_UNSPEC)? {
+        FI_TC_BEST_EFFORT => 0,
+        FI_TC_SCAVENGER => 8,
+        FI_TC_BULK_DATA => 10,
+        FI_TC_LOW_LATENCY => 18,
+        FI_TC_DEDICATED_ACCESS => 46,
+        FI_TC_NETWORK_CTRL => 48,
+        class => (class & !63 == FI_TC_DSCP).then_some(class as u8)?,
+    };
+    Some(code_point << 2)
+}
+
+fn rails(endpoint: &Endpoint, name: &Name) -> Result<RailChoice> {
+    let (info, domain) = (&endpoint.info, &endpoint.domain);
+    let source = if info.source.is_empty() { &domain.info.source } else { &info.source };
+    let is_default = sockaddr::is_default(source) && *name == first_name(domain, info)?;
+    let list = InterfaceList::from_settings(domain.fabric.provider.interface_variables);
+    Ok(RailChoice { is_open: is_default || matches!(name, Name::Multihomed(..)), list })
+}
+
 fn transports(endpoint: &Endpoint, may_use_shm: bool) -> Result<Transports> {
     let domain = &endpoint.domain;
     let only = match domain.fabric.provider.path {
@@ -50,6 +75,7 @@ fn transports(endpoint: &Endpoint, may_use_shm: bool) -> Result<Transports> {
         excluded: if may_use_shm { &[] } else { &[Kind::Shm] },
         domain: domain.info.domain_name.as_deref().unwrap_or_default(),
         gpu: domain.gpu.is_some(),
+        traffic_class: traffic_class(endpoint),
     };
     Ok(selection.open().map_err(selvedge_engine::Error::from)?)
 }
@@ -75,6 +101,8 @@ pub fn config(endpoint: &Endpoint, name: Name, may_use_shm: bool) -> Result<Conf
     };
     let key = if info.endpoint_key.is_empty() { &domain.domain_key } else { &info.endpoint_key };
     Ok(Config {
+        rails: rails(endpoint, &name)?,
+        traffic_class: traffic_class(endpoint),
         name,
         listen: !is_connected,
         ports: socket::port_range(),

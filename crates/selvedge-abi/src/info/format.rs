@@ -1,6 +1,7 @@
 //! Endpoint names as the program sees them.
 
 use std::ffi::CStr;
+use std::net::SocketAddr;
 
 use selvedge_discovery::sockaddr;
 use selvedge_engine::Name;
@@ -16,13 +17,29 @@ pub enum Format {
     Local,
     /// IP addresses, in this `addr_format`.
     Ip(u32),
+    /// The same, and a `sockaddr_in` may have two more in its padding.
+    Multihomed(u32),
 }
 
 impl Format {
+    /// That of IP addresses.
+    pub fn addr_format(self) -> Option<u32> {
+        match self {
+            Self::Local => None,
+            Self::Ip(format) | Self::Multihomed(format) => Some(format),
+        }
+    }
+
     pub fn encode(self, name: &Name) -> Vec<u8> {
         match (name, self) {
             (Name::Local(text), _) => address::terminated(text),
-            (Name::Ip(ip), Self::Ip(format)) => address::encode_socket(format, *ip),
+            (&Name::Multihomed(ip, spares), Self::Multihomed(format)) if format != FI_ADDR_STR => {
+                sockaddr::encode_with_spares(ip, spares)
+            }
+            (&Name::Multihomed(ip, _), _) => self.encode(&Name::Ip(ip.into())),
+            (Name::Ip(ip), Self::Ip(format) | Self::Multihomed(format)) => {
+                address::encode_socket(format, *ip)
+            }
             (Name::Ip(ip), Self::Local) => address::encode_socket(FI_ADDR_STR, *ip),
         }
     }
@@ -30,6 +47,12 @@ impl Format {
     pub fn decode(self, bytes: &[u8]) -> Option<Name> {
         match self {
             Self::Ip(format) => address::decode_socket(format, bytes).map(Name::Ip),
+            Self::Multihomed(format) => {
+                Some(match (Self::Ip(format).decode(bytes)?, sockaddr::spares(bytes)) {
+                    (Name::Ip(SocketAddr::V4(ip)), Some(spares)) => Name::Multihomed(ip, spares),
+                    (name, _) => name,
+                })
+            }
             Self::Local => {
                 let text = address::string_in(bytes);
                 (1..=Name::MAX_LOCAL).contains(&text.len()).then(|| Name::Local(text.into()))
@@ -48,13 +71,11 @@ impl Format {
             let bytes = unsafe {
                 let socket =
                     |usual| sockaddr::length(next.cast::<u16>().read_unaligned()).unwrap_or(usual);
-                let len = match self {
+                let len = match self.addr_format() {
                     _ if next.is_null() => return None,
-                    Self::Local | Self::Ip(FI_ADDR_STR) => {
-                        CStr::from_ptr(next.cast()).count_bytes() + 1
-                    }
-                    Self::Ip(FI_SOCKADDR_IN6) => socket(size_of::<libc::sockaddr_in6>()),
-                    Self::Ip(_) => socket(size_of::<libc::sockaddr_in>()),
+                    None | Some(FI_ADDR_STR) => CStr::from_ptr(next.cast()).count_bytes() + 1,
+                    Some(FI_SOCKADDR_IN6) => socket(size_of::<libc::sockaddr_in6>()),
+                    Some(_) => socket(size_of::<libc::sockaddr_in>()),
                 };
                 std::slice::from_raw_parts(next, len)
             };
@@ -70,5 +91,5 @@ pub fn to_text(name: &Name) -> String {
 
 /// Whether a peer can be at `name`.
 pub fn is_reachable(name: &Name) -> bool {
-    !matches!(name, Name::Ip(address) if address.ip().is_unspecified() || address.port() == 0)
+    name.address().is_none_or(|address| !address.ip().is_unspecified() && address.port() != 0)
 }

@@ -2,7 +2,9 @@
 
 use std::net::SocketAddr;
 
-use selvedge_discovery::{Interface, Kind, is_selected, resolve, source_for};
+use selvedge_discovery::{
+    Interface, InterfaceList, Kind, is_selected, rails, resolve, sockaddr, source_for,
+};
 use selvedge_ffi::*;
 use selvedge_process::settings;
 
@@ -234,6 +236,23 @@ pub fn networked(
         wishes.join(", "),
         present.collect::<Vec<_>>().join(", ")
     ))
+}
+
+/// Has `selvedge`'s places use every rail, unless the program has named an interface or an address.
+pub fn open_rails(places: &mut [Place], hints: &Info, ends: &[Ends], interfaces: &[Interface]) {
+    let is_given = |(source, _): &Ends| source.is_some_and(|it| !it.ip().is_unspecified());
+    let is_named = hints.fabric_name.is_some() || hints.domain_name.is_some();
+    // Programs ask again with an entry that they were given.
+    if (is_named || ends.iter().any(is_given)) && !sockaddr::is_default(&hints.source) {
+        return;
+    }
+    let list = InterfaceList::from_settings(InterfaceList::VARIABLES);
+    for place in places {
+        let source = sockaddr::decode(&place.source).filter(|source| !source.ip().is_loopback());
+        if source.is_some_and(|source| rails(interfaces, source.ip(), &list).len() > 1) {
+            sockaddr::mark_as_default(&mut place.source);
+        }
+    }
 }
 
 /// The interface that has this address. All of loopback's subnet is local.

@@ -50,11 +50,16 @@ pub fn survey(query: &Query) -> Survey {
                         .then(|| adapters::places(provider, &query.hints, (ends, interfaces)))
                         .flatten();
                     has_adapters |= fast.is_some();
-                    fast.map_or_else(
-                        || place::networked(provider, &query.hints, ends, interfaces),
-                        Ok,
-                    )
-                    .inspect_err(|reason| is_mistake = reason.contains("_IFACE="))?
+                    let mut places = fast
+                        .map_or_else(
+                            || place::networked(provider, &query.hints, ends, interfaces),
+                            Ok,
+                        )
+                        .inspect_err(|reason| is_mistake = reason.contains("_IFACE="))?;
+                    if provider.path == Path::Best {
+                        place::open_rails(&mut places, &query.hints, ends, interfaces);
+                    }
+                    places
                 };
                 let placed = |offer: &Info| {
                     places

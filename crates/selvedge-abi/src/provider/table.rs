@@ -1,5 +1,6 @@
 //! The providers. They share one engine, and differ in name, reach and endpoint types.
 
+use selvedge_discovery::InterfaceList;
 use selvedge_ffi::*;
 
 /// What carries a provider's traffic.
@@ -51,7 +52,7 @@ pub static PROVIDERS: &[Provider] = &[
         name: "selvedge",
         path: Path::Best,
         endpoints: &[(FI_EP_RDM, PROTOCOL_SELVEDGE)],
-        interface_variables: &["FI_SELVEDGE_IFACE", "FI_TCP_IFACE"],
+        interface_variables: InterfaceList::VARIABLES,
         ..TCP
     },
     VERBS,

@@ -18,6 +18,7 @@ const BUILT_IN: &[(&str, u32, &str)] = &[
     ("FI_LOG_INTERVAL", FI_PARAM_INT, "Milliseconds between repeats of a rate-limited line (default 2000)"),
     ("FI_TCP_IFACE", FI_PARAM_STRING, "Interfaces, addresses or subnets for tcp and selvedge; a leading ^ inverts"),
     ("FI_SELVEDGE_IFACE", FI_PARAM_STRING, "Interfaces, addresses or subnets for selvedge alone"),
+    ("FI_TCP_FIREWALL_ADDR", FI_PARAM_BOOL, "Tell peers that no call can reach this host"),
     ("FI_TCP_PORT_LOW_RANGE", FI_PARAM_INT, "The lowest port that an endpoint may choose"),
     ("FI_TCP_PORT_HIGH_RANGE", FI_PARAM_INT, "The highest port that an endpoint may choose"),
     ("FI_UDP_IFACE", FI_PARAM_STRING, "Interfaces, addresses or subnets for udp"),

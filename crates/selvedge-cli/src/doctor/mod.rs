@@ -4,6 +4,7 @@ mod gpu;
 mod host;
 mod program;
 mod providers;
+mod rails;
 mod rdma;
 mod variables;
 
@@ -21,7 +22,7 @@ use crate::say;
 
 /// Check this host, and say what to do about each finding
 ///
-/// It looks at RDMA devices, limits, huge pages, kernel features, the interface, CUDA and the
+/// It looks at RDMA devices, limits, huge pages, kernel features, the interface and rails, CUDA and the
 /// environment, and ends with a transfer between two processes on each provider. The status is 1 when
 /// something is broken; a warning alone leaves it 0.
 #[derive(clap::Args)]

@@ -18,6 +18,7 @@ pub fn check(library: &Library, path: &Path) -> Vec<Finding> {
         }
     };
     let mut findings = vec![interface(&offers)];
+    findings.extend(super::rails::check(&offers));
     let mut tried = Vec::new();
     // A provider with only connected endpoints shares its transport with one that is tried.
     for offer in offers.iter().filter(|offer| offer.endpoint != "FI_EP_MSG") {

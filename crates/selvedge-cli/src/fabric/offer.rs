@@ -7,7 +7,7 @@ use std::ffi::CString;
 use std::ptr::{null, null_mut};
 
 use anyhow::{Result, bail, ensure};
-use selvedge_discovery::sockaddr;
+use selvedge_discovery::{InterfaceList, interfaces, rails, sockaddr};
 use selvedge_ffi::names::{CAPABILITIES, MODES, ORDERS, name_of, names_in};
 use selvedge_ffi::*;
 use serde::Serialize;
@@ -38,6 +38,8 @@ pub struct Offer {
     pub fabric: String,
     pub domain: String,
     pub address: Option<String>,
+    /// The interfaces that its endpoints use together, if there are several.
+    pub rails: Vec<String>,
     pub address_format: &'static str,
     pub protocol: &'static str,
     pub caps: Vec<&'static str>,
@@ -127,6 +129,13 @@ impl Library {
     }
 }
 
+fn rails_of(source: &[u8]) -> Option<Vec<String>> {
+    let first = sockaddr::decode(source).filter(|_| sockaddr::is_default(source))?.ip();
+    let (all, list) = (interfaces().ok()?, InterfaceList::from_settings(InterfaceList::VARIABLES));
+    let rails = rails(&all, first, &list).into_iter();
+    Some(rails.map(|rail| format!("{} ({})", rail.name(), rail.address.ip())).collect())
+}
+
 /// # Safety
 /// `info` must be an entry from `fi_getinfo`.
 unsafe fn describe(info: *const fi_info, library: String) -> Offer {
@@ -145,6 +154,7 @@ unsafe fn describe(info: *const fi_info, library: String) -> Offer {
             fabric: text((*fabric_attr).name),
             domain: text((*domain_attr).name),
             address: address.and_then(sockaddr::decode).map(|socket| socket.ip().to_string()),
+            rails: address.and_then(rails_of).unwrap_or_default(),
             address_format: name_of(ADDRESS_FORMATS, addr_format).unwrap_or("unknown"),
             protocol: name_of(PROTOCOLS, (*ep_attr).protocol).unwrap_or("provider-specific"),
             caps: names_in(CAPABILITIES, caps),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use selvedge_process::settings;
 use selvedge_transport::Settings;
-pub use selvedge_transport::Transports;
+pub use selvedge_transport::{RailChoice, Transports};
 
 use crate::{Name, Options};
 
@@ -23,6 +23,10 @@ pub struct Config {
     pub transports: Transports,
     /// What a peer must prove that it has. If it is empty, `SELVEDGE_AUTH_KEY` is used.
     pub auth_key: Vec<u8>,
+    /// Which interfaces it may use.
+    pub rails: RailChoice,
+    /// That of its IP packets.
+    pub traffic_class: Option<u8>,
     /// The rest.
     pub options: Options,
 }
@@ -30,8 +34,13 @@ pub struct Config {
 impl Config {
     /// Listens at `name`, with the default options.
     pub fn new(name: Name, transports: Transports) -> Self {
-        let options = Options::default();
-        Self { name, listen: true, ports: None, transports, auth_key: Vec::new(), options }
+        let (ports, auth_key, rails, traffic_class, options) = Default::default();
+        Self { name, listen: true, ports, transports, auth_key, rails, traffic_class, options }
+    }
+
+    /// Whether the user says that no call can reach this host.
+    pub fn is_firewalled() -> bool {
+        settings::switch("FI_TCP_FIREWALL_ADDR") == Some(true)
     }
 
     /// How long a peer may stay silent before it is given up.
@@ -44,12 +53,27 @@ impl Config {
 
     /// Also gives the transports' names.
     pub(super) fn into_settings(self) -> (Settings, Vec<&'static str>) {
-        let Self { name, listen, ports, transports, auth_key: mut key, .. } = self;
+        let Self {
+            name, listen, ports, transports, auth_key: mut key, rails, traffic_class, ..
+        } = self;
         let names = transports.names();
         if key.is_empty() {
             key = std::env::var_os("SELVEDGE_AUTH_KEY").unwrap_or_default().into_encoded_bytes();
         }
-        let peer_timeout = Self::peer_timeout();
-        (Settings { name, listen, ports, transports, key, peer_timeout }, names)
+        let (peer_timeout, is_firewalled) = (Self::peer_timeout(), Self::is_firewalled());
+        (
+            Settings {
+                name,
+                listen,
+                ports,
+                transports,
+                key,
+                peer_timeout,
+                rails,
+                traffic_class,
+                is_firewalled,
+            },
+            names,
+        )
     }
 }

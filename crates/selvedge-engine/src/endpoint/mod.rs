@@ -8,7 +8,7 @@ mod worker;
 
 use std::sync::{Arc, Weak};
 
-pub use config::{Config, Transports};
+pub use config::{Config, RailChoice, Transports};
 use selvedge_process::{Descriptor, Lock};
 use selvedge_transport::{Lanes, Network};
 pub use sender::Sender;

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`state`], [`order`] | One peer, and the order in which our requests to it may leave |
 //! | [`routes`] | From addresses to peers, and peers coming and going |
+//! | [`claims`] | Callers whose names may be others' too |
 //! | [`frame`], [`output`] | Getting frames onto a lane when it has room |
 //! | [`input`] | The frames that concern only the stream, and credit |
 //! | [`journal`], [`keep`] | Keeping the frames for another host until the peer has them |
@@ -13,6 +14,7 @@
 //! | [`timer`], [`stall`] | What goes by the clock, which comes in as an argument |
 //! | [`owed`] | What a flush must wait for |
 
+mod claims;
 mod frame;
 mod grants;
 mod input;
@@ -43,6 +45,7 @@ use selvedge_transport::{Event, Events, Fault, LaneId, Lanes};
 pub(crate) use state::Peer;
 use state::Phase;
 
+use crate::Options;
 use crate::bytes::BufferPool;
 
 /// A peer has its first lane's number, which each later lane takes over.
@@ -76,12 +79,12 @@ pub(crate) struct Peers<T> {
 }
 
 impl<T: Lanes> Peers<T> {
-    /// With `enrols`, every peer is put in the address vector. `transports` names the lines of statistics.
-    pub fn new(network: T, enrols: bool, transports: &[&'static str]) -> Self {
+    /// `transports` names the lines of statistics.
+    pub fn new(network: T, options: &Options, transports: &[&'static str]) -> Self {
         Self {
             network,
             table: Vec::new(),
-            routes: routes::Routes::new(enrols),
+            routes: routes::Routes::new(options),
             events: Events::with_capacity(16),
             backlog: Vec::with_capacity(16),
             credit_withheld: Vec::with_capacity(16),
@@ -189,10 +192,10 @@ impl<T: Lanes> Peers<T> {
         std::mem::take(&mut self.has_work)
     }
 
-    pub fn print_statistics(&self) {
+    pub fn print_statistics(&mut self) {
         let mut statistics = self.statistics.clone();
         self.table.iter().for_each(|peer| statistics.add(peer.limits.name, &peer.counts));
-        statistics.print();
+        statistics.print(&self.network.rail_traffic());
     }
 }
 

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use selvedge_protocol::{Fingerprint, Name};
-use selvedge_transport::{Fault, Lanes};
+use selvedge_transport::{Fault, Lanes, PeerInfo};
 
+use super::claims::Claims;
 use super::journal::Journal;
 use super::state::Phase;
 use super::{Peer, PeerId, Peers};
 use crate::address::{AddressCache, index_of};
-use crate::{ANY, Address, AddressVector, Error, Result};
+use crate::{ANY, Address, AddressVector, Error, Options, Result};
 
 /// Is told that a connected endpoint's lane is up, and later why it went down. It is called with the
 /// endpoint locked.
@@ -34,17 +35,21 @@ pub(super) struct Routes {
     changes: u32,
     /// The peer that new operations for each name go to.
     pub by_name: HashMap<Fingerprint, PeerId>,
+    claims: Claims,
     /// Why a dial that an inject was waiting for has failed, until that is tried again.
     pub unreachable: HashMap<Fingerprint, Error>,
     connection: Connection,
     /// Flushes under way. They refuse new operations, which could keep them from ever ending.
     flushes: u32,
     enrols: bool,
+    /// The program learns its callers' names from us.
+    names_strangers: bool,
 }
 
 impl Routes {
-    pub fn new(enrols: bool) -> Self {
-        Self { enrols, ..Self::default() }
+    pub fn new(options: &Options) -> Self {
+        let enrols = options.enrol_peers;
+        Self { enrols, names_strangers: enrols || options.report_strangers, ..Self::default() }
     }
 
     #[inline(always)]
@@ -97,9 +102,14 @@ impl<T: Lanes> Peers<T> {
             Connection::To(id, _) => return Ok(id),
             Connection::None => {
                 let name = addresses.lookup(to).ok_or(Error::UnknownAddress)?;
-                if let Some(&id) = self.routes.by_name.get(&name.fingerprint()) {
+                let found = self.named(name.fingerprint());
+                if let Some(id) =
+                    found.inspect_err(|error| log::warn!("not sending to {name}: {error}"))?
+                {
                     self.cancel_retirement(id);
                     id
+                } else if addresses.is_firewalled(to) {
+                    return Err(Error::Firewalled);
                 } else {
                     self.has_work = true;
                     let id = self.network.dial(&name)?;
@@ -113,12 +123,31 @@ impl<T: Lanes> Peers<T> {
         Ok(id)
     }
 
+    /// The peer that has `name`, or else the one that claims it.
+    fn named(&self, name: Fingerprint) -> Result<Option<PeerId>> {
+        match self.routes.by_name.get(&name) {
+            Some(&id) if self[id].claim != Some(name) => Ok(Some(id)),
+            holder => Ok(self.routes.claims.claimant(name)?.map(|id| *holder.unwrap_or(&id))),
+        }
+    }
+
+    /// What a caller is known as. One whose name may be another's too goes by where it calls from, unless
+    /// that would hide it from a program that knows it by that name, or can learn no other.
+    fn name_of_caller(&self, info: &PeerInfo) -> Name {
+        let (routes, claim) = (&self.routes, info.name.fingerprint());
+        let is_taken =
+            routes.by_name.get(&claim).is_some_and(|&it| self[it].instance != info.instance);
+        let is_listed = || routes.addresses().is_some_and(|it| it.source_of(claim).is_some());
+        let seen_as = info.seen_as.filter(|_| is_taken || routes.names_strangers && !is_listed());
+        seen_as.map_or_else(|| info.name.clone(), Name::Ip)
+    }
+
     /// The peer at `to`, if there is one.
     pub fn find(&self, to: Address) -> Option<PeerId> {
         if let Connection::To(id, _) = self.routes.connection {
             return Some(id);
         }
-        self.routes.by_name.get(&self.routes.addresses()?.lookup(to)?.fingerprint()).copied()
+        self.named(self.routes.addresses()?.lookup(to)?.fingerprint()).ok()?
     }
 
     /// Fails, once, if the dial that an inject for `to` was waiting for has failed.
@@ -162,32 +191,44 @@ impl<T: Lanes> Peers<T> {
     pub fn lane_up(&mut self, id: PeerId) -> bool {
         let Some(info) = self.network.peer(id) else { return false };
         if self.get(id).is_none() {
-            self.add(id, info.name);
+            self.add(id, self.name_of_caller(&info));
         }
         let peer = &mut self[id];
         (peer.limits, peer.instance) = (info.limits, info.instance);
-        if peer.phase == Phase::Broken {
-            peer.phase = Phase::Greeting;
-            self.send_acknowledgements(id);
-            self.note_unsettled(id);
-        }
-        let (peer, routes) = (&mut self.table[id as usize], &mut self.routes);
         if peer.phase != Phase::Dialling {
+            if peer.phase == Phase::Broken {
+                self.greet(id);
+            }
             return false;
         }
         peer.journal = (!info.limits.delivers_at_once).then(|| Journal::new(info.can_resume));
-        (peer.phase, peer.is_reading) = (Phase::Open, true);
-        (peer.is_dialled, peer.enrols) = (info.is_dialled, routes.enrols);
+        (peer.phase, peer.is_reading) = (Phase::Open, !info.is_resumed);
+        (peer.is_dialled, peer.is_firewalled) = (info.is_dialled, info.is_firewalled);
+        // Only the peer had it up when it broke.
+        if info.is_resumed {
+            self.suspended.push(id);
+            self.greet(id);
+        }
+        let (peer, routes) = (&mut self.table[id as usize], &mut self.routes);
+        (peer.enrols, peer.claim) = (routes.enrols, info.seen_as.map(|_| info.name.fingerprint()));
+        if let Some(claim) = peer.claim {
+            routes.claims.add(claim, id, info.instance);
+        }
         // One that was removed while it was being dialled stays so.
         if let Some(addresses) = routes.addresses().filter(|_| peer.retirement.is_none()) {
             peer.known_as(addresses);
         }
         routes.unreachable.remove(&peer.source());
         // A name keeps its peer, and so its order, unless another endpoint has taken the name.
-        let current = routes.by_name.entry(peer.source()).or_insert(id);
+        let (source, claim) = (peer.source(), peer.claim);
+        let current = routes.by_name.entry(source).or_insert(id);
         let rival = &self.table[*current as usize];
         if rival.phase != Phase::Dialling && rival.instance != info.instance {
             *current = id;
+            routes.note_change();
+        }
+        // What was routed by a claim may be wrong now.
+        if routes.claims.claimant(claim.unwrap_or(source)) != Ok(None) {
             routes.note_change();
         }
         if let Connection::To(_, watcher) = &mut routes.connection {
@@ -198,6 +239,13 @@ impl<T: Lanes> Peers<T> {
             self.note_backlog(id);
         }
         true
+    }
+
+    /// Opens a new lane with `RESUME`.
+    fn greet(&mut self, id: PeerId) {
+        self[id].phase = Phase::Greeting;
+        self.send_acknowledgements(id);
+        self.note_unsettled(id);
     }
 
     /// Forgets a peer whose lane has been closed. The next operation for its name dials again.
@@ -215,6 +263,11 @@ impl<T: Lanes> Peers<T> {
         self.statistics.add(peer.limits.name, &peer.counts);
         let (routes, source) = (&mut self.routes, peer.source());
         routes.note_change();
+        peer.claim.inspect(|&claim| routes.claims.remove(claim, id));
+        routes
+            .addresses()
+            .filter(|_| peer.is_firewalled)
+            .inspect(|it| _ = it.set_firewalled(source));
         if routes.by_name.get(&source) == Some(&id) {
             match self.table.iter().position(|it| it.has_lane() && it.source() == source) {
                 Some(spare) => routes.by_name.insert(source, spare as PeerId),

@@ -79,6 +79,9 @@ pub(crate) struct Peer {
     /// `None` while this number is not in use.
     pub(super) name: Option<Name>,
     pub(super) instance: u64,
+    /// Present if the name that it gave may be another's too, as behind NAT.
+    pub(super) claim: Option<Fingerprint>,
+    pub(super) is_firewalled: bool,
     source: Source,
     /// What completions call it, as of one version of the address vector.
     address: Option<(u32, Address)>,

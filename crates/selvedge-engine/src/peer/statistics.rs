@@ -1,6 +1,7 @@
 //! Which way the traffic went.
 
 use selvedge_protocol::frame::kind;
+use selvedge_transport::RailTraffic;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Counts {
@@ -54,7 +55,7 @@ impl Statistics {
     }
 
     /// One write, so that the lines of several ranks do not mix.
-    pub fn print(&self) {
+    pub fn print(&self, rails: &[RailTraffic]) {
         let line = |(name, counts): &(&str, Counts)| {
             let Counts { sent, received, bytes, reads, writes, atomics } = counts;
             format!(
@@ -62,6 +63,10 @@ impl Statistics {
                  reads={reads} writes={writes} atomics={atomics}\n"
             )
         };
-        selvedge_process::stdio::print_error(&self.totals.iter().map(line).collect::<String>());
+        let rail = |RailTraffic { name, sent, received }: &RailTraffic| {
+            format!("selvedge: rail {name} out={sent} in={received}\n")
+        };
+        let lines = self.totals.iter().map(line).chain(rails.iter().map(rail));
+        selvedge_process::stdio::print_error(&lines.collect::<String>());
     }
 }

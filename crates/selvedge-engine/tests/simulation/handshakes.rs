@@ -20,30 +20,32 @@ fn hosts(world: &World, keys: [&str; 2]) -> [Host; 2] {
     })
 }
 
-fn settle(world: &World, hosts: &mut [Host]) {
+fn poll(hosts: &mut [Host]) {
     let mut events = Events::new();
-    for round in 0..10_000 {
-        if round > 0 && world.is_quiet() {
-            return;
-        }
-        for Host { lanes, up, faults } in &mut *hosts {
-            lanes.poll(&mut events);
-            for event in events.drain(..) {
-                match event {
-                    Event::Up(lane) => up.push(lane),
-                    Event::Down(lane, fault) => {
-                        up.retain(|&other| other != lane);
-                        if !lanes.redial(lane, fault) {
-                            lanes.close(lane);
-                            faults.push(fault);
-                        }
+    for Host { lanes, up, faults } in hosts {
+        lanes.poll(&mut events);
+        for event in events.drain(..) {
+            match event {
+                Event::Up(lane) => up.push(lane),
+                Event::Down(lane, fault) => {
+                    up.retain(|&other| other != lane);
+                    if !lanes.redial(lane, fault) {
+                        lanes.close(lane);
+                        faults.push(fault);
                     }
-                    other => panic!("{other:?}, though no frame was sent"),
                 }
+                other => panic!("{other:?}, though no frame was sent"),
             }
         }
     }
-    panic!("the handshakes never ended");
+}
+
+fn settle(world: &World, hosts: &mut [Host]) {
+    let is_settled = (0..10_000).any(|_| {
+        poll(hosts);
+        world.is_quiet()
+    });
+    assert!(is_settled, "the handshakes never ended");
 }
 
 /// Both dial at once, and each ends with one lane, under the number that its dial was given.
@@ -103,6 +105,25 @@ fn dialling_and_resuming_survive_a_cut_at_any_byte() {
         }
     });
     assert!(broken > 0 && refusals.contains(&Refusal::Early));
+}
+
+#[test]
+fn a_lane_leaves_a_rail_that_has_failed_and_returns_to_it() {
+    each_seed(0..40, |seed| {
+        let world = World::new(4 * seed + 2);
+        let (mut hosts, lanes) = dial_each_other(&world);
+        let has_left = (0..50).any(|_| {
+            world.restore_rails();
+            world.switch_a_rail();
+            (0..500).for_each(|_| poll(&mut hosts));
+            world.rails_in_use(0) == [1]
+        });
+        assert!(has_left);
+        world.restore_rails();
+        settle(&world, &mut hosts);
+        assert_joined(&hosts, lanes);
+        assert_eq!([world.rails_in_use(0), world.rails_in_use(1)], [[0]; 2]);
+    });
 }
 
 #[test]

@@ -16,10 +16,10 @@ use node::Node;
 use selvedge_engine::{Error, Send, flags};
 use selvedge_transport::simulation::World;
 
-const NONE: Faults = Faults { resets: false, deaths: false, abandons: false };
+const NONE: Faults = Faults { resets: false, outages: false, deaths: false, abandons: false };
 const RESETS: Faults = Faults { resets: true, ..NONE };
 const DEATHS: Faults = Faults { deaths: true, ..NONE };
-const ALL: Faults = Faults { resets: true, deaths: true, abandons: true };
+const ALL: Faults = Faults { resets: true, outages: true, deaths: true, abandons: true };
 
 fn each_seed(usual: std::ops::Range<u64>, mut test: impl FnMut(u64)) {
     let seeds = std::env::var("SEEDS").map_or(usual, |text| match text.split_once("..") {
@@ -58,6 +58,18 @@ fn with_resets_everything_takes_effect_once_and_in_order() {
         run.play(1500);
         assert!(run.world.resumptions() > 0 || seed.is_multiple_of(4));
     });
+}
+
+#[test]
+fn with_failing_rails_everything_takes_effect_once_and_in_order() {
+    let mut striped = 0;
+    each_seed(0..60, |seed| {
+        // These have two rails and three.
+        let mut run = Run::new(seed / 2 * 4 + 2 + seed % 2, Faults { outages: true, ..RESETS });
+        run.play(1500);
+        striped += run.world.carried_in_stripes();
+    });
+    assert!(striped > 0);
 }
 
 #[test]

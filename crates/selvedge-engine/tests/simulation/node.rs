@@ -1,5 +1,6 @@
 //! One endpoint with everything around it.
 
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 
 use selvedge_engine::*;
@@ -19,7 +20,8 @@ pub struct Node {
 }
 
 pub fn name(index: usize) -> Name {
-    Name::Local(format!("node {index}").into())
+    let on = |rail| Ipv4Addr::new(10, rail, 0, index as u8 + 1);
+    Name::Multihomed(SocketAddrV4::new(on(0), 7), [on(1), on(2)])
 }
 
 impl Node {

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::host::Result;
+use super::search::Search;
 use super::steps::{HELLO_PATIENCE, Handshake, Step};
-use super::{Driver, HandshakeError, Host, Role};
+use super::{Destination, Driver, HandshakeError, Host, Identity, Role};
 use crate::{Fault, LaneId, Name};
 
 /// A peer that has published its name may be about to listen, or to listen again.
@@ -13,25 +14,40 @@ const ABSENT_PATIENCE: Duration = Duration::from_millis(500);
 const DUPLICATE_PATIENCE: Duration = Duration::from_secs(2);
 /// How many handshakes may break off before the peer is given up.
 const ATTEMPTS: u32 = 8;
+/// How long each of several ways gets to connect once all have been tried. For a first lane that outlasts
+/// the kernel's three seconds of looking for a neighbour, so that a lack of any way shows.
+const DIAL_PATIENCE: Duration = Duration::from_secs(4);
+const REDIAL_PATIENCE: Duration = Duration::from_secs(1);
 
 impl<H: Host> Driver<'_, H> {
     /// Lets a call from `name` that has all but come up stand for a dial of ours, if there is one.
     pub fn claim_call(&mut self, name: &Name) -> Option<LaneId> {
         let is_from_it = |call: &&Handshake| {
             let from = call.hello.as_ref().map(|hello| hello.name.fingerprint());
-            !call.is_claimed && call.step == Step::AwaitingGo && from == Some(name.fingerprint())
+            let is_lane = self.all.branch(call.lane).is_none() && call.seen_as().is_none();
+            !call.is_claimed
+                && call.step == Step::AwaitingGo
+                && is_lane
+                && from == Some(name.fingerprint())
         };
         let lane = self.all.under_way().find(is_from_it)?.lane;
         let mut call = self.all.take(lane)?;
-        (call.is_claimed, call.target) = (true, Some(name.clone()));
+        (call.is_claimed, call.target, call.search) = (true, Some(name.clone()), self.search(name));
         self.all.put_back(call);
         Some(lane)
+    }
+
+    fn search(&self, name: &Name) -> Search {
+        let first = name.address().map(|address| address.ip());
+        let ways = self.all.identity.rails.ways_to(name).into_iter();
+        Search::new(ways.map(|way| (way, Some(way.to.ip()) == first)))
     }
 
     /// Starts to make a lane. It fails at once only for lack of descriptors, with the `errno`.
     pub fn dial(&mut self, name: &Name) -> std::result::Result<LaneId, i32> {
         let lane = self.all.allocate();
         let mut handshake = Handshake::new(lane, Role::Dialler, Some(name.clone()), self.now);
+        handshake.search = self.search(name);
         if self.all.must_wait(name) {
             self.queue_dial(handshake, name);
             return Ok(lane);
@@ -96,6 +112,7 @@ impl<H: Host> Driver<'_, H> {
                     || HandshakeError::Final(Fault::TimedOut, "its handshake stalled".into());
                 let outcome = match handshake.step {
                     Step::Resting => self.connect(&mut handshake),
+                    _ if handshake.is_guessing() => Err(HandshakeError::Absent(Fault::TimedOut)),
                     Step::Connecting => Err(HandshakeError::Absent(Fault::TimedOut)),
                     _ => Err(stalled()),
                 };
@@ -103,13 +120,21 @@ impl<H: Host> Driver<'_, H> {
             }
         }
         self.advance_dial_queue();
+        self.probe();
     }
 
     pub(super) fn connect(&mut self, handshake: &mut Handshake) -> Result {
-        let target = handshake.target.as_ref().ok_or(HandshakeError::Absent(Fault::Closed))?;
-        let is_open = self.host.connect(handshake.lane, target, !self.all.resumes(handshake))?;
-        (handshake.role, handshake.step) = (Role::Dialler, Step::Connecting);
-        handshake.deadline = Some(self.now + self.all.identity.peer_timeout);
+        let name = handshake.target.as_ref().ok_or(HandshakeError::Absent(Fault::Closed))?;
+        let (search, resumes) = (&handshake.search, self.all.resumes(handshake));
+        let is_branch = self.all.branch(handshake.lane).is_some();
+        let (may_be_local, is_hasty) = (!resumes && !is_branch, search.has_choice() || is_branch);
+        let patience = search.patience(if resumes { REDIAL_PATIENCE } else { DIAL_PATIENCE });
+        let patience = patience.or(is_branch.then_some(REDIAL_PATIENCE));
+        let to = Destination { name, way: search.way(), may_be_local, is_hasty };
+        handshake.role = Role::Dialler;
+        let is_open = self.host.connect(handshake.lane, to)?;
+        handshake.step = Step::Connecting;
+        handshake.deadline = Some(self.now + patience.unwrap_or(self.all.identity.peer_timeout));
         if is_open { self.greet(handshake) } else { Ok(()) }
     }
 
@@ -121,12 +146,16 @@ impl<H: Host> Driver<'_, H> {
     /// Puts a handshake back, to go on or to try again, or else ends it.
     pub(super) fn settle(&mut self, mut handshake: Box<Handshake>, outcome: Result) {
         if let Err(failure) = outcome {
-            let resumes = self.all.resumes(&handshake);
-            self.host.hang_up(handshake.lane, resumes);
+            let (lane, resumes) = (handshake.lane, self.all.resumes(&handshake));
+            // The acceptor may have the lane up, and would take an orderly end for our death.
+            self.host.hang_up(lane, resumes || handshake.has_proposed());
+            let failure = handshake.try_next_way(failure);
             handshake.rest();
-            let pause = match resumes {
-                true => self.redial_pause(&handshake, failure),
-                false => self.pause_after(&mut handshake, failure),
+            let pause = match failure {
+                _ if self.all.branch(lane).is_some() => return self.all.deallocate(lane),
+                None => Ok(Duration::ZERO),
+                Some(failure) if resumes => self.redial_pause(&handshake, failure),
+                Some(failure) => self.pause_after(&mut handshake, failure),
             };
             match pause {
                 Ok(pause) => handshake.deadline = Some(self.now + pause),
@@ -146,6 +175,9 @@ impl<H: Host> Driver<'_, H> {
             _ if handshake.target.is_none() => Err(failure),
             HandshakeError::Absent(Fault::Unreachable) if age < ABSENT_PATIENCE => {
                 Ok(age.clamp(Duration::from_millis(2), ABSENT_PATIENCE / 5))
+            }
+            HandshakeError::Absent(Fault::TimedOut) if age < self.all.identity.peer_timeout => {
+                Ok(Duration::from_millis(1))
             }
             HandshakeError::Duplicate => {
                 (handshake.insists, handshake.began) = (true, self.now);
@@ -173,7 +205,10 @@ impl<H: Host> Driver<'_, H> {
         let is_routine =
             fault == Fault::Closed && (self.all.resumes(handshake) || !handshake.is_claimed);
         let level = if is_routine { log::Level::Debug } else { log::Level::Warn };
-        log::log!(level, "no lane between {} and {handshake}: {reason}", self.all.identity.name);
+        let Identity { name, rails, .. } = &self.all.identity;
+        let tried = handshake.search.report(rails).filter(|_| handshake.search.has_choice());
+        let tried = tried.map(|ways| format!("; tried {ways}")).unwrap_or_default();
+        log::log!(level, "no lane between {name} and {handshake}: {reason}{tried}");
         if !handshake.is_claimed {
             return self.all.deallocate(lane);
         }

@@ -55,7 +55,9 @@ impl DialQueue {
 
 impl Handshakes {
     fn is_near(&self, name: &Name) -> bool {
-        let (Name::Ip(theirs), Name::Ip(ours)) = (name, &self.identity.name) else { return true };
+        let Some((theirs, ours)) = name.address().zip(self.identity.name.address()) else {
+            return true;
+        };
         theirs.ip() == ours.ip() || theirs.ip().is_loopback() || ours.ip().is_unspecified()
     }
 

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::Remote;
+use crate::rails::Way;
 use crate::{Fault, LaneId, Name};
 
 /// Why a handshake stopped.
@@ -60,11 +61,23 @@ pub struct Channel {
     pub addresses: Option<(SocketAddr, SocketAddr)>,
 }
 
+/// Where to open a channel to.
+#[derive(Clone, Copy, Debug)]
+pub struct Destination<'a> {
+    /// The peer.
+    pub name: &'a Name,
+    /// Absent if no rail leads there.
+    pub way: Option<Way>,
+    /// Whether the channel may be a local one.
+    pub may_be_local: bool,
+    /// There are other ways, so a few seconds of silence end the channel until its lane is up.
+    pub is_hasty: bool,
+}
+
 /// An endpoint's channels and transports. No call waits.
 pub trait Host {
-    /// Starts to open a channel to `name`, and says whether it is open already. It may be a local one
-    /// only if `may_be_local`.
-    fn connect(&mut self, lane: LaneId, name: &Name, may_be_local: bool) -> Result<bool>;
+    /// Starts to open a channel, and says whether it is open already.
+    fn connect(&mut self, lane: LaneId, to: Destination<'_>) -> Result<bool>;
 
     /// A lane's channel, once it is open.
     fn channel(&mut self, lane: LaneId) -> Result<Option<Channel>>;
@@ -92,7 +105,8 @@ pub trait Host {
     /// Joins the dialler's half to the acceptor's. It is called until it returns true.
     fn confirm(&mut self, lane: LaneId, theirs: &[u8]) -> Result<bool>;
 
-    /// The lane is up, on a transport that may not be the one last opened.
+    /// The lane is up, on a transport that may not be the one last opened. A stripe's end is told only by
+    /// [`Host::hang_up`].
     fn establish(&mut self, lane: LaneId, remote: &Remote) -> Result;
 
     /// A lane that was dialled, adopted or up has failed. It keeps its number until it is closed.

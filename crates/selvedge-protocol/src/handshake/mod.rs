@@ -7,26 +7,38 @@
 //!   Terms  ------------------->          proves the key; proposes a transport
 //!          <-------------------  Terms   proves the key; answers the proposal
 //!   Go     ------------------->          only for a transport other than shm and TCP
+//!          <-------------------  Go
 //! ```
+//!
+//! So the acceptor always has a lane up first.
 //!
 //! Either side may send `Refuse` instead. [`Handshakes`] is one endpoint's state. A [`Driver`] moves it
 //! on at a given time, and leaves sockets and transports to a [`Host`], which may be simulated.
 
+mod branch;
 mod dial;
 mod dial_queue;
 mod host;
+mod paths;
 mod record;
 mod resume;
+mod search;
 mod steps;
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use branch::Branch;
 use dial_queue::DialQueue;
-pub use host::{Channel, HandshakeError, Host};
-pub use record::{Hello, Malformed, Record, Refusal, Resumption, Role, Terms, Transcript, VERSION};
+pub use host::{Channel, Destination, HandshakeError, Host};
+use paths::Backoff;
+pub use record::{
+    Branching, Hello, Malformed, Record, Refusal, Resumption, Role, Terms, Transcript, VERSION,
+};
 use resume::Session;
 use steps::Handshake;
 
+use crate::rails::Rails;
 use crate::{Fault, LaneId, Name};
 
 /// The one transport of a local channel.
@@ -48,6 +60,10 @@ pub struct Identity {
     pub peer_timeout: Duration,
     /// Lanes resume only if it does.
     pub listens: bool,
+    /// What it listens on and dials from.
+    pub rails: Rails,
+    /// See [`Hello::is_firewalled`].
+    pub is_firewalled: bool,
 }
 
 /// The other end of a lane that is up.
@@ -63,13 +79,25 @@ pub struct Remote {
     pub role: Role,
     /// Whether [`Driver::redial`] can work.
     pub can_resume: bool,
+    /// The peer has had the lane up before, whether or not we have.
+    pub is_resumed: bool,
+    /// Present if its name may be another's too, as behind NAT: where its connection comes from.
+    pub seen_as: Option<SocketAddr>,
+    /// See [`Hello::is_firewalled`].
+    pub is_firewalled: bool,
+    /// There is another way to it, so this one is given up after a short silence.
+    pub has_spare: bool,
+    /// Whether [`Driver::add_stripes`] can work.
+    pub can_stripe: bool,
+    /// Present for a stripe: the lane that it serves.
+    pub trunk: Option<LaneId>,
 }
 
 #[derive(Default)]
 enum State {
     Free,
     Opening(Box<Handshake>),
-    Up(Remote),
+    Up(Box<Remote>),
     /// Not closed yet. A lane is also in this state while its handshake is being worked on.
     #[default]
     Down,
@@ -80,6 +108,9 @@ struct Lane {
     state: State,
     /// Present if it can resume. It outlives the lane's connections.
     session: Option<Box<Session>>,
+    /// Present if it is another lane's branch.
+    branch: Option<Box<Branch>>,
+    branches: Vec<LaneId>,
 }
 
 /// One endpoint's lanes, as far as their opening and their numbers go.
@@ -91,13 +122,17 @@ pub struct Handshakes {
     /// Lanes whose handshake is under way.
     opening: Vec<LaneId>,
     dial_queue: DialQueue,
+    /// Lanes that are up away from their first way or transport, and that this end is to bring back.
+    displaced: Vec<(LaneId, Backoff)>,
+    /// Those whose failure has been logged.
+    failed_rails: Vec<Option<usize>>,
 }
 
 impl Handshakes {
     /// With no lane.
     pub fn new(identity: Identity) -> Self {
-        let (lanes, free, opening, dial_queue) = Default::default();
-        Self { identity, lanes, free, opening, dial_queue }
+        let (lanes, free, opening, dial_queue, displaced, failed_rails) = Default::default();
+        Self { identity, lanes, free, opening, dial_queue, displaced, failed_rails }
     }
 
     /// The means to move them on.
@@ -122,7 +157,7 @@ impl Handshakes {
     /// When [`Driver::run_timers`] next has work.
     pub fn next_deadline(&self) -> Option<Instant> {
         let deadlines = self.under_way().filter_map(|handshake| handshake.deadline);
-        deadlines.chain(self.dial_queue.deadline()).min()
+        deadlines.chain(self.dial_queue.deadline()).chain(self.next_probe()).min()
     }
 
     /// Makes a lane's coming end an orderly one, which the peer does not try to resume.
@@ -140,7 +175,10 @@ impl Handshakes {
     }
 
     fn deallocate(&mut self, lane: LaneId) {
-        self.lanes[lane as usize] = Lane { state: State::Free, session: None };
+        let free = Lane { state: State::Free, ..Lane::default() };
+        if let Some(branch) = std::mem::replace(&mut self.lanes[lane as usize], free).branch {
+            self.lanes[branch.trunk as usize].branches.retain(|&other| other != lane);
+        }
         self.unlist(lane);
         self.free.push(lane);
     }
@@ -173,6 +211,10 @@ impl Handshakes {
         self.opening.iter().filter_map(|&lane| self.get(lane))
     }
 
+    fn session(&self, lane: LaneId) -> Option<&Session> {
+        self.lanes.get(lane as usize)?.session.as_deref()
+    }
+
     fn has_lane_to(&self, instance: u64) -> bool {
         let is_to_it =
             |lane: &Lane| matches!(&lane.state, State::Up(it) if it.instance == instance);
@@ -190,12 +232,16 @@ pub struct Driver<'a, H> {
 impl<H: Host> Driver<'_, H> {
     /// Ends the connection of a lane that is up, and reports that.
     pub fn take_down(&mut self, lane: LaneId, fault: Fault) {
+        if let Some(branch) = self.all.branch(lane) {
+            self.all.note_stripe(branch, Some(fault));
+            return self.close(lane);
+        }
         self.all.note_fault(lane, fault);
         let Some(Remote { name, transport, can_resume, .. }) = self.all.remote(lane) else {
             return;
         };
         let fault = if fault == Fault::Reset && !can_resume { Fault::Closed } else { fault };
-        let is_routine = matches!(fault, Fault::Closed | Fault::Reset);
+        let is_routine = matches!(fault, Fault::Closed | Fault::Reset | Fault::Silent);
         let level = if is_routine { log::Level::Debug } else { log::Level::Warn };
         log::log!(level, "the {transport} lane to {name} is down: {fault}");
         self.host.report_down(lane, fault);
@@ -220,9 +266,11 @@ impl<H: Host> Driver<'_, H> {
 
     /// Lets go of all that a lane holds but its number and its session.
     fn disconnect(&mut self, lane: LaneId) {
-        let Lane { state, session } = &mut self.all.lanes[lane as usize];
-        // The peer would take an orderly end for our death.
-        self.host.hang_up(lane, session.is_some());
+        self.close_branches(lane);
+        self.all.displaced.retain(|&(other, _)| other != lane);
+        let Lane { state, session, branch, .. } = &mut self.all.lanes[lane as usize];
+        // The peer would take an orderly end for our death. What a branch has yet to send is of no use.
+        self.host.hang_up(lane, session.is_some() || branch.is_some());
         if let State::Opening(_) = std::mem::take(state) {
             self.all.unlist(lane);
             self.all.dial_queue.leave(lane);

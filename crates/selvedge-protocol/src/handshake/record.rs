@@ -3,11 +3,14 @@
 //! A record is `SLVG`, a version byte, a spare byte, a 16-bit length and a body in `postcard`'s form.
 //! That prefix never changes, so that any two versions can tell each other apart.
 
+use std::net::SocketAddr;
+
 use hmac::{Hmac, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::Name;
+use crate::rails::RailAddress;
 
 const MAGIC: [u8; 4] = *b"SLVG";
 /// The version of the handshake, the frames and the shared-memory layout together.
@@ -67,6 +70,12 @@ pub struct Hello {
     pub name: Name,
     /// The transports that it can use on this lane, best first.
     pub transports: Vec<String>,
+    /// Every address at which it listens.
+    pub rails: Vec<RailAddress>,
+    /// Its end of this connection as it sees it, which shows whether addresses are translated.
+    pub from: Option<SocketAddr>,
+    /// It says that no call can reach it.
+    pub is_firewalled: bool,
 }
 
 /// A proof of the key, and the transport to use.
@@ -76,8 +85,10 @@ pub struct Terms {
     pub proof: [u8; 32],
     /// The dialler wants this lane even if there is another.
     pub insist: bool,
-    /// Present if the connection is to carry on a lane whose last one broke.
+    /// Present for a lane that can outlive its connection.
     pub resumption: Option<Resumption>,
+    /// Present if the connection is to be a further one of a lane that is up.
+    pub branching: Option<Branching>,
     /// The transport's name.
     pub transport: String,
     /// Whatever that transport needs to reach the speaker.
@@ -87,10 +98,20 @@ pub struct Terms {
 /// Which lane a connection is to carry on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resumption {
-    /// What the speaker derived from the `Hello`s of the lane's first handshake.
+    /// What the first dialler derived from its first `Hello`s. The other end flips its lowest bit.
     pub token: u64,
     /// How many connections the lane has had. It shows up a call that a later one has overtaken.
+    /// With none, the speaker has never had the lane up, though the other end may have.
     pub connections: u32,
+}
+
+/// Which lane a connection is to be a branch of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Branching {
+    /// See [`Resumption::token`].
+    pub token: u64,
+    /// It ends with its handshake. Otherwise it is a stripe.
+    pub is_probe: bool,
 }
 
 /// One step of the handshake.
@@ -101,6 +122,7 @@ pub enum Record {
     /// The second record each way.
     Terms(Terms),
     /// Whether the dialler's transport could use the acceptor's lane address. If not, frames go by TCP.
+    /// The acceptor says it back.
     Go(bool),
     /// The last record.
     Refuse(Refusal),
@@ -161,9 +183,9 @@ impl Transcript {
         self.0.extend(record);
     }
 
-    /// What the end in `role` knows the lane by. The two ends' tokens differ in their lowest bit.
-    pub fn token(&self, role: Role) -> u64 {
-        crate::frame::word(&Sha256::digest(&self.0), 0).unwrap_or(0) & !1 | role as u64
+    /// What a dialler may call its lane.
+    pub fn token(&self) -> u64 {
+        crate::frame::word(&Sha256::digest(&self.0), 0).unwrap_or(0)
     }
 
     /// What the end in `role` sends to show that it has `key`.
@@ -192,16 +214,28 @@ mod tests {
 
     fn hello(name: Name) -> Record {
         let transports = vec!["verbs".into(), "tcp".into()];
-        Record::Hello(Hello { instance: 7, nonce: [3; 16], name, transports })
+        let rails = vec![RailAddress { ip: [192, 0, 2, 1].into(), megabits: 100 }];
+        let (from, is_firewalled) = ("192.0.2.1:9".parse().ok(), true);
+        Record::Hello(Hello {
+            instance: 7,
+            nonce: [3; 16],
+            name,
+            transports,
+            rails,
+            from,
+            is_firewalled,
+        })
     }
 
     #[test]
     fn records_survive_the_wire_and_no_part_of_one_passes_for_whole() {
         let (transport, resumption) = ("shm".into(), Some(Resumption { token: 5, connections: 2 }));
+        let (branching, lane_address) = (Some(Branching { token: 6, is_probe: true }), vec![1]);
         let terms =
-            Terms { proof: [9; 32], insist: true, resumption, transport, lane_address: vec![1] };
+            Terms { proof: [9; 32], insist: true, resumption, branching, transport, lane_address };
         for record in [
             hello(Name::Ip("[fe80::1%2]:80".parse().unwrap())),
+            hello(Name::Multihomed("192.0.2.1:7".parse().unwrap(), [9.into(), 0.into()])),
             hello(Name::Local("fi_shm://a".into())),
             Record::Terms(terms),
             Record::Go(true),

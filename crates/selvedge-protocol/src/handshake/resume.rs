@@ -3,23 +3,33 @@
 //! Both ends dial at once, since either may be the only one that knows, or the only one that can. If both
 //! get through, the call from the end that dialled first is kept. An orderly end of the stream, a refused
 //! dial or another endpoint at the address means that the peer closed or died.
+//!
+//! A lane with several ways tries each in turn, and so leaves a rail that has failed.
 
 use std::time::Duration;
 
 use super::host::Result;
+use super::paths::{Backoff, Paths};
 use super::steps::Handshake;
-use super::{Driver, HandshakeError, Handshakes, Host, Refusal, Remote, Resumption, Role, State};
+use super::{
+    Driver, HandshakeError, Handshakes, Host, Refusal, Remote, Resumption, Role, State, TCP,
+};
 use crate::{Fault, LaneId, Name};
 
 /// How long a caller whose own address refuses us gets to call again. It may be behind NAT.
 const CALLER_PATIENCE: Duration = Duration::from_secs(1);
+/// How long the other ways get after one has been silent for the whole of the peer's timeout.
+const LAST_CHANCE: Duration = Duration::from_secs(5);
 const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(500));
 
 /// What a lane keeps from one connection to the next.
 pub(super) struct Session {
     pub resumption: Resumption,
     pub instance: u64,
-    name: Name,
+    pub name: Name,
+    pub paths: Paths,
+    /// It has been on a better transport than TCP.
+    has_had_adapter: bool,
     role: Role,
     /// Whether the peer is known to listen at that name.
     is_proven: bool,
@@ -27,10 +37,10 @@ pub(super) struct Session {
     is_over: bool,
 }
 
-impl Session {
+impl Resumption {
     /// One end may have counted a connection that the other never saw come up.
-    pub fn catch_up(&mut self, theirs: Resumption) {
-        self.resumption.connections = self.resumption.connections.max(theirs.connections);
+    pub(super) fn catch_up(&mut self, theirs: Self) {
+        self.connections = self.connections.max(theirs.connections);
     }
 }
 
@@ -38,7 +48,11 @@ impl Handshakes {
     /// Notes how a lane's channel has ended, which decides whether it can resume.
     pub fn note_fault(&mut self, lane: LaneId, fault: Fault) {
         if let Some(session) = &mut self.lanes[lane as usize].session {
-            session.is_over |= !matches!(fault, Fault::Reset | Fault::System(_));
+            session.is_over |= match fault {
+                Fault::Reset | Fault::Silent | Fault::System(_) => false,
+                Fault::TimedOut => !session.paths.has_spare(),
+                _ => true,
+            };
         }
     }
 
@@ -47,21 +61,25 @@ impl Handshakes {
         self.lanes[handshake.lane as usize].session.is_some()
     }
 
-    /// Starts a lane's session, or counts another of its connections.
-    pub(super) fn note_connection(&mut self, handshake: &Handshake, remote: &Remote) {
-        let session = &mut self.lanes[handshake.lane as usize].session;
-        if let Some(Session { resumption, .. }) = session.as_deref_mut() {
-            resumption.connections = resumption.connections.saturating_add(1);
-            return log::info!("the lane to {} has a new connection", remote.name);
-        }
-        let (role, name) = (handshake.role, handshake.target.as_ref().unwrap_or(&remote.name));
-        let source = handshake.channel.addresses.map(|(_, theirs)| theirs.ip());
-        *session = Some(Box::new(Session {
-            resumption: Resumption { token: handshake.transcript.token(role), connections: 1 },
+    /// The lane that a caller means by `token`.
+    pub(super) fn find_session(&self, call: &Handshake, token: u64) -> Option<LaneId> {
+        let caller = (token ^ 1, call.hello.as_ref()?.instance);
+        let is_it = |it: &Session| !it.is_over && (it.resumption.token, it.instance) == caller;
+        (0..self.lanes.len() as LaneId).find(|&lane| self.session(lane).is_some_and(is_it))
+    }
+
+    pub(super) fn start_session(&mut self, first: &Handshake, remote: &Remote, paths: Paths) {
+        let Some(Resumption { token, connections }) = first.resumption else { return };
+        let (role, name) = (first.role, first.target.as_ref().unwrap_or(&remote.name));
+        let source = first.channel.addresses.map(|(_, theirs)| theirs.ip());
+        let has_called_from_home = paths.way().is_some_and(|home| Some(home.to.ip()) == source);
+        self.lanes[first.lane as usize].session = Some(Box::new(Session {
+            resumption: Resumption { token, connections: connections.saturating_add(1) },
             instance: remote.instance,
-            is_proven: role == Role::Dialler
-                || matches!(name, Name::Ip(claimed) if Some(claimed.ip()) == source),
+            is_proven: role == Role::Dialler || has_called_from_home && !remote.is_firewalled,
             name: name.clone(),
+            paths,
+            has_had_adapter: remote.transport != TCP,
             role,
             is_over: false,
         }));
@@ -69,6 +87,26 @@ impl Handshakes {
 }
 
 impl<H: Host> Driver<'_, H> {
+    /// Counts another of a lane's connections, and sees to its return if it is not where it began.
+    pub(super) fn note_connection(&mut self, handshake: &Handshake) {
+        let Some(session) = &mut self.all.lanes[handshake.lane as usize].session else { return };
+        let Session { resumption, paths, name, role, has_had_adapter, .. } = &mut **session;
+        resumption.connections = resumption.connections.saturating_add(1);
+        log::info!("the lane to {name} has a new connection");
+        let before = paths.way();
+        paths.current = paths.find(&self.all.identity.rails, handshake).unwrap_or(paths.current);
+        let (now, is_home) = (paths.way(), paths.current == 0);
+        *has_had_adapter |= handshake.transport != TCP;
+        if *role == Role::Dialler && (!is_home || *has_had_adapter && handshake.transport == TCP) {
+            let mut backoff = Backoff::new(self.now);
+            backoff.take(self.now);
+            self.host.wake_at(backoff.due);
+            self.all.displaced.push((handshake.lane, backoff));
+        }
+        before.filter(|_| before != now && !is_home).inspect(|&way| self.all.note_outage(way));
+        now.inspect(|&way| self.all.note_working(way));
+    }
+
     /// Drops a lane's connection, and starts to make another to the same endpoint. False means that the
     /// peer is gone, and that nothing was done.
     pub fn redial(&mut self, lane: LaneId, fault: Fault) -> bool {
@@ -79,6 +117,11 @@ impl<H: Host> Driver<'_, H> {
         };
         let mut handshake =
             Handshake::new(lane, Role::Dialler, Some(session.name.clone()), self.now);
+        handshake.search = session.paths.search(matches!(fault, Fault::Silent | Fault::TimedOut));
+        if fault == Fault::TimedOut {
+            let spent = self.all.identity.peer_timeout.saturating_sub(LAST_CHANCE);
+            handshake.began = self.now.checked_sub(spent).unwrap_or(self.now);
+        }
         self.disconnect(lane);
         let outcome = self.connect(&mut handshake);
         self.start(handshake, outcome);
@@ -108,13 +151,17 @@ impl<H: Host> Driver<'_, H> {
 
     /// Lets a call carry on the lane that it names, once the engine has let go of the last connection.
     pub(super) fn resume_by(&mut self, call: &mut Handshake, theirs: Resumption) -> Result {
-        let caller = (theirs.token ^ 1, call.hello.as_ref().map(|hello| hello.instance));
-        let found = (0..).zip(&mut self.all.lanes).find_map(|(number, lane)| {
-            let session = lane.session.as_mut().filter(|session| !session.is_over)?;
-            let is_it = (session.resumption.token, Some(session.instance)) == caller;
-            is_it.then_some((number, &lane.state, session))
+        let found = self.all.find_session(call, theirs.token);
+        let is_ours =
+            |dial: &Handshake| dial.resumption.is_some_and(|it| it.token ^ 1 == theirs.token);
+        let is_dialling = self.all.under_way().any(is_ours);
+        let found = found.and_then(|number| {
+            let lane = &mut self.all.lanes[number as usize];
+            Some((number, &lane.state, lane.session.as_mut()?))
         });
         let refusal = match found {
+            // Only the caller has had it up. Our dial resumes it.
+            None if is_dialling => Refusal::Early,
             None => Refusal::Forgotten,
             Some((_, State::Opening(ours), session))
                 if (session.role, ours.role) == (Role::Dialler, Role::Dialler)
@@ -123,12 +170,12 @@ impl<H: Host> Driver<'_, H> {
                 Refusal::Duplicate
             }
             Some((lane, State::Opening(_), session)) => {
-                session.catch_up(theirs);
+                session.resumption.catch_up(theirs);
                 return self.replace_dial(lane, call);
             }
             // Only the caller has seen it break.
             Some((lane, State::Up(_), session))
-                if theirs.connections >= session.resumption.connections =>
+                if theirs.connections.max(1) >= session.resumption.connections =>
             {
                 self.take_down(lane, Fault::Reset);
                 Refusal::Early

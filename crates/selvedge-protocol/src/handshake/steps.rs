@@ -4,13 +4,18 @@
 //! call, and the other lets the call that it accepted take the place of its own.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use super::branch::Branch;
 use super::host::Result;
+use super::paths::Paths;
+use super::search::Search;
 use super::{
-    Channel, Driver, HandshakeError, Hello, Host, Record, Refusal, Remote, Role, SHM, State, TCP,
-    Terms, Transcript,
+    Branching, Channel, Driver, HandshakeError, Hello, Host, Record, Refusal, Remote, Resumption,
+    Role, SHM, State, TCP, Terms, Transcript,
 };
+use crate::rails::Way;
 use crate::{Fault, LaneId, Name};
 
 /// A caller gets this long to say who it is.
@@ -40,6 +45,11 @@ pub(super) struct Handshake {
     pub channel: Channel,
     /// The name that we dialled, and may dial again.
     pub target: Option<Name>,
+    /// The ways to it.
+    pub search: Search,
+    /// What a new lane is to be called, and how many connections the peer says that it has had. A dial
+    /// keeps it through its attempts, since any of them may have left the peer with the lane up.
+    pub resumption: Option<Resumption>,
     /// Whether the engine knows of the lane, and so must hear if it fails.
     pub is_claimed: bool,
     /// See [`Terms::insist`].
@@ -50,7 +60,7 @@ pub(super) struct Handshake {
     /// As much of the next record as has come.
     input: Vec<u8>,
     /// The one that our terms name.
-    transport: &'static str,
+    pub transport: &'static str,
     pub began: Instant,
     pub attempts: u32,
     pub deadline: Option<Instant>,
@@ -65,6 +75,8 @@ impl Handshake {
             channel: Channel::default(),
             is_claimed: target.is_some(),
             target,
+            search: Search::default(),
+            resumption: None,
             insists: false,
             transcript: Transcript::default(),
             hello: None,
@@ -80,6 +92,43 @@ impl Handshake {
     pub fn rest(&mut self) {
         (self.step, self.transcript, self.input) =
             (Step::Resting, Transcript::default(), Vec::new());
+        self.resumption.take_if(|_| self.role == Role::Acceptor);
+    }
+
+    /// Whether it is a dial whose terms have left, in this attempt or an earlier one.
+    pub fn has_proposed(&self) -> bool {
+        self.role == Role::Dialler && self.resumption.is_some()
+    }
+
+    pub fn dialled_way(&self) -> Option<Way> {
+        self.search.way().filter(|_| self.role == Role::Dialler)
+    }
+
+    /// Whether it has dialled an address at which there may be another host, and has yet to find the peer.
+    pub fn is_guessing(&self) -> bool {
+        let is_early = !self.is_through() || self.step == Step::AwaitingHello;
+        self.role == Role::Dialler && self.search.is_guess() && is_early
+    }
+
+    /// Moves on if the way is to blame. Otherwise, or after the last way, it gives the failure to act on.
+    pub fn try_next_way(&mut self, failure: HandshakeError) -> Option<HandshakeError> {
+        let fault = match failure {
+            HandshakeError::Absent(fault) if self.role == Role::Dialler => fault,
+            HandshakeError::Final(..) if self.is_guessing() => Fault::Unreachable,
+            HandshakeError::Transient(fault, _) if self.is_guessing() => fault,
+            failure => return Some(failure),
+        };
+        self.search.fail(fault).map(HandshakeError::Absent)
+    }
+
+    /// See [`Remote::seen_as`].
+    pub fn seen_as(&self) -> Option<SocketAddr> {
+        let (hello, (_, seen)) = self.hello.as_ref().zip(self.channel.addresses)?;
+        let plain = |address: SocketAddr| (address.ip().to_canonical(), address.port());
+        let is_loopback = |address| plain(address).0.is_loopback();
+        let is_translated = hello.from.map(plain) != Some(plain(seen));
+        let is_anybodys = hello.name.address().is_some_and(is_loopback) && !is_loopback(seen);
+        (is_translated || is_anybodys).then_some(seen)
     }
 
     /// Whether it has reached the peer. A dial that has not may never do so, and gives way.
@@ -130,6 +179,9 @@ impl<H: Host> Driver<'_, H> {
         let Some(mut handshake) = self.all.take(lane) else { return };
         let mut outcome = self.converse(&mut handshake);
         if outcome.is_ok() && handshake.step == Step::Agreed {
+            if let Some(probe) = self.all.branch(handshake.lane).filter(|branch| branch.is_probe) {
+                return self.end_probe(&handshake, probe.trunk);
+            }
             outcome = self.establish(&handshake);
             if outcome.is_ok() {
                 return;
@@ -161,9 +213,11 @@ impl<H: Host> Driver<'_, H> {
                 (Record::Terms(terms), Step::AwaitingTerms, Role::Dialler) => {
                     self.on_answer(handshake, terms)?;
                 }
-                (Record::Go(true), Step::AwaitingGo, _) => handshake.step = Step::Agreed,
-                (Record::Go(false), Step::AwaitingGo, _) if self.has_tcp(handshake) => {
-                    (handshake.transport, handshake.step) = (TCP, Step::Agreed);
+                (Record::Go(_), Step::AwaitingGo, Role::Dialler) => handshake.step = Step::Agreed,
+                (Record::Go(works), Step::AwaitingGo, _) if works || self.has_tcp(handshake) => {
+                    handshake.transport = if works { handshake.transport } else { TCP };
+                    handshake.step = Step::Agreed;
+                    self.host.send(handshake.lane, &bytes)?;
                 }
                 _ => return Err(protocol_violation("its handshake is out of order")),
             }
@@ -208,18 +262,22 @@ impl<H: Host> Driver<'_, H> {
         if handshake.role == Role::Acceptor {
             return Ok(());
         }
-        handshake.deadline = None;
+        handshake.deadline = handshake.is_guessing().then(|| self.now + HELLO_PATIENCE);
         self.say_hello(handshake)
     }
 
-    fn transports(&self, channel: Channel) -> &[&'static str] {
-        if channel.is_local { &[SHM] } else { &self.all.identity.transports }
+    fn transports(&self, handshake: &Handshake) -> &[&'static str] {
+        match self.all.branch(handshake.lane) {
+            _ if handshake.channel.is_local => &[SHM],
+            Some(branch) if !branch.is_probe && handshake.role == Role::Dialler => &[TCP],
+            _ => &self.all.identity.transports,
+        }
     }
 
     /// The transports that both ends have, best first.
     fn common_transports(&self, handshake: &Handshake) -> Vec<&'static str> {
         let theirs = || handshake.hello.iter().flat_map(|hello| &hello.transports);
-        let ours = self.transports(handshake.channel).iter().copied();
+        let ours = self.transports(handshake).iter().copied();
         ours.filter(|name| theirs().any(|other| other == name)).collect()
     }
 
@@ -234,19 +292,33 @@ impl<H: Host> Driver<'_, H> {
         {
             address.set_ip(ours.ip());
         }
-        let transports = self.transports(handshake.channel).iter().map(|&it| it.into()).collect();
-        let (instance, nonce) = (self.all.identity.instance, self.host.nonce()?);
-        let record = Record::Hello(Hello { instance, nonce, name, transports }).encode();
+        let transports = self.transports(handshake).iter().map(|&it| it.into()).collect();
+        let record = Record::Hello(Hello {
+            instance: self.all.identity.instance,
+            nonce: self.host.nonce()?,
+            name,
+            transports,
+            rails: self.all.identity.rails.addresses(),
+            from: handshake.channel.addresses.map(|(ours, _)| ours),
+            is_firewalled: self.all.identity.is_firewalled,
+        })
+        .encode();
         handshake.transcript.add(&record);
         self.host.send(handshake.lane, &record)
     }
 
     /// The acceptor greets in return. The dialler proposes the best transport that both have.
     fn on_hello(&mut self, handshake: &mut Handshake, hello: Hello) -> Result {
-        let (identity, lane) = (&self.all.identity, &self.all.lanes[handshake.lane as usize]);
-        if lane.session.as_ref().is_some_and(|session| session.instance != hello.instance) {
-            let reason = "another endpoint has its address now";
-            return Err(HandshakeError::Final(Fault::Closed, reason.into()));
+        let (identity, branch) = (&self.all.identity, self.all.branch(handshake.lane));
+        let is_another = match self.all.session(branch.map_or(handshake.lane, |it| it.trunk)) {
+            Some(session) => session.instance != hello.instance,
+            None if handshake.is_guessing() && !handshake.channel.is_local => {
+                handshake.target.as_ref().map(Name::fingerprint) != Some(hello.name.fingerprint())
+            }
+            None => false,
+        };
+        if is_another {
+            return Err(HandshakeError::Absent(Fault::Unreachable));
         }
         handshake.insists |=
             hello.instance == identity.instance || self.all.has_lane_to(hello.instance);
@@ -278,11 +350,12 @@ impl<H: Host> Driver<'_, H> {
                     continue;
                 }
             };
-            let session = self.all.lanes[handshake.lane as usize].session.as_ref();
+            let (resumption, branching) = self.purpose(handshake);
             let terms = Record::Terms(Terms {
                 proof: handshake.transcript.prove(&self.all.identity.key, handshake.role),
                 insist: handshake.insists,
-                resumption: session.map(|session| session.resumption),
+                resumption,
+                branching,
                 transport: transport.into(),
                 lane_address,
             });
@@ -296,8 +369,25 @@ impl<H: Host> Driver<'_, H> {
         Err(failure.unwrap_or_else(|| self.refuse(handshake, Refusal::Transport)))
     }
 
+    /// What our terms say of the lane that the connection is for.
+    fn purpose(&self, handshake: &mut Handshake) -> (Option<Resumption>, Option<Branching>) {
+        let resumption = |lane| self.all.session(lane).map(|session| session.resumption);
+        if let Some(Branch { trunk, is_probe, .. }) = self.all.branch(handshake.lane) {
+            return (None, resumption(trunk).map(|it| Branching { token: it.token, is_probe }));
+        }
+        if !self.all.resumes(handshake) && self.can_resume(handshake) {
+            let token = handshake.transcript.token();
+            handshake.resumption.get_or_insert(Resumption { token, connections: 0 });
+        }
+        (resumption(handshake.lane).or(handshake.resumption), None)
+    }
+
+    fn can_resume(&self, handshake: &Handshake) -> bool {
+        self.all.identity.listens && !handshake.channel.is_local
+    }
+
     fn transport_failed(&self, handshake: &Handshake, error: HandshakeError) -> HandshakeError {
-        if !handshake.needs_go() {
+        if !handshake.needs_go() || self.all.branch(handshake.lane).is_some() {
             return error;
         }
         let (transport, (fault, reason)) = (handshake.transport, error.into_fault());
@@ -327,9 +417,19 @@ impl<H: Host> Driver<'_, H> {
         if !call.transcript.verify(&self.all.identity.key, Role::Dialler, &terms.proof) {
             return Err(self.refuse(call, Refusal::Key));
         }
-        match terms.resumption.filter(|_| !call.channel.is_local) {
-            Some(resumption) => self.resume_by(call, resumption)?,
-            None => self.break_tie(call, terms.insist)?,
+        match (terms.branching, terms.resumption) {
+            _ if !self.can_resume(call) => self.break_tie(call, terms.insist)?,
+            (Some(branching), _) => self.join(call, branching)?,
+            (_, Some(theirs))
+                if theirs.connections > 0
+                    || self.all.find_session(call, theirs.token).is_some() =>
+            {
+                self.resume_by(call, theirs)?
+            }
+            (_, theirs) => {
+                call.resumption = theirs.map(|it| Resumption { token: it.token ^ 1, ..it });
+                self.break_tie(call, terms.insist)?
+            }
         }
         let mut transports = self.common_transports(call);
         transports.retain(|&name| name == terms.transport || name == TCP);
@@ -343,11 +443,16 @@ impl<H: Host> Driver<'_, H> {
         let Some(hello) = call.hello.as_ref().filter(|hello| hello.instance != instance) else {
             return Ok(());
         };
-        let fingerprint = hello.name.fingerprint();
-        let ours = self.all.under_way().filter(|dial| !self.all.resumes(dial)).find_map(|dial| {
+        let (fingerprint, may_be_another) = (hello.name.fingerprint(), call.seen_as().is_some());
+        let is_first =
+            |it: &&Handshake| !self.all.resumes(it) && self.all.branch(it.lane).is_none();
+        let ours = self.all.under_way().filter(is_first).find_map(|dial| {
+            // Whoever has answered at the name has a better right to it than a caller behind NAT.
+            let has_reached = dial.is_through() && !dial.is_guessing() || dial.has_proposed();
             let is_same = dial.target.as_ref()?.fingerprint() == fingerprint
+                && !(may_be_another && dial.hello.is_some())
                 || dial.hello.as_ref()?.instance == hello.instance;
-            is_same.then_some((dial.lane, dial.is_through()))
+            is_same.then_some((dial.lane, has_reached))
         });
         let ours = ours.or_else(|| Some((self.all.dial_queue.find(fingerprint)?, false)));
         if instance > hello.instance && matches!(ours, Some((_, true))) {
@@ -368,7 +473,7 @@ impl<H: Host> Driver<'_, H> {
         self.all.opening.push(lane);
         let before = std::mem::replace(&mut call.lane, lane);
         self.all.deallocate(before);
-        (call.is_claimed, call.target) = (true, dial.target);
+        (call.is_claimed, call.target, call.search) = (true, dial.target, dial.search);
         (call.began, call.attempts) = (dial.began, dial.attempts);
         self.host.renumber(before, lane)
     }
@@ -379,8 +484,9 @@ impl<H: Host> Driver<'_, H> {
             return Err(Refusal::Key.into());
         }
         let session = self.all.lanes[dial.lane as usize].session.as_mut();
-        if let Some((session, theirs)) = session.zip(terms.resumption) {
-            session.catch_up(theirs);
+        let ours = session.map(|session| &mut session.resumption).or(dial.resumption.as_mut());
+        if let Some((ours, theirs)) = ours.zip(terms.resumption) {
+            ours.catch_up(theirs);
         }
         if terms.transport == dial.transport {
             return self.confirm(terms.lane_address, dial);
@@ -406,24 +512,42 @@ impl<H: Host> Driver<'_, H> {
                 dial.transport = if needs_go && self.has_tcp(dial) { TCP } else { Err(failure)? };
             }
         }
-        dial.step = Step::Agreed;
+        (dial.step, dial.deadline) = (if needs_go { Step::AwaitingGo } else { Step::Agreed }, None);
         let go = Record::Go(dial.transport != TCP);
         if needs_go { self.host.send(dial.lane, &go.encode()) } else { Ok(()) }
     }
 
     fn establish(&mut self, handshake: &Handshake) -> Result {
-        let Handshake { lane, role, transport, channel, .. } = *handshake;
+        let Handshake { lane, role, transport, .. } = *handshake;
         let hello = handshake.hello.as_ref().ok_or(Refusal::Unreadable)?;
-        let (name, instance) = (hello.name.clone(), hello.instance);
-        let can_resume = self.all.identity.listens && !channel.is_local;
-        let remote = Remote { name, instance, transport, role, can_resume };
+        let (can_resume, branch) = (self.can_resume(handshake), self.all.branch(lane));
+        let name = handshake.target.as_ref().unwrap_or(&hello.name);
+        let new_paths = (can_resume && branch.is_none() && !self.all.resumes(handshake))
+            .then(|| Paths::new(&self.all.identity.rails, handshake, name, self.now));
+        let paths = self.all.session(lane).map(|session| &session.paths).or(new_paths.as_ref());
+        let is_resumed = handshake.resumption.is_some_and(|it| it.connections > 0);
+        let remote = Remote {
+            name: hello.name.clone(),
+            instance: hello.instance,
+            transport,
+            role,
+            can_resume,
+            is_resumed: is_resumed || self.all.resumes(handshake),
+            seen_as: handshake.seen_as().filter(|_| role == Role::Acceptor),
+            is_firewalled: hello.is_firewalled,
+            has_spare: branch.is_some() || paths.is_some_and(Paths::has_spare),
+            can_stripe: transport == TCP && paths.is_some_and(Paths::can_stripe),
+            trunk: branch.map(|branch| branch.trunk),
+        };
         self.host.establish(lane, &remote)?;
-        if can_resume {
-            self.all.note_connection(handshake, &remote);
+        match (branch, new_paths) {
+            (Some(branch), _) => _ = self.all.note_stripe(branch, None),
+            (_, Some(paths)) => self.all.start_session(handshake, &remote, paths),
+            _ => self.note_connection(handshake),
         }
         log::debug!("{} has a {transport} lane to {}", self.all.identity.name, remote.name);
         self.all.unlist(lane);
-        self.all.lanes[lane as usize].state = State::Up(remote);
+        self.all.lanes[lane as usize].state = State::Up(Box::new(remote));
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,17 +13,20 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sockopt,
 };
-use selvedge_process::Descriptor;
 use selvedge_process::stdio::Placeholders;
+use selvedge_process::{Descriptor, limits};
 use selvedge_protocol::Name;
-use selvedge_protocol::handshake::{Channel, HandshakeError};
+use selvedge_protocol::handshake::{Channel, Destination, HandshakeError, Remote};
+use selvedge_protocol::rails::{Rails, Way};
 
-use super::{Directory, explain, socket, unix};
+use super::{Directory, RailTraffic, explain, rails, socket, unix};
 use crate::poller::{Poller, Token};
-use crate::tcp::socket::{configure, fault_of, reset_on_close};
+use crate::tcp::socket::{carried, configure, fault_of, probe_often, reset_on_close};
 use crate::{Fault, LaneId, LaneTable, Socket};
 
 const MOST_FILES: usize = 2;
+/// The silence that ends a stripe, or a handshake that has other ways to try.
+const HASTY_TIMEOUT: Duration = Duration::from_secs(4);
 
 type Result<T = ()> = std::result::Result<T, HandshakeError>;
 
@@ -35,6 +38,10 @@ pub(crate) struct Channels {
     /// Whether any transport meets over TCP.
     dials_tcp: bool,
     peer_timeout: Duration,
+    pub traffic_class: Option<u8>,
+    rails: Rails,
+    /// By rail, of the sockets that have been closed. It is empty unless there are several.
+    traffic: Vec<RailTraffic>,
     /// The last [`Channels::wake`], kept open so that it has time to connect.
     wake_socket: Option<Descriptor>,
 }
@@ -42,7 +49,33 @@ pub(crate) struct Channels {
 impl Channels {
     pub fn new(poller: Arc<Poller>, is_local: bool, dials_tcp: bool, timeout: Duration) -> Self {
         let (sockets, directory) = (LaneTable::default(), is_local.then(Directory::from_settings));
-        Self { sockets, poller, directory, dials_tcp, peer_timeout: timeout, wake_socket: None }
+        let (traffic_class, rails, traffic, wake_socket) = Default::default();
+        Self {
+            sockets,
+            poller,
+            directory,
+            dials_tcp,
+            peer_timeout: timeout,
+            traffic_class,
+            rails,
+            traffic,
+            wake_socket,
+        }
+    }
+
+    /// It comes before any lane.
+    pub fn set_rails(&mut self, rails: Rails) {
+        let counted = rails.usable.iter().filter(|_| rails.usable.len() > 1);
+        self.traffic =
+            counted.map(|it| RailTraffic { name: it.name.clone(), ..Default::default() }).collect();
+        self.rails = rails;
+    }
+
+    /// See [`crate::Lanes::rail_traffic`].
+    pub fn traffic(&mut self) -> Vec<RailTraffic> {
+        let mut traffic = self.traffic.clone();
+        self.sockets.iter_mut().for_each(|socket| count(&mut traffic, &self.rails, socket));
+        traffic
     }
 
     /// What a system's or a transport's error means for a handshake.
@@ -66,13 +99,10 @@ impl Channels {
     }
 
     /// See [`selvedge_protocol::handshake::Host::connect`].
-    pub fn connect(&mut self, lane: LaneId, name: &Name, may_be_local: bool) -> Result<bool> {
-        let remote = match *name {
-            Name::Ip(address) if self.dials_tcp => Some(address),
-            _ => None,
-        };
-        match self.directory.as_ref().filter(|_| may_be_local).map(|it| it.connect(name)) {
-            Some(Ok(socket)) if remote.is_none() || unix::same_user(&socket).is_some() => {
+    pub fn connect(&mut self, lane: LaneId, to: Destination<'_>) -> Result<bool> {
+        let is_remote = self.dials_tcp && to.name.address().is_some();
+        match self.directory.as_ref().filter(|_| to.may_be_local).map(|it| it.connect(to.name)) {
+            Some(Ok(socket)) if !is_remote || unix::same_user(&socket).is_some() => {
                 return self.install(lane, socket, false).map(|()| true);
             }
             Some(Err(error))
@@ -82,16 +112,48 @@ impl Channels {
             }
             _ => {}
         }
-        let address = remote.ok_or(HandshakeError::Absent(Fault::Unreachable))?;
-        let socket = socket::tcp(address).map_err(Self::failure)?;
-        match net::connect(&socket, &address) {
-            Ok(()) | Err(Errno::INPROGRESS) => self.install(lane, socket, true).map(|()| false),
-            Err(errno) => Err(HandshakeError::Absent(fault_of(errno))),
+        is_remote.then_some(()).ok_or(HandshakeError::Absent(Fault::Unreachable))?;
+        let way = to.way.ok_or_else(|| {
+            log::warn!("{} is only on interfaces that FI_TCP_IFACE or its like rules out", to.name);
+            HandshakeError::Absent(Fault::System(libc::ENETUNREACH))
+        })?;
+        let socket = socket::tcp(way.to).map_err(Self::failure)?;
+        self.start_connecting(&socket, way)
+            .map_err(|errno| HandshakeError::Absent(fault_of(errno)))?;
+        self.install(lane, socket, true)?;
+        if to.is_hasty {
+            socket::limit_silence(&self.get(lane)?.descriptor, HASTY_TIMEOUT)
+                .map_err(Self::failure)?;
         }
+        Ok(false)
+    }
+
+    fn start_connecting(&self, socket: &Descriptor, way: Way) -> rustix::io::Result<()> {
+        socket::set_traffic_class(socket, self.traffic_class);
+        if let Some(rail) = self.rails.rail_of(&way) {
+            rails::pin(socket, rail, way.to.ip());
+            rails::leave_from(socket, rail)?;
+        }
+        net::connect(socket, &way.to)
+            .or_else(|errno| (errno == Errno::INPROGRESS).then_some(()).ok_or(errno))
+    }
+
+    /// [`Channels::install`], for a caller.
+    pub fn admit(&mut self, lane: LaneId, socket: Descriptor) -> Result {
+        if self.rails.usable.iter().any(|rail| rail.is_pinned)
+            && let (Ok(ours), Ok(theirs)) =
+                (socket::local_address(&socket), socket::peer_address(&socket))
+            && let Some(index) =
+                self.rails.find(ours.ip()).filter(|_| !self.rails.is_own(theirs.ip()))
+        {
+            rails::pin(&socket, &self.rails.usable[index], theirs.ip());
+        }
+        self.install(lane, socket, false)
     }
 
     /// Gives a lane its socket, and has both the poller and the service thread watch it.
     pub fn install(&mut self, lane: LaneId, socket: Descriptor, is_connecting: bool) -> Result {
+        limits::make_room_beyond(socket.as_fd());
         let ours = net::getsockname(&socket).map_err(Self::failure)?;
         let pid = if ours.address_family() == AddressFamily::UNIX {
             let stranger =
@@ -103,7 +165,10 @@ impl Channels {
         };
         let (descriptor, local) = (Arc::new(socket), SocketAddr::try_from(ours).ok());
         let (local, files) = (local.map(|local| local.ip()), Vec::new());
-        self.sockets.insert(lane, Socket { descriptor: descriptor.clone(), local, pid, files });
+        self.sockets.insert(
+            lane,
+            Socket { descriptor: descriptor.clone(), local, pid, files, has_spare: false },
+        );
         self.watch(lane, if is_connecting { EventFlags::OUT } else { EventFlags::IN })?;
         let watched = self.poller.registration.get().map(|registration| match is_connecting {
             true => registration.watch(&descriptor),
@@ -183,8 +248,15 @@ impl Channels {
     }
 
     /// The handshake is over. From now on the service thread watches the socket at most for its end.
-    pub fn hand_over(&mut self, lane: LaneId, watches_for_end: bool) -> Result {
-        let socket = self.get(lane)?.descriptor.clone();
+    pub fn hand_over(&mut self, lane: LaneId, remote: &Remote, watches_for_end: bool) -> Result {
+        let timeout = if remote.trunk.is_some() { HASTY_TIMEOUT } else { self.peer_timeout };
+        let Socket { descriptor, pid, has_spare, .. } = self.get(lane)?;
+        let socket = descriptor.clone();
+        *has_spare = remote.has_spare;
+        if pid.is_none() {
+            configure(&socket, timeout).map_err(Self::failure)?;
+            remote.has_spare.then(|| probe_often(&socket));
+        }
         let Some(registration) = self.poller.registration.get() else { return Ok(()) };
         registration.unwatch(&socket);
         let watched = watches_for_end.then(|| registration.watch_for_hang_up(&socket));
@@ -203,20 +275,28 @@ impl Channels {
 
     pub fn close(&mut self, lane: LaneId, resets: bool) {
         if let Some(socket) = self.sockets.remove(lane) {
+            count(&mut self.traffic, &self.rails, &socket);
             self.poller.unwatch(&socket.descriptor);
             resets.then(|| reset_on_close(&socket.descriptor));
         }
     }
 
     /// Wakes a peer's service thread by connecting to its listener. It finds that the caller has gone.
-    pub fn wake(&mut self, lane: LaneId, name: &Name) {
+    pub fn wake(&mut self, lane: LaneId, name: &Name, way: Option<Way>) {
         let is_local = self.sockets.get(lane).is_some_and(|socket| socket.pid.is_some());
-        self.wake_socket = match (&self.directory, name) {
+        self.wake_socket = match (&self.directory, way) {
             (Some(directory), _) if is_local => directory.connect(name).ok(),
-            (_, Name::Ip(address)) => {
-                socket::tcp(*address).inspect(|socket| _ = net::connect(socket, address)).ok()
+            (_, Some(way)) => {
+                socket::tcp(way.to).inspect(|it| _ = self.start_connecting(it, way)).ok()
             }
             _ => None,
         };
+    }
+}
+
+fn count(traffic: &mut [RailTraffic], rails: &Rails, socket: &Socket) {
+    if let Some(rail) = socket.local.and_then(|ip| traffic.get_mut(rails.find(ip)?)) {
+        let (sent, received) = carried(&socket.descriptor);
+        (rail.sent, rail.received) = (rail.sent + sent, rail.received + received);
     }
 }

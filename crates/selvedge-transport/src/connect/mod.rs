@@ -5,6 +5,7 @@
 mod channel;
 pub mod connection;
 mod listener;
+mod rails;
 pub mod socket;
 mod unix;
 
@@ -12,6 +13,7 @@ use std::io;
 
 pub(crate) use channel::Channels;
 pub(crate) use listener::{Callers, Listeners};
+pub use rails::{RailChoice, RailTraffic};
 pub(crate) use unix::Directory;
 
 /// An error's text, with the limit to raise if there is one.

@@ -4,6 +4,8 @@
 use std::io;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::os::fd::AsFd;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
@@ -27,6 +29,20 @@ pub fn listen(address: SocketAddr) -> io::Result<Descriptor> {
     net::bind(&socket, &address)?;
     net::listen(&socket, i32::MAX)?;
     Ok(socket)
+}
+
+/// Gives what a socket sends this traffic class, if there is one. A listener hands it on to its callers.
+pub fn set_traffic_class(socket: impl AsFd, class: Option<u8>) {
+    // Only the socket's own family takes effect, or both if it carries IPv4 in IPv6.
+    class.inspect(|&class| _ = sockopt::set_ip_tos(&socket, class));
+    class.inspect(|&class| _ = sockopt::set_ipv6_tclass(&socket, class.into()));
+}
+
+/// Has a socket fail if its peer's host is silent for `timeout`, from its connecting until an endpoint
+/// adopts it.
+pub fn limit_silence(socket: impl AsFd, timeout: Duration) -> io::Result<()> {
+    crate::tcp::socket::configure(&socket, timeout)?;
+    Ok(sockopt::set_tcp_user_timeout(socket, timeout.as_millis() as u32)?)
 }
 
 pub fn local_address(socket: &Descriptor) -> io::Result<SocketAddr> {

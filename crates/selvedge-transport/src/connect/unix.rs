@@ -33,6 +33,7 @@ impl Directory {
     fn label(name: &Name) -> String {
         let text = match name {
             Name::Ip(address) => format!("{}:{}", address.ip().to_canonical(), address.port()),
+            Name::Multihomed(address, _) => address.to_string(),
             Name::Local(text) => format!("={text}"),
         };
         let digest = Sha256::digest(text);

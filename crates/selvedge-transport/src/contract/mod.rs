@@ -5,6 +5,7 @@ mod transport;
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Weak;
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use selvedge_protocol::handshake::Remote;
 pub use selvedge_protocol::handshake::Role;
 pub use transport::{Socket, Transport};
 
-use crate::{Fault, LaneId};
+use crate::{Fault, LaneId, RailTraffic};
 
 /// What [`Transport::poll`] found. A lane's events are handled in the order in which they were queued.
 pub type Events = VecDeque<Event>;
@@ -64,12 +65,28 @@ pub struct PeerInfo {
     pub is_dialled: bool,
     /// Whether [`Lanes::redial`] can work.
     pub can_resume: bool,
+    /// The peer has had the lane up before, whether or not we have.
+    pub is_resumed: bool,
+    /// Present if its name may be another's too, as behind NAT: where its connection comes from.
+    pub seen_as: Option<SocketAddr>,
+    /// It says that no call can reach it.
+    pub is_firewalled: bool,
 }
 
 impl PeerInfo {
     pub(crate) fn new(remote: &Remote, limits: LaneLimits) -> Self {
-        let Remote { name, instance, role, can_resume, .. } = remote.clone();
-        Self { name, instance, limits, is_dialled: role == Role::Dialler, can_resume }
+        let Remote { name, instance, role, can_resume, is_resumed, seen_as, is_firewalled, .. } =
+            remote.clone();
+        Self {
+            name,
+            instance,
+            limits,
+            is_dialled: role == Role::Dialler,
+            can_resume,
+            is_resumed,
+            seen_as,
+            is_firewalled,
+        }
     }
 }
 
@@ -120,6 +137,11 @@ pub trait Lanes: Transport + Sized {
 
     /// Who is at the other end of a lane that is up.
     fn peer(&self, lane: LaneId) -> Option<PeerInfo>;
+
+    /// What each rail has carried, if there are several.
+    fn rail_traffic(&mut self) -> Vec<RailTraffic> {
+        Vec::new()
+    }
 
     /// Wakes the peer's service thread, for a peer that is not reading.
     fn wake_peer(&mut self, lane: LaneId);

@@ -24,6 +24,9 @@ pub struct Socket {
     pub pid: Option<i32>,
     /// What came beside the peer's lane address: its [`Transport::files`].
     pub files: Vec<OwnedFd>,
+    /// From [`Transport::attach`] on: another way leads to the peer, so a short silence is
+    /// [`crate::Fault::Silent`].
+    pub has_spare: bool,
 }
 
 /// All of an endpoint's lanes of one kind. No call waits for a peer unless it says so.

@@ -17,6 +17,7 @@ use super::Network;
 use crate::in_place::Stream;
 use crate::poller::{Poller, Token};
 use crate::shm::Shm;
+use crate::stripe::Stripes;
 use crate::tcp::Tcp;
 use crate::{
     Direction, Events, FrameSink, Header, LaneId, LaneLimits, Mark, Offer, OneSided, Readiness,
@@ -69,6 +70,7 @@ enum Slot {
 pub(super) struct Dispatch {
     shm: Shm,
     tcp: Tcp,
+    pub stripes: Stripes,
     adapters: Vec<(&'static str, Box<dyn Transport + Send>)>,
     /// By lane.
     slots: Vec<Slot>,
@@ -114,6 +116,7 @@ impl Dispatch {
         Ok(Self {
             shm: if wanted.shm { Shm::new()? } else { Shm::default() },
             tcp: Tcp::new(poller, peer_timeout),
+            stripes: Stripes::default(),
             adapters: wanted.adapters,
             slots: Vec::new(),
             adapter_lanes: 0,
@@ -177,6 +180,7 @@ impl Dispatch {
     pub fn close(&mut self, lane: LaneId) {
         let slot @ (Slot::Up(kind) | Slot::Opening(kind)) = self.slot(lane) else { return };
         self.transport(kind).close(lane);
+        self.stripes.close(lane);
         self.adapter_lanes -= u32::from(matches!(slot, Slot::Up(Kind::Adapter(_))));
         self.slots[lane as usize] = Slot::Down(0);
     }
@@ -187,6 +191,10 @@ impl Dispatch {
         let departed = self.transport(kind).departed(lane);
         self.close(lane);
         self.slots[lane as usize] = Slot::Down(departed);
+    }
+
+    pub fn stripes_and_tcp(&mut self) -> (&mut Stripes, &mut Tcp) {
+        (&mut self.stripes, &mut self.tcp)
     }
 
     pub fn woken(&mut self, index: u32) {
@@ -278,6 +286,9 @@ impl Network {
                 self.ask_epoll(events);
             }
         }
+        if self.transports.stripes.is_active() {
+            self.poll_stripes(events);
+        }
         self.schedule.must_poll |= self.transports.tcp.is_busy();
     }
 }
@@ -291,14 +302,19 @@ impl OneSided for Network {
         way: Direction,
     ) -> Option<Offer> {
         self.schedule.must_poll = true;
+        if self.transports.stripes.is_trunk(lane) {
+            return self.transports.stripes.offer(lane, token, buffer, way);
+        }
         dispatch!(self.transports, lane, |it| it.offer(lane, token, buffer, way), None)
     }
 
     fn withdraw(&mut self, lane: LaneId, token: u32) {
+        self.transports.stripes.withdraw(lane, token);
         dispatch!(self.transports, lane, |it| it.withdraw(lane, token), ())
     }
 
     fn revoke(&mut self, lane: LaneId) -> bool {
+        self.transports.stripes.revoke(lane);
         dispatch!(self.transports, lane, |it| it.revoke(lane), true)
     }
 
@@ -311,10 +327,14 @@ impl OneSided for Network {
         way: Direction,
     ) -> bool {
         self.schedule.must_poll = true;
+        if self.transports.stripes.is_trunk(lane) {
+            return self.copy_in_stripes(lane, token, local, offer, way);
+        }
         dispatch!(self.transports, lane, |it| it.copy(lane, token, local, offer, way), false)
     }
 
     fn cancel(&mut self, lane: LaneId, token: u32) {
+        self.transports.stripes.cancel(lane, token);
         dispatch!(self.transports, lane, |it| it.cancel(lane, token), ())
     }
 
@@ -345,7 +365,7 @@ impl Transport for Network {
         match self.transports.slot(lane) {
             Slot::Up(Kind::Shm) => shm.limits(lane),
             Slot::Up(Kind::Adapter(index)) => adapters[index as usize].1.limits(lane),
-            _ => tcp.limits(lane),
+            _ => self.transports.stripes.limits(lane, tcp.limits(lane)),
         }
     }
 
@@ -427,8 +447,9 @@ impl Transport for Network {
     fn arm(&mut self) -> bool {
         self.flush();
         self.schedule.arm();
-        let Dispatch { shm, tcp, adapters, adapter_lanes, has_new_lanes, may_sleep, .. } =
-            &mut self.transports;
+        let Dispatch {
+            shm, tcp, stripes, adapters, adapter_lanes, has_new_lanes, may_sleep, ..
+        } = &mut self.transports;
         if *may_sleep && std::mem::take(has_new_lanes) {
             for (index, (_, adapter)) in (0..).zip(&*adapters) {
                 for descriptor in adapter.wait_descriptors() {
@@ -436,7 +457,7 @@ impl Transport for Network {
                 }
             }
         }
-        let is_quiet = tcp.arm() & shm.arm() & !self.schedule.is_forced();
+        let is_quiet = tcp.arm() & shm.arm() & !self.schedule.is_forced() & !stripes.is_due;
         shm.next_timer().inspect(|&due| self.poller.wake_at(due));
         is_quiet && (*adapter_lanes == 0 || !*may_sleep || adapters.iter_mut().all(|it| it.1.arm()))
     }
@@ -461,6 +482,7 @@ impl Transport for Network {
         adapters
             .chain(self.transports.tcp.next_timer())
             .chain(self.transports.shm.next_timer())
+            .chain(self.transports.stripes.timer)
             .min()
     }
 

@@ -4,8 +4,9 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use selvedge_process::Descriptor;
-use selvedge_protocol::Name;
-use selvedge_protocol::handshake::{Channel, Driver, HandshakeError, Handshakes, Host, Remote};
+use selvedge_protocol::handshake::{
+    Channel, Destination, Driver, HandshakeError, Handshakes, Host, Remote,
+};
 
 use super::dispatch::Dispatch;
 use crate::connect::{Callers, Channels};
@@ -48,8 +49,8 @@ fn transport_failure(error: io::Error) -> HandshakeError {
 }
 
 impl Host for Connector<'_> {
-    fn connect(&mut self, lane: LaneId, name: &Name, may_be_local: bool) -> Result<bool> {
-        self.channels.connect(lane, name, may_be_local)
+    fn connect(&mut self, lane: LaneId, to: Destination<'_>) -> Result<bool> {
+        self.channels.connect(lane, to)
     }
 
     fn channel(&mut self, lane: LaneId) -> Result<Option<Channel>> {
@@ -97,11 +98,16 @@ impl Host for Connector<'_> {
         self.transports.assign(lane, remote.transport);
         // A socket that carries frames has its end found behind them. The others are seldom looked at, and
         // the owner of a connected endpoint may be waiting for nothing but its end.
-        self.channels.hand_over(lane, !(self.transports.uses_socket(lane) && self.listens))?;
+        self.channels.hand_over(
+            lane,
+            remote,
+            !(self.transports.uses_socket(lane) && self.listens),
+        )?;
         let socket = self.channels.get(lane)?;
         socket.files = Vec::new();
         self.transports.attach(lane, socket, remote.role, remote.instance == self.instance);
-        self.news.push(Event::Up(lane));
+        self.transports.stripes.attach(lane, remote, Instant::now());
+        self.news.extend(remote.trunk.is_none().then_some(Event::Up(lane)));
         Ok(())
     }
 
@@ -128,7 +134,7 @@ impl Callers for Driver<'_, Connector<'_>> {
     }
 
     fn admit(&mut self, socket: Descriptor) -> io::Result<()> {
-        self.accept(|host, lane| host.channels.install(lane, socket, false));
+        self.accept(|host, lane| host.channels.admit(lane, socket));
         Ok(())
     }
 }

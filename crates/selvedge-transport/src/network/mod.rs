@@ -3,6 +3,7 @@
 mod dispatch;
 mod host;
 mod polling;
+mod striping;
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -19,10 +20,11 @@ use selvedge_process::service::{Client, Registration, TICK};
 use selvedge_process::{Descriptor, reserve};
 use selvedge_protocol::Name;
 use selvedge_protocol::handshake::{Driver, Handshakes, Identity};
+use selvedge_protocol::rails::Rails;
 
-use crate::connect::{Channels, Listeners};
+use crate::connect::{Channels, Listeners, socket};
 use crate::poller::{Poller, Token};
-use crate::{Event, Fault, LaneId, Lanes, PeerInfo, Role, Transport};
+use crate::{Event, Fault, LaneId, Lanes, PeerInfo, RailChoice, RailTraffic, Role, Transport};
 
 /// How an endpoint meets its peers.
 pub struct Settings {
@@ -38,6 +40,12 @@ pub struct Settings {
     pub key: Vec<u8>,
     /// How long a peer's host may be silent before it counts as gone.
     pub peer_timeout: Duration,
+    /// Which interfaces it may use.
+    pub rails: RailChoice,
+    /// That of its IP packets.
+    pub traffic_class: Option<u8>,
+    /// Whether peers are told that no call can reach it.
+    pub is_firewalled: bool,
 }
 
 /// One endpoint's lanes of every kind, behind one set of numbers.
@@ -48,6 +56,7 @@ pub struct Network {
     channels: Channels,
     listeners: Listeners,
     ports: Option<RangeInclusive<u16>>,
+    rails: RailChoice,
     /// Lanes that have come up or gone down, for the next poll to report.
     news: Vec<Event>,
     poller: Arc<Poller>,
@@ -56,7 +65,17 @@ pub struct Network {
 impl Network {
     /// Takes the name and starts to listen. No peer is answered before [`Lanes::enable`].
     pub fn open(settings: Settings) -> io::Result<Self> {
-        let Settings { name, listen, ports, transports, key, peer_timeout } = settings;
+        let Settings {
+            name,
+            listen,
+            ports,
+            transports,
+            key,
+            peer_timeout,
+            rails,
+            traffic_class,
+            is_firewalled,
+        } = settings;
         let (poller, remote) = (Arc::new(Poller::new()?), transports.remote_names());
         let is_local = transports.has_local();
         let mut network = Self {
@@ -70,12 +89,16 @@ impl Network {
                 transports: remote,
                 peer_timeout,
                 listens: listen,
+                rails: Rails::default(),
+                is_firewalled,
             }),
             listeners: Listeners::default(),
             ports,
+            rails,
             news: Vec::new(),
             poller,
         };
+        network.channels.traffic_class = traffic_class;
         network.listen_at(name)?;
         Ok(network)
     }
@@ -85,15 +108,27 @@ impl Network {
         &self.handshakes.identity.name
     }
 
-    /// Listens at another name. It is for use before [`Lanes::enable`].
+    /// Listens at another name, and only on that rail. It is for use before [`Lanes::enable`].
     pub fn rename(&mut self, name: Name) -> io::Result<()> {
-        if name == *self.name() { Ok(()) } else { self.listen_at(name) }
+        if name.fingerprint() == self.name().fingerprint() {
+            return Ok(());
+        }
+        self.rails.is_open = false;
+        self.listen_at(name)
     }
 
     fn listen_at(&mut self, mut name: Name) -> io::Result<()> {
         if self.handshakes.identity.listens {
             let directory = self.channels.directory.as_ref();
-            self.listeners = Listeners::bind(&mut name, self.ports.clone(), directory)?;
+            let rails = name.address().map(|address| self.rails.find(address.ip()));
+            let mut rails = rails.transpose()?.unwrap_or_default();
+            self.listeners =
+                Listeners::bind(&mut name, (self.ports.clone(), &mut rails), directory)?;
+            for listener in &self.listeners.sockets {
+                socket::set_traffic_class(&listener.socket, self.channels.traffic_class);
+            }
+            self.channels.set_rails(rails.clone());
+            self.handshakes.identity.rails = rails;
         }
         self.handshakes.identity.name = name;
         Ok(())
@@ -103,6 +138,7 @@ impl Network {
     /// it. [`Event::Up`] or [`Event::Down`] follows.
     pub fn adopt(&mut self, socket: Descriptor, dialled: bool) -> LaneId {
         let role = if dialled { Role::Dialler } else { Role::Acceptor };
+        socket::set_traffic_class(&socket, self.channels.traffic_class);
         self.start_handshake(|driver| {
             driver.adopt(role, |host, lane| host.channels.install(lane, socket, false))
         })
@@ -167,8 +203,12 @@ impl Lanes for Network {
 
     fn wake_peer(&mut self, lane: LaneId) {
         if let Some(remote) = self.handshakes.remote(lane) {
-            self.channels.wake(lane, &remote.name);
+            self.channels.wake(lane, &remote.name, self.handshakes.way(lane));
         }
+    }
+
+    fn rail_traffic(&mut self) -> Vec<RailTraffic> {
+        self.channels.traffic()
     }
 
     fn enable(&mut self, client: Weak<dyn Client>, may_sleep: bool) -> io::Result<()> {

@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use selvedge_protocol::Name;
 use selvedge_protocol::handshake::{
-    Channel, Driver, HandshakeError, Host, Record, Remote, SHM, TCP,
+    Channel, Destination, Driver, HandshakeError, Host, Record, Remote, SHM, TCP,
 };
 
 use super::state::{End, Lane, State};
@@ -47,15 +46,16 @@ impl State {
 
     /// May have the listener take the call from `caller`.
     fn accept(&mut self, caller: End) -> Option<()> {
-        self.random.bool().then_some(())?;
+        (self.random.bool() && !self.is_cut_off(caller)).then_some(())?;
         let lane = self.lane(caller).filter(|lane| lane.fault.is_none())?;
-        let (listener, is_resuming) = (lane.calling.take()?, lane.is_resuming);
+        let (listener, is_resuming, rail) = (lane.calling.take()?, lane.is_resuming, lane.rail);
+        let addresses = lane.addresses.map(|(theirs, ours)| (ours, theirs));
         if !self.hosts[listener].alive {
             self.sever(caller, Some(Fault::Reset));
             return None;
         }
         let install = |host: &mut Connector, lane| {
-            host.place(lane, Lane::opening(is_resuming));
+            host.place(lane, Lane { rail, addresses, ..Lane::opening(is_resuming) });
             host.state.join(caller, (listener, lane));
             Ok(())
         };
@@ -82,7 +82,10 @@ impl Connector<'_> {
     }
 
     fn check(&mut self, lane: LaneId) -> Result {
-        let broken = |fault: Fault| Err(HandshakeError::Transient(Fault::Reset, fault.to_string()));
+        let broken = |fault: Fault| match fault {
+            Fault::TimedOut => Err(HandshakeError::Absent(fault)),
+            _ => Err(HandshakeError::Transient(Fault::Reset, fault.to_string())),
+        };
         self.lane(lane).fault.map_or(Ok(()), broken)
     }
 
@@ -94,9 +97,18 @@ impl Connector<'_> {
 }
 
 impl Host for Connector<'_> {
-    fn connect(&mut self, lane: LaneId, name: &Name, may_be_local: bool) -> Result<bool> {
-        let calling = self.state.hosts.iter().position(|host| host.alive && host.name == *name);
-        self.place(lane, Lane { calling, ..Lane::opening(!may_be_local) });
+    fn connect(&mut self, lane: LaneId, to: Destination<'_>) -> Result<bool> {
+        let hosts = &self.state.hosts;
+        let is_it = |host: &super::state::Host| match to.way {
+            Some(way) => host.rails.find(way.to.ip()).is_some(),
+            None => host.name == *to.name,
+        };
+        let calling = hosts.iter().position(|host| host.alive && is_it(host));
+        let rail = to.way.and_then(|way| way.rail).unwrap_or(0);
+        let addresses = to
+            .way
+            .map(|way| ((hosts[self.host].rails.usable[rail].address.addr(), 1).into(), way.to));
+        self.place(lane, Lane { calling, rail, addresses, ..Lane::opening(!to.may_be_local) });
         match calling {
             _ if !self.state.hosts[self.host].alive => {
                 Err(HandshakeError::Final(Fault::Unreachable, "this host is dead".into()))
@@ -108,7 +120,9 @@ impl Host for Connector<'_> {
 
     fn channel(&mut self, lane: LaneId) -> Result<Option<Channel>> {
         self.check(lane)?;
-        let channel = Channel { is_local: self.state.limits.delivers_at_once, addresses: None };
+        let is_local = self.state.limits.delivers_at_once;
+        let channel =
+            Channel { is_local, addresses: self.lane(lane).addresses.filter(|_| !is_local) };
         Ok(self.lane(lane).calling.is_none().then_some(channel))
     }
 
@@ -141,8 +155,9 @@ impl Host for Connector<'_> {
         } else {
             self.state.hang_up(end)
         }
+        self.state.hosts[self.host].stripes.close(lane);
         let place = self.state.hosts[self.host].lanes.get_mut(lane as usize);
-        place.and_then(|place| place.take_if(|lane| lane.is_opening));
+        place.and_then(|place| place.take_if(|lane| lane.is_opening || lane.is_stripe));
     }
 
     fn renumber(&mut self, from: LaneId, to: LaneId) -> Result {
@@ -170,8 +185,12 @@ impl Host for Connector<'_> {
     }
 
     fn establish(&mut self, lane: LaneId, remote: &Remote) -> Result {
-        let peer = PeerInfo::new(remote, self.state.limits);
-        self.state.resumptions += usize::from(self.lane(lane).is_resuming);
+        let stripes = &mut self.state.hosts[self.host].stripes;
+        stripes.attach(lane, remote, self.state.handshake_time);
+        let peer = PeerInfo::new(remote, stripes.limits(lane, self.state.limits));
+        self.state.resumptions += usize::from(remote.is_resumed);
+        (self.lane(lane).is_trunk, self.lane(lane).is_stripe) =
+            (remote.can_stripe, remote.trunk.is_some());
         (self.lane(lane).peer, self.lane(lane).is_opening) = (Some(peer), false);
         Ok(())
     }

@@ -12,6 +12,7 @@ use selvedge_protocol::Name;
 use super::World;
 use super::state::Lane;
 use crate::in_place::{FrameSink, Runs, Stream};
+use crate::stripe::Stripes;
 use crate::{
     Direction, Events, Fault, Header, LaneId, LaneLimits, Lanes, Mark, Offer, OneSided, PeerInfo,
     Readiness, Transport,
@@ -31,6 +32,30 @@ impl Simulated {
         Self { world, host }
     }
 
+    /// Runs `call` on this host's stripes, if `lane` is a trunk.
+    fn on_trunk<R>(&self, lane: LaneId, call: impl FnOnce(&mut Stripes) -> R) -> Option<R> {
+        let mut state = self.world.state();
+        state.lane((self.host, lane))?.is_trunk.then(|| call(&mut state.hosts[self.host].stripes))
+    }
+
+    fn poll_stripes(&mut self, events: &mut Events) {
+        let mut state = self.world.state();
+        let (mut stripes, now) =
+            (std::mem::take(&mut state.hosts[self.host].stripes), state.handshake_time);
+        drop(state);
+        let requests = stripes.poll(self, events, now);
+        let mut state = self.world.state();
+        state.hosts[self.host].stripes = stripes;
+        for (stripe, fault) in requests.ended {
+            state.drive(self.host, |driver| driver.take_down(stripe, fault));
+        }
+        for trunk in requests.bare {
+            if !state.drive(self.host, |driver| driver.add_stripes(trunk)) {
+                state.hosts[self.host].stripes.decline(trunk);
+            }
+        }
+    }
+
     /// Takes a frame whole, or on a whim declines it.
     fn write_whole(&self, lane: LaneId, header: Option<&Header>, payload: Source<'_>) -> bool {
         let mut state = self.world.state();
@@ -47,6 +72,9 @@ impl OneSided for Simulated {
         buffer: &Buffer,
         way: Direction,
     ) -> Option<Offer> {
+        if let Some(offer) = self.on_trunk(lane, |it| it.offer(lane, token, buffer, way)) {
+            return offer;
+        }
         let mut state = self.world.state();
         assert!(
             state
@@ -59,6 +87,9 @@ impl OneSided for Simulated {
     }
 
     fn withdraw(&mut self, lane: LaneId, token: u32) {
+        if self.on_trunk(lane, |it| it.withdraw(lane, token)).is_some() {
+            return;
+        }
         let mut state = self.world.state();
         assert!(
             state.lane((self.host, lane)).is_some_and(|lane| lane.offers.remove(&token).is_some())
@@ -66,6 +97,9 @@ impl OneSided for Simulated {
     }
 
     fn revoke(&mut self, lane: LaneId) -> bool {
+        if self.on_trunk(lane, |it| it.revoke(lane)).is_some() {
+            return true;
+        }
         let mut state = self.world.state();
         let can = state.limits.delivers_at_once;
         let lane = state.lane((self.host, lane)).filter(|_| can);
@@ -81,6 +115,10 @@ impl OneSided for Simulated {
         way: Direction,
     ) -> bool {
         let mut state = self.world.state();
+        if state.lane((self.host, lane)).is_some_and(|lane| lane.is_trunk) {
+            return state.drive(self.host, |driver| driver.add_stripes(lane))
+                && state.hosts[self.host].stripes.copy(lane, token, local, offer, way);
+        }
         let (Some(lane), Ok(offer)) = (state.lane((self.host, lane)), offer.try_into()) else {
             return false;
         };
@@ -89,6 +127,7 @@ impl OneSided for Simulated {
     }
 
     fn cancel(&mut self, lane: LaneId, token: u32) {
+        self.on_trunk(lane, |it| it.cancel(lane, token));
         if let Some(lane) = self.world.state().lane((self.host, lane)) {
             lane.copies.retain(|copy| copy.0 != token);
         }
@@ -131,6 +170,8 @@ impl Transport for Simulated {
         for lane in 0..state.hosts[self.host].lanes.len() as LaneId {
             state.poll((self.host, lane), events);
         }
+        drop(state);
+        self.poll_stripes(events);
     }
 
     fn header(&mut self, lane: LaneId) -> Option<Header> {
@@ -156,7 +197,7 @@ impl Transport for Simulated {
     fn is_drained(&mut self) -> bool {
         let state = self.world.state();
         let mut lanes = state.hosts[self.host].lanes.iter().flatten();
-        lanes.all(|lane| lane.output.is_empty() || lane.fault.is_some())
+        lanes.all(|lane| lane.output.is_empty() || lane.fault.is_some() || lane.is_stripe)
     }
 
     fn arm(&mut self) -> bool {
@@ -172,7 +213,8 @@ impl Transport for Simulated {
 
     fn upcoming(&mut self, lane: LaneId) -> Option<u8> {
         let mut state = self.world.state();
-        let lane = state.lane((self.host, lane)).filter(|lane| lane.up && lane.arrived > 0)?;
+        let lane =
+            state.lane((self.host, lane)).filter(|it| it.up && it.arrived > 0 && !it.is_stripe)?;
         lane.input.front().copied()
     }
 

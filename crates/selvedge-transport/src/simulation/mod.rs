@@ -4,6 +4,7 @@ mod connect;
 mod lanes;
 mod state;
 
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -12,8 +13,10 @@ pub use lanes::Simulated;
 use selvedge_protocol::Name;
 pub use selvedge_protocol::handshake::Refusal;
 use selvedge_protocol::handshake::{Handshakes, Identity, TCP};
+use selvedge_protocol::rails::{IpNet, Rail, Rails};
 use state::{Host, Lane, State};
 
+use crate::stripe::Stripes;
 use crate::{LaneId, LaneLimits};
 
 /// Every host and lane.
@@ -22,7 +25,8 @@ pub struct World(Arc<Mutex<State>>);
 
 impl World {
     /// The seed also picks the lanes' capacity and limits. One in four gives lanes like shared memory,
-    /// which deliver at once and never reset.
+    /// which deliver at once and never reset. The others have one, two or three rails, on which a host has the
+    /// addresses in its name.
     pub fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let limits = LaneLimits {
@@ -38,6 +42,8 @@ impl World {
             hosts: Vec::new(),
             limits,
             capacity,
+            rails: vec![true; [1, 1, 2, 3][seed as usize % 4]],
+            carried_in_stripes: 0,
             now: Instant::now(),
             handshake_time: Instant::now(),
             carried: 0,
@@ -61,6 +67,12 @@ impl World {
     /// The same for one whose peers must have this key.
     pub fn host_with_key(&self, name: Name, key: &[u8]) -> Simulated {
         let mut state = self.state();
+        let rail = |address: SocketAddr| Rail {
+            address: IpNet::new_assert(address.ip(), 24),
+            ..Rail::default()
+        };
+        let usable = name.address().into_iter().chain(name.spares()).take(state.rails.len());
+        let rails = Rails { usable: usable.map(rail).collect(), ..Rails::default() };
         let handshakes = Some(Handshakes::new(Identity {
             name: name.clone(),
             instance: state.random.u64(..),
@@ -68,6 +80,8 @@ impl World {
             transports: ["device", TCP][state.random.usize(..2)..].into(),
             peer_timeout: Duration::from_secs(60),
             listens: true,
+            rails: rails.clone(),
+            is_firewalled: false,
         }));
         state.hosts.push(Host {
             name,
@@ -76,6 +90,8 @@ impl World {
             client: None,
             lanes: Vec::new(),
             handshakes,
+            rails,
+            stripes: Stripes::default(),
         });
         Simulated::new(self.clone(), state.hosts.len() - 1)
     }
@@ -91,6 +107,31 @@ impl World {
                 state.reset((host, lane));
             }
         }
+    }
+
+    /// Has a rail fail, unless it is the last that works, or brings one back. Nobody is told.
+    pub fn switch_a_rail(&self) {
+        let mut state = self.state();
+        let count = state.rails.len();
+        let rail = state.random.usize(..count);
+        state.rails[rail] = !state.rails[rail] || state.rails.iter().filter(|&&it| it).count() == 1;
+    }
+
+    /// Brings back every rail.
+    pub fn restore_rails(&self) {
+        self.state().rails.fill(true);
+    }
+
+    /// The rail of each lane that a host has up, apart from stripes.
+    pub fn rails_in_use(&self, host: usize) -> Vec<usize> {
+        let state = self.state();
+        let lanes = state.hosts[host].lanes.iter().flatten();
+        lanes.filter(|lane| lane.up && !lane.is_stripe).map(|lane| lane.rail).collect()
+    }
+
+    /// How many bytes have arrived on stripes.
+    pub fn carried_in_stripes(&self) -> usize {
+        self.state().carried_in_stripes
     }
 
     /// Resets the connection that carries the next byte after `count` have arrived in the whole world.
@@ -164,8 +205,11 @@ impl World {
     /// Whether no handshake, byte, copy or failure is on its way.
     pub fn is_quiet(&self) -> bool {
         let state = self.state();
-        let is_quiet =
-            |host: &Host| !host.is_connecting() && host.lanes.iter().flatten().all(Lane::is_quiet);
+        let is_quiet = |host: &Host| {
+            !host.is_connecting()
+                && !host.stripes.is_active()
+                && host.lanes.iter().flatten().all(Lane::is_quiet)
+        };
         state.hosts.iter().filter(|host| host.alive).all(is_quiet)
     }
 }

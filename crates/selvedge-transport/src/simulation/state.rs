@@ -1,6 +1,7 @@
 //! The simulated network's lanes, and what happens to bytes on them.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
 use std::sync::Weak;
 use std::time::Instant;
 
@@ -9,7 +10,9 @@ use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::service::Client;
 use selvedge_protocol::Name;
 use selvedge_protocol::handshake::{Handshakes, Refusal};
+use selvedge_protocol::rails::Rails;
 
+use crate::stripe::Stripes;
 use crate::{Direction, Event, Events, Fault, Header, LaneId, LaneLimits, Mark, Outcome, PeerInfo};
 
 /// A host, and one of its lanes.
@@ -25,6 +28,12 @@ pub(super) struct Lane {
     pub is_opening: bool,
     pub is_resuming: bool,
     pub has_device: bool,
+    /// Its direct copies are the real ones of a lane with several rails, or it carries another's.
+    pub is_trunk: bool,
+    pub is_stripe: bool,
+    pub rail: usize,
+    /// Its own and its partner's.
+    pub addresses: Option<(SocketAddr, SocketAddr)>,
     pub peer: Option<PeerInfo>,
     pub up: bool,
     /// It goes down once what has arrived has been read.
@@ -68,6 +77,8 @@ pub(super) struct Host {
     pub lanes: Vec<Option<Lane>>,
     /// Absent while they are being driven.
     pub handshakes: Option<Handshakes>,
+    pub rails: Rails,
+    pub stripes: Stripes,
 }
 
 impl Host {
@@ -85,6 +96,9 @@ pub(super) struct State {
     pub hosts: Vec<Host>,
     pub limits: LaneLimits,
     pub capacity: usize,
+    /// Whether each works.
+    pub rails: Vec<bool>,
+    pub carried_in_stripes: usize,
     pub now: Instant,
     pub handshake_time: Instant,
     pub carried: usize,
@@ -130,19 +144,26 @@ impl State {
         self.sever(other, (unaware != 1).then_some(Fault::Reset));
     }
 
-    /// Resets a connection, or returns false. A lane's first is spared while only one end has it up: the
-    /// other could not resume it, so that reset rightly fails what was sent, and the models allow no failure.
+    /// Resets a connection, or returns false.
     pub fn reset(&mut self, end: End) -> bool {
-        let Some(other) = self.connected(end).filter(|_| !self.limits.delivers_at_once) else {
+        if self.connected(end).is_none() || self.limits.delivers_at_once {
             return false;
-        };
-        let is_new = |lane: &mut Lane| lane.is_opening && !lane.is_resuming;
-        match [end, other].map(|end| self.lane(end).is_some_and(is_new)) {
-            [true, false] | [false, true] => return false,
-            [are_new, _] => self.broken_handshakes += usize::from(are_new),
         }
+        self.broken_handshakes +=
+            usize::from(self.lane(end).is_some_and(|it| it.is_opening && !it.is_resuming));
         self.break_connection(end);
         true
+    }
+
+    /// Whether an end's rail has failed. The end notices now and then.
+    pub fn is_cut_off(&mut self, end: End) -> bool {
+        let Some((rail, is_opening)) = self.lane(end).map(|it| (it.rail, it.is_opening)) else {
+            return false;
+        };
+        if !self.rails[rail] && self.random.usize(..40) == 0 {
+            self.sever(end, Some(if is_opening { Fault::TimedOut } else { Fault::Silent }));
+        }
+        !self.rails[rail]
     }
 
     /// A length up to `most`, small as often as large.
@@ -221,6 +242,9 @@ impl State {
 
     /// Lets some of what is on its way to an end arrive, unless the connection breaks first.
     pub fn arrive(&mut self, end: End) -> Option<()> {
+        if self.is_cut_off(end) {
+            return Some(());
+        }
         let keeps_alive = self.random.usize(..100) == 0;
         let lane = self.lane(end)?;
         // A keep-alive tells an end that was cut off unawares.
@@ -232,6 +256,7 @@ impl State {
         let before_cut = self.cut_at.map_or(usize::MAX, |at| at - self.carried);
         let arriving = self.some(on_its_way).min(before_cut);
         self.carried += arriving;
+        self.carried_in_stripes += arriving * usize::from(self.lane(end)?.is_stripe);
         self.lane(end)?.arrived += arriving;
         if arriving == before_cut && arriving < on_its_way {
             self.cut_at = (!self.reset(end)).then_some(self.carried + 1);

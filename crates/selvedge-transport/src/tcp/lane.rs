@@ -39,6 +39,8 @@ pub(super) struct Lane {
     pub socket: Arc<Descriptor>,
     /// It leads to this very endpoint.
     pub is_own: bool,
+    /// See [`crate::Socket::has_spare`].
+    pub has_spare: bool,
     output: Stage,
     /// The round of progress during which we last sent.
     epoch: u32,
@@ -88,6 +90,7 @@ impl Lane {
         Self {
             socket,
             is_own,
+            has_spare: false,
             output: Stage::default(),
             epoch: u32::MAX,
             long_frames: (0, 0),

@@ -103,7 +103,9 @@ impl Transport for Tcp {
     }
 
     fn attach(&mut self, id: LaneId, socket: &Socket, _: Role, is_own: bool) {
-        self.lanes.insert(id, Lane::new(socket.descriptor.clone(), is_own));
+        let mut lane = Lane::new(socket.descriptor.clone(), is_own);
+        lane.has_spare = socket.has_spare;
+        self.lanes.insert(id, lane);
         self.own.extend(is_own.then_some(id));
         self.count += 1;
     }

@@ -176,10 +176,14 @@ impl Tcp {
         self.timed.retain(|&id| {
             let Some(lane) = self.lanes.get_mut(id) else { return false };
             lane.listed.timed = !lane.is_drained();
+            let (timeout, silence) = match lane.has_spare {
+                true => (socket::RAIL_TIMEOUT, Fault::Silent),
+                false => (self.peer_timeout, Fault::TimedOut),
+            };
             if let Some(fault @ Fault::System(_)) = lane.fault {
                 events.push_back(Event::Down(id, fault));
-            } else if lane.listed.timed && socket::is_silent(&lane.socket, self.peer_timeout) {
-                events.push_back(Event::Down(id, Fault::TimedOut));
+            } else if lane.listed.timed && socket::is_silent(&lane.socket, timeout) {
+                events.push_back(Event::Down(id, silence));
             }
             lane.listed.timed
         });

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
+use linux_raw_sys::net::tcp_info;
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt;
 use selvedge_memory::{MAX_SEGMENTS, Source, Target};
@@ -12,12 +13,16 @@ use crate::Fault;
 /// Linux 6.15's cap on the time between retransmissions and window probes.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
 
+/// How long a connection may be silent if another way leads to its peer.
+pub(crate) const RAIL_TIMEOUT: Duration = Duration::from_millis(1500);
+
 /// Turns off delays, and has the kernel test an idle connection so that silence shows in `timeout`.
 ///
 /// `TCP_USER_TIMEOUT` is no use here: it also ends a connection whose peer is merely not reading.
 pub(crate) fn configure(socket: impl AsFd, timeout: Duration) -> Result<()> {
     let step = Duration::from_secs((timeout.as_secs() / 5).clamp(1, 3600));
     sockopt::set_tcp_nodelay(&socket, true)?;
+    sockopt::set_tcp_user_timeout(&socket, 0)?;
     sockopt::set_socket_keepalive(&socket, true)?;
     sockopt::set_tcp_keepidle(&socket, step)?;
     sockopt::set_tcp_keepintvl(&socket, step)?;
@@ -31,6 +36,11 @@ pub(crate) fn configure(socket: impl AsFd, timeout: Duration) -> Result<()> {
         set_option(socket, TCP_RTO_MAX_MS, cap);
     }
     Ok(())
+}
+
+/// Has silence show within seconds even while the peer's window is closed.
+pub(crate) fn probe_often(socket: impl AsFd) {
+    set_option(socket, TCP_RTO_MAX_MS, 1000);
 }
 
 /// Sets a TCP option that no crate names. A kernel that lacks it goes without.
@@ -69,15 +79,25 @@ pub(crate) fn reset_on_close(socket: impl AsFd) {
     let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
 }
 
-/// Whether the kernel is waiting for an answer, and has heard nothing for `timeout`.
-pub(crate) fn is_silent(socket: impl AsFd, timeout: Duration) -> bool {
+fn info(socket: impl AsFd) -> tcp_info {
     // SAFETY: all zeroes is a valid `tcp_info`, and the call is given its true size.
-    let info = unsafe {
-        let (mut info, fd): (libc::tcp_info, _) = (std::mem::zeroed(), socket.as_fd().as_raw_fd());
+    unsafe {
+        let (mut info, fd): (tcp_info, _) = (std::mem::zeroed(), socket.as_fd().as_raw_fd());
         let mut len = size_of_val(&info) as libc::socklen_t;
         libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
         info
-    };
+    }
+}
+
+/// The bytes that the peer's host has acknowledged, and those that it has sent.
+pub(crate) fn carried(socket: impl AsFd) -> (u64, u64) {
+    let info = info(socket);
+    (info.tcpi_bytes_acked, info.tcpi_bytes_received)
+}
+
+/// Whether the kernel is waiting for an answer, and has heard nothing for `timeout`.
+pub(crate) fn is_silent(socket: impl AsFd, timeout: Duration) -> bool {
+    let info = info(socket);
     (info.tcpi_retransmits > 1 || info.tcpi_probes > 1)
         && u128::from(info.tcpi_last_ack_recv) > timeout.as_millis()
 }

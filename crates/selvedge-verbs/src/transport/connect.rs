@@ -26,11 +26,12 @@ impl DeviceEndpoint {
     pub fn open(
         &mut self,
         id: LaneId,
-        local: IpAddr,
+        (local, traffic_class): (IpAddr, Option<u8>),
         peer: Option<&LaneAddress>,
     ) -> io::Result<Vec<u8>> {
         let context = self.buffers.device.domain().context();
         self.port.check_addresses(context);
+        self.port.traffic_class = traffic_class.unwrap_or(self.port.traffic_class);
         let gid = choose_gid(&self.port, local, peer)?;
         let depth = DEPTH.min(context.limits.max_qp_wr.max(1) as u32);
         // Inline data spares an adapter a read across the bus. Software gains nothing for the room it takes.

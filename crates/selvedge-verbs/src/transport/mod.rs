@@ -50,14 +50,16 @@ pub struct Verbs {
     broken: Vec<DeviceEndpoint>,
     /// `None` means this rank's among the best.
     port: Option<Port>,
+    /// The program's, in place of the port's.
+    traffic_class: Option<u8>,
     local_rank: usize,
     warned_of_pinning: bool,
 }
 
 impl Verbs {
     /// On `port`, or on one of the best. It touches no device until its first lane.
-    pub fn new(port: Option<Port>) -> Self {
-        Self { port, local_rank: local_rank().unwrap_or(0), ..Self::default() }
+    pub fn new(port: Option<Port>, traffic_class: Option<u8>) -> Self {
+        Self { port, traffic_class, local_rank: local_rank().unwrap_or(0), ..Self::default() }
     }
 
     /// Opens the device now, so that a shortage is reported to the caller and not in the background.
@@ -144,7 +146,8 @@ impl Transport for Verbs {
     fn open(&mut self, id: LaneId, socket: &Socket, theirs: Option<&[u8]>) -> io::Result<Vec<u8>> {
         let theirs = theirs.map(LaneAddress::decode).transpose()?;
         let local = socket.local.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-        self.opened()?.open(id, local, theirs.as_ref())
+        let traffic_class = self.traffic_class;
+        self.opened()?.open(id, (local, traffic_class), theirs.as_ref())
     }
 
     fn confirm(&mut self, id: LaneId, _: &Socket, theirs: &[u8]) -> io::Result<bool> {

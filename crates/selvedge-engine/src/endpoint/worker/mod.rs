@@ -38,7 +38,7 @@ impl<T: Lanes> Worker<T> {
         transports: &[&'static str],
     ) -> Self {
         Self {
-            peers: Peers::new(network, options.enrol_peers, transports),
+            peers: Peers::new(network, &options, transports),
             operations: Operations::new(options.ordered_writes),
             inbound: Inbound::new(domain, &options, owner),
             waiters: waiting::Waiters::new(&options),

@@ -113,6 +113,7 @@ impl Run {
             self.warm_up();
         }
         (0..steps).for_each(|_| self.act());
+        self.world.restore_rails();
         self.settle();
         self.claims
             .keys()

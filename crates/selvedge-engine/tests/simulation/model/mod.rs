@@ -19,6 +19,8 @@ use crate::node::{NODES, Node, name};
 pub struct Faults {
     /// These excuse nothing.
     pub resets: bool,
+    /// With resets: rails fail and come back, which excuses nothing either.
+    pub outages: bool,
     /// Nodes are killed or closed, and start again.
     pub deaths: bool,
     /// Operations are abandoned, and transmit contexts closed.
@@ -471,6 +473,7 @@ impl Run {
                 }
             }
             640..646 if self.faults.deaths => self.restart(node, other == 0),
+            646..658 if self.faults.outages => self.world.switch_a_rail(),
             646..666 if self.faults.resets => self.world.reset(self.hosts[node]),
             666..690 if self.faults.abandons && self.is_outgoing(recent) => self.abandon(recent),
             690..694 if self.faults.abandons => self.replace_sender(node),
