@@ -65,6 +65,7 @@ void register_case(struct test_case);
 
 extern const char *provider;      /* The one under test. */
 extern const char *local_address; /* --node; NULL lets the library choose. */
+extern int default_mr_mode;       /* --provider-keys */
 extern double patience;           /* Seconds that a wait may take before the case fails. */
 bool on_provider(const char *list);
 /* Ends the case because the host lacks something. It is reported, and is a failure with --strict. */

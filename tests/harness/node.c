@@ -15,7 +15,7 @@ struct fi_info *hints_for(struct options options)
 	hints->domain_attr->threading = options.threading ?: FI_THREAD_DOMAIN;
 	hints->domain_attr->data_progress = options.progress ?: FI_PROGRESS_MANUAL;
 	hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
-	hints->domain_attr->mr_mode = options.mr_mode;
+	hints->domain_attr->mr_mode = options.mr_mode ?: default_mr_mode;
 	hints->fabric_attr->prov_name = strdup(options.provider ?: provider);
 	if (memory->iface != FI_HMEM_SYSTEM) {
 		hints->caps |= FI_HMEM;

@@ -19,6 +19,7 @@ struct words {
 };
 
 static struct test_case cases[MAX_CASES];
+int default_mr_mode;
 static int case_count, passed, failed, skipped;
 static struct words providers, wanted, unwanted;
 static bool strict, in_place, listing, verbose;
@@ -30,6 +31,7 @@ static const char usage[] =
 	"  -x, --exclude PATTERN\n"
 	"  -n, --node ADDRESS   the local address, or 'any' (127.0.0.1)\n"
 	"  -m, --memory KIND    where buffers are (host)\n"
+	"  -k, --provider-keys  lets the provider choose keys and pin regions\n"
 	"  -t, --patience S     seconds that one wait may take (20); a case may take ten times that\n"
 	"  -s, --strict         a skipped case fails (the default when CI is set)\n"
 	"  -i, --in-place       does not fork, for a debugger\n"
@@ -133,20 +135,13 @@ static void run_all(bool first_provider)
 static void parse(int argc, char **argv)
 {
 	static const struct option options[] = {
-		{ "provider", 1, NULL, 'p' },
-		{ "exclude", 1, NULL, 'x' },
-		{ "node", 1, NULL, 'n' },
-		{ "memory", 1, NULL, 'm' },
-		{ "patience", 1, NULL, 't' },
-		{ "strict", 0, NULL, 's' },
-		{ "in-place", 0, NULL, 'i' },
-		{ "verbose", 0, NULL, 'v' },
-		{ "list", 0, NULL, 'l' },
-		{ "help", 0, NULL, 'h' },
-		{ 0 },
+		{ "provider", 1, NULL, 'p' }, { "exclude", 1, NULL, 'x' },       { "node", 1, NULL, 'n' },
+		{ "memory", 1, NULL, 'm' },   { "provider-keys", 0, NULL, 'k' }, { "patience", 1, NULL, 't' },
+		{ "strict", 0, NULL, 's' },   { "in-place", 0, NULL, 'i' },      { "verbose", 0, NULL, 'v' },
+		{ "list", 0, NULL, 'l' },     { "help", 0, NULL, 'h' },          { 0 },
 	};
 	strict = getenv("CI");
-	for (int option; (option = getopt_long(argc, argv, "p:x:n:m:t:sivlh", options, NULL)) != -1;) {
+	for (int option; (option = getopt_long(argc, argv, "p:x:n:m:kt:sivlh", options, NULL)) != -1;) {
 		switch (option) {
 		case 'p':
 			add(&providers, optarg);
@@ -159,6 +154,9 @@ static void parse(int argc, char **argv)
 			break;
 		case 'm':
 			CHECK(choose_memory(optarg));
+			break;
+		case 'k':
+			default_mr_mode = FI_MR_PROV_KEY | FI_MR_ALLOCATED;
 			break;
 		case 't':
 			patience = atof(optarg);

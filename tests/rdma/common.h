@@ -14,6 +14,7 @@ enum call {
 	CREATE_QP,
 	MODIFY_QP,
 	QUERY_PORT,
+	QUERY_QP,
 	CALLS
 };
 extern const char *const call_names[CALLS];
@@ -44,6 +45,16 @@ extern _Atomic int last_receive_events;
 extern _Atomic double longest_halt;
 /* Makes the device look like one that has none. */
 extern bool hide_shared_receive_queues;
+/* Devices that are opened meanwhile have their requests counted, and heed `completions` and `wire`. */
+extern bool watch_requests;
+/* OTHERS are sends, and writes of no bytes. */
+enum request { WRITES, READS, ATOMICS, OTHERS, REQUESTS };
+long requests_posted(enum request);
+/* Completions can be left on their queues. With LOST, that of the next read is turned into an error, as if
+ * the answers had stopped coming. */
+extern _Atomic enum completions { DELIVERED, HELD, LOST } completions;
+/* With MUTE, the next queue pair to post a write sends nothing from then on. With CUT, its driver refuses. */
+extern _Atomic enum wire { WHOLE, MUTE, CUT } wire;
 /* Nothing of libibverbs' is left, and no page is pinned. */
 void check_no_leak(void);
 

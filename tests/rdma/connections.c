@@ -86,7 +86,7 @@ TEST(a_failed_step_costs_only_that_attempt)
 	struct pair bystanders = pair_open(PLAIN());
 	pair_connect(bystanders);
 	char out[8], in[8];
-	for (enum call call = CREATE_QP; call < CALLS; call++)
+	for (enum call call = CREATE_QP; call <= QUERY_PORT; call++)
 		for (int skip = 0, reached = true; reached; skip++) {
 			struct node *caller = node_open(PLAIN());
 			note("%s fails after %d calls", call_names[call], skip);

@@ -7,7 +7,8 @@
 
 const char *const call_names[CALLS] = { "ibv_open_device", "ibv_alloc_pd",   "ibv_create_comp_channel",
 					"ibv_create_cq",   "ibv_create_srq", "ibv_reg_mr",
-					"ibv_create_qp",   "ibv_modify_qp",  "ibv_query_port" };
+					"ibv_create_qp",   "ibv_modify_qp",  "ibv_query_port",
+					"ibv_query_qp" };
 
 static struct {
 	atomic_long made, failed, alive, from, count, period;
@@ -69,18 +70,18 @@ typedef word function(word, word, word, word, word);
 		calls[call].alive += object != 0;                                                            \
 		return object;                                                                               \
 	}
-#define OBJECT(call, make, destroy)                                                                          \
-	MAKER(call, make)                                                                                    \
+#define DESTROYER(call, destroy)                                                                             \
 	int destroy(ARGUMENTS)                                                                               \
 	{                                                                                                    \
 		int status = REAL(destroy)(a, b, c, d, e);                                                   \
 		calls[call].alive -= !status;                                                                \
 		return status;                                                                               \
 	}
+#define OBJECT(call, make, destroy) MAKER(call, make) DESTROYER(call, destroy)
 #define ACTION(call, name)                                                                                   \
 	int name(ARGUMENTS) { return must_fail(call) ? failure_code : REAL(name)(a, b, c, d, e); }
 
-OBJECT(OPEN_DEVICE, ibv_open_device, ibv_close_device)
+DESTROYER(OPEN_DEVICE, ibv_close_device)
 OBJECT(ALLOC_PD, ibv_alloc_pd, ibv_dealloc_pd)
 OBJECT(CREATE_CHANNEL, ibv_create_comp_channel, ibv_destroy_comp_channel)
 OBJECT(CREATE_CQ, ibv_create_cq, ibv_destroy_cq)
@@ -88,6 +89,65 @@ OBJECT(CREATE_SRQ, ibv_create_srq, ibv_destroy_srq)
 OBJECT(REG_MR, ibv_reg_mr_iova2, ibv_dereg_mr)
 MAKER(CREATE_QP, ibv_create_qp)
 ACTION(QUERY_PORT, ibv_query_port)
+ACTION(QUERY_QP, ibv_query_qp)
+
+/* The starts of struct ibv_send_wr and struct ibv_wc, and values from verbs.h. */
+struct work_request {
+	word id, next, pieces;
+	int piece_count, opcode;
+};
+struct work_completion {
+	word id;
+	int status, opcode, rest[8];
+};
+enum { WR_WRITE = 0, WR_READ = 4, WR_SWAP = 5, WR_ADD = 6, WC_READ = 2, WC_FLUSHED = 5 };
+/* Places in struct ibv_context, in words. */
+enum { POLL_CQ = 12, POST_SEND = 26 };
+
+bool watch_requests;
+_Atomic enum completions completions;
+_Atomic enum wire wire;
+static _Atomic word muted_pair;
+static atomic_long posted[REQUESTS];
+static int (*real_post)(word, struct work_request *, word), (*real_poll)(word, int, struct work_completion *);
+
+long requests_posted(enum request request) { return posted[request]; }
+
+static int post(word pair, struct work_request *request, word refused)
+{
+	int opcode = request->piece_count ? request->opcode : -1;
+	CHECK(!request->next);
+	posted[opcode == WR_WRITE                      ? WRITES
+	       : opcode == WR_READ                     ? READS
+	       : opcode == WR_SWAP || opcode == WR_ADD ? ATOMICS
+						       : OTHERS]++;
+	if (wire == MUTE && opcode == WR_WRITE)
+		muted_pair = pair;
+	if (pair == muted_pair)
+		return wire == CUT ? EINVAL : 0;
+	return real_post(pair, request, refused);
+}
+
+static int poll_queue(word queue, int room, struct work_completion *entries)
+{
+	enum completions fate = completions;
+	int count = fate == HELD ? 0 : real_poll(queue, room, entries);
+	for (int i = 0; i < count && fate == LOST; i++)
+		if (!entries[i].status && entries[i].opcode == WC_READ)
+			entries[i].status = WC_FLUSHED, completions = DELIVERED;
+	return count;
+}
+
+word ibv_open_device(ARGUMENTS)
+{
+	void **context = must_fail(OPEN_DEVICE) ? NULL : (void **)REAL(ibv_open_device)(a, b, c, d, e);
+	calls[OPEN_DEVICE].alive += context != NULL;
+	if (context && watch_requests) {
+		real_post = context[POST_SEND], real_poll = context[POLL_CQ];
+		context[POST_SEND] = post, context[POLL_CQ] = poll_queue;
+	}
+	return (word)context;
+}
 
 /* The queue pair that was last modified, for as long as it lives. */
 static _Atomic word latest_pair;
@@ -157,6 +217,7 @@ static atomic_bool is_breaking;
 int ibv_destroy_qp(ARGUMENTS)
 {
 	atomic_compare_exchange_strong(&latest_pair, &(word){ a }, 0);
+	atomic_compare_exchange_strong(&muted_pair, &(word){ a }, 0);
 	while (is_breaking)
 		;
 	CHECK(unreported != a);

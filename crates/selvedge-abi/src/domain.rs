@@ -5,6 +5,8 @@ use std::sync::atomic::AtomicBool;
 
 use selvedge_ffi::*;
 use selvedge_process::Lock;
+use selvedge_selection::Selection;
+use selvedge_verbs::Regions;
 
 use crate::boundary::*;
 use crate::events::EventQueue;
@@ -17,6 +19,8 @@ use crate::schedule::Schedule;
 pub struct Domain {
     pub engine: Arc<selvedge_engine::Domain>,
     pub info: Info,
+    /// Present if an adapter serves its regions.
+    pub regions: Option<Arc<Regions>>,
     pub schedule: Arc<Schedule>,
     /// A counter that is bound only to a region can be moved by a write that arrives at any endpoint,
     /// so reading it drives them all.
@@ -50,6 +54,23 @@ impl Kind for Domain {
     fn control(this: &Object<Self>, command: Command) -> Result {
         (this.control)(this, command)
     }
+}
+
+/// The transports that the endpoints of a domain like `info` may have.
+pub fn selection(path: Path, info: &Info) -> Option<Selection<'_>> {
+    let domain = info.domain_name.as_deref().unwrap_or_default();
+    Some(Selection { domain, gpu: info.caps & FI_HMEM != 0, ..path.selection()? })
+}
+
+/// An adapter serves regions if we choose their keys, their pages stay in place, peers address them by offset,
+/// and no access is counted.
+pub fn adapter_regions(path: Path, info: &Info) -> Result<Option<Arc<Regions>>> {
+    let needed = FI_MR_PROV_KEY | FI_MR_ALLOCATED;
+    let can = info.domain.mr_mode & (needed | FI_MR_VIRT_ADDR) == needed
+        && info.caps & FI_RMA_EVENT == 0
+        && info.endpoint.r#type != FI_EP_MSG;
+    let Some(selection) = selection(path, info).filter(|_| can) else { return Ok(None) };
+    Ok(selection.regions(info.caps & FI_ATOMIC != 0).map_err(selvedge_engine::Error::from)?)
 }
 
 impl Domain {

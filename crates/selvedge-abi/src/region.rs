@@ -2,11 +2,13 @@
 
 use std::mem::offset_of;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use selvedge_engine::{Attachment, Buffer, Segment};
 use selvedge_ffi::*;
 use selvedge_gpu::{Claim, Policy};
 use selvedge_process::Lock;
+use selvedge_verbs::{Regions, Registration, Rights};
 
 use crate::boundary::*;
 use crate::domain::Domain;
@@ -24,6 +26,7 @@ const ENDPOINTS: std::ops::RangeInclusive<usize> = FI_CLASS_EP..=FI_CLASS_STX_CT
 /// Its C descriptor is a pointer to the object.
 pub struct Region {
     engine: selvedge_engine::Region,
+    adapter: Option<Registration>,
     /// What a peer calls the first byte.
     base: u64,
     /// Its pieces, with those in GPU memory marked, and the claims on those.
@@ -69,6 +72,9 @@ impl Kind for Region {
         require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS)?;
         require(bound.is_none(), FI_EINVAL)?;
         this.engine.bind_counter(counter.engine.clone())?;
+        // An adapter counts nothing. A peer that it refuses connects again, and then sends frames.
+        this.domain.regions.as_deref().inspect(|regions| regions.withhold());
+        this.adapter.as_ref().inspect(|adapter| adapter.revoke());
         *bound = Some((counter.engine.attach(this.domain.endpoints.clone())?, counter));
         Ok(())
     }
@@ -85,6 +91,11 @@ impl Kind for Region {
             _ => Err(Code(FI_ENOSYS)),
         }
     }
+}
+
+/// What these access flags let peers do.
+pub fn rights(access: u64) -> Rights {
+    Rights { read: access & FI_REMOTE_READ != 0, write: access & FI_REMOTE_WRITE != 0 }
 }
 
 pub fn map_raw(raw: &Given<fi_mr_map_raw>) -> Result {
@@ -178,13 +189,30 @@ unsafe fn register(
     let buffers =
         unsafe { Buffer::from_segments(pieces).map(|buffer| (buffer.duplicate(), buffer)) };
     let (exposed, buffer) = buffers.ok_or(INVALID)?;
+    let register = |regions: &Arc<Regions>| {
+        // A region that is to be counted gets only a key.
+        let served = if flags & FI_RMA_EVENT == 0 { &buffer } else { &Buffer::default() };
+        regions.register(served, rights(attr.access), attr.access & (FI_READ | FI_RECV) != 0)
+    };
+    let adapter = domain.regions.as_ref().map(register).transpose();
+    let adapter = adapter.map_err(selvedge_engine::Error::from)?;
     let requested = (!has(FI_MR_PROV_KEY)).then_some(attr.requested_key);
+    let requested = adapter.as_ref().map(Registration::key).or(requested);
     let engine = domain.engine.register(exposed, base, attr.access, requested)?;
+    adapter.as_ref().and_then(Registration::words).map(|it| engine.bind_words(it)).transpose()?;
     let key = engine.key();
-    let region =
-        Region { engine, base, buffer, claims, counter: Lock::new(None), domain: domain.hold() };
+    let region = Region {
+        engine,
+        adapter,
+        base,
+        buffer,
+        claims,
+        counter: Lock::new(None),
+        domain: domain.hold(),
+    };
     let head = |fid, mem_desc| fid_mr { fid, key, mem_desc };
     let region = result.publish_at(region, FI_CLASS_MR, head)?;
+    region.adapter.as_ref().inspect(|adapter| adapter.describe(region.address()));
     if let Some((queue, true)) = &*domain.events.lock()? {
         queue.events.completed(FI_MR_COMPLETE, Subject::of(region), 0);
     }

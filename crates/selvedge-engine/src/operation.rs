@@ -68,6 +68,8 @@ pub struct Receive {
 #[derive(Debug, Default)]
 pub struct Rma {
     pub buffer: Buffer,
+    /// A number by which an adapter may know the region that holds the buffer. A wrong one does no harm.
+    pub descriptor: usize,
     pub to: Address,
     pub data: u64,
     pub context: usize,

@@ -1,12 +1,15 @@
 //! Registered memory, and the domain whose endpoints serve it.
 
 use std::collections::hash_map::Entry;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
 use foldhash::HashMap;
 use selvedge_memory::Buffer;
 use selvedge_process::Lock;
 use selvedge_protocol::frame::Span;
+use selvedge_transport::Words;
 
 use crate::logging::Locked;
 use crate::{Counter, Error, Result, flags};
@@ -26,6 +29,9 @@ struct Exposed {
     base: u64,
     access: u64,
     counter: OnceLock<Arc<Counter>>,
+    words: OnceLock<Arc<dyn Words>>,
+    /// It has neither of those.
+    is_plain: AtomicBool,
 }
 
 /// One endpoint's use of a region. The endpoint drops it when the key is revoked, and whatever it has in
@@ -47,6 +53,17 @@ impl Lease {
     #[inline(always)]
     pub fn counter(&self) -> Option<&Arc<Counter>> {
         self.0.counter.get()
+    }
+
+    /// Present if its 64-bit integers must be updated through an adapter.
+    pub fn words(&self) -> Option<&dyn Words> {
+        self.0.words.get().map(Arc::as_ref)
+    }
+
+    /// Whether an access needs nothing but the memory.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.0.is_plain.load(Relaxed)
     }
 
     /// Where `span` starts in the buffer, if all of it is there and the region gives these `rights`.
@@ -96,7 +113,8 @@ impl Domain {
         let random = || selvedge_process::random().map(|bytes| u64::from_ne_bytes(bytes) >> 1);
         let key = key.map_or_else(random, Ok)?;
         let Entry::Vacant(place) = regions.entry(key) else { return Err(Error::KeyInUse) };
-        let exposed = Arc::new(Exposed { buffer, base, access, counter: OnceLock::new() });
+        let (counter, words, is_plain) = (OnceLock::new(), OnceLock::new(), true.into());
+        let exposed = Arc::new(Exposed { buffer, base, access, counter, words, is_plain });
         place.insert(Listing { exposed: exposed.clone(), users: Vec::new() });
         drop(regions);
         let region = Region { domain: self.clone(), key, exposed: Some(exposed) };
@@ -158,8 +176,19 @@ impl Region {
 
     /// Counts each remote write or atomic that changes the region. It takes one counter.
     pub fn bind_counter(&self, counter: Arc<Counter>) -> Result {
-        let bind = |exposed: &Arc<Exposed>| exposed.counter.set(counter).map_err(|_| Error::State);
-        self.exposed.as_ref().map_or(Ok(()), bind)
+        self.bind(|exposed| exposed.counter.set(counter).is_ok())
+    }
+
+    /// Has atomics on 64-bit integers go through the adapter that serves peers' own. Call it before any peer has
+    /// the key.
+    pub fn bind_words(&self, words: Arc<dyn Words>) -> Result {
+        self.bind(|exposed| exposed.words.set(words).is_ok())
+    }
+
+    fn bind(&self, set: impl FnOnce(&Exposed) -> bool) -> Result {
+        let Some(exposed) = &self.exposed else { return Ok(()) };
+        exposed.is_plain.store(false, Relaxed);
+        set(exposed).then_some(()).ok_or(Error::State)
     }
 }
 

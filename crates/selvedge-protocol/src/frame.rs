@@ -17,7 +17,7 @@
 //! | `REST` | that of the frame that was cut | | that frame's kind | the rest of its payload |
 //! | `ASK` | | | | |
 //! | `ACK` | frames read whole | | | |
-//! | `RESUME` | frames begun | bytes missing from the last | the number of the new lane | |
+//! | `RESUME` | frames begun | bytes missing from the last | the number of the new lane; above it, how far the last one's adapter got | |
 //!
 //! A stream between hosts outlives its lanes. Each end numbers its frames, apart from the last three
 //! kinds, and keeps them until they are acknowledged. On a new lane each end first sends `RESUME`,

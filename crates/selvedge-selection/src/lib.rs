@@ -4,11 +4,12 @@
 #![forbid(unsafe_code)]
 
 use std::io;
+use std::sync::Arc;
 
 use selvedge_process::settings;
 use selvedge_transport::Transports;
 use selvedge_vendor::{Choice, Vendor};
-use selvedge_verbs::{Port, Verbs};
+use selvedge_verbs::{Atomics, Port, Regions, Rights, Verbs};
 
 /// A transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +45,7 @@ impl Kind {
 }
 
 /// What an endpoint asks for. The default is all that the host has and `SELVEDGE_TRANSPORTS` admits.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Selection<'a> {
     /// This one alone, whatever the variable says.
     pub only: Option<Kind>,
@@ -56,6 +57,8 @@ pub struct Selection<'a> {
     pub gpu: bool,
     /// That of the adapter's packets, in place of the site's.
     pub traffic_class: Option<u8>,
+    /// Its domain's [`Selection::regions`], and what peers may do to them by this endpoint.
+    pub regions: Option<(&'a Arc<Regions>, Rights)>,
 }
 
 impl Selection<'_> {
@@ -78,27 +81,47 @@ impl Selection<'_> {
             && self.only.map_or_else(|| kind.is_allowed(), |only| only == kind)
     }
 
-    fn verbs(&self) -> io::Result<Option<Verbs>> {
-        let named =
-            |ports: Vec<Port>| ports.into_iter().find(|port| domain_name(port) == self.domain);
-        if !self.wants(Kind::Verbs) {
+    /// Whether an RDMA adapter may carry its traffic. This opens none.
+    pub fn may_use_verbs(&self) -> bool {
+        self.wants(Kind::Verbs) && (self.only.is_some() || selvedge_verbs::has_devices())
+    }
+
+    /// Where a domain registers its regions with an adapter, if its endpoints may use one.
+    pub fn regions(&self, has_atomics: bool) -> io::Result<Option<Arc<Regions>>> {
+        // A vendor's provider comes first, and has keys of its own.
+        if !self.may_use_verbs() || self.wants(Kind::Vendor) && Choice::get().is_some() {
             return Ok(None);
         }
-        // With nothing to fall back on, a port that cannot be opened is reported at once.
-        if self.only.is_some() {
-            let absent = || {
-                io::Error::new(io::ErrorKind::NotFound, format!("{} is not active", self.domain))
-            };
-            let mut verbs = Verbs::new(
-                Some(named(selvedge_verbs::ports()?).ok_or_else(absent)?),
-                self.traffic_class,
-            );
-            verbs.open_device()?;
-            return Ok(Some(verbs));
+        let atomics = match has_atomics {
+            false => Atomics::Never,
+            // Those of peers on this host must not have to go through the adapter.
+            true if self.wants(Kind::Shm) => Atomics::IfCoherent,
+            true => Atomics::Always,
+        };
+        Regions::new(self.port().ok().flatten(), atomics).map(Some)
+    }
+
+    /// The port that its domain names. `selvedge`'s do so only for GPU memory.
+    fn port(&self) -> io::Result<Option<Port>> {
+        let ports = (self.only.is_some() || self.gpu).then(selvedge_verbs::ports).transpose()?;
+        Ok(ports.into_iter().flatten().find(|port| domain_name(port) == self.domain))
+    }
+
+    fn verbs(&self) -> io::Result<Option<Verbs>> {
+        if !self.may_use_verbs() {
+            return Ok(None);
         }
-        // Only the domains for GPU memory name a port.
-        let port = || self.gpu.then(selvedge_verbs::ports).and_then(Result::ok).and_then(named);
-        Ok(selvedge_verbs::has_devices().then(|| Verbs::new(port(), self.traffic_class)))
+        let regions = self.regions.map(|(regions, rights)| (regions.clone(), rights));
+        if self.only.is_none() {
+            return Ok(Some(Verbs::new(self.port().ok().flatten(), self.traffic_class, regions)));
+        }
+        // With nothing to fall back on, a port that cannot be opened is reported at once.
+        let absent =
+            || io::Error::new(io::ErrorKind::NotFound, format!("{} is not active", self.domain));
+        let mut verbs =
+            Verbs::new(Some(self.port()?.ok_or_else(absent)?), self.traffic_class, regions);
+        verbs.open_device()?;
+        Ok(Some(verbs))
     }
 }
 

@@ -12,6 +12,6 @@ mod port;
 mod transport;
 
 pub use port::{Gid, Network, Port, has_devices, ports};
-pub use transport::Verbs;
 #[cfg(feature = "fuzzing")]
 pub use transport::fuzzing::lane_addresses as fuzz_lane_addresses;
+pub use transport::{Atomics, Regions, Registration, Rights, Verbs};

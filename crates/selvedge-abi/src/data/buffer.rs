@@ -1,7 +1,7 @@
 //! The parameter types for an operation's own memory.
 //!
 //! Their rule is the promise of `Buffer::new`: the memory stays valid until the operation ends. A
-//! descriptor counts only in a domain that has `FI_HMEM`, where it is null or an open object.
+//! descriptor is followed only in a domain that has `FI_HMEM`, where it is null or an open object.
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
@@ -19,6 +19,9 @@ use crate::region::Region;
 /// The memory of one operation.
 pub trait Local: Sized {
     fn buffer(self, ep: &Endpoint) -> Result<Buffer>;
+
+    /// The descriptor of its one piece, as a number that may be any.
+    fn descriptor(&self, ep: &Endpoint) -> usize;
 
     /// The same memory, for a call whose lengths count elements and not bytes.
     ///
@@ -93,6 +96,11 @@ impl<const IS_DESCRIBED: bool> Local for Piece<'_, IS_DESCRIBED> {
     }
 
     #[inline(always)]
+    fn descriptor(&self, _: &Endpoint) -> usize {
+        self.descriptor.addr()
+    }
+
+    #[inline(always)]
     unsafe fn in_elements(self, size: usize) -> Self {
         Self { len: self.len.saturating_mul(size), ..self }
     }
@@ -118,6 +126,14 @@ argument!(['a, P: Pointer] Pieces<'a> = |pieces: P, descriptors: *mut *mut c_voi
 });
 
 impl Local for Pieces<'_> {
+    #[inline(always)]
+    fn descriptor(&self, ep: &Endpoint) -> usize {
+        let is_given =
+            ep.domain.regions.is_some() && self.count == 1 && !self.descriptors.is_null();
+        // SAFETY: the type's rule.
+        if is_given { unsafe { *self.descriptors }.addr() } else { 0 }
+    }
+
     #[inline(always)]
     unsafe fn in_elements(self, element_size: usize) -> Self {
         Self { element_size, ..self }

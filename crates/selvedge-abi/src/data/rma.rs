@@ -61,10 +61,10 @@ fn access<const DIRECTION: u64, L: Local, Data: Optional, C: Optional>(
     key: u64,
     context: C,
 ) -> Result {
-    let buffer = local.buffer(ep)?;
+    let (descriptor, buffer) = (local.descriptor(ep), local.buffer(ep)?);
     let flags = ep.implied_flags::<C>() | flag_for::<Data>(FI_REMOTE_CQ_DATA);
     let (spans, context) = (Spans::one(address, buffer.len(), key), context.value() as usize);
-    let rma = Rma { buffer, to: ep.route.to(to), data: data.value(), context, flags };
+    let rma = Rma { buffer, descriptor, to: ep.route.to(to), data: data.value(), context, flags };
     // SAFETY: the flags and the context are the program's.
     unsafe { ep.post(operation(DIRECTION, rma, spans)) }
 }
@@ -82,9 +82,10 @@ impl Described for fi_msg_rma {
         direction: u64,
         flags: u64,
     ) -> Result<Operation> {
+        let descriptor = message.pieces()?.descriptor(ep);
         let (buffer, spans) = (message.pieces()?.buffer(ep)?, Spans::new(message.ranges()?, 1)?);
         let (to, context) = (ep.route.to(message.addr), message.context as usize);
         let (data, flags) = (message.data, ep.transmit_flags(flags)?);
-        Ok(operation(direction, Rma { buffer, to, data, context, flags }, spans))
+        Ok(operation(direction, Rma { buffer, descriptor, to, data, context, flags }, spans))
     }
 }

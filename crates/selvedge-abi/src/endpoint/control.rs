@@ -69,6 +69,9 @@ impl Kind for Endpoint {
             FI_CLASS_CNTR => {
                 let counter = other.hold::<Counter>()?;
                 only(flags, COUNTED).and(is_near(&counter.domain))?;
+                if flags & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0 {
+                    this.domain.regions.as_deref().inspect(|regions| regions.withhold());
+                }
                 add(&mut setup.bindings.counters, counter, flags)
             }
             FI_CLASS_AV => {

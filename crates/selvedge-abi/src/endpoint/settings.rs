@@ -9,10 +9,11 @@ use selvedge_selection::{Kind, Selection};
 
 use super::{Endpoint, Role};
 use crate::boundary::{INVALID, Result};
-use crate::domain::Domain;
+use crate::domain::{self, Domain};
 use crate::info::{Format, Info, address};
 use crate::provider::offer::WRITE_ORDERS;
-use crate::provider::{Path, place};
+use crate::provider::place;
+use crate::region::rights;
 use crate::socket;
 
 /// The name that an endpoint takes unless the program sets another.
@@ -61,21 +62,16 @@ fn rails(endpoint: &Endpoint, name: &Name) -> Result<RailChoice> {
     Ok(RailChoice { is_open: is_default || matches!(name, Name::Multihomed(..)), list })
 }
 
-fn transports(endpoint: &Endpoint, may_use_shm: bool) -> Result<Transports> {
+fn transports(endpoint: &Endpoint, may_use_shm: bool, remote_access: u64) -> Result<Transports> {
     let domain = &endpoint.domain;
-    let only = match domain.fabric.provider.path {
-        Path::Best => None,
-        Path::Shm => Some(Kind::Shm),
-        Path::Tcp => Some(Kind::Tcp),
-        Path::Verbs => Some(Kind::Verbs),
-        Path::Udp => return Ok(Transports::default()),
+    let Some(selection) = domain::selection(domain.fabric.provider.path, &domain.info) else {
+        return Ok(Transports::default());
     };
     let selection = Selection {
-        only,
         excluded: if may_use_shm { &[] } else { &[Kind::Shm] },
-        domain: domain.info.domain_name.as_deref().unwrap_or_default(),
-        gpu: domain.gpu.is_some(),
         traffic_class: traffic_class(endpoint),
+        regions: domain.regions.as_ref().map(|regions| (regions, rights(remote_access))),
+        ..selection
     };
     Ok(selection.open().map_err(selvedge_engine::Error::from)?)
 }
@@ -106,7 +102,7 @@ pub fn config(endpoint: &Endpoint, name: Name, may_use_shm: bool) -> Result<Conf
         name,
         listen: !is_connected,
         ports: socket::port_range(),
-        transports: transports(endpoint, may_use_shm)?,
+        transports: transports(endpoint, may_use_shm, options.remote_access)?,
         auth_key: key.clone(),
         options,
     })

@@ -67,6 +67,9 @@ pub fn negotiate(mut offer: Info, hints: &Info, api_version: u32) -> Result<Info
     endpoint(&mut offer, hints)?;
     domain(&mut offer, hints)?;
     offer.domain.mr_mode = registration_mode(hints.domain.mr_mode, offer.caps, api_version)?;
+    if offer.domain.mr_mode & FI_MR_PROV_KEY != 0 && pins_regions(&offer) {
+        offer.domain.mr_mode |= hints.domain.mr_mode & FI_MR_ALLOCATED;
+    }
     offer.fabric.api_version = api_version;
     offer.fabric.fabric = hints.fabric.fabric;
     offer.handle = hints.handle;
@@ -81,6 +84,12 @@ fn orders_writes_unasked(offer: &Info, hints: &Info) -> bool {
         Some(Path::Shm) => hints.domain.mr_mode & FI_MR_VIRT_ADDR == 0,
         Some(Path::Best | Path::Udp) | None => false,
     }
+}
+
+/// Whether an adapter could serve its regions, if the program kept their pages in place.
+fn pins_regions(offer: &Info) -> bool {
+    let provider = offer.provider.as_deref().and_then(Provider::named);
+    provider.and_then(|own| own.path.selection()).is_some_and(|it| it.may_use_verbs())
 }
 
 /// What a request for `asked` is given out of `offered`.

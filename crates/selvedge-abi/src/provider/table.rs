@@ -2,6 +2,7 @@
 
 use selvedge_discovery::InterfaceList;
 use selvedge_ffi::*;
+use selvedge_selection::{Kind, Selection};
 
 /// What carries a provider's traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,6 +14,20 @@ pub enum Path {
     Udp,
     /// RDMA, even on one host. Peers meet over TCP, which then carries no frames.
     Verbs,
+}
+
+impl Path {
+    /// The transports that it may have. UDP has none.
+    pub fn selection(self) -> Option<Selection<'static>> {
+        let only = match self {
+            Self::Best => None,
+            Self::Shm => Some(Kind::Shm),
+            Self::Tcp => Some(Kind::Tcp),
+            Self::Verbs => Some(Kind::Verbs),
+            Self::Udp => return None,
+        };
+        Some(Selection { only, ..Selection::default() })
+    }
 }
 
 #[derive(Debug)]

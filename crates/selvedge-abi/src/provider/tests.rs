@@ -85,7 +85,7 @@ fn we_choose_keys_when_allowed_unless_remote_access_is_counted() {
     let mode = |caps| {
         let hints =
             |query: &mut Query| (query.hints.caps, query.hints.domain.mr_mode) = (caps, !0 << 2);
-        ask(hints).entries[0].domain.mr_mode
+        ask(hints).entries[0].domain.mr_mode & !FI_MR_ALLOCATED
     };
     assert_eq!((mode(FI_RMA), mode(FI_RMA | FI_RMA_EVENT)), (FI_MR_PROV_KEY, 0));
 }

@@ -50,6 +50,7 @@ fn open_domain(fabric: &Object<Fabric>, info: Raw<fi_info>, result: New<fid_doma
     let domain = Domain {
         engine: selvedge_engine::Domain::new(),
         gpu: DomainMemory::open(info.caps)?,
+        regions: crate::domain::adapter_regions(fabric.provider.path, &info)?,
         info,
         schedule: Arc::default(),
         endpoints: Arc::default(),

@@ -111,7 +111,7 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
     /// Lets the operation with this context finish if it can. If it fails, or has failed and that is
     /// still unread, the failure is [`Error::Cancelled`]: Mercury waits for nothing else.
     pub fn cancel(&self, context: usize) -> Result {
-        self.core.with(|worker| worker.operations.cancel(self.key, context))
+        self.core.with(|it| it.operations.cancel(&mut it.peers, self.key, context))
     }
 
     /// Ends the operation with this context at once, with [`Error::Cancelled`], whatever its peer does.

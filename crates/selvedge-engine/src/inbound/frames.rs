@@ -152,7 +152,9 @@ impl Inbound {
         id: PeerId,
     ) -> Result<bool, Fault> {
         if !peers[id].is_reading() {
-            let Some(opener) = peers.resume_reading(id)? else { return Ok(false) };
+            let opener = peers.resume_reading(id)?;
+            operations.settle_accesses(peers, id);
+            let Some(opener) = opener else { return Ok(false) };
             if let Some(Cursor::Reply { last, .. }) = &mut self.arrivals[id as usize].cursor {
                 // If its region has closed since, the rest is zeroes and a failure follows.
                 *last &= opener.has(flag::LAST);

@@ -63,7 +63,9 @@ impl Operations {
             self.requests[token as usize].stage = Stage::Sent;
         }
         let is_offered = tokens.iter().any(|&token| self.requests[token as usize].is_offered);
-        Ok(!is_offered || peers.network().revoke(id))
+        let is_direct = tokens.iter().any(|&it| self.requests[it as usize].stage == Stage::Direct);
+        let network = peers.network();
+        Ok((!is_offered || network.revoke(id)) && (!is_direct || network.await_accesses(id)))
     }
 
     pub fn report_abandoned(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, tokens: &[u32]) {

@@ -19,6 +19,7 @@ struct Call<'a> {
     data: u64,
     context: usize,
     asked: u64,
+    descriptor: usize,
 }
 
 impl Call<'_> {
@@ -35,7 +36,7 @@ impl Operations {
     fn start_access(
         &mut self,
         peers: &mut Peers<impl Lanes>,
-        Call { sender, to, spans, context, asked, .. }: Call<'_>,
+        Call { sender, to, spans, context, asked, descriptor, .. }: Call<'_>,
         (header, kind, len): (Header, u64, usize),
         (copied, kept): (&[&Buffer], &mut Buffer),
     ) -> Result {
@@ -58,7 +59,7 @@ impl Operations {
             room = room.skip(staging::read(buffer, 0, room)?);
         }
         let request = Request::new((id, sender), header, demand, (context, kind));
-        self.submit(peers, Request { lead, buffer: std::mem::take(kept), ..request });
+        self.submit(peers, Request { lead, buffer: std::mem::take(kept), descriptor, ..request });
         Ok(())
     }
 
@@ -89,9 +90,16 @@ impl Operations {
         rma: &mut Rma,
         spans: &[Span],
     ) -> Result {
-        let &mut Rma { ref mut buffer, to, context, flags, .. } = rma;
-        let call =
-            Call { sender, to, spans, data: 0, context, asked: flags & !flags::REMOTE_CQ_DATA };
+        let &mut Rma { ref mut buffer, to, context, flags, descriptor, .. } = rma;
+        let call = Call {
+            sender,
+            to,
+            spans,
+            data: 0,
+            context,
+            asked: flags & !flags::REMOTE_CQ_DATA,
+            descriptor,
+        };
         if self.try_short(peers, call, None, (&Buffer::default(), Some(buffer))) {
             return Ok(());
         }
@@ -106,8 +114,8 @@ impl Operations {
         rma: &mut Rma,
         spans: &[Span],
     ) -> Result {
-        let &mut Rma { ref mut buffer, to, data, context, flags: asked } = rma;
-        let call = Call { sender, to, spans, data, context, asked };
+        let &mut Rma { ref mut buffer, to, data, context, flags: asked, descriptor } = rma;
+        let call = Call { sender, to, spans, data, context, asked, descriptor };
         if self.try_short(peers, call, None, (buffer, None)) {
             return Ok(());
         }
@@ -129,7 +137,7 @@ impl Operations {
     ) -> Result {
         let Atomic { operation, datatype, to, data, context, flags: asked, .. } = *atomic;
         let Atomic { operand, compare, result, .. } = atomic;
-        let call = Call { sender, to, spans, data, context, asked };
+        let call = Call { sender, to, spans, data, context, asked, descriptor: 0 };
         if self.try_short(peers, call, Some((operation, datatype)), (operand, result.as_mut())) {
             return Ok(());
         }

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use selvedge_protocol::credit::SendMode;
 use selvedge_protocol::frame::{Header, Span, flag, kind};
-use selvedge_transport::{Direction, Lanes};
+use selvedge_transport::{Direction, Lanes, Posting};
 
 use super::Operations;
 use super::request::{Request, Stage};
@@ -21,10 +21,16 @@ impl Operations {
         let id = request.peer;
         peers[id].accept(&request.demand, request.header.kind);
         let token = self.requests.insert(request);
-        if peers[id].is_clear()
-            && let Some(frame) = self.launch(peers, token)
-        {
-            return self.post(peers, id, frame);
+        if peers[id].is_clear() {
+            match self.try_direct(peers, id, token) {
+                Posting::Posted(_) => return,
+                Posting::Busy => {}
+                Posting::Declined => {
+                    if let Some(frame) = self.launch(peers, token) {
+                        return self.post(peers, id, frame);
+                    }
+                }
+            }
         }
         // A sender that never polls still makes way for itself, without a look at every send.
         if peers.queue(id, token).is_multiple_of(16) {
@@ -68,8 +74,18 @@ impl Operations {
     pub fn pump(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) -> bool {
         let mut moved = false;
         while peers.prepare_to_write(id) {
-            if let Some(frame) = peers[id].next_queued().and_then(|it| self.launch(peers, it)) {
-                peers[id].dequeue(frame);
+            if let Some(token) = peers[id].next_queued() {
+                match self.try_direct(peers, id, token) {
+                    Posting::Posted(_) => {
+                        peers[id].pass_queued();
+                        moved = true;
+                        continue;
+                    }
+                    Posting::Busy => {}
+                    Posting::Declined => {
+                        self.launch(peers, token).into_iter().for_each(|it| peers[id].dequeue(it))
+                    }
+                }
             }
             match peers.write_next(id, &self.requests) {
                 ControlFlow::Continue(on_sent) => self.note_sent(peers, on_sent),
@@ -129,6 +145,11 @@ impl Operations {
         moved
     }
 
+    #[inline(always)]
+    fn try_direct(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, token: u32) -> Posting {
+        if peers[id].is_one_sided() { self.launch_direct(peers, token) } else { Posting::Declined }
+    }
+
     /// Makes a request's first frame, unless it has to wait.
     #[inline]
     fn launch(&mut self, peers: &mut Peers<impl Lanes>, token: u32) -> Option<OutboundFrame> {
@@ -156,7 +177,7 @@ impl Request {
     /// What goes before its buffer in a frame that makes no offer. A plain write of one span needs nothing, so
     /// its bytes are as well aligned as a message's.
     #[inline]
-    fn take_lead(&mut self) -> Bytes {
+    pub(super) fn take_lead(&mut self) -> Bytes {
         let (lead, header) = (std::mem::take(&mut self.lead), &mut self.header);
         let is_plain = header.kind == kind::WRITE
             && header.flags == 0
@@ -177,7 +198,7 @@ impl Request {
     }
 
     #[inline]
-    fn first_frame(&mut self, token: u32, lead: Bytes) -> OutboundFrame {
+    pub(super) fn first_frame(&mut self, token: u32, lead: Bytes) -> OutboundFrame {
         (self.stage, self.header.id) = (Stage::Sending, token);
         // A message that nobody waits for is gone once its frame has been taken.
         let is_lasting = self.demand.is_watched || !self.is_unanswered();

@@ -5,6 +5,7 @@
 //! | [`send`], [`access`] | Accepting messages, and one-sided operations |
 //! | [`request`] | What is kept of one of those |
 //! | [`launch`] | Making its frames when its turn comes |
+//! | [`direct`] | Having an adapter carry it out instead |
 //! | [`answers`] | The peer's frames that ask for its bytes, or end it |
 //! | [`abandon`] | Taking its buffer back at once |
 //! | [`fast_path`] | Bypassing all of the above, for frames that are whole and plain |
@@ -12,6 +13,7 @@
 mod abandon;
 mod access;
 mod answers;
+mod direct;
 mod fast_path;
 mod launch;
 mod request;
@@ -39,6 +41,8 @@ pub(crate) struct Operations {
     reservation: Reservation,
     sent: fast_path::Sent,
     departures: fast_path::Departures,
+    /// Accesses in flight that have no request yet.
+    briefs: usize,
     /// See [`crate::Options::ordered_writes`].
     orders_writes: bool,
 }
@@ -81,7 +85,7 @@ impl Operations {
     fn make_room(&mut self, sender: u32) -> Result {
         self.senders.get(sender as usize).map_or(Ok(()), CompletionBindings::admit)?;
         self.sent.reopen();
-        if self.requests.len() == self.requests.capacity() {
+        if self.requests.len() + self.briefs >= self.requests.capacity() {
             let wanted = 16.max(2 * self.requests.capacity());
             can_grow(&self.requests).then_some(()).ok_or(NO_MEMORY)?;
             self.reservation.cover(wanted)?;
@@ -117,7 +121,8 @@ impl Operations {
     }
 
     /// See [`crate::Sender::cancel`].
-    pub fn cancel(&mut self, sender: u32, context: usize) {
+    pub fn cancel(&mut self, peers: &mut Peers<impl Lanes>, sender: u32, context: usize) {
+        self.file_accesses(peers);
         if let Some(&token) = self.requests.find(Key::Context(sender, context), 1).first() {
             self.requests[token as usize].demand.asked |= CANCELLED;
         } else if let Some(queue) =
@@ -186,7 +191,7 @@ impl Operations {
     /// The peer of each request that has yet to send a payload whose buffer the program has back.
     pub fn unsent_copies(&self) -> impl Iterator<Item = PeerId> {
         let is_unsent = |it: &Request| {
-            let is_ours = matches!(it.stage, Stage::Queued | Stage::Sending | Stage::Rendezvous);
+            let is_ours = !matches!(it.stage, Stage::Sent | Stage::Leaving);
             it.demand.is_copied && is_ours && !it.is_abandoned
         };
         self.requests.iter().filter(move |(_, it)| is_unsent(it)).map(|(_, it)| it.peer)

@@ -28,6 +28,8 @@ pub(super) enum Stage {
     Sent,
     /// It ends once it has left this host.
     Leaving,
+    /// An adapter is carrying it out, or was when the lane broke.
+    Direct,
 }
 
 pub(super) struct Request {
@@ -48,6 +50,8 @@ pub(super) struct Request {
     pub lead: Bytes,
     /// What is sent, or where the reply goes.
     pub buffer: Buffer,
+    /// See [`crate::Rma::descriptor`].
+    pub descriptor: usize,
     /// Bytes of the reply so far.
     pub received: usize,
     /// The flags of its completion.
@@ -75,6 +79,7 @@ impl Request {
             header,
             lead: Bytes::default(),
             buffer: Buffer::default(),
+            descriptor: 0,
             received: 0,
             kind,
             context,

@@ -186,6 +186,7 @@ impl<T: Lanes> Peers<T> {
     pub(super) fn send_acknowledgements(&mut self, id: PeerId) {
         let peer = &mut self.table[id as usize];
         let is_between = peer.frames.front().is_none_or(|first| first.taken.is_none());
+        let resume_data = peer.resume_data();
         let Some(journal) = peer.journal.as_mut().filter(|_| is_between) else { return };
         let mut start = |kind, number, tag, data| {
             let header = Header { kind, id: number, tag, data, ..Header::default() };
@@ -193,7 +194,7 @@ impl<T: Lanes> Peers<T> {
         };
         let missing = peer.missing.unwrap_or(0);
         if peer.phase == Phase::Greeting {
-            if start(kind::RESUME, peer.heard, missing.into(), journal.lane.into()) {
+            if start(kind::RESUME, peer.heard, missing.into(), resume_data) {
                 peer.phase = Phase::Resuming;
             }
         } else if peer.phase == Phase::Open {

@@ -10,11 +10,13 @@
 //! | [`journal`], [`keep`] | Keeping the frames for another host until the peer has them |
 //! | [`resume`] | Carrying on over a new lane |
 //! | [`retire`] | Parting from a peer whose address has been removed |
+//! | [`direct`] | Accesses that an adapter carries out, and their place among the frames |
 //! | [`grants`] | Reading a peer's memory without its help |
 //! | [`timer`], [`stall`] | What goes by the clock, which comes in as an argument |
 //! | [`owed`] | What a flush must wait for |
 
 mod claims;
+mod direct;
 mod frame;
 mod grants;
 mod input;
@@ -34,6 +36,7 @@ mod timer;
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
+pub(crate) use direct::{Brief, Fate, Owner};
 pub(crate) use frame::{Body, Buffers, OnSent, OutboundFrame};
 pub(crate) use journal::has_reached;
 pub(crate) use keep::End;
@@ -164,7 +167,10 @@ impl<T: Lanes> Peers<T> {
     /// Drops the news of a lane that has gone.
     fn forget_lane(&mut self, id: PeerId) {
         self.events.retain(|event| match *event {
-            Event::Readable(lane) | Event::Up(lane) | Event::Down(lane, _) => lane != id,
+            Event::Readable(lane)
+            | Event::Up(lane)
+            | Event::Down(lane, _)
+            | Event::Accessed(lane, _) => lane != id,
             Event::Copied(..) => true,
         });
     }

@@ -45,7 +45,7 @@ impl Order {
     }
 
     #[inline(always)]
-    fn is_fenced(&self, asked: u64) -> bool {
+    pub fn is_fenced(&self, asked: u64) -> bool {
         asked & flags::FENCE != 0 && self.len() > 0
     }
 }
@@ -123,6 +123,12 @@ impl Peer {
     #[inline(always)]
     pub fn note_access_sent(&mut self, kind: u8) {
         self.order.unanswered += 1;
+        self.count(kind);
+    }
+
+    /// Counts a one-sided request, whose frame is or would be of this `kind`, for the statistics.
+    #[inline(always)]
+    pub fn count(&mut self, kind: u8) {
         *self.counts.of(kind) += 1;
     }
 
@@ -188,13 +194,23 @@ impl Peer {
         self.order.copies += u32::from(demand.is_copied);
         match demand.sort {
             Sort::Message => self.note_message(demand.len),
-            Sort::OneSided => *self.counts.of(kind) += 1,
+            Sort::OneSided => self.count(kind),
         }
+    }
+
+    /// Accounts for requests that hold a copy of their payload, and were made after they had left.
+    pub fn note_copies(&mut self, count: u32) {
+        self.order.copies += count;
     }
 
     /// The oldest request that waits, unless an earlier one's first frame does.
     pub fn next_queued(&self) -> Option<u32> {
         self.order.queued.front().copied().filter(|_| !self.order.is_launching)
+    }
+
+    /// That request has left with no frame.
+    pub fn pass_queued(&mut self) {
+        self.order.queued.pop_front();
     }
 
     /// Puts that request's first frame in its place.

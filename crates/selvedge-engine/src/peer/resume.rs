@@ -94,7 +94,8 @@ impl<T: Lanes> Peers<T> {
         if frames.is_empty() {
             journal.breaks = 0;
         }
-        (peer.phase, journal.peer_lane) = (Phase::Open, resume.data as u32);
+        let last_lane = std::mem::replace(&mut journal.peer_lane, resume.data as u32);
+        peer.phase = Phase::Open;
         for (index, frame) in (1..).zip(&mut frames) {
             let leaving = lost.next_if(|it| it.end == from.wrapping_add(index));
             frame.on_sent = match (leaving, &frame.body.lender) {
@@ -114,6 +115,7 @@ impl<T: Lanes> Peers<T> {
                 (None, _) => OnSent::Nothing,
             };
         }
+        peer.place_accesses((resume, last_lane), from, &mut frames);
         self.suspended.retain(|&other| other != id);
         self.note_backlog(id);
         self.note_unsettled(id);

@@ -7,6 +7,7 @@ use selvedge_protocol::{Fingerprint, Name};
 use selvedge_transport::LaneLimits;
 
 use super::OutboundFrame;
+use super::direct::Direct;
 use super::grants::Grant;
 use super::journal::Journal;
 use super::order::Order;
@@ -60,6 +61,7 @@ pub(crate) struct Peer {
     pub(super) frames: VecDeque<OutboundFrame>,
     /// Its one-sided requests that we have not answered.
     pub(super) serving: u32,
+    pub(super) direct: Direct,
     pub(super) grants: Vec<Grant>,
     pub(super) grant_misses: u8,
     pub(super) in_backlog: bool,

@@ -75,6 +75,12 @@ macro_rules! with_element {
 }
 
 impl Datatype {
+    /// Whether it is one of those for which RDMA adapters have atomics of their own.
+    #[inline]
+    pub fn is_adapter_word(self) -> bool {
+        matches!(self, Self::I64 | Self::U64)
+    }
+
     /// An element's size in bytes, which is a power of two.
     #[inline(always)]
     pub fn size(self) -> usize {

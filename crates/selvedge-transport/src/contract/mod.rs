@@ -1,5 +1,6 @@
 //! What the engine asks of the network, and the network of each transport.
 
+mod access;
 mod one_sided;
 mod transport;
 
@@ -10,6 +11,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Weak;
 use std::time::{Duration, Instant};
 
+pub use access::{Access, Aftermath, Posting, Update, Words, Work};
 pub use one_sided::{Direction, Offer, OneSided, Outcome};
 use selvedge_process::service::Client;
 use selvedge_protocol::Name;
@@ -35,6 +37,8 @@ pub enum Event {
     Down(LaneId, Fault),
     /// The [`OneSided::copy`] with this token has ended.
     Copied(u32, Outcome),
+    /// So many of a connection's [`OneSided::access`]es have completed by now, as a wrapping count.
+    Accessed(LaneId, u32),
 }
 
 /// What the engine needs to know about a kind of lane.
@@ -104,7 +108,7 @@ pub enum Readiness {
     Next {
         /// Which lane.
         lane: LaneId,
-        /// The frame's kind.
+        /// The frame's kind, or [`Readiness::ACCESSED`].
         kind: u8,
         /// If not, the frame is only likely to come soon, and a read in place that follows at once
         /// waits up to a microsecond for it.
@@ -115,6 +119,9 @@ pub enum Readiness {
 }
 
 impl Readiness {
+    /// The kind of no frame. [`OneSided::accessed`] has news instead.
+    pub const ACCESSED: u8 = 0;
+
     /// A frame of this kind has come on this lane.
     #[inline(always)]
     pub fn ready(lane: LaneId, kind: u8) -> Self {

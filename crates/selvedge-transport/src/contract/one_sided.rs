@@ -2,7 +2,7 @@
 
 use selvedge_memory::{Buffer, Target};
 
-use crate::LaneId;
+use crate::{Access, Aftermath, LaneId, Posting};
 
 /// Which way a direct copy goes, as seen by the side that calls [`OneSided::copy`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,6 +86,34 @@ pub trait OneSided {
 
     /// Stops a copy, and waits until nothing touches its local buffer.
     fn cancel(&mut self, lane: LaneId, token: u32) {}
+
+    /// Whether a lane's peer has keys that its adapter checks, and with a `key`, whether that is one.
+    fn is_one_sided(&mut self, lane: LaneId, key: Option<u64>) -> bool {
+        false
+    }
+
+    /// Starts an access behind all that the lane has taken, which must be whole frames. Accesses complete in
+    /// order, with [`crate::Event::Accessed`], and their memory is the transport's until then. One that the peer
+    /// refuses breaks the connection.
+    fn access(&mut self, lane: LaneId, access: &Access<'_>) -> Posting {
+        Posting::Declined
+    }
+
+    /// After [`crate::Readiness::ACCESSED`]: the count that an event would have brought, in its place.
+    fn accessed(&mut self, lane: LaneId) -> Option<u32> {
+        None
+    }
+
+    /// Waits until a lane's accesses have let go of their memory. False means that only the end of the
+    /// connection can do that.
+    fn await_accesses(&mut self, lane: LaneId) -> bool {
+        true
+    }
+
+    /// Says, once, how a lane's last connection ended. It is asked after that has been closed.
+    fn aftermath(&mut self, lane: LaneId) -> Option<Aftermath> {
+        None
+    }
 
     /// Lets the peer [read](OneSided::read_granted) `buffer` until the lane's offers are revoked.
     fn grant(&mut self, lane: LaneId, buffer: &Buffer) -> Option<Offer> {

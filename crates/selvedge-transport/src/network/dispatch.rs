@@ -20,8 +20,8 @@ use crate::shm::Shm;
 use crate::stripe::Stripes;
 use crate::tcp::Tcp;
 use crate::{
-    Direction, Events, FrameSink, Header, LaneId, LaneLimits, Mark, Offer, OneSided, Readiness,
-    Role, Socket, Transport,
+    Access, Aftermath, Direction, Events, FrameSink, Header, LaneId, LaneLimits, Mark, Offer,
+    OneSided, Posting, Readiness, Role, Socket, Transport,
 };
 
 /// The ways in which an endpoint may reach its peers.
@@ -336,6 +336,28 @@ impl OneSided for Network {
     fn cancel(&mut self, lane: LaneId, token: u32) {
         self.transports.stripes.cancel(lane, token);
         dispatch!(self.transports, lane, |it| it.cancel(lane, token), ())
+    }
+
+    fn is_one_sided(&mut self, lane: LaneId, key: Option<u64>) -> bool {
+        dispatch!(remote self.transports, lane, |it| it.is_one_sided(lane, key), false)
+    }
+
+    #[inline(always)]
+    fn access(&mut self, lane: LaneId, access: &Access<'_>) -> Posting {
+        dispatch!(remote self.transports, lane, |it| it.access(lane, access), Posting::Busy)
+    }
+
+    #[inline(always)]
+    fn accessed(&mut self, lane: LaneId) -> Option<u32> {
+        dispatch!(remote self.transports, lane, |it| it.accessed(lane), None)
+    }
+
+    fn await_accesses(&mut self, lane: LaneId) -> bool {
+        dispatch!(remote self.transports, lane, |it| it.await_accesses(lane), true)
+    }
+
+    fn aftermath(&mut self, lane: LaneId) -> Option<Aftermath> {
+        self.transports.adapters.iter_mut().find_map(|(_, adapter)| adapter.aftermath(lane))
     }
 
     fn grant(&mut self, lane: LaneId, buffer: &Buffer) -> Option<Offer> {

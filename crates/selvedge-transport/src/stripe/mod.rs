@@ -198,7 +198,7 @@ impl Stripes {
                     lanes.finish(lane, &mut ours);
                 }
                 Event::Down(lane, fault) => requests.ended.push((lane, fault)),
-                Event::Up(_) | Event::Copied(..) => {}
+                Event::Up(_) | Event::Copied(..) | Event::Accessed(..) => {}
             }
         }
         self.active.retain(|&lane| {

@@ -30,6 +30,7 @@ selvedge_process::library! {
         ibv_alloc_pd(*mut Context) -> *mut Domain;
         ibv_dealloc_pd(*mut Domain) -> c_int;
         ibv_reg_mr(*mut Domain, usize, usize, u32) -> *mut Region;
+        ibv_reg_mr_iova2(*mut Domain, usize, usize, u64, u32) -> *mut Region;
         ibv_dereg_mr(*mut Region) -> c_int;
         ibv_create_comp_channel(*mut Context) -> *mut Channel;
         ibv_destroy_comp_channel(*mut Channel) -> c_int;
@@ -41,6 +42,7 @@ selvedge_process::library! {
         ibv_destroy_srq(*mut Srq) -> c_int;
         ibv_create_qp(*mut Domain, *mut QpSetup) -> *mut Qp;
         ibv_modify_qp(*mut Qp, *mut QpAttributes, c_int) -> c_int;
+        ibv_query_qp(*mut Qp, *mut QpAttributes, c_int, *mut QpSetup) -> c_int;
         ibv_destroy_qp(*mut Qp) -> c_int;
     }
     optional {

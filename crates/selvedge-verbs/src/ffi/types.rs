@@ -2,6 +2,7 @@
 //! are declared only as far as we read them. A test compares all this with the system's header.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
 
 /// Declares C structures, and for the test lists where each field lies. Names that begin with an
 /// underscore stand for fields that we skip.
@@ -62,9 +63,10 @@ structures! {
     }
     whole DeviceAttributes = "ibv_device_attr" {
         fw_ver: [c_char; 64], _guids: [u64; 2], max_mr_size: u64, _page_sizes: u64,
-        _identity: [u32; 3], max_qp: c_int, max_qp_wr: c_int, _flags: u32, _entries: [c_int; 3],
+        vendor_id: u32, _part: [u32; 2], max_qp: c_int, max_qp_wr: c_int, _flags: u32, _entries: [c_int; 3],
         max_cqe: c_int, _regions: [c_int; 2], max_qp_rd_atom: c_int, _resources: [c_int; 2],
-        max_qp_init_rd_atom: c_int, _others: [c_int; 13], max_srq: c_int, max_srq_wr: c_int,
+        max_qp_init_rd_atom: c_int, _contexts: c_int, atomic_cap: u32, _others: [c_int; 11],
+        max_srq: c_int, max_srq_wr: c_int,
         _receive_entries: c_int, _partitions: u16, local_ca_ack_delay: u8, phys_port_cnt: u8,
     }
     start PortAttributes = "ibv_port_attr" {
@@ -113,7 +115,7 @@ structures! {
     whole Piece = "ibv_sge" { addr: u64, length: u32, lkey: u32, }
     whole SendRequest = "ibv_send_wr" {
         wr_id: u64, next: *mut SendRequest, sg_list: *mut Piece, num_sge: c_int, opcode: u32,
-        send_flags: u32, imm_data: u32, wr: Remote, _other_kinds: [u64; 9],
+        send_flags: u32, imm_data: u32, wr: Far, _other_kinds: MaybeUninit<[u64; 7]>,
     }
     whole ReceiveRequest = "ibv_recv_wr" {
         wr_id: u64, next: *mut ReceiveRequest, sg_list: *mut Piece, num_sge: c_int,
@@ -130,6 +132,26 @@ structures! {
 pub struct Remote {
     pub address: u64,
     pub key: u32,
+}
+
+/// The far side of an atomic.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct RemoteWord {
+    pub address: u64,
+    pub compare_add: u64,
+    pub swap: u64,
+    pub key: u32,
+}
+
+/// Whichever of those a request's opcode calls for.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub union Far {
+    pub rdma: Remote,
+    pub atomic: RemoteWord,
+    /// A send has none.
+    pub none: (),
 }
 
 constants! {
@@ -150,6 +172,8 @@ constants! {
         EVENT_QP_REQ_ERR = 2, EVENT_QP_ACCESS_ERR = 3, EVENT_DEVICE_FATAL = 8,
         EVENT_PORT_ACTIVE = 9, EVENT_PORT_ERR = 10, EVENT_SRQ_ERR = 14,
         EVENT_QP_LAST_WQE_REACHED = 16, WR_SEND_WITH_IMM = 3, WC_WITH_IMM = 2,
+        ACCESS_REMOTE_ATOMIC = 8, WR_ATOMIC_CMP_AND_SWP = 5, WR_ATOMIC_FETCH_AND_ADD = 6, ATOMIC_NONE = 0,
+        ATOMIC_GLOB = 2, WC_REM_INV_REQ_ERR = 9, WC_REM_ACCESS_ERR = 10,
     }
 }
 
@@ -167,18 +191,26 @@ macro_rules! zeroable {
 }
 
 zeroable!(DeviceAttributes, PortAttributes, GidEntry, Event, QpLimits, Path, QpAttributes);
-zeroable!(Piece, SendRequest, ReceiveRequest, Completion);
+zeroable!(Piece, Completion, QpSetup);
 
 #[cfg(test)]
 mod tests {
     use std::io::Write;
+    use std::mem::offset_of;
     use std::process::{Command, Stdio};
+
+    use super::SendRequest;
 
     #[test]
     fn layouts_and_constants_are_those_of_the_system_header() {
         let mut source = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
-        let remote_key = std::mem::offset_of!(super::SendRequest, wr.key);
-        let nested = [("offsetof(struct ibv_send_wr, wr.rdma.rkey)".to_owned(), remote_key)];
+        let nested = [
+            ("rdma.rkey", offset_of!(SendRequest, wr.rdma.key)),
+            ("atomic.compare_add", offset_of!(SendRequest, wr.atomic.compare_add)),
+            ("atomic.swap", offset_of!(SendRequest, wr.atomic.swap)),
+            ("atomic.rkey", offset_of!(SendRequest, wr.atomic.key)),
+        ];
+        let nested = nested.map(|(it, at)| (format!("offsetof(struct ibv_send_wr, wr.{it})"), at));
         for (fact, value) in
             [super::layout_facts(), super::constant_facts(), nested.into()].concat()
         {

@@ -1,6 +1,7 @@
 //! One end of a reliable connection. The states and their attributes are in ibv_modify_qp(3).
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
 
@@ -76,11 +77,14 @@ impl QueuePair {
             }
         };
         let (post, inline) = (queues.operations().post_send, setup.cap.max_inline_data as usize);
+        let has_atomics = queues.domain.context().limits.atomic_cap != ffi::ATOMIC_NONE;
         let pair = Self { raw, post, alarm, inline, queues };
         let attributes = ffi::QpAttributes {
             qp_state: ffi::QPS_INIT,
             port_num: port,
-            qp_access_flags: ffi::ACCESS_REMOTE_READ | ffi::ACCESS_REMOTE_WRITE,
+            qp_access_flags: ffi::ACCESS_REMOTE_READ
+                | ffi::ACCESS_REMOTE_WRITE
+                | (u32::from(has_atomics) * ffi::ACCESS_REMOTE_ATOMIC),
             ..Default::default()
         };
         pair.modify(attributes, ffi::QP_PKEY_INDEX | ffi::QP_PORT | ffi::QP_ACCESS_FLAGS)?;
@@ -133,6 +137,16 @@ impl QueuePair {
         self.modify(ffi::QpAttributes { qp_state: ffi::QPS_ERR, ..Default::default() }, 0)
     }
 
+    /// The sequence number of the packet that it expects next, as its driver reports it.
+    pub fn next_packet(&self) -> io::Result<u32> {
+        let query = self.queues.domain.context().verbs.ibv_query_qp;
+        let (mut attributes, mut setup) = Default::default();
+        // SAFETY: the queue pair is alive, and both structures are whole.
+        let status =
+            unsafe { query(self.raw.pointer, &mut attributes, ffi::QP_RQ_PSN, &mut setup) };
+        check("ibv_query_qp", status).map(|()| attributes.rq_psn)
+    }
+
     /// Posts one request, or returns the driver's error number.
     ///
     /// # Safety
@@ -144,7 +158,7 @@ impl QueuePair {
         id: u64,
         (opcode, send_flags, imm_data): (u32, u32, u32),
         mut piece: ffi::Piece,
-        remote: ffi::Remote,
+        remote: ffi::Far,
     ) -> Result<(), i32> {
         let mut request = ffi::SendRequest {
             wr_id: id,
@@ -155,7 +169,8 @@ impl QueuePair {
             send_flags,
             imm_data,
             wr: remote,
-            ..Default::default()
+            next: ptr::null_mut(),
+            _other_kinds: MaybeUninit::uninit(),
         };
         // SAFETY: the caller's promise.
         match unsafe { (self.post)(self.raw.pointer, &mut request, &mut ptr::null_mut()) } {

@@ -49,16 +49,26 @@ impl ProtectionDomain {
         self.0.fork_safety != ForkSafety::OursOnly
     }
 
-    fn pin(&self, range: &Range<usize>, access: Access, inherited: bool) -> io::Result<Region> {
-        let verbs = self.context().verbs;
+    /// With an `origin`, that is what the adapter calls the first byte, and it reaches no other bytes.
+    fn pin(
+        &self,
+        (wanted, origin): (&Range<usize>, Option<u64>),
+        rights: u32,
+        inherited: bool,
+    ) -> io::Result<Region> {
+        let (verbs, mut is_exact) = (self.context().verbs, true);
         // SAFETY: the domain is alive, and the kernel checks the range.
         let register = || unsafe {
-            let Some(range) = protection::acceptable(verbs, range) else {
+            let Some(range) = protection::acceptable(verbs, wanted) else {
                 *libc::__errno_location() = libc::EFAULT;
                 return std::ptr::null_mut();
             };
-            let region =
-                (verbs.ibv_reg_mr)(self.pointer(), range.start, range.len(), flags(access));
+            is_exact = range == *wanted;
+            let (domain, start, len) = (self.pointer(), range.start, range.len());
+            let region = match origin.filter(|_| is_exact) {
+                Some(origin) => (verbs.ibv_reg_mr_iova2)(domain, start, len, origin, rights),
+                None => (verbs.ibv_reg_mr)(domain, start, len, rights),
+            };
             if !region.is_null() && inherited {
                 // Verbs marks what it registers `MADV_DONTFORK` if anyone has turned that on, even
                 // where it is needless. This takes our share of the mark off before any thread can
@@ -70,12 +80,23 @@ impl ProtectionDomain {
             region
         };
         let raw = Owned::new("ibv_reg_mr", verbs.ibv_dereg_mr, register)?;
+        if origin.is_some() && !is_exact {
+            return Err(io::Error::other("fork protection takes only whole huge pages"));
+        }
         Ok(Region { raw, _domain: self.clone() })
+    }
+
+    /// Registers exactly `range` of the program's memory, with verbs' `rights`. The adapter calls its first
+    /// byte `origin`, which must lie as far into a page.
+    pub fn register_at(&self, range: Range<usize>, origin: u64, rights: u32) -> io::Result<Region> {
+        let inherited = self.0.fork_safety == ForkSafety::Kernel;
+        let pinned = self.pin((&range, Some(origin)), rights, inherited);
+        pinned.map_err(|error| while_pinning(range.len(), error))
     }
 
     /// Registers a GPU's memory through a kernel module such as nvidia-peermem.
     pub fn register_peer_memory(&self, range: Range<usize>, access: Access) -> io::Result<Region> {
-        self.pin(&range, access, true)
+        self.pin((&range, None), flags(access), true)
     }
 
     /// Registers a dma-buf from `offset` on, which is then reached at the addresses in `range`.
@@ -110,7 +131,8 @@ impl Registrar for ProtectionDomain {
 
     fn register(&self, range: Range<usize>, access: Access) -> io::Result<Region> {
         let inherited = self.0.fork_safety == ForkSafety::Kernel && access != Access::Local;
-        self.pin(&range, access, inherited).map_err(|error| while_pinning(range.len(), error))
+        let pinned = self.pin((&range, None), flags(access), inherited);
+        pinned.map_err(|error| while_pinning(range.len(), error))
     }
 }
 

@@ -4,14 +4,17 @@ use std::io;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use selvedge_transport::{Fault, LaneId};
+use selvedge_transport::{Aftermath, Event, Fault, LaneId, Mark};
 use zerocopy::IntoBytes;
 
+use super::access::Reach;
+use super::buffers::Buffers;
 use super::device_endpoint::{BATCH, DeviceEndpoint};
 use super::inbox::Inbox;
 use super::lane::{Lane, State};
 use super::lane_address::{Half, LaneAddress, choose_gid};
-use super::outbox::{DEPTH, INLINE, Outbox};
+use super::outbox::{DEPTH, INLINE, Outbox, packet_mark};
+use crate::ffi;
 use crate::objects::QueuePair;
 
 /// Long enough for one retransmission.
@@ -20,13 +23,15 @@ const PROBE_LIMIT: Duration = Duration::from_secs(3);
 const FLUSH_LIMIT: Duration = Duration::from_millis(100);
 /// A request can be stuck behind a send for which the peer has no buffer.
 const CANCEL_LIMIT: Duration = Duration::from_secs(5);
+/// Mellanox's, whose drivers report the packet that a queue pair expects next. Others may only repeat what was set.
+const REPORTING_VENDOR: u32 = 0x02c9;
 
 impl DeviceEndpoint {
     /// Makes our half of a lane, joins it to the peer's if that is known, and returns our lane address.
     pub fn open(
         &mut self,
         id: LaneId,
-        (local, traffic_class): (IpAddr, Option<u8>),
+        (local, traffic_class, offered): (IpAddr, Option<u8>, Reach),
         peer: Option<&LaneAddress>,
     ) -> io::Result<Vec<u8>> {
         let context = self.buffers.device.domain().context();
@@ -37,7 +42,8 @@ impl DeviceEndpoint {
         // Inline data spares an adapter a read across the bus. Software gains nothing for the room it takes.
         let inline = if self.port.pci.is_some() { INLINE as u32 } else { 48 };
         let pair = QueuePair::new(self.buffers.queues.clone(), self.port.number, depth, inline)?;
-        let half = Half::new(context, &self.port, gid, pair.number())?;
+        let mut half = Half::new(context, &self.port, gid, pair.number())?;
+        half.lane_address.offer(offered);
         let lane_address = half.lane_address.as_bytes().to_vec();
         let mut lane = Lane {
             state: State::Proposed,
@@ -52,9 +58,12 @@ impl DeviceEndpoint {
             offers: Default::default(),
             largest_message: 0,
             half,
+            reach: Reach::default(),
+            first_received: 0,
         };
         let posted = self.buffers.add_own_receives(&lane.outbox.pair, depth, &mut lane.own_slots);
-        let joined = posted.and_then(|()| peer.map_or(Ok(()), |peer| join(&mut lane, peer)));
+        let joined =
+            posted.and_then(|()| peer.map_or(Ok(()), |peer| join(&mut lane, &self.buffers, peer)));
         self.lanes.insert(id, lane);
         joined.map(|()| lane_address)
     }
@@ -65,7 +74,7 @@ impl DeviceEndpoint {
         while self.poll_completions() == BATCH {}
         let lane = self.lanes.get(id).ok_or(io::ErrorKind::NotFound)?;
         if lane.state == State::Proposed {
-            join(lane, peer)?;
+            join(lane, &self.buffers, peer)?;
             // With the completion queue full of other lanes' work, the probe is left out.
             if self.buffers.sends >= self.buffers.most_sends {
                 return Ok(true);
@@ -96,11 +105,31 @@ impl DeviceEndpoint {
     pub fn cancel(&mut self, id: LaneId, token: u32) {
         let Some(lane) = self.lanes.get(id) else { return };
         lane.outbox.cancel(token);
-        self.copied.retain(|ended| (ended.lane, ended.token) != (id, token));
+        self.copied.retain(|ended| !matches!(ended.event, Event::Copied(other, _) if (ended.lane, other) == (id, token)));
         if !self.wait(id, CANCEL_LIMIT, |lane| !lane.outbox.is_cancelling()) {
             self.fail(id, Fault::TimedOut);
             self.halt(id);
         }
+    }
+
+    /// See [`selvedge_transport::OneSided::await_accesses`].
+    pub fn await_accesses(&mut self, id: LaneId) -> bool {
+        self.wait(id, CANCEL_LIMIT, |lane| !lane.outbox.is_accessing())
+    }
+
+    /// How far a stopped queue pair got with the peer's packets, or 0 if that is unknown or of no interest.
+    fn received_mark(&self, lane: &Lane) -> Mark {
+        let device = &self.buffers.device;
+        let reports = self.port.pci.is_none()
+            || device.domain().context().limits.vendor_id == REPORTING_VENDOR;
+        if !reports || lane.half.lane_address.reach().rights == 0 {
+            return 0;
+        }
+        // An adapter may have counted a packet that it then refused.
+        device.events.read();
+        let pair = Some(&lane.outbox.pair).filter(|pair| !pair.alarm.is_raised() && !self.broken);
+        let next = pair.and_then(|pair| pair.next_packet().ok());
+        next.map_or(0, |next| packet_mark(next.wrapping_sub(lane.first_received)))
     }
 
     /// Stops a queue pair and collects all its completions. mlx5 discards those of one that is
@@ -128,31 +157,39 @@ impl DeviceEndpoint {
         }
     }
 
-    pub fn close(&mut self, id: LaneId) {
+    /// Says how its accesses ended, if it had come up.
+    pub fn close(&mut self, id: LaneId) -> Option<Aftermath> {
         self.handle_batch();
-        let Some(lane) = self.lanes.get(id) else { return };
+        let lane = self.lanes.get(id)?;
         let running = std::mem::replace(&mut lane.state, State::Down) != State::Down;
         lane.drops_input = true;
-        self.copied.retain(|ended| ended.lane != id);
         if running {
             self.halt(id);
         }
-        if let Some(lane) = self.lanes.remove(id) {
-            let Lane { outbox, mut inbox, offers, own_slots, .. } = *lane;
-            outbox.destroy(&mut self.buffers);
-            inbox.discard(&mut self.buffers);
-            self.buffers.take_back(own_slots);
-            drop(offers);
-        }
+        self.copied.retain(|ended| ended.lane != id);
+        let lane = self.lanes.remove(id)?;
+        let aftermath = lane.is_attached.then(|| lane.outbox.aftermath(self.received_mark(&lane)));
+        let Lane { outbox, mut inbox, offers, own_slots, .. } = *lane;
+        outbox.destroy(&mut self.buffers);
+        inbox.discard(&mut self.buffers);
+        self.buffers.take_back(own_slots);
+        drop(offers);
         for list in [&mut self.readable, &mut self.holding, &mut self.failing] {
             list.retain(|&listed| listed != id);
         }
         self.advance();
+        aftermath
     }
 }
 
-fn join(lane: &mut Lane, peer: &LaneAddress) -> io::Result<()> {
-    lane.outbox.pair.connect(lane.half.route(peer)?)?;
+fn join(lane: &mut Lane, buffers: &Buffers, peer: &LaneAddress) -> io::Result<()> {
+    let route = lane.half.route(peer)?;
+    (lane.outbox.packet_bits, lane.first_received) = (7 + route.mtu, route.first_received);
+    lane.outbox.pair.connect(route)?;
+    lane.reach = peer.reach();
+    if buffers.device.domain().context().limits.atomic_cap == ffi::ATOMIC_NONE {
+        lane.reach.rights &= !ffi::ACCESS_REMOTE_ATOMIC;
+    }
     lane.largest_message = lane.half.largest_message(peer);
     lane.state = State::Up;
     Ok(())

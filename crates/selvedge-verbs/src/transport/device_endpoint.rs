@@ -95,9 +95,7 @@ impl DeviceEndpoint {
         let known_faults = self.failing.len();
         let count = self.poll_completions();
         if !self.copied.is_empty() {
-            events.extend(
-                self.copied.drain(..).map(|ended| Event::Copied(ended.token, ended.outcome)),
-            );
+            events.extend(self.copied.drain(..).map(|ended| ended.event));
         }
         // A lane stays listed until it has been read, because the first frame can overtake the end
         // of the handshake.
@@ -186,6 +184,9 @@ impl DeviceEndpoint {
     fn on_error(&mut self, completion: &ffi::Completion) {
         let Some((id, lane)) = self.lanes.with_number(completion.qp_num) else { return };
         lane.outbox.abandon();
+        if completion.wr_id & SENT != 0 {
+            lane.outbox.error.get_or_insert(completion.status);
+        }
         if lane.state == State::Up {
             let context = self.buffers.device.domain().context();
             let status = ffi::describe(context.verbs.ibv_wc_status_str, completion.status);

@@ -97,7 +97,46 @@ impl DeviceEndpoint {
         if let Some([kind]) = self.batch.unread.source().first() {
             return Readiness::ready(self.batch.lane, kind);
         }
-        self.retire_sends()
+        if let Some(&ffi::Completion {
+            wr_id: request @ SENT..,
+            status: ffi::WC_SUCCESS,
+            qp_num,
+            ..
+        }) = self.batch.peek()
+            && let Some((id, lane)) = self.lanes.with_number(qp_num)
+            && lane.outbox.is_short_access(request as u32)
+        {
+            return Readiness::ready(id, Readiness::ACCESSED);
+        }
+        self.retire_rest()
+    }
+
+    /// Acts on the completions that come next, if they are of this lane's short accesses. Says how many accesses
+    /// have then completed.
+    #[inline(always)]
+    pub fn retire_accesses(&mut self, id: LaneId) -> Option<u32> {
+        let (outbox, mut count) = (&mut self.lanes.get(id)?.outbox, None);
+        while let Some(&ffi::Completion {
+            wr_id: request @ SENT..,
+            status: ffi::WC_SUCCESS,
+            qp_num,
+            ..
+        }) = self.batch.peek()
+            && qp_num == outbox.pair.number()
+            && outbox.is_short_access(request as u32)
+        {
+            self.batch.next += 1;
+            count = Some(outbox.retire_short_access(&mut self.buffers, request as u32));
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn retire_rest(&mut self) -> Readiness {
+        match self.retire_sends() {
+            Readiness::Quiet if !self.copied.is_empty() => Readiness::Unsure,
+            found => found,
+        }
     }
 
     /// Acts on the sends' completions that come next, and opens whatever follows them.

@@ -5,6 +5,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 use selvedge_transport::{Fault, LaneId, LaneTable};
 
+use super::access::Reach;
 use super::direct::Pinned;
 use super::inbox::Inbox;
 use super::lane_address::Half;
@@ -39,6 +40,9 @@ pub struct Lane {
     /// Zero until it has been connected.
     pub largest_message: u32,
     pub half: Half,
+    pub reach: Reach,
+    /// The sequence number of the peer's first packet.
+    pub first_received: u32,
 }
 
 #[derive(Default)]

@@ -4,9 +4,10 @@ use std::io;
 use std::net::IpAddr;
 
 use selvedge_process::settings;
-use zerocopy::little_endian::{U16, U32};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::access::Reach;
 use super::partitions::{OFFERED, Partitions};
 use crate::ffi;
 use crate::objects::{Context, Route};
@@ -19,6 +20,8 @@ const NUMBER_MASK: u32 = (1 << 24) - 1;
 #[repr(C)]
 pub struct LaneAddress {
     gid: [u8; 16],
+    space: U64,
+    rights: u8,
     number: U32,
     first_packet: U32,
     largest_message: U32,
@@ -32,6 +35,15 @@ pub struct LaneAddress {
 }
 
 impl LaneAddress {
+    /// What its end lets the other's adapter do.
+    pub fn reach(&self) -> Reach {
+        Reach { space: self.space.get(), rights: self.rights.into() }
+    }
+
+    pub fn offer(&mut self, reach: Reach) {
+        (self.space, self.rights) = (reach.space.into(), reach.rights as u8);
+    }
+
     pub fn decode(bytes: &[u8]) -> io::Result<Self> {
         let sane = |lane_address: &Self| {
             (ffi::MTU_256..=ffi::MTU_4096).contains(&lane_address.mtu.into())
@@ -81,6 +93,8 @@ impl Half {
         let reads = |limit: i32| limit.clamp(0, 16) as u8;
         let lane_address = LaneAddress {
             gid: gid.value.octets(),
+            space: 0.into(),
+            rights: 0,
             number: number.into(),
             // Random, so that a stray packet of an earlier connection is not taken for ours.
             first_packet: (u32::from_ne_bytes(selvedge_process::random()?) & NUMBER_MASK).into(),
@@ -145,6 +159,8 @@ mod tests {
         let partitions = Partitions::of_table([0xffff].into_iter(), None);
         let lane_address = LaneAddress {
             gid: gid.value.octets(),
+            space: 0.into(),
+            rights: 0,
             number: 17.into(),
             first_packet: 5.into(),
             largest_message: (1 << 31).into(),

@@ -4,6 +4,7 @@
 //! endpoint shares. Each lane has a window; if many together run it dry, the device makes them wait.
 //! Long buffers go by RDMA.
 
+mod access;
 mod buffers;
 mod connect;
 mod device_endpoint;
@@ -12,30 +13,36 @@ mod fast_path;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod inbox;
+mod key;
 mod lane;
 mod lane_address;
+mod loopback;
 mod outbox;
 mod partitions;
+mod regions;
 mod window;
 
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use access::Reach;
 use buffers::Buffers;
 use device_endpoint::DeviceEndpoint;
 use direct::{Pinned, Transfer};
+use key::Key;
 use lane::{Lane, State};
 use lane_address::LaneAddress;
+pub use regions::{Atomics, Regions, Registration, Rights};
 use selvedge_memory::{Access, Buffer, Source, Target};
 use selvedge_transport::{
-    Direction, Events, Fault, Header, LaneId, LaneLimits, Mark, Offer, OneSided, Readiness, Role,
-    Socket, Transport,
+    Aftermath, Direction, Events, Fault, Header, LaneId, LaneLimits, LaneTable, Mark, Offer,
+    OneSided, Posting, Readiness, Role, Socket, Transport,
 };
 
 use crate::device::Device;
-use crate::ffi;
 use crate::port::{Port, local_rank, port_for, ports};
 
 /// How soon to look again whether a send queue has room for what waits.
@@ -54,12 +61,25 @@ pub struct Verbs {
     traffic_class: Option<u8>,
     local_rank: usize,
     warned_of_pinning: bool,
+    /// Those of the endpoint's domain, and what peers may do to them by this endpoint.
+    regions: Option<(Arc<Regions>, Rights)>,
+    aftermaths: LaneTable<Aftermath>,
 }
 
 impl Verbs {
     /// On `port`, or on one of the best. It touches no device until its first lane.
-    pub fn new(port: Option<Port>, traffic_class: Option<u8>) -> Self {
-        Self { port, traffic_class, local_rank: local_rank().unwrap_or(0), ..Self::default() }
+    pub fn new(
+        port: Option<Port>,
+        traffic_class: Option<u8>,
+        regions: Option<(Arc<Regions>, Rights)>,
+    ) -> Self {
+        Self {
+            port,
+            traffic_class,
+            regions,
+            local_rank: local_rank().unwrap_or(0),
+            ..Self::default()
+        }
     }
 
     /// Opens the device now, so that a shortage is reported to the caller and not in the background.
@@ -140,14 +160,44 @@ impl OneSided for Verbs {
     fn cancel(&mut self, id: LaneId, token: u32) {
         self.endpoint.iter_mut().for_each(|endpoint| endpoint.cancel(id, token));
     }
+
+    fn is_one_sided(&mut self, id: LaneId, key: Option<u64>) -> bool {
+        self.lane(id).is_some_and(|(lane, _)| lane.reach.rights != 0)
+            && key.is_none_or(|key| Key(key).is_registered())
+    }
+
+    fn access(&mut self, id: LaneId, access: &selvedge_transport::Access<'_>) -> Posting {
+        let Some(endpoint) = &mut self.endpoint else { return Posting::Busy };
+        let regions = || self.regions.as_ref().map(|(regions, _)| &**regions);
+        endpoint
+            .send(id, |lane, buffers| lane.access(buffers, regions, access))
+            .unwrap_or(Posting::Busy)
+    }
+
+    fn accessed(&mut self, id: LaneId) -> Option<u32> {
+        self.endpoint.as_mut()?.retire_accesses(id)
+    }
+
+    fn await_accesses(&mut self, id: LaneId) -> bool {
+        self.endpoint.as_mut().is_none_or(|endpoint| endpoint.await_accesses(id))
+    }
+
+    fn aftermath(&mut self, id: LaneId) -> Option<Aftermath> {
+        self.aftermaths.remove(id).map(|aftermath| *aftermath)
+    }
 }
 
 impl Transport for Verbs {
     fn open(&mut self, id: LaneId, socket: &Socket, theirs: Option<&[u8]>) -> io::Result<Vec<u8>> {
         let theirs = theirs.map(LaneAddress::decode).transpose()?;
         let local = socket.local.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-        let traffic_class = self.traffic_class;
-        self.opened()?.open(id, (local, traffic_class), theirs.as_ref())
+        let (regions, traffic_class) = (self.regions.clone(), self.traffic_class);
+        let endpoint = self.opened()?;
+        let offered = regions.and_then(|(regions, rights)| {
+            let space = regions.space_on(&endpoint.port, &endpoint.buffers.device)?;
+            Some(Reach { space, rights: rights.flags(true) })
+        });
+        endpoint.open(id, (local, traffic_class, offered.unwrap_or_default()), theirs.as_ref())
     }
 
     fn confirm(&mut self, id: LaneId, _: &Socket, theirs: &[u8]) -> io::Result<bool> {
@@ -214,7 +264,8 @@ impl Transport for Verbs {
     }
 
     fn close(&mut self, id: LaneId) {
-        self.endpoint.iter_mut().for_each(|endpoint| endpoint.close(id));
+        let aftermath = self.endpoint.as_mut().and_then(|endpoint| endpoint.close(id));
+        aftermath.inspect(|&aftermath| self.aftermaths.insert(id, aftermath));
     }
 
     fn is_drained(&mut self) -> bool {
@@ -263,8 +314,6 @@ impl Transport for Verbs {
 
     fn start_frame(&mut self, id: LaneId, frame: Source<'_>, is_awaited: bool) -> bool {
         let Some((lane, buffers)) = self.lane(id) else { return false };
-        lane.state == State::Up
-            && lane.outbox.takes_inline(buffers, frame.len())
-            && lane.outbox.send_inline(buffers, frame, u32::from(is_awaited) * ffi::SEND_SIGNALED)
+        lane.state == State::Up && lane.outbox.try_inline(buffers, frame, is_awaited)
     }
 }

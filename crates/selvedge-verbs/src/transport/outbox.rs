@@ -6,14 +6,15 @@
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 
-use selvedge_memory::{Source, Target};
+use selvedge_memory::{Run, Source, Target};
 use selvedge_process::cold_path;
-use selvedge_transport::{Header, LaneId, Mark, Outcome, kind};
+use selvedge_transport::{Aftermath, Event, Header, LaneId, Mark, Outcome, Posting, kind};
 
 use super::buffers::{Buffers, NO_SLOT, SLOT};
 use super::direct::Transfer;
 use super::window::Window;
-use crate::ffi::{self, Piece, Remote};
+use crate::device::Pin;
+use crate::ffi::{self, Far, Piece, Remote};
 use crate::objects::QueuePair;
 
 /// Requests on one queue. Drivers add one, and round up to a power of two.
@@ -23,16 +24,41 @@ pub const INLINE: usize = 220;
 /// Set in the id of every request on a send queue. A receive's id is its slot.
 pub const SENT: u64 = 1 << 63;
 const SIGNAL_EVERY: u32 = 12;
-/// Entries that transfers leave free, so that frames do not wait behind a long line of them.
+/// Entries that transfers and accesses leave free, so that frames do not wait behind a long line of them.
 const KEPT_FOR_FRAMES: u32 = 3;
 /// Stands in `holds` for a request that is part of a transfer.
 const TRANSFER: u32 = NO_SLOT - 1;
+/// The same for the last request of an access that is inline, and of one that is in place.
+const INLINE_ACCESS: u32 = NO_SLOT - 3;
+const LONG_ACCESS: u32 = NO_SLOT - 2;
+/// Added there to a slot that an access passes through.
+const COPIED_ACCESS: u32 = 1 << 30;
+/// The packets of long accesses that may be in flight, which is a quarter of what their 24 bits can count.
+const MOST_PACKETS: usize = 1 << 22;
+/// A request of no bytes.
+const NOTHING: (Piece, Far) =
+    (Piece { addr: 0, length: 0, lkey: 0 }, Far { rdma: Remote { address: 0, key: 0 } });
 
-/// A transfer that has ended, and is still to be reported.
+/// What an access holds until it has completed.
+pub enum Held {
+    /// It is inline.
+    Nothing,
+    /// The slot that its bytes pass through, and where they then go.
+    Slot(u32, Run),
+    /// Its length, and the registration of its memory unless an open region has one.
+    Memory(usize, Option<Pin>),
+}
+
+/// The end of a transfer or of an access, which is still to be reported.
 pub struct Ended {
     pub lane: LaneId,
-    pub token: u32,
-    pub outcome: Outcome,
+    pub event: Event,
+}
+
+/// A count of packets as a mark, which wraps when their sequence numbers do, and is never 0.
+#[inline(always)]
+pub fn packet_mark(packets: u32) -> Mark {
+    packets << 8 | 1
 }
 
 pub struct Outbox {
@@ -40,7 +66,7 @@ pub struct Outbox {
     pub window: Window,
     lane: LaneId,
     depth: u32,
-    inline: usize,
+    pub inline: usize,
     /// Counts of requests. A completion retires its request and all before it.
     posted: u32,
     signalled: u32,
@@ -53,6 +79,18 @@ pub struct Outbox {
     /// The slot in which frames are being gathered, and its bytes so far.
     gathering: Option<(u32, usize)>,
     transfers: VecDeque<Transfer>,
+    /// Where the bytes go that each request in flight fetches into a slot, by its number.
+    results: [Run; DEPTH as usize + 1],
+    /// See [`Held::Memory`]. Oldest first.
+    long_accesses: VecDeque<(usize, Option<Pin>)>,
+    /// How many accesses have completed.
+    accessed: u32,
+    /// A packet holds two to the power of this many bytes.
+    pub packet_bits: u32,
+    /// Packets so far, beyond one for each request.
+    more_packets: u32,
+    /// The status of the first request that failed.
+    pub error: Option<u32>,
     /// The driver refused a request with this `errno`. Nothing is posted after that.
     pub refusal: Option<i32>,
 }
@@ -65,6 +103,11 @@ fn send(flags: u32, window: u32) -> (u32, u32, u32) {
     }
     cold_path();
     (ffi::WR_SEND_WITH_IMM, flags, window.to_be())
+}
+
+/// The slot, if any, in an entry of `holds`.
+fn slot_of(holds: u32) -> Option<u32> {
+    (holds < INLINE_ACCESS).then_some(holds % COPIED_ACCESS)
 }
 
 impl Outbox {
@@ -83,6 +126,12 @@ impl Outbox {
             holders: 0,
             gathering: None,
             transfers: VecDeque::new(),
+            results: [Run::EMPTY; _],
+            long_accesses: VecDeque::new(),
+            accessed: 0,
+            packet_bits: 0,
+            more_packets: 0,
+            error: None,
             refusal: None,
         }
     }
@@ -107,6 +156,16 @@ impl Outbox {
         self.in_flight() < self.depth && buffers.sends < buffers.most_sends
     }
 
+    /// Whether the next request has to ask for a completion. If not, there is room for it.
+    #[inline(always)]
+    fn must_signal(&self, buffers: &Buffers) -> bool {
+        // Requests that are never signalled stay on the books while their lane is idle. They may take
+        // up only half of the endpoint's allowance.
+        self.posted.wrapping_sub(self.signalled) >= SIGNAL_EVERY - 1
+            || self.in_flight() + 1 >= self.depth
+            || buffers.sends >= buffers.most_sends / 2
+    }
+
     /// Whether anything waits for room on the queue.
     #[inline(always)]
     pub fn is_holding(&self) -> bool {
@@ -122,21 +181,21 @@ impl Outbox {
         &mut self,
         buffers: &mut Buffers,
         (opcode, mut flags, immediate): (u32, u32, u32),
-        (piece, remote): (Piece, Remote),
+        (piece, remote): (Piece, Far),
         holds: u32,
     ) -> bool {
         let number = self.posted.wrapping_add(1);
-        // Requests that are never signalled stay on the books while their lane is idle. They may take
-        // up only half of the endpoint's allowance.
-        if number.wrapping_sub(self.signalled) >= SIGNAL_EVERY
-            || self.in_flight() + 1 >= self.depth
-            || buffers.sends >= buffers.most_sends / 2
-        {
+        if flags & ffi::SEND_SIGNALED == 0 && self.must_signal(buffers) {
             cold_path();
             flags |= ffi::SEND_SIGNALED;
         }
         if flags & ffi::SEND_SIGNALED != 0 {
             self.signalled = number;
+        }
+        // An inline request is shorter than any packet.
+        if flags & ffi::SEND_INLINE == 0 {
+            let more = piece.length.saturating_sub(1) >> self.packet_bits;
+            self.more_packets = self.more_packets.wrapping_add(more);
         }
         let id = SENT | u64::from(number);
         // SAFETY: the caller's promise.
@@ -182,21 +241,45 @@ impl Outbox {
     }
 
     #[inline(always)]
-    pub fn takes_inline(&self, buffers: &Buffers, len: usize) -> bool {
+    fn takes_inline(&self, buffers: &Buffers, len: usize) -> bool {
         len <= self.inline
             && self.gathering.is_none()
             && self.has_room(buffers)
             && self.window.is_open()
     }
 
+    /// Sends `frame` inline, if it can.
+    #[inline(always)]
+    pub fn try_inline(
+        &mut self,
+        buffers: &mut Buffers,
+        frame: Source<'_>,
+        is_awaited: bool,
+    ) -> bool {
+        let flags = u32::from(is_awaited) * ffi::SEND_SIGNALED;
+        // The usual case gets a copy of its own, in which all further tests are known to fail.
+        if self.must_signal(buffers) || !self.window.is_far_from_asking() {
+            return self.try_inline_slowly(buffers, frame, flags);
+        }
+        frame.len() <= self.inline
+            && self.gathering.is_none()
+            && self.send_inline(buffers, frame, flags)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn try_inline_slowly(&mut self, buffers: &mut Buffers, frame: Source<'_>, flags: u32) -> bool {
+        self.takes_inline(buffers, frame.len()) && self.send_inline(buffers, frame, flags)
+    }
+
     /// Sends bytes that [`Outbox::takes_inline`], or returns false because the driver has refused.
     #[inline(always)]
-    pub fn send_inline(&mut self, buffers: &mut Buffers, bytes: Source<'_>, flags: u32) -> bool {
+    fn send_inline(&mut self, buffers: &mut Buffers, bytes: Source<'_>, flags: u32) -> bool {
         let addr = bytes.as_ptr().expose_provenance() as u64;
         let piece = Piece { addr, length: bytes.len() as u32, lkey: 0 };
         let kind = send(ffi::SEND_INLINE | flags, self.window.spend());
         // SAFETY: the driver copies inline bytes before it returns.
-        unsafe { self.post(buffers, kind, (piece, Remote::default()), NO_SLOT) }
+        unsafe { self.post(buffers, kind, (piece, Far { none: () }), NO_SLOT) }
     }
 
     #[inline(never)]
@@ -250,7 +333,7 @@ impl Outbox {
             let kind = send(ffi::SEND_SIGNALED, self.window.spend_and_answer());
             let piece = buffers.piece(slot, filled);
             // SAFETY: the slot is registered, and is held until the request is retired.
-            if unsafe { self.post(buffers, kind, (piece, Remote::default()), slot) } {
+            if unsafe { self.post(buffers, kind, (piece, Far { none: () }), slot) } {
                 self.gathering = None;
             }
         }
@@ -266,17 +349,17 @@ impl Outbox {
         if self.window.owes && self.has_room(buffers) {
             let kind = send(0, self.window.spend_and_answer());
             // SAFETY: it names no memory.
-            unsafe { self.post(buffers, kind, Default::default(), NO_SLOT) };
+            unsafe { self.post(buffers, kind, NOTHING, NO_SLOT) };
         }
         for index in 0..self.transfers.len() {
             while !self.transfers[index].waiting.is_empty() {
-                if !self.has_room(buffers) || self.in_flight() >= DEPTH - KEPT_FOR_FRAMES {
+                if !self.has_room(buffers) || self.in_flight() >= self.most_accesses() {
                     return self.signal(buffers);
                 }
-                let Some(request) = self.transfers[index].waiting.next() else { break };
+                let Some((piece, rdma)) = self.transfers[index].waiting.next() else { break };
                 let kind = (self.transfers[index].opcode, ffi::SEND_SIGNALED, 0);
                 // SAFETY: the transfer keeps its memory registered until its requests are retired.
-                if !unsafe { self.post(buffers, kind, request, TRANSFER) } {
+                if !unsafe { self.post(buffers, kind, (piece, Far { rdma }), TRANSFER) } {
                     return;
                 }
                 self.transfers[index].in_flight += 1;
@@ -291,6 +374,8 @@ impl Outbox {
     }
 
     /// Makes sure that a completion will come for everything posted so far.
+    #[cold]
+    #[inline(never)]
     pub fn signal(&mut self, buffers: &mut Buffers) {
         self.send_gathered(buffers);
         if self.signalled != self.posted && self.gathering.is_none() && self.has_room(buffers) {
@@ -304,13 +389,91 @@ impl Outbox {
         if self.in_flight() < self.depth {
             let kind = (ffi::WR_RDMA_WRITE, ffi::SEND_SIGNALED, 0);
             // SAFETY: it names no memory.
-            unsafe { self.post(buffers, kind, Default::default(), NO_SLOT) };
+            unsafe { self.post(buffers, kind, NOTHING, NO_SLOT) };
         }
     }
 
     pub fn add_transfer(&mut self, buffers: &mut Buffers, transfer: Transfer) {
         self.transfers.push_back(transfer);
         self.advance(buffers);
+    }
+
+    /// How many requests transfers and accesses may have in flight.
+    #[inline(always)]
+    pub fn most_accesses(&self) -> u32 {
+        self.depth.min(DEPTH - KEPT_FOR_FRAMES)
+    }
+
+    /// Whether an access of `count` requests and `len` bytes can be posted now. If not, a completion will come.
+    #[inline(always)]
+    pub fn takes_access(&mut self, buffers: &mut Buffers, count: u32, len: usize) -> bool {
+        let long = || self.long_accesses.iter().map(|(len, _)| len).sum::<usize>();
+        let has_room = self.gathering.is_none()
+            && self.in_flight() + count <= self.most_accesses()
+            && buffers.sends + count <= buffers.most_sends
+            && (len <= SLOT || (long() + len) >> self.packet_bits <= MOST_PACKETS);
+        if !has_room {
+            self.signal(buffers);
+        }
+        has_room
+    }
+
+    /// Posts a request of an access that is not its last.
+    ///
+    /// # Safety
+    /// As for [`QueuePair::post`].
+    pub unsafe fn post_part(&mut self, buffers: &mut Buffers, opcode: u32, part: (Piece, Far)) {
+        if self.refusal.is_none() {
+            // SAFETY: the caller's promise.
+            unsafe { self.post(buffers, (opcode, 0, 0), part, NO_SLOT) };
+        }
+    }
+
+    /// Posts the last request of an access. If the driver refuses, the access ends with the connection.
+    ///
+    /// # Safety
+    /// As for [`QueuePair::post`].
+    #[inline(always)]
+    pub unsafe fn post_access(
+        &mut self,
+        buffers: &mut Buffers,
+        (opcode, flags): (u32, u32),
+        request: (Piece, Far),
+        held: Held,
+    ) -> Posting {
+        let holds = match held {
+            Held::Nothing => INLINE_ACCESS,
+            Held::Slot(slot, result) => {
+                self.results[self.posted.wrapping_add(1) as usize % self.results.len()] = result;
+                slot + COPIED_ACCESS
+            }
+            Held::Memory(len, pin) => {
+                self.long_accesses.push_back((len, pin));
+                LONG_ACCESS
+            }
+        };
+        let kind = (opcode, flags | ffi::SEND_SIGNALED, 0);
+        // SAFETY: the caller's promise.
+        let is_posted =
+            self.refusal.is_none() && unsafe { self.post(buffers, kind, request, holds) };
+        if !is_posted {
+            cold_path();
+            slot_of(holds).inspect(|&slot| buffers.give_back(slot));
+        }
+        let packets = self.posted.wrapping_add(self.more_packets).wrapping_add((!is_posted).into());
+        Posting::Posted(packet_mark(packets))
+    }
+
+    /// Whether the device may still touch the memory of an access.
+    pub fn is_accessing(&self) -> bool {
+        self.holds.iter().any(|holds| (COPIED_ACCESS..TRANSFER).contains(holds))
+    }
+
+    /// How its accesses have ended, once its queue pair has stopped.
+    pub fn aftermath(&self, received: Mark) -> Aftermath {
+        let is_refused =
+            matches!(self.error, Some(ffi::WC_REM_ACCESS_ERR | ffi::WC_REM_INV_REQ_ERR));
+        Aftermath { completed: self.accessed, is_refused, received }
     }
 
     /// Stops a transfer from posting more, and from being reported.
@@ -342,9 +505,27 @@ impl Outbox {
         }
     }
 
+    /// Whether the request with this number is the oldest, and is a short access.
+    #[inline(always)]
+    pub fn is_short_access(&self, number: u32) -> bool {
+        (COPIED_ACCESS..=INLINE_ACCESS).contains(&self.holds[number as usize % self.holds.len()])
+            && number == self.retired.wrapping_add(1)
+    }
+
+    /// [`Outbox::retire`], for such a one. Says how many accesses have then completed.
+    #[inline(always)]
+    pub fn retire_short_access(&mut self, buffers: &mut Buffers, number: u32) -> u32 {
+        let holds =
+            std::mem::replace(&mut self.holds[number as usize % (DEPTH as usize + 1)], NO_SLOT);
+        (self.retired, self.holders, buffers.sends) = (number, self.holders - 1, buffers.sends - 1);
+        self.retire_access(buffers, holds);
+        self.accessed
+    }
+
     /// Retires `count` requests, and frees what they hold.
     #[inline(never)]
     fn release(&mut self, buffers: &mut Buffers, count: u32, copied: &mut Vec<Ended>) {
+        let accessed = self.accessed;
         for _ in 0..count {
             self.retired = self.retired.wrapping_add(1);
             let place = &mut self.holds[self.retired as usize % (DEPTH as usize + 1)];
@@ -353,11 +534,36 @@ impl Outbox {
             match holds {
                 NO_SLOT => {}
                 TRANSFER => self.retire_transfer(copied),
-                slot => buffers.give_back(slot),
+                ..COPIED_ACCESS => buffers.give_back(holds),
+                _ => self.retire_access(buffers, holds),
             }
+        }
+        if self.accessed != accessed {
+            let event = Event::Accessed(self.lane, self.accessed);
+            copied.push(Ended { lane: self.lane, event });
         }
     }
 
+    #[inline(always)]
+    fn retire_access(&mut self, buffers: &mut Buffers, holds: u32) {
+        if let Some(slot) = slot_of(holds) {
+            if self.error.is_none() {
+                let result = self.results[self.retired as usize % self.results.len()];
+                result.target().copy_from(buffers.room(slot).as_source());
+            }
+            buffers.give_back(slot);
+        } else if holds == LONG_ACCESS {
+            self.retire_long_access();
+        }
+        self.accessed = self.accessed.wrapping_add(self.error.is_none().into());
+    }
+
+    #[inline(never)]
+    fn retire_long_access(&mut self) {
+        self.long_accesses.pop_front();
+    }
+
+    #[inline(never)]
     fn retire_transfer(&mut self, copied: &mut Vec<Ended>) {
         let Some(oldest) = self.transfers.front_mut() else { return };
         oldest.in_flight -= 1;
@@ -365,7 +571,7 @@ impl Outbox {
             if let Some(token) = oldest.token {
                 let outcome =
                     if oldest.pinned.finish() { Outcome::Done } else { Outcome::Declined };
-                copied.push(Ended { lane: self.lane, token, outcome });
+                copied.push(Ended { lane: self.lane, event: Event::Copied(token, outcome) });
             }
             self.transfers.pop_front();
         }
@@ -383,13 +589,13 @@ impl Outbox {
 
     /// Destroys the queue pair, and only then frees what its requests were using.
     pub fn destroy(self, buffers: &mut Buffers) {
-        let (in_flight, Self { pair, holds, retired, gathering, transfers, .. }) =
+        let (in_flight, Self { pair, holds, retired, gathering, transfers, long_accesses, .. }) =
             (self.in_flight(), self);
         drop(pair);
-        drop(transfers);
+        drop((transfers, long_accesses));
         buffers.sends -= in_flight;
         let held = (1..=in_flight).map(|n| holds[retired.wrapping_add(n) as usize % holds.len()]);
-        for slot in held.filter(|&slot| slot < TRANSFER).chain(gathering.map(|(slot, _)| slot)) {
+        for slot in held.filter_map(slot_of).chain(gathering.map(|(slot, _)| slot)) {
             buffers.give_back(slot);
         }
     }

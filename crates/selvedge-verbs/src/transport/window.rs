@@ -25,6 +25,12 @@ impl Window {
         self.left != 0
     }
 
+    /// Whether it is open, and the next send has no flags.
+    #[inline(always)]
+    pub fn is_far_from_asking(&self) -> bool {
+        self.left > WINDOW - STEP + 1
+    }
+
     /// Counts a send while the window is open, and returns its flags.
     #[inline(always)]
     pub fn spend(&mut self) -> u32 {

@@ -49,6 +49,7 @@ impl<T: Lanes> Worker<T> {
 
     pub fn begin_flush(&mut self, patience: Duration) -> Flush {
         self.peers.network().flush();
+        self.operations.file_accesses(&mut self.peers);
         self.peers.note_flush(true);
         let (now, losses) = (self.peers.network().now(), self.losses.0);
         let (last_move, last_look, last_wakeup) = (now, now, now);
@@ -101,6 +102,7 @@ impl<T: Lanes> Worker<T> {
     /// Comes before the last flush. Operations in flight get no completion.
     pub fn begin_closing(&mut self) {
         self.peers.end_connection();
+        self.operations.file_accesses(&mut self.peers);
         self.operations.disown();
         self.inbound.set_closing(&mut self.peers, true);
         for index in self.inbound.context_indexes() {

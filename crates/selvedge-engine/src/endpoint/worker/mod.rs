@@ -63,6 +63,9 @@ impl<T: Lanes> Worker<T> {
             Event::Up(id) => self.lane_up(id),
             Event::Down(id, fault) => self.lane_down(id, fault),
             Event::Copied(token, outcome) => self.inbound.copied(&mut self.peers, token, outcome),
+            Event::Accessed(id, count) => {
+                self.operations.on_accessed(&mut self.peers, (id, count), batch)
+            }
         }
     }
 
@@ -81,7 +84,9 @@ impl<T: Lanes> Worker<T> {
 
     #[cold]
     fn lane_up(&mut self, id: PeerId) {
-        if self.peers.lane_up(id) {
+        let is_first = self.peers.lane_up(id);
+        self.peers.review_one_sided(id);
+        if is_first {
             self.inbound.add_peer(&mut self.peers, id);
             self.operations.pump(&mut self.peers, id);
         }
@@ -113,6 +118,7 @@ impl<T: Lanes> Worker<T> {
         operations.withdraw_offers(peers, id);
         let Some(on_sent) = peers.suspend(id, fault) else { return false };
         operations.note_sent(peers, on_sent);
+        operations.end_accesses(peers, id);
         inbound.restart_copies(peers, id);
         true
     }
@@ -134,6 +140,7 @@ impl<T: Lanes> Worker<T> {
     }
 
     fn forget(&mut self, id: PeerId, error: Error) {
+        self.operations.end_accesses(&mut self.peers, id);
         let Some(gone) = self.peers.remove(id, error) else { return };
         // A peer that has closed or died would raise this at the end of every job.
         let is_unconfirmed = gone.has_unconfirmed_messages && error != Error::Peer(Fault::Closed);
@@ -163,6 +170,7 @@ impl<T: Lanes> Worker<T> {
 
     /// Takes back the buffers of the operations that `mark` picks, and reports them.
     pub fn abandon(&mut self, mark: impl FnOnce(&mut Operations) -> Abandoned) {
+        self.operations.file_accesses(&mut self.peers);
         for (id, tokens) in mark(&mut self.operations) {
             match self.operations.free_buffers(&mut self.peers, id, &tokens) {
                 Ok(is_free) if is_free || self.suspend(id, Fault::Reset) => {

@@ -15,13 +15,12 @@ const BATCH: usize = 16;
 
 impl Regions {
     /// What a request asks for and the memory that it names, if that is allowed, is in one piece of host
-    /// memory, and has no counter of its own.
+    /// memory, and needs nothing else.
     #[inline(always)]
     fn resolve(&self, header: &Header, span: &Span) -> Option<(Ask, usize, Target<'_>)> {
         let ask =
             self.decode(header).ok().filter(|it| it.spans == 1 && !header.has(!flag::FETCH))?;
-        let (lease, offset) =
-            self.authorize(&ask, span).filter(|(it, _)| it.counter().is_none())?;
+        let (lease, offset) = self.authorize(&ask, span).filter(|(it, _)| it.is_plain())?;
         Some((ask, offset, lease.buffer().first_target(offset + span.len as usize)?.skip(offset)))
     }
 }

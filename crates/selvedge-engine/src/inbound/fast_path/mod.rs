@@ -6,7 +6,7 @@ mod access;
 mod messages;
 
 use selvedge_protocol::frame::kind;
-use selvedge_transport::Lanes;
+use selvedge_transport::{Lanes, Readiness};
 
 use super::Inbound;
 use crate::CompletionBatch;
@@ -29,6 +29,7 @@ impl Inbound {
             kind::PUT => self.write_in_place(peers, id),
             kind::READ => self.reply_in_place(peers, id),
             kind::ATOMIC => self.update_in_place(peers, id),
+            Readiness::ACCESSED => operations.reap_accesses(peers, id, batch),
             _ => false,
         }
     }

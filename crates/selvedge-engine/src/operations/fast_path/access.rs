@@ -29,6 +29,20 @@ pub struct Short<'a> {
     pub flags: u64,
 }
 
+impl Short<'_> {
+    /// Whether its parts agree, and it asks for nothing that a fast path lacks.
+    #[inline(always)]
+    pub(in crate::operations) fn is_plain(&self) -> bool {
+        let &Self { update, operand, result, span, flags: asked, .. } = self;
+        let len = span.len as usize;
+        let takes_operand = update.map_or(result.is_none(), |(how, _)| how != Operation::Read);
+        operand.len() == usize::from(takes_operand) * len
+            && result.map_or(takes_operand, |result| result.source().len() == len)
+            && update.is_none_or(|update| updates_word(update, len))
+            && asked & (flags::FENCE | flags::REMOTE_CQ_DATA) == 0
+    }
+}
+
 impl Operations {
     #[inline(always)]
     pub fn start_short(
@@ -40,13 +54,14 @@ impl Operations {
         let &Short { update, operand, result, to, span, context, flags: asked } = short;
         let Some(id) = peers.known_route(to) else { return false };
         let Some((peer, network)) = peers.split(id) else { return false };
+        if peer.is_one_sided() {
+            selvedge_process::cold_path();
+            let short = Short { update, operand, result, to, span, context, flags: asked };
+            return self.start_short_direct(peers, (id, sender), &short);
+        }
         let Some(bindings) = self.senders.get(sender as usize) else { return false };
         let (len, fetches) = (span.len as usize, result.is_some());
-        let takes_operand = update.map_or(!fetches, |(operation, _)| operation != Operation::Read);
-        let fits = operand.len() == usize::from(takes_operand) * len
-            && result.map_or(takes_operand, |result| result.source().len() == len)
-            && update.is_none_or(|update| updates_word(update, len));
-        if !fits || asked & (flags::FENCE | flags::REMOTE_CQ_DATA) != 0 || bindings.is_full() {
+        if !short.is_plain() || bindings.is_full() {
             return false;
         }
         let is_ready = peer.takes_access_at_once() && self.has_room();

@@ -49,8 +49,8 @@ impl Operations {
 
     /// Whether a fast path may add a request, or a departure that may become one.
     #[inline(always)]
-    pub(super) fn has_room(&self) -> bool {
-        self.requests.len() + self.departures() < self.requests.capacity()
+    pub(in crate::operations) fn has_room(&self) -> bool {
+        self.requests.len() + self.departures() + self.briefs < self.requests.capacity()
     }
 
     /// Sends a short message whose completion goes by way of [`super::Sent`], to a peer on another host.

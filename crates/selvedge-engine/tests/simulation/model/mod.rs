@@ -315,7 +315,7 @@ impl Run {
             | self.flag(FENCE, 10)
             | if len <= INJECT_SIZE { self.flag(INJECT, 3) } else { 0 };
         let mut rma =
-            Rma { buffer: self.buffer(local), to: target as u64, data: 0, context, flags };
+            Rma { buffer: self.buffer(local), to: target as u64, context, flags, ..Rma::default() };
         let sender = &self.node(node).sender;
         match writes {
             true => self.record(sender.write(&mut rma, &spans), node, Kind::Write(remote), local),
@@ -359,7 +359,7 @@ impl Run {
         let (buffer, spans) = (self.buffer(memory), [Span { address: 100, len: len as u64, key }]);
         let is_inject = len <= INJECT_SIZE && self.random.bool();
         let flags = if is_inject { INJECT | SILENT } else { COMPLETION };
-        let mut rma = Rma { buffer, to: target as u64, data: 0, context, flags };
+        let mut rma = Rma { buffer, to: target as u64, context, flags, ..Rma::default() };
         if self.record(
             self.node(node).sender.write(&mut rma, &spans),
             node,
