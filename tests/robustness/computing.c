@@ -1,4 +1,4 @@
-/* A target that computes, and makes no call to the library, is served all the same. */
+/* A program that computes, and makes no call to the library, is served and has its sends leave. */
 #include "common.h"
 
 #include <sys/resource.h>
@@ -169,5 +169,39 @@ TEST(an_idle_target_comes_to_rest)
 	read_for_a_while(offer.both);
 	long before;
 	UNTIL((before = command(COUNT_SWITCHES), usleep(300000), command(COUNT_SWITCHES) - before <= 2));
+	command(END);
+}
+
+enum { LONG_SEND = 24 << 20 };
+
+static void sender(struct process parent)
+{
+	struct node *node = node_open(OPTIONS(.caps = FI_TAGGED));
+	struct buffer out = buffer_new(node, LONG_SEND, OLD);
+	introduce(node, parent);
+	POST(fi_tinject(node->ep, NULL, 0, PEER, 0));
+	meet(parent);
+	for (size_t size = LONG_SEND; size; size /= 16)
+		OK(fi_tsend(node->ep, out.data, size, out.desc, PEER, 1, CTX(1)));
+	tell(parent, "", 1);
+	compute(parent);
+}
+
+TEST(sends_leave_for_receives_that_come_later)
+{
+	node = node_open(OPTIONS(.caps = FI_TAGGED));
+	child = process_start(sender);
+	introduce(node, child);
+	POST(fi_trecv(node->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 0, 0, CTX(1)));
+	await(node, CTX(1));
+	meet(child);
+	hear(child, &(char){ 0 }, 1);
+	progress_for(0.1);
+	for (size_t size = LONG_SEND; size; size /= 16) {
+		in = buffer_new(node, size, 0);
+		POST(fi_trecv(node->ep, in.data, size, in.desc, FI_ADDR_UNSPEC, 1, 0, CTX(1)));
+		CHECK_EQ(await(node, CTX(1)).len, size);
+		CHECK_PATTERN(in.data, size, OLD);
+	}
 	command(END);
 }

@@ -126,7 +126,10 @@ impl<'a> Target<'a> {
                 17..=32 => copy_ends::<u128>(from, to, count),
                 33.. => {
                     selvedge_process::cold_path();
-                    ptr::copy(from, to, count);
+                    match count {
+                        ..=BY_VECTORS => ptr::copy(from, to, count),
+                        _ => copy_long(from, to, count),
+                    }
                 }
                 4..=7 => copy_ends::<u32>(from, to, count),
                 2..=3 => copy_ends::<u16>(from, to, count),
@@ -189,6 +192,28 @@ impl<'a> Target<'a> {
     }
 }
 
+/// glibc copies up to this many bytes with vector registers, and may use a string instruction for more.
+const BY_VECTORS: usize = 2048;
+
+/// On Zen 3 the string instruction is 30 times slower when its target is under 32 bytes ahead of its source
+/// within a page. That is how a buffer from `malloc` lies to one that starts a page.
+///
+/// # Safety
+/// Both pointers are valid for `count` bytes.
+#[inline(never)]
+unsafe fn copy_long(from: *const u8, to: *mut u8, count: usize) {
+    let lead = to.addr().wrapping_sub(from.addr());
+    // SAFETY: the caller's promise. A target that starts within its source is copied at one go.
+    unsafe {
+        if !(1..32).contains(&(lead % 4096)) || lead < count {
+            return ptr::copy(from, to, count);
+        }
+        for at in (0..count).step_by(BY_VECTORS) {
+            ptr::copy(from.add(at), to.add(at), BY_VECTORS.min(count - at));
+        }
+    }
+}
+
 /// Copies a first and a last `T`, which between them cover `count` bytes.
 ///
 /// # Safety
@@ -207,6 +232,18 @@ unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, count: usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_run_is_copied_exactly_at_any_distance() {
+        let before: Vec<u8> = (0..30_000_u32).map(|at| (at % 251) as u8).collect();
+        for to in [0, 16, 4096, 8192, 8208, 12_304, 16_385, 16_415, 16_416] {
+            let (mut memory, mut expected) = (before.clone(), before.clone());
+            expected.copy_within(8192..8192 + 7001, to);
+            let whole = Target::from(&mut memory[..]);
+            assert_eq!(whole.skip(to).copy_from(whole.as_source().skip(8192).take(7001)), 7001);
+            assert!(memory == expected, "to {to}");
+        }
+    }
 
     #[test]
     fn every_short_length_is_copied_exactly() {

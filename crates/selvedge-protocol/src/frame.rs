@@ -83,6 +83,8 @@ pub mod kind {
     pub const ACK: u8 = 17;
     /// The first frame on a lane that replaces another.
     pub const RESUME: u8 = 18;
+    /// Added to a `MESSAGE` that has no use for its `id`, it does the work of `ACK` too.
+    pub const ACKING: u8 = 64;
     /// Added to a kind, it does the work of `ASK` too.
     pub const ASKING: u8 = 128;
 }

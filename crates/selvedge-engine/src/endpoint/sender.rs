@@ -102,10 +102,16 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
     #[inline(never)]
     pub fn send(&self, send: &mut Send) -> Result {
         let &mut Send { ref mut buffer, to, tag, data, context, flags } = send;
-        if flags & flags::INJECT != 0 && buffer.len() > INJECT_SIZE {
+        let len = buffer.len();
+        if flags & flags::INJECT != 0 && len > INJECT_SIZE {
             return Err(Error::TooLong);
         }
-        self.start_send(Payload::Lent(buffer), (to, tag, data), (context, flags))
+        self.start_send(Payload::Lent(buffer), (to, tag, data), (context, flags))?;
+        if len > INJECT_SIZE {
+            // The send has been accepted, whatever becomes of this.
+            let _ = self.core.with(|worker| worker.see_off(len));
+        }
+        Ok(())
     }
 
     /// Lets the operation with this context finish if it can. If it fails, or has failed and that is

@@ -108,12 +108,26 @@ impl Operations {
         if !request.is_unanswered() {
             let awaits_call = on_sent == OnSent::Launched(token) && request.is_rendezvous();
             request.stage = if awaits_call { Stage::Rendezvous } else { Stage::Sent };
+            if awaits_call && !request.is_offered {
+                self.announced = Some(token);
+            }
         } else if request.demand.is_watched && peers[request.peer].is_remote() {
             request.stage = Stage::Leaving;
             peers.await_departure(request.peer, token, None);
         } else {
             self.complete(peers, token, Ok(()));
         }
+    }
+
+    /// The last request whose bytes we must send when its peer calls for them, if it is new. It comes with
+    /// whether that call may come at once.
+    pub fn take_announced(&mut self, peers: &Peers<impl Lanes>) -> Option<(u32, bool)> {
+        let token = self.announced.take()?;
+        Some((token, peers[self.requests.get(token as usize)?.peer].requests() == 1))
+    }
+
+    pub fn awaits_call(&self, token: u32) -> bool {
+        self.requests.get(token as usize).is_some_and(|it| it.stage == Stage::Rendezvous)
     }
 
     /// Sends the acknowledgements that are due and completes the messages that have left, and says whether

@@ -43,6 +43,8 @@ pub(crate) struct Operations {
     departures: fast_path::Departures,
     /// Accesses in flight that have no request yet.
     briefs: usize,
+    /// See [`Operations::take_announced`].
+    announced: Option<u32>,
     /// See [`crate::Options::ordered_writes`].
     orders_writes: bool,
 }

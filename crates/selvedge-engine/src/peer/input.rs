@@ -28,6 +28,11 @@ impl Peer {
         self.missing = missing.map(|missing| missing as u32);
     }
 
+    /// How many of its frames have been read whole.
+    pub(super) fn frames_read(&self) -> u32 {
+        self.heard.wrapping_sub(u32::from(self.missing.is_some()))
+    }
+
     /// Counts frames that have been read in place.
     #[inline(always)]
     pub fn note_frames(&mut self, count: u32) {
@@ -140,7 +145,8 @@ impl<T: Lanes> Peers<T> {
             header.kind &= !kind::ASKING;
             self.on_ask(id)?;
         }
-        if header.kind == kind::ACK {
+        if header.kind & kind::ACKING != 0 || header.kind == kind::ACK {
+            header.kind &= !kind::ACKING;
             self.acknowledge(id, header.id)?;
         }
         let is_all = matches!(header.kind, kind::ASK | kind::ACK);

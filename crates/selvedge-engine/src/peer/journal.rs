@@ -252,7 +252,10 @@ impl Journal {
                     self.copied -= run.len();
                     pool.keep(run);
                 }
-                Kept::Long(_, lead, body) => {
+                Kept::Long(header, lead, body) => {
+                    if !has_reached(self.asked, end) {
+                        self.unasked = self.unasked.saturating_sub(header.len as usize);
+                    }
                     self.copied -= lead.len();
                     pool.give(lead);
                     if let Lender::Request(token) = body.lender {
@@ -261,6 +264,9 @@ impl Journal {
                     }
                 }
             }
+        }
+        if has_reached(count, self.asked) {
+            self.asked = count;
         }
         true
     }
@@ -273,25 +279,25 @@ impl Journal {
         }
     }
 
-    /// Copies the oldest frame that a request which `is_wanted` has lent, and says whether there was one.
+    /// Copies the oldest frame that a request which `is_wanted` has lent, if any, and returns how many bytes.
     pub fn copy_loan(
         &mut self,
         requests: &impl Buffers,
         pool: &mut BufferPool,
         is_wanted: impl Fn(u32) -> bool,
-    ) -> Result<bool> {
+    ) -> Result<Option<usize>> {
         let lent = self.older.iter_mut().find_map(|(_, kept)| {
             let Kept::Long(_, lead, body) = kept else { return None };
             let Lender::Request(token) = body.lender else { return None };
             is_wanted(token).then_some((token, lead, body))
         });
-        let Some((token, lead, body)) = lent else { return Ok(false) };
+        let Some((token, lead, body)) = lent else { return Ok(None) };
         let whole = body.lend(requests, body.len, |body| pool.copy_behind(lead, body))?;
         (self.copied, self.ask_bytes) = (self.copied + body.len, ASK_BYTES_OF_COPIES);
         pool.give(std::mem::replace(lead, whole));
-        *body = Body::default();
+        let len = std::mem::take(body).len;
         self.repay(token);
-        Ok(true)
+        Ok(Some(len))
     }
 
     /// The headers of the frames that have not been acknowledged.

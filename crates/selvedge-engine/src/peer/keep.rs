@@ -3,7 +3,7 @@
 
 use selvedge_memory::{Source, Target};
 use selvedge_protocol::credit::FREE_BYTES;
-use selvedge_protocol::frame::{Header, kind};
+use selvedge_protocol::frame::{Header, flag, kind};
 use selvedge_transport::{Fault, Lanes, Mark};
 
 use super::journal::{Journal, LONG, Leaving, has_reached};
@@ -15,10 +15,16 @@ use crate::{Result, staging};
 /// Where a message ends: as a count of frames, and as the transport's mark.
 pub(crate) type End = (u32, Mark);
 
+/// Copying this many bytes takes about as long as another round of progress.
+const COPIED_IN_A_ROUND: usize = 128 << 10;
+/// No more messages than this are not yet a stream.
+const FEW: usize = 4;
+
 /// One look at which of a peer's messages have left.
 pub(crate) struct Settling {
     departed: Option<Mark>,
-    /// How many more long messages may be copied, so that they need not wait for the acknowledgement.
+    /// While this many bytes are left, long messages are copied, so that they need not wait for the
+    /// acknowledgement.
     copies: usize,
 }
 
@@ -108,6 +114,7 @@ impl<T: Lanes> Peers<T> {
         requests: &impl Buffers,
     ) -> Result<bool> {
         let (header, len) = (frame.header, frame.header.len as usize);
+        let read = self[id].frames_read();
         let Some(journal) = &mut self.table[id as usize].journal else { return Ok(false) };
         let is_lent = len >= LONG && frame.body.is_lasting && frame.body.len > 0;
         let copied = if is_lent { frame.lead.len() } else { len };
@@ -118,6 +125,10 @@ impl<T: Lanes> Peers<T> {
             return Ok(false);
         };
         frame.header = journal.asking(&header);
+        // In two-way traffic the peer then keeps few copies, which stay in its cache.
+        if len >= LONG && header.kind == kind::MESSAGE && !header.has(flag::ACKNOWLEDGE) {
+            (frame.header.kind, frame.header.id) = (frame.header.kind | kind::ACKING, read);
+        }
         let is_whole = frame.offer_to(&mut self.network, id, requests);
         let sent = std::mem::replace(&mut frame.header, header).kind;
         if frame.taken.is_none() {
@@ -148,6 +159,7 @@ impl<T: Lanes> Peers<T> {
         if sent_kind & kind::ASKING != 0 {
             journal.note_asked();
         }
+        journal.ack_in.take_if(|_| sent_kind & kind::ACKING != 0);
         if !std::mem::replace(&mut journal.is_timed, true) {
             self.time_journal(id);
         }
@@ -185,6 +197,7 @@ impl<T: Lanes> Peers<T> {
     #[cold]
     pub(super) fn send_acknowledgements(&mut self, id: PeerId) {
         let peer = &mut self.table[id as usize];
+        let whole = peer.frames_read();
         let is_between = peer.frames.front().is_none_or(|first| first.taken.is_none());
         let resume_data = peer.resume_data();
         let Some(journal) = peer.journal.as_mut().filter(|_| is_between) else { return };
@@ -198,7 +211,6 @@ impl<T: Lanes> Peers<T> {
                 peer.phase = Phase::Resuming;
             }
         } else if peer.phase == Phase::Open {
-            let whole = peer.heard.wrapping_sub(u32::from(peer.missing.is_some()));
             journal.ack_in.take_if(|rounds| *rounds == 0 && start(kind::ACK, whole, 0, 0));
             if journal.owes_ask && start(kind::ASK, 0, 0, 0) {
                 journal.note_asked();
@@ -251,14 +263,15 @@ impl<T: Lanes> Peers<T> {
             return Settling { departed: None, copies: 0 };
         };
         // A copy takes long, and is wasted if the acknowledgement comes first, as it does in a stream.
-        let is_idle = std::mem::replace(&mut journal.seen, journal.sent) == journal.sent
-            && peer.frames.is_empty();
+        let is_last = std::mem::replace(&mut journal.seen, journal.sent) == journal.sent;
+        let is_idle = (is_last || journal.leaving.len() <= FEW) && peer.frames.is_empty();
         journal.ack_in = journal.ack_in.map(|rounds| if is_urgent { 0 } else { rounds });
         if journal.is_ack_due() || peer.phase == Phase::Greeting {
             self.send_acknowledgements(id);
         }
         self[id].journal.iter_mut().for_each(|it| it.ack_in = it.ack_in.map(|_| 0));
-        Settling { departed: None, copies: if is_urgent { usize::MAX } else { is_idle.into() } }
+        let copies = if is_urgent { usize::MAX } else { usize::from(is_idle) * COPIED_IN_A_ROUND };
+        Settling { departed: None, copies }
     }
 
     /// The oldest message that waits to leave, if it has, and its buffer is free.
@@ -286,8 +299,10 @@ impl<T: Lanes> Peers<T> {
                 return None;
             }
             if journal.last_loan(token).is_some() {
-                *copies = copies.checked_sub(1)?;
-                journal.copy_loan(requests, &mut self.pool, |it| it == token).ok()?.then_some(())?;
+                (*copies > 0).then_some(())?;
+                let copied =
+                    journal.copy_loan(requests, &mut self.pool, |it| it == token).ok()??;
+                *copies = copies.saturating_sub(copied);
             }
         }
         journal.leaving.pop_front();

@@ -80,6 +80,11 @@ impl Demand {
 
 /// Requests that go straight out.
 impl Peer {
+    /// How many requests to it have been launched and have not ended.
+    pub fn requests(&self) -> u32 {
+        self.order.len()
+    }
+
     /// Whether a message with these flags may go straight out, and is complete once it has. Between
     /// hosts that takes longer, so it goes only for a message that nobody `is_watching`.
     #[inline(always)]

@@ -267,7 +267,7 @@ impl<T: Lanes> Peers<T> {
         });
         copied?;
         if let Some(journal) = &mut peer.journal {
-            while journal.copy_loan(requests, &mut self.pool, &is_abandoned)? {}
+            while journal.copy_loan(requests, &mut self.pool, &is_abandoned)?.is_some() {}
         }
         Ok(cut_short)
     }

@@ -14,6 +14,8 @@ const TURNS_OFF: u8 = 32;
 const FAR_NS: u64 = 350;
 /// More frames than this in one turn are a burst.
 const FEW: u32 = 2;
+/// This many cells into a burst, a reader that keeps catching up gives the writer this long a lead.
+const LEAD: (u32, u64) = (8, 400);
 
 #[derive(Default)]
 pub(super) struct PingPongPredictor {
@@ -27,6 +29,8 @@ pub(super) struct PingPongPredictor {
     /// We last left frames of a burst unread.
     pub is_behind: bool,
     pub is_far: bool,
+    /// When we last began to read close behind the writer of a burst.
+    followed_at: u64,
     may_wait: bool,
     is_waiting: bool,
     turns_off: u8,
@@ -63,6 +67,18 @@ impl PingPongPredictor {
             (self.written, self.read, self.opening, self.in_burst) =
                 (written, read, kind, is_burst);
             self.may_wait = true;
+        }
+    }
+
+    /// Call before reading a frame of several cells. Close behind its writer, a reader takes lines that are
+    /// still to be written, and each must then travel twice more.
+    #[inline(never)]
+    pub fn keep_distance(&mut self, read: u32) {
+        if !self.is_behind && read.wrapping_sub(self.read) > LEAD.0 {
+            let start = rough_nanos();
+            if start.wrapping_sub(std::mem::replace(&mut self.followed_at, start)) < 4 * LEAD.1 {
+                while rough_nanos().wrapping_sub(start) < LEAD.1 {}
+            }
         }
     }
 

@@ -23,6 +23,8 @@ pub(super) const IN_PLACE: usize = 16 << 10;
 const PADDING: usize = 3 * 64 - Header::LEN;
 /// Deep in a burst, one system call for three frames pays for copying even these.
 const LONGEST_GATHERED: usize = STAGE / 3 - Header::LEN - PADDING;
+/// What is read ahead of a frame that may be long: its header, and little that must then be copied.
+const PREVIEW: usize = 1024;
 /// Reads in one turn, so that a fast writer cannot keep the reader from everything else.
 const READS_A_TURN: u8 = 16;
 /// After a pause this many frames leave at once, since the program may be about to `_exit`.
@@ -292,11 +294,15 @@ impl Lane {
         false
     }
 
-    /// One read. A short one shows that the socket is empty, and ends the turn.
-    #[inline]
-    fn receive(&mut self, target: Target<'_>) -> usize {
+    /// One read, into `target` and then `rest`. A short one shows that the socket is empty, and ends the turn.
+    #[inline(always)]
+    fn receive(&mut self, target: Target<'_>, rest: Target<'_>) -> usize {
         let Some(reads_left) = self.reads_left.checked_sub(1) else { return 0 };
-        let count = match socket::receive(self.socket.as_fd(), target) {
+        let received = match rest.is_empty() {
+            true => socket::receive(self.socket.as_fd(), target),
+            false => socket::receive_two(self.socket.as_fd(), [target, rest]),
+        };
+        let count = match received {
             Ok(0) => {
                 self.fault = self.write_fault.or(Some(Fault::Closed));
                 0
@@ -308,7 +314,7 @@ impl Lane {
                 0
             }
         };
-        self.reads_left = if count < target.len() { 0 } else { reads_left };
+        self.reads_left = if count < target.len() + rest.len() { 0 } else { reads_left };
         count
     }
 
@@ -323,8 +329,9 @@ impl Lane {
             (input.start, input.end) = (0, count);
         }
         input.compact();
-        let reach = if self.expects_long { self.left + 1024 } else { STAGE };
-        let count = self.receive(Target::from(&mut input.memory[input.end..]).take(reach));
+        let reach = if self.expects_long { self.left + PREVIEW } else { STAGE };
+        let room = Target::from(&mut input.memory[input.end..]).take(reach);
+        let count = self.receive(room, Target::EMPTY);
         input.end += count;
         self.input = input;
         count > 0
@@ -368,14 +375,24 @@ impl Lane {
             self.left = self.left.saturating_sub(count);
             done += count;
             if target.len() - done >= IN_PLACE {
-                let count = self.receive(target.skip(done));
-                self.left = self.left.saturating_sub(count);
-                return done + count;
+                return done + self.read_in_place(common, target.skip(done));
             }
             if done == target.len() || !self.refill(common) {
                 return done;
             }
         }
+    }
+
+    /// Reads payload past the stage, which is empty. The same call brings the start of the next frame.
+    fn read_in_place(&mut self, common: &mut Common, target: Target<'_>) -> usize {
+        common.lend(&mut self.input);
+        let mut input = std::mem::take(&mut self.input);
+        let preview = if target.len() == self.left { PREVIEW } else { 0 };
+        let total = self.receive(target, Target::from(&mut input.memory[..]).take(preview));
+        let count = total.min(target.len());
+        (input.start, input.end) = (0, total - count);
+        (self.input, self.left) = (input, self.left.saturating_sub(count));
+        count
     }
 
     /// The stage is kept only for an engine that has left a header or some payload in it.

@@ -9,7 +9,8 @@ use super::{Tcp, socket};
 use crate::poller::Token;
 use crate::{Event, Events, Fault, LaneId};
 
-/// With more busy sockets than this, one `epoll_wait` beats a `recv` on each.
+/// With more busy sockets than this, one `epoll_wait` beats a `recv` on each. With fewer it does not, even
+/// for long frames, though each `recv` slows the sender's kernel a little.
 const MOST_HOT: usize = 2;
 /// A socket that has had no input for this long is left to epoll.
 const HOT_NS: u64 = 2_000_000;

@@ -157,3 +157,15 @@ pub(super) fn receive(socket: impl AsRawFd, target: Target<'_>) -> Result<usize>
         libc::syscall(libc::SYS_recvfrom, fd, target.as_ptr(), target.len(), FLAGS, none, none)
     })
 }
+
+/// Fills one target and then the other.
+pub(super) fn receive_two(socket: impl AsRawFd, targets: [Target<'_>; 2]) -> Result<usize> {
+    let mut vectors =
+        targets.map(|it| libc::iovec { iov_base: it.as_ptr().cast(), iov_len: it.len() });
+    // SAFETY: all zeroes is a valid `msghdr`, and a target may be written.
+    outcome(unsafe {
+        let mut message: libc::msghdr = std::mem::zeroed();
+        (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), 2);
+        libc::syscall(libc::SYS_recvmsg, socket.as_raw_fd(), &raw mut message, FLAGS)
+    })
+}

@@ -20,6 +20,9 @@ const SPIN: Duration = Duration::from_micros(30);
 const LINGER: Duration = Duration::from_millis(4);
 /// Calls in quick succession that show a program to be back.
 const RETURN: u8 = 16;
+/// A send of more than this many bytes waits this long for its peer to call for them, which is a small part
+/// of the time that they take.
+const HASTENED: (usize, Duration) = (1 << 20, Duration::from_micros(40));
 const LONGEST_INTERVAL: Duration = Duration::from_millis(32);
 
 #[derive(Default)]
@@ -29,6 +32,8 @@ pub(super) struct Waiters {
     may_sleep: bool,
     /// The service thread makes progress whenever the program is away.
     stands_in: bool,
+    /// It does so until no operation is left, since a peer is to call for the bytes of one.
+    is_sending: bool,
     /// When it last found something to do, and whether that came close behind something else.
     last_move: Option<(Instant, bool)>,
     sleepers: Vec<Arc<Sleeper>>,
@@ -80,6 +85,25 @@ impl<T: Lanes> Worker<T> {
         self.waiters.stands_in = true;
         if self.is_enabled() {
             self.peers.network().remind();
+        }
+    }
+
+    /// Follows a send of `len` bytes, so that they leave even if the program makes no other call.
+    pub fn see_off(&mut self, len: usize) {
+        let Some((token, is_alone)) = self.operations.take_announced(&self.peers) else { return };
+        if !std::mem::replace(&mut self.waiters.is_sending, true) {
+            self.peers.network().remind();
+        }
+        if is_alone && len > HASTENED.0 {
+            let deadline = self.peers.network().now() + HASTENED.1;
+            // Counted too, for a clock that stands still.
+            for _ in 0..1000 {
+                self.step();
+                if !self.operations.awaits_call(token) || self.peers.network().now() > deadline {
+                    break;
+                }
+            }
+            self.peers.note_work();
         }
     }
 
@@ -192,7 +216,10 @@ impl<T: Lanes> Worker<T> {
     ) -> Option<Duration> {
         let is_away =
             monitor.look(heartbeat, self.peers.network().now()) || self.waiters.is_watched;
-        let (before, stands_in) = (self.peers.replace_interval(Some(TICK)), self.waiters.stands_in);
+        self.waiters.is_sending |= self.operations.take_announced(&self.peers).is_some();
+        self.waiters.is_sending &= self.operations.len() > 0;
+        let stands_in = self.waiters.stands_in || self.waiters.is_sending;
+        let before = self.peers.replace_interval(Some(TICK));
         self.set_watched(stands_in && is_away);
         self.peers.network().force_poll();
         let moved = self.step() | (is_away && self.operations.settle(&mut self.peers, true));

@@ -224,10 +224,16 @@ impl FrameSource for &mut Lane {
                 room.take(len)
             } else if sort == HEAD {
                 cold_path();
+                if frames == 0 {
+                    self.predictor.keep_distance(first);
+                }
                 let Some(joined) = self.join(room, len) else { break };
                 more = 1 + u32::from(len > HEAD_ROOM + BODY);
                 if self.predictor.in_burst {
-                    (0..=more).for_each(|cell| self.reader.prefetch(2 * (1 + more) + cell));
+                    // Those of the frame after the next.
+                    for cell in [0, 1, more] {
+                        self.reader.prefetch(2 * (1 + more) + cell);
+                    }
                 }
                 joined
             } else {
