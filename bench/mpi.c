@@ -5,6 +5,8 @@
  *   bandwidth  1 MiB, in windows of 8
  *   allreduce  one double, among all ranks
  *   alltoall   1 KiB to each rank
+ *   halo       128 KiB each way, with 100 us of computing between MPI_Isend and MPI_Waitall
+ *   passive    a lock, an 8-byte put and get, and an unlock, by rank 0 at rank 1
  */
 #define _GNU_SOURCE
 #include <mpi.h>
@@ -19,6 +21,7 @@ enum { MIB = 1 << 20, WARM_UP = 4, SLICES = 9, MAX_WINDOW = 64 };
 
 static int rank;
 static char out[8 * MIB], in[8 * MIB];
+static MPI_Win window = MPI_WIN_NULL;
 
 /* Each returns how many operations it stands for. */
 static int ping_pong(void)
@@ -31,23 +34,23 @@ static int ping_pong(void)
 	return 2;
 }
 
-static int stream(int size, int window)
+static int stream(int size, int count)
 {
 	MPI_Request requests[MAX_WINDOW];
 	MPI_Status statuses[MAX_WINDOW];
 	if (rank > 1)
-		return window;
+		return count;
 	if (rank == 0)
 		MPI_Recv(NULL, 0, MPI_BYTE, 1, 1, WORLD, MPI_STATUS_IGNORE);
-	for (int i = 0; i < window; i++)
+	for (int i = 0; i < count; i++)
 		if (rank == 0)
 			MPI_Isend(out + i * size, size, MPI_BYTE, 1, 0, WORLD, &requests[i]);
 		else
 			MPI_Irecv(in + i * size, size, MPI_BYTE, 0, 0, WORLD, &requests[i]);
 	if (rank == 1)
 		MPI_Send(NULL, 0, MPI_BYTE, 0, 1, WORLD);
-	MPI_Waitall(window, requests, statuses);
-	return window;
+	MPI_Waitall(count, requests, statuses);
+	return count;
 }
 
 static int rate(void) { return stream(8, MAX_WINDOW); }
@@ -57,6 +60,33 @@ static int allreduce(void)
 	return MPI_Allreduce(&(double){ 1 }, &(double){ 0 }, 1, MPI_DOUBLE, MPI_SUM, WORLD), 1;
 }
 static int alltoall(void) { return MPI_Alltoall(out, 1024, MPI_BYTE, in, 1024, MPI_BYTE, WORLD), 1; }
+
+static int halo(void)
+{
+	MPI_Request requests[2];
+	MPI_Status statuses[2];
+	if (rank > 1)
+		return 1;
+	MPI_Irecv(in, MIB / 8, MPI_BYTE, !rank, 0, WORLD, &requests[0]);
+	MPI_Isend(out, MIB / 8, MPI_BYTE, !rank, 0, WORLD, &requests[1]);
+	for (double end = MPI_Wtime() + 100e-6; MPI_Wtime() < end;)
+		;
+	MPI_Waitall(2, requests, statuses);
+	return 1;
+}
+
+static int passive(void)
+{
+	if (window == MPI_WIN_NULL)
+		MPI_Win_create(in, 4096, 1, MPI_INFO_NULL, WORLD, &window);
+	if (rank == 0) {
+		MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1, 0, window);
+		MPI_Put(out, 8, MPI_BYTE, 1, 0, 8, MPI_BYTE, window);
+		MPI_Get(out + 64, 8, MPI_BYTE, 1, 64, 8, MPI_BYTE, window);
+		MPI_Win_unlock(1, window);
+	}
+	return 1;
+}
 
 static int ascending(const void *a, const void *b)
 {
@@ -101,11 +131,9 @@ int main(int argc, char **argv)
 	const struct {
 		const char *name;
 		int (*round)(void);
-	} tests[] = { { "ping-pong", ping_pong },
-		      { "rate", rate },
-		      { "bandwidth", bandwidth },
-		      { "allreduce", allreduce },
-		      { "alltoall", alltoall } };
+	} tests[] = { { "ping-pong", ping_pong }, { "rate", rate },         { "bandwidth", bandwidth },
+		      { "allreduce", allreduce }, { "alltoall", alltoall }, { "halo", halo },
+		      { "passive", passive } };
 	MPI_Init(&argc, &argv);
 	MPI_Comm_rank(WORLD, &rank);
 	pin();
@@ -117,5 +145,7 @@ int main(int argc, char **argv)
 				if (!rank)
 					printf("%s %.1f\n", tests[i].name, time);
 			}
+	if (window != MPI_WIN_NULL)
+		MPI_Win_free(&window);
 	return MPI_Finalize();
 }
