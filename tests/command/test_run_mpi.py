@@ -28,13 +28,23 @@ class Settings(Case):
         found = self.parameters()
         self.assertEqual((found["pml"], found["btl"], self.said), ("ob1", "^tcp,uct,openib,usnic", []))
 
-    def test_the_version_decides_whether_the_btl_has_rma(self) -> None:
-        for version, mode in [("4.1.4", "1"), ("4.1.10rc1", "2"), ("5.0.0", "2")]:
+    def test_the_version_decides_whether_windows_use_the_btl(self) -> None:
+        for version, atomics in [("4.1.4", "0"), ("4.1.10rc1", None), ("5.0.0", None)]:
             launcher = self.open_mpi(version, "btl:ofi")
             script = self.write("job", f"#!/bin/sh\n# {MPIRUN}\ntime {launcher} app\n".encode(), 0o700)
-            self.assertEqual(self.parameters("nice", launcher)["btl_ofi_mode"], mode)
-            found = self.parameters(script)
-            self.assertEqual((found["btl_ofi_mode"], "osc_rdma_acc_use_amo" in found), (mode, version == "4.1.10rc1"))
+            for found in [self.parameters("nice", launcher), self.parameters(script)]:
+                self.assertEqual((found["btl_ofi_mode"], found.get("btl_ofi_atomic_flags")), ("2", atomics))
+                self.assertEqual("osc_rdma_acc_use_amo" in found, version == "4.1.10rc1")
+
+    def test_an_early_version_keeps_the_mode_that_was_asked_for(self) -> None:
+        found = self.parameters(self.open_mpi("4.1.4", "btl:ofi"), OMPI_MCA_btl_ofi_mode="2")
+        self.assertNotIn("btl_ofi_atomic_flags", found)
+
+    def test_a_debugging_build_of_an_early_version_has_no_rma(self) -> None:
+        launcher = self.open_mpi("4.1.4", "btl:ofi")
+        with open(launcher.with_name("ompi_info"), "a") as tool:
+            tool.write("\necho option:debug:yes")
+        self.assertEqual(self.parameters(launcher)["btl_ofi_mode"], "1")
 
     def test_only_version_5s_launcher_gets_described_buffers(self) -> None:
         name, launcher = "PMIX_MCA_bfrops_base_default_type", self.open_mpi("5.0.11", "btl:ofi")

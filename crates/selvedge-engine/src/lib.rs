@@ -34,7 +34,7 @@ pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};
 pub use bytes::{NO_MEMORY, can_grow};
 pub use completion::{
     Attachment, Completion, CompletionBatch, CompletionBindings, CompletionQueue, Counter, Failure,
-    Group, Place, Progress, Reservation, Sleeper,
+    Group, Place, Progress, Reservation, Sleeper, fruitful_spells, without_yielding,
 };
 pub use endpoint::{Config, Endpoint, FastPath, Gate, RailChoice, Sender, Transports};
 pub use error::{Error, Result};

@@ -3,6 +3,8 @@
 //! A rank may also hold a storage client or server, whose peers are no part of the job. So this goes
 //! by the code that opens the endpoint, and not by the process or the provider.
 
+mod btl_module;
+mod btl_polling;
 mod caller;
 pub mod open_mpi;
 

@@ -1,6 +1,6 @@
 //! Habits of Open MPI's `ofi` transport (its btl) that no setting changes.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -10,6 +10,7 @@ use selvedge_engine::{Error, Fault};
 use selvedge_ffi::FI_DELIVERY_COMPLETE;
 
 use super::caller::Caller;
+use super::{btl_module, btl_polling};
 
 pub(super) const BTL_MARK: &str = "btl_ofi_";
 
@@ -29,6 +30,7 @@ pub(super) fn prepare(caller: &Caller) -> u64 {
     HAS_BTL.store(true, Relaxed);
     if !SKIPS_SLEEP.swap(true, Relaxed) {
         shorten_finalize(caller);
+        btl_polling::install();
         AWAITS_PEERS.store(true, Relaxed);
     }
     // It asks for this for the sake of its writes. On a send it makes MPI_Send wait for a round trip,
@@ -40,7 +42,38 @@ pub(super) fn prepare(caller: &Caller) -> u64 {
 pub fn note_peers() {
     if AWAITS_PEERS.load(Relaxed) && AWAITS_PEERS.swap(false, Relaxed) {
         allow_nested_sends();
+        btl_module::heed_atomic_flags();
     }
+}
+
+pub(super) type Progress = extern "C-unwind" fn() -> c_int;
+
+/// The start of `mca_btl_base_component_t`, in version 2.1 of the component architecture.
+#[repr(C)]
+pub(super) struct Component {
+    architecture: [c_int; 3],
+    project: [u8; 16],
+    /// Open MPI's.
+    pub version: [c_int; 3],
+    names: [u8; 120],
+    life_cycle: [usize; 4],
+    reserved: [u8; 68],
+    init: usize,
+    pub progress: Option<Progress>,
+}
+
+impl Component {
+    pub fn of_btl() -> Option<NonNull<Self>> {
+        // SAFETY: every version of the architecture starts with its number.
+        let is_known = |it: &NonNull<Self>| unsafe { it.cast::<[c_int; 2]>().read() } == [2, 1];
+        symbol(c"mca_btl_ofi_component").filter(is_known)
+    }
+}
+
+/// The address of one of Open MPI's symbols, if it has it.
+pub(super) fn symbol<T>(name: &CStr) -> Option<NonNull<T>> {
+    // SAFETY: the name is a C string.
+    NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }.cast())
 }
 
 /// Points one import of a loaded object at a function of ours, which is never unloaded.
@@ -98,7 +131,7 @@ fn allow_nested_sends() {
     // SAFETY: each symbol has this type in every version that has the `pt2pt` component, and no other
     // thread is in MPI.
     unsafe {
-        let find = |name: &CStr| NonNull::new(libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()));
+        let find = symbol::<libc::c_void>;
         if find(c"mca_osc_pt2pt_component").is_some()
             && find(c"ompi_mpi_thread_multiple").is_some_and(|flag| flag.cast::<u8>().read() == 0)
             && let Some(progress) = find(c"opal_progress")

@@ -20,6 +20,8 @@ pub struct Answer {
     /// The tool, and the variables that chose its files.
     asked: (PathBuf, Vec<String>),
     pub version: [u32; 3],
+    /// It was configured with `--enable-debug`, which changes its structures.
+    pub is_debug: bool,
     /// Which of `btl` and `mtl` have an `ofi` component.
     pub has_ofi: Vec<String>,
     /// What the user's files set, what the site does not let them change, and the site's interfaces.
@@ -70,5 +72,6 @@ fn read(asked: (PathBuf, Vec<String>), listing: &str) -> Option<Answer> {
         }
     }
     has_ofi.dedup();
-    Some(Answer { asked, version: version?, has_ofi, chosen })
+    let is_debug = listing.contains("option:debug:yes");
+    Some(Answer { asked, version: version?, is_debug, has_ofi, chosen })
 }

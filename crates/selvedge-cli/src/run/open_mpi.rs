@@ -132,9 +132,16 @@ impl Parameters<'_> {
         self.choose_windows();
         // Mode 1 is messages, and mode 2 adds RMA, which windows then use too. Up to 4.1.4 those hang if
         // they are dynamic, and go wrong if the hosts have unequal numbers of ranks.
-        self.suggest("btl_ofi_mode", if self.is_at_least([4, 1, 5]) { "2" } else { "1" });
-        if self.chosen("btl_ofi_mode").is_some_and(|mode| mode == "1") {
-            // A long message goes in pieces of 4 KiB, and by default only three at a time.
+        let has_windows = self.is_at_least([4, 1, 5]);
+        let is_known = self.answer.as_ref().is_some_and(|it| it.version[0] == 4 && !it.is_debug);
+        if !has_windows && is_known && self.chosen("btl_ofi_mode").is_none() {
+            self.suggest("btl_ofi_atomic_flags", "0");
+        }
+        let lacks_atomics =
+            !has_windows && self.chosen("btl_ofi_atomic_flags").is_some_and(|flags| flags == "0");
+        self.suggest("btl_ofi_mode", if has_windows || lacks_atomics { "2" } else { "1" });
+        if lacks_atomics || self.chosen("btl_ofi_mode").is_some_and(|mode| mode == "1") {
+            // Without RMA a long message goes in pieces of 4 KiB, and by default only three at a time.
             self.suggest("pml_ob1_send_pipeline_depth", "64");
             // Windows between hosts go as messages. With more receives than one, a compare-and-swap
             // starts the next request while it waits for this btl, and they wait for each other.

@@ -18,6 +18,20 @@ const SLICE_NS: u64 = 1_000_000;
 thread_local! {
     /// This thread's reviews that found work, on any queue. One idle queue does not make an idle thread.
     static FRUITFUL: Cell<u32> = const { Cell::new(0) };
+    static MAY_YIELD: Cell<bool> = const { Cell::new(true) };
+}
+
+/// A count that goes up now and then for as long as this thread's polls find work.
+pub fn fruitful_spells() -> u32 {
+    FRUITFUL.get()
+}
+
+/// Runs the polls of a program that yields by itself. It knows better when to, and two yields cost it two turns.
+pub fn without_yielding<R>(poll: impl FnOnce() -> R) -> R {
+    let before = MAY_YIELD.replace(false);
+    let result = poll();
+    MAY_YIELD.set(before);
+    result
 }
 
 /// Threads that poll at once may lose each other's notes, which only shifts a yield.
@@ -63,7 +77,7 @@ impl Idle {
             self.found_work.store(false, Relaxed);
             FRUITFUL.set(FRUITFUL.get().wrapping_add(1));
         }
-        if patience.has_run_out() {
+        if MAY_YIELD.get() && patience.has_run_out() {
             drop(patience);
             let before = rough_nanos();
             std::thread::yield_now();
