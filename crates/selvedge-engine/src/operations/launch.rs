@@ -47,7 +47,7 @@ impl Operations {
     ) {
         let id = request.peer;
         peers[id].accept(&request.demand, kind::MESSAGE);
-        peers[id].launch(&request.demand, false);
+        peers[id].launch(&request.demand, false, false);
         let token = self.requests.insert(request);
         let request = &mut self.requests[token as usize];
         let lead = std::mem::take(&mut request.lead);
@@ -171,7 +171,9 @@ impl Operations {
         let (peer, kind) = (&mut peers[request.peer], request.header.kind);
         let is_long = request.buffer.len() >= peer.limits().direct_from.min(LONGEST_WRITE)
             || request.is_long_on_device();
-        let lead = match peer.launch(&request.demand, is_long && kind == kind::WRITE) {
+        // Between GPUs on one host, a direct copy pays sooner than it does for host memory.
+        let is_offered = is_long && !peer.is_remote() && request.is_long_on_device();
+        let lead = match peer.launch(&request.demand, is_long && kind == kind::WRITE, is_offered) {
             SendMode::Wait => return None,
             SendMode::Eager if !(is_long && matches!(kind, kind::READ | kind::WRITE)) => {
                 request.take_lead()

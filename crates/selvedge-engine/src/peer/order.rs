@@ -231,14 +231,14 @@ impl Peer {
     /// Accounts for a request's leaving now, unless it has to wait. Only a rendezvous write `passes_barriers`,
     /// since the peer keeps those in order among themselves.
     #[inline]
-    pub fn launch(&mut self, demand: &Demand, passes_barriers: bool) -> SendMode {
+    pub fn launch(&mut self, demand: &Demand, passes_barriers: bool, is_offered: bool) -> SendMode {
         let (order, credit) = (&mut self.order, &mut self.send_credit);
         let mode = match demand.sort {
             _ if order.barriers > 0 && !passes_barriers => SendMode::Wait,
             _ if order.is_fenced(demand.asked) => SendMode::Wait,
             Sort::OneSided if order.unanswered < MOST_UNANSWERED => SendMode::Eager,
             Sort::Message if credit.is_open && !demand.is_inject() => {
-                credit.mode(demand.len, self.limits.eager_limit)
+                credit.mode(demand.len, if is_offered { 0 } else { self.limits.eager_limit })
             }
             Sort::Message if credit.is_open && credit.covers(demand.len) => SendMode::Eager,
             _ => SendMode::Wait,
