@@ -173,6 +173,7 @@ pub fn handshake(script: &[u8]) {
         instance: 1,
         key: KEY.into(),
         transports: vec!["device", TCP],
+        twins: None,
         peer_timeout: Duration::from_secs(60),
         listens: true,
         rails: Default::default(),

@@ -78,3 +78,12 @@ void become_nobody(size_t lockable)
 	OK(setuid(65534));
 	OK(prctl(PR_SET_DUMPABLE, 1));
 }
+
+long device_counter(const char *device, const char *name)
+{
+	char file[200];
+	snprintf(file, sizeof file, "/sys/class/infiniband/%s/ports/1/hw_counters/%s", device, name);
+	/* The kernel reuses a reading for 10 ms. */
+	usleep(20000);
+	return number_in(file, "");
+}

@@ -76,5 +76,7 @@ void exchange_size(struct pair, size_t size);
 void *map_private(size_t size, int more_flags);
 /* The number after `label` in a file such as /proc/meminfo. */
 long number_in(const char *file, const char *label);
+/* One of the hardware counters of a device's first port. */
+long device_counter(const char *device, const char *name);
 /* Becomes a user with no privilege, who may lock this many bytes. */
 void become_nobody(size_t lockable);

@@ -1,15 +1,6 @@
 /* Cases that read or change the virtual machine's devices. `guest` makes the twins. */
 #include "common.h"
 
-static long counter(const char *device, const char *name)
-{
-	char file[200];
-	snprintf(file, sizeof file, "/sys/class/infiniband/%s/ports/1/hw_counters/%s", device, name);
-	/* The kernel reuses a reading for 10 ms. */
-	usleep(20000);
-	return number_in(file, "");
-}
-
 static void shell(const char *command) { CHECK_EQ(system(command), 0); }
 
 TEST_ON(a_stream_never_finds_its_receiver_unready, "verbs;ofi_rxm")
@@ -18,7 +9,7 @@ TEST_ON(a_stream_never_finds_its_receiver_unready, "verbs;ofi_rxm")
 	static int numbers[TURN];
 	struct pair p = pair_open(PLAIN());
 	pair_connect(p);
-	long refusals = counter("rxe0", "rcvd_rnr_err");
+	long refusals = device_counter("rxe0", "rcvd_rnr_err");
 	for (int first = 0; first < MESSAGES; first += TURN) {
 		/* The receiver polls only when the sender has sent all that it can. */
 		for (int i = 0; i < TURN; i++)
@@ -33,7 +24,7 @@ TEST_ON(a_stream_never_finds_its_receiver_unready, "verbs;ofi_rxm")
 			CHECK_EQ(numbers[i], first + i);
 		}
 	}
-	CHECK_EQ(counter("rxe0", "rcvd_rnr_err"), refusals);
+	CHECK_EQ(device_counter("rxe0", "rcvd_rnr_err"), refusals);
 }
 
 static int class_in_use(void)
@@ -58,6 +49,15 @@ TEST_ON(packets_get_the_sites_traffic_class, "verbs;ofi_rxm")
 	CHECK_EQ(users, 32);
 }
 
+static void ask_for_a_class(struct fi_info *hints) { hints->tx_attr->tclass = fi_tc_dscp_set(26); }
+
+TEST_ON(the_programs_traffic_class_comes_first, "verbs;ofi_rxm")
+{
+	setenv("FI_VERBS_TOS", "32", 1);
+	pair_connect(pair_open(PLAIN(.adjust = ask_for_a_class)));
+	CHECK_EQ(latest_traffic_class, 26 << 2);
+}
+
 TEST_ON(ranks_spread_over_equal_devices, "selvedge")
 {
 	setenv("FI_VERBS_DEVICE_NAME", "twin", 1);
@@ -70,5 +70,5 @@ TEST_ON(ranks_spread_over_equal_devices, "selvedge")
 	node_insert(p.b, node_name(p.a));
 	exchange_size(p, 8);
 	exchange_size(p, 100000);
-	CHECK(counter("twin0", "rdma_recvs") > 0 && counter("twin1", "rdma_recvs") > 0);
+	CHECK(device_counter("twin0", "rdma_recvs") > 0 && device_counter("twin1", "rdma_recvs") > 0);
 }

@@ -76,6 +76,41 @@ TEST_ON(extra_connections_last_only_while_they_are_used, "selvedge")
 	server_stop(server);
 }
 
+static void expose_and_compute(struct process parent)
+{
+	go_there();
+	struct node *node = node_open(OPTIONS(0));
+	struct window window =
+		buffer_expose(node, buffer_new(node, SERVED, 0), FI_REMOTE_READ | FI_REMOTE_WRITE);
+	introduce(node, parent);
+	tell(parent, &window, sizeof window);
+	CHECK_EQ(read(parent.channel, &(char){ 0 }, 1), 1);
+}
+
+TEST_ON(stripes_move_between_a_sleeper_and_a_program_that_computes, "selvedge")
+{
+	static char in[SERVED];
+	struct window window;
+	struct fi_cq_tagged_entry entry;
+	two_hosts(2);
+	struct process target = process_start(expose_and_compute);
+	struct node *node = node_open(OPTIONS(.wait = FI_WAIT_UNSPEC));
+	introduce(node, target);
+	hear(target, &window, sizeof window);
+	node->paused = true;
+	for (unsigned seed = 1; seed < 10 || carried("eth1") < MIB; seed++) {
+		CHECK(seed < 1000);
+		fill_pattern(out, SERVED, seed);
+		OK(fi_write(node->ep, out, SERVED, NULL, PEER, window.address, window.key, NULL));
+		CHECK_EQ(fi_cq_sread(node->cq, &entry, 1, NULL, 1000 * patience), 1);
+		OK(fi_read(node->ep, in, SERVED, NULL, PEER, window.address, window.key, NULL));
+		CHECK_EQ(fi_cq_sread(node->cq, &entry, 1, NULL, 1000 * patience), 1);
+		CHECK_PATTERN(in, SERVED, seed);
+	}
+	tell(target, "", 1);
+	process_join(target);
+}
+
 TEST_ON(a_slow_rail_gets_a_small_share, "selvedge")
 {
 	two_hosts(2);

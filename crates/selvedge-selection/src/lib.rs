@@ -9,7 +9,10 @@ use std::sync::Arc;
 use selvedge_process::settings;
 use selvedge_transport::Transports;
 use selvedge_vendor::{Choice, Vendor};
-use selvedge_verbs::{Atomics, Port, Regions, Rights, Verbs};
+use selvedge_verbs::{Atomics, Port, Preferences, Regions, Rights, Verbs};
+
+/// What the handshake calls verbs on an endpoint's second port.
+const SECOND_PORT: &str = "second verbs";
 
 /// A transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,13 +68,13 @@ impl Selection<'_> {
     /// The transports, best first.
     pub fn open(&self) -> io::Result<Transports> {
         let (shm, tcp) = (self.wants(Kind::Shm), self.wants(Kind::Tcp));
-        let mut transports = Transports { shm, adapters: Vec::new(), tcp };
+        let mut transports = Transports { shm, tcp, ..Transports::default() };
         if let Some(choice) = self.wants(Kind::Vendor).then(Choice::get).flatten() {
             let vendor = Vendor::new(choice, self.domain, self.gpu)?;
             transports.adapters.push((Kind::Vendor.name(), Box::new(vendor)));
         }
-        if let Some(verbs) = self.verbs()? {
-            transports.adapters.push((Kind::Verbs.name(), Box::new(verbs)));
+        if self.may_use_verbs() {
+            self.add_verbs(&mut transports)?;
         }
         Ok(transports)
     }
@@ -107,21 +110,35 @@ impl Selection<'_> {
         Ok(ports.into_iter().flatten().find(|port| domain_name(port) == self.domain))
     }
 
-    fn verbs(&self) -> io::Result<Option<Verbs>> {
-        if !self.may_use_verbs() {
-            return Ok(None);
+    fn add_verbs(&self, transports: &mut Transports) -> io::Result<()> {
+        let mut port = if self.only.is_some() { self.port()? } else { self.port().ok().flatten() };
+        let is_free = self.only.is_none() && port.is_none() && transports.adapters.is_empty();
+        let twins = is_free.then(selvedge_verbs::twin_ports).flatten();
+        let has_spare = transports.tcp || twins.is_some();
+        let preferences = Preferences { traffic_class: self.traffic_class, has_spare };
+        if self.only.is_some() && port.is_none() {
+            return Err(io::Error::new(
+                io::ErrorKind::NotFound,
+                format!("{} is not active", self.domain),
+            ));
         }
+        port = port.or_else(|| twins.as_ref().map(|[first, _]| first.clone()));
         let regions = self.regions.map(|(regions, rights)| (regions.clone(), rights));
-        if self.only.is_none() {
-            return Ok(Some(Verbs::new(self.port().ok().flatten(), self.traffic_class, regions)));
-        }
+        let mut verbs = Verbs::new(port, preferences, regions);
         // With nothing to fall back on, a port that cannot be opened is reported at once.
-        let absent =
-            || io::Error::new(io::ErrorKind::NotFound, format!("{} is not active", self.domain));
-        let mut verbs =
-            Verbs::new(Some(self.port()?.ok_or_else(absent)?), self.traffic_class, regions);
-        verbs.open_device()?;
-        Ok(Some(verbs))
+        self.only.map(|_| verbs.open_device()).transpose()?;
+        transports.adapters.push((Kind::Verbs.name(), Box::new(verbs)));
+        if let Some([first, second]) = twins {
+            transports.twins = Some([
+                (Kind::Verbs.name(), domain_name(&first)),
+                (SECOND_PORT, domain_name(&second)),
+            ]);
+            // A region's key holds the first port's.
+            transports
+                .adapters
+                .push((SECOND_PORT, Box::new(Verbs::new(Some(second), preferences, None))));
+        }
+        Ok(())
     }
 }
 

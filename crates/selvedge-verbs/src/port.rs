@@ -149,18 +149,33 @@ pub(crate) fn local_rank() -> Option<usize> {
     variables.into_iter().find_map(settings::number)
 }
 
-/// Deals out the first of `ports` and its equals. On InfiniBand those must be in one subnet.
+/// This rank's port and the next of its equals, if the host has several devices and that has an equal.
+pub fn twin_ports() -> Option<[Port; 2]> {
+    let nodes = std::fs::read_dir("/dev/infiniband").ok()?.flatten();
+    nodes.filter(|node| node.file_name().as_encoded_bytes().starts_with(b"uverbs")).nth(1)?;
+    let ports = ports().ok()?;
+    let mut dealt = deal(local_rank().unwrap_or(0), &ports).into_iter().cloned();
+    Some([dealt.next()?, dealt.next()?])
+}
+
 pub(crate) fn port_for(local_rank: usize, ports: &[Port]) -> &Port {
+    deal(local_rank, ports)[0]
+}
+
+/// The first of `ports` and its equals, starting with this rank's. On InfiniBand those must be in one subnet.
+fn deal(local_rank: usize, ports: &[Port]) -> Vec<&Port> {
     let class = |port: &Port| {
         let Gid { network, value, .. } = port.gids[0];
         (merit(port), (network == Network::InfiniBand).then_some(value.to_bits() >> 64))
     };
-    let equals: Vec<_> = ports.iter().filter(|port| class(port) == class(&ports[0])).collect();
+    let mut equals: Vec<_> = ports.iter().filter(|port| class(port) == class(&ports[0])).collect();
     // By the sum of the rank's digits, since launchers often give one socket every second or fourth rank.
     let base = equals.len().max(2);
     let digits =
         std::iter::successors(Some(local_rank), |rest| (*rest >= base).then_some(rest / base));
-    equals[digits.map(|rest| rest % base).sum::<usize>() % equals.len()]
+    let first = digits.map(|rest| rest % base).sum::<usize>() % equals.len();
+    equals.rotate_left(first);
+    equals
 }
 
 impl Port {

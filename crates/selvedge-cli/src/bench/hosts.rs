@@ -88,8 +88,10 @@ pub fn connect(host: &str, libraries: &[&Path], node: Option<String>) -> Result<
             .with_context(|| format!("cannot reach `selvedge bench --listen` at {place}"))?;
         let offered = greet(&mut stream, libraries.len())?;
         ensure!(offered >= libraries.len(), "give --against to the listening side too");
-        let node = node.clone().unwrap_or(stream.local_addr()?.ip().to_canonical().to_string());
-        Ok(Pair([Worker::local(library, Some(node))?, Worker::remote(stream)?]))
+        let address = node.clone().unwrap_or(stream.local_addr()?.ip().to_canonical().to_string());
+        let mut local = Worker::local(library, Some(address))?;
+        local.any_rail = node.is_none();
+        Ok(Pair([local, Worker::remote(stream)?]))
     };
     libraries.iter().map(pair).collect()
 }

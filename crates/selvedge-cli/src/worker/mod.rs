@@ -27,6 +27,8 @@ struct Setup {
     datagrams: bool,
     /// The local address; without one the library chooses.
     node: Option<String>,
+    /// The user did not choose that address, so a provider that has it among several rails uses them all.
+    any_rail: bool,
     largest_message: usize,
 }
 
@@ -99,7 +101,7 @@ fn obey<'a>(
     const CLOSED: &str = "no endpoint is open";
     match request {
         Request::Pin(index) => _ = pin(index),
-        Request::Open(Setup { provider, datagrams, node, largest_message }) => {
+        Request::Open(Setup { provider, datagrams, node, any_rail, largest_message }) => {
             *open = None;
             ensure!(largest_message <= MAX_SIZE, "the messages are too large");
             let (endpoint, capabilities) =
@@ -108,6 +110,15 @@ fn obey<'a>(
             let provider = Some(provider);
             let query =
                 Query { provider, domain: None, node, capabilities, endpoint, as_mpi: true };
+            let open_query = Query { node: None, ..query.clone() };
+            let has_node = |rail: &String| {
+                query.node.as_ref().is_some_and(|it| rail.ends_with(&format!("({it})")))
+            };
+            let is_rail = any_rail
+                && library
+                    .offers(&open_query)
+                    .is_ok_and(|it| it.iter().take(1).flat_map(|it| &it.rails).any(has_node));
+            let query = if is_rail { open_query } else { query };
             let endpoint = Endpoint::open(library, &query, work::arena_size(largest_message))?;
             return Ok(Reply::Name(open.insert((endpoint, largest_message)).0.name()?));
         }

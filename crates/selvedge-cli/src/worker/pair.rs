@@ -27,6 +27,8 @@ pub struct Worker {
     /// `None` on another host.
     process: Option<Child>,
     node: Option<String>,
+    /// See [`Setup::any_rail`].
+    pub any_rail: bool,
 }
 
 impl Worker {
@@ -34,12 +36,22 @@ impl Worker {
     pub fn local(library: &Path, node: Option<String>) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let process = Some(start_on(theirs.into(), library)?);
-        Ok(Self { channel: BufReader::new(OwnedFd::from(ours).into()), process, node })
+        Ok(Self {
+            channel: BufReader::new(OwnedFd::from(ours).into()),
+            process,
+            node,
+            any_rail: false,
+        })
     }
 
     pub fn remote(stream: TcpStream) -> Result<Self> {
         let node = Some(stream.peer_addr()?.ip().to_canonical().to_string());
-        Ok(Self { channel: BufReader::new(OwnedFd::from(stream).into()), process: None, node })
+        Ok(Self {
+            channel: BufReader::new(OwnedFd::from(stream).into()),
+            process: None,
+            node,
+            any_rail: true,
+        })
     }
 }
 
@@ -90,7 +102,13 @@ impl Pair {
     pub fn open(&mut self, provider: &str, datagrams: bool, largest_message: usize) -> Result<()> {
         let open = |worker: &Worker| {
             let (provider, node) = (provider.into(), worker.node.clone());
-            Request::Open(Setup { provider, datagrams, node, largest_message })
+            Request::Open(Setup {
+                provider,
+                datagrams,
+                node,
+                any_rail: worker.any_rail,
+                largest_message,
+            })
         };
         let [Reply::Name(leader), Reply::Name(follower)] = self.ask(self.0.each_ref().map(open))?
         else {

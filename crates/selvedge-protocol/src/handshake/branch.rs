@@ -1,10 +1,11 @@
 //! A lane's further connections, which the engine never sees. The lane is their *trunk*, and they end
 //! with its connection.
 //!
-//! A *stripe* carries a share of long transfers over one rail. A *probe* finds out whether a lane that has
+//! A *stripe* carries a share of long transfers over one rail, or over an adapter's twin. A *probe* finds out whether a lane that has
 //! left its first way or transport can return.
 
 use super::host::Result;
+use super::paths::Placement;
 use super::search::Search;
 use super::steps::Handshake;
 use super::{Branching, Driver, Handshakes, Host, Lane, Refusal, Role, State, TCP};
@@ -17,6 +18,8 @@ pub(super) struct Branch {
     /// Which of the trunk's paths it takes.
     pub path: Option<usize>,
     pub is_probe: bool,
+    /// Present if we dialled it: the transport to propose.
+    pub transport: Option<&'static str>,
 }
 
 impl Handshakes {
@@ -41,7 +44,11 @@ impl Handshakes {
 
     /// A stripe has come up, or has ended with a fault.
     pub(super) fn note_stripe(&mut self, branch: Branch, fault: Option<Fault>) -> Option<()> {
+        let is_on_twin = self.remote(branch.trunk)?.stripes_on? != TCP;
         let session = self.lanes[branch.trunk as usize].session.as_mut()?;
+        if is_on_twin {
+            return fault.is_none().then(|| session.placement.twin.shorten());
+        }
         let path = session.paths.all.get_mut(branch.path?)?;
         let way = path.way;
         match fault {
@@ -57,19 +64,33 @@ impl Handshakes {
 }
 
 impl<H: Host> Driver<'_, H> {
-    /// Dials the stripes that a lane lacks, except on ways that were tried lately. Says whether it has
-    /// any, up or on its way.
+    /// Dials the stripes that a lane lacks, except those that were tried lately. Says whether it has any, up
+    /// or on its way. On TCP either end may use any stripe. On an adapter each dials its own.
     pub fn add_stripes(&mut self, trunk: LaneId) -> bool {
-        if !self.all.remote(trunk).is_some_and(|remote| remote.can_stripe) {
+        let Some(transport) = self.all.remote(trunk).and_then(|remote| remote.stripes_on) else {
             return false;
-        }
-        let now = self.now;
-        for index in 0..self.all.session(trunk).map_or(0, |session| session.paths.all.len()) {
-            if self.all.stripes(trunk).all(|stripe| stripe.path != Some(index))
+        };
+        let (now, paths) = (self.now, self.all.session(trunk).map(|session| &session.paths));
+        let (count, current) = paths.map_or((0, 0), |paths| (paths.all.len(), paths.current));
+        for index in if transport == TCP { 0..count } else { current..current + 1 } {
+            let serves = |stripe: Branch| match transport {
+                TCP => stripe.path == Some(index),
+                _ => stripe.transport.is_some(),
+            };
+            if !self.all.stripes(trunk).any(serves)
                 && let Some(session) = &mut self.all.lanes[trunk as usize].session
-                && session.paths.all[index].stripe.as_mut().is_some_and(|it| it.take(now))
+                && let Some(backoff) = match transport {
+                    TCP => session.paths.all[index].stripe.as_mut(),
+                    _ => Some(&mut session.placement.twin),
+                }
+                && backoff.take(now)
             {
-                self.dial_branch(Branch { trunk, path: Some(index), is_probe: false });
+                self.dial_branch(Branch {
+                    trunk,
+                    path: Some(index),
+                    is_probe: false,
+                    transport: Some(transport),
+                });
             }
         }
         self.all.stripes(trunk).next().is_some()
@@ -97,7 +118,8 @@ impl<H: Host> Driver<'_, H> {
             return Err(self.refuse(call, Refusal::Early));
         };
         let path = session.paths.find(&self.all.identity.rails, call);
-        self.all.graft(call.lane, Branch { trunk, path, is_probe: theirs.is_probe });
+        self.all
+            .graft(call.lane, Branch { trunk, path, is_probe: theirs.is_probe, transport: None });
         Ok(())
     }
 
@@ -113,7 +135,13 @@ impl<H: Host> Driver<'_, H> {
         let due: Vec<_> =
             displaced.filter_map(|(it, backoff)| backoff.take(now).then_some(*it)).collect();
         for &trunk in &due {
-            self.dial_branch(Branch { trunk, path: Some(0), is_probe: true });
+            let Handshakes { identity, lanes, .. } = &mut *self.all;
+            let Some(session) = &mut lanes[trunk as usize].session else { continue };
+            let Placement { transport, best, probes, .. } = &mut session.placement;
+            let better = (identity.rank(transport) - *best).max(1);
+            let transport = identity.transports.get(*best + *probes % better).copied();
+            *probes += 1;
+            self.dial_branch(Branch { trunk, path: Some(0), is_probe: true, transport });
         }
         if let Some(next) = self.all.next_probe().filter(|_| !due.is_empty()) {
             self.host.wake_at(next);
@@ -125,16 +153,15 @@ impl<H: Host> Driver<'_, H> {
         // The dialler has yet to read our last record, which a reset could discard.
         self.host.hang_up(probe.lane, false);
         self.all.deallocate(probe.lane);
-        let is_away = self.all.session(trunk).is_some_and(|session| session.paths.current > 0);
-        let gains = self.all.remote(trunk).is_some_and(|now| {
-            match (now.transport == TCP, probe.transport == TCP) {
-                (true, false) => true,
-                (false, true) => false,
-                _ => is_away,
+        let Handshakes { identity, lanes, .. } = &mut *self.all;
+        let Some(session) = &mut lanes[trunk as usize].session else { return };
+        let (found, now) =
+            (identity.rank(probe.transport), identity.rank(session.placement.transport));
+        if found < now || found == now && session.paths.current > 0 {
+            session.placement.transport = probe.transport;
+            if probe.role == Role::Dialler {
+                self.take_down(trunk, Fault::Reset);
             }
-        });
-        if gains && probe.role == Role::Dialler {
-            self.take_down(trunk, Fault::Reset);
         }
     }
 }

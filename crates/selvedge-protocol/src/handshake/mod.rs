@@ -56,6 +56,8 @@ pub struct Identity {
     pub key: Vec<u8>,
     /// What it can use on a channel that is not local, best first.
     pub transports: Vec<&'static str>,
+    /// Two of those that are equal ports of one kind. A lane on either may have a stripe on the other.
+    pub twins: Option<[&'static str; 2]>,
     /// How long a peer's host may be silent before it counts as gone.
     pub peer_timeout: Duration,
     /// Lanes resume only if it does.
@@ -64,6 +66,13 @@ pub struct Identity {
     pub rails: Rails,
     /// See [`Hello::is_firewalled`].
     pub is_firewalled: bool,
+}
+
+impl Identity {
+    /// A transport's place among ours. Lower is better.
+    fn rank(&self, transport: &str) -> usize {
+        self.transports.iter().position(|&it| it == transport).unwrap_or(usize::MAX)
+    }
 }
 
 /// The other end of a lane that is up.
@@ -87,8 +96,11 @@ pub struct Remote {
     pub is_firewalled: bool,
     /// There is another way to it, so this one is given up after a short silence.
     pub has_spare: bool,
-    /// Whether [`Driver::add_stripes`] can work.
-    pub can_stripe: bool,
+    /// Present if [`Driver::add_stripes`] can work: the transport of the stripes. Both ends agree on it,
+    /// unless that is TCP.
+    pub stripes_on: Option<&'static str>,
+    /// Both ends know this connection by it.
+    pub connection: u32,
     /// Present for a stripe: the lane that it serves.
     pub trunk: Option<LaneId>,
 }
@@ -126,13 +138,24 @@ pub struct Handshakes {
     displaced: Vec<(LaneId, Backoff)>,
     /// Those whose failure has been logged.
     failed_rails: Vec<Option<usize>>,
+    failed_transports: Vec<&'static str>,
 }
 
 impl Handshakes {
     /// With no lane.
     pub fn new(identity: Identity) -> Self {
-        let (lanes, free, opening, dial_queue, displaced, failed_rails) = Default::default();
-        Self { identity, lanes, free, opening, dial_queue, displaced, failed_rails }
+        let (lanes, free, opening, dial_queue, displaced, failed_rails, failed_transports) =
+            Default::default();
+        Self {
+            identity,
+            lanes,
+            free,
+            opening,
+            dial_queue,
+            displaced,
+            failed_rails,
+            failed_transports,
+        }
     }
 
     /// The means to move them on.

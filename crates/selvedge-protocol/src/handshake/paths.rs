@@ -1,4 +1,4 @@
-//! The ways that one lane has to its peer, and which of them it is on.
+//! The ways and transports that one lane has to its peer, and which of them it is on.
 
 use std::time::{Duration, Instant};
 
@@ -104,7 +104,33 @@ impl Paths {
     }
 }
 
+/// The transport that a lane is on, or is to resume on.
+pub(super) struct Placement {
+    pub transport: &'static str,
+    /// It has fallen silent, which it would take seconds to find out again.
+    pub is_silent: bool,
+    /// The rank of the best that the lane has been on.
+    pub best: usize,
+    /// How many probes there have been. Each tries the next of the better transports.
+    pub probes: usize,
+    /// For a stripe on its twin.
+    pub twin: Backoff,
+}
+
 impl Handshakes {
+    /// Warns that a lane has left a transport for a worse one, once until that works again.
+    pub(super) fn note_transport(&mut self, before: &'static str, now: &'static str, peer: &Name) {
+        self.failed_transports.retain(|&it| it != now);
+        if self.identity.rank(now) > self.identity.rank(before)
+            && !self.failed_transports.contains(&before)
+        {
+            self.failed_transports.push(before);
+            log::warn!(
+                "the {before} lane to {peer} has failed; {now} carries its traffic until it is back"
+            );
+        }
+    }
+
     /// The way that a lane between hosts is on.
     pub fn way(&self, lane: LaneId) -> Option<Way> {
         self.session(lane)?.paths.way()

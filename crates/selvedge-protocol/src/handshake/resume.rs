@@ -6,10 +6,10 @@
 //!
 //! A lane with several ways tries each in turn, and so leaves a rail that has failed.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::host::Result;
-use super::paths::{Backoff, Paths};
+use super::paths::{Backoff, Paths, Placement};
 use super::steps::Handshake;
 use super::{
     Driver, HandshakeError, Handshakes, Host, Refusal, Remote, Resumption, Role, State, TCP,
@@ -28,8 +28,7 @@ pub(super) struct Session {
     pub instance: u64,
     pub name: Name,
     pub paths: Paths,
-    /// It has been on a better transport than TCP.
-    has_had_adapter: bool,
+    pub placement: Placement,
     role: Role,
     /// Whether the peer is known to listen at that name.
     is_proven: bool,
@@ -68,7 +67,13 @@ impl Handshakes {
         (0..self.lanes.len() as LaneId).find(|&lane| self.session(lane).is_some_and(is_it))
     }
 
-    pub(super) fn start_session(&mut self, first: &Handshake, remote: &Remote, paths: Paths) {
+    pub(super) fn start_session(
+        &mut self,
+        first: &Handshake,
+        remote: &Remote,
+        paths: Paths,
+        now: Instant,
+    ) {
         let Some(Resumption { token, connections }) = first.resumption else { return };
         let (role, name) = (first.role, first.target.as_ref().unwrap_or(&remote.name));
         let source = first.channel.addresses.map(|(_, theirs)| theirs.ip());
@@ -79,7 +84,13 @@ impl Handshakes {
             is_proven: role == Role::Dialler || has_called_from_home && !remote.is_firewalled,
             name: name.clone(),
             paths,
-            has_had_adapter: remote.transport != TCP,
+            placement: Placement {
+                transport: remote.transport,
+                is_silent: false,
+                best: self.identity.rank(remote.transport),
+                probes: 0,
+                twin: Backoff::new(now),
+            },
             role,
             is_over: false,
         }));
@@ -90,14 +101,17 @@ impl<H: Host> Driver<'_, H> {
     /// Counts another of a lane's connections, and sees to its return if it is not where it began.
     pub(super) fn note_connection(&mut self, handshake: &Handshake) {
         let Some(session) = &mut self.all.lanes[handshake.lane as usize].session else { return };
-        let Session { resumption, paths, name, role, has_had_adapter, .. } = &mut **session;
+        let Session { resumption, paths, name, role, placement, .. } = &mut **session;
         resumption.connections = resumption.connections.saturating_add(1);
         log::info!("the lane to {name} has a new connection");
         let before = paths.way();
         paths.current = paths.find(&self.all.identity.rails, handshake).unwrap_or(paths.current);
         let (now, is_home) = (paths.way(), paths.current == 0);
-        *has_had_adapter |= handshake.transport != TCP;
-        if *role == Role::Dialler && (!is_home || *has_had_adapter && handshake.transport == TCP) {
+        let (name, rank) = (name.clone(), self.all.identity.rank(handshake.transport));
+        let left = std::mem::replace(&mut placement.transport, handshake.transport);
+        (placement.is_silent, placement.best) = (false, placement.best.min(rank));
+        placement.twin = Backoff::new(self.now);
+        if *role == Role::Dialler && (!is_home || rank > placement.best) {
             let mut backoff = Backoff::new(self.now);
             backoff.take(self.now);
             self.host.wake_at(backoff.due);
@@ -105,19 +119,24 @@ impl<H: Host> Driver<'_, H> {
         }
         before.filter(|_| before != now && !is_home).inspect(|&way| self.all.note_outage(way));
         now.inspect(|&way| self.all.note_working(way));
+        self.all.note_transport(left, handshake.transport, &name);
     }
 
     /// Drops a lane's connection, and starts to make another to the same endpoint. False means that the
     /// peer is gone, and that nothing was done.
     pub fn redial(&mut self, lane: LaneId, fault: Fault) -> bool {
-        let session = self.all.lanes.get(lane as usize).and_then(|lane| lane.session.as_ref());
+        let session = self.all.lanes.get_mut(lane as usize).and_then(|lane| lane.session.as_mut());
         let Some(session) = session.filter(|it| !it.is_over && fault != Fault::ProtocolViolation)
         else {
             return false;
         };
         let mut handshake =
             Handshake::new(lane, Role::Dialler, Some(session.name.clone()), self.now);
-        handshake.search = session.paths.search(matches!(fault, Fault::Silent | Fault::TimedOut));
+        // An adapter's silence says nothing of the way that its handshake took.
+        let is_adapter_silent = fault == Fault::Silent && session.placement.transport != TCP;
+        let is_way_silent = matches!(fault, Fault::Silent | Fault::TimedOut) && !is_adapter_silent;
+        session.placement.is_silent |= is_adapter_silent;
+        handshake.search = session.paths.search(is_way_silent);
         if fault == Fault::TimedOut {
             let spent = self.all.identity.peer_timeout.saturating_sub(LAST_CHANCE);
             handshake.began = self.now.checked_sub(spent).unwrap_or(self.now);

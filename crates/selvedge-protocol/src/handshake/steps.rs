@@ -267,10 +267,36 @@ impl<H: Host> Driver<'_, H> {
     }
 
     fn transports(&self, handshake: &Handshake) -> &[&'static str] {
-        match self.all.branch(handshake.lane) {
+        let (all, stripe) = (
+            &self.all.identity.transports,
+            self.all.branch(handshake.lane).filter(|it| !it.is_probe),
+        );
+        match stripe.and_then(|stripe| all.get(self.all.identity.rank(stripe.transport?))) {
             _ if handshake.channel.is_local => &[SHM],
-            Some(branch) if !branch.is_probe && handshake.role == Role::Dialler => &[TCP],
-            _ => &self.all.identity.transports,
+            Some(only) => std::slice::from_ref(only),
+            None => all,
+        }
+    }
+
+    /// The common transports. The one that a lane is to resume on, or that a probe is to try, comes first,
+    /// unless it has fallen silent.
+    fn proposals(&self, dial: &Handshake) -> Vec<&'static str> {
+        let mut transports = self.common_transports(dial);
+        let placement = self.all.session(dial.lane).map(|session| &session.placement);
+        let first =
+            placement.map(|it| it.transport).or_else(|| self.all.branch(dial.lane)?.transport);
+        let is_silent = placement.is_some_and(|it| it.is_silent);
+        transports.sort_by_key(|&it| (Some(it) == first) == is_silent);
+        transports
+    }
+
+    /// See [`Remote::stripes_on`].
+    fn stripes_on(&self, handshake: &Handshake, paths: &Paths) -> Option<&'static str> {
+        let common = self.common_transports(handshake);
+        match self.all.identity.twins.filter(|twins| twins.iter().all(|it| common.contains(it))) {
+            _ if handshake.transport == TCP => paths.can_stripe().then_some(TCP),
+            Some([one, other] | [other, one]) if one == handshake.transport => Some(other),
+            _ => None,
         }
     }
 
@@ -324,7 +350,7 @@ impl<H: Host> Driver<'_, H> {
             hello.instance == identity.instance || self.all.has_lane_to(hello.instance);
         (handshake.hello, handshake.step) = (Some(hello), Step::AwaitingTerms);
         if handshake.role == Role::Dialler {
-            return self.offer_terms(self.common_transports(handshake), None, handshake);
+            return self.offer_terms(self.proposals(handshake), None, handshake);
         }
         // One of our own user's processes may wait long for its turn, and cannot die unseen.
         let is_trusted = handshake.is_claimed || handshake.channel.is_local;
@@ -392,7 +418,10 @@ impl<H: Host> Driver<'_, H> {
         }
         let (transport, (fault, reason)) = (handshake.transport, error.into_fault());
         let next = if self.has_tcp(handshake) { "; using TCP" } else { "" };
-        log::warn!("cannot make a {transport} lane to {handshake}: {reason}{next}");
+        // A lane that resumes on another transport has a warning of its own.
+        let is_routine = self.all.resumes(handshake) && self.has_tcp(handshake);
+        let level = if is_routine { log::Level::Info } else { log::Level::Warn };
+        log::log!(level, "cannot make a {transport} lane to {handshake}: {reason}{next}");
         HandshakeError::Transient(fault, reason)
     }
 
@@ -432,7 +461,10 @@ impl<H: Host> Driver<'_, H> {
             }
         }
         let mut transports = self.common_transports(call);
-        transports.retain(|&name| name == terms.transport || name == TCP);
+        let placement = self.all.session(call.lane).map(|session| &session.placement);
+        let silent =
+            placement.filter(|it| it.is_silent && self.has_tcp(call)).map(|it| it.transport);
+        transports.retain(|&name| name == terms.transport && Some(name) != silent || name == TCP);
         self.offer_terms(transports, Some(&terms.lane_address), call)
     }
 
@@ -536,13 +568,14 @@ impl<H: Host> Driver<'_, H> {
             seen_as: handshake.seen_as().filter(|_| role == Role::Acceptor),
             is_firewalled: hello.is_firewalled,
             has_spare: branch.is_some() || paths.is_some_and(Paths::has_spare),
-            can_stripe: transport == TCP && paths.is_some_and(Paths::can_stripe),
+            stripes_on: paths.and_then(|paths| self.stripes_on(handshake, paths)),
+            connection: handshake.transcript.token() as u32,
             trunk: branch.map(|branch| branch.trunk),
         };
         self.host.establish(lane, &remote)?;
         match (branch, new_paths) {
             (Some(branch), _) => _ = self.all.note_stripe(branch, None),
-            (_, Some(paths)) => self.all.start_session(handshake, &remote, paths),
+            (_, Some(paths)) => self.all.start_session(handshake, &remote, paths, self.now),
             _ => self.note_connection(handshake),
         }
         log::debug!("{} has a {transport} lane to {}", self.all.identity.name, remote.name);

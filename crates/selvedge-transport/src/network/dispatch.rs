@@ -11,17 +11,17 @@ use rustix::event::epoll::EventFlags;
 use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::clock::rough_nanos;
 use selvedge_process::cold_path;
-use selvedge_protocol::handshake::{SHM, TCP};
+use selvedge_protocol::handshake::{Remote, SHM, TCP};
 
 use super::Network;
 use crate::in_place::Stream;
 use crate::poller::{Poller, Token};
 use crate::shm::Shm;
-use crate::stripe::Stripes;
+use crate::stripe::{Stripes, Twins};
 use crate::tcp::Tcp;
 use crate::{
     Access, Aftermath, Direction, Events, FrameSink, Header, LaneId, LaneLimits, Mark, Offer,
-    OneSided, Posting, Readiness, Role, Socket, Transport,
+    OneSided, Posting, RailTraffic, Readiness, Role, Socket, Transport,
 };
 
 /// The ways in which an endpoint may reach its peers.
@@ -31,6 +31,8 @@ pub struct Transports {
     pub shm: bool,
     /// What to prefer to TCP, best first, each with its name in the handshake.
     pub adapters: Vec<(&'static str, Box<dyn Transport + Send>)>,
+    /// Two of those that are equal ports of one kind, each with its port's name. They count as the first.
+    pub twins: Option<[(&'static str, String); 2]>,
     /// Whether frames may go by TCP. Adapters meet over TCP even if not.
     pub tcp: bool,
 }
@@ -38,7 +40,9 @@ pub struct Transports {
 impl Transports {
     /// Best first.
     pub fn names(&self) -> Vec<&'static str> {
-        self.shm.then_some(SHM).into_iter().chain(self.remote_names()).collect()
+        let second = self.twins.as_ref().map(|[_, (name, _)]| *name);
+        let names = self.shm.then_some(SHM).into_iter().chain(self.remote_names());
+        names.filter(|&name| Some(name) != second).collect()
     }
 
     pub(super) fn has_local(&self) -> bool {
@@ -69,13 +73,16 @@ enum Slot {
 
 pub(super) struct Dispatch {
     shm: Shm,
-    tcp: Tcp,
+    pub tcp: Tcp,
     pub stripes: Stripes,
-    adapters: Vec<(&'static str, Box<dyn Transport + Send>)>,
+    pub twins: Twins,
+    twin_ports: Option<[(&'static str, String); 2]>,
+    pub adapters: Vec<(&'static str, Box<dyn Transport + Send>)>,
     /// By lane.
     slots: Vec<Slot>,
-    /// How many lanes the adapters have.
+    /// How many lanes the adapters have, and those of them but the first.
     adapter_lanes: u32,
+    later_lanes: u32,
     /// Their wait descriptors may be missing from the epoll set.
     has_new_lanes: bool,
     may_sleep: bool,
@@ -117,9 +124,12 @@ impl Dispatch {
             shm: if wanted.shm { Shm::new()? } else { Shm::default() },
             tcp: Tcp::new(poller, peer_timeout),
             stripes: Stripes::default(),
+            twins: Twins::default(),
+            twin_ports: wanted.twins,
             adapters: wanted.adapters,
             slots: Vec::new(),
             adapter_lanes: 0,
+            later_lanes: 0,
             has_new_lanes: false,
             may_sleep: false,
         })
@@ -172,7 +182,8 @@ impl Dispatch {
         let Slot::Opening(kind) = self.slot(lane) else { return };
         self.transport(kind).attach(lane, socket, role, is_own);
         self.slots[lane as usize] = Slot::Up(kind);
-        if let Kind::Adapter(_) = kind {
+        if let Kind::Adapter(index) = kind {
+            self.later_lanes += index.min(1);
             (self.adapter_lanes, self.has_new_lanes) = (self.adapter_lanes + 1, true);
         }
     }
@@ -181,6 +192,8 @@ impl Dispatch {
         let slot @ (Slot::Up(kind) | Slot::Opening(kind)) = self.slot(lane) else { return };
         self.transport(kind).close(lane);
         self.stripes.close(lane);
+        self.twins.close(lane);
+        self.later_lanes -= u32::from(matches!(slot, Slot::Up(Kind::Adapter(1..))));
         self.adapter_lanes -= u32::from(matches!(slot, Slot::Up(Kind::Adapter(_))));
         self.slots[lane as usize] = Slot::Down(0);
     }
@@ -193,8 +206,23 @@ impl Dispatch {
         self.slots[lane as usize] = Slot::Down(departed);
     }
 
-    pub fn stripes_and_tcp(&mut self) -> (&mut Stripes, &mut Tcp) {
-        (&mut self.stripes, &mut self.tcp)
+    /// Notes a lane that has just been attached, if it is a trunk or a stripe.
+    pub fn attach_branches(&mut self, lane: LaneId, remote: &Remote) {
+        match self.slot(lane) {
+            Slot::Up(Kind::Adapter(index)) => {
+                self.twins.attach((lane, index as usize), remote, Instant::now())
+            }
+            _ => self.stripes.attach(lane, remote, Instant::now()),
+        }
+    }
+
+    pub fn twins_traffic(&self) -> Vec<RailTraffic> {
+        let traffic = |(transport, port): &(&str, String)| {
+            let index = self.adapters.iter().position(|(name, _)| name == transport);
+            let counted = index.and_then(|index| self.twins.traffic.get(&index)).cloned();
+            RailTraffic { name: port.clone(), ..counted.unwrap_or_default() }
+        };
+        self.twin_ports.iter().flatten().map(traffic).collect()
     }
 
     pub fn woken(&mut self, index: u32) {
@@ -272,10 +300,13 @@ impl Network {
 
     #[inline(never)]
     fn poll_remote(&mut self, events: &mut Events) {
-        let Dispatch { shm, tcp, adapters, adapter_lanes, .. } = &mut self.transports;
-        if *adapter_lanes > 0 {
-            adapters.iter_mut().for_each(|(_, adapter)| adapter.poll(events));
+        if self.transports.adapter_lanes > 0 {
+            match self.transports.twins.is_active() {
+                true => self.poll_twins(events),
+                false => self.transports.adapters.iter_mut().for_each(|(_, it)| it.poll(events)),
+            }
         }
+        let Dispatch { shm, tcp, .. } = &mut self.transports;
         if tcp.count == 0 {
             return;
         }
@@ -305,11 +336,18 @@ impl OneSided for Network {
         if self.transports.stripes.is_trunk(lane) {
             return self.transports.stripes.offer(lane, token, buffer, way);
         }
+        if self.transports.twins.is_trunk(lane) {
+            return self.offer_in_halves(lane, token, buffer, way);
+        }
         dispatch!(self.transports, lane, |it| it.offer(lane, token, buffer, way), None)
     }
 
     fn withdraw(&mut self, lane: LaneId, token: u32) {
-        self.transports.stripes.withdraw(lane, token);
+        let Dispatch { stripes, twins, adapters, .. } = &mut self.transports;
+        if twins.is_trunk(lane) {
+            return twins.withdraw(adapters, lane, token);
+        }
+        stripes.withdraw(lane, token);
         dispatch!(self.transports, lane, |it| it.withdraw(lane, token), ())
     }
 
@@ -330,11 +368,17 @@ impl OneSided for Network {
         if self.transports.stripes.is_trunk(lane) {
             return self.copy_in_stripes(lane, token, local, offer, way);
         }
+        let Dispatch { twins, adapters, .. } = &mut self.transports;
+        if twins.is_trunk(lane) {
+            return twins.copy(adapters, (lane, token), local, offer, way).is_some();
+        }
         dispatch!(self.transports, lane, |it| it.copy(lane, token, local, offer, way), false)
     }
 
     fn cancel(&mut self, lane: LaneId, token: u32) {
-        self.transports.stripes.cancel(lane, token);
+        let Dispatch { stripes, twins, adapters, .. } = &mut self.transports;
+        stripes.cancel(lane, token);
+        twins.cancel(adapters, lane, token);
         dispatch!(self.transports, lane, |it| it.cancel(lane, token), ())
     }
 
@@ -386,7 +430,12 @@ impl Transport for Network {
         let Dispatch { shm, tcp, adapters, .. } = &self.transports;
         match self.transports.slot(lane) {
             Slot::Up(Kind::Shm) => shm.limits(lane),
-            Slot::Up(Kind::Adapter(index)) => adapters[index as usize].1.limits(lane),
+            Slot::Up(Kind::Adapter(index)) => {
+                let limits = adapters[index as usize].1.limits(lane);
+                let copies_in_order =
+                    limits.copies_in_order && !self.transports.twins.is_trunk(lane);
+                LaneLimits { copies_in_order, ..limits }
+            }
             _ => self.transports.stripes.limits(lane, tcp.limits(lane)),
         }
     }
@@ -469,6 +518,9 @@ impl Transport for Network {
     fn arm(&mut self) -> bool {
         self.flush();
         self.schedule.arm();
+        if self.transports.twins.is_due() {
+            return false;
+        }
         let Dispatch {
             shm, tcp, stripes, adapters, adapter_lanes, has_new_lanes, may_sleep, ..
         } = &mut self.transports;
@@ -505,6 +557,7 @@ impl Transport for Network {
             .chain(self.transports.tcp.next_timer())
             .chain(self.transports.shm.next_timer())
             .chain(self.transports.stripes.timer)
+            .chain(self.transports.twins.timer)
             .min()
     }
 
@@ -513,7 +566,7 @@ impl Transport for Network {
         if self.schedule.must_poll {
             return Readiness::Unsure;
         }
-        let Dispatch { shm, tcp, adapters, adapter_lanes, .. } = &mut self.transports;
+        let Dispatch { shm, tcp, adapters, adapter_lanes, later_lanes, .. } = &mut self.transports;
         match shm.poll_ready() {
             Readiness::Quiet => {}
             found => return found,
@@ -531,8 +584,10 @@ impl Transport for Network {
                 }
             }
             if *adapter_lanes > 0 {
-                // An endpoint seldom has two kinds of network hardware.
-                let [(_, adapter)] = &mut adapters[..] else { return Readiness::Unsure };
+                // An endpoint seldom has lanes on a second one.
+                let ([(_, adapter), ..], 0) = (&mut adapters[..], *later_lanes) else {
+                    return Readiness::Unsure;
+                };
                 match adapter.poll_ready() {
                     Readiness::Quiet => {}
                     Readiness::Next { lane, kind, .. } => return Readiness::ready(lane, kind),

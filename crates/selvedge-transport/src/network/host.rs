@@ -106,7 +106,8 @@ impl Host for Connector<'_> {
         let socket = self.channels.get(lane)?;
         socket.files = Vec::new();
         self.transports.attach(lane, socket, remote.role, remote.instance == self.instance);
-        self.transports.stripes.attach(lane, remote, Instant::now());
+        self.transports.attach_branches(lane, remote);
+        self.transports.twins.timer.inspect(|&due| self.poller.wake_at(due));
         self.news.extend(remote.trunk.is_none().then_some(Event::Up(lane)));
         Ok(())
     }

@@ -77,7 +77,7 @@ impl Network {
             is_firewalled,
         } = settings;
         let (poller, remote) = (Arc::new(Poller::new()?), transports.remote_names());
-        let is_local = transports.has_local();
+        let (is_local, twins) = (transports.has_local(), transports.twins.clone());
         let mut network = Self {
             channels: Channels::new(poller.clone(), is_local, !remote.is_empty(), peer_timeout),
             transports: Dispatch::new(transports, poller.clone(), peer_timeout)?,
@@ -87,6 +87,7 @@ impl Network {
                 instance: u64::from_ne_bytes(selvedge_process::random()?),
                 key,
                 transports: remote,
+                twins: twins.as_ref().map(|twins| twins.each_ref().map(|(name, _)| *name)),
                 peer_timeout,
                 listens: listen,
                 rails: Rails::default(),
@@ -208,7 +209,7 @@ impl Lanes for Network {
     }
 
     fn rail_traffic(&mut self) -> Vec<RailTraffic> {
-        self.channels.traffic()
+        [self.channels.traffic(), self.transports.twins_traffic()].concat()
     }
 
     fn enable(&mut self, client: Weak<dyn Client>, may_sleep: bool) -> io::Result<()> {

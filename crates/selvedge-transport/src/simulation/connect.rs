@@ -190,7 +190,7 @@ impl Host for Connector<'_> {
         let peer = PeerInfo::new(remote, stripes.limits(lane, self.state.limits));
         self.state.resumptions += usize::from(remote.is_resumed);
         (self.lane(lane).is_trunk, self.lane(lane).is_stripe) =
-            (remote.can_stripe, remote.trunk.is_some());
+            (remote.stripes_on.is_some(), remote.trunk.is_some());
         (self.lane(lane).peer, self.lane(lane).is_opening) = (Some(peer), false);
         Ok(())
     }

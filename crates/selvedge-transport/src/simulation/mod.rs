@@ -78,6 +78,7 @@ impl World {
             instance: state.random.u64(..),
             key: key.into(),
             transports: ["device", TCP][state.random.usize(..2)..].into(),
+            twins: None,
             peer_timeout: Duration::from_secs(60),
             listens: true,
             rails: rails.clone(),

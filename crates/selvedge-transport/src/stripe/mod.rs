@@ -2,11 +2,12 @@
 //!
 //! The lane, or *trunk*, gets a further connection on each rail while it has long transfers. These *stripes*
 //! are lanes of the same transport that the engine never hears of. The end that copies cuts the buffer into
-//! pieces, and asks each stripe for as many as its speed deserves.
+//! pieces, and asks each stripe for as many as its speed deserves. [`Twins`] does the like for adapters.
 
 mod connection;
 mod pace;
 mod trunk;
+mod twins;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use connection::{Serial, Stripe};
 use selvedge_memory::Buffer;
 use selvedge_protocol::handshake::Remote;
 use trunk::{Copy, Trunk};
+pub(crate) use twins::Twins;
 
 use crate::{Direction, Event, Events, Fault, LaneId, LaneLimits, Offer, Outcome, Transport};
 
@@ -55,13 +57,13 @@ impl Stripes {
         !self.active.is_empty()
     }
 
-    /// A lane has come up, which may be a trunk or a stripe.
+    /// A TCP lane has come up, which may be a trunk or a stripe.
     pub fn attach(&mut self, lane: LaneId, remote: &Remote, now: Instant) {
         if let Some(trunk) = remote.trunk {
             self.owners.insert(lane, trunk);
             self.trunks.entry(trunk).or_default().stripes.push(Stripe::new(lane, now));
             self.wake(trunk);
-        } else if remote.can_stripe {
+        } else if remote.stripes_on.is_some() {
             self.trunks.insert(lane, Trunk::default());
         }
     }

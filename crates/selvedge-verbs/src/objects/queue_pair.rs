@@ -10,8 +10,9 @@ use crate::failure::{check, while_pinning};
 use crate::ffi;
 
 /// 4.096 µs × 2¹⁸ is about a second. With seven retries, a port may be down for eight.
-const TIMEOUT: u8 = 18;
-const RETRIES: u8 = 7;
+const PATIENT: (u8, u8) = (18, 7);
+/// A quarter of that and six retries make about two seconds. To Soft-RoCE, seven would mean no limit.
+const HASTY: (u8, u8) = (16, 6);
 /// A receiver that has no buffer is busy, not dead, so the sender tries for ever, every 0.64 ms.
 const FOR_EVER: u8 = 7;
 const NOT_READY_DELAY: u8 = 12;
@@ -28,6 +29,8 @@ pub struct Route {
     /// RDMA reads that may be in flight from this end, and towards it.
     pub reads_issued: u8,
     pub reads_served: u8,
+    /// Something else can take its traffic over, so it is given up sooner.
+    pub is_hasty: bool,
 }
 
 pub struct QueuePair {
@@ -105,6 +108,7 @@ impl QueuePair {
 
     /// Makes it ready to receive, and then to send.
     pub fn connect(&self, route: Route) -> io::Result<()> {
+        let (timeout, retry_cnt) = if route.is_hasty { HASTY } else { PATIENT };
         let receiving = ffi::QpAttributes {
             qp_state: ffi::QPS_RTR,
             ah_attr: route.path,
@@ -123,8 +127,8 @@ impl QueuePair {
             qp_state: ffi::QPS_RTS,
             sq_psn: route.first_sent,
             max_rd_atomic: route.reads_issued,
-            timeout: TIMEOUT,
-            retry_cnt: RETRIES,
+            timeout,
+            retry_cnt,
             rnr_retry: FOR_EVER,
             ..Default::default()
         };

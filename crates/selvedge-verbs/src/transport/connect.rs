@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use selvedge_transport::{Aftermath, Event, Fault, LaneId, Mark};
 use zerocopy::IntoBytes;
 
+use super::Preferences;
 use super::access::Reach;
 use super::buffers::Buffers;
 use super::device_endpoint::{BATCH, DeviceEndpoint};
@@ -31,18 +32,18 @@ impl DeviceEndpoint {
     pub fn open(
         &mut self,
         id: LaneId,
-        (local, traffic_class, offered): (IpAddr, Option<u8>, Reach),
+        (local, preferences, offered): (IpAddr, Preferences, Reach),
         peer: Option<&LaneAddress>,
     ) -> io::Result<Vec<u8>> {
         let context = self.buffers.device.domain().context();
         self.port.check_addresses(context);
-        self.port.traffic_class = traffic_class.unwrap_or(self.port.traffic_class);
         let gid = choose_gid(&self.port, local, peer)?;
         let depth = DEPTH.min(context.limits.max_qp_wr.max(1) as u32);
         // Inline data spares an adapter a read across the bus. Software gains nothing for the room it takes.
         let inline = if self.port.pci.is_some() { INLINE as u32 } else { 48 };
         let pair = QueuePair::new(self.buffers.queues.clone(), self.port.number, depth, inline)?;
         let mut half = Half::new(context, &self.port, gid, pair.number())?;
+        half.prefer(preferences);
         half.lane_address.offer(offered);
         let lane_address = half.lane_address.as_bytes().to_vec();
         let mut lane = Lane {

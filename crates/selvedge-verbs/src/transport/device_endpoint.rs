@@ -195,7 +195,7 @@ impl DeviceEndpoint {
         }
         let silent = completion.status == ffi::WC_RETRY_EXC_ERR;
         // Not `Fault::TimedOut`, which is final: the peer's host may be well, with only its port down.
-        self.fail(id, Fault::System(if silent { libc::ETIMEDOUT } else { libc::EIO }));
+        self.fail(id, if silent { Fault::Silent } else { Fault::System(libc::EIO) });
     }
 
     /// Gives each lane that waits for room its turn.

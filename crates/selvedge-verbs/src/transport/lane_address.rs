@@ -7,6 +7,7 @@ use selvedge_process::settings;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::Preferences;
 use super::access::Reach;
 use super::partitions::{OFFERED, Partitions};
 use crate::ffi;
@@ -77,6 +78,7 @@ pub struct Half {
     gid: Gid,
     port: u8,
     traffic_class: u8,
+    is_hasty: bool,
     partitions: Partitions,
 }
 
@@ -107,7 +109,12 @@ impl Half {
             reads_served: reads(context.limits.max_qp_rd_atom),
             needs_global_route: attributes.flags & ffi::QPF_GRH_REQUIRED,
         };
-        Ok(Self { lane_address, gid, port, traffic_class, partitions })
+        Ok(Self { lane_address, gid, port, traffic_class, is_hasty: false, partitions })
+    }
+
+    pub fn prefer(&mut self, preferences: Preferences) {
+        self.traffic_class = preferences.traffic_class.unwrap_or(self.traffic_class);
+        self.is_hasty = preferences.has_spare;
     }
 
     /// The longest request that both ports take.
@@ -138,6 +145,7 @@ impl Half {
             };
         }
         Ok(Route {
+            is_hasty: self.is_hasty,
             path,
             partition: self.partitions.choose(peer.partition_keys.map(U16::get))?,
             mtu: ours.mtu.min(peer.mtu).into(),
@@ -172,7 +180,7 @@ mod tests {
             reads_served: mtu,
             needs_global_route: 0,
         };
-        Half { lane_address, gid, port: 2, traffic_class: 0, partitions }
+        Half { lane_address, gid, port: 2, traffic_class: 0, is_hasty: false, partitions }
     }
 
     #[test]

@@ -48,6 +48,15 @@ use crate::port::{Port, local_rank, port_for, ports};
 /// How soon to look again whether a send queue has room for what waits.
 const RETRY: Duration = Duration::from_millis(5);
 
+/// What an endpoint asks of its connections.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Preferences {
+    /// In place of the port's.
+    pub traffic_class: Option<u8>,
+    /// TCP or another port can take a connection's traffic over.
+    pub has_spare: bool,
+}
+
 /// One endpoint's RDMA connections, all on one port.
 #[derive(Default)]
 pub struct Verbs {
@@ -57,8 +66,7 @@ pub struct Verbs {
     broken: Vec<DeviceEndpoint>,
     /// `None` means this rank's among the best.
     port: Option<Port>,
-    /// The program's, in place of the port's.
-    traffic_class: Option<u8>,
+    preferences: Preferences,
     local_rank: usize,
     warned_of_pinning: bool,
     /// Those of the endpoint's domain, and what peers may do to them by this endpoint.
@@ -70,12 +78,12 @@ impl Verbs {
     /// On `port`, or on one of the best. It touches no device until its first lane.
     pub fn new(
         port: Option<Port>,
-        traffic_class: Option<u8>,
+        preferences: Preferences,
         regions: Option<(Arc<Regions>, Rights)>,
     ) -> Self {
         Self {
             port,
-            traffic_class,
+            preferences,
             regions,
             local_rank: local_rank().unwrap_or(0),
             ..Self::default()
@@ -191,13 +199,13 @@ impl Transport for Verbs {
     fn open(&mut self, id: LaneId, socket: &Socket, theirs: Option<&[u8]>) -> io::Result<Vec<u8>> {
         let theirs = theirs.map(LaneAddress::decode).transpose()?;
         let local = socket.local.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-        let (regions, traffic_class) = (self.regions.clone(), self.traffic_class);
+        let (regions, preferences) = (self.regions.clone(), self.preferences);
         let endpoint = self.opened()?;
         let offered = regions.and_then(|(regions, rights)| {
             let space = regions.space_on(&endpoint.port, &endpoint.buffers.device)?;
             Some(Reach { space, rights: rights.flags(true) })
         });
-        endpoint.open(id, (local, traffic_class, offered.unwrap_or_default()), theirs.as_ref())
+        endpoint.open(id, (local, preferences, offered.unwrap_or_default()), theirs.as_ref())
     }
 
     fn confirm(&mut self, id: LaneId, _: &Socket, theirs: &[u8]) -> io::Result<bool> {
