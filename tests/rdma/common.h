@@ -55,6 +55,11 @@ long requests_posted(enum request);
 extern _Atomic enum completions { DELIVERED, HELD, LOST } completions;
 /* With MUTE, the next queue pair to post a write sends nothing from then on. With CUT, its driver refuses. */
 extern _Atomic enum wire { WHOLE, MUTE, CUT } wire;
+/* Where the first read went. If the other has a key, the next read goes there instead. */
+extern struct remote {
+	uint64_t address;
+	uint32_t key;
+} first_read, misdirected_read;
 /* Nothing of libibverbs' is left, and no page is pinned. */
 void check_no_leak(void);
 

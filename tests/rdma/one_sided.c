@@ -202,9 +202,40 @@ TEST(the_adapters_key_ends_with_its_region)
 	CHECK(requests_posted(WRITES) == 2 && s.words[0] == 1);
 }
 
+/* An adapter has them unasked. */
+static void use_memory_windows(void) { setenv("SELVEDGE_VERBS_WINDOWS", "1", 1); }
+
+TEST(the_adapters_key_ends_with_its_transfer)
+{
+	use_memory_windows();
+	struct scene s = set_scene();
+	char *secret = map_private(LONG, 0), *out = map_private(LONG, 0), *in = map_private(LONG, 0);
+	exchange(s.a, PEER, secret, s.b, in, LONG, 1);
+	long pairs = calls_made(CREATE_QP);
+	CHECK(first_read.key);
+	/* The sender's adapter refuses the old key, and the message then comes as frames. */
+	misdirected_read = first_read;
+	exchange(s.a, PEER, out, s.b, in, LONG, 2);
+	CHECK(!misdirected_read.key && calls_made(CREATE_QP) > pairs);
+}
+
+/* One that has had requests of many packets and of none, which both ends must count alike. */
+static struct scene set_used_scene(void)
+{
+	use_memory_windows();
+	struct scene s = set_scene();
+	struct buffer out = buffer_new(s.a, LONG + 1, 1);
+	struct window w = buffer_expose(s.b, buffer_new(s.b, LONG + 1, 0), BOTH_WAYS);
+	exchange_size((struct pair){ s.a, s.b }, 5000);
+	exchange_size((struct pair){ s.a, s.b }, LONG + 1);
+	POST(fi_write(s.a->ep, out.data, LONG + 1, NULL, PEER, w.address, w.key, NULL));
+	await(s.a, NULL);
+	return s;
+}
+
 TEST(what_a_broken_queue_pair_never_sent_goes_again_in_order)
 {
-	struct scene s = set_scene();
+	struct scene s = set_used_scene();
 	struct buffer out = buffer_new(s.a, LONG, 1), remote = buffer_new(s.b, LONG, 0);
 	struct window w = buffer_expose(s.b, remote, BOTH_WAYS);
 	uint64_t old, seen;
@@ -213,7 +244,7 @@ TEST(what_a_broken_queue_pair_never_sent_goes_again_in_order)
 	add_one(s, 0, &old, CTX(1));
 	POST(fi_write(s.a->ep, out.data, LONG, NULL, PEER, w.address, w.key, CTX(1)));
 	POST(fi_inject(s.a->ep, NULL, 0, PEER));
-	CHECK(requests_posted(WRITES) == 2 && requests_posted(ATOMICS) == 1 && s.words[0] == 0);
+	CHECK(requests_posted(WRITES) == 3 && requests_posted(ATOMICS) == 1 && s.words[0] == 0);
 	wire = CUT;
 	get(s, 0, &seen, CTX(1));
 	POST(fi_recv(s.b->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
@@ -228,15 +259,8 @@ TEST(what_a_broken_queue_pair_never_sent_goes_again_in_order)
  * to end with `error`. */
 static void lose_the_answers(int error)
 {
-	struct scene s = set_scene();
-	struct buffer out = buffer_new(s.a, LONG + 1, 1);
-	struct window w = buffer_expose(s.b, buffer_new(s.b, LONG + 1, 0), BOTH_WAYS);
+	struct scene s = set_used_scene();
 	uint64_t old, seen = 0;
-	/* These take many packets, which both ends must count alike. */
-	exchange_size((struct pair){ s.a, s.b }, 5000);
-	exchange_size((struct pair){ s.a, s.b }, LONG + 1);
-	POST(fi_write(s.a->ep, out.data, LONG + 1, NULL, PEER, w.address, w.key, NULL));
-	await(s.a, NULL);
 	s.words[3] = 9;
 	completions = HELD;
 	get(s, 3, &seen, CTX(1));

@@ -109,7 +109,7 @@ static void check_bound(const char *variable, const char *value, long most_kept)
 	pair_connect(p);
 	long pools = objects_alive(REG_MR);
 	CHECK_EQ(registrations_when_repeated(p, 8), 16);
-	CHECK_EQ(objects_alive(REG_MR) - pools, most_kept);
+	UNTIL(objects_alive(REG_MR) - pools == most_kept);
 }
 
 TEST(count_is_bounded) { check_bound("FI_MR_CACHE_MAX_COUNT", "3", 3); }

@@ -94,7 +94,9 @@ ACTION(QUERY_QP, ibv_query_qp)
 /* The starts of struct ibv_send_wr and struct ibv_wc, and values from verbs.h. */
 struct work_request {
 	word id, next, pieces;
-	int piece_count, opcode;
+	int piece_count, opcode, flags, immediate;
+	uint64_t address;
+	uint32_t key;
 };
 struct work_completion {
 	word id;
@@ -107,6 +109,7 @@ enum { POLL_CQ = 12, POST_SEND = 26 };
 bool watch_requests;
 _Atomic enum completions completions;
 _Atomic enum wire wire;
+struct remote first_read, misdirected_read;
 static _Atomic word muted_pair;
 static atomic_long posted[REQUESTS];
 static int (*real_post)(word, struct work_request *, word), (*real_poll)(word, int, struct work_completion *);
@@ -121,6 +124,11 @@ static int post(word pair, struct work_request *request, word refused)
 	       : opcode == WR_READ                     ? READS
 	       : opcode == WR_SWAP || opcode == WR_ADD ? ATOMICS
 						       : OTHERS]++;
+	if (opcode == WR_READ && !first_read.key)
+		first_read = (struct remote){ request->address, request->key };
+	if (opcode == WR_READ && misdirected_read.key)
+		request->address = misdirected_read.address, request->key = misdirected_read.key,
+		misdirected_read.key = 0;
 	if (wire == MUTE && opcode == WR_WRITE)
 		muted_pair = pair;
 	if (pair == muted_pair)

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
-use selvedge_memory::cache::{Cache, Limits};
+use selvedge_memory::cache::{self, Limits};
 use selvedge_memory::pool::{Pool, SLAB};
 use selvedge_memory::{Access, Registrar};
 
@@ -106,8 +106,32 @@ fn alone() -> std::sync::MutexGuard<'static, ()> {
     TURN.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
+/// A cache, and the device that it registers with.
+struct Cache {
+    cache: cache::Cache<Pinned>,
+    device: Device,
+}
+
+impl Cache {
+    fn new(limits: Limits) -> Self {
+        Self { cache: cache::Cache::new(limits), device: Device::default() }
+    }
+
+    fn get(&self, range: Range<usize>, access: Access) -> std::io::Result<Arc<Pinned>> {
+        self.cache.get(&self.device, range, access)
+    }
+}
+
+impl std::ops::Deref for Cache {
+    type Target = cache::Cache<Pinned>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.cache
+    }
+}
+
 /// Asks until the answer comes from the cache: a lookup that meets an event in flight does without.
-fn cached(cache: &Cache<Device>, range: Range<usize>) -> Arc<Pinned> {
+fn cached(cache: &Cache, range: Range<usize>) -> Arc<Pinned> {
     let hits = cache.statistics().hits;
     (0..1000)
         .map(|_| cache.get(range.clone(), Access::Read).unwrap())
@@ -117,7 +141,7 @@ fn cached(cache: &Cache<Device>, range: Range<usize>) -> Arc<Pinned> {
 
 #[test]
 fn a_range_inside_a_cached_one_calls_no_device_unless_it_needs_other_access() {
-    let (_turn, memory, cache) = (alone(), Memory::new(4), Cache::new(Device::default(), ROOMY));
+    let (_turn, memory, cache) = (alone(), Memory::new(4), Cache::new(ROOMY));
     let whole = cached(&cache, memory.units(0..4));
     assert!(Arc::ptr_eq(&whole, &cached(&cache, memory.units(1..2))));
     assert!(!Arc::ptr_eq(&whole, &cache.get(memory.units(0..4), Access::Write).unwrap()));
@@ -125,7 +149,7 @@ fn a_range_inside_a_cached_one_calls_no_device_unless_it_needs_other_access() {
 
 #[test]
 fn threads_that_keep_replacing_their_pages_are_never_served_old_ones() {
-    let (_turn, cache) = (alone(), Cache::new(Device::default(), Limits { count: 3, ..ROOMY }));
+    let (_turn, cache) = (alone(), Cache::new(Limits { count: 3, ..ROOMY }));
     std::thread::scope(|scope| {
         for thread in 0..4 {
             let cache = &cache;
@@ -144,12 +168,12 @@ fn threads_that_keep_replacing_their_pages_are_never_served_old_ones() {
     });
     assert!(cache.statistics().hits > 0);
     cache.clear();
-    assert_eq!(cache.device().live.load(SeqCst), 0);
+    assert_eq!(cache.device.live.load(SeqCst), 0);
 }
 
 #[test]
 fn a_cache_that_slept_through_more_events_than_the_journal_holds_starts_afresh() {
-    let (_turn, cache) = (alone(), Cache::new(Device::default(), ROOMY));
+    let (_turn, cache) = (alone(), Cache::new(ROOMY));
     let (mut memory, mut noise) = (Memory::new(1), Memory::new(1));
     cached(&cache, noise.units(0..1));
     cached(&cache, memory.units(0..1));
@@ -163,13 +187,13 @@ fn a_cache_that_slept_through_more_events_than_the_journal_holds_starts_afresh()
 fn the_least_recently_used_goes_first_and_lives_on_while_it_is_held() {
     let (_turn, memory) = (alone(), Memory::new(3));
     for limits in [Limits { count: 2, ..ROOMY }, Limits { bytes: 2 * UNIT, ..ROOMY }] {
-        let cache = Cache::new(Device::default(), limits);
+        let cache = Cache::new(limits);
         let [first, second] = [0, 1].map(|unit| cached(&cache, memory.units(unit..unit + 1)));
         cached(&cache, memory.units(0..1));
         cached(&cache, memory.units(2..3));
         assert_eq!((cache.statistics().count, cache.statistics().bytes), (2, 2 * UNIT));
         assert_eq!([&first, &second].map(Arc::strong_count), [2, 1]);
-        assert_eq!(cache.device().live.load(SeqCst), 3);
+        assert_eq!(cache.device.live.load(SeqCst), 3);
     }
 }
 
@@ -178,16 +202,16 @@ fn shared_memory_and_a_disabled_cache_register_each_time() {
     let (_turn, private) = (alone(), Memory::new(1));
     let shared = Memory(Memory::map(ptr::null_mut(), UNIT, MapFlags::SHARED), UNIT);
     for (memory, limits) in [(&shared, ROOMY), (&private, Limits { count: 0, ..ROOMY })] {
-        let cache = Cache::new(Device::default(), limits);
+        let cache = Cache::new(limits);
         (0..3).for_each(|_| drop(cache.get(memory.units(0..1), Access::Read).unwrap()));
-        assert_eq!((cache.statistics().misses, cache.device().live.load(SeqCst)), (3, 0));
+        assert_eq!((cache.statistics().misses, cache.device.live.load(SeqCst)), (3, 0));
     }
 }
 
 #[test]
 fn a_full_device_empties_the_cache_and_is_asked_again() {
-    let (_turn, memory, cache) = (alone(), Memory::new(2), Cache::new(Device::default(), ROOMY));
-    cache.device().ceiling.store(1, SeqCst);
+    let (_turn, memory, cache) = (alone(), Memory::new(2), Cache::new(ROOMY));
+    cache.device.ceiling.store(1, SeqCst);
     cached(&cache, memory.units(0..1));
     let held = cached(&cache, memory.units(1..2));
     assert!(cache.get(memory.units(0..1), Access::Read).is_err());
@@ -196,7 +220,7 @@ fn a_full_device_empties_the_cache_and_is_asked_again() {
 
 #[test]
 fn freed_memory_is_unpinned_by_a_sweep_and_a_part_that_was_cached_can_still_be_remapped() {
-    let (_turn, cache) = (alone(), Cache::new(Device::default(), ROOMY));
+    let (_turn, cache) = (alone(), Cache::new(ROOMY));
     let mut memory = Memory::new(4);
     cached(&cache, memory.units(1..2));
     // SAFETY: the mapping is ours, and nothing points into it.
@@ -206,7 +230,7 @@ fn freed_memory_is_unpinned_by_a_sweep_and_a_part_that_was_cached_can_still_be_r
     assert!((0..100_000).any(|_| {
         std::thread::yield_now();
         cache.sweep();
-        cache.device().live.load(SeqCst) == 0
+        cache.device.live.load(SeqCst) == 0
     }));
 }
 

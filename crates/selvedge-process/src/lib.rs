@@ -18,6 +18,7 @@ pub mod settings;
 pub mod stdio;
 mod sync;
 mod thread;
+pub mod yama;
 
 pub use descriptor::Descriptor;
 pub use fork::{Generation, PerProcess};

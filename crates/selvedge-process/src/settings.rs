@@ -1,5 +1,7 @@
 //! Environment variables. They are read when an object opens, so nothing is cached across a fork.
 
+use std::time::Duration;
+
 /// The variable's value, unless it is unset or empty.
 pub fn text(name: &str) -> Option<String> {
     let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
@@ -28,6 +30,14 @@ pub fn switch(name: &str) -> Option<bool> {
         "0" | "off" | "no" | "false" => Some(false),
         _ => None,
     })
+}
+
+/// How long a peer may stay silent before it is given up.
+pub fn peer_timeout() -> Duration {
+    let seconds = |text: &str| text.parse().ok().filter(|seconds| (1..=86_400).contains(seconds));
+    Duration::from_secs(
+        parsed("SELVEDGE_PEER_TIMEOUT", "1 to 86400 seconds", seconds).unwrap_or(60),
+    )
 }
 
 /// A variable that lists names, such as `FI_PROVIDER`. Commas or spaces part them, their letter case

@@ -1,20 +1,23 @@
 //! What all of a process's endpoints on one device share.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use selvedge_gpu::{Adapter, Reach, Reached};
 use selvedge_memory::cache::{Cache, Limits};
 use selvedge_memory::{Access, Segment};
-use selvedge_process::PerProcess;
+use selvedge_process::{Lock, PerProcess};
 
 use crate::objects::{Events, Listing, ProtectionDomain, Region};
 
 pub struct Device {
-    pub cache: Cache<ProtectionDomain>,
+    pub cache: Cache<Region>,
+    domain: ProtectionDomain,
     pub events: Arc<Events>,
     gpu: Adapter,
+    /// The addresses of the ports that did not answer the last probe.
+    pub unreachable: Lock<HashSet<[u8; 16]>>,
 }
 
 /// A forked child starts with an empty list, so it opens a context of its own.
@@ -30,15 +33,15 @@ impl Device {
             return Ok(device);
         }
         let context = Arc::new(Listing::new()?.open(name)?);
-        let cache = Cache::new(ProtectionDomain::new(context.clone())?, Limits::from_environment());
-        let device =
-            Arc::new(Self { cache, events: Events::watch(context)?, gpu: Adapter::default() });
+        let (domain, events) = (ProtectionDomain::new(context.clone())?, Events::watch(context)?);
+        let (cache, gpu) = (Cache::new(Limits::from_environment()), Adapter::default());
+        let device = Arc::new(Self { cache, domain, events, gpu, unreachable: Default::default() });
         open.insert(name.to_owned(), Arc::downgrade(&device));
         Ok(device)
     }
 
     pub fn domain(&self) -> &ProtectionDomain {
-        self.cache.device()
+        &self.domain
     }
 
     /// Registers a piece of the program's memory, from a cache if it can.
@@ -57,7 +60,7 @@ impl Device {
             return Err(io::ErrorKind::Unsupported.into());
         }
         let end = piece.address.checked_add(piece.len).ok_or(io::ErrorKind::InvalidInput)?;
-        Ok(Pin::Host(piece, self.cache.get(piece.address..end, access)?))
+        Ok(Pin::Host(piece, self.cache.get(domain, piece.address..end, access)?))
     }
 }
 

@@ -35,6 +35,7 @@ const BUILT_IN: &[(&str, u32, &str)] = &[
     ("FI_HMEM_CUDA_USE_GDRCOPY", FI_PARAM_BOOL, "Use gdrcopy for short GPU copies (default yes)"),
     ("SELVEDGE_VERBS_SERVICE_LEVEL", FI_PARAM_INT, "The service level of RDMA packets, from 0 to 15"),
     ("SELVEDGE_VERBS_PKEY", FI_PARAM_STRING, "The InfiniBand partition to use, such as 0x8001"),
+    ("SELVEDGE_VERBS_WINDOWS", FI_PARAM_BOOL, "Give each long message's buffer a key that ends with it"),
     ("SELVEDGE_TRANSPORTS", FI_PARAM_STRING, "Transports that the selvedge provider may use; a leading ^ inverts"),
     ("SELVEDGE_PEER_TIMEOUT", FI_PARAM_INT, "Seconds of silence after which a host counts as dead"),
     ("SELVEDGE_SHM_DIR", FI_PARAM_STRING, "A directory where processes meet when they share no network namespace"),

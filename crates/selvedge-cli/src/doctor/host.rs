@@ -77,14 +77,16 @@ fn try_cross_process_copy() -> Result<(), Error> {
 
 fn cross_process_copy() -> Finding {
     const CHECK: &str = "cross-process copy";
+    // An endpoint does the same.
+    selvedge_process::yama::allow_cross_process_copy();
     let Err(error) = try_cross_process_copy() else {
         return Status::Ok.of(CHECK, "allowed");
     };
     let advice = match read("/proc/sys/kernel/yama/ptrace_scope").as_deref() {
-        None | Some("0") => {
+        None | Some("0" | "1") => {
             "Allow process_vm_readv and process_vm_writev in the container's seccomp profile."
         }
-        Some(_) => "An administrator can allow it with `sysctl kernel.yama.ptrace_scope=0`.",
+        Some(_) => "An administrator can allow it with `sysctl kernel.yama.ptrace_scope=1`.",
     };
     Status::Warning
         .of(CHECK, format!("denied, so large local messages are copied twice: {error}"))

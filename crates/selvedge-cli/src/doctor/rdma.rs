@@ -17,6 +17,24 @@ pub fn devices() -> Vec<PathBuf> {
     entries("/sys/class/infiniband")
 }
 
+/// See ibv_is_fork_initialized(3).
+fn fork(verbs: &Library) -> Finding {
+    const CHECK: &str = "RDMA and fork";
+    const UNNEEDED: i32 = 2;
+    // SAFETY: that is the function's type, and it takes no argument.
+    let state = unsafe {
+        verbs.find::<unsafe extern "C" fn() -> i32>("ibv_is_fork_initialized").map(|call| call())
+    };
+    let is_protected = ["IBV_FORK_SAFE", "RDMAV_FORK_SAFE"].map(std::env::var_os) != [None, None];
+    match state {
+        Some(UNNEEDED) => Status::Ok.of(CHECK, "a forked child gets copies of pinned pages"),
+        _ if is_protected => Status::Note.of(CHECK, "a forked child will lack the registered pages"),
+        _ => Status::Warning
+            .of(CHECK, "pinned pages may not survive a fork, so long messages are copied, and RMA is not one-sided")
+            .advise("Use Linux 5.13 and rdma-core 35 or later, or set IBV_FORK_SAFE=1."),
+    }
+}
+
 pub fn check() -> Vec<Finding> {
     const CHECK: &str = "RDMA";
     let devices = devices();
@@ -42,10 +60,13 @@ pub fn check() -> Vec<Finding> {
         }
     }
     // SAFETY: Selvedge itself would load it.
-    if unsafe { Library::open("libibverbs.so.1", Lookup::Private) }.is_err() {
-        let advice = "Install rdma-core (on Debian: ibverbs-providers and librdmacm1).";
-        findings.push(warning("libibverbs.so.1 is missing, so the devices go unused", advice));
-    }
+    findings.push(match unsafe { Library::open("libibverbs.so.1", Lookup::Private) } {
+        Ok(verbs) => fork(&verbs),
+        Err(_) => {
+            let advice = "Install rdma-core (on Debian: ibverbs-providers and librdmacm1).";
+            warning("libibverbs.so.1 is missing, so the devices go unused", advice)
+        }
+    });
     let can_open = |node| std::fs::File::options().read(true).write(true).open(node).is_ok();
     let nodes = entries("/dev/infiniband");
     if !nodes.iter().any(|node| name(node).starts_with("uverbs") && can_open(node)) {

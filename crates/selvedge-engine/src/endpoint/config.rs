@@ -9,8 +9,6 @@ pub use selvedge_transport::{RailChoice, Transports};
 
 use crate::{Name, Options};
 
-const PEER_TIMEOUT: Duration = Duration::from_secs(60);
-
 /// How to open an endpoint.
 pub struct Config {
     /// Where to listen. Port 0 takes any free port.
@@ -45,10 +43,7 @@ impl Config {
 
     /// How long a peer may stay silent before it is given up.
     pub fn peer_timeout() -> Duration {
-        let seconds =
-            |text: &str| text.parse().ok().filter(|seconds| (1..=86_400).contains(seconds));
-        settings::parsed("SELVEDGE_PEER_TIMEOUT", "1 to 86400 seconds", seconds)
-            .map_or(PEER_TIMEOUT, Duration::from_secs)
+        settings::peer_timeout()
     }
 
     /// Also gives the transports' names.

@@ -42,10 +42,9 @@ pub struct Statistics {
 }
 
 /// Registrations of the program's memory with one device, kept for use again.
-pub struct Cache<D: Registrar> {
-    table: Lock<Table<D::Registration>>,
+pub struct Cache<R> {
+    table: Lock<Table<R>>,
     watcher: OnceLock<Option<Arc<Lease>>>,
-    device: D,
     limits: Limits,
     hits: AtomicU64,
     misses: AtomicU64,
@@ -58,21 +57,21 @@ enum Lookup<R> {
     Unwatchable,
 }
 
-impl<D: Registrar> Cache<D> {
+impl<R> Cache<R> {
     /// An empty cache. No thread starts until it is used.
-    pub fn new(device: D, limits: Limits) -> Self {
+    pub fn new(limits: Limits) -> Self {
         let (table, watcher) = (Lock::new(Table::new()), OnceLock::new());
-        Self { table, watcher, device, limits, hits: AtomicU64::new(0), misses: AtomicU64::new(0) }
-    }
-
-    /// The device that it registers with.
-    pub fn device(&self) -> &D {
-        &self.device
+        Self { table, watcher, limits, hits: AtomicU64::new(0), misses: AtomicU64::new(0) }
     }
 
     /// A registration of the pages that are behind `range` now. It lasts until the cache and every
-    /// caller have let go of it.
-    pub fn get(&self, range: Range<usize>, access: Access) -> io::Result<Arc<D::Registration>> {
+    /// caller have let go of it. `device` is the same in every call.
+    pub fn get(
+        &self,
+        device: &impl Registrar<Registration = R>,
+        range: Range<usize>,
+        access: Access,
+    ) -> io::Result<Arc<R>> {
         // Never more than the caller's own pages. `madvise` is reported before it acts, so a
         // neighbour's pages could be pinned after their event and then be discarded unnoticed.
         let page = rustix::param::page_size();
@@ -81,7 +80,7 @@ impl<D: Registrar> Cache<D> {
         let fits = self.limits.count > 0 && (1..=self.limits.bytes).contains(&pages.len());
         let watcher = fits.then(|| self.watcher.get_or_init(Lease::get).as_ref()).flatten();
         let watcher = watcher.filter(|watcher| watcher.settle());
-        let Some(watcher) = watcher else { return self.register(pages, access) };
+        let Some(watcher) = watcher else { return self.register(device, pages, access) };
 
         let lookup = self.with_table(|table| {
             let position = table.catch_up(&watcher.journal);
@@ -98,14 +97,14 @@ impl<D: Registrar> Cache<D> {
                 return Ok(registration);
             }
             Some(Lookup::Miss(position, known)) => (position, known),
-            Some(Lookup::Unwatchable) | None => return self.register(pages, access),
+            Some(Lookup::Unwatchable) | None => return self.register(device, pages, access),
         };
 
         // Whole mappings are watched. Watching a part would split one, and `mremap` refuses a range
         // that has been split.
         let around = known.or_else(|| maps::private_anonymous_around(&pages));
         let around = around.filter(|around| watcher.watch(around));
-        let registration = self.register(pages.clone(), access)?;
+        let registration = self.register(device, pages.clone(), access)?;
         if let Some(around) = around {
             self.with_table(|table| {
                 let now = table.catch_up(&watcher.journal);
@@ -122,11 +121,16 @@ impl<D: Registrar> Cache<D> {
         Ok(registration)
     }
 
-    fn register(&self, pages: Range<usize>, access: Access) -> io::Result<Arc<D::Registration>> {
+    fn register(
+        &self,
+        device: &impl Registrar<Registration = R>,
+        pages: Range<usize>,
+        access: Access,
+    ) -> io::Result<Arc<R>> {
         self.misses.fetch_add(1, Relaxed);
-        match self.device.register(pages.clone(), access) {
+        match device.register(pages.clone(), access) {
             Err(error) if error.kind() == io::ErrorKind::OutOfMemory && self.clear() => {
-                self.device.register(pages, access)
+                device.register(pages, access)
             }
             result => result,
         }
@@ -163,7 +167,7 @@ impl<D: Registrar> Cache<D> {
     }
 
     /// The one place that takes the lock. `None` in a forked child.
-    fn with_table<T>(&self, work: impl FnOnce(&mut Table<D::Registration>) -> T) -> Option<T> {
+    fn with_table<T>(&self, work: impl FnOnce(&mut Table<R>) -> T) -> Option<T> {
         let mut table = self.table.lock().ok()?;
         let result = work(&mut table);
         let retired = std::mem::take(&mut table.retired);

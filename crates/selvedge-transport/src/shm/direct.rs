@@ -112,12 +112,13 @@ impl Shared {
             "never" => Some(Some(false)),
             _ => None,
         };
-        Ok(Self {
-            cookie: Box::new(u64::from_ne_bytes(selvedge_process::random()?)),
-            policy: settings::parsed("SELVEDGE_SHM_DIRECT", "auto, always or never", parse)
-                .flatten(),
-            offers: Vec::new(),
-        })
+        let policy =
+            settings::parsed("SELVEDGE_SHM_DIRECT", "auto, always or never", parse).flatten();
+        if policy != Some(false) {
+            selvedge_process::yama::allow_cross_process_copy();
+        }
+        let cookie = Box::new(u64::from_ne_bytes(selvedge_process::random()?));
+        Ok(Self { cookie, policy, offers: Vec::new() })
     }
 
     pub(super) fn cookie(&self) -> Cookie {

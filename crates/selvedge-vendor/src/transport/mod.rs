@@ -292,6 +292,7 @@ impl Transport for Vendor {
 
     fn sweep(&mut self, _: bool, _: &mut Events) {
         self.traffic.iter_mut().filter(|_| !self.opening.is_empty()).for_each(Traffic::progress);
+        self.traffic.iter().for_each(|traffic| traffic.endpoint.regions.cache.sweep());
     }
 
     fn next_timer(&self) -> Option<Instant> {

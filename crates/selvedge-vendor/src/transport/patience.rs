@@ -19,10 +19,8 @@ impl Wait {
     /// Begins it if need be, and says whether it has outlasted `limit` or the peer timeout.
     pub fn is_over(&mut self, limit: Duration) -> bool {
         let waited = self.0.get_or_insert_with(Instant::now).elapsed();
-        let timeout =
-            || settings::number("SELVEDGE_PEER_TIMEOUT").filter(|it| *it > 0).unwrap_or(60);
         // No limit is shorter, and a provider that is only busy costs no look at the environment.
-        waited > Duration::from_secs(1) && waited > limit.min(Duration::from_secs(timeout()))
+        waited > Duration::from_secs(1) && waited > limit.min(settings::peer_timeout())
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use selvedge_ffi::*;
 use selvedge_gpu::{Adapter, Reached};
+use selvedge_memory::cache::{Cache, Limits};
 use selvedge_memory::{Access, Buffer, Registrar};
 
 use super::device_endpoint::DeviceEndpoint;
@@ -35,6 +36,8 @@ pub struct Regions {
     modes: i32,
     /// `None` if the provider takes no GPU memory.
     gpu: Option<Adapter>,
+    /// Of host memory that only our own transfers use. What a peer is offered ends with its transfer.
+    pub cache: Cache<Option<Region>>,
 }
 
 impl Regions {
@@ -49,6 +52,7 @@ impl Regions {
                 modes => modes,
             },
             gpu: (caps & FI_HMEM != 0).then(Adapter::default),
+            cache: Cache::new(Limits::from_environment()),
         })
     }
 
@@ -122,12 +126,17 @@ impl Drop for Region {
     }
 }
 
-/// For the pool of packets.
+/// For memory that no peer reaches: the pool of packets, and what the cache holds.
 impl Registrar for DeviceEndpoint {
     type Registration = Option<Region>;
 
-    fn register(&self, range: Range<usize>, _: Access) -> io::Result<Option<Region>> {
-        let register = || Region::new(self, range, FI_SEND | FI_RECV, None);
+    fn register(&self, range: Range<usize>, access: Access) -> io::Result<Option<Region>> {
+        let rights = match access {
+            Access::Read => FI_WRITE,
+            Access::Write => FI_READ,
+            Access::Local => FI_SEND | FI_RECV,
+        };
+        let register = || Region::new(self, range, rights, None);
         self.regions.demand(FI_MR_LOCAL).then(register).transpose()
     }
 }
@@ -135,7 +144,7 @@ impl Registrar for DeviceEndpoint {
 /// A buffer that the provider can reach for as long as this lives.
 pub enum Pinned {
     /// Its address, and its registration if it needs one.
-    Host(usize, Option<Region>),
+    Host(usize, Arc<Option<Region>>),
     Gpu {
         reached: Reached<Region>,
         is_written: bool,
@@ -154,16 +163,20 @@ impl Pinned {
                 is_written: access & (FI_READ | FI_REMOTE_WRITE) != 0,
             });
         }
-        let is_remote = access & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0;
-        let register =
-            || Region::new(endpoint, piece.address..piece.address + piece.len, access, None);
-        let region = (is_remote || endpoint.regions.demand(FI_MR_LOCAL)).then(register);
-        Some(Self::Host(piece.address, region.transpose().ok()?))
+        let (range, regions) =
+            (piece.address..piece.address.checked_add(piece.len)?, &endpoint.regions);
+        let region = match access {
+            FI_READ | FI_WRITE if !regions.demand(FI_MR_LOCAL) => Ok(Arc::new(None)),
+            FI_READ => regions.cache.get(endpoint, range, Access::Write),
+            FI_WRITE => regions.cache.get(endpoint, range, Access::Read),
+            _ => Region::new(endpoint, range, access, None).map(Some).map(Arc::new),
+        };
+        Some(Self::Host(piece.address, region.ok()?))
     }
 
     fn parts(&self) -> (usize, Option<&Region>) {
         match self {
-            Self::Host(address, region) => (*address, region.as_ref()),
+            Self::Host(address, region) => (*address, Option::as_ref(region)),
             Self::Gpu { reached, .. } => (reached.piece.address, Some(&reached.attachment)),
         }
     }

@@ -48,7 +48,11 @@ structures! {
         _operations: [usize; 2], node_type: c_int, transport_type: c_int, name: [c_char; 64],
     }
     whole Operations = "ibv_context_ops" {
-        _before_poll: [usize; 11],
+        _before_windows: [usize; 7],
+        alloc_mw: Option<unsafe extern "C" fn(*mut Domain, u32) -> *mut Window>,
+        _bind: usize,
+        dealloc_mw: Option<unsafe extern "C" fn(*mut Window) -> c_int>,
+        _before_poll: usize,
         poll_cq: unsafe extern "C" fn(*mut Cq, c_int, *mut Completion) -> c_int,
         req_notify_cq: unsafe extern "C" fn(*mut Cq, c_int) -> c_int,
         _before_receive: [usize; 7],
@@ -63,7 +67,7 @@ structures! {
     }
     whole DeviceAttributes = "ibv_device_attr" {
         fw_ver: [c_char; 64], _guids: [u64; 2], max_mr_size: u64, _page_sizes: u64,
-        vendor_id: u32, _part: [u32; 2], max_qp: c_int, max_qp_wr: c_int, _flags: u32, _entries: [c_int; 3],
+        vendor_id: u32, _part: [u32; 2], max_qp: c_int, max_qp_wr: c_int, device_cap_flags: u32, _entries: [c_int; 3],
         max_cqe: c_int, _regions: [c_int; 2], max_qp_rd_atom: c_int, _resources: [c_int; 2],
         max_qp_init_rd_atom: c_int, _contexts: c_int, atomic_cap: u32, _others: [c_int; 11],
         max_srq: c_int, max_srq_wr: c_int,
@@ -81,6 +85,10 @@ structures! {
     whole Event = "ibv_async_event" { element: usize, event_type: u32, }
     whole Region = "ibv_mr" {
         _owners: [usize; 2], addr: usize, length: usize, _handle: u32, lkey: u32, rkey: u32,
+    }
+    whole Window = "ibv_mw" { _owners: [usize; 2], rkey: u32, _handle_and_type: [u32; 2], }
+    whole Extent = "ibv_mw_bind_info" {
+        mr: *mut Region, addr: u64, length: u64, mw_access_flags: u32,
     }
     start Channel = "ibv_comp_channel" { context: *mut Context, fd: c_int, }
     start Cq = "ibv_cq" { _owners: [usize; 2], cq_context: *const c_void, }
@@ -115,7 +123,8 @@ structures! {
     whole Piece = "ibv_sge" { addr: u64, length: u32, lkey: u32, }
     whole SendRequest = "ibv_send_wr" {
         wr_id: u64, next: *mut SendRequest, sg_list: *mut Piece, num_sge: c_int, opcode: u32,
-        send_flags: u32, imm_data: u32, wr: Far, _other_kinds: MaybeUninit<[u64; 7]>,
+        send_flags: u32, imm_data: u32, wr: Far, _shared_queue: MaybeUninit<u32>,
+        bind_mw: MaybeUninit<Bind>,
     }
     whole ReceiveRequest = "ibv_recv_wr" {
         wr_id: u64, next: *mut ReceiveRequest, sg_list: *mut Piece, num_sge: c_int,
@@ -154,6 +163,14 @@ pub union Far {
     pub none: (),
 }
 
+/// What a window is to be bound to, and its key from then on.
+#[repr(C)]
+pub struct Bind {
+    pub mw: *mut Window,
+    pub rkey: u32,
+    pub bind_info: Extent,
+}
+
 constants! {
     c_int {
         TRANSPORT_IB = 0, TRANSPORT_IWARP = 1, FORK_DISABLED = 0, FORK_ENABLED = 1,
@@ -173,7 +190,8 @@ constants! {
         EVENT_PORT_ACTIVE = 9, EVENT_PORT_ERR = 10, EVENT_SRQ_ERR = 14,
         EVENT_QP_LAST_WQE_REACHED = 16, WR_SEND_WITH_IMM = 3, WC_WITH_IMM = 2,
         ACCESS_REMOTE_ATOMIC = 8, WR_ATOMIC_CMP_AND_SWP = 5, WR_ATOMIC_FETCH_AND_ADD = 6, ATOMIC_NONE = 0,
-        ATOMIC_GLOB = 2, WC_REM_INV_REQ_ERR = 9, WC_REM_ACCESS_ERR = 10,
+        ATOMIC_GLOB = 2, WC_REM_INV_REQ_ERR = 9, WC_REM_ACCESS_ERR = 10, WR_LOCAL_INV = 7, WR_BIND_MW = 8,
+        ACCESS_MW_BIND = 16, MW_TYPE_2 = 2, DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
     }
 }
 
@@ -199,18 +217,21 @@ mod tests {
     use std::mem::offset_of;
     use std::process::{Command, Stdio};
 
-    use super::SendRequest;
+    use super::{Bind, SendRequest};
 
     #[test]
     fn layouts_and_constants_are_those_of_the_system_header() {
         let mut source = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
+        let bind = offset_of!(SendRequest, bind_mw);
         let nested = [
-            ("rdma.rkey", offset_of!(SendRequest, wr.rdma.key)),
-            ("atomic.compare_add", offset_of!(SendRequest, wr.atomic.compare_add)),
-            ("atomic.swap", offset_of!(SendRequest, wr.atomic.swap)),
-            ("atomic.rkey", offset_of!(SendRequest, wr.atomic.key)),
+            ("wr.rdma.rkey", offset_of!(SendRequest, wr.rdma.key)),
+            ("wr.atomic.compare_add", offset_of!(SendRequest, wr.atomic.compare_add)),
+            ("wr.atomic.swap", offset_of!(SendRequest, wr.atomic.swap)),
+            ("wr.atomic.rkey", offset_of!(SendRequest, wr.atomic.key)),
+            ("bind_mw.rkey", bind + offset_of!(Bind, rkey)),
+            ("bind_mw.bind_info", bind + offset_of!(Bind, bind_info)),
         ];
-        let nested = nested.map(|(it, at)| (format!("offsetof(struct ibv_send_wr, wr.{it})"), at));
+        let nested = nested.map(|(it, at)| (format!("offsetof(struct ibv_send_wr, {it})"), at));
         for (fact, value) in
             [super::layout_facts(), super::constant_facts(), nested.into()].concat()
         {

@@ -10,6 +10,7 @@ mod protection;
 mod queue_pair;
 mod queues;
 mod region;
+mod window;
 
 use std::io;
 
@@ -19,6 +20,7 @@ pub use queue_pair::{QueuePair, Route};
 pub use queues::Queues;
 pub use region::{ProtectionDomain, Region};
 use selvedge_process::{Generation, between_forks};
+pub use window::Window;
 
 use crate::failure::{check, created};
 
@@ -47,7 +49,7 @@ impl<T> Owned<T> {
 
     #[inline(always)]
     fn get(&self) -> &T {
-        // SAFETY: the object lives until drop, and the fields that we declare never change.
+        // SAFETY: the object lives until drop, and the fields that we declare change only by its owner.
         unsafe { &*self.pointer }
     }
 }

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
 
-use super::{Alarm, Owned, Queues};
+use super::{Alarm, Owned, Queues, Window};
 use crate::failure::{check, while_pinning};
 use crate::ffi;
 
@@ -160,9 +160,33 @@ impl QueuePair {
     pub unsafe fn post(
         &self,
         id: u64,
-        (opcode, send_flags, imm_data): (u32, u32, u32),
-        mut piece: ffi::Piece,
+        kind: (u32, u32, u32),
+        piece: ffi::Piece,
         remote: ffi::Far,
+    ) -> Result<(), i32> {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(id, kind, (piece, remote), MaybeUninit::uninit()) }
+    }
+
+    /// Posts a request that binds `window` as it has been aimed. Later requests wait for that.
+    pub fn bind(&self, id: u64, flags: u32, window: &mut Window) -> Result<(), i32> {
+        let nothing = (ffi::Piece::default(), ffi::Far { none: () });
+        // SAFETY: the window and its region are alive, and the adapter refuses either once it has been released.
+        let post = |bind| unsafe {
+            self.submit(id, (ffi::WR_BIND_MW, flags, 0), nothing, MaybeUninit::new(bind))
+        };
+        window.bind(post).unwrap_or(Err(libc::EINVAL))
+    }
+
+    /// # Safety
+    /// As for [`QueuePair::post`]. `bind_mw` is there if the opcode calls for it.
+    #[inline(always)]
+    unsafe fn submit(
+        &self,
+        id: u64,
+        (opcode, send_flags, imm_data): (u32, u32, u32),
+        (mut piece, remote): (ffi::Piece, ffi::Far),
+        bind_mw: MaybeUninit<ffi::Bind>,
     ) -> Result<(), i32> {
         let mut request = ffi::SendRequest {
             wr_id: id,
@@ -174,7 +198,8 @@ impl QueuePair {
             imm_data,
             wr: remote,
             next: ptr::null_mut(),
-            _other_kinds: MaybeUninit::uninit(),
+            _shared_queue: MaybeUninit::uninit(),
+            bind_mw,
         };
         // SAFETY: the caller's promise.
         match unsafe { (self.post)(self.raw.pointer, &mut request, &mut ptr::null_mut()) } {

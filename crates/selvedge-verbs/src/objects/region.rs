@@ -6,16 +6,21 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use selvedge_memory::{Access, Registrar};
+use selvedge_process::settings;
 
 use super::protection::{self, ForkSafety};
 use super::{Context, Owned};
 use crate::failure::while_pinning;
 use crate::ffi::{self, Verbs};
 
+/// What its releases have reported.
+const SOFT_ROCE_VENDORS: [u32; 2] = [0, 0xff_ffff];
+
 struct Inner {
     raw: Owned<ffi::Domain>,
     context: Arc<Context>,
     fork_safety: ForkSafety,
+    has_windows: bool,
 }
 
 /// A shared handle to a protection domain.
@@ -28,7 +33,12 @@ impl ProtectionDomain {
         // SAFETY: the context is open.
         let allocate = || unsafe { (verbs.ibv_alloc_pd)(context.raw.pointer) };
         let raw = Owned::new("ibv_alloc_pd", verbs.ibv_dealloc_pd, allocate)?;
-        Ok(Self(Arc::new(Inner { raw, context, fork_safety: ForkSafety::of_process(verbs) })))
+        // When Soft-RoCE sends again it also binds again, fails at that, and breaks the connection.
+        let is_software = SOFT_ROCE_VENDORS.contains(&context.limits.vendor_id);
+        let has_windows = context.limits.device_cap_flags & ffi::DEVICE_MEM_WINDOW_TYPE_2B != 0
+            && settings::switch("SELVEDGE_VERBS_WINDOWS").unwrap_or(!is_software);
+        let fork_safety = ForkSafety::of_process(verbs);
+        Ok(Self(Arc::new(Inner { raw, context, fork_safety, has_windows })))
     }
 
     /// Settles how this process deals with `fork`. Call it before opening a device.
@@ -42,6 +52,11 @@ impl ProtectionDomain {
 
     pub(super) fn pointer(&self) -> *mut ffi::Domain {
         self.0.raw.pointer
+    }
+
+    /// Whether peers reach registered host memory only through a [`super::Window`].
+    pub fn has_windows(&self) -> bool {
+        self.0.has_windows
     }
 
     /// Whether the program's own host memory may be registered.
@@ -131,7 +146,11 @@ impl Registrar for ProtectionDomain {
 
     fn register(&self, range: Range<usize>, access: Access) -> io::Result<Region> {
         let inherited = self.0.fork_safety == ForkSafety::Kernel && access != Access::Local;
-        let pinned = self.pin((&range, None), flags(access), inherited);
+        let rights = match self.0.has_windows && access != Access::Local {
+            true => flags(access) & ffi::ACCESS_LOCAL_WRITE | ffi::ACCESS_MW_BIND,
+            false => flags(access),
+        };
+        let pinned = self.pin((&range, None), rights, inherited);
         pinned.map_err(|error| while_pinning(range.len(), error))
     }
 }
@@ -143,6 +162,10 @@ pub struct Region {
 }
 
 impl Region {
+    pub(super) fn pointer(&self) -> *mut ffi::Region {
+        self.raw.pointer
+    }
+
     #[inline]
     pub fn local_key(&self) -> u32 {
         self.raw.get().lkey

@@ -12,7 +12,7 @@ use selvedge_memory::{Run, Source, Target};
 use super::window::WINDOW;
 use crate::device::Device;
 use crate::ffi::Piece;
-use crate::objects::{QueuePair, Queues, Region};
+use crate::objects::{QueuePair, Queues, Region, Window};
 
 /// The most bytes in one send. Both ends must agree on it.
 pub const SLOT: usize = 8 << 10;
@@ -56,6 +56,7 @@ pub struct Buffers {
     pub sends: u32,
     pub most_sends: u32,
     last_failure: Option<Instant>,
+    pub spare_windows: Vec<Window>,
     pub device: Arc<Device>,
 }
 
@@ -85,6 +86,7 @@ impl Buffers {
             // One entry is left for the request with which a closing lane is flushed.
             most_sends: completions.saturating_sub(most_receives + 1),
             last_failure: None,
+            spare_windows: Vec::new(),
             device,
         };
         buffers.add_slab()?;

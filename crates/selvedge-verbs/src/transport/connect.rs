@@ -20,6 +20,10 @@ use crate::objects::QueuePair;
 
 /// Long enough for one retransmission.
 const PROBE_LIMIT: Duration = Duration::from_secs(3);
+/// The same for a port that did not answer the last one. It is probably on another fabric, and has many endpoints.
+const SECOND_PROBE_LIMIT: Duration = Duration::from_millis(250);
+/// How many of those are remembered.
+const MOST_UNREACHABLE: usize = 1 << 16;
 /// A device flushes a halted queue at once, unless the device itself has failed.
 const FLUSH_LIMIT: Duration = Duration::from_millis(100);
 /// A request can be stuck behind a send for which the peer has no buffer.
@@ -85,8 +89,20 @@ impl DeviceEndpoint {
             return self.confirm(id, peer);
         }
         let is_answered = lane.outbox.in_flight() == 0;
-        if lane.state == State::Up && (is_answered || lane.probed_at.elapsed() < PROBE_LIMIT) {
-            return Ok(is_answered);
+        if lane.state == State::Up
+            && let Ok(mut unreachable) = self.buffers.device.unreachable.lock()
+        {
+            let limit =
+                if unreachable.contains(&peer.gid) { SECOND_PROBE_LIMIT } else { PROBE_LIMIT };
+            if is_answered {
+                unreachable.remove(&peer.gid);
+            }
+            if is_answered || lane.probed_at.elapsed() < limit {
+                return Ok(is_answered);
+            }
+            if unreachable.len() < MOST_UNREACHABLE {
+                unreachable.insert(peer.gid);
+            }
         }
         let (device, port) = (&self.port.device, self.port.number);
         let reason = format!(

@@ -1,6 +1,7 @@
 //! Zero-copy transfers: what one end offers, and the RDMA reads or writes that the other makes of it.
 
 use std::io;
+use std::sync::Arc;
 
 use selvedge_memory::{Access, Buffer, MAX_SEGMENTS, Segment};
 use selvedge_transport::{Direction, Offer};
@@ -14,7 +15,7 @@ use crate::objects::Region;
 /// One piece of an offer.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Window {
+struct Extent {
     address: U64,
     len: U64,
     key: U32,
@@ -24,6 +25,8 @@ struct Window {
 pub struct Pinned {
     pins: [Option<Pin>; MAX_SEGMENTS],
     access: Access,
+    /// The keys of the windows that the pieces have been lent through.
+    pub loans: [Option<u32>; MAX_SEGMENTS],
 }
 
 impl Pinned {
@@ -32,20 +35,36 @@ impl Pinned {
         for (pin, &piece) in pins.iter_mut().zip(buffer.segments()) {
             *pin = Some(device.pin(piece, access)?);
         }
-        Ok(Self { pins, access })
+        Ok(Self { pins, access, loans: [None; _] })
     }
 
     fn pieces(&self) -> impl Iterator<Item = (Segment, &Region)> {
         self.pins.iter().flatten().map(Pin::parts)
     }
 
+    /// Has `lend` give a key for each piece of host memory, with verbs' flag for the peer's right. False if it fails.
+    pub fn lend(
+        &mut self,
+        mut lend: impl FnMut((&Arc<Region>, Segment), u32) -> Option<u32>,
+    ) -> bool {
+        let is_read = self.access == Access::Read;
+        let right = if is_read { ffi::ACCESS_REMOTE_READ } else { ffi::ACCESS_REMOTE_WRITE };
+        self.pins.iter().zip(&mut self.loans).all(|(pin, loan)| {
+            let Some(Pin::Host(piece, region)) = pin else { return true };
+            *loan = lend((region, *piece), right);
+            loan.is_some()
+        })
+    }
+
     pub fn offer(&self) -> Option<Offer> {
-        let mut windows = [Window::new_zeroed(); MAX_SEGMENTS];
-        for (window, (piece, region)) in windows.iter_mut().zip(self.pieces()) {
+        let mut extents = [Extent::new_zeroed(); MAX_SEGMENTS];
+        for ((extent, (piece, region)), loan) in
+            extents.iter_mut().zip(self.pieces()).zip(self.loans)
+        {
             let (address, len) = ((piece.address as u64).into(), (piece.len as u64).into());
-            *window = Window { address, len, key: region.remote_key().into() };
+            *extent = Extent { address, len, key: loan.unwrap_or(region.remote_key()).into() };
         }
-        Offer::new(windows[..self.pieces().count()].as_bytes())
+        Offer::new(extents[..self.pieces().count()].as_bytes())
     }
 
     /// The adapter has finished with the buffer. False if a GPU may not see what it wrote.
@@ -116,8 +135,8 @@ impl Plan {
         for (run, (piece, key)) in plan.local.iter_mut().zip(local) {
             *run = Run { address: piece.address as u64, len: piece.len as u64, key };
         }
-        for (index, window) in <[Window]>::ref_from_bytes(offer).ok()?.iter().enumerate() {
-            let (address, len, key) = (window.address.get(), window.len.get(), window.key.get());
+        for (index, extent) in <[Extent]>::ref_from_bytes(offer).ok()?.iter().enumerate() {
+            let (address, len, key) = (extent.address.get(), extent.len.get(), extent.key.get());
             address.checked_add(len)?;
             *plan.remote.get_mut(index)? = Run { address, len, key };
         }
@@ -155,11 +174,11 @@ mod tests {
     use super::*;
 
     fn cuts(local: &[(usize, usize)], remote: &[(u64, u64)]) -> Option<Vec<(u64, u64, u32)>> {
-        let window =
-            |&(at, len): &(u64, u64)| Window { address: at.into(), len: len.into(), key: 1.into() };
-        let windows: Vec<_> = remote.iter().map(window).collect();
+        let extent =
+            |&(at, len): &(u64, u64)| Extent { address: at.into(), len: len.into(), key: 1.into() };
+        let extents: Vec<_> = remote.iter().map(extent).collect();
         let local = local.iter().map(|&(address, len)| (Segment { address, len }, 2));
-        let requests = Plan::new(local, windows.as_bytes(), 8)?;
+        let requests = Plan::new(local, extents.as_bytes(), 8)?;
         Some(requests.map(|(piece, far)| (piece.addr, far.address, piece.length)).collect())
     }
 

@@ -20,7 +20,7 @@ const NUMBER_MASK: u32 = (1 << 24) - 1;
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct LaneAddress {
-    gid: [u8; 16],
+    pub gid: [u8; 16],
     space: U64,
     rights: u8,
     number: U32,

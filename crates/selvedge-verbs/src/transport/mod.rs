@@ -16,6 +16,7 @@ mod inbox;
 mod key;
 mod lane;
 mod lane_address;
+mod loans;
 mod loopback;
 mod outbox;
 mod partitions;
@@ -134,16 +135,29 @@ impl Verbs {
 impl OneSided for Verbs {
     fn offer(&mut self, id: LaneId, token: u32, buffer: &Buffer, way: Direction) -> Option<Offer> {
         let access = if way == Direction::Pull { Access::Read } else { Access::Write };
-        let pinned = self.pin(buffer, access)?;
-        let offer = pinned.offer()?;
-        self.lane(id)?.0.offers.insert(token, pinned);
-        Some(offer)
+        let mut pinned = self.pin(buffer, access)?;
+        let offer = |lane: &mut Lane, buffers: &mut Buffers| {
+            let is_lent = !buffers.device.domain().has_windows()
+                || pinned.lend(|piece, right| lane.outbox.loans.lend(buffers, piece, right));
+            let offer = pinned.offer().filter(|_| is_lent);
+            lane.offers.insert(token, pinned);
+            lane.outbox.post_commands(buffers);
+            offer
+        };
+        let offer = self.endpoint.as_mut()?.send(id, offer)?;
+        if offer.is_none() {
+            self.withdraw(id, token);
+        }
+        offer
     }
 
     fn withdraw(&mut self, id: LaneId, token: u32) {
-        self.lane(id)
-            .and_then(|(lane, _)| lane.offers.remove(&token))
-            .inspect(|it| _ = it.finish());
+        let Some(endpoint) = &mut self.endpoint else { return };
+        let Some(lane) = endpoint.lanes.get(id) else { return };
+        let Some(pinned) = lane.offers.remove(&token) else { return };
+        pinned.finish();
+        pinned.loans.into_iter().flatten().for_each(|key| lane.outbox.loans.recall(key));
+        endpoint.send(id, |lane, buffers| lane.outbox.post_commands(buffers));
     }
 
     fn copy(

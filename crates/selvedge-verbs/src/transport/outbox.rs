@@ -12,6 +12,7 @@ use selvedge_transport::{Aftermath, Event, Header, LaneId, Mark, Outcome, Postin
 
 use super::buffers::{Buffers, NO_SLOT, SLOT};
 use super::direct::Transfer;
+use super::loans::{Command, Loans};
 use super::window::Window;
 use crate::device::Pin;
 use crate::ffi::{self, Far, Piece, Remote};
@@ -28,9 +29,11 @@ const SIGNAL_EVERY: u32 = 12;
 const KEPT_FOR_FRAMES: u32 = 3;
 /// Stands in `holds` for a request that is part of a transfer.
 const TRANSFER: u32 = NO_SLOT - 1;
+/// The same for a [`Command`].
+const COMMAND: u32 = NO_SLOT - 2;
 /// The same for the last request of an access that is inline, and of one that is in place.
-const INLINE_ACCESS: u32 = NO_SLOT - 3;
-const LONG_ACCESS: u32 = NO_SLOT - 2;
+const INLINE_ACCESS: u32 = NO_SLOT - 4;
+const LONG_ACCESS: u32 = NO_SLOT - 3;
 /// Added there to a slot that an access passes through.
 const COPIED_ACCESS: u32 = 1 << 30;
 /// The packets of long accesses that may be in flight, which is a quarter of what their 24 bits can count.
@@ -61,7 +64,9 @@ pub fn packet_mark(packets: u32) -> Mark {
     packets << 8 | 1
 }
 
+/// Fields are dropped in order.
 pub struct Outbox {
+    pub loans: Loans,
     pub pair: QueuePair,
     pub window: Window,
     lane: LaneId,
@@ -71,7 +76,10 @@ pub struct Outbox {
     posted: u32,
     signalled: u32,
     retired: u32,
-    /// How many had been retired when the first one failed.
+    /// How many of those posted, and of those retired, were commands. Those can overtake gathered frames, so marks
+    /// leave them out.
+    commands: (u32, u32),
+    /// What had been confirmed when the first one failed.
     failed_at: Option<u32>,
     /// The slot that each request in flight holds, by its number, and how many hold one.
     holds: [u32; DEPTH as usize + 1],
@@ -114,6 +122,7 @@ impl Outbox {
     pub fn new(pair: QueuePair, lane: LaneId, depth: u32) -> Self {
         Self {
             inline: pair.inline.min(INLINE),
+            loans: Loans::default(),
             pair,
             window: Window::NEW,
             lane,
@@ -121,6 +130,7 @@ impl Outbox {
             posted: 0,
             signalled: 0,
             retired: 0,
+            commands: (0, 0),
             failed_at: None,
             holds: [NO_SLOT; _],
             holders: 0,
@@ -143,12 +153,13 @@ impl Outbox {
 
     /// The number of the request that carries the last byte taken.
     pub fn taken(&self) -> Mark {
-        self.posted.wrapping_add((self.gathering.is_some() || self.refusal.is_some()).into())
+        let has_more = self.gathering.is_some() || self.refusal.is_some();
+        self.posted.wrapping_sub(self.commands.0).wrapping_add(has_more.into())
     }
 
     /// The number of the last request that the peer's adapter has acknowledged.
     pub fn confirmed(&self) -> Mark {
-        self.failed_at.unwrap_or(self.retired)
+        self.failed_at.unwrap_or(self.retired.wrapping_sub(self.commands.1))
     }
 
     #[inline(always)]
@@ -171,6 +182,7 @@ impl Outbox {
     pub fn is_holding(&self) -> bool {
         self.gathering.is_some()
             || self.window.owes
+            || !self.loans.waiting.is_empty()
             || self.transfers.iter().any(|t| !t.waiting.is_empty())
     }
 
@@ -180,9 +192,33 @@ impl Outbox {
     unsafe fn post(
         &mut self,
         buffers: &mut Buffers,
-        (opcode, mut flags, immediate): (u32, u32, u32),
+        (opcode, flags, immediate): (u32, u32, u32),
         (piece, remote): (Piece, Far),
         holds: u32,
+    ) -> bool {
+        // An inline request is shorter than any packet.
+        if flags & ffi::SEND_INLINE == 0 {
+            let more = piece.length.saturating_sub(1) >> self.packet_bits;
+            self.more_packets = self.more_packets.wrapping_add(more);
+        }
+        self.post_by(
+            buffers,
+            (flags, holds),
+            #[inline(always)]
+            |this, id, flags| {
+                // SAFETY: the caller's promise.
+                unsafe { this.pair.post(id, (opcode, flags, immediate), piece, remote) }
+            },
+        )
+    }
+
+    /// Accounts for a request that `post` makes, given its id and its flags.
+    #[inline(always)]
+    fn post_by(
+        &mut self,
+        buffers: &mut Buffers,
+        (mut flags, holds): (u32, u32),
+        post: impl FnOnce(&mut Self, u64, u32) -> Result<(), i32>,
     ) -> bool {
         let number = self.posted.wrapping_add(1);
         if flags & ffi::SEND_SIGNALED == 0 && self.must_signal(buffers) {
@@ -192,15 +228,7 @@ impl Outbox {
         if flags & ffi::SEND_SIGNALED != 0 {
             self.signalled = number;
         }
-        // An inline request is shorter than any packet.
-        if flags & ffi::SEND_INLINE == 0 {
-            let more = piece.length.saturating_sub(1) >> self.packet_bits;
-            self.more_packets = self.more_packets.wrapping_add(more);
-        }
-        let id = SENT | u64::from(number);
-        // SAFETY: the caller's promise.
-        if let Err(errno) = unsafe { self.pair.post(id, (opcode, flags, immediate), piece, remote) }
-        {
+        if let Err(errno) = post(self, SENT | u64::from(number), flags) {
             // The stream has lost bytes, so nothing may follow them.
             (self.refusal, self.depth) = (Some(errno), 0);
             return false;
@@ -223,7 +251,8 @@ impl Outbox {
         payload: &[Source<'_>],
     ) -> Option<usize> {
         let len = Header::LEN + header.len as usize;
-        if !self.takes_inline(buffers, len) {
+        // It may name a window that has yet to be bound.
+        if !(self.takes_inline(buffers, len) && self.loans.waiting.is_empty()) {
             return self.start_in_slot(buffers, header, payload);
         }
         let mut frame = MaybeUninit::<[u8; INLINE]>::uninit();
@@ -324,7 +353,32 @@ impl Outbox {
         }
     }
 
+    /// Posts the commands that there is room for. No room is left for frames unless that is all.
+    pub fn post_commands(&mut self, buffers: &mut Buffers) {
+        while let Some(&command) = self.loans.waiting.front()
+            && self.has_room(buffers)
+        {
+            // An invalidation is signalled, or an idle lane would keep the memory pinned.
+            let signal = u32::from(matches!(command, Command::Invalidate(_))) * ffi::SEND_SIGNALED;
+            let post = |this: &mut Self, id, flags| match command {
+                Command::Bind(key) => {
+                    this.pair.bind(id, flags, this.loans.window(key).ok_or(libc::EINVAL)?)
+                }
+                // SAFETY: it names no memory.
+                Command::Invalidate(key) => unsafe {
+                    this.pair.post(id, (ffi::WR_LOCAL_INV, flags, key), NOTHING.0, NOTHING.1)
+                },
+            };
+            if self.post_by(buffers, (signal, COMMAND), post) {
+                self.loans.note_posted();
+                self.commands.0 = self.commands.0.wrapping_add(1);
+                self.more_packets = self.more_packets.wrapping_sub(1);
+            }
+        }
+    }
+
     fn send_gathered(&mut self, buffers: &mut Buffers) {
+        self.post_commands(buffers);
         if let Some((slot, filled)) = self.gathering
             && self.has_room(buffers)
             && (self.window.is_open() || self.window.owes)
@@ -466,7 +520,7 @@ impl Outbox {
 
     /// Whether the device may still touch the memory of an access.
     pub fn is_accessing(&self) -> bool {
-        self.holds.iter().any(|holds| (COPIED_ACCESS..TRANSFER).contains(holds))
+        self.holds.iter().any(|holds| (COPIED_ACCESS..=LONG_ACCESS).contains(holds))
     }
 
     /// How its accesses have ended, once its queue pair has stopped.
@@ -534,6 +588,7 @@ impl Outbox {
             match holds {
                 NO_SLOT => {}
                 TRANSFER => self.retire_transfer(copied),
+                COMMAND => self.retire_command(buffers),
                 ..COPIED_ACCESS => buffers.give_back(holds),
                 _ => self.retire_access(buffers, holds),
             }
@@ -559,6 +614,12 @@ impl Outbox {
     }
 
     #[inline(never)]
+    fn retire_command(&mut self, buffers: &mut Buffers) {
+        self.commands.1 = self.commands.1.wrapping_add(1);
+        self.loans.retire(buffers, self.error.is_none());
+    }
+
+    #[inline(never)]
     fn retire_long_access(&mut self) {
         self.long_accesses.pop_front();
     }
@@ -579,7 +640,7 @@ impl Outbox {
 
     /// Makes sure that nothing more is reported as done, because the connection has failed.
     pub fn abandon(&mut self) {
-        self.failed_at.get_or_insert(self.retired);
+        self.failed_at = Some(self.confirmed());
         for transfer in &mut self.transfers {
             transfer.token = None;
             transfer.waiting.clear();
@@ -589,8 +650,11 @@ impl Outbox {
 
     /// Destroys the queue pair, and only then frees what its requests were using.
     pub fn destroy(self, buffers: &mut Buffers) {
-        let (in_flight, Self { pair, holds, retired, gathering, transfers, long_accesses, .. }) =
-            (self.in_flight(), self);
+        let (
+            in_flight,
+            Self { loans, pair, holds, retired, gathering, transfers, long_accesses, .. },
+        ) = (self.in_flight(), self);
+        drop(loans);
         drop(pair);
         drop((transfers, long_accesses));
         buffers.sends -= in_flight;
