@@ -17,7 +17,10 @@ pub static OPS: fi_ops_atomic = table!(fi_ops_atomic {
     writev: update::<Pieces, (), (), Context>,
     writemsg: described::<(), ()>,
     inject: update::<Bare, (), (), ()>,
-    readwrite: OrElse(try_fetch, update::<Piece, (), Twin, Context>),
+    readwrite: OrElse(
+        try_fetch::<false>,
+        OrElse(try_fetch::<true>, update::<Piece, (), Twin, Context>)
+    ),
     readwritev: update::<Pieces, (), Pieces, Context>,
     readwritemsg: described::<(), Pieces>,
     compwrite: update::<Piece, Twin, Twin, Context>,
@@ -93,7 +96,7 @@ fn update<L: Local, Compare: Beside<L>, Fetch: Beside<L>, C: Optional>(
 
 /// The fast path for one element.
 #[inline(always)]
-fn try_fetch<'a>(
+fn try_fetch<'a, const DIRECT: bool>(
     Own(ep): Own<Endpoint>,
     operand: Piece<'a>,
     result: Twin<'a>,
@@ -118,7 +121,15 @@ fn try_fetch<'a>(
     };
     let operand = if op == FI_ATOMIC_READ { Run::EMPTY } else { operand };
     let (span, context) = (Span { address, len: datatype.size() as u64, key }, context.address());
-    sender.try_short(&Short { update, operand: operand.source(), result, to, span, context, flags })
+    sender.try_short::<DIRECT>(&Short {
+        update,
+        operand: operand.source(),
+        result,
+        to,
+        span,
+        context,
+        flags,
+    })
 }
 
 impl Holds<fi_rma_iov> for fi_rma_ioc {}

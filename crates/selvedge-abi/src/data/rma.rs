@@ -9,17 +9,39 @@ use crate::boundary::{Context, Given, Optional, OrElse, Own, Result};
 use crate::endpoint::Endpoint;
 use crate::operation::{Operation, Spans};
 
-pub static OPS: fi_ops_rma = table!(fi_ops_rma {
-    read: OrElse(try_access::<FI_READ, true, Context>, access::<FI_READ, Piece, (), Context>),
-    readv: access::<FI_READ, Pieces, (), Context>,
-    readmsg: described::<fi_msg_rma, FI_READ>,
-    write: OrElse(try_access::<FI_WRITE, true, Context>, access::<FI_WRITE, Piece, (), Context>),
-    writev: access::<FI_WRITE, Pieces, (), Context>,
-    writemsg: described::<fi_msg_rma, FI_WRITE>,
-    inject: OrElse(try_access::<FI_WRITE, false, ()>, access::<FI_WRITE, Bare, (), ()>),
-    writedata: access::<FI_WRITE, Piece, u64, Context>,
-    injectdata: access::<FI_WRITE, Bare, u64, ()>,
-});
+pub static OPS: fi_ops_rma = operations::<false, true>();
+/// For endpoints whose peers are likely to be one-sided.
+pub static DIRECT_OPS: fi_ops_rma = operations::<true, false>();
+
+/// The parameters say which fast path is tried first, and which second: see `Sender::try_short`.
+const fn operations<const FIRST: bool, const SECOND: bool>() -> fi_ops_rma {
+    table!(fi_ops_rma {
+        read: OrElse(
+            try_access::<FI_READ, true, Context, FIRST, 1>,
+            OrElse(
+                try_access::<FI_READ, true, Context, SECOND, 2>,
+                access::<FI_READ, Piece, (), Context>
+            )
+        ),
+        readv: access::<FI_READ, Pieces, (), Context>,
+        readmsg: described::<fi_msg_rma, FI_READ>,
+        write: OrElse(
+            try_access::<FI_WRITE, true, Context, FIRST, 1>,
+            OrElse(
+                try_access::<FI_WRITE, true, Context, SECOND, 2>,
+                access::<FI_WRITE, Piece, (), Context>
+            )
+        ),
+        writev: access::<FI_WRITE, Pieces, (), Context>,
+        writemsg: described::<fi_msg_rma, FI_WRITE>,
+        inject: OrElse(
+            try_access::<FI_WRITE, false, (), FIRST, 1>,
+            OrElse(try_access::<FI_WRITE, false, (), SECOND, 2>, access::<FI_WRITE, Bare, (), ()>)
+        ),
+        writedata: access::<FI_WRITE, Piece, u64, Context>,
+        injectdata: access::<FI_WRITE, Bare, u64, ()>,
+    })
+}
 
 #[inline(always)]
 fn operation(direction: u64, mut rma: Rma, spans: Spans) -> Operation {
@@ -30,8 +52,15 @@ fn operation(direction: u64, mut rma: Rma, spans: Spans) -> Operation {
     Operation::Read(rma, spans)
 }
 
+/// `TURN` only gives each entry point a copy of its own, which can then be inlined there.
 #[inline(always)]
-fn try_access<const DIRECTION: u64, const IS_DESCRIBED: bool, C: Optional>(
+fn try_access<
+    const DIRECTION: u64,
+    const IS_DESCRIBED: bool,
+    C: Optional,
+    const DIRECT: bool,
+    const TURN: u8,
+>(
     Own(ep): Own<Endpoint>,
     piece: Piece<IS_DESCRIBED>,
     to: fi_addr_t,
@@ -48,7 +77,7 @@ fn try_access<const DIRECTION: u64, const IS_DESCRIBED: bool, C: Optional>(
     };
     let (span, context) =
         (Span { address, len: piece.len() as u64, key }, context.value() as usize);
-    sender.try_short(&Short { update: None, operand, result, to, span, context, flags })
+    sender.try_short::<DIRECT>(&Short { update: None, operand, result, to, span, context, flags })
 }
 
 #[inline(always)]

@@ -10,16 +10,19 @@ use crate::domain::Domain;
 use crate::endpoint::calls::{self, ContextAttributes};
 use crate::endpoint::{Endpoint, Role};
 use crate::info::Info;
+use crate::provider::Path;
 use crate::provider::offer::MAX_CONTEXTS;
 
 /// A `fid_stx` is the start of a `fid_ep`, so `Head` is either.
 fn publish<Head>(endpoint: Endpoint, class: usize, result: New<Head>) -> Result {
+    let is_verbs = endpoint.domain.fabric.provider.path == Path::Verbs;
+    let is_direct = is_verbs && endpoint.domain.regions.is_some();
     let head = |fid| fid_ep {
         fid,
         ops: &calls::OPS,
         cm: &cm::OPS,
         msg: &message::UNTAGGED,
-        rma: &rma::OPS,
+        rma: if is_direct { &rma::DIRECT_OPS } else { &rma::OPS },
         tagged: &message::TAGGED,
         atomic: &atomic::OPS,
         collective: &collective::OPS,

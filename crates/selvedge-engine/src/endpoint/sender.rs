@@ -57,12 +57,16 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
             )
     }
 
-    /// Starts a request for one span if that can be done at once, and otherwise returns false.
+    /// Starts a request for one span if that can be done at once, and otherwise returns false. It is
+    /// for peers that take frames, or with `DIRECT` for those that an adapter reaches by itself.
     #[inline(always)]
-    pub fn try_short(&self, short: &Short<'_>) -> bool {
+    pub fn try_short<const DIRECT: bool>(&self, short: &Short<'_>) -> bool {
         self.core.try_fast(
             #[inline(always)]
-            |Worker { operations, peers, .. }| operations.start_short(peers, self.key, short),
+            |Worker { operations, peers, .. }| match DIRECT {
+                false => operations.start_short(peers, self.key, short),
+                true => operations.start_brief(peers, self.key, short),
+            },
         )
     }
 

@@ -76,7 +76,10 @@ impl Operations {
             return false;
         };
         let short = Short { update, operand, result: None, to, span, context, flags };
-        let mut start = |result| self.start_short(peers, sender, &Short { result, ..short });
+        let mut start = |result| {
+            let short = Short { result, ..short };
+            self.start_short(peers, sender, &short) || self.start_brief(peers, sender, &short)
+        };
         match result {
             None => start(None),
             Some(buffer) => Run::offer(buffer, |run| start(Some(run))),

@@ -91,46 +91,35 @@ impl Operations {
         posting
     }
 
-    /// [`Operations::start_short`], for a peer that is one-sided.
+    /// What [`Operations::start_short`] leaves, for a peer that is one-sided, if it brings no more than a word.
     #[inline(always)]
-    pub(super) fn start_short_direct(
+    pub fn start_brief(
         &mut self,
         peers: &mut Peers<impl Lanes>,
-        ids: (PeerId, u32),
+        sender: u32,
         short: &Short<'_>,
     ) -> bool {
-        let has_room = self.senders.get(ids.1 as usize).is_some_and(|it| !it.is_full());
-        match short {
-            _ if !(short.is_plain() && has_room) => false,
-            Short { update: Some(_), .. } => self.start_word::<{ kind::ATOMIC }>(peers, ids, short),
-            Short { result: Some(_), .. } => self.start_word::<{ kind::READ }>(peers, ids, short),
-            _ => short.operand.len() <= 8 && self.start_word::<{ kind::WRITE }>(peers, ids, short),
-        }
-    }
-
-    /// The same, for a frame of this `KIND` that would bring no more than a word.
-    #[inline(never)]
-    fn start_word<const KIND: u8>(
-        &mut self,
-        peers: &mut Peers<impl Lanes>,
-        (id, sender): (PeerId, u32),
-        &Short { update, operand, result, to, span, context, flags: asked }: &Short<'_>,
-    ) -> bool {
-        let (len, update) = (span.len as usize, update.filter(|_| KIND == kind::ATOMIC));
-        let (result, word) = (
-            result.filter(|_| KIND != kind::WRITE),
-            if KIND == kind::READ { 0 } else { operand.to_word() },
-        );
+        let &Short { update, operand, result, to, span, context, flags: asked } = short;
+        let Some(id) = peers.known_route(to) else { return false };
+        let len = span.len as usize;
         // A longer read needs its descriptor, and a frame for another context its number.
-        let is_plain = (1..=INJECT_SIZE).contains(&len) && to >> CONTEXT_SHIFT == 0;
-        if !(is_plain && peers[id].is_clear() && self.has_room()) {
+        let can = peers[id].is_one_sided()
+            && peers[id].is_clear()
+            && short.is_plain()
+            && operand.len() <= 8
+            && (1..=INJECT_SIZE).contains(&len)
+            && to >> CONTEXT_SHIFT == 0
+            && self.senders.get(sender as usize).is_some_and(|it| !it.is_full())
+            && self.has_room();
+        if !can {
             return false;
         }
+        let word = operand.to_word();
         let old = result.as_ref().map_or(Target::EMPTY, Run::target);
         let work = match update.map(|update| update_for(update, &word.to_ne_bytes())) {
             Some(Some(update)) => Work::Update(update, old),
             Some(None) => return false,
-            None if KIND == kind::READ => Work::Read(old),
+            None if result.is_some() => Work::Read(old),
             None => Work::Write(operand),
         };
         let access = Access { address: span.address, key: span.key, descriptor: 0, work };
@@ -142,14 +131,18 @@ impl Operations {
                 let (operation, datatype) =
                     update.map_or((0, 0), |(how, what)| (how as u8, what as u8));
                 let detail = frame::Access { spans: 1, operation, datatype }.encode();
-                let class = if KIND == kind::ATOMIC { flags::ATOMIC } else { flags::RMA };
+                let class = if update.is_some() { flags::ATOMIC } else { flags::RMA };
                 let kind = class | if result.is_some() { flags::READ } else { flags::WRITE };
                 let result = result.unwrap_or(Run::EMPTY);
                 Owner::Itself(Brief { sender, context, asked, kind, detail, span, word, result })
             },
         );
         let Posting::Posted(_) = posting else { return false };
-        peers[id].count(KIND);
+        peers[id].count(match work {
+            Work::Write(_) => kind::WRITE,
+            Work::Read(_) => kind::READ,
+            Work::Update(..) => kind::ATOMIC,
+        });
         self.briefs += 1;
         true
     }

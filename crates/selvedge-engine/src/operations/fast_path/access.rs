@@ -54,14 +54,9 @@ impl Operations {
         let &Short { update, operand, result, to, span, context, flags: asked } = short;
         let Some(id) = peers.known_route(to) else { return false };
         let Some((peer, network)) = peers.split(id) else { return false };
-        if peer.is_one_sided() {
-            selvedge_process::cold_path();
-            let short = Short { update, operand, result, to, span, context, flags: asked };
-            return self.start_short_direct(peers, (id, sender), &short);
-        }
         let Some(bindings) = self.senders.get(sender as usize) else { return false };
         let (len, fetches) = (span.len as usize, result.is_some());
-        if !short.is_plain() || bindings.is_full() {
+        if !short.is_plain() || bindings.is_full() || peer.is_one_sided() {
             return false;
         }
         let is_ready = peer.takes_access_at_once() && self.has_room();
