@@ -1,4 +1,4 @@
-# `make` builds target/release/libfabric.so.1 and target/release/selvedge. CONTRIBUTING.md lists the other goals.
+# `make` builds libfabric.so.1, libselvedge-fi.so and selvedge in target/release. CONTRIBUTING.md lists the other goals.
 
 PROFILE ?= release
 PREFIX ?= /usr/local
@@ -6,18 +6,22 @@ CARGO ?= cargo
 CFLAGS ?= -O1 -g
 
 out := target/$(PROFILE)
-build := $(CARGO) build --profile $(PROFILE:debug=dev) --target-dir target
+build := $(if $(PORTABLE),packaging/portable )$(CARGO) build --profile $(PROFILE:debug=dev) --target-dir target
 export SELVEDGE_BUILD := $(abspath $(out))
 export PYTHONDONTWRITEBYTECODE := 1
 
-.PHONY: all library install deb lint format clean bench soak fuzz test test-tools test-rust test-sanitizer test-c test-command \
+.PHONY: all library install deb dist lint format clean bench soak fuzz test test-tools test-rust test-sanitizer test-c test-command \
 	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64 test-crowd \
-	rust-tests c-tests test-conformance test-api test-networks rdma-report
+	rust-tests c-tests test-conformance test-api test-networks test-stock test-dist rdma-report
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
-all: library
+# The two libraries link at the same time.
+all:
+	$(build) --package selvedge-libfabric --package selvedge-plugin
 	SELVEDGE_CARRY_LIBRARY=0 $(build) --package selvedge-cli
+	@ln -sf libfabric.so $(out)/libfabric.so.1
+	@ln -sf libselvedge_plugin.so $(out)/libselvedge-fi.so
 
 library:
 	$(build) --package selvedge-libfabric
@@ -29,6 +33,10 @@ install: $(if $(shell command -v $(CARGO)),all)
 
 deb: all
 	packaging/build-deb $(out) target/debian
+
+dist:
+	@$(MAKE) --no-print-directory all PORTABLE=1
+	packaging/build-dist $(out) target/dist
 
 lint:
 	scripts/lint
@@ -120,6 +128,13 @@ test-mpi: test-tools all
 test-clients: test-tools all
 	tests/mpi/run ompi5 mpich
 	tests/vendor/run "$$(scripts/conda-prefix peers)/lib/libfabric.so.1"
+
+test-stock: test-tools all $(addprefix target/tests/,conformance api stock)
+	scripts/conda-prefix peers >/dev/null
+	scripts/isolated tests/stock/run
+
+test-dist: test-tools dist target/tests/conformance
+	tests/packages/dist
 
 test-packages: test-tools deb
 	tests/packages/run

@@ -1,4 +1,4 @@
-//! Builds the shared library so that a release build of the command can carry it.
+//! Builds the library and the plug-in, so that a release build of the command can carry them.
 //!
 //! `cargo install` installs nothing but executables, and stable Cargo cannot depend on a `cdylib`, so
 //! this runs Cargo again. Debug builds carry nothing, and nor do those of the Makefile, which sets
@@ -11,11 +11,13 @@ use std::process::Command;
 fn main() {
     let variable = |name| env::var(name).expect("Cargo sets this for build scripts");
     let out = PathBuf::from(variable("OUT_DIR"));
-    let carried = out.join("carried");
+    let carried = ["libfabric.so", "libselvedge_plugin.so"];
     println!("cargo::rerun-if-env-changed=SELVEDGE_CARRY_LIBRARY");
     let declined = env::var("SELVEDGE_CARRY_LIBRARY").is_ok_and(|value| value == "0");
     if declined || variable("PROFILE") != "release" {
-        std::fs::write(carried, []).expect("cannot write in OUT_DIR");
+        for file in carried {
+            std::fs::write(out.join(file), []).expect("cannot write in OUT_DIR");
+        }
         return;
     }
 
@@ -24,13 +26,22 @@ fn main() {
     }
     let target = variable("TARGET");
     let status = Command::new(variable("CARGO"))
-        .args(["build", "--release", "--package", "selvedge-libfabric"])
+        .args([
+            "build",
+            "--release",
+            "--package",
+            "selvedge-libfabric",
+            "--package",
+            "selvedge-plugin",
+        ])
         .args(["--target", &target, "--target-dir"])
         .arg(out.join("target"))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
         .expect("cannot run Cargo");
     assert!(status.success(), "cannot build libfabric.so.1");
-    let built = out.join("target").join(target).join("release/libfabric.so");
-    std::fs::copy(built, carried).expect("cannot copy libfabric.so.1");
+    let built = out.join("target").join(target).join("release");
+    for file in carried {
+        std::fs::copy(built.join(file), out.join(file)).expect("cannot copy what was built");
+    }
 }

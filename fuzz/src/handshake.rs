@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use selvedge_protocol::greeting::{ACCEPT, Greeting, REJECT, REQUEST, Speaker};
 use selvedge_protocol::handshake::*;
 use selvedge_protocol::{Fault, LaneId, Name};
 
@@ -80,6 +81,12 @@ impl World<'_> {
             3 => Record::Refuse(
                 [Refusal::Duplicate, Refusal::Early, Refusal::Key][usize::from(how % 3)],
             ),
+            _ if what > 127 => {
+                let kind = [REQUEST, ACCEPT, REJECT][usize::from(what % 3)];
+                let speaker = if what > 191 { Speaker::Stock } else { Speaker::Addressed };
+                let data = noise.unwrap_or_default();
+                return wire.input.extend(Greeting { kind, speaker, data }.encode());
+            }
             _ => return wire.input.extend(noise.unwrap_or_default()),
         };
         if let Record::Hello(_) = record {
@@ -105,11 +112,12 @@ impl Host for &mut World<'_> {
 
     fn channel(&mut self, lane: LaneId) -> Result<Option<Channel>> {
         self.outcome()?;
-        Ok(Some(Channel { is_local: self.wire(lane).is_local, addresses: None }))
+        let (is_local, address) = (self.wire(lane).is_local, ([192, 0, 2, 1], 1).into());
+        Ok(Some(Channel { is_local, addresses: (!is_local).then_some((address, address)) }))
     }
 
     fn send(&mut self, lane: LaneId, record: &[u8]) -> Result {
-        if let Record::Hello(_) = Record::decode(record).expect("we send whole records") {
+        if let Ok(Record::Hello(_)) = Record::decode(record) {
             self.wire(lane).hellos.add(record);
         }
         self.outcome()

@@ -6,8 +6,9 @@
 mod c_api;
 mod frames;
 mod handshake;
+mod stock;
 
-use selvedge_protocol::greeting::{self, Decoded};
+use selvedge_protocol::greeting::{Decoded, Greeting};
 use selvedge_protocol::handshake::Record;
 
 /// The target with this name.
@@ -16,6 +17,7 @@ pub fn target(name: &str) -> Option<fn(&[u8])> {
         "frames" => frames::frames,
         "handshakes" => handshakes,
         "dials" => handshake::handshake,
+        "stock" => stock::frames,
         "rings" => selvedge_transport::fuzzing::ring,
         "streams" => selvedge_transport::fuzzing::stream,
         "addresses" => c_api::addresses,
@@ -32,17 +34,17 @@ fn handshakes(stream: &[u8]) {
     selvedge_vendor::fuzz_lane_addresses(stream);
 }
 
-/// Reads a connected endpoint's greeting as a socket would give it.
+/// Reads a greeting as a socket would give it.
 fn greeting(stream: &[u8]) {
     let mut have = 0;
-    while let Some(decoded) = stream.get(..have).map(greeting::decode) {
+    while let Some(decoded) = stream.get(..have).map(Greeting::decode) {
         match decoded {
             Decoded::Missing(missing @ 1..=256) => have += missing,
             Decoded::Missing(_) => panic!("a peer sized a read"),
-            Decoded::Whole(kind, data) => {
-                return assert_eq!(greeting::encode(kind, data), stream[..have]);
+            Decoded::Whole(whole) => {
+                return assert_eq!(Greeting::decode(&whole.encode()), Decoded::Whole(whole));
             }
-            Decoded::Foreign => return,
+            Decoded::Foreign(_) => return,
         }
     }
 }

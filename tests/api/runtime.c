@@ -17,31 +17,34 @@ static void *at_the_edge(const void *from, size_t size)
 
 TEST_ONCE(every_symbol_version_reads_only_its_own_layout)
 {
-	for (const char *minor = "0123789"; *minor; minor++) {
-		char version[] = "FABRIC_1.x";
-		version[9] = *minor;
+	const int minors[] = { 0, 1, 2, 3, 7, 8, 9, 10 };
+	EACH(minor, minors) {
+		char version[16];
+		sprintf(version, "FABRIC_1.%d", *minor);
 		note("%s", version);
 		__typeof__(fi_getinfo) *getinfo = dlvsym(RTLD_DEFAULT, "fi_getinfo", version);
 		__typeof__(fi_dupinfo) *dupinfo = dlvsym(RTLD_DEFAULT, "fi_dupinfo", version);
 		__typeof__(fi_freeinfo) *freeinfo = dlvsym(RTLD_DEFAULT, "fi_freeinfo", version);
 		CHECK(getinfo && dupinfo && freeinfo);
 		struct fi_info *blank = dupinfo(NULL), hints = *blank, *found;
-		if (*minor <= '3') {
-			size_t domain = *minor == '0'  ? offsetof(struct fi_domain_attr, cntr_cnt)
-					: *minor < '3' ? offsetof(struct fi_domain_attr, tclass)
-						       : sizeof *hints.domain_attr;
+		if (*minor <= 3) {
+			size_t domain = *minor == 0  ? offsetof(struct fi_domain_attr, cntr_cnt)
+					: *minor < 3 ? offsetof(struct fi_domain_attr, tclass)
+						     : sizeof *hints.domain_attr;
 			hints.domain_attr = at_the_edge(hints.domain_attr, domain);
 		}
-		if (*minor < '3')
+		if (*minor > 0 && *minor < 10)
+			hints.ep_attr = at_the_edge(hints.ep_attr, sizeof *hints.ep_attr);
+		if (*minor < 3)
 			hints.tx_attr = at_the_edge(hints.tx_attr, offsetof(struct fi_tx_attr, tclass));
-		if (*minor == '0') {
+		if (*minor == 0) {
 			hints.ep_attr =
 				at_the_edge(hints.ep_attr, offsetof(struct fi_ep_attr, auth_key_size));
 			hints.fabric_attr =
 				at_the_edge(hints.fabric_attr, offsetof(struct fi_fabric_attr, api_version));
 		}
 		struct fi_info *edge =
-			at_the_edge(&hints, *minor < '2' ? offsetof(struct fi_info, nic) : sizeof hints);
+			at_the_edge(&hints, *minor < 2 ? offsetof(struct fi_info, nic) : sizeof hints);
 		OK(getinfo(FI_VERSION(1, 4), NULL, NULL, 0, edge, &found));
 		CHECK(!strcmp(found->fabric_attr->prov_name, "selvedge"));
 		CHECK_EQ(found->domain_attr->mr_mode, FI_MR_SCALABLE);

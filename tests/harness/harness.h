@@ -66,6 +66,8 @@ void register_case(struct test_case);
 extern const char *provider;      /* The one under test. */
 extern const char *local_address; /* --node; NULL lets the library choose. */
 extern int default_mr_mode;       /* --provider-keys */
+extern const char *stock_library; /* --stock */
+extern int stock_turn;            /* --mixed; negative without it. */
 extern double patience;           /* Seconds that a wait may take before the case fails. */
 bool on_provider(const char *list);
 /* Ends the case because the host lacks something. It is reported, and is a failure with --strict. */
@@ -104,6 +106,16 @@ bool keep_waiting(const char *file, int line, const char *text, double deadline)
 	})
 #define POST(call) check_result(__FILE__, __LINE__, #call, RETRY(call))
 
+/* The calls that differ between two libraries in one process (library.c). */
+
+struct library {
+	__typeof__(fi_getinfo) *getinfo;
+	__typeof__(fi_freeinfo) *freeinfo;
+	__typeof__(fi_fabric) *fabric;
+};
+/* `stock_library`, or else the one that the program is linked with. */
+struct library library(bool stock);
+
 /* Nodes (node.c): an RDM endpoint with a fabric, domain, address vector and completion queue of its own. */
 
 /* A zero field means the default. */
@@ -121,6 +133,7 @@ struct options {
 	int mr_mode;
 	bool selective;            /* Binds the queue with FI_SELECTIVE_COMPLETION. */
 	bool counters;             /* Binds `sent`, `received`, `reads` and `writes`. */
+	bool stock;                /* On `stock_library`, and so without atomics. */
 	bool disabled;             /* Leaves fi_enable to the case. */
 	struct fid_fabric *fabric; /* One that is open already, and that the node leaves open. */
 	void (*adjust)(struct fi_info *hints);
@@ -151,7 +164,7 @@ struct node {
 	struct fid_cntr *sent, *received, *reads, *writes;
 	bool paused; /* progress() leaves it alone. */
 
-	bool borrows_fabric;
+	bool is_stock, borrows_fabric;
 	struct completion *backlog; /* Read from the queue, and not yet taken by the case. */
 	size_t first, end, room;
 	struct owned *owned;

@@ -4,6 +4,7 @@
 #include <sched.h>
 
 static __thread struct node *nodes;
+static _Atomic int opened_count;
 
 struct fi_info *hints_for(struct options options)
 {
@@ -43,7 +44,8 @@ static int open_objects(struct node *node, struct options options)
 	int result;
 	node->fabric = options.fabric;
 	node->borrows_fabric = options.fabric != NULL;
-	if ((!node->fabric && (result = fi_fabric(node->info->fabric_attr, &node->fabric, NULL))) ||
+	if ((!node->fabric &&
+	     (result = library(node->is_stock).fabric(node->info->fabric_attr, &node->fabric, NULL))) ||
 	    (result = fi_domain(node->fabric, node->info, &node->domain, NULL)) ||
 	    (result = fi_av_open(node->domain, &av, &node->av, NULL)) ||
 	    (result = fi_cq_open(node->domain, &cq, &node->cq, NULL)) ||
@@ -67,10 +69,14 @@ int node_try_open(struct options options, struct node **opened)
 	nodes = node;
 
 	struct fi_info *hints = hints_for(options);
+	node->is_stock = options.stock || stock_turn == 2 || opened_count++ % 2 == stock_turn;
+	if (node->is_stock)
+		hints->caps &= ~FI_ATOMIC;
 	bool by_name = !strcmp(hints->fabric_attr->prov_name, "shm");
 	const char *address = options.node ?: by_name ? NULL : local_address;
 	uint64_t flags = address || options.service ? FI_SOURCE : 0;
-	int result = fi_getinfo(API_VERSION, address, options.service, flags, hints, &node->info);
+	int result = library(node->is_stock)
+			     .getinfo(API_VERSION, address, options.service, flags, hints, &node->info);
 	fi_freeinfo(hints);
 	if (result || (result = open_objects(node, options)))
 		node_close(node);
@@ -107,7 +113,7 @@ void node_close(struct node *node)
 	CLOSE(node->domain);
 	if (!node->borrows_fabric)
 		CLOSE(node->fabric);
-	fi_freeinfo(node->info);
+	library(node->is_stock).freeinfo(node->info);
 	free(node->backlog);
 	free(node);
 }
@@ -127,6 +133,7 @@ void node_forget_all(void)
 		last = &(*last)->next;
 	*last = nodes;
 	nodes = NULL;
+	opened_count = 1;
 }
 
 struct name node_name(struct node *node)

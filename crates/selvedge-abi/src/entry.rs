@@ -74,7 +74,8 @@ fn layout(abi: u32) -> Layout {
         3..=6 => Layout::ABI_1_3,
         7 => Layout::ABI_1_7,
         8 => Layout::ABI_1_8,
-        _ => Layout::ABI_1_9,
+        9 => Layout::ABI_1_9,
+        _ => Layout::ABI_1_10,
     }
 }
 
@@ -137,7 +138,7 @@ fn get_info<const ABI: u32>(
 
 /// Logs why providers declined: as warnings where the user has a setting to put right, or asked for
 /// a log and got nothing.
-fn explain(survey: &Survey) {
+pub(crate) fn explain(survey: &Survey) {
     let lines: String = survey.declined.iter().map(|declined| format!("{declined}\n")).collect();
     reasons::set(&CString::new(lines).unwrap_or_default());
     for declined in &survey.declined {
@@ -157,7 +158,10 @@ fn free_info<const ABI: u32>(info: Raw<fi_info>) -> Result {
     Ok(())
 }
 
-fn open_fabric<const ABI: u32>(attr: Raw<fi_fabric_attr>, result: New<fid_fabric>) -> Result {
+pub(crate) fn open_fabric<const ABI: u32>(
+    attr: Raw<fi_fabric_attr>,
+    result: New<fid_fabric>,
+) -> Result {
     logging::start();
     result.0.check()?;
     // SAFETY: the attributes are null, or well formed at the layout of this symbol version.

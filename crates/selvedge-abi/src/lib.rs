@@ -1,6 +1,7 @@
 //! libfabric's C interface: C structures in, calls to the engine, C results out.
 //!
-//! `selvedge-libfabric` exports the functions in [`entry`]. The modules are listed from the bottom
+//! `selvedge-libfabric` exports the functions in [`entry`], and `selvedge-plugin` the one in [`plugin`].
+//! The modules are listed from the bottom
 //! up, and each imports only those before it. `boundary` has the rules for C's pointers.
 
 #![allow(clippy::too_many_arguments, reason = "an entry point has those of its C function")]
@@ -57,3 +58,4 @@ mod data;
 mod tables;
 
 pub mod entry;
+pub mod plugin;

@@ -16,8 +16,13 @@ use crate::boundary::*;
 const QUARANTINE: usize = 1 << 16;
 
 /// A peer that waits for an answer. Dropping it refuses the peer.
+pub struct Caller {
+    pub socket: Descriptor,
+    pub is_stock: bool,
+}
+
 struct Request {
-    socket: Descriptor,
+    caller: Caller,
     /// The local one and the peer's, until an endpoint has claimed the request.
     addresses: Option<(SocketAddr, SocketAddr)>,
     fabric: usize,
@@ -39,12 +44,12 @@ fn table() -> MutexGuard<'static, Table> {
 pub struct RequestHandle(pub usize);
 
 impl RequestHandle {
-    pub fn issue(socket: Descriptor, addresses: (SocketAddr, SocketAddr), fabric: usize) -> Self {
+    pub fn issue(caller: Caller, addresses: (SocketAddr, SocketAddr), fabric: usize) -> Self {
         let mut table = table();
         let reused = if table.spent.len() > QUARANTINE { table.spent.pop_front() } else { None };
         let head = fid { fclass: FI_CLASS_CONNREQ, ops: &OPS, ..Zeroed::ZERO };
         let handle = reused.unwrap_or_else(|| Box::into_raw(Box::new(head)) as usize);
-        table.live.insert(handle, Request { socket, addresses: Some(addresses), fabric });
+        table.live.insert(handle, Request { caller, addresses: Some(addresses), fabric });
         Self(handle)
     }
 
@@ -53,11 +58,11 @@ impl RequestHandle {
         table().live.get_mut(&self.0).and_then(|request| request.addresses.take()).ok_or(INVALID)
     }
 
-    pub fn consume(self) -> Result<Descriptor> {
+    pub fn consume(self) -> Result<Caller> {
         let mut table = table();
         let request = table.live.remove(&self.0).ok_or(INVALID)?;
         table.spent.push_back(self.0);
-        Ok(request.socket)
+        Ok(request.caller)
     }
 }
 

@@ -26,7 +26,7 @@ fn imports_run_downward() {
     let declared = root.lines().map(|line| line.trim_start_matches("pub "));
     let modules: Vec<_> =
         declared.filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';')).collect();
-    assert_eq!((modules.first(), modules.last()), (Some(&"boundary"), Some(&"entry")));
+    assert_eq!((modules.first(), modules.last()), (Some(&"boundary"), Some(&"plugin")));
     for (place, module) in modules.iter().enumerate() {
         for import in source(&folder.join(module)).split("crate::").skip(1).flat_map(named) {
             assert!(!modules[place + 1..].contains(&import), "{module} imports {import}");

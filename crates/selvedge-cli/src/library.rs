@@ -1,4 +1,4 @@
-//! Finds the `libfabric.so.1` that belongs to this command.
+//! Finds the `libfabric.so.1` and the plug-in that belong to this command.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::io::Write;
@@ -9,12 +9,14 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 
 pub const NAME: &str = "libfabric.so.1";
+const PLUGIN: &str = "libselvedge-fi.so";
 
 /// The loader splits a list at the first three. Open MPI puts its settings in double quotes for a shell.
 const SPECIAL: [char; 8] = [' ', ':', ';', '"', '$', '`', '\\', '\n'];
 
 /// Empty unless `build.rs` built the library.
-static CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/carried"));
+static CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libfabric.so"));
+static CARRIED_PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libselvedge_plugin.so"));
 
 /// The absolute path of the library: the chosen one, the one that this command carries, or the one
 /// that was built or installed beside it.
@@ -37,6 +39,17 @@ pub fn locate(chosen: Option<&Path>) -> Result<PathBuf> {
             "there is neither {first} nor {second}; run `make`, or name the library with --library"
         )
     })
+}
+
+/// The folder that holds the plug-in which goes with that library.
+pub fn plugin_folder(chosen: Option<&Path>) -> Result<PathBuf> {
+    let mut plugin = match chosen.is_none() && !CARRIED_PLUGIN.is_empty() {
+        true => unpack(PLUGIN, CARRIED_PLUGIN)?,
+        false => locate(chosen)?.with_file_name(PLUGIN),
+    };
+    ensure!(plugin.is_file(), "there is no {}; run `make`", plugin.display());
+    plugin.pop();
+    Ok(plugin)
 }
 
 /// The library that a user named by its file or its folder.

@@ -36,6 +36,8 @@ enum Action {
     Info(info::Arguments),
     Bench(bench::Arguments),
     Doctor(doctor::Arguments),
+    /// Print the folder to put in FI_PROVIDER_PATH, so that stock libfabric offers the selvedge provider
+    Plugin,
     /// Print a completion script for a shell
     Completions {
         shell: clap_complete::Shell,
@@ -52,14 +54,18 @@ enum Action {
     Worker,
 }
 
-fn perform(Arguments { library, action }: Arguments) -> Result<ExitCode> {
-    let library = || library::locate(library.as_deref());
+fn perform(Arguments { library: chosen, action }: Arguments) -> Result<ExitCode> {
+    let library = || library::locate(chosen.as_deref());
     match action {
         Action::Run(arguments) => return run::run(arguments, &library()?),
         Action::Rank(arguments) => return run::agent::run(arguments, &library()?),
         Action::Doctor(arguments) => return doctor::run(arguments, &library()?),
         Action::Info(arguments) => info::run(arguments, &library()?)?,
         Action::Bench(arguments) => bench::run(arguments, &library()?)?,
+        Action::Plugin => {
+            let folder = library::plugin_folder(chosen.as_deref())?;
+            print(&[folder.as_os_str().as_encoded_bytes(), b"\n"].concat())?;
+        }
         Action::Worker => worker::serve(&library()?)?,
         Action::Completions { shell } => {
             let mut script = Vec::new();

@@ -59,6 +59,7 @@ structures! {
         rx_ctx_cnt: usize,
         auth_key_size: usize,
         auth_key: *mut u8,
+        xpu_ctx: *mut c_void,
     }
     fi_domain_attr {
         domain: *mut fid_domain,
@@ -92,6 +93,7 @@ structures! {
         max_group_id: u32,
         max_cntr_value: u64,
         max_err_cntr_value: u64,
+        max_xpu_ctx_cnt: usize,
     }
     fi_fabric_attr {
         fabric: *mut fid_fabric,

@@ -15,12 +15,17 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub const ABI_1_9: Self = Self {
+    pub const ABI_1_10: Self = Self {
         info: size_of::<fi_info>(),
         transmit: size_of::<fi_tx_attr>(),
         endpoint: size_of::<fi_ep_attr>(),
         domain: size_of::<fi_domain_attr>(),
         fabric: size_of::<fi_fabric_attr>(),
+    };
+    pub const ABI_1_9: Self = Self {
+        endpoint: offset_of!(fi_ep_attr, xpu_ctx),
+        domain: offset_of!(fi_domain_attr, max_xpu_ctx_cnt),
+        ..Self::ABI_1_10
     };
     pub const ABI_1_8: Self =
         Self { domain: offset_of!(fi_domain_attr, max_cntr_value), ..Self::ABI_1_9 };

@@ -16,6 +16,12 @@ type Table = BTreeMap<String, u64>;
 
 const HEADERS: &str = "fabric fi_atomic fi_cm fi_collective fi_ext fi_rma fi_tagged fi_trigger";
 const MEASURED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/libfabric-2.6.txt");
+/// What differs in `FABRIC_1.10`, as measured in libfabric's main branch at af8ddbe92.
+const NEXT: &str = "\
+sizeof(struct fi_ep_attr) = 104
+offsetof(struct fi_ep_attr, xpu_ctx) = 96
+sizeof(struct fi_domain_attr) = 232
+offsetof(struct fi_domain_attr, max_xpu_ctx_cnt) = 224";
 
 fn declared() -> Table {
     let entry = |fact| match fact {
@@ -68,8 +74,11 @@ fn measure(include: &str, name: &str) -> String {
 }
 
 #[test]
-fn declarations_match_libfabric_2_6() {
-    let measured = parse(&fs::read_to_string(MEASURED).unwrap());
+fn declarations_match_libfabric_2_6_and_the_next_abi() {
+    let mut measured = parse(&fs::read_to_string(MEASURED).unwrap());
+    assert_eq!(measured["sizeof(struct fi_ep_attr)"], Layout::ABI_1_9.endpoint as u64);
+    assert_eq!(measured["sizeof(struct fi_domain_attr)"], Layout::ABI_1_9.domain as u64);
+    measured.extend(parse(NEXT));
     for (expression, value) in declared() {
         assert_eq!(measured.get(&expression), Some(&value), "{expression}");
     }
@@ -87,7 +96,8 @@ fn declarations_match_the_installed_headers() {
         }
     }
     let domain = installed["sizeof(struct fi_domain_attr)"] as usize;
-    let layouts = [Layout::ABI_1_3, Layout::ABI_1_7, Layout::ABI_1_8, Layout::ABI_1_9];
+    let layouts =
+        [Layout::ABI_1_3, Layout::ABI_1_7, Layout::ABI_1_8, Layout::ABI_1_9, Layout::ABI_1_10];
     assert!(layouts.iter().any(|layout| layout.domain == domain));
 }
 
@@ -96,6 +106,11 @@ fn declarations_match_the_installed_headers() {
 fn measure_libfabric_2_6() {
     let include = env::var("LIBFABRIC_INCLUDE").expect("LIBFABRIC_INCLUDE names the headers");
     let measured = measure(&include, "release");
-    assert_eq!(measured.lines().count(), declared().len(), "the headers lack some declarations");
+    let known = parse(&measured).into_keys().chain(parse(NEXT).into_keys());
+    assert_eq!(
+        known.collect::<BTreeSet<_>>().len(),
+        declared().len(),
+        "the headers lack some declarations"
+    );
     fs::write(MEASURED, measured).unwrap();
 }

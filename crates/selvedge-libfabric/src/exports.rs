@@ -1,4 +1,5 @@
-// Every symbol of libfabric 2.6, by version. `@@` marks the one that new programs link against.
+// Every symbol of libfabric 2.6 and of the release after it, by version. `@@` marks the one that new programs
+// link against: that of 2.6, so that they load on stock too.
 exports! {
     "FABRIC_1.0" {
         fi_getinfo "@" entry::fi_getinfo::<0>;
@@ -55,6 +56,11 @@ exports! {
         fi_getinfo "@@" entry::fi_getinfo::<9>;
         fi_freeinfo "@@" entry::fi_freeinfo::<9>;
         fi_dupinfo "@@" entry::fi_dupinfo::<9>;
+    }
+    "FABRIC_1.10" {
+        fi_getinfo "@" entry::fi_getinfo::<10>;
+        fi_freeinfo "@" entry::fi_freeinfo::<10>;
+        fi_dupinfo "@" entry::fi_dupinfo::<10>;
     }
     "SELVEDGE_1" {
         selvedge_getinfo_reasons "@@" entry::selvedge_getinfo_reasons;

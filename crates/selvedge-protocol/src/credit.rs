@@ -61,6 +61,11 @@ impl Pressure {
         }
     }
 
+    /// Whether it is below both ceilings.
+    pub fn is_bearable(self) -> bool {
+        !(self.keeps_bytes || self.keeps_messages)
+    }
+
     /// Whether all credit can be given.
     pub fn is_none(self) -> bool {
         self == Self::default()
@@ -103,6 +108,17 @@ impl Default for SendCredit {
 }
 
 impl SendCredit {
+    /// Plenty, for a peer that grants none. It is to be renewed before it is found short.
+    pub fn unmetered() -> Self {
+        Self {
+            messages: 1 << 30,
+            is_open: true,
+            bytes: 1 << 30,
+            window: u32::MAX,
+            throttled: false,
+        }
+    }
+
     /// How to send `len` bytes on a lane that takes up to `eager_limit` unasked.
     #[inline(always)]
     pub fn mode(&self, len: usize, eager_limit: usize) -> SendMode {

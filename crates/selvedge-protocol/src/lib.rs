@@ -1,4 +1,4 @@
-//! What two Selvedge endpoints say to each other, and the rules that each applies to it.
+//! What two endpoints say to each other, and the rules that each applies to it.
 //!
 //! Nothing here does I/O or reads a clock, and every decoder takes bytes that nobody has vouched for.
 
@@ -13,6 +13,7 @@ pub mod handshake;
 pub mod matching;
 mod name;
 pub mod rails;
+pub mod stock;
 
 pub use fault::Fault;
 pub use name::{Fingerprint, Name};

@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::{null, null_mut};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use selvedge_ffi::*;
 use selvedge_process::{PerProcess, settings};
@@ -31,7 +33,8 @@ type Open = unsafe extern "C" fn(
 ) -> i32;
 
 /// The symbol versions that we can use, newest first. The oldest came with libfabric 1.9.
-const LAYOUTS: [(&CStr, Layout); 4] = [
+const LAYOUTS: [(&CStr, Layout); 5] = [
+    (c"FABRIC_1.10", Layout::ABI_1_10),
     (c"FABRIC_1.9", Layout::ABI_1_9),
     (c"FABRIC_1.8", Layout::ABI_1_8),
     (c"FABRIC_1.7", Layout::ABI_1_7),
@@ -53,12 +56,20 @@ pub struct Library {
     open: Option<Open>,
 }
 
+static IS_FORGONE: AtomicBool = AtomicBool::new(false);
+
 impl Library {
+    /// Has this process use none. As a plug-in we are inside that library, which would call us back.
+    pub fn forgo() {
+        IS_FORGONE.store(true, Relaxed);
+    }
+
     /// The library that `SELVEDGE_VENDOR_LIBRARY` names, or else the program's own if this host has an
     /// adapter that needs it. The error is for the user.
     pub fn get() -> Option<Result<&'static Self, &'static str>> {
         static LOADED: PerProcess<Result<Library, String>> = PerProcess::new();
         static IS_NEEDED: PerProcess<bool> = PerProcess::new();
+        (!IS_FORGONE.load(Relaxed)).then_some(())?;
         let is_named = std::env::var_os("SELVEDGE_VENDOR_LIBRARY").is_some();
         let variable =
             if is_named { "SELVEDGE_VENDOR_LIBRARY" } else { "SELVEDGE_PROGRAM_LIBRARY" };

@@ -244,10 +244,13 @@ fn silent_and_garbled_callers_hold_up_nobody() {
         caller.write_all(said).map(|()| caller).unwrap()
     };
     // Nothing, part of a head, and a request without the data that it promises.
-    let _silent = [&b""[..], b"Selv", b"SelvCM\0\x01\x01\x09\0"].map(call);
+    let head = |kind, len: u16| {
+        let mark = [b'S', b'L', b'V', b'G', kind, 1, 0, 0];
+        [&[3, kind][..], &len.to_be_bytes(), &[0; 4], &mark, &[0; 8], &1_u64.to_le_bytes()].concat()
+    };
+    let _silent = [&b""[..], &[3, 0, 0], &head(0, 9)].map(call);
     // Another protocol, too much data, and an answer to no request.
-    let protocol_violation =
-        [&b"GET /\r\n"[..], b"SelvCM\0\x01\x01\xff\xff", b"SelvCM\0\x01\x02\0\0"].map(call);
+    let protocol_violation = [&b"GET /\r\n"[..], &head(0, 0xffff), &head(1, 0)].map(call);
     drop(call(b""));
     let server = thread::spawn(move || (ask_all(listener.accept().unwrap()), listener));
     Program::connect(address).answer_all();

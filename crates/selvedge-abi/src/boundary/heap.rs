@@ -8,7 +8,8 @@ use selvedge_ffi::FI_ENOMEM;
 
 use super::code::{Code, Result};
 
-/// Zeros after each structure, where a vendor's library that is newer than 2.6 finds its own fields.
+/// Zeros after each structure, where a vendor's library or a plug-in's host that is newer than us finds
+/// its own fields.
 const ROOM_TO_GROW: usize = 64;
 
 /// The blocks of one structure. One that there was no memory for is null.

@@ -16,7 +16,7 @@ use super::passive::Passive;
 use crate::boundary::*;
 use crate::events::{Events, Subject};
 use crate::info::{Info, address};
-use crate::request::RequestHandle;
+use crate::request::{Caller, RequestHandle};
 use crate::socket;
 
 enum Stage {
@@ -148,7 +148,7 @@ impl Connection {
                 state.local = socket::local_address(&socket)?;
                 registration.watch(&socket)?;
                 let (unsent, endpoint) = (Some(data.to_vec()), endpoint.clone());
-                let answer = Incoming::default();
+                let answer = Incoming::from_anyone();
                 state.stage =
                     Stage::Dialling(Dial { socket, unsent, answer, registration, endpoint });
             }
@@ -161,23 +161,34 @@ impl Connection {
         let mut state = self.state.lock()?;
         let Stage::Requested(handle) = state.stage else { return Err(Code(FI_EOPBADSTATE)) };
         state.stage = Stage::Over;
-        let socket = handle.consume()?;
+        let Caller { socket, is_stock } = handle.consume()?;
+        if let Some(reason) = endpoint.bars_stock()?.filter(|_| is_stock) {
+            log::warn!("rejecting a connection: {reason}");
+            let _ = connection::send(&socket, connection::REJECT, &[]);
+            return Err(Code(FI_EACCES));
+        }
         connection::send(&socket, connection::ACCEPT, data)?;
         self.report(|reporter| reporter.to = Some(to));
-        self.hand_over(endpoint, socket, false, Vec::new())?;
+        self.hand_over(endpoint, socket, (false, is_stock), Vec::new())?;
         state.stage = Stage::Adopted;
         Ok(())
     }
 
     /// `data` goes with `FI_CONNECTED`, once the engine's handshake is over.
-    fn hand_over(&self, to: &Endpoint, socket: Descriptor, dialled: bool, data: Vec<u8>) -> Result {
+    fn hand_over(
+        &self,
+        to: &Endpoint,
+        socket: Descriptor,
+        (dialled, is_stock): (bool, bool),
+        data: Vec<u8>,
+    ) -> Result {
         let reporter = self.reporter.clone();
         let watcher = move |news: std::result::Result<(), Fault>| match (reporter.lock(), news) {
             (Ok(mut reporter), Ok(())) => reporter.up(&data),
             (Ok(mut reporter), Err(fault)) => reporter.down(Error::Peer(fault).code(), &[]),
             (Err(_), _) => {}
         };
-        Ok(to.adopt(socket, dialled, Box::new(watcher))?)
+        Ok(to.adopt_any(socket, (dialled, is_stock), Box::new(watcher))?)
     }
 
     pub fn shut_down(&self, endpoint: Result<&Arc<Endpoint>>) -> Result {
@@ -226,7 +237,8 @@ impl Client for Connection {
         dial.registration.unwatch(&dial.socket);
         let (code, data) = match answer {
             Ok((connection::ACCEPT, data)) => {
-                let Err(Code(code)) = self.hand_over(&dial.endpoint, dial.socket, true, data)
+                let roles = (true, dial.answer.is_stock());
+                let Err(Code(code)) = self.hand_over(&dial.endpoint, dial.socket, roles, data)
                 else {
                     state.stage = Stage::Adopted;
                     return None;

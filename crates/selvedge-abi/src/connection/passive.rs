@@ -16,7 +16,7 @@ use crate::events::{EventQueue, Subject};
 use crate::fabric::Fabric;
 use crate::info::{Info, address};
 use crate::provider::offer::CM_DATA_SIZE;
-use crate::request::RequestHandle;
+use crate::request::{Caller, RequestHandle};
 use crate::socket;
 
 struct State {
@@ -48,9 +48,9 @@ struct Reception {
 
 impl Reception {
     fn report(&self, queue: &EventQueue, subject: Subject, request: Request) -> Result {
-        let Request { socket, data } = request;
+        let Request { socket, data, is_stock } = request;
         let (local, peer) = (socket::local_address(&socket)?, socket::peer_address(&socket)?);
-        let handle = RequestHandle::issue(socket, (local, peer), self.fabric);
+        let handle = RequestHandle::issue(Caller { socket, is_stock }, (local, peer), self.fabric);
         let [source, destination] =
             [local, peer].map(|end| address::encode_socket(self.info.addr_format, end));
         let info = Info { source, destination, handle: handle.0 as _, ..self.info.clone() };
@@ -178,13 +178,15 @@ fn listen(Own(passive): Own<Passive>) -> Result {
     rustix::net::listen(&socket, state.backlog)?;
     let registration = Registration::new(Arc::downgrade(&passive.reception) as _)?;
     registration.watch(&socket)?;
-    state.listener = Some((Listener::new(socket), registration, Subject::of(passive)));
+    let mut listener = Listener::new(socket);
+    listener.admits_stock = true;
+    state.listener = Some((listener, registration, Subject::of(passive)));
     Ok(())
 }
 
 fn reject(_: Fid, handle: Raw<fid>, data: &[u8]) -> Result {
     check_data(data)?;
-    let socket = RequestHandle(handle.address()).consume()?;
+    let socket = RequestHandle(handle.address()).consume()?.socket;
     // A peer that has gone needs no answer.
     connection::send(&socket, connection::REJECT, data).or(Ok(()))
 }

@@ -205,7 +205,7 @@ fn domain(info: &mut Info, hints: &Info) -> Verdict {
     adopt("domain_attr.av_type", AV_TYPES, asked.av_type, &mut offer.av_type)?;
     limits!("domain_attr", asked, offer, cq_data_size cq_cnt ep_cnt cntr_cnt mr_iov_limit mr_cnt);
     limits!("domain_attr", asked, offer, max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx);
-    limits!("domain_attr", asked, offer, max_ep_auth_key max_group_id);
+    limits!("domain_attr", asked, offer, max_ep_auth_key max_group_id max_xpu_ctx_cnt);
     offer.tx_ctx_cnt = offer.tx_ctx_cnt.max(asked.tx_ctx_cnt.min(offer.ep_cnt));
     offer.rx_ctx_cnt = offer.rx_ctx_cnt.max(asked.rx_ctx_cnt.min(offer.ep_cnt));
     (offer.domain, offer.tclass) = (asked.domain, asked.tclass);

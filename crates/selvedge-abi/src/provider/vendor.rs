@@ -21,7 +21,7 @@ fn ask(library: &'static Library, query: &Query) -> Vec<Info> {
     let (node, service) = (terminated(&query.node), terminated(&query.service));
     // Blank hints would say that the program can live with no mode bit at all.
     let hints = if query.has_hints { std::slice::from_ref(&query.hints) } else { &[] };
-    let Ok(hints) = List::new(hints, Layout::ABI_1_9) else { return Vec::new() };
+    let Ok(hints) = List::new(hints, Layout::ABI_1_10) else { return Vec::new() };
     // SAFETY: the hints are ours, and the entries have the library's layout.
     unsafe {
         let entries = library.get_info(

@@ -11,6 +11,7 @@ use selvedge_ffi::*;
 use selvedge_process::blocking::Uncancellable;
 use selvedge_process::{PerProcess, settings, stdio};
 
+use super::host::Host;
 use crate::boundary::*;
 use crate::page::log_word;
 use crate::provider::Filter;
@@ -58,6 +59,7 @@ fn set_ceiling() {
     log::set_max_level(match current().level {
         Some(FI_LOG_DEBUG) => LevelFilter::Trace,
         _ if callbacks().enabled.is_some() => LevelFilter::Debug,
+        _ if Host::get().is_some_and(|host| host.logs(FI_LOG_INFO)) => LevelFilter::Info,
         Some(FI_LOG_INFO) => LevelFilter::Info,
         _ => LevelFilter::Warn,
     });
@@ -165,10 +167,17 @@ impl log::Log for Bridge {
         };
         let origin =
             Origin { provider: Some(&provider), name: name.into(), level, subsystem: FI_LOG_CORE };
-        if origin.is_enabled() {
-            let (module, line) =
-                (record.module_path().unwrap_or(target), record.line().unwrap_or(0));
-            origin.write(module, line as i32, &format!("{}\n", record.args()));
+        let (module, line) = (record.module_path().unwrap_or(target), record.line().unwrap_or(0));
+        let message = || format!("{}\n", record.args());
+        match Host::get() {
+            Some(host) if host.logs(level) => {
+                let _uncancellable = Uncancellable::new();
+                host.log(level, module, line as i32, &message());
+            }
+            // A host prints no warning unless it is asked to, and we do.
+            Some(_) if current().level.is_some() => {}
+            _ if origin.is_enabled() => origin.write(module, line as i32, &message()),
+            _ => {}
         }
     }
 

@@ -63,12 +63,27 @@ impl Endpoint {
     /// Makes a connected TCP socket the one lane of an enabled endpoint that does not listen. The
     /// other end must do the same, with `dialled` the other way. Sends go to it whatever their address.
     pub fn adopt(&self, socket: Descriptor, dialled: bool, watcher: Watcher) -> Result {
+        self.adopt_any(socket, (dialled, false), watcher)
+    }
+
+    /// Why it can have no peer that runs stock libfabric, if it cannot.
+    pub fn bars_stock(&self) -> Result<Option<&'static str>> {
+        self.core.with(|worker| worker.peers.network().bars_stock())
+    }
+
+    /// [`Endpoint::adopt`], where the other end may be stock libfabric.
+    pub fn adopt_any(
+        &self,
+        socket: Descriptor,
+        (dialled, is_stock): (bool, bool),
+        watcher: Watcher,
+    ) -> Result {
         let peer = rustix::net::getpeername(&socket).map_err(std::io::Error::from)?;
         let peer = peer.and_then(|peer| peer.try_into().ok()).ok_or(Error::NotConnected)?;
         self.core.with(|worker| {
             worker.is_enabled().then_some(()).ok_or(Error::State)?;
             worker.disconnect();
-            let lane = worker.peers.network().adopt(socket, dialled);
+            let lane = worker.peers.network().adopt(socket, dialled, is_stock);
             worker.peers.connect(lane, Name::Ip(peer), watcher);
             Ok(())
         })?

@@ -118,6 +118,9 @@ impl Inbound {
         if peers.begin_frame(id, &mut header)? {
             return Ok(());
         }
+        if peers[id].is_stock() && header.kind == kind::MESSAGE {
+            self.meter_stock(peers, id, &mut header);
+        }
         let (token, left) = (header.id, header.len as usize);
         let cursor = match header.kind {
             kind::MESSAGE => Cursor::Message(header),
@@ -141,6 +144,18 @@ impl Inbound {
             }
         };
         self.go_on(peers, operations, id, cursor)
+    }
+
+    /// A stock peer needs no credit to send. So a message that could not be held becomes a rendezvous, whose
+    /// bytes stay in the lane until it has a receive.
+    fn meter_stock(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, header: &mut Header) {
+        let len = header.len as usize;
+        if self.is_closing {
+            // To say that it failed would end the lane, which may have our last injects to carry.
+            header.flags &= !flag::ACKNOWLEDGE;
+        } else if !self.contexts.lock(0).is_some_and(|(state, _)| state.can_hold(len)) {
+            *header = peers.network().defer(id).unwrap_or(*header);
+        }
     }
 
     /// Goes on with a stream that had stopped, and says whether it is then between frames.

@@ -161,7 +161,24 @@ impl Operations {
 
     #[inline(always)]
     fn try_direct(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, token: u32) -> Posting {
-        if peers[id].is_one_sided() { self.launch_direct(peers, token) } else { Posting::Declined }
+        if peers[id].is_one_sided() {
+            self.launch_direct(peers, token)
+        } else if peers[id].is_stock() {
+            self.screen_for_stock(peers, token)
+        } else {
+            Posting::Declined
+        }
+    }
+
+    /// Fails a request that a stock peer cannot take. It then needs no frame, like one that was posted.
+    #[inline(never)]
+    fn screen_for_stock(&mut self, peers: &mut Peers<impl Lanes>, token: u32) -> Posting {
+        let Request { peer, ref header, demand, .. } = self.requests[token as usize];
+        let Err(error) = peers[peer].check_for_stock(header, demand.len) else {
+            return Posting::Declined;
+        };
+        self.complete(peers, token, Err(error));
+        Posting::Posted(0)
     }
 
     /// Makes a request's first frame, unless it has to wait.
@@ -169,8 +186,9 @@ impl Operations {
     fn launch(&mut self, peers: &mut Peers<impl Lanes>, token: u32) -> Option<OutboundFrame> {
         let request = &mut self.requests[token as usize];
         let (peer, kind) = (&mut peers[request.peer], request.header.kind);
-        let is_long = request.buffer.len() >= peer.limits().direct_from.min(LONGEST_WRITE)
-            || request.is_long_on_device();
+        let is_long = (request.buffer.len() >= peer.limits().direct_from.min(LONGEST_WRITE)
+            || request.is_long_on_device())
+            && !peer.is_stock();
         // Between GPUs on one host, a direct copy pays sooner than it does for host memory.
         let is_offered = is_long && !peer.is_remote() && request.is_long_on_device();
         let lead = match peer.launch(&request.demand, is_long && kind == kind::WRITE, is_offered) {

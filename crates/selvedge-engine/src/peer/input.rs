@@ -113,7 +113,7 @@ impl<T: Lanes> Peers<T> {
         match header.kind {
             kind::MESSAGE | kind::RTS => {
                 let len = if header.kind == kind::MESSAGE { header.len } else { 0 };
-                check(peer.receive_window.admit(len))?;
+                check(peer.is_stock() || peer.receive_window.admit(len))?;
                 peer.counts.received += 1;
                 if let Some(vector) = self.routes.addresses().filter(|_| peer.enrols) {
                     peer.known_as(vector);
@@ -165,8 +165,8 @@ impl<T: Lanes> Peers<T> {
     /// Gives what credit can be given, and says whether that was all of it.
     fn grant(&mut self, id: PeerId, pressure: Pressure) -> bool {
         let peer = &mut self.table[id as usize];
-        if peer.frames.len() > MOST_FRAMES {
-            return false;
+        if peer.is_stock() || peer.frames.len() > MOST_FRAMES {
+            return peer.is_stock();
         }
         if let Some(credit) = peer.receive_window.grant(pressure, &mut self.window_pool) {
             self.signal(id, credit);

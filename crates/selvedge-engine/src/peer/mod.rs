@@ -12,6 +12,7 @@
 //! | [`retire`] | Parting from a peer whose address has been removed |
 //! | [`direct`] | Accesses that an adapter carries out, and their place among the frames |
 //! | [`grants`] | Reading a peer's memory without its help |
+//! | [`stock`] | Peers that run stock libfabric |
 //! | [`timer`], [`stall`] | What goes by the clock, which comes in as an argument |
 //! | [`owed`] | What a flush must wait for |
 
@@ -31,6 +32,7 @@ mod routes;
 mod stall;
 mod state;
 mod statistics;
+mod stock;
 mod timer;
 
 use std::collections::VecDeque;

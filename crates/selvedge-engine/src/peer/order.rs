@@ -171,7 +171,8 @@ impl Peer {
     }
 
     #[inline]
-    pub fn has_room_for(&self, demand: &Demand) -> bool {
+    pub fn has_room_for(&mut self, demand: &Demand) -> bool {
+        self.renew_credit_if_stock();
         self.order.queued.len() < MOST_QUEUED
             && !(demand.is_copied && self.order.copies >= MOST_COPIES)
             && (demand.sort == Sort::OneSided
@@ -237,6 +238,7 @@ impl Peer {
             _ if order.barriers > 0 && !passes_barriers => SendMode::Wait,
             _ if order.is_fenced(demand.asked) => SendMode::Wait,
             Sort::OneSided if order.unanswered < MOST_UNANSWERED => SendMode::Eager,
+            Sort::Message if self.limits.is_stock => SendMode::Eager,
             Sort::Message if credit.is_open && !demand.is_inject() => {
                 credit.mode(demand.len, if is_offered { 0 } else { self.limits.eager_limit })
             }
@@ -247,7 +249,8 @@ impl Peer {
             (_, SendMode::Wait) => return mode,
             (Sort::OneSided, _) => order.unanswered += 1,
             (Sort::Message, _) => {
-                credit.spend(if mode == SendMode::Eager { demand.len } else { 0 });
+                let is_charged = mode == SendMode::Eager && !self.limits.is_stock;
+                credit.spend(if is_charged { demand.len } else { 0 });
                 order.sending += 1;
             }
         }

@@ -97,7 +97,7 @@ impl<T: Lanes> Peers<T> {
     #[inline]
     fn signal_and(&mut self, id: PeerId, header: Header, on_sent: OnSent) {
         let peer = &mut self.table[id as usize];
-        let may_start = peer.frames.is_empty() && peer.phase == Phase::Open;
+        let may_start = (peer.frames.is_empty() || peer.is_stock()) && peer.phase == Phase::Open;
         if may_start && peer.start_short((&mut self.network, id), &header, |_| ()) {
             peer.serving -= u32::from(on_sent == OnSent::Answered);
         } else {
@@ -220,6 +220,8 @@ impl<T: Lanes> Peers<T> {
             (false, _) => return self.sent(id, frame),
             // The parts of one read must stay in order.
             (true, OnSent::Read { last: false }) => self[id].frames.push_front(frame),
+            // Stock takes a reply as one frame.
+            (true, _) if self[id].is_stock() => self[id].frames.push_front(frame),
             (true, _) => self[id].frames.push_back(frame),
         }
         OnSent::Nothing

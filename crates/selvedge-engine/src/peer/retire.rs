@@ -29,6 +29,10 @@ impl<T: Lanes> Peers<T> {
         };
         self.cancel_retirement(id);
         let peer = &mut self[id];
+        // Stock cannot say that it has nothing in flight, so its lane stays until it closes that.
+        if peer.is_stock() {
+            return;
+        }
         peer.retirement =
             Some(Retirement { heard: None, has_proposed: false, has_woken_peer: false });
         let is_dialled = peer.is_dialled;

@@ -204,6 +204,7 @@ impl<T: Lanes> Peers<T> {
         peer.journal = (!info.limits.delivers_at_once).then(|| Journal::new(info.can_resume));
         (peer.phase, peer.is_reading) = (Phase::Open, !info.is_resumed);
         (peer.is_dialled, peer.is_firewalled) = (info.is_dialled, info.is_firewalled);
+        peer.renew_credit_if_stock();
         // Only the peer had it up when it broke.
         if info.is_resumed {
             self.suspended.push(id);

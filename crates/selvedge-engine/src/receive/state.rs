@@ -521,6 +521,11 @@ impl State {
         Pressure::of(self.held_count(), self.unexpected_bytes)
     }
 
+    /// Whether one more message of `len` bytes would stay within the ceilings.
+    pub fn can_hold(&self, len: usize) -> bool {
+        Pressure::of(self.held_count(), self.unexpected_bytes + len).is_bearable()
+    }
+
     /// Takes out the held message `token` of `member`'s, if it still waits at `place`.
     pub fn drop_held(&mut self, (tagged, slot): Place, member: u32, token: u32) -> bool {
         let unexpected = &mut self.queues[usize::from(tagged)].unexpected;

@@ -73,12 +73,20 @@ impl<H: Host> Driver<'_, H> {
     }
 
     /// Likewise for a channel that the program has opened. It is never dialled again.
-    pub fn adopt(&mut self, role: Role, install: impl FnOnce(&mut H, LaneId) -> Result) -> LaneId {
+    pub fn adopt(
+        &mut self,
+        (role, is_stock): (Role, bool),
+        install: impl FnOnce(&mut H, LaneId) -> Result,
+    ) -> LaneId {
         let lane = self.all.allocate();
         let mut handshake = Handshake::new(lane, role, None, self.now);
         (handshake.is_claimed, handshake.insists) = (true, true);
-        let outcome = install(&mut self.host, lane).and_then(|()| self.greet(&mut handshake));
+        let begin = if is_stock { Self::adopt_stock } else { Self::greet };
+        let outcome = install(&mut self.host, lane).and_then(|()| begin(self, &mut handshake));
         self.start(handshake, outcome);
+        if is_stock {
+            self.advance(lane);
+        }
         lane
     }
 

@@ -40,7 +40,8 @@ impl HandshakeError {
                 return (Fault::Refused, "it refused a second lane".into());
             }
             Self::Transient(Fault::Reset, _) => {
-                let reason = "it hung up in the handshake; is it running Selvedge?";
+                let reason = "it hung up in the handshake; if it is stock libfabric, this endpoint must \
+                              have no key and be able to use tcp";
                 return (Fault::Closed, reason.into());
             }
             Self::Exhausted(errno, reason) => return (Fault::System(errno), reason),

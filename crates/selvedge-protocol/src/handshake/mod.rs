@@ -10,7 +10,7 @@
 //!          <-------------------  Go
 //! ```
 //!
-//! So the acceptor always has a lane up first.
+//! So the acceptor always has a lane up first. A dial that [may meet stock libfabric](stock) opens differently.
 //!
 //! Either side may send `Refuse` instead. [`Handshakes`] is one endpoint's state. A [`Driver`] moves it
 //! on at a given time, and leaves sockets and transports to a [`Host`], which may be simulated.
@@ -24,6 +24,7 @@ mod record;
 mod resume;
 mod search;
 mod steps;
+mod stock;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -45,6 +46,8 @@ use crate::{Fault, LaneId, Name};
 pub const SHM: &str = "shm";
 /// The transport that needs nothing but the channel, and so serves when another fails.
 pub const TCP: &str = "tcp";
+/// The same with the frames of [stock libfabric](crate::stock).
+pub const STOCK: &str = "stock tcp";
 
 /// Who an endpoint is.
 pub struct Identity {

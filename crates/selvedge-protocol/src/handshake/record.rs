@@ -23,7 +23,7 @@ const MAX_BODY: usize = 8192;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
     /// They do not start as ours do.
-    #[error("the peer does not speak Selvedge's protocol; both ends must run Selvedge")]
+    #[error("the peer does not speak Selvedge's protocol")]
     Stranger,
     /// They are of another version.
     #[error("the peer speaks wire version {0} and we speak {VERSION}")]
@@ -166,13 +166,13 @@ impl Record {
 /// Which end of a handshake.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// It speaks first.
+    /// It opens the connection.
     Dialler,
     /// It answers.
     Acceptor,
 }
 
-/// Both `Hello`s as they crossed the wire, the dialler's first. A proof holds for these alone, so it
+/// Both `Hello`s in the order in which they crossed the wire. A proof holds for these alone, so it
 /// cannot be replayed, and it tells nothing of the key.
 #[derive(Debug, Default)]
 pub struct Transcript(Vec<u8>);
@@ -181,6 +181,11 @@ impl Transcript {
     /// Adds a `Hello`.
     pub fn add(&mut self, record: &[u8]) {
         self.0.extend(record);
+    }
+
+    /// Whether neither end has said `Hello`.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// What a dialler may call its lane.

@@ -13,7 +13,7 @@ use super::paths::Paths;
 use super::search::Search;
 use super::{
     Branching, Channel, Driver, HandshakeError, Hello, Host, Record, Refusal, Remote, Resumption,
-    Role, SHM, State, TCP, Terms, Transcript,
+    Role, SHM, STOCK, State, TCP, Terms, Transcript,
 };
 use crate::rails::Way;
 use crate::{Fault, LaneId, Name};
@@ -58,7 +58,7 @@ pub(super) struct Handshake {
     /// The peer's.
     pub hello: Option<Hello>,
     /// As much of the next record as has come.
-    input: Vec<u8>,
+    pub input: Vec<u8>,
     /// The one that our terms name.
     pub transport: &'static str,
     pub began: Instant,
@@ -92,6 +92,9 @@ impl Handshake {
     pub fn rest(&mut self) {
         (self.step, self.transcript, self.input) =
             (Step::Resting, Transcript::default(), Vec::new());
+        if self.transport == STOCK {
+            (self.transport, self.hello) = (TCP, None);
+        }
         self.resumption.take_if(|_| self.role == Role::Acceptor);
     }
 
@@ -147,7 +150,8 @@ impl fmt::Display for Handshake {
         let name = self.target.as_ref().or(self.hello.as_ref().map(|hello| &hello.name));
         match (name, self.channel.addresses) {
             (Some(name), _) => name.fmt(f),
-            (None, Some((_, theirs))) => theirs.fmt(f),
+            // With no port, so that the warnings about one that keeps calling count as repeats.
+            (None, Some((_, theirs))) => write!(f, "a caller at {}", theirs.ip()),
             (None, None) => f.write_str("a process on this host"),
         }
     }
@@ -198,14 +202,18 @@ impl<H: Host> Driver<'_, H> {
             Step::Confirming(theirs) => return self.confirm(theirs.clone(), handshake),
             _ => {}
         }
+        if self.may_hear_greeting(handshake) && !self.hear_greeting(handshake)? {
+            return Ok(());
+        }
         while matches!(handshake.step, Step::AwaitingHello | Step::AwaitingTerms | Step::AwaitingGo)
             && let Some((record, bytes)) = self.receive(handshake)?
         {
             match (record, &handshake.step, handshake.role) {
                 (Record::Refuse(refusal), ..) => return Err(refusal.into()),
                 (Record::Hello(hello), Step::AwaitingHello, _) => {
+                    let has_spoken = !handshake.transcript.is_empty();
                     handshake.transcript.add(&bytes);
-                    self.on_hello(handshake, hello)?;
+                    self.on_hello(handshake, hello, has_spoken)?;
                 }
                 (Record::Terms(terms), Step::AwaitingTerms, Role::Acceptor) => {
                     self.on_proposal(handshake, terms)?;
@@ -227,14 +235,12 @@ impl<H: Host> Driver<'_, H> {
 
     /// The next record and its bytes, once all have come. It reads nothing beyond them.
     fn receive(&mut self, handshake: &mut Handshake) -> Result<Option<(Record, Vec<u8>)>> {
-        let input = &mut handshake.input;
-        while let Ok(missing @ 1..) = Record::missing(input) {
-            let mut room = vec![0; missing];
-            match self.host.receive(handshake.lane, &mut room)? {
-                0 => return Ok(None),
-                count => input.extend(&room[..count]),
+        while let Ok(missing @ 1..) = Record::missing(&handshake.input) {
+            if !self.receive_more(handshake, missing)? {
+                return Ok(None);
             }
         }
+        let input = &mut handshake.input;
         match Record::decode(input) {
             Ok(record) => Ok(Some((record, std::mem::take(input)))),
             Err(malformed) => {
@@ -242,6 +248,14 @@ impl<H: Host> Driver<'_, H> {
                 Err(protocol_violation(malformed))
             }
         }
+    }
+
+    /// Adds up to `most` bytes to the input, and says whether any had come.
+    pub(super) fn receive_more(&mut self, handshake: &mut Handshake, most: usize) -> Result<bool> {
+        let mut room = vec![0; most];
+        let count = self.host.receive(handshake.lane, &mut room)?;
+        handshake.input.extend(&room[..count]);
+        Ok(count > 0)
     }
 
     pub(super) fn refuse(&mut self, handshake: &Handshake, refusal: Refusal) -> HandshakeError {
@@ -263,7 +277,7 @@ impl<H: Host> Driver<'_, H> {
             return Ok(());
         }
         handshake.deadline = handshake.is_guessing().then(|| self.now + HELLO_PATIENCE);
-        self.say_hello(handshake)
+        if self.open_for_stock(handshake)? { Ok(()) } else { self.say_hello(handshake) }
     }
 
     fn transports(&self, handshake: &Handshake) -> &[&'static str] {
@@ -311,7 +325,7 @@ impl<H: Host> Driver<'_, H> {
         self.common_transports(handshake).contains(&TCP)
     }
 
-    fn say_hello(&mut self, handshake: &mut Handshake) -> Result {
+    pub(super) fn say_hello(&mut self, handshake: &mut Handshake) -> Result {
         let mut name = self.all.identity.name.clone();
         if let (Name::Ip(address), Some((ours, _))) = (&mut name, handshake.channel.addresses)
             && address.ip().is_unspecified()
@@ -333,8 +347,8 @@ impl<H: Host> Driver<'_, H> {
         self.host.send(handshake.lane, &record)
     }
 
-    /// The acceptor greets in return. The dialler proposes the best transport that both have.
-    fn on_hello(&mut self, handshake: &mut Handshake, hello: Hello) -> Result {
+    /// Says `Hello` in return, unless it `has_spoken`. The dialler proposes the best transport that both have.
+    fn on_hello(&mut self, handshake: &mut Handshake, hello: Hello, has_spoken: bool) -> Result {
         let (identity, branch) = (&self.all.identity, self.all.branch(handshake.lane));
         let is_another = match self.all.session(branch.map_or(handshake.lane, |it| it.trunk)) {
             Some(session) => session.instance != hello.instance,
@@ -349,14 +363,17 @@ impl<H: Host> Driver<'_, H> {
         handshake.insists |=
             hello.instance == identity.instance || self.all.has_lane_to(hello.instance);
         (handshake.hello, handshake.step) = (Some(hello), Step::AwaitingTerms);
+        if !has_spoken {
+            self.say_hello(handshake)?;
+        }
         if handshake.role == Role::Dialler {
             return self.offer_terms(self.proposals(handshake), None, handshake);
         }
         // One of our own user's processes may wait long for its turn, and cannot die unseen.
         let is_trusted = handshake.is_claimed || handshake.channel.is_local;
-        let patience = identity.peer_timeout.max(HELLO_PATIENCE);
+        let patience = self.all.identity.peer_timeout.max(HELLO_PATIENCE);
         handshake.deadline = (!is_trusted).then(|| self.now + patience);
-        self.say_hello(handshake)
+        Ok(())
     }
 
     /// Sends terms for the first of `transports` that can make its half of the lane.
@@ -409,7 +426,7 @@ impl<H: Host> Driver<'_, H> {
     }
 
     fn can_resume(&self, handshake: &Handshake) -> bool {
-        self.all.identity.listens && !handshake.channel.is_local
+        self.all.identity.listens && !handshake.channel.is_local && handshake.transport != STOCK
     }
 
     fn transport_failed(&self, handshake: &Handshake, error: HandshakeError) -> HandshakeError {

@@ -54,6 +54,8 @@ pub struct LaneLimits {
     pub delivers_at_once: bool,
     /// Copies into host memory take effect, and end, in the order in which they were started.
     pub copies_in_order: bool,
+    /// It leads to [stock libfabric](selvedge_protocol::stock). It takes `DONE` and `CTS` at any time.
+    pub is_stock: bool,
 }
 
 /// The other end of a lane.

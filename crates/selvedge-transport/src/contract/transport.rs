@@ -97,6 +97,12 @@ pub trait Transport: OneSided {
     /// The next frame's header, once the last frame's payload has all been read.
     fn header(&mut self, lane: LaneId) -> Option<Header>;
 
+    /// On a lane to stock libfabric: gives the `MESSAGE` that was just read as `RTS`, and pauses the lane's
+    /// input until that has been answered.
+    fn defer(&mut self, lane: LaneId) -> Option<Header> {
+        None
+    }
+
     /// Fills as much of `target` as has arrived, and returns how many bytes. `target` is never longer
     /// than the rest of the payload. A short count means that there is no more for now.
     fn read(&mut self, lane: LaneId, target: Target<'_>) -> usize;

@@ -11,14 +11,14 @@ use rustix::event::epoll::EventFlags;
 use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::clock::rough_nanos;
 use selvedge_process::cold_path;
-use selvedge_protocol::handshake::{Remote, SHM, TCP};
+use selvedge_protocol::handshake::{Remote, SHM, STOCK, TCP};
 
 use super::Network;
 use crate::in_place::Stream;
 use crate::poller::{Poller, Token};
 use crate::shm::Shm;
 use crate::stripe::{Stripes, Twins};
-use crate::tcp::Tcp;
+use crate::tcp::{Stock, Tcp};
 use crate::{
     Access, Aftermath, Direction, Events, FrameSink, Header, LaneId, LaneLimits, Mark, Offer,
     OneSided, Posting, RailTraffic, Readiness, Role, Socket, Transport,
@@ -60,6 +60,8 @@ enum Kind {
     Tcp,
     /// By its index.
     Adapter(u32),
+    /// TCP, whose frames go through [`Stock`].
+    Stock,
 }
 
 #[derive(Clone, Copy)]
@@ -109,6 +111,11 @@ macro_rules! dispatch {
                 let $it = &mut $all.tcp;
                 $call
             }
+            Some(Slot::Up(Kind::Stock)) => {
+                cold_path();
+                let $it = &mut Stock(&mut $all.tcp);
+                $call
+            }
             _ => $none,
         }
     };
@@ -142,7 +149,7 @@ impl Dispatch {
     fn transport(&mut self, kind: Kind) -> &mut dyn Transport {
         match kind {
             Kind::Shm => &mut self.shm,
-            Kind::Tcp => &mut self.tcp,
+            Kind::Tcp | Kind::Stock => &mut self.tcp,
             Kind::Adapter(index) => &mut *self.adapters[index as usize].1,
         }
     }
@@ -157,6 +164,7 @@ impl Dispatch {
         let kind = match self.adapters.iter().position(|(other, _)| *other == name) {
             Some(index) => Kind::Adapter(index as u32),
             None if name == SHM => Kind::Shm,
+            None if name == STOCK => Kind::Stock,
             None => Kind::Tcp,
         };
         if !matches!(self.slot(lane), Slot::Opening(before) if before == kind) {
@@ -175,13 +183,16 @@ impl Dispatch {
 
     /// Whether that transport will carry frames on the handshake's socket.
     pub fn uses_socket(&self, lane: LaneId) -> bool {
-        matches!(self.slot(lane), Slot::Opening(Kind::Tcp))
+        matches!(self.slot(lane), Slot::Opening(Kind::Tcp | Kind::Stock))
     }
 
     pub fn attach(&mut self, lane: LaneId, socket: &Socket, role: Role, is_own: bool) {
         let Slot::Opening(kind) = self.slot(lane) else { return };
         self.transport(kind).attach(lane, socket, role, is_own);
         self.slots[lane as usize] = Slot::Up(kind);
+        if kind == Kind::Stock {
+            Stock(&mut self.tcp).adopt(lane);
+        }
         if let Kind::Adapter(index) = kind {
             self.later_lanes += index.min(1);
             (self.adapter_lanes, self.has_new_lanes) = (self.adapter_lanes + 1, true);
@@ -248,7 +259,7 @@ impl Network {
     /// Makes sure that what a transport has kept of a write is sent, whether or not the program polls.
     fn after_write(&mut self, lane: LaneId) {
         match self.transports.slot(lane) {
-            Slot::Up(Kind::Tcp) => self.schedule.must_poll = true,
+            Slot::Up(Kind::Tcp | Kind::Stock) => self.schedule.must_poll = true,
             Slot::Up(kind @ Kind::Adapter(_))
                 if !self.poller.is_reminded()
                     && self.transports.transport(kind).next_timer().is_some() =>
@@ -436,6 +447,7 @@ impl Transport for Network {
                     limits.copies_in_order && !self.transports.twins.is_trunk(lane);
                 LaneLimits { copies_in_order, ..limits }
             }
+            Slot::Up(Kind::Stock) => Stock::narrow(tcp.limits(lane)),
             _ => self.transports.stripes.limits(lane, tcp.limits(lane)),
         }
     }
@@ -489,6 +501,10 @@ impl Transport for Network {
     #[inline(always)]
     fn header(&mut self, lane: LaneId) -> Option<Header> {
         dispatch!(self.transports, lane, |it| it.header(lane), None)
+    }
+
+    fn defer(&mut self, lane: LaneId) -> Option<Header> {
+        dispatch!(remote self.transports, lane, |it| it.defer(lane), None)
     }
 
     #[inline(always)]
@@ -614,7 +630,8 @@ impl Transport for Network {
             Some(&Slot::Up(Kind::Adapter(index))) => {
                 sink.run(Stream((&mut *adapters[index as usize].1, lane)))
             }
-            _ => tcp.read_in_place_with(lane, sink),
+            Some(Slot::Up(Kind::Tcp)) => tcp.read_in_place_with(lane, sink),
+            _ => S::Outcome::default(),
         }
     }
 
@@ -657,9 +674,12 @@ impl Transport for Network {
             Some(&Slot::Up(Kind::Adapter(index))) => adapters
                 .get_mut(index as usize)
                 .is_some_and(|(_, it)| it.start_frame(lane, frame, is_awaited)),
-            _ => {
+            slot => {
                 self.schedule.must_poll = true;
-                tcp.start_frame(lane, frame, is_awaited)
+                match slot {
+                    Some(Slot::Up(Kind::Stock)) => Stock(tcp).start_frame(lane, frame, is_awaited),
+                    _ => tcp.start_frame(lane, frame, is_awaited),
+                }
             }
         }
     }

@@ -19,7 +19,7 @@ use rustix::event::epoll::EventFlags;
 use selvedge_process::service::{Client, Registration, TICK};
 use selvedge_process::{Descriptor, reserve};
 use selvedge_protocol::Name;
-use selvedge_protocol::handshake::{Driver, Handshakes, Identity};
+use selvedge_protocol::handshake::{Driver, Handshakes, Identity, STOCK};
 use selvedge_protocol::rails::Rails;
 
 use crate::connect::{Channels, Listeners, socket};
@@ -136,13 +136,18 @@ impl Network {
     }
 
     /// Runs the handshake on a TCP socket that is already connected, as if we had dialled or accepted
-    /// it. [`Event::Up`] or [`Event::Down`] follows.
-    pub fn adopt(&mut self, socket: Descriptor, dialled: bool) -> LaneId {
+    /// it. [`Event::Up`] or [`Event::Down`] follows. A peer that `is_stock` has no more to say first.
+    pub fn adopt(&mut self, socket: Descriptor, dialled: bool, is_stock: bool) -> LaneId {
         let role = if dialled { Role::Dialler } else { Role::Acceptor };
         socket::set_traffic_class(&socket, self.channels.traffic_class);
         self.start_handshake(|driver| {
-            driver.adopt(role, |host, lane| host.channels.install(lane, socket, false))
+            driver.adopt((role, is_stock), |host, lane| host.channels.install(lane, socket, false))
         })
+    }
+
+    /// Why it can have no peer that runs stock libfabric, if it cannot.
+    pub fn bars_stock(&self) -> Option<&'static str> {
+        self.handshakes.identity.bars_stock()
     }
 
     fn driver(&mut self) -> Driver<'_, Connector<'_>> {
@@ -203,7 +208,7 @@ impl Lanes for Network {
     }
 
     fn wake_peer(&mut self, lane: LaneId) {
-        if let Some(remote) = self.handshakes.remote(lane) {
+        if let Some(remote) = self.handshakes.remote(lane).filter(|it| it.transport != STOCK) {
             self.channels.wake(lane, &remote.name, self.handshakes.way(lane));
         }
     }

@@ -112,6 +112,7 @@ impl Transport for Shm {
             direct_from: if copies_pay { EAGER_LIMIT + 1 } else { usize::MAX },
             delivers_at_once: true,
             copies_in_order: true,
+            is_stock: false,
         }
     }
 

@@ -129,9 +129,9 @@ impl Host for Connector<'_> {
     fn send(&mut self, lane: LaneId, record: &[u8]) -> Result {
         self.check(lane)?;
         let has_files = self.state.limits.delivers_at_once;
-        match Record::decode(record).expect("a record") {
-            Record::Refuse(refusal) => self.state.refusals.push(refusal),
-            Record::Terms(_) if has_files && self.state.random.usize(..8) == 0 => {
+        match Record::decode(record) {
+            Ok(Record::Refuse(refusal)) => self.state.refusals.push(refusal),
+            Ok(Record::Terms(_)) if has_files && self.state.random.usize(..8) == 0 => {
                 return Err(HandshakeError::Congested);
             }
             _ => {}

@@ -67,6 +67,10 @@ pub(super) struct Lane {
     input: Stage,
     /// The start of a header that is not whole yet, kept here so that the stage can be given back.
     partial_header: ([u8; Header::LEN], u8),
+    /// Fewer bytes than this are such a start.
+    shortest_header: u8,
+    /// It is not being read.
+    pub is_paused: bool,
     /// What is unread of the current frame's padding, and of its payload.
     padding: usize,
     left: usize,
@@ -107,6 +111,8 @@ impl Lane {
             write_fault: None,
             input: Stage::default(),
             partial_header: Default::default(),
+            shortest_header: Header::LEN as u8,
+            is_paused: false,
             padding: 0,
             left: 0,
             expects_long: false,
@@ -114,6 +120,12 @@ impl Lane {
             fault: None,
             listed: Listed::default(),
         }
+    }
+
+    /// The other end, for the log.
+    pub fn peer(&self) -> String {
+        let address = crate::socket::peer_address(&self.socket);
+        address.map_or_else(|_| "an unknown address".into(), |address| address.to_string())
     }
 
     pub fn close(&mut self, common: &mut Common) {
@@ -139,20 +151,32 @@ impl Lane {
     ) -> Option<usize> {
         let len = header.len as usize;
         let padding = if len < IN_PLACE { 0 } else { PADDING };
+        self.start_behind(common, (&header.encode(), padding), len, payload)
+    }
+
+    /// Starts on a `payload` of `len` bytes, which goes behind a `head` and some zeroes.
+    #[inline(always)]
+    pub fn start_behind(
+        &mut self,
+        common: &mut Common,
+        (head, padding): (&[u8], usize),
+        len: usize,
+        payload: &[Source<'_>],
+    ) -> Option<usize> {
         let is_staged = len < IN_PLACE || len <= LONGEST_GATHERED && self.is_deep_in_burst(common);
-        if !self.make_room(common, Header::LEN + padding + usize::from(is_staged) * len) {
+        if !self.make_room(common, head.len() + padding + usize::from(is_staged) * len) {
             return None;
         }
         let room = Target::from(&mut self.output.memory[self.output.end..]);
-        room.copy_from(header.encode()[..].into());
-        self.output.end += Header::LEN;
+        room.copy_from(head.into());
+        self.output.end += head.len();
         if padding > 0 {
-            self.output.end += room.skip(Header::LEN).copy_from([0; PADDING][..].into());
+            self.output.end += room.skip(head.len()).copy_from([0; PADDING][..padding].into());
         }
         if !is_staged {
             return Some(self.resume(common, payload));
         }
-        self.output.end += room.skip(Header::LEN + padding).take(len).gather(payload);
+        self.output.end += room.skip(head.len() + padding).take(len).gather(payload);
         self.flush_unless_in_burst(common);
         Some(len)
     }
@@ -276,7 +300,7 @@ impl Lane {
 /// Receiving.
 impl Lane {
     pub fn has_input(&self) -> bool {
-        !self.input.is_empty()
+        !self.input.is_empty() || self.fault.is_some()
     }
 
     /// Starts a turn, and says whether the engine has anything to see.
@@ -352,10 +376,25 @@ impl Lane {
         }
         let header = Header::decode(self.input.bytes().first_chunk()?);
         self.input.start += Header::LEN;
-        self.left = header.len as usize;
+        self.expect(header.len as usize);
         self.padding = if self.left < IN_PLACE { 0 } else { PADDING };
-        self.expects_long = self.left >= 2 * IN_PLACE;
         Some(header)
+    }
+
+    /// A payload of `len` bytes comes next.
+    #[inline(always)]
+    pub fn expect(&mut self, len: usize) {
+        (self.left, self.expects_long) = (len, len >= 2 * IN_PLACE);
+    }
+
+    /// So many bytes of it have come another way.
+    pub fn pass(&mut self, count: usize) {
+        self.left = self.left.saturating_sub(count);
+    }
+
+    /// For a reader that takes its headers by [`Lane::read`].
+    pub fn keep_all_input(&mut self) {
+        self.shortest_header = 1;
     }
 
     #[inline]
@@ -399,7 +438,7 @@ impl Lane {
     #[inline]
     pub fn finish(&mut self, common: &mut Common) {
         self.reads_left = 0;
-        if self.input.bytes().len() >= if self.left > 0 { 1 } else { Header::LEN } {
+        if self.input.bytes().len() >= if self.left > 0 { 1 } else { self.shortest_header.into() } {
             return;
         }
         if !self.input.is_empty() {

@@ -9,6 +9,7 @@ mod lane;
 mod polling;
 pub(crate) mod socket;
 mod stage;
+mod stock;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,7 +18,9 @@ use lane::Lane;
 use rustix::event::epoll::EventFlags;
 use selvedge_memory::{Source, Target};
 use selvedge_protocol::handshake::TCP;
+use selvedge_protocol::stock::Translator;
 use stage::Common;
+pub(crate) use stock::Stock;
 
 use crate::in_place::{FrameSink, Stream};
 use crate::poller::Poller;
@@ -31,7 +34,9 @@ const RETRY: Duration = Duration::from_millis(5);
 /// An endpoint's TCP lanes.
 pub(crate) struct Tcp {
     lanes: LaneTable<Lane>,
-    /// How many there are.
+    /// For those that lead to stock libfabric.
+    translators: LaneTable<Translator>,
+    /// How many lanes there are.
     pub count: u32,
     common: Common,
     /// Lanes that are read without asking epoll first, each with when it last had input.
@@ -58,6 +63,7 @@ impl Tcp {
     pub fn new(poller: Arc<Poller>, peer_timeout: Duration) -> Self {
         Self {
             lanes: LaneTable::default(),
+            translators: LaneTable::default(),
             count: 0,
             common: Common::default(),
             hot: Vec::with_capacity(8),
@@ -117,6 +123,7 @@ impl Transport for Tcp {
             direct_from: usize::MAX,
             delivers_at_once: false,
             copies_in_order: false,
+            is_stock: false,
         }
     }
 
@@ -185,6 +192,7 @@ impl Transport for Tcp {
     fn close(&mut self, id: LaneId) {
         let Some(mut lane) = self.lanes.remove(id) else { return };
         lane.close(&mut self.common);
+        self.translators.remove(id);
         self.count -= 1;
         self.hot.retain(|&(other, _)| other != id);
         for list in [&mut self.own, &mut self.unflushed, &mut self.departing, &mut self.timed] {

@@ -69,6 +69,23 @@ impl Tcp {
         self.register(id);
     }
 
+    /// Stops reading a lane, which then wakes nobody by its input.
+    pub(super) fn pause(&mut self, id: LaneId) {
+        self.lanes.get_mut(id).into_iter().for_each(|lane| lane.is_paused = true);
+        self.cool(id);
+    }
+
+    /// Ends any pause, and has the next poll read a lane though epoll may have nothing to say of it.
+    pub(super) fn heat(&mut self, id: LaneId) {
+        let Some(lane) = self.lanes.get_mut(id) else { return };
+        lane.is_paused = false;
+        if !std::mem::replace(&mut lane.listed.hot, true) {
+            self.hot.push((id, rough_nanos()));
+        }
+        self.register(id);
+        self.poller.remind();
+    }
+
     /// What an endpoint sent to itself is read before a peer's answer to something sent later.
     #[cold]
     pub(super) fn read_own_lanes(&mut self, events: &mut Events) {
@@ -93,7 +110,8 @@ impl Tcp {
         let Some(lane) = self.lanes.get_mut(id) else { return };
         lane.listed.awaits_room = lane.blocked;
         let waits = lane.blocked || lane.awaits_departure;
-        let flags = if waits { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        let mut flags = if waits { EventFlags::OUT } else { EventFlags::empty() };
+        flags.set(EventFlags::IN, !lane.is_paused);
         if lane.listed.hot && !waits && !self.may_sleep {
             let _ = epoll::delete(&self.poller.epoll, &lane.socket);
         } else if let Err(error) = self.poller.watch(Token::Lane(id), &lane.socket, flags) {

@@ -191,6 +191,7 @@ impl Transport for Vendor {
             direct_from: 32 * 1024,
             delivers_at_once: false,
             copies_in_order: false,
+            is_stock: false,
         }
     }
 

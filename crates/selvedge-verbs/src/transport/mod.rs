@@ -238,6 +238,7 @@ impl Transport for Verbs {
             direct_from: 16 << 10,
             delivers_at_once: false,
             copies_in_order: true,
+            is_stock: false,
         }
     }
 

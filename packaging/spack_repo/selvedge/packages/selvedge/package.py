@@ -19,7 +19,7 @@ class Selvedge(MakefilePackage):  # type: ignore[misc]
     depends_on("c", type="build")
     depends_on("rust@1.90:", type="build")
 
-    sanity_check_is_file = ["bin/selvedge", "lib/selvedge/libfabric.so.1"]
+    sanity_check_is_file = ["bin/selvedge", "lib/selvedge/libfabric.so.1", "lib/selvedge/libselvedge-fi.so"]
 
     # `make test` installs Debian packages, which `spack install --test` must not do.
     build_time_test_callbacks: list[str] = []
