@@ -86,25 +86,40 @@ double now(void);
 /* Progresses every node of this thread, and fails once `deadline` has passed. Always true. */
 bool keep_waiting(const char *file, int line, const char *text, double deadline);
 
+/* With --stack, a call whose name starts with fi_ may take only so much stack (stack.c). */
+extern size_t stack_limit;
+void stack_paint(const char *call);
+void stack_check(const char *file, int line, const char *call);
+#define GAUGED(call, text)                                                                                   \
+	({                                                                                                   \
+		stack_paint(text);                                                                           \
+		long long gauged_ = (long long)(call);                                                       \
+		stack_check(__FILE__, __LINE__, text);                                                       \
+		gauged_;                                                                                     \
+	})
+#define FI(call) GAUGED(call, #call)
+
 #define FAIL(...) fail_at(__FILE__, __LINE__, __VA_ARGS__)
 #define CHECK(condition) ((condition) ? (void)0 : FAIL("%s is false", #condition))
-#define CHECK_EQ(got, wanted) check_equal(__FILE__, __LINE__, #got, (long long)(got), (long long)(wanted))
+#define CHECK_EQ(got, wanted) check_equal(__FILE__, __LINE__, #got, GAUGED(got, #got), (long long)(wanted))
 /* The call must not return a negative number. Yields its result. */
-#define OK(call) check_result(__FILE__, __LINE__, #call, call)
+#define OK(call) check_result(__FILE__, __LINE__, #call, GAUGED(call, #call))
 /* The call must return -code. */
-#define FAILS(call, code) check_error(__FILE__, __LINE__, #call, call, code)
+#define FAILS(call, code) check_error(__FILE__, __LINE__, #call, GAUGED(call, #call), code)
 #define UNTIL(condition)                                                                                     \
 	for (double deadline_ = now() + patience;                                                            \
 	     !(condition) && keep_waiting(__FILE__, __LINE__, #condition, deadline_);)
 /* Repeats the call, with progress, while it returns -FI_EAGAIN. Yields its result. */
-#define RETRY(call)                                                                                          \
+#define RETRY(call) RETRY_GAUGED(GAUGED(call, #call))
+#define RETRY_GAUGED(call)                                                                                   \
 	({                                                                                                   \
 		long result_ = (call);                                                                       \
 		if (result_ == -FI_EAGAIN)                                                                   \
-			UNTIL((result_ = (call)) != -FI_EAGAIN);                                             \
+			for (double deadline_ = now() + patience; (result_ = (call)) == -FI_EAGAIN;)         \
+				keep_waiting(__FILE__, __LINE__, "room for an operation", deadline_);        \
 		result_;                                                                                     \
 	})
-#define POST(call) check_result(__FILE__, __LINE__, #call, RETRY(call))
+#define POST(call) check_result(__FILE__, __LINE__, #call, RETRY_GAUGED(GAUGED(call, #call)))
 
 /* The calls that differ between two libraries in one process (library.c). */
 

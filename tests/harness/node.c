@@ -45,20 +45,21 @@ static int open_objects(struct node *node, struct options options)
 	node->fabric = options.fabric;
 	node->borrows_fabric = options.fabric != NULL;
 	if ((!node->fabric &&
-	     (result = library(node->is_stock).fabric(node->info->fabric_attr, &node->fabric, NULL))) ||
-	    (result = fi_domain(node->fabric, node->info, &node->domain, NULL)) ||
-	    (result = fi_av_open(node->domain, &av, &node->av, NULL)) ||
-	    (result = fi_cq_open(node->domain, &cq, &node->cq, NULL)) ||
-	    (result = fi_endpoint(node->domain, node->info, &node->ep, NULL)) ||
-	    (result = fi_ep_bind(node->ep, &node->av->fid, 0)) ||
-	    (result = fi_ep_bind(node->ep, &node->cq->fid, sides)))
+	     (result = GAUGED(library(node->is_stock).fabric(node->info->fabric_attr, &node->fabric, NULL),
+			      "fi_fabric"))) ||
+	    (result = FI(fi_domain(node->fabric, node->info, &node->domain, NULL))) ||
+	    (result = FI(fi_av_open(node->domain, &av, &node->av, NULL))) ||
+	    (result = FI(fi_cq_open(node->domain, &cq, &node->cq, NULL))) ||
+	    (result = FI(fi_endpoint(node->domain, node->info, &node->ep, NULL))) ||
+	    (result = FI(fi_ep_bind(node->ep, &node->av->fid, 0))) ||
+	    (result = FI(fi_ep_bind(node->ep, &node->cq->fid, sides))))
 		return result;
 	if (options.counters && ((result = bind_counter(node, &node->sent, FI_SEND)) ||
 				 (result = bind_counter(node, &node->received, FI_RECV)) ||
 				 (result = bind_counter(node, &node->reads, FI_READ)) ||
 				 (result = bind_counter(node, &node->writes, FI_WRITE))))
 		return result;
-	return options.disabled ? 0 : fi_enable(node->ep);
+	return options.disabled ? 0 : FI(fi_enable(node->ep));
 }
 
 int node_try_open(struct options options, struct node **opened)
@@ -192,8 +193,8 @@ static bool read_one(struct node *node)
 	/* The entry of every format is a prefix of an error entry. */
 	struct fi_cq_err_entry entry = { 0 };
 	fi_addr_t source = FI_ADDR_NOTAVAIL;
-	ssize_t result = node->info->caps & FI_SOURCE ? fi_cq_readfrom(node->cq, &entry, 1, &source)
-						      : fi_cq_read(node->cq, &entry, 1);
+	ssize_t result = node->info->caps & FI_SOURCE ? FI(fi_cq_readfrom(node->cq, &entry, 1, &source))
+						      : FI(fi_cq_read(node->cq, &entry, 1));
 	if (result == -FI_EAGAIN)
 		return false;
 	if (result == -FI_EAVAIL) {

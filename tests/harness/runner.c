@@ -34,6 +34,7 @@ static const char usage[] =
 	"  -k, --provider-keys  lets the provider choose keys and pin regions\n"
 	"  -o, --stock PATH     a stock libfabric.so.1, for the nodes that ask for it\n"
 	"  -M, --mixed 0|1|2    every other node is on that, from the first or the second; or all are\n"
+	"  -S, --stack BYTES    the most stack that one libfabric call may take\n"
 	"  -t, --patience S     seconds that one wait may take (20); a case may take ten times that\n"
 	"  -s, --strict         a skipped case fails (the default when CI is set)\n"
 	"  -i, --in-place       does not fork, for a debugger\n"
@@ -137,16 +138,14 @@ static void run_all(bool first_provider)
 static void parse(int argc, char **argv)
 {
 	static const struct option options[] = {
-		{ "provider", 1, NULL, 'p' },      { "exclude", 1, NULL, 'x' },
-		{ "node", 1, NULL, 'n' },          { "memory", 1, NULL, 'm' },
-		{ "provider-keys", 0, NULL, 'k' }, { "patience", 1, NULL, 't' },
-		{ "strict", 0, NULL, 's' },        { "in-place", 0, NULL, 'i' },
-		{ "verbose", 0, NULL, 'v' },       { "list", 0, NULL, 'l' },
-		{ "help", 0, NULL, 'h' },          { "stock", 1, NULL, 'o' },
-		{ "mixed", 1, NULL, 'M' },         { 0 },
+		{ "provider", 1, NULL, 'p' }, { "exclude", 1, NULL, 'x' },       { "node", 1, NULL, 'n' },
+		{ "memory", 1, NULL, 'm' },   { "provider-keys", 0, NULL, 'k' }, { "patience", 1, NULL, 't' },
+		{ "strict", 0, NULL, 's' },   { "in-place", 0, NULL, 'i' },      { "verbose", 0, NULL, 'v' },
+		{ "list", 0, NULL, 'l' },     { "help", 0, NULL, 'h' },          { "stock", 1, NULL, 'o' },
+		{ "mixed", 1, NULL, 'M' },    { "stack", 1, NULL, 'S' },         { 0 },
 	};
 	strict = getenv("CI");
-	for (int option; (option = getopt_long(argc, argv, "p:x:n:m:o:M:kt:sivlh", options, NULL)) != -1;) {
+	for (int option; (option = getopt_long(argc, argv, "p:x:n:m:o:M:S:kt:sivlh", options, NULL)) != -1;) {
 		switch (option) {
 		case 'p':
 			add(&providers, optarg);
@@ -168,6 +167,9 @@ static void parse(int argc, char **argv)
 			break;
 		case 'M':
 			stock_turn = atoi(optarg);
+			break;
+		case 'S':
+			stack_limit = atoi(optarg);
 			break;
 		case 't':
 			patience = atof(optarg);
