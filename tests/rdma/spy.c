@@ -162,7 +162,7 @@ static _Atomic word latest_pair;
 
 /* Values from verbs.h, which would clash with the definitions here, and places in struct ibv_qp_attr. */
 enum { STATE_RESET = 0, STATE_RECEIVING = 2, STATE_SENDING = 3, STATE_ERROR = 6, MASK_STATE = 1 };
-enum { EVENT_LAST_RECEIVE = 16, TRAFFIC_CLASS = 78, TIMEOUT = 130, RETRIES = 131 };
+enum { EVENT_LAST_RECEIVE = 16, TRAFFIC_CLASS = 78, TIMEOUT = 130 };
 struct event {
 	word pair;
 	int type;
@@ -181,9 +181,8 @@ int ibv_modify_qp(ARGUMENTS)
 	latest_pair = a;
 	if (state == STATE_RECEIVING)
 		latest_traffic_class = ((uint8_t *)b)[TRAFFIC_CLASS];
-	/* To Soft-RoCE, seven retries mean no limit. */
 	if (state == STATE_SENDING && hasten_retries)
-		((uint8_t *)b)[TIMEOUT] = 12, ((uint8_t *)b)[RETRIES] = 6;
+		((uint8_t *)b)[TIMEOUT] = 12;
 	if (state == STATE_ERROR)
 		halted_at = now();
 	if (state == STATE_ERROR && last_receive_events > 0) {

@@ -9,9 +9,10 @@ use super::{Alarm, Owned, Queues, Window};
 use crate::failure::{check, while_pinning};
 use crate::ffi;
 
-/// 4.096 µs × 2¹⁸ is about a second. With seven retries, a port may be down for eight.
-const PATIENT: (u8, u8) = (18, 7);
-/// A quarter of that and six retries make about two seconds. To Soft-RoCE, seven would mean no limit.
+/// 4.096 µs × 2¹⁸ is about a second. With six retries, a port may be down for seven. To Soft-RoCE, seven retries
+/// would mean no limit, and a peer's broken queue pair would never show.
+const PATIENT: (u8, u8) = (18, 6);
+/// A quarter of that makes about two seconds.
 const HASTY: (u8, u8) = (16, 6);
 /// A receiver that has no buffer is busy, not dead, so the sender tries for ever, every 0.64 ms.
 const FOR_EVER: u8 = 7;
