@@ -12,7 +12,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 
 .PHONY: all library install deb dist lint format clean bench soak fuzz test test-tools test-rust test-sanitizer test-c test-command \
 	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64 test-crowd \
-	rust-tests c-tests test-conformance test-api test-networks test-stock test-dist rdma-report
+	rust-tests c-tests test-conformance test-api test-networks test-hangs test-stock test-dist rdma-report
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -69,19 +69,19 @@ c-tests: $(addprefix target/tests/,conformance api robustness vendor gpu)
 
 test-tools:
 	@scripts/need-packages gcc libc6-dev libfabric-dev libfabric-bin openmpi-bin libopenmpi-dev \
-		libibverbs-dev iproute2 nftables python3
+		libibverbs-dev iproute2 nftables python3 tmux
 
 test-rust: test-tools
 	$(CARGO) fetch --quiet
 	scripts/isolated $(CARGO) test --workspace
-	for example in ping_pong rpc forked_workers; do scripts/isolated target/debug/examples/$$example || exit; done
+	for example in ping_pong rpc forked_workers key_value; do scripts/isolated target/debug/examples/$$example || exit; done
 
 # The sanitizer's runtime comes with the toolchain, behind an unstable flag. One test forgets a buffer on purpose.
 test-sanitizer: test-tools
 	$(CARGO) fetch --quiet
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=address ASAN_OPTIONS=detect_leaks=0 CARGO_PROFILE_DEV_OPT_LEVEL=0 \
 		scripts/isolated $(CARGO) test --target "$$(rustc --print host-tuple)" --target-dir target/sanitizer --package selvedge \
-		--test api --test dropped --test soundness
+		--test api --test dropped --test soundness --test server
 
 test-c: test-tools library c-tests
 	@scripts/side-by-side $(c_suites)
@@ -124,6 +124,9 @@ test-command: test-tools all
 
 test-mpi: test-tools all
 	tests/mpi/run debian
+
+test-hangs: test-tools all
+	tests/mpi/hangs debian ompi5 mpich
 
 test-clients: test-tools all
 	tests/mpi/run ompi5 mpich

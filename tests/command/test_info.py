@@ -1,6 +1,8 @@
 """selvedge info, and what all commands have in common."""
 
 import json
+import os
+import re
 import subprocess
 
 from support import COMMAND, LIBRARY, Case
@@ -61,3 +63,9 @@ class Manners(Case):
         (self.folder / "empty").touch()
         for library in ["missing", "empty"]:
             self.assertIn(library, self.fails(1, "info", "--library", library))
+
+    def test_log_lines_name_the_host_and_the_rank(self) -> None:
+        host = re.escape(os.uname().nodename)
+        for variables, place in [({}, host), ({"PMI_RANK": "7"}, f"{host},rank=7")]:
+            errors = self.finish(self.start("info", FI_LOG_LEVEL="loud\x1b[2J", **variables))[1]
+            self.assertRegex(errors, rf"^libfabric:\d+:\d+:{place}:core:.*=loud\\u\{{1b\}}\[2J")

@@ -32,6 +32,8 @@ static struct node *open_listening(struct port ports[4], int *count)
 			struct port *port = &ports[(*count)++];
 			port->size = sizeof port->address;
 			OK(getsockname(descriptor, (void *)&port->address, &port->size));
+			/* The socket for `selvedge why` reads nothing, and is no way in for a peer. */
+			*count -= !!memmem(&port->address, port->size, "selvedge-inspect", 16);
 		}
 	CHECK(*count);
 	return node;

@@ -4,12 +4,16 @@
 //! would ([`fabric`]), so what it shows and measures is what programs get.
 
 mod bench;
+mod control;
 mod doctor;
 mod fabric;
 mod info;
 mod library;
 mod loader;
+mod look;
 mod run;
+mod top;
+mod why;
 mod worker;
 
 use std::io::{ErrorKind, Write, stdout};
@@ -36,6 +40,8 @@ enum Action {
     Info(info::Arguments),
     Bench(bench::Arguments),
     Doctor(doctor::Arguments),
+    Why(why::Arguments),
+    Top(top::Arguments),
     /// Print the folder to put in FI_PROVIDER_PATH, so that stock libfabric offers the selvedge provider
     Plugin,
     /// Print a completion script for a shell
@@ -60,6 +66,8 @@ fn perform(Arguments { library: chosen, action }: Arguments) -> Result<ExitCode>
         Action::Run(arguments) => return run::run(arguments, &library()?),
         Action::Rank(arguments) => return run::agent::run(arguments, &library()?),
         Action::Doctor(arguments) => return doctor::run(arguments, &library()?),
+        Action::Why(arguments) => return why::run(arguments),
+        Action::Top(arguments) => top::run(arguments)?,
         Action::Info(arguments) => info::run(arguments, &library()?)?,
         Action::Bench(arguments) => bench::run(arguments, &library()?)?,
         Action::Plugin => {

@@ -198,6 +198,12 @@ impl AddressVector {
         self.table.lock().ok()?.index_of(name.fingerprint()).map(Into::into)
     }
 
+    /// The name that has this fingerprint.
+    pub(crate) fn name_of(&self, fingerprint: Fingerprint) -> Option<Name> {
+        let index = self.table.lock().ok()?.index_of(fingerprint)?;
+        self.lookup(index.into())
+    }
+
     /// Has completions report `alias` as the source in place of `address`.
     pub fn set_alias(&self, address: Address, alias: Address) -> Result {
         self.lookup(address).ok_or(Error::UnknownAddress)?;

@@ -19,6 +19,7 @@ mod completion;
 mod endpoint;
 mod error;
 mod inbound;
+mod inspect;
 mod logging;
 mod operation;
 mod operations;
@@ -36,7 +37,7 @@ pub use completion::{
     Attachment, Completion, CompletionBatch, CompletionBindings, CompletionQueue, Counter, Failure,
     Group, Place, Progress, Reservation, Sleeper, fruitful_spells, without_yielding,
 };
-pub use endpoint::{Config, Endpoint, FastPath, Gate, RailChoice, Sender, Transports};
+pub use endpoint::{Closing, Config, Endpoint, FastPath, Gate, RailChoice, Sender, Transports};
 pub use error::{Error, Result};
 pub use operation::{Atomic, INJECT_SIZE, MAX_ATOMIC_BYTES, Receive, Rma, Send, flags};
 pub use operations::Short;
@@ -44,6 +45,7 @@ pub use options::Options;
 pub use peer::Watcher;
 pub use receive::{Receiver, Withdrawal};
 pub use region::{Domain, Region};
+pub use selvedge_inspect::Mpi;
 pub use selvedge_memory::{Buffer, Run, Segment, Slice, Source, Target};
 pub use selvedge_protocol::Name;
 pub use selvedge_protocol::atomic::{Datatype, Operation};

@@ -1,6 +1,6 @@
 //! How an endpoint behaves, whatever its transports.
 
-use crate::flags;
+use crate::{Mpi, flags};
 
 /// How an endpoint behaves, whatever its transport.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +20,8 @@ pub struct Options {
     pub auto_progress: bool,
     /// Whether a waitable queue or counter may be added after the endpoint is enabled.
     pub may_block: bool,
+    /// The MPI that opened it, for those who look at it from outside.
+    pub mpi: Option<Mpi>,
 }
 
 impl Default for Options {
@@ -32,6 +34,7 @@ impl Default for Options {
             enrol_peers: false,
             auto_progress: false,
             may_block: false,
+            mpi: None,
         }
     }
 }

@@ -80,12 +80,19 @@ pub fn emit(site: &'static Site, target: &str, level: Level, text: Arguments<'_>
     GATE.get().copied().unwrap_or(Line::write)(line);
 }
 
-fn escaped(text: &str) -> String {
+/// False for what could start a line, drive a terminal or turn the line around.
+pub fn is_plain(character: char) -> bool {
+    !character.is_control()
+        && !matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// `text` with every other character spelt out.
+pub fn escaped(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());
     for character in text.chars() {
-        match character.is_control() {
-            true => plain.extend(character.escape_default()),
-            false => plain.push(character),
+        match is_plain(character) {
+            true => plain.push(character),
+            false => plain.extend(character.escape_default()),
         }
     }
     plain
@@ -130,5 +137,6 @@ mod tests {
     #[test]
     fn a_name_cannot_start_a_line_or_drive_a_terminal() {
         assert_eq!(super::escaped("é\n\u{1b}[2J\u{9b}"), r"é\n\u{1b}[2J\u{9b}");
+        assert_eq!(super::escaped("a\u{202e}b\u{2028}"), r"a\u{202e}b\u{2028}");
     }
 }

@@ -26,3 +26,10 @@ pub fn settled_nanos() -> u64 {
     }
     rough_nanos()
 }
+
+/// The CPU time that all threads of the process have used.
+pub fn cpu_time() -> std::time::Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime)
+        .try_into()
+        .unwrap_or_default()
+}

@@ -3,6 +3,9 @@
 //!
 //! It sleeps without a timeout unless some client has asked for a callback lately. With no client it
 //! holds no descriptor, so a program that has closed everything may close every descriptor too.
+//!
+//! A Rust program that awaits has a second thread of the same kind, which wakes its tasks. A waker is the
+//! program's own code, and must not be able to hold up the first.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -130,6 +133,7 @@ impl Files {
 
 #[derive(Default)]
 struct Service {
+    wakes_tasks: bool,
     ticking: AtomicBool,
     registry: Mutex<Registry>,
     /// Counts the times that the files were opened. With none open, the thread sleeps on this.
@@ -145,6 +149,7 @@ struct Service {
 }
 
 static SERVICE: PerProcess<Service> = PerProcess::new();
+static WAKER: PerProcess<Service> = PerProcess::new();
 
 impl Service {
     /// The files, opened if need be. A start that fails, as for lack of descriptors, can be retried.
@@ -153,7 +158,10 @@ impl Service {
             return Ok(files.clone());
         }
         let files = Arc::new(Files::open()?);
-        if !registry.has_thread {
+        if !registry.has_thread && self.wakes_tasks {
+            spawn("selvedge-wake", || self.run())?;
+            registry.has_thread = true;
+        } else if !registry.has_thread {
             spawn("selvedge", || self.run())?;
             registry.has_thread = true;
             sync::prepare_heavy_fence();
@@ -317,7 +325,18 @@ impl Registration {
     /// Starts the thread if this process has none yet. Keep the registration inside a [`crate::Lock`],
     /// which stops a forked child from using or dropping it.
     pub fn new(client: Weak<dyn Client>) -> io::Result<Self> {
-        let service = SERVICE.get_or_init(Service::default);
+        Self::with(SERVICE.get_or_init(Service::default), client)
+    }
+
+    /// The same, with the thread that wakes tasks. Its clients are not told of an exit.
+    pub fn for_tasks(client: Weak<dyn Client>) -> io::Result<Self> {
+        Self::with(
+            WAKER.get_or_init(|| Service { wakes_tasks: true, ..Service::default() }),
+            client,
+        )
+    }
+
+    fn with(service: &'static Service, client: Weak<dyn Client>) -> io::Result<Self> {
         let registry = &mut *locked(&service.registry);
         let (files, request) = (service.start(registry)?, Arc::<Request>::default());
         registry.last_token += 1;
@@ -382,6 +401,11 @@ impl Registration {
     /// Asks for a callback when the other end of `socket` closes.
     pub fn watch_for_hang_up(&self, socket: impl AsFd) -> io::Result<()> {
         self.watch_for(socket, EventFlags::RDHUP)
+    }
+
+    /// Asks for callbacks for as long as `fd` is readable.
+    pub fn watch_while_readable(&self, fd: impl AsFd) -> io::Result<()> {
+        Ok(epoll::add(&self.files.epoll, fd, EventData::new_u64(self.token), EventFlags::IN)?)
     }
 
     fn watch_for(&self, fd: impl AsFd, edges: EventFlags) -> io::Result<()> {

@@ -11,7 +11,8 @@ use crate::{Builder, Result};
 
 /// One address on the network. A clone is the same endpoint, and any thread may use it.
 ///
-/// When the last clone is dropped, what was injected is flushed and everything else in flight ends.
+/// When the last clone is dropped, what was injected is flushed and everything else in flight ends. That
+/// blocks for up to ten seconds if a peer is stopped, so a task uses [`Endpoint::close`] or [`Endpoint::abort`].
 #[derive(Clone)]
 pub struct Endpoint(pub(crate) Arc<Inner>);
 

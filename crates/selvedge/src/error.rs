@@ -4,15 +4,19 @@ use std::io;
 
 use selvedge_engine::{self as engine, Fault};
 
+use crate::tracker::Failed;
+
 /// The result of a call.
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// A failure. It prints as what was being done, why it failed, and what to try.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("cannot {action}: {cause}{}", self.advice())]
+#[error("cannot {action}: {cause}{}{}", self.detail(), self.advice())]
 pub struct Error {
     action: &'static str,
     cause: engine::Error,
+    /// That of a message which was too long.
+    message_len: usize,
 }
 
 /// The sorts of [`Error`] that a program may want to handle.
@@ -41,7 +45,24 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(action: &'static str, cause: impl Into<engine::Error>) -> Self {
-        Self { action, cause: cause.into() }
+        Self { action, cause: cause.into(), message_len: 0 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn of_operation(
+        action: &'static str,
+        Failed { cause, message_len }: Failed,
+    ) -> Self {
+        Self { action, cause, message_len }
+    }
+
+    /// The whole length of the message, if it is [`ErrorKind::Truncated`].
+    pub fn message_len(&self) -> Option<usize> {
+        (self.cause == engine::Error::Truncated).then_some(self.message_len)
+    }
+
+    fn detail(&self) -> String {
+        self.message_len().map(|len| format!(" (it had {len} bytes)")).unwrap_or_default()
     }
 
     pub(crate) fn is_hang_up(&self) -> bool {
@@ -77,7 +98,7 @@ impl Error {
                 "; a later operation dials it again"
             }
             Denied => "; check the offset and length, and that the peer still exposes the memory",
-            Truncated => "; receive into a longer buffer",
+            Truncated => "; receive into a longer buffer, or `probe` first",
             TooLong => "; use `send`, which takes any length",
             UnknownAddress => "; use a `Peer` that this endpoint made and has not forgotten",
             System(_) => "; `selvedge doctor` checks the host",

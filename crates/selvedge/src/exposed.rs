@@ -63,13 +63,26 @@ pub struct Exposed<B> {
     /// First, so that peers lose the memory before it is freed.
     region: Region,
     view: Buffer,
-    memory: B,
+    /// Just one, on the heap because an array would move with this.
+    memory: Vec<B>,
     gate: Gate,
     writes: std::sync::Arc<Counter>,
     _driven: Attachment,
 }
 
 impl<B: MemoryMut> Exposed<B> {
+    /// Puts `bytes` at `offset`.
+    pub fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let written =
+            self.with_part((offset, bytes.len()), |part| match part.first_target(part.len()) {
+                Some(target) => Ok(target.copy_volatile_from(bytes.into())),
+                None => staging::write(part, 0, bytes.into()),
+            });
+        written.during("copy into exposed memory")
+    }
+}
+
+impl<B: Memory> Exposed<B> {
     /// What to give to peers.
     pub fn remote(&self) -> RemoteMemory {
         RemoteMemory { key: self.region.key(), len: self.view.len() as u64 }
@@ -96,16 +109,6 @@ impl<B: MemoryMut> Exposed<B> {
         read.during("copy out of exposed memory")
     }
 
-    /// Puts `bytes` at `offset`.
-    pub fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let written =
-            self.with_part((offset, bytes.len()), |part| match part.first_target(part.len()) {
-                Some(target) => Ok(target.copy_volatile_from(bytes.into())),
-                None => staging::write(part, 0, bytes.into()),
-            });
-        written.during("copy into exposed memory")
-    }
-
     /// Makes progress, and returns how many writes and atomics peers have finished here.
     pub fn writes(&self) -> u64 {
         self.writes.read()
@@ -124,28 +127,41 @@ impl<B: MemoryMut> Exposed<B> {
     }
 
     /// Shuts peers out, and gives the buffer back. Whatever they had in flight fails.
-    pub fn into_inner(self) -> B {
+    pub fn into_inner(mut self) -> B {
         drop(self.region);
-        self.memory
+        self.memory.remove(0)
     }
 }
 
 /// Each of these ends once the peer has carried it out.
 impl Endpoint {
     /// Lets peers that are given its [`Exposed::remote`] reach `buffer`.
-    pub fn expose<B: MemoryMut>(&self, mut buffer: B, access: Access) -> Result<Exposed<B>> {
+    pub fn expose<B: MemoryMut>(&self, buffer: B, access: Access) -> Result<Exposed<B>> {
         let rights = match access {
             Access::Read => flags::REMOTE_READ,
             Access::Write => flags::REMOTE_WRITE,
             Access::ReadWrite => flags::REMOTE_READ | flags::REMOTE_WRITE,
         };
-        // SAFETY: the value that is returned keeps the buffer until its region has closed.
-        let (shared, view) = unsafe { (buffer.lend(), buffer.lend()) };
+        self.register(buffer, rights)
+    }
+
+    /// Lets peers read bytes that the program may go on sharing, such as a `Bytes` or an `Arc<[u8]>`. Nothing
+    /// is copied.
+    pub fn expose_read_only<B: Memory>(&self, buffer: B) -> Result<Exposed<B>> {
+        self.register(buffer, flags::REMOTE_READ)
+    }
+
+    fn register<B: Memory>(&self, buffer: B, rights: u64) -> Result<Exposed<B>> {
+        let mut memory = vec![buffer];
+        // SAFETY: the value that is returned keeps the memory until its region has closed. Only a
+        // `MemoryMut` comes with the right to write.
+        let (shared, view) =
+            unsafe { (B::lend(memory.as_mut_ptr()), B::lend(memory.as_mut_ptr())) };
         let writes = Counter::new(true);
         let _driven = writes.attach(self.0.engine.driver()).during("expose memory")?;
         let region = self.0.domain.register(shared, 0, rights, None).during("expose memory")?;
         region.bind_counter(writes.clone()).during("expose memory")?;
-        Ok(Exposed { region, view, memory: buffer, gate: self.0.engine.gate(), writes, _driven })
+        Ok(Exposed { region, view, memory, gate: self.0.engine.gate(), writes, _driven })
     }
 
     /// Fills `buffer` from the peer's memory at `offset`.
@@ -154,12 +170,12 @@ impl Endpoint {
         from: Peer,
         memory: RemoteMemory,
         offset: usize,
-        mut buffer: B,
+        buffer: B,
     ) -> Pending<'_, B> {
-        // SAFETY: the operation keeps the buffer until it has ended.
-        let view = unsafe { buffer.lend() };
-        let started = self.access(from, memory, offset, view, engine::Sender::read);
-        Pending::new(self, "read a peer's memory", started, buffer)
+        Pending::lending(self, "read a peer's memory", (buffer, B::IS_INLINE), |buffer| {
+            // SAFETY: the operation keeps the buffer until it has ended.
+            self.access(from, memory, offset, unsafe { B::lend(buffer) }, engine::Sender::read)
+        })
     }
 
     /// Puts all of `buffer` in the peer's memory at `offset`.
@@ -168,12 +184,12 @@ impl Endpoint {
         to: Peer,
         memory: RemoteMemory,
         offset: usize,
-        mut buffer: B,
+        buffer: B,
     ) -> Pending<'_, B> {
-        // SAFETY: the operation keeps the buffer until it has ended, and only reads it.
-        let view = unsafe { buffer.lend() };
-        let started = self.access(to, memory, offset, view, engine::Sender::write);
-        Pending::new(self, "write a peer's memory", started, buffer)
+        Pending::lending(self, "write a peer's memory", (buffer, B::IS_INLINE), |buffer| {
+            // SAFETY: the operation keeps the buffer until it has ended, and only reads it.
+            self.access(to, memory, offset, unsafe { B::lend(buffer) }, engine::Sender::write)
+        })
     }
 
     fn access(

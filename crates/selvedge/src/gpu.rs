@@ -65,8 +65,9 @@ impl std::fmt::Debug for GpuBuffer {
 
 // SAFETY: the bytes are on the GPU, and this value is their only owner.
 unsafe impl Lend for GpuBuffer {
-    unsafe fn lend(&mut self) -> Buffer {
-        self.0.buffer()
+    unsafe fn lend(this: *mut Self) -> Buffer {
+        // SAFETY: the caller's promise.
+        unsafe { (*this).0.buffer() }
     }
 }
 

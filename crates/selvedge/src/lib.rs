@@ -28,6 +28,12 @@
 //! of its endpoint's traffic. An endpoint that only serves its memory needs
 //! [`Builder::background_progress`] or calls to [`Endpoint::progress`].
 //!
+//! # Executors
+//!
+//! One thread for the whole process wakes the tasks that wait. The calls that can wait for a peer have forms
+//! that never block: [`Builder::connect_async`], [`Listener::accept_async`], [`Endpoint::inject_async`],
+//! [`Endpoint::close`] and [`Endpoint::abort`]. Any future may be dropped at any moment.
+//!
 //! # Forking
 //!
 //! A forked child opens endpoints of its own. Those that it inherits give [`ErrorKind::Inherited`], and
@@ -35,15 +41,20 @@
 
 #![deny(missing_docs)]
 
+mod alarm;
 mod atomic;
+mod bell;
 mod builder;
+mod closing;
 mod connection;
+mod departure;
 mod endpoint;
 mod error;
 mod exposed;
 mod gpu;
 mod memory;
 mod message;
+mod part;
 mod pending;
 mod socket;
 mod tracker;
@@ -51,10 +62,12 @@ mod tracker;
 pub use atomic::{Element, Update};
 pub use builder::{Builder, Transport};
 pub use connection::{Connection, Listener};
+pub use departure::Departure;
 pub use endpoint::{Endpoint, Peer};
 pub use error::{Error, ErrorKind, Result};
 pub use exposed::{Access, Exposed, RemoteMemory};
 pub use gpu::GpuBuffer;
 pub use memory::{Memory, MemoryMut};
-pub use message::{Filter, MAX_INJECT, Message};
+pub use message::{Envelope, Filter, MAX_INJECT, Message};
+pub use part::Part;
 pub use pending::Pending;

@@ -80,6 +80,7 @@ pub struct Endpoint {
     pub datagrams: OnceLock<Arc<Datagrams>>,
     pub collectives: OnceLock<Arc<Collectives>>,
     setup: Lock<Setup>,
+    mpi: Option<selvedge_engine::Mpi>,
     pub role: Role,
     pub info: Info,
     pub domain: Held<Domain>,
@@ -90,7 +91,7 @@ identity!(Endpoint, fid_ep);
 impl Endpoint {
     pub fn new(domain: &Object<Domain>, mut info: Info, role: Role) -> Result<Self> {
         require(info.endpoint_key.len() <= MAX_AUTH_KEY, FI_EINVAL)?;
-        let spared = mpi::prepare(&domain.info, &mut info);
+        let (mpi, spared) = mpi::prepare(&domain.info, &mut info);
         let setup = Setup {
             bindings: Bindings::default(),
             is_enabled: false,
@@ -119,6 +120,7 @@ impl Endpoint {
             datagrams: OnceLock::new(),
             collectives: OnceLock::new(),
             setup: Lock::new(setup),
+            mpi,
             role,
             info,
             domain: domain.hold(),

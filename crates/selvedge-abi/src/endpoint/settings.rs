@@ -89,6 +89,7 @@ pub fn config(endpoint: &Endpoint, name: Name, may_use_shm: bool) -> Result<Conf
         report_sources: caps & FI_SOURCE != 0,
         report_strangers: caps & FI_SOURCE != 0 && caps & FI_SOURCE_ERR != 0,
         enrol_peers: false,
+        mpi: endpoint.mpi,
         auto_progress: domain.domain.data_progress == FI_PROGRESS_AUTO,
         may_block: matches!(endpoint.role, Role::Scalable)
             || is_connected && endpoint.domain.endpoints.is_crowded()

@@ -11,26 +11,40 @@ pub mod open_mpi;
 use std::env;
 
 use caller::Caller;
+use selvedge_engine::Mpi;
+use selvedge_ffi::FI_TAGGED;
+use selvedge_process::launcher::Placement;
 use selvedge_process::limits;
 
 use crate::info::Info;
 
 /// Names of settings, which an MPI's libfabric code holds however it is named, linked or stripped.
-/// The last two are also in MPICH's derivatives.
-const MARKS: [&str; 4] = [open_mpi::BTL_MARK, "mtl_ofi_", "MPIR_CVAR_CH4_OFI_", "MPIR_CVAR_OFI_"];
+const OPEN_MPI_MARKS: [&str; 2] = [open_mpi::BTL_MARK, "mtl_ofi_"];
+/// These are also in MPICH's derivatives.
+const MPICH_MARKS: [&str; 2] = ["MPIR_CVAR_CH4_OFI_", "MPIR_CVAR_OFI_"];
 
-/// Fits an endpoint to its job, if an MPI is opening it. Gives the default flags that its
+/// Fits an endpoint to its job, if an MPI is opening it. Gives that MPI, and the default flags that its
 /// `fi_send` is to do without.
-pub fn prepare(domain: &Info, info: &mut Info) -> u64 {
+pub fn prepare(domain: &Info, info: &mut Info) -> (Option<Mpi>, u64) {
     let secret = |name| env::var_os(name).filter(|value| !value.is_empty());
     let (own_key, job_key) = (secret("SELVEDGE_AUTH_KEY"), secret("SELVEDGE_JOB_KEY"));
-    if own_key.is_none() && job_key.is_none() {
-        return 0;
+    let has_key = own_key.is_some() || job_key.is_some();
+    let caller = (has_key || Placement::current().is_some()).then(Caller::find).flatten();
+    let Some(caller) = caller else { return (None, 0) };
+    let mpi = identify(&caller, info);
+    if mpi.is_none() || !has_key {
+        return (mpi, 0);
     }
-    let Some(caller) = Caller::find().filter(|caller| caller.holds(&MARKS)) else { return 0 };
     if own_key.is_none() && info.endpoint_key.is_empty() && domain.domain_key.is_empty() {
         info.endpoint_key = job_key.unwrap_or_default().into_encoded_bytes();
     }
     limits::raise();
-    open_mpi::prepare(&caller)
+    (mpi, open_mpi::prepare(&caller))
+}
+
+fn identify(caller: &Caller, info: &Info) -> Option<Mpi> {
+    if caller.holds(&OPEN_MPI_MARKS) {
+        return Some(if info.caps & FI_TAGGED != 0 { Mpi::OpenMpiTagged } else { Mpi::OpenMpiBtl });
+    }
+    caller.holds(&MPICH_MARKS).then_some(Mpi::Mpich)
 }

@@ -9,6 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use log::{Level, LevelFilter};
 use selvedge_ffi::*;
 use selvedge_process::blocking::Uncancellable;
+use selvedge_process::launcher::{self, Placement};
 use selvedge_process::{PerProcess, settings, stdio};
 
 use super::host::Host;
@@ -24,6 +25,8 @@ struct Settings {
     level: Option<u32>,
     providers: Filter,
     subsystems: Filter,
+    /// The host, and the rank if a launcher gave one.
+    place: String,
 }
 
 fn level_named(word: &str) -> Option<u32> {
@@ -36,7 +39,13 @@ fn current() -> &'static Settings {
         level: settings::text("FI_LOG_LEVEL").and_then(|word| level_named(&word)),
         providers: Filter::from_variable("FI_LOG_PROV"),
         subsystems: Filter::from_variable("FI_LOG_SUBSYS"),
+        place: place(),
     })
+}
+
+fn place() -> String {
+    let rank = Placement::current().map(|it| format!(",rank={}", it.rank));
+    log::escaped(&launcher::host()) + &rank.unwrap_or_default()
 }
 
 /// The program's callbacks. A child inherits them, as it does the program's own state.
@@ -132,9 +141,10 @@ impl<'a> Origin<'a> {
             };
         }
         stdio::print_error(&format!(
-            "libfabric:{}:{}::{}:{}:{function}():{line}<{}> {}\n",
+            "libfabric:{}:{}:{}:{}:{}:{function}():{line}<{}> {}\n",
             std::process::id(),
             since_epoch().as_secs(),
+            current().place,
             self.name,
             log_word(LOG_SUBSYSTEMS, subsystem),
             log_word(LOG_LEVELS, level),

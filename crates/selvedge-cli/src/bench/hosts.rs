@@ -1,27 +1,16 @@
 //! Connecting two hosts. The caller opens a connection for each library, and the listener puts a
 //! worker behind each. A caller never names a file to load.
 
-use std::io::{ErrorKind, Read, Write};
-use std::net::{IpAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::control::{self, PATIENCE, dial, with_port};
 use crate::worker::{Pair, Worker, start_on};
 
-pub const PORT: &str = "47593";
-const PATIENCE: Duration = Duration::from_secs(10);
 const GREETING: &[u8] = b"selvedge bench 1";
-
-/// Adds the usual port to a host that has none.
-fn with_port(host: &str) -> String {
-    match host.parse() {
-        Ok(IpAddr::V6(address)) => format!("[{address}]:{PORT}"),
-        _ if host.contains(':') && !host.ends_with(']') => host.into(),
-        _ => format!("{host}:{PORT}"),
-    }
-}
 
 /// Swaps greetings, and returns how many libraries the other side has.
 fn greet(stream: &mut TcpStream, libraries: usize) -> Result<usize> {
@@ -36,10 +25,7 @@ fn greet(stream: &mut TcpStream, libraries: usize) -> Result<usize> {
 }
 
 pub fn listen(place: &str, libraries: &[&Path]) -> Result<()> {
-    let at_port =
-        |port| TcpListener::bind(("::", port)).or_else(|_| TcpListener::bind(("0.0.0.0", port)));
-    let listener = place.parse().map_or_else(|_| TcpListener::bind(with_port(place)), at_port);
-    let listener = listener.with_context(|| format!("cannot listen on {place}"))?;
+    let listener = control::listen(place)?;
     eprintln!("selvedge: waiting on {} for `selvedge bench --connect`", listener.local_addr()?);
     let mut workers = Vec::new();
     loop {
@@ -60,25 +46,6 @@ pub fn listen(place: &str, libraries: &[&Path]) -> Result<()> {
         ensure!(worker.wait()?.success(), "a worker process failed");
     }
     Ok(())
-}
-
-/// The two sides are often started together, so a refusal is retried for a while.
-fn dial(place: &str) -> Result<TcpStream> {
-    let addresses: Vec<_> = place.to_socket_addrs()?.collect();
-    let start = Instant::now();
-    loop {
-        let mut failure = ErrorKind::AddrNotAvailable.into();
-        for address in &addresses {
-            match TcpStream::connect_timeout(address, PATIENCE) {
-                Ok(stream) => return Ok(stream),
-                Err(error) => failure = error,
-            }
-        }
-        if failure.kind() != ErrorKind::ConnectionRefused || start.elapsed() > PATIENCE {
-            return Err(failure.into());
-        }
-        std::thread::sleep(Duration::from_millis(100));
-    }
 }
 
 pub fn connect(host: &str, libraries: &[&Path], node: Option<String>) -> Result<Vec<Pair>> {

@@ -46,7 +46,7 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     /// Be the other side for one run from another host, on [ADDRESS:]PORT
-    #[arg(long, value_name = "WHERE", num_args = 0..=1, default_missing_value = hosts::PORT, conflicts_with_all = ["connect", "plot", "json", "node"])]
+    #[arg(long, value_name = "WHERE", num_args = 0..=1, default_missing_value = crate::control::PORT, conflicts_with_all = ["connect", "plot", "json", "node"])]
     listen: Option<String>,
     /// Measure with a listening host
     #[arg(long, value_name = "HOST[:PORT]")]

@@ -2,19 +2,22 @@
 
 mod gpu;
 mod host;
+mod hosts;
 mod program;
 mod providers;
 mod rails;
 mod rdma;
 mod variables;
 
+use std::borrow::Cow;
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use console::style;
-use serde::Serialize;
+use selvedge_log::escaped;
+use serde::{Deserialize, Serialize};
 pub use variables::nearest;
 
 use crate::fabric::Library;
@@ -25,6 +28,9 @@ use crate::say;
 /// It looks at RDMA devices, limits, huge pages, kernel features, the interface and rails, CUDA and the
 /// environment, and ends with a transfer between two processes on each provider. The status is 1 when
 /// something is broken; a warning alone leaves it 0.
+///
+/// With --listen and --connect, or --meet under a launcher, it checks instead that each pair of hosts can
+/// meet: addresses, firewall, key, library version and rails.
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Also say which libfabric and MPI this program would load, and whether it can run on Selvedge
@@ -33,9 +39,11 @@ pub struct Arguments {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    hosts: hosts::Arguments,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Status {
     Ok,
@@ -46,9 +54,9 @@ enum Status {
     Broken,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Finding {
-    check: &'static str,
+    check: Cow<'static, str>,
     status: Status,
     detail: String,
     advice: Option<String>,
@@ -56,7 +64,7 @@ struct Finding {
 
 impl Status {
     fn of(self, check: &'static str, detail: impl Into<String>) -> Finding {
-        Finding { check, status: self, detail: detail.into(), advice: None }
+        Finding { check: check.into(), status: self, detail: detail.into(), advice: None }
     }
 }
 
@@ -75,7 +83,9 @@ impl Finding {
         let indent = format!("\n{:28}", "");
         let advice = self.advice.as_ref().map(|advice| format!("\n-> {advice}"));
         let text = self.detail.clone() + &advice.unwrap_or_default();
-        say!("{status:8}{:20}{}", self.check, text.replace('\n', &indent));
+        // Another host may have written it.
+        let lines = Vec::from_iter(text.split('\n').map(escaped));
+        say!("{status:8}{:20}{}", escaped(&self.check), lines.join(&indent));
         Ok(())
     }
 }
@@ -85,16 +95,11 @@ fn read(file: impl AsRef<Path>) -> Option<String> {
     Some(std::fs::read_to_string(file).ok()?.trim().into())
 }
 
-pub fn run(Arguments { program, json }: Arguments, path: &Path) -> Result<ExitCode> {
-    let mut findings = Vec::new();
-    let mut report = |more: Vec<Finding>| {
-        if !json {
-            more.iter().try_for_each(Finding::print)?;
-        }
-        findings.extend(more);
-        anyhow::Ok(())
-    };
-
+fn check_this_host(
+    program: Option<OsString>,
+    path: &Path,
+    mut report: impl FnMut(Vec<Finding>) -> Result<()>,
+) -> Result<()> {
     let has_rdma = !rdma::devices().is_empty();
     report(rdma::check())?;
     report(gpu::check())?;
@@ -112,6 +117,26 @@ pub fn run(Arguments { program, json }: Arguments, path: &Path) -> Result<ExitCo
             let finding = Status::Broken.of("library", format!("{error:#}"));
             report(vec![finding.advise("Build or install Selvedge again on this host.")])?;
         }
+    }
+    Ok(())
+}
+
+pub fn run(Arguments { program, json, hosts }: Arguments, path: &Path) -> Result<ExitCode> {
+    let mut findings = Vec::new();
+    let mut report = |more: Vec<Finding>| {
+        if !json {
+            more.iter().try_for_each(Finding::print)?;
+        }
+        findings.extend(more);
+        anyhow::Ok(())
+    };
+
+    if !hosts.are_given() {
+        check_this_host(program, path, &mut report)?;
+    } else if let Some(findings) = hosts.check(path)? {
+        report(findings)?;
+    } else {
+        return Ok(ExitCode::SUCCESS);
     }
 
     let count = |status| findings.iter().filter(|finding| finding.status == status).count();

@@ -175,6 +175,23 @@ impl<'a> Endpoint<'a> {
         })
     }
 
+    /// Sends a tagged message, and waits until the peer has it.
+    pub fn deliver(&mut self, bytes: &Range<usize>) -> Result<()> {
+        let piece = iovec { iov_base: self.locate(bytes).cast(), iov_len: bytes.len() };
+        let (endpoint, mut descriptor) = (self.endpoint, self.descriptor);
+        let (desc, addr, context) = (&raw mut descriptor, self.peer, self.next_context());
+        let message =
+            fi_msg_tagged { msg_iov: &piece, desc, iov_count: 1, addr, context, ..Zeroed::ZERO };
+        let flags = FI_COMPLETION | FI_DELIVERY_COMPLETE;
+        // SAFETY: the arena and the contexts outlive the endpoint, and the rest is read during the call.
+        let posted =
+            self.post("send", || unsafe { call!(endpoint, tagged => sendmsg(&message, flags)) });
+        self.idle_polls = 0;
+        let delivered = posted.and_then(|()| self.drain());
+        self.completed = self.posted;
+        delivered
+    }
+
     pub fn receive(&mut self, bytes: &Range<usize>) -> Result<()> {
         let (data, size, context) = (self.locate(bytes).cast(), bytes.len(), self.next_context());
         let Self { endpoint, descriptor, tagged, .. } = *self;
@@ -203,7 +220,7 @@ impl<'a> Endpoint<'a> {
             unsafe { call!(self.queue, ops => read(entries.as_mut_ptr().cast(), entries.len())) };
         match -count as i32 {
             ..0 => {
-                self.completed += count as usize;
+                self.completed = self.posted.min(self.completed + count as usize);
                 self.idle_polls = 0;
                 Ok(())
             }

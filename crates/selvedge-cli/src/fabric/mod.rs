@@ -1,6 +1,7 @@
 //! A client of any `libfabric.so.1`, through its C interface.
 
 mod endpoint;
+pub mod log;
 mod offer;
 
 use std::ffi::{CStr, c_char};

@@ -3,6 +3,7 @@
 //! It is kept in a file, so that the user's separate jobs share it, and so do ranks that each start
 //! under a `run` of their own. Around a launcher it travels in the environment, and needs no shared home.
 
+use std::ffi::OsString;
 use std::fs::{DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::ops::RangeInclusive;
@@ -19,7 +20,18 @@ const VARIABLE: &str = "SELVEDGE_JOB_KEY";
 /// The longest is the most that an endpoint's `auth_key` takes.
 const LENGTHS: RangeInclusive<usize> = 16..=256;
 
-pub fn provide(plan: &mut Plan) -> Result<()> {
+/// The key that a rank under `run` would have here, and where it comes from.
+pub fn in_force() -> Result<(&'static str, OsString)> {
+    let mut plan = Plan::inherit();
+    let given = |name| Some((name, plan.get(name).filter(|key| !key.is_empty())?.to_owned()));
+    if let Some(given) = given("SELVEDGE_AUTH_KEY").or_else(|| given(VARIABLE)) {
+        return Ok(given);
+    }
+    provide(&mut plan)?;
+    Ok(("its job-key file", plan.get(VARIABLE).unwrap_or_default().to_owned()))
+}
+
+pub(super) fn provide(plan: &mut Plan) -> Result<()> {
     let is_set = |name| plan.get(name).is_some_and(|key| !key.is_empty());
     if is_set("SELVEDGE_AUTH_KEY") || is_set(VARIABLE) {
         return Ok(());

@@ -3,7 +3,7 @@
 
 pub mod agent;
 mod job;
-mod job_key;
+pub mod job_key;
 mod mpich;
 mod ompi_info;
 mod open_mpi;

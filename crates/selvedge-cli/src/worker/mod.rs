@@ -6,7 +6,7 @@
 mod pair;
 mod work;
 
-use std::io::{BufRead, Write, stdin, stdout};
+use std::io::{stdin, stdout};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -14,11 +14,13 @@ pub use pair::{Pair, Worker, start_on};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use selvedge_ffi::{FI_EP_DGRAM, FI_EP_RDM, FI_MSG, FI_TAGGED};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub use work::{MAX_SIZE, Pattern, Work};
 
+use crate::control::{read_line, write_line};
 use crate::fabric::{Endpoint, Library, Query};
+
+const LONGEST_LINE: u64 = 1 << 16;
 
 /// The endpoint that a worker opens.
 #[derive(Clone, Serialize, Deserialize)]
@@ -56,26 +58,12 @@ enum Reply {
     Failed(String),
 }
 
-fn write_line(mut to: impl Write, message: &impl Serialize) -> Result<()> {
-    to.write_all((serde_json::to_string(message)? + "\n").as_bytes())?;
-    Ok(to.flush()?)
-}
-
-/// `None` when the other side has closed.
-fn read_line<T: DeserializeOwned>(from: impl BufRead) -> Result<Option<T>> {
-    let mut line = String::new();
-    if from.take(1 << 16).read_line(&mut line)? == 0 {
-        return Ok(None);
-    }
-    serde_json::from_str(&line).context("the other side is not this version of selvedge")
-}
-
 /// Is a worker until standard input ends.
 pub fn serve(library: &Path) -> Result<()> {
     let library = Library::load(library);
     let mut open = None;
     // A broken channel means that whoever drives this worker has gone, which needs no report.
-    while let Ok(Some(request)) = read_line(stdin().lock()) {
+    while let Ok(Some(request)) = read_line(stdin().lock(), LONGEST_LINE) {
         let lingers = matches!(request, Request::Perform { .. });
         let reply = match &library {
             Ok(library) => obey(request, library, &mut open).map_err(|error| format!("{error:#}")),

@@ -83,13 +83,16 @@ impl Pair {
         for (worker, request) in self.0.iter_mut().zip(requests) {
             write_line(worker.channel.get_mut(), &request).context(GONE)?;
         }
-        let mut hear = |side: usize| match read_line(&mut self.0[side].channel)?.context(GONE)? {
-            Reply::Failed(reason) if self.0[side].process.is_none() => {
-                bail!("on the other host: {reason}")
-            }
-            Reply::Failed(reason) => bail!(reason),
-            reply => Ok(reply),
-        };
+        let mut hear =
+            |side: usize| match read_line(&mut self.0[side].channel, super::LONGEST_LINE)?
+                .context(GONE)?
+            {
+                Reply::Failed(reason) if self.0[side].process.is_none() => {
+                    bail!("on the other host: {reason}")
+                }
+                Reply::Failed(reason) => bail!(reason),
+                reply => Ok(reply),
+            };
         Ok([hear(0)?, hear(1)?])
     }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use selvedge_process::Generation;
 use selvedge_process::blocking::{self, Sleep, Step};
+use selvedge_process::service::Registration;
 
 use super::idle::Idle;
 use super::sleeper::{Berths, Taken};
@@ -126,6 +127,11 @@ impl Drivers {
         self.group.progress_into(batch)
     }
 
+    /// See [`Idle::quiet_for`].
+    pub fn quiet_for(&self) -> Option<u64> {
+        self.idle.quiet_for()
+    }
+
     #[inline(always)]
     pub fn check_process(&self) -> Result {
         if self.generation.is_current() { Ok(()) } else { Err(Error::Inherited) }
@@ -138,6 +144,20 @@ impl Drivers {
         }
         let sleeper = Sleeper::new()?;
         Ok(self.sleeper.get_or_init(|| sleeper))
+    }
+
+    /// Has a client take the place of the program's descriptor.
+    pub fn add_client(&self, registration: Registration) -> Result {
+        self.sleeper.set(Sleeper::client(registration)).map_err(|_| Error::State)?;
+        self.signal()
+    }
+
+    pub fn dismiss_client(&self) {
+        if let Some(sleeper) = self.sleeper.get() {
+            sleeper.stop_waiting();
+            self.group.forget(sleeper);
+            sleeper.dismiss();
+        }
     }
 
     #[inline(always)]
@@ -171,6 +191,7 @@ impl Drivers {
         if ready() {
             return false;
         }
+        self.idle.note_sleep();
         sleeper.begin_waiting();
         self.is_awaited.store(true, SeqCst);
         let armed = self.group.arm(sleeper);

@@ -14,6 +14,8 @@ const LONGEST_PATIENCE_NS: u64 = 2_000_000;
 /// A yield that takes this long has let another thread run.
 const SWITCH_NS: u64 = 2_500;
 const SLICE_NS: u64 = 1_000_000;
+/// A thread that has not yielded for this long has been doing something else.
+const ABSENCE_NS: u64 = 2_000_000_000;
 
 thread_local! {
     /// This thread's reviews that found work, on any queue. One idle queue does not make an idle thread.
@@ -48,11 +50,21 @@ struct Patience {
     /// When polls were first seen to be in vain.
     since: Option<u64>,
     fruitful: u32,
+    quiet: Option<Quiet>,
+}
+
+/// A spell without work. It is noted only before a yield or a sleep, where a few stores are lost in the cost.
+#[derive(Clone, Copy)]
+struct Quiet {
+    since: u64,
+    /// The last yield, or `None` if the thread has gone to sleep.
+    polled: Option<u64>,
+    fruitful: u32,
 }
 
 impl Default for Patience {
     fn default() -> Self {
-        Self { nanoseconds: USUAL_PATIENCE_NS, since: None, fruitful: 0 }
+        Self { nanoseconds: USUAL_PATIENCE_NS, since: None, fruitful: 0, quiet: None }
     }
 }
 
@@ -73,22 +85,56 @@ impl Idle {
     fn review(&self) {
         let Some(mut patience) = self.patience.try_lock() else { return };
         self.countdown.store(if patience.nanoseconds < 2_000 { 3 } else { 127 }, Relaxed);
-        if self.found_work.load(Relaxed) {
-            self.found_work.store(false, Relaxed);
-            FRUITFUL.set(FRUITFUL.get().wrapping_add(1));
-        }
+        self.count_work();
         if MAY_YIELD.get() && patience.has_run_out() {
             drop(patience);
             let before = rough_nanos();
             std::thread::yield_now();
             if let Some(mut patience) = self.patience.try_lock() {
                 patience.learn(rough_nanos().wrapping_sub(before));
+                patience.note_quiet(before, true);
             }
         }
+    }
+
+    #[inline(always)]
+    fn count_work(&self) {
+        if self.found_work.load(Relaxed) {
+            self.found_work.store(false, Relaxed);
+            FRUITFUL.set(FRUITFUL.get().wrapping_add(1));
+        }
+    }
+
+    /// Notes that a thread is about to sleep.
+    pub fn note_sleep(&self) {
+        self.count_work();
+        if let Some(mut patience) = self.patience.try_lock() {
+            patience.note_quiet(rough_nanos(), false);
+        }
+    }
+
+    /// For how many rough nanoseconds polls and sleeps have found nothing, if that is known.
+    pub fn quiet_for(&self) -> Option<u64> {
+        let (quiet, now) = (self.patience.lock_soon()?.quiet?, rough_nanos());
+        (quiet.lasts_until(now) && !self.found_work.load(Relaxed))
+            .then(|| now.saturating_sub(quiet.since))
+    }
+}
+
+impl Quiet {
+    fn lasts_until(&self, now: u64) -> bool {
+        self.polled.is_none_or(|polled| now.saturating_sub(polled) < ABSENCE_NS)
     }
 }
 
 impl Patience {
+    fn note_quiet(&mut self, now: u64, is_polling: bool) {
+        let fruitful = FRUITFUL.get();
+        let ongoing = self.quiet.filter(|it| it.fruitful == fruitful && it.lasts_until(now));
+        let since = ongoing.map_or(now, |quiet| quiet.since);
+        self.quiet = Some(Quiet { since, polled: is_polling.then_some(now), fruitful });
+    }
+
     fn has_run_out(&mut self) -> bool {
         if std::mem::replace(&mut self.fruitful, FRUITFUL.get()) != self.fruitful {
             self.since = None;

@@ -153,6 +153,9 @@ impl CompletionBindings {
     /// Reports a failure, whatever the operation asked for. That of an inject has no context.
     #[cold]
     pub fn fail(&self, failure: Failure) {
+        if failure.error != Error::Cancelled {
+            crate::inspect::count_failure();
+        }
         let counter = self.counter(failure.completion.flags);
         if let Some(queue) = &self.queue {
             queue.push_failure(failure);

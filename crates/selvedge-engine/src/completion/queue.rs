@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use selvedge_memory::Target;
 use selvedge_process::blocking::{self, Step};
+use selvedge_process::service::Registration;
 use selvedge_process::{Lock, cold_path};
 
 use super::drivers::Drivers;
@@ -59,6 +60,11 @@ impl CompletionQueue {
 
     pub(crate) fn is_waitable(&self) -> bool {
         self.drivers.may_sleep()
+    }
+
+    /// For how many rough nanoseconds its reader has found nothing, if that is known.
+    pub(crate) fn quiet_for(&self) -> Option<u64> {
+        self.drivers.quiet_for()
     }
 
     /// Has reads and waits drive `driver`.
@@ -353,6 +359,17 @@ impl CompletionQueue {
     /// The descriptor to block on after [`CompletionQueue::try_wait`]. The queue owns it.
     pub fn wait_fd(&self) -> Result<RawFd> {
         self.drivers.sleeper().map(|sleeper| sleeper.descriptor())
+    }
+
+    /// Has a service thread's client called back, now and whenever that descriptor would turn readable. The
+    /// queue then has no descriptor.
+    pub fn add_client(&self, registration: Registration) -> Result {
+        self.drivers.add_client(registration)
+    }
+
+    /// Ends those callbacks for good.
+    pub fn dismiss_client(&self) {
+        self.drivers.dismiss_client();
     }
 
     /// Prepares to block. [`Error::Again`] means that the caller must read the queue first.

@@ -8,7 +8,8 @@ use std::sync::{Arc, OnceLock};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
-use selvedge_process::Descriptor;
+use selvedge_process::service::Registration;
+use selvedge_process::{Descriptor, Lock};
 
 use super::parking::Parking;
 
@@ -40,7 +41,8 @@ impl Alarm {
     }
 }
 
-/// A blocked thread, a descriptor that the program polls, or a queue that has parked one driver.
+/// A blocked thread, a descriptor that the program polls, a queue that has parked one driver, or a client of
+/// a service thread.
 pub struct Sleeper {
     waiting: AtomicBool,
     listener: Listener,
@@ -50,6 +52,8 @@ enum Listener {
     Own(Alarm),
     /// With the driver's number there.
     Parking(Arc<Parking>, usize),
+    /// Empty once it has been dismissed.
+    Client(Box<Lock<Option<Registration>>>),
 }
 
 impl Sleeper {
@@ -61,25 +65,55 @@ impl Sleeper {
         Arc::new(Self { waiting: false.into(), listener: Listener::Parking(parking, key) })
     }
 
-    fn alarm(&self) -> (&Alarm, EventData) {
+    pub(super) fn client(registration: Registration) -> Arc<Self> {
+        let listener = Listener::Client(Box::new(Lock::new(Some(registration))));
+        Arc::new(Self { waiting: false.into(), listener })
+    }
+
+    /// Ends a client's registration.
+    pub(super) fn dismiss(&self) {
+        if let Listener::Client(registration) = &self.listener {
+            let taken = registration.lock().map(|mut registration| registration.take());
+            drop(taken);
+        }
+    }
+
+    fn with_registration<R>(&self, work: impl FnOnce(&Registration) -> R) -> Option<R> {
+        let Listener::Client(registration) = &self.listener else { return None };
+        registration.lock().ok()?.as_ref().map(work)
+    }
+
+    fn alarm(&self) -> Option<(&Alarm, EventData)> {
         match &self.listener {
-            Listener::Own(alarm) => (alarm, EventData::new_u64(0)),
-            Listener::Parking(parking, key) => (&parking.alarm, EventData::new_u64(*key as u64)),
+            Listener::Own(alarm) => Some((alarm, EventData::new_u64(0))),
+            Listener::Parking(parking, key) => {
+                Some((&parking.alarm, EventData::new_u64(*key as u64)))
+            }
+            Listener::Client(_) => None,
         }
     }
 
     /// Wakes the sleeper whenever `descriptor` is readable. Adding it twice is harmless.
     pub fn watch(&self, descriptor: BorrowedFd<'_>) -> io::Result<()> {
-        let (alarm, token) = self.alarm();
-        match epoll::add(&alarm.epoll, descriptor, token, EventFlags::IN) {
-            Ok(()) | Err(rustix::io::Errno::EXIST) => Ok(()),
-            Err(errno) => Err(errno.into()),
-        }
+        let added = match self.alarm() {
+            Some((alarm, token)) => {
+                epoll::add(&alarm.epoll, descriptor, token, EventFlags::IN).map_err(Into::into)
+            }
+            None => {
+                self.with_registration(|it| it.watch_while_readable(descriptor)).unwrap_or(Ok(()))
+            }
+        };
+        added.or_else(|error| {
+            if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) }
+        })
     }
 
     /// Undoes [`Sleeper::watch`].
     pub fn unwatch(&self, descriptor: BorrowedFd<'_>) {
-        let _ = epoll::delete(&self.alarm().0.epoll, descriptor);
+        match self.alarm() {
+            Some((alarm, _)) => _ = epoll::delete(&alarm.epoll, descriptor),
+            None => _ = self.with_registration(|it| it.unwatch(descriptor)),
+        }
     }
 
     /// Whether it counts on being woken.
@@ -105,6 +139,7 @@ impl Sleeper {
         match &self.listener {
             Listener::Own(alarm) => alarm.ring(),
             Listener::Parking(parking, key) => parking.wake(*key),
+            Listener::Client(_) => _ = self.with_registration(Registration::summon),
         }
     }
 
@@ -121,7 +156,7 @@ impl Sleeper {
     }
 
     pub(super) fn descriptor(&self) -> RawFd {
-        self.alarm().0.epoll.as_raw_fd()
+        self.alarm().map_or(-1, |(alarm, _)| alarm.epoll.as_raw_fd())
     }
 }
 

@@ -18,6 +18,7 @@ use super::heartbeat::{Heartbeat, Monitor};
 use super::worker::{Flush, Worker};
 use crate::address::Retire;
 use crate::completion::run_due_actions;
+use crate::inspect::{Inspect, View};
 use crate::logging::Locked;
 use crate::receive::{Holder, Matched};
 use crate::region::Revoke;
@@ -139,15 +140,14 @@ impl<T: Lanes> Core<T> {
         }
     }
 
-    pub fn close(&self) -> Result {
-        if self.with(Worker::begin_closing).is_err() {
-            return Ok(());
-        }
-        let flushed = self.flush(Flush::PATIENCE);
-        let _ = self.with(Worker::finish_closing);
+    /// Ends the worker, whatever it has yet to send. `last_look` sees it first.
+    pub fn end(&self, last_look: impl FnOnce(&mut Worker<T>)) {
+        let _ = self.with(|worker| {
+            worker.finish_closing();
+            last_look(worker);
+        });
         self.worker.lock().into_iter().for_each(|mut slot| *slot = None);
         run_due_actions();
-        flushed
     }
 
     /// Runs `work` while no other thread can be serving a peer.
@@ -279,5 +279,15 @@ impl<T: Lanes + Send> Revoke for Core<T> {
 impl<T: Lanes + Send> Retire for Core<T> {
     fn retire(&self, name: Fingerprint) {
         let _ = self.with(|worker| worker.peers.retire(name));
+    }
+}
+
+/// A program that polls loses the lock's bias to this, and has it back a thousand polls later.
+impl<T: Lanes + Send> Inspect for Core<T> {
+    fn inspect(&self, view: &mut View) -> bool {
+        view.endpoint.polls = self.heartbeat.count();
+        let Some(mut slot) = self.worker.lock_soon() else { return false };
+        slot.iter_mut().for_each(|worker| worker.inspect(view));
+        true
     }
 }

@@ -22,6 +22,10 @@ impl Heartbeat {
     pub fn beat(&self) {
         self.0.store(self.0.load(Relaxed).wrapping_add(1), Relaxed);
     }
+
+    pub fn count(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
 }
 
 /// What the service thread knows of a heartbeat.

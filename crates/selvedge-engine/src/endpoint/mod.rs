@@ -6,7 +6,9 @@ mod heartbeat;
 mod sender;
 mod worker;
 
+use std::ops::ControlFlow;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 pub use config::{Config, RailChoice, Transports};
 use selvedge_process::{Descriptor, Lock};
@@ -16,9 +18,10 @@ pub use sender::Sender;
 use self::core::Core;
 pub use self::core::{FastPath, Gate};
 use self::worker::{Flush, Worker};
+use crate::inspect::Listing;
 use crate::logging::{self, Locked};
 use crate::{
-    AddressVector, Attachment, CompletionBindings, Domain, Error, Name, Options, Progress,
+    AddressVector, Attachment, CompletionBindings, Domain, Error, Mpi, Name, Options, Progress,
     Receiver, Result, Watcher,
 };
 
@@ -28,7 +31,18 @@ pub struct Endpoint<T: Lanes + Send + 'static = Network> {
     core: Arc<Core<T>>,
     /// Each receive context's hold on its queue and counters.
     attachments: Lock<Vec<(u16, Vec<Attachment>)>>,
+    visibility: Lock<Visibility>,
 }
+
+/// Whether `selvedge why` and `selvedge top` can see an endpoint.
+enum Visibility {
+    Never,
+    OnceEnabled(Name, Option<Mpi>),
+    Listed(Listing),
+}
+
+/// A close that is under way.
+pub struct Closing(Flush);
 
 impl Endpoint {
     /// Takes a name. Peers that dial it wait until [`Endpoint::enable`].
@@ -36,6 +50,7 @@ impl Endpoint {
         let (options, listens) = (config.options, config.listen);
         let (settings, transports) = config.into_settings();
         let endpoint = Self::over(Network::open(settings)?, domain, options, &transports);
+        *endpoint.visibility.lock()? = Visibility::OnceEnabled(endpoint.name()?, options.mpi);
         if !listens {
             endpoint.core.with(Worker::disconnect)?;
         }
@@ -57,7 +72,12 @@ impl Endpoint {
         self.core.with(|worker| match worker.is_enabled() {
             true => Err(Error::State),
             false => Ok(worker.peers.network().rename(name)?),
-        })?
+        })??;
+        let name = self.name()?;
+        if let Visibility::OnceEnabled(shown, _) = &mut *self.visibility.lock()? {
+            *shown = name;
+        }
+        Ok(())
     }
 
     /// Makes a connected TCP socket the one lane of an enabled endpoint that does not listen. The
@@ -105,13 +125,17 @@ impl<T: Lanes + Send + 'static> Endpoint<T> {
         if options.remote_access != 0 {
             let _ = domain.announce_to(&core);
         }
-        Self { core, attachments: Lock::default() }
+        Self { core, attachments: Lock::default(), visibility: Lock::new(Visibility::Never) }
     }
 
     /// Starts to answer peers and to accept operations. `addresses` is what an [`crate::Address`] means.
     pub fn enable(&self, addresses: Arc<AddressVector>) -> Result {
         let client: Weak<Core<T>> = Arc::downgrade(&self.core);
         self.core.with(|worker| worker.enable(addresses.clone(), client.clone()))??;
+        let mut visibility = self.visibility.lock()?;
+        if let Visibility::OnceEnabled(name, mpi) = &*visibility {
+            *visibility = Visibility::Listed(Listing::new(client.clone(), name, *mpi));
+        }
         addresses.add_user(client)
     }
 
@@ -138,6 +162,18 @@ impl<T: Lanes + Send + 'static> Endpoint<T> {
         Ok(())
     }
 
+    /// From now on, a peer's going fails the tethered receives of `receiver`, which must be reversible. Its
+    /// queue then gets a failure with no context, the flag `RECV` and the peer as its source.
+    pub fn report_departures(&self, receiver: &Arc<Receiver>) -> Result {
+        self.core.with(|worker| worker.report_departures(receiver.clone()))
+    }
+
+    /// Call after tethering a receive to `peer`. If that has gone the receive fails, and if it has no lane it
+    /// is dialled, since only a lane shows a death.
+    pub fn track(&self, peer: crate::Address) -> Result {
+        self.core.with(|worker| worker.track(peer))
+    }
+
     /// Ends at once whatever is under way with `peer` and uses the program's buffers.
     pub fn abandon_peer(&self, peer: crate::Address) -> Result {
         self.core.with(|worker| worker.abandon_peer(peer))
@@ -158,10 +194,44 @@ impl<T: Lanes + Send + 'static> Endpoint<T> {
 
     /// Closes it as dropping does, and fails as [`Endpoint::flush`] does.
     pub fn close(&self) -> Result {
+        let flushed = self.stop_receiving().map_or(Ok(()), |()| self.flush());
+        self.abort();
+        flushed
+    }
+
+    /// Starts to close it, for a caller that must not sleep.
+    pub fn begin_close(&self) -> Result<Closing> {
+        self.stop_receiving()?;
+        self.core.with(|worker| Closing(worker.begin_flush(Flush::PATIENCE)))
+    }
+
+    /// Says how soon to call again, or gives the result of [`Endpoint::close`].
+    pub fn continue_close(&self, Closing(flush): &mut Closing) -> ControlFlow<Result, Duration> {
+        let step = self.core.with(|worker| worker.continue_flush(flush));
+        let step = step.unwrap_or_else(|error| ControlFlow::Break(Err(error)));
+        if step.is_break() {
+            self.abort();
+        }
+        step
+    }
+
+    fn stop_receiving(&self) -> Result {
         if let Ok(mut attachments) = self.attachments.lock() {
             attachments.clear();
         }
-        self.core.close()
+        self.core.with(Worker::begin_closing)
+    }
+
+    /// Closes it at once. What was injected and has not left is lost.
+    pub fn abort(&self) {
+        if self.stop_receiving() == Err(Error::Reentered) {
+            return;
+        }
+        let visibility =
+            self.visibility.lock().map(|mut it| std::mem::replace(&mut *it, Visibility::Never));
+        let mut listing =
+            if let Ok(Visibility::Listed(listing)) = visibility { Some(listing) } else { None };
+        self.core.end(|worker| listing.iter_mut().for_each(|it| it.retire(&worker.totals())));
     }
 
     /// Whether the caller is a callback of this endpoint's, from which it cannot be closed.

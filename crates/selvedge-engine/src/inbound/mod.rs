@@ -16,6 +16,7 @@ mod cancel;
 mod contexts;
 mod fast_path;
 mod frames;
+mod inspect;
 mod message;
 mod ordered;
 mod regions;

@@ -15,6 +15,7 @@ mod access;
 mod answers;
 mod direct;
 mod fast_path;
+mod inspect;
 mod launch;
 mod request;
 mod send;

@@ -15,12 +15,14 @@
 //! | [`stock`] | Peers that run stock libfabric |
 //! | [`timer`], [`stall`] | What goes by the clock, which comes in as an argument |
 //! | [`owed`] | What a flush must wait for |
+//! | [`inspect`] | What is shown of them from outside |
 
 mod claims;
 mod direct;
 mod frame;
 mod grants;
 mod input;
+mod inspect;
 mod journal;
 mod keep;
 mod order;

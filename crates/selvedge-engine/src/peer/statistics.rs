@@ -54,6 +54,10 @@ impl Statistics {
         }
     }
 
+    pub fn totals(&self) -> &[(&'static str, Counts)] {
+        &self.totals
+    }
+
     /// One write, so that the lines of several ranks do not mix.
     pub fn print(&self, rails: &[RailTraffic]) {
         let line = |(name, counts): &(&str, Counts)| {

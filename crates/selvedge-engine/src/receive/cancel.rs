@@ -66,9 +66,11 @@ impl State {
     pub fn cancel(&mut self, context: usize) -> bool {
         let found = self.withdraw_by_context(context);
         found.map(|(tagged, waiting)| self.report_cancelled(tagged, waiting)).is_some()
+            || self.fail_probes(Error::Cancelled, |probe| probe.context == context)
     }
 
     pub fn cancel_all(&mut self) {
+        self.fail_probes(Error::Cancelled, |_| true);
         for tagged in [true, false] {
             while let Some((slot, _)) = { self.queues(tagged).posted.iter().next() }
                 && let Some(waiting) = self.withdraw(tagged, slot)
@@ -80,6 +82,7 @@ impl State {
 
     pub fn cancel_from(&mut self, peer: Address) -> Result {
         let source = self.look_up(peer)?;
+        self.fail_probes(Error::Cancelled, |probe| probe.pattern.source == Some(source));
         for tagged in [true, false] {
             for slot in self.queues(tagged).posted.directed_at(source).collect::<Vec<_>>() {
                 let waiting = self.withdraw(tagged, slot);

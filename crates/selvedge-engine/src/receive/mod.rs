@@ -4,11 +4,14 @@
 //! with its sender, is *held* by the worker that it came to, and the receiver keeps only its place.
 
 mod cancel;
+mod inspect;
 mod matched;
 mod posted;
+mod probe;
 mod recent;
 mod reversible;
 mod state;
+mod tether;
 mod unexpected;
 
 use std::panic::AssertUnwindSafe;

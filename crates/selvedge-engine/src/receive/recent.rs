@@ -61,7 +61,22 @@ impl Recent {
     /// The oldest message, and the member that it came by.
     #[inline(always)]
     pub fn oldest(&self) -> Option<(Envelope, u32, Source<'_>)> {
-        let (head, rest) = self.memory.get(self.start..self.end)?.split_first_chunk::<HEAD>()?;
+        self.record_at(self.start)
+    }
+
+    /// Every message, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = Envelope> {
+        let mut at = self.start;
+        std::iter::from_fn(move || {
+            let (envelope, ..) = self.record_at(at)?;
+            at += HEAD + envelope.len.next_multiple_of(8);
+            Some(envelope)
+        })
+    }
+
+    #[inline(always)]
+    fn record_at(&self, at: usize) -> Option<(Envelope, u32, Source<'_>)> {
+        let (head, rest) = self.memory.get(at..self.end)?.split_first_chunk::<HEAD>()?;
         let [source, tag, data, last] =
             std::array::from_fn(|at| u64::from_ne_bytes(head.as_chunks().0[at]));
         let (label, len) =
@@ -70,7 +85,7 @@ impl Recent {
         Some((envelope, (last >> 32) as u32, rest.get(..len)?.into()))
     }
 
-    /// Takes that one out, which has `len` bytes.
+    /// Takes out the oldest, which has `len` bytes.
     #[inline(always)]
     pub fn pop(&mut self, len: usize) {
         self.start += HEAD + len.next_multiple_of(8);

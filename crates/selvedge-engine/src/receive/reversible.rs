@@ -13,6 +13,7 @@ use selvedge_memory::Buffer;
 use selvedge_protocol::Fingerprint;
 use selvedge_protocol::matching::Label;
 
+use super::probe::Probe;
 use super::{Envelope, Matched, Message, Receiver, State, Waiting};
 use crate::{ANY, Address, Completion, CompletionBindings, Error, Failure, Receive, Result};
 
@@ -21,6 +22,7 @@ pub(super) struct Reversible {
     serial: u64,
     /// By context, the messages that have matched and are still coming.
     arriving: HashMap<usize, Envelope>,
+    pub probes: Vec<Probe>,
 }
 
 impl Reversible {
@@ -122,7 +124,7 @@ impl Receiver {
 }
 
 impl State {
-    fn address_of(&self, source: Fingerprint) -> Option<Address> {
+    pub(super) fn address_of(&self, source: Fingerprint) -> Option<Address> {
         self.addresses.as_ref()?.source_of(source)
     }
 
@@ -135,12 +137,21 @@ impl State {
     }
 
     /// Takes out the receive that accepts a message which has just failed to match, and gives its context.
+    /// With none, probes are shown the message.
     #[inline(always)]
     pub(super) fn take_too_short(&mut self, label: Label, message: &Message) -> Option<usize> {
         self.reversible.as_ref()?;
         selvedge_process::cold_path();
-        let tagged = message.envelope(label).is_tagged();
-        let slot = self.queues(tagged).posted.find(label)?;
+        self.miss(message.envelope(label))
+    }
+
+    #[inline(never)]
+    fn miss(&mut self, envelope: Envelope) -> Option<usize> {
+        let tagged = envelope.is_tagged();
+        let Some(slot) = self.queues(tagged).posted.find(envelope.label) else {
+            self.show_to_probes(&envelope);
+            return None;
+        };
         Some(self.withdraw(tagged, slot)?.context)
     }
 

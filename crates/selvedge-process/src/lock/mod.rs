@@ -88,6 +88,23 @@ impl<T> Lock<T> {
         self.enter_if_favoured().or_else(|| self.try_mutex().then(|| self.guard(None)))
     }
 
+    /// Takes the lock unless its holder keeps it for a few milliseconds. Unlike [`Lock::try_lock`], it gets
+    /// in between the calls of a thread that is nearly always inside.
+    pub fn lock_soon(&self) -> Option<Guard<'_, T>> {
+        const MOST_PAUSES: u32 = sync::SPINS + 30;
+        let attempt = |pauses| {
+            let is_taken = self.mutex.try_lock();
+            if !is_taken {
+                sync::pause(pauses);
+            }
+            is_taken
+        };
+        (self.generation.is_current()
+            && (0..MOST_PAUSES).any(attempt)
+            && self.take_over(self.this_thread(), |pauses| pauses > MOST_PAUSES))
+        .then(|| self.guard(None))
+    }
+
     /// Whether this thread holds the lock.
     pub fn is_held_here(&self) -> bool {
         self.generation.is_current() && self.is_held_by(self.this_thread())

@@ -336,6 +336,11 @@ impl<T: Copy> Posted<T> {
         self.entries().filter(move |(_, node)| node.pattern.source == Some(source)).map(|e| e.0)
     }
 
+    /// What every receive accepts, oldest first.
+    pub fn patterns(&self) -> impl Iterator<Item = Pattern> {
+        self.entries().map(|(_, node)| node.pattern)
+    }
+
     /// Every receive, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = (Slot, &T)> {
         self.entries().filter_map(|(slot, node)| Some((slot, node.receive.as_ref()?)))

@@ -110,6 +110,11 @@ impl<T> Unexpected<T> {
         self.list.iter_from(slot)
     }
 
+    /// Every message's label, oldest first.
+    pub fn labels(&self) -> impl Iterator<Item = Label> {
+        self.list.iter().map(|(_, (label, _))| *label)
+    }
+
     /// Every message, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = (Slot, &T)> {
         self.list.iter().map(|(slot, (_, message))| (slot, message))

@@ -4,10 +4,12 @@
 //! |---|---|
 //! | [`slots`] | Each operation's state, from its start until its result is taken |
 //! | [`deferred`] | Operations that wait for a peer to catch up, and losses that wait to be told |
+//! | [`departures`] | Peers that have gone, until the program has heard |
 //! | [`returned`] | Messages whose receive was dropped |
-//! | [`waiting`] | Blocking, and the thread that wakes futures |
+//! | [`waiting`] | Blocking, and waking futures |
 
 mod deferred;
+mod departures;
 mod returned;
 mod slots;
 mod waiting;
@@ -16,6 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::task::Waker;
+use std::time::Instant;
 
 use selvedge_engine::{
     Address, Completion, CompletionBindings, CompletionQueue, Endpoint, Error, Receiver, Result,
@@ -23,7 +26,8 @@ use selvedge_engine::{
 };
 use selvedge_process::Lock;
 use slots::{Afterwards, Slot, Slots};
-pub(crate) use slots::{Holding, Key, Receipt};
+pub(crate) use slots::{Failed, Holding, Key, Outcome, Receipt};
+pub(crate) use waiting::retry_pause;
 
 pub(crate) struct Tracker {
     pub sender: Sender,
@@ -36,7 +40,9 @@ pub(crate) struct Tracker {
     /// Which of its tables have entries.
     arrears: AtomicU8,
     has_reactor: AtomicBool,
-    stopped: AtomicBool,
+    /// Since when the waking thread has had no callback but for its retries.
+    stalled: Lock<Option<Instant>>,
+    pub departures: departures::Departures,
 }
 
 impl Tracker {
@@ -45,6 +51,7 @@ impl Tracker {
         let bindings =
             CompletionBindings { queue: Some(queue.clone()), ..CompletionBindings::default() };
         endpoint.add_receiver(0, &receiver, bindings.clone())?;
+        endpoint.report_departures(&receiver)?;
         Ok(Self {
             sender: Sender::new(endpoint, bindings)?,
             receiver,
@@ -54,7 +61,8 @@ impl Tracker {
             deferred: Lock::default(),
             arrears: AtomicU8::new(0),
             has_reactor: AtomicBool::new(false),
-            stopped: AtomicBool::new(false),
+            stalled: Lock::default(),
+            departures: departures::Departures::default(),
         })
     }
 
@@ -116,7 +124,7 @@ impl Tracker {
     /// Files `first` and whatever else is in the queue.
     #[inline(never)]
     fn distribute(&self, first: Option<Completion>) {
-        let mut losses = Vec::new();
+        let (mut losses, mut has_departures) = (Vec::new(), false);
         let _ = self.with_slots(|slots, later| {
             first.into_iter().for_each(|done| slots.file(&done, Ok(()), later));
             while !self.queue.is_empty() {
@@ -127,17 +135,23 @@ impl Tracker {
                     slots.file(&done, Err(error), later);
                     if done.context == 0 && done.flags & flags::SEND != 0 {
                         losses.push((done.source, error));
+                    } else if done.context == 0 && done.flags & flags::RECV != 0 {
+                        self.departures.add(done.source, error);
+                        has_departures = true;
                     }
                 }
             }
         });
         losses.into_iter().for_each(|(peer, error)| self.note_loss(peer, error));
+        if has_departures {
+            self.departures.bell.ring();
+        }
     }
 
     /// Makes progress and takes an operation's result, which frees its key. With none yet, `waker` is
     /// woken when it has one.
     #[inline(always)]
-    pub fn poll(&self, key: Key, waker: Option<&Waker>) -> Option<Result<Receipt>> {
+    pub fn poll(&self, key: Key, waker: Option<&Waker>) -> Option<Outcome> {
         if let Some(receipt) = self.progress_for(Some(key)) {
             return Some(Ok(receipt));
         }
@@ -145,12 +159,12 @@ impl Tracker {
         let mut waker = waker.cloned();
         let mut slots = match self.slots.lock() {
             Ok(slots) => slots,
-            Err(refused) => return Some(Err(refused.into())),
+            Err(refused) => return Some(Err(Error::from(refused).into())),
         };
         match slots.get(key)? {
             &mut Slot::Ended(result) => {
                 slots.remove(key);
-                return Some(result);
+                return Some(result.map_err(Failed::from));
             }
             Slot::Running(known) if waker.is_some() => std::mem::swap(known, &mut waker),
             Slot::Heir(heir) => {
@@ -196,6 +210,7 @@ impl Tracker {
                 slots.file(&Completion::new(key, 0), Err(Error::Cancelled), later);
             }
             slots.returned.disown(peer);
+            self.departures.remove(peer);
         })
     }
 }

@@ -10,7 +10,7 @@ use std::task::Waker;
 use selvedge_engine::{ANY, Address, Buffer, Error, Receive, Result, Withdrawal, flags, staging};
 
 use super::slots::{Afterwards, Slot, Slots};
-use super::{Holding, Key, Receipt, Tracker};
+use super::{Failed, Holding, Key, Outcome, Receipt, Tracker};
 
 pub(super) enum Place {
     /// On its way into the dropped receive's buffer.
@@ -132,12 +132,41 @@ impl Tracker {
         }
         fresh.sort_unstable();
         for serial in std::mem::take(fresh) {
-            if let Some(&Message { receipt, heir: None, .. }) = slots.returned.messages.get(&serial)
-                && let Some(heir) = self.receiver.withdraw_for(receipt.source, receipt.tag)
-            {
-                slots.bequeath(serial, heir, later);
+            let Some(&Message { receipt, heir: None, .. }) = slots.returned.messages.get(&serial)
+            else {
+                continue;
+            };
+            match self.receiver.withdraw_for(receipt.source, receipt.tag) {
+                Some(heir) => slots.bequeath(serial, heir, later),
+                None => self.receiver.show_to_probes(receipt.into()),
             }
         }
+    }
+
+    /// Starts a probe, which sees returned messages too. None is returned meanwhile.
+    pub fn probe(&self, receive: &Receive, is_tethered: bool) -> Result {
+        self.await_filing()?;
+        self.patiently(|| {
+            let slots = self.slots.lock()?;
+            let (ready, arriving) = slots.returned.candidates(receive);
+            let serial = ready.or(arriving.first().map(|&(_, serial)| serial));
+            let returned = serial.and_then(|serial| slots.returned.messages.get(&serial));
+            self.receiver.probe(
+                receive,
+                is_tethered,
+                returned.map(|message| message.receipt.into()),
+            )
+        })
+    }
+
+    /// Waits for dropped receives' results that have been read from the queue.
+    fn await_filing(&self) -> Result {
+        // The thread that has such a result files it at once, unless it is this one, in its logger.
+        while self.slots.lock()?.returned.unfiled > 0 && !log::is_inside_logger() {
+            std::thread::yield_now();
+            self.distribute(None);
+        }
+        Ok(())
     }
 
     /// Call if a message may have been returned while a receive was being posted.
@@ -194,11 +223,7 @@ impl Tracker {
     /// false, and the receive is to be posted as usual.
     #[cold]
     pub fn receive_returned(&self, receive: &mut Receive) -> Result<bool> {
-        // The thread that has such a result files it at once, unless it is this one, in its logger.
-        while self.slots.lock()?.returned.unfiled > 0 && !log::is_inside_logger() {
-            std::thread::yield_now();
-            self.distribute(None);
-        }
+        self.await_filing()?;
         let (ready, arriving) = self.slots.lock()?.returned.candidates(receive);
         if ready.is_none() && arriving.is_empty() {
             return Ok(false);
@@ -244,7 +269,7 @@ impl Tracker {
 
     /// [`Tracker::poll`], for an heir.
     #[cold]
-    pub(super) fn inherit(&self, key: Key) -> Option<Result<Receipt>> {
+    pub(super) fn inherit(&self, key: Key) -> Option<Outcome> {
         self.redeem(key);
         let taken = self.with_slots(|slots, later| {
             let Slot::Heir(heir) = slots.get(key)? else { return None };
@@ -262,7 +287,7 @@ impl Tracker {
             Some((slots.returned.messages.remove(&serial)?, view))
         });
         let (Message { receipt, place, .. }, view) = taken.ok()??;
-        Some(match place {
+        let result = match place {
             Place::Buffer(_holding, from) if receipt.len <= view.len() => {
                 staging::copy(&from.slice(0, receipt.len), &view).map(|()| receipt)
             }
@@ -270,7 +295,8 @@ impl Tracker {
                 self.receiver.redeem(receipt.serial, None).and(Err(Error::Truncated))
             }
             _ => Err(Error::Truncated),
-        })
+        };
+        Some(result.map_err(|cause| Failed { cause, message_len: receipt.len }))
     }
 
     /// Repeats a call on the receiver for as long as the queue is too full for it.

@@ -1,7 +1,6 @@
 //! Each operation's state, from its start until its result is taken.
 
 use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Waker;
 
 use selvedge_engine::{Address, Buffer, Completion, Error, Result, flags};
@@ -32,6 +31,29 @@ impl From<&Completion> for Receipt {
     }
 }
 
+/// Why an operation failed.
+#[derive(Clone, Copy)]
+pub(crate) struct Failed {
+    pub cause: Error,
+    /// That of a message which was too long.
+    pub message_len: usize,
+}
+
+impl From<Error> for Failed {
+    #[inline(always)]
+    fn from(cause: Error) -> Self {
+        Self { cause, message_len: 0 }
+    }
+}
+
+pub(crate) type Outcome = Result<Receipt, Failed>;
+
+impl From<Receipt> for Completion {
+    fn from(Receipt { len, tag, source, serial }: Receipt) -> Self {
+        Self { len, tag, source, data: serial, ..Self::new(0, flags::RECV | flags::TAGGED) }
+    }
+}
+
 pub(super) enum Slot {
     Running(Option<Waker>),
     Ended(Result<Receipt>),
@@ -51,11 +73,8 @@ pub(super) struct Afterwards {
 }
 
 impl Afterwards {
-    /// One task's panic must not leave the others asleep.
     pub fn finish(self) {
-        for waker in self.wakers {
-            let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
-        }
+        crate::bell::wake_all(self.wakers);
     }
 }
 

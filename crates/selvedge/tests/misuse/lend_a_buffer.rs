@@ -1,5 +1,5 @@
 fn lend<B: selvedge::Memory>(mut memory: B) {
-    let _dangling = memory.lend();
+    let _dangling = B::lend(&raw mut memory);
 }
 
 fn main() {

@@ -60,6 +60,7 @@ impl<T: Lanes> Worker<T> {
     pub fn continue_flush(&mut self, flush: &mut Flush) -> ControlFlow<Result, Duration> {
         self.push(flush).map_break(|result| {
             self.peers.note_flush(false);
+            self.track_postponed();
             self.waiters.wake_all();
             result.and(self.losses.1.filter(|_| self.losses.0 != flush.losses).map_or(Ok(()), Err))
         })

@@ -3,6 +3,8 @@
 //! Only this module and those below it read the clock, and none sleeps.
 
 mod closing;
+mod departures;
+mod inspect;
 mod progress;
 mod waiting;
 
@@ -26,6 +28,7 @@ pub(super) struct Worker<T> {
     /// How often something that the program takes to be sent has been lost, and why it last was.
     losses: (u32, Option<Error>),
     has_reported: bool,
+    departures: Box<departures::Departures>,
 }
 
 impl<T: Lanes> Worker<T> {
@@ -44,6 +47,7 @@ impl<T: Lanes> Worker<T> {
             waiters: waiting::Waiters::new(&options),
             losses: (0, None),
             has_reported: false,
+            departures: Box::default(),
         }
     }
 
@@ -87,6 +91,7 @@ impl<T: Lanes> Worker<T> {
         let is_first = self.peers.lane_up(id);
         self.peers.review_one_sided(id);
         if is_first {
+            self.departures.note_return(self.peers[id].source());
             self.inbound.add_peer(&mut self.peers, id);
             self.operations.pump(&mut self.peers, id);
         }
@@ -117,6 +122,7 @@ impl<T: Lanes> Worker<T> {
         }
         operations.withdraw_offers(peers, id);
         let Some(on_sent) = peers.suspend(id, fault) else { return false };
+        self.departures.resumes += 1;
         operations.note_sent(peers, on_sent);
         operations.end_accesses(peers, id);
         inbound.restart_copies(peers, id);
@@ -141,6 +147,7 @@ impl<T: Lanes> Worker<T> {
 
     fn forget(&mut self, id: PeerId, error: Error) {
         self.operations.end_accesses(&mut self.peers, id);
+        let departure = self.note_departure(id, error);
         let Some(gone) = self.peers.remove(id, error) else { return };
         // A peer that has closed or died would raise this at the end of every job.
         let is_unconfirmed = gone.has_unconfirmed_messages && error != Error::Peer(Fault::Closed);
@@ -154,6 +161,7 @@ impl<T: Lanes> Worker<T> {
             self.losses = (self.losses.0.wrapping_add(1), Some(error));
         }
         self.inbound.remove_peer(&mut self.peers, id, error);
+        departure.inspect(|&departure| self.tell_departure(departure, gone.address, error));
     }
 
     /// Ends a connected endpoint's lane, if it has one, and refuses operations. Its watcher is not told.

@@ -55,6 +55,11 @@ impl Waiters {
         self.are_armed
     }
 
+    /// Whether a thread is blocked, or a queue that `is_read` has parked the endpoint.
+    pub fn are_waiting(&self, is_read: bool) -> bool {
+        self.sleepers.iter().any(|it| it.is_waiting() && (is_read || !it.is_parking()))
+    }
+
     pub fn wake_all(&mut self) {
         self.sleepers.drain(..).for_each(|sleeper| sleeper.wake());
     }
