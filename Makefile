@@ -12,7 +12,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 
 .PHONY: all library install deb dist lint format clean bench soak fuzz test test-tools test-rust test-sanitizer test-c test-command \
 	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64 test-crowd \
-	rust-tests c-tests test-conformance test-api test-networks test-hangs test-stock test-dist rdma-report
+	rust-tests c-tests test-conformance test-api test-networks test-hangs test-stock test-dist rdma-report gpu-report
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -147,6 +147,9 @@ test-rdma test-gpu test-vendor: test-%: test-tools all
 
 rdma-report: all target/tests/conformance target/tests/api target/tests/rdma
 	tests/rdma/report $(HOST)
+
+gpu-report: test-tools all target/tests/nccl
+	tests/gpu/hardware
 
 bench: test-tools all
 	bench/run

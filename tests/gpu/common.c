@@ -1,5 +1,6 @@
 #include "common.h"
 
+#include <poll.h>
 #include <sys/mman.h>
 
 enum route route(void)
@@ -93,6 +94,89 @@ void in_two_processes(void (*body)(struct process))
 	struct process child = process_start(body);
 	body(child);
 	process_join(child);
+}
+
+static void (*pair_body)(struct process);
+
+static void run_and_close(struct process other)
+{
+	pair_body(other);
+	close_for_statistics();
+}
+
+static void start_pair(struct process parent)
+{
+	setenv("SELVEDGE_STATS", "1", 1);
+	in_two_processes(run_and_close);
+}
+
+void in_two_children(void (*body)(struct process))
+{
+	pair_body = body;
+	process_join(process_start(start_pair));
+}
+
+bool is_parent(struct process other) { return other.pid != getppid(); }
+
+struct node *connected_node(struct process other, struct options options)
+{
+	struct node *node = node_open(options);
+	char greeting = 0, answer;
+	introduce(node, other);
+	POST(fi_recv(node->ep, &answer, 1, NULL, FI_ADDR_UNSPEC, CTX(1)));
+	POST(fi_send(node->ep, &greeting, 1, NULL, PEER, CTX(2)));
+	await(node, CTX(1));
+	await(node, CTX(2));
+	meet(other);
+	return node;
+}
+
+void meet_without_progress(struct process other)
+{
+	char token = 0;
+	tell(other, &token, 1);
+	CHECK_EQ(poll(&(struct pollfd){ other.channel, POLLIN }, 1, patience * 1000), 1);
+	CHECK_EQ(read(other.channel, &token, 1), 1);
+}
+
+void move_every_way(struct node *node, struct process other, struct buffer data)
+{
+	struct window w = buffer_expose(node, data, FI_REMOTE_READ | FI_REMOTE_WRITE);
+	bool is_initiator = is_parent(other);
+	tell(other, &w, sizeof w);
+	hear(other, &w, sizeof w);
+	for (unsigned seed = 1; seed <= 3; seed++) {
+		if (is_initiator == (seed < 3))
+			fill_pattern(data.data, data.size, seed);
+		meet(other);
+		if (seed == 1 && !is_initiator)
+			POST(fi_recv(node->ep, data.data, data.size, data.desc, FI_ADDR_UNSPEC, CTX(1)));
+		if (seed == 1 && is_initiator)
+			POST(fi_send(node->ep, data.data, data.size, data.desc, PEER, CTX(1)));
+		if (seed == 2 && is_initiator)
+			POST(fi_write(node->ep, data.data, data.size, data.desc, PEER, w.address, w.key, CTX(1)));
+		if (seed == 3 && is_initiator)
+			POST(fi_read(node->ep, data.data, data.size, data.desc, PEER, w.address, w.key, CTX(1)));
+		if (seed == 1 || is_initiator)
+			await(node, CTX(1));
+		meet(other);
+		CHECK_PATTERN(data.data, data.size, seed);
+	}
+	meet(other);
+}
+
+const char *close_for_statistics(void)
+{
+	capture_log();
+	node_close_all();
+	return captured_log();
+}
+
+long bytes_by(const char *log, const char *path)
+{
+	const char *line = strstr(log, "gpu bytes:"), *found = line ? strstr(line, path) : NULL;
+	CHECK(found);
+	return atol(found + strlen(path) + 1);
 }
 
 static int capture, console;

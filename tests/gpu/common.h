@@ -32,6 +32,18 @@ void swap(struct node *, struct process other, struct buffer out, struct buffer 
 void access_remotely(struct pair, struct buffer local, struct buffer remote, unsigned seed);
 /* Runs `body` here and in a child, each with the other as its argument. */
 void in_two_processes(void (*body)(struct process));
+/* The same in two new processes with statistics on, so that the driver starts afresh each time. */
+void in_two_children(void (*body)(struct process));
+bool is_parent(struct process other);
+/* Both processes call these. A host message has gone each way between the nodes. */
+struct node *connected_node(struct process other, struct options);
+void meet_without_progress(struct process other);
+/* The parent sends, writes and reads all of the child's `data`, from and to its own. */
+void move_every_way(struct node *, struct process other, struct buffer data);
+
+/* Closes every node, and returns what that prints. With SELVEDGE_STATS, it has the bytes that took each path. */
+const char *close_for_statistics(void);
+long bytes_by(const char *log, const char *path);
 
 /* What is written to standard error between the two calls. */
 void capture_log(void);

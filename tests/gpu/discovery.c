@@ -36,7 +36,9 @@ static void check_refusal(const char *variable, const char *value, const char *w
 	CHECK(strstr(reasons(), "CUDA") && strstr(reasons(), words));
 }
 
-TEST(an_old_driver_is_named) { check_refusal("SIMULATED_GPU_VERSION", "10020", "10.2, and 11.0"); }
+TEST(an_old_driver_is_named) { check_refusal("SIMULATED_GPU_VERSION", "11080", "11.8, and 12.0"); }
+
+TEST(the_variable_that_leaves_cuda_out_is_named) { check_refusal("FI_HMEM", "rocr,ze", "FI_HMEM leaves"); }
 
 TEST(a_driver_that_does_not_start_is_named)
 {

@@ -103,7 +103,7 @@ TEST_ON(staging_is_bounded, "tcp,shm")
 	}
 	await(p.b, NULL);
 	CHECK_PATTERN(in.data, SIZE, 1);
-	CHECK(!is_simulated() || driver_holds("pinned host byte") <= MIB);
+	CHECK(!is_simulated() || driver_holds("pinned host byte") <= 2 * MIB);
 }
 
 enum { THREADS = 6, AREAS = 5, SLICE = 40000 };

@@ -3,21 +3,6 @@
 
 #include <sys/uio.h>
 
-/* The bytes that took a path, from the statistics that are printed when the last domain closes. */
-static long bytes_by(const char *log, const char *path)
-{
-	const char *line = strstr(log, "gpu bytes:"), *found = line ? strstr(line, path) : NULL;
-	CHECK(found);
-	return atol(found + strlen(path) + 1);
-}
-
-static const char *close_for_statistics(void)
-{
-	capture_log();
-	node_close_all();
-	return captured_log();
-}
-
 static void swap_and_count(struct process other)
 {
 	struct node *node = node_open(OPTIONS(0));
@@ -48,6 +33,14 @@ TEST_ON(peer_memory_stands_in_for_dma_buf, "verbs;ofi_rxm")
 	driver_fail("cuMemGetHandleForAddressRange", 0, 1000);
 	exchange_size(pair_open(OPTIONS(0)), LONG);
 	CHECK(driver_calls("nvidia_peermem") == 2 && !driver_calls("cuMemcpyDtoHAsync_v2"));
+}
+
+TEST_ON(dma_buf_can_be_turned_off, "verbs;ofi_rxm")
+{
+	driver_calls(NULL);
+	setenv("FI_HMEM_CUDA_USE_DMABUF", "0", 1);
+	exchange_size(pair_open(OPTIONS(0)), LONG);
+	CHECK(driver_calls("nvidia_peermem") == 2 && !driver_calls("cuMemGetHandleForAddressRange"));
 }
 
 static int set_option(struct node *node, int name, const void *value, size_t size)
@@ -102,6 +95,15 @@ TEST(the_compute_api_can_be_forbidden)
 		CHECK_PATTERN(in.data, *size, 3);
 		CHECK_EQ(compute_calls(), before);
 	}
+}
+
+/* The dma-buf was made at registration, and the one read through gdrcopy stands in for a flush. */
+TEST_ON(an_adapter_needs_no_compute_api, "verbs;ofi_rxm")
+{
+	driver_fail("nvidia_peermem", 0, 1000);
+	exchange_size(pair_with(OPT_CUDA_API_PERMITTED, &(bool){ false }, sizeof(bool)), LONG);
+	CHECK_EQ(driver_calls("ibv_reg_dmabuf_mr"), 2);
+	CHECK(driver_calls("gdr_copy_from_mapping") == 1 && !driver_calls("gdr_copy_to_mapping"));
 }
 
 TEST(it_cannot_be_forbidden_without_gdrcopy)

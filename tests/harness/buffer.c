@@ -15,7 +15,7 @@ struct owned {
 static void copy(void *to, const void *from, size_t size) { memcpy(to, from, size); }
 
 static const struct memory host = { "host", FI_HMEM_SYSTEM, malloc, free, copy, copy };
-static const struct memory *kinds[8] = { &host };
+static const struct memory *kinds[12] = { &host };
 const struct memory *memory = &host;
 
 void register_memory(const struct memory *kind)

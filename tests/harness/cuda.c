@@ -61,12 +61,12 @@ static void release(void *data)
  * lies across a join, and the piece before it holds the reservation's size. */
 enum { PIECE = 2 << 20, LEAD = 4096 };
 
-enum { ON_GPU = 1, ON_HOST_NODE = 3 };
+enum { ON_GPU = 1, ON_HOST_NODE = 3, AS_FILE = 1 };
 
-static void *map_pieces(size_t size, int place)
+static void *map_pieces(size_t size, int place, int handle_types)
 {
 	/* Pinned memory on GPU 0 or host node 0, which that GPU alone may read and write. */
-	const int kind[8] = { 1, 0, place, 0 }, rights[3] = { 1, 0, 3 };
+	const int kind[8] = { 1, handle_types, place, 0 }, rights[3] = { 1, 0, 3 };
 	size_t reserved = PIECE + (size + PIECE - 1) / PIECE * PIECE;
 	char *start;
 	cuda_enter();
@@ -83,8 +83,9 @@ static void *map_pieces(size_t size, int place)
 	return start + PIECE - LEAD;
 }
 
-static void *allocate_virtual(size_t size) { return map_pieces(size, ON_GPU); }
-static void *allocate_virtual_host(size_t size) { return map_pieces(size, ON_HOST_NODE); }
+static void *allocate_virtual(size_t size) { return map_pieces(size, ON_GPU, AS_FILE); }
+static void *allocate_unshared(size_t size) { return map_pieces(size, ON_GPU, 0); }
+static void *allocate_virtual_host(size_t size) { return map_pieces(size, ON_HOST_NODE, 0); }
 
 static void release_virtual(void *data)
 {
@@ -124,6 +125,7 @@ __attribute__((constructor)) static void register_cuda(void)
 		{ "cuda-pooled", FI_HMEM_CUDA, allocate_pooled, release, copy, copy },
 		{ "cuda-managed", FI_HMEM_CUDA, allocate_managed, release, copy, copy },
 		{ "cuda-virtual", FI_HMEM_CUDA, allocate_virtual, release_virtual, copy, copy },
+		{ "cuda-virtual-unshared", FI_HMEM_CUDA, allocate_unshared, release_virtual, copy, copy },
 		{ "cuda-virtual-host", FI_HMEM_CUDA, allocate_virtual_host, release_virtual, copy, copy },
 	};
 	EACH(kind, kinds)

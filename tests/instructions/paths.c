@@ -7,6 +7,7 @@ static struct pair p;
 static struct buffer out, in;
 static struct window window;
 static size_t size;
+static uint64_t more_caps;
 
 /* Reads `count` completions from `node`, and drives the other one while there are none. */
 static void complete(struct node *node, struct node *other, int count)
@@ -29,9 +30,10 @@ __attribute__((noipa)) void batch(void (*operation)(void))
 
 static void count(void (*operation)(void), size_t bytes)
 {
-	p = pair_open(OPTIONS(.caps = FI_TAGGED | FI_RMA | FI_ATOMIC));
+	p = pair_open(OPTIONS(.caps = FI_TAGGED | FI_RMA | FI_ATOMIC | more_caps));
 	size = bytes, out = buffer_new(p.a, size + 8, 1), in = buffer_new(p.b, size, 0);
 	window = buffer_expose(p.b, in, FI_REMOTE_READ | FI_REMOTE_WRITE);
+	out.desc = fi_mr_desc(buffer_expose(p.a, out, FI_SEND).mr), in.desc = fi_mr_desc(window.mr);
 	pair_connect(p);
 	for (int i = 0; i < BATCHES; i++)
 		batch(operation);
@@ -42,6 +44,14 @@ static void message(void)
 	CHECK(!fi_trecv(p.b->ep, in.data, size, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
 	CHECK(!fi_tinject(p.a->ep, out.data, size, PEER, 1));
 	fi_cq_read(p.a->cq, NULL, 0);
+	complete(p.b, p.a, 1);
+}
+
+static void described(void)
+{
+	CHECK(!fi_trecv(p.b->ep, in.data, size, in.desc, FI_ADDR_UNSPEC, 1, 0, NULL));
+	CHECK(!fi_tsend(p.a->ep, out.data, size, out.desc, PEER, 1, NULL));
+	complete(p.a, p.b, 1);
 	complete(p.b, p.a, 1);
 }
 
@@ -88,6 +98,8 @@ static void fetch_add(void)
 TEST(message_8) { count(message, 8); }
 TEST(message_64) { count(message, 64); }
 TEST(message_4096) { count(message, 4096); }
+TEST(described_plain) { count(described, 8); }
+TEST(described_hmem) { more_caps = FI_HMEM, count(described, 8); }
 TEST(unexpected_64) { count(unexpected, 64); }
 TEST(inject_write_8) { count(inject_write, 8); }
 TEST(write_200) { count(write_bytes, 200); }

@@ -64,11 +64,14 @@ impl DomainMemory {
         &self,
         pieces: &mut [Segment],
         file: Option<(BorrowedFd<'_>, usize)>,
+        has_adapter: bool,
     ) -> Result<Vec<Claim>> {
-        let mut claims = Vec::new();
+        let (mut claims, policy) = (Vec::new(), self.policy(&self.strictest));
+        // Making a dma-buf takes a call that will be forbidden once data moves.
+        let needs_dma_buf = has_adapter && policy.no_api && !policy.no_peer_to_peer;
         for piece in pieces {
-            if let Some(claim) = self.gpu.claim(*piece, file).map_err(refusal)? {
-                *piece = claim.mark(*piece, self.policy(&self.strictest)).ok_or(INVALID)?;
+            if let Some(claim) = self.gpu.claim(*piece, file, needs_dma_buf).map_err(refusal)? {
+                *piece = claim.mark(*piece, policy).ok_or(INVALID)?;
                 claims.push(claim);
             }
         }
@@ -107,6 +110,14 @@ impl EndpointMemory {
     /// Asks the driver, and marks `piece` if it is in GPU memory.
     pub fn classify(&self, piece: Segment) -> Result<Segment> {
         self.domain.gpu.classify(piece, self.policy()).map_err(refusal)
+    }
+
+    /// Whether `piece` is surely the host's. It is quicker than [`EndpointMemory::classify`].
+    pub fn is_host(&self, piece: Segment) -> bool {
+        match self.choices.no_api.load(Relaxed) {
+            false => self.domain.gpu.is_host(piece.address),
+            true => self.classify(piece) == Ok(piece),
+        }
     }
 
     pub fn peer_to_peer(&self) -> i32 {

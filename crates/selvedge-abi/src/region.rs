@@ -13,6 +13,7 @@ use selvedge_verbs::{Regions, Registration, Rights};
 use crate::boundary::*;
 use crate::domain::Domain;
 use crate::events::Subject;
+use crate::provider::Path;
 use crate::provider::offer::IOV_LIMIT;
 use crate::queue::counter::Counter;
 
@@ -32,6 +33,8 @@ pub struct Region {
     /// Its pieces, with those in GPU memory marked, and the claims on those.
     buffer: Buffer,
     claims: Vec<Claim>,
+    /// Its first piece if that is known to be host memory, and otherwise none.
+    host: Segment,
     counter: Lock<Option<(Attachment, Held<Counter>)>>,
     domain: Held<Domain>,
 }
@@ -39,6 +42,16 @@ pub struct Region {
 identity!(Region, fid_mr);
 
 impl Region {
+    #[inline(always)]
+    pub fn has_host_memory(&self, address: usize, len: usize) -> bool {
+        let room = self.host.len.checked_sub(address.wrapping_sub(self.host.address));
+        room.is_some_and(|room| len <= room)
+    }
+
+    pub fn has_gpu_memory(&self) -> bool {
+        !self.claims.is_empty()
+    }
+
     /// `piece`, marked if it is in GPU memory, or `None` if it is not in this region.
     pub fn describe(&self, piece: Segment, policy: Policy) -> Option<Segment> {
         let holds = |own: &Segment| {
@@ -184,7 +197,14 @@ unsafe fn register(
     let has = |bit| mode == FI_MR_BASIC || mode & bit != 0;
     let base =
         pieces.first().filter(|_| has(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.address as u64);
-    let claims = domain.gpu.as_ref().map_or(Ok(Vec::new()), |gpu| gpu.claim(&mut pieces, file))?;
+    let has_adapter =
+        matches!(domain.fabric.provider.path, Path::Verbs) || domain.info.nic.is_some();
+    let claims = domain
+        .gpu
+        .as_ref()
+        .map_or(Ok(Vec::new()), |gpu| gpu.claim(&mut pieces, file, has_adapter))?;
+    let host =
+        pieces.first().filter(|it| !it.is_device() && it.address != 0).copied().unwrap_or_default();
     // SAFETY: the caller's promise.
     let buffers =
         unsafe { Buffer::from_segments(pieces).map(|buffer| (buffer.duplicate(), buffer)) };
@@ -207,6 +227,7 @@ unsafe fn register(
         base,
         buffer,
         claims,
+        host,
         counter: Lock::new(None),
         domain: domain.hold(),
     };

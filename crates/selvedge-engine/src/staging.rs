@@ -2,7 +2,9 @@
 //! of it. Only a direct copy is given the GPU's own addresses.
 
 use std::sync::Mutex;
+use std::task::Poll;
 
+use selvedge_gpu::Download;
 use selvedge_memory::{Buffer, Slice, Source, Target};
 use selvedge_process::{PerProcess, locked};
 
@@ -12,6 +14,10 @@ use crate::{Error, Result};
 pub(crate) const FRAME: usize = 512 << 10;
 /// From this size up, a direct copy is worth trying whatever the lane says of host memory.
 pub(crate) const DIRECT_FROM: usize = 32 << 10;
+/// The same for a message behind others: a staged one must land before the next can, and direct copies overlap.
+pub(crate) const DIRECT_IN_BURSTS_FROM: usize = 1 << 10;
+/// A longer message goes by rendezvous on any lane, so that its frames overlap and need not be kept.
+pub(crate) const LONGEST_EAGER: usize = 256 << 10;
 /// How an operation fails when the GPU's driver does.
 pub(crate) const FAILED: Error = Error::System(selvedge_ffi::FI_EIO);
 
@@ -60,7 +66,13 @@ pub(crate) fn update(buffer: &Buffer, change: impl FnOnce(&Buffer)) -> Result {
 pub(crate) struct Staged(Option<Box<HostCopy>>);
 
 #[derive(Default)]
-struct HostCopy(Vec<u8>);
+struct HostCopy {
+    /// This frame's bytes and the next one's, as the GPU brings them.
+    downloads: [Option<Download>; 2],
+    /// This frame's, if they had to come another way.
+    read: Vec<u8>,
+    is_ready: bool,
+}
 
 /// Copies that are kept for use again, so that steady traffic allocates nothing.
 static SPARE: PerProcess<Mutex<[Option<Box<HostCopy>>; 8]>> = PerProcess::new();
@@ -70,22 +82,56 @@ fn with_spares<T>(work: impl FnOnce(&mut [Option<Box<HostCopy>>]) -> T) -> T {
 }
 
 impl Staged {
-    /// The bytes of `body`, which is the same each time.
-    #[cold]
-    pub fn bytes(&mut self, body: &Buffer) -> Result<&[u8]> {
-        if self.0.is_none() {
-            let spare = with_spares(|spares| spares.iter_mut().find_map(Option::take));
-            let mut copy = spare.unwrap_or_default();
-            copy.0.resize(body.len().max(copy.0.len()), 0);
-            read(body, 0, (&mut copy.0[..body.len()]).into())?;
-            self.0 = Some(copy);
-        }
-        Ok(&self.bytes_so_far().unwrap_or_default()[..body.len()])
+    fn copy(&mut self) -> &mut HostCopy {
+        let spare = || with_spares(|spares| spares.iter_mut().find_map(Option::take));
+        self.0.get_or_insert_with(|| spare().unwrap_or_default())
     }
 
-    /// What [`Staged::bytes`] has read, and perhaps more.
-    pub fn bytes_so_far(&self) -> Option<&[u8]> {
-        Some(&self.0.as_ref()?.0)
+    /// Has the GPU start on `body`, which is this frame's or if it `is_next` the one after.
+    pub fn start(&mut self, body: &Buffer, is_next: bool) {
+        let copy = self.copy();
+        let download = &mut copy.downloads[usize::from(is_next)];
+        if download.is_none() && (is_next || !copy.is_ready) {
+            *download = Download::start(body);
+        }
+    }
+
+    /// Goes on getting this frame's `body`, by another way if that has not been started or has failed.
+    pub fn fetch(&mut self, body: &Buffer) -> Result {
+        let (copy, len) = (self.copy(), body.len());
+        if !copy.is_ready {
+            let this = &mut copy.downloads[0];
+            match this.as_ref().map(Download::poll) {
+                Some(Poll::Pending) => return Ok(()),
+                Some(Poll::Ready(Ok(()))) => {}
+                _ => {
+                    *this = None;
+                    copy.read.resize(len.max(copy.read.len()), 0);
+                    read(body, 0, (&mut copy.read[..len]).into())?;
+                }
+            }
+            copy.is_ready = true;
+        }
+        Ok(())
+    }
+
+    /// Those bytes and perhaps more, once they have come.
+    pub fn bytes_so_far(&self) -> Option<Source<'_>> {
+        let copy = self.0.as_ref().filter(|copy| copy.is_ready)?;
+        Some(copy.downloads[0].as_ref().map_or(copy.read[..].into(), Download::bytes))
+    }
+
+    /// Whether bytes have been asked for, and have yet to come.
+    pub fn is_coming(&self) -> bool {
+        self.0.as_ref().is_some_and(|copy| !copy.is_ready)
+    }
+
+    /// Moves on to the next frame.
+    #[inline]
+    pub fn advance(&mut self) {
+        if let Some(copy) = &mut self.0 {
+            (copy.downloads, copy.is_ready) = ([copy.downloads[1].take(), None], false);
+        }
     }
 }
 
@@ -93,7 +139,8 @@ impl Drop for Staged {
     #[inline(always)]
     fn drop(&mut self) {
         #[cold]
-        fn keep(copy: Box<HostCopy>) {
+        fn keep(mut copy: Box<HostCopy>) {
+            (copy.downloads, copy.is_ready) = Default::default();
             with_spares(|spares| {
                 spares.iter_mut().find(|spare| spare.is_none()).map(|spare| *spare = Some(copy))
             });

@@ -10,9 +10,11 @@ use std::sync::Arc;
 use selvedge_memory::Segment;
 
 use crate::address::Marked;
+use crate::device::Host;
 use crate::registration::Registration;
 use crate::runtime::{Runtime, Use};
 use crate::statistics::{Path, count};
+use crate::transfer::copy_piece;
 
 /// How an adapter is to reach GPU memory.
 #[derive(Clone, Debug)]
@@ -54,8 +56,7 @@ impl Adapter {
                     Err(io::ErrorKind::Unsupported.into())
                 }
                 None => {
-                    let page = rustix::param::page_size();
-                    let range = range.start - range.start % page..range.end.next_multiple_of(page);
+                    let range = whole_pages(range);
                     // The adapter keeps its own reference to the dma-buf, so the file can close.
                     let file = memory.device.dma_buf(&memory.allocation, range.clone());
                     file.and_then(|file| {
@@ -63,7 +64,11 @@ impl Adapter {
                     })
                 }
             };
-            by_file.or_else(|_| register(Reach::PeerMemory(memory.range.clone())))
+            by_file.or_else(|first| {
+                let is_exhausted = first.kind() == io::ErrorKind::OutOfMemory;
+                let second = register(Reach::PeerMemory(memory.range.clone()));
+                second.map_err(|second| if is_exhausted { first } else { second })
+            })
         })
     }
 
@@ -73,13 +78,13 @@ impl Adapter {
         &self,
         piece: Segment,
         rights: u64,
-        register: impl FnOnce(Range<usize>, i32) -> Result<T>,
+        register: impl Fn(Range<usize>, i32) -> Result<T>,
     ) -> Result<Reached<T>> {
         if Marked::decode(piece.address).policy.no_api {
             return Err(io::ErrorKind::Unsupported.into());
         }
         self.attach(piece, rights, |memory| {
-            register(memory.range.clone(), memory.allocation.ordinal)
+            register(memory.range.clone(), memory.allocation.site.ordinal)
         })
     }
 
@@ -87,18 +92,19 @@ impl Adapter {
         &self,
         piece: Segment,
         rights: u64,
-        make: impl FnOnce(&Registration) -> Result<T>,
+        make: impl Fn(&Registration) -> Result<T>,
     ) -> Result<Reached<T>> {
         let place = Marked::decode(piece.address);
         if place.policy.no_peer_to_peer {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        let registration = Runtime::current()?.register(place, piece.len, Use::Direct)?;
-        let attachment = registration.attach(&self.0, rights, || make(&registration));
+        let runtime = Runtime::current()?;
+        let registration = runtime.register(place, piece.len, Use::Direct)?;
+        let attachment = registration.attach(&runtime, (&self.0, rights), || make(&registration));
         Ok(Reached {
             attachment: attachment.ok_or(io::ErrorKind::Unsupported)?,
             piece: Segment { address: place.address, ..piece },
-            may_call_api: !place.policy.no_api,
+            place,
             registration,
         })
     }
@@ -110,7 +116,7 @@ pub struct Reached<T> {
     pub attachment: Arc<T>,
     /// The piece without its marks.
     pub piece: Segment,
-    may_call_api: bool,
+    place: Marked,
     registration: Arc<Registration>,
 }
 
@@ -119,6 +125,16 @@ impl<T> Reached<T> {
     pub fn finish(&self, written: bool) -> Result<()> {
         count(Path::Adapter, self.piece.len);
         let Registration { device, allocation, .. } = &*self.registration;
-        if written && self.may_call_api { device.flush(allocation) } else { Ok(()) }
+        if !written || !self.place.policy.no_api && device.flush(allocation)? {
+            return Ok(());
+        }
+        // A read across the bus does not overtake the writes before it.
+        let last = Marked { address: self.place.address + self.piece.len.max(1) - 1, ..self.place };
+        copy_piece(last, Host::Into((&mut [0][..]).into()))
     }
+}
+
+pub(crate) fn whole_pages(range: Range<usize>) -> Range<usize> {
+    let page = rustix::param::page_size();
+    range.start - range.start % page..range.end.next_multiple_of(page)
 }

@@ -6,8 +6,30 @@ use std::ops::Range;
 use selvedge_memory::{Source, Target};
 use selvedge_process::Descriptor;
 
-/// What another process opens an allocation with.
+/// Names an allocation to another process.
 pub type Handle = [u8; 64];
+
+/// What another process opens memory with.
+pub enum Key {
+    Handle(Handle),
+    File(Descriptor),
+}
+
+/// Where work on some memory is done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Site {
+    /// Which GPU holds it.
+    pub ordinal: i32,
+    /// Whatever else the driver needs in order to work on it.
+    pub context: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    ToHost,
+    ToDevice,
+    OnDevice,
+}
 
 /// One allocation, as the driver describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,10 +37,7 @@ pub struct Allocation {
     pub range: Range<usize>,
     /// Never used again in this process, though the addresses may be.
     pub id: u64,
-    /// Which GPU holds it.
-    pub ordinal: i32,
-    /// Whatever else the driver needs in order to work on it.
-    pub context: usize,
+    pub site: Site,
     /// Whether its pages stay in place, so that they can be pinned.
     pub resident: bool,
     /// Whether it has a [`Handle`].
@@ -48,14 +67,23 @@ impl Host<'_> {
     }
 }
 
-/// A GPU driver. Each copy has landed by the time its call returns, and no call changes the calling
-/// thread's state.
+/// A GPU driver. No call changes the calling thread's state.
 pub trait Device: Send + Sync {
     /// The allocation that holds `address`, or `None` for memory that the CPU can reach itself.
     fn locate(&self, address: usize) -> io::Result<Option<Allocation>>;
 
-    /// Allocates `len` bytes, which is not 0, on GPU number `ordinal`.
-    fn allocate(&self, ordinal: i32, len: usize) -> io::Result<Box<dyn Block>>;
+    /// Whether `address` is surely the host's. It is quicker than [`Device::locate`].
+    fn is_host(&self, address: usize) -> bool;
+
+    /// A site that the program has started, for copies into host memory, and whether all of `range` is
+    /// pinned there.
+    fn site_for_host(&self, range: Range<usize>) -> Option<(Site, bool)>;
+
+    /// Starts GPU number `ordinal`, for good.
+    fn start(&self, ordinal: i32) -> io::Result<Site>;
+
+    /// Allocates `len` bytes, which is not 0.
+    fn allocate(&self, site: Site, len: usize) -> io::Result<Box<dyn Block>>;
 
     /// Readies an allocation to be read and written behind its owner's back: the owner's blocking copies
     /// have landed, and later ones will have when they return. If this says false, they may not, and
@@ -65,11 +93,13 @@ pub trait Device: Send + Sync {
     /// Waits for the blocking copies that the allocation's owner has started.
     fn await_copies(&self, allocation: &Allocation);
 
-    /// Copies between `host` and a device address, through a bounded amount of pinned memory.
-    fn stage(&self, within: &Allocation, address: usize, host: Host<'_>) -> io::Result<()>;
+    fn stream(&self, site: Site) -> io::Result<Box<dyn Stream>>;
 
-    /// Copies between two device addresses, one of which lies in `beside`.
-    fn copy(&self, beside: &Allocation, to: usize, from: usize, len: usize) -> io::Result<()>;
+    /// Lets every GPU copy to and from host `pages` by itself.
+    ///
+    /// # Safety
+    /// They stay mapped until the result has been dropped.
+    unsafe fn pin(&self, site: Site, pages: Range<usize>) -> io::Result<Box<dyn Block>>;
 
     /// Whether [`Device::map`] can work at all.
     fn can_map(&self) -> bool;
@@ -80,16 +110,36 @@ pub trait Device: Send + Sync {
     /// Pins `range` and lets the CPU reach it.
     fn map(&self, within: &Allocation, range: Range<usize>) -> io::Result<Box<dyn Window>>;
 
-    fn export(&self, allocation: &Allocation) -> io::Result<Handle>;
+    /// The part of an allocation around `address` that one key opens, and that key.
+    fn export(&self, within: &Allocation, address: usize) -> io::Result<(Range<usize>, Key)>;
 
-    /// Opens another process's allocation, for copies to and from `beside`.
-    fn import(&self, beside: &Allocation, handle: &Handle) -> io::Result<Box<dyn Block>>;
+    /// Opens `len` bytes of another process's, for copies at `site`.
+    fn import(&self, site: Site, key: &Key, len: usize) -> io::Result<Box<dyn Block>>;
 
     /// A dma-buf for `pages`, which are whole host pages.
     fn dma_buf(&self, within: &Allocation, pages: Range<usize>) -> io::Result<Descriptor>;
 
-    /// Makes what an adapter has written visible to the GPU.
-    fn flush(&self, allocation: &Allocation) -> io::Result<()>;
+    /// Makes what an adapter has written visible to the GPU. False means that it takes a read to do that.
+    fn flush(&self, allocation: &Allocation) -> io::Result<bool>;
+}
+
+/// Copies that land in order, and that are not ordered against the program's kernels.
+pub trait Stream: Send {
+    /// False once the program has destroyed its site.
+    fn is_alive(&self) -> bool;
+
+    /// # Safety
+    /// Host memory that is named stays valid until the copy has landed, or a wait has returned.
+    unsafe fn start(&mut self, way: Way, to: usize, from: usize, len: usize) -> io::Result<()>;
+
+    /// Puts a mark behind the copies so far.
+    fn mark(&mut self, number: u64);
+
+    /// Takes off the oldest mark, if all before it have landed.
+    fn passed(&mut self) -> io::Result<Option<u64>>;
+
+    /// Waits for every copy, and takes off every mark.
+    fn wait(&mut self) -> io::Result<()>;
 }
 
 /// Device memory that the CPU can reach, named by its device addresses. Dropping it unpins.
@@ -97,8 +147,12 @@ pub trait Window: Send + Sync {
     fn copy(&self, address: usize, host: Host<'_>) -> io::Result<()>;
 }
 
-/// An allocation that we made, or opened from another process. Dropping it frees or closes.
+/// Memory that we allocated, pinned or opened from another process. Dropping it undoes that, and may wait for
+/// every running kernel.
 pub trait Block: Send + Sync {
     /// Where it lies in this process.
     fn range(&self) -> Range<usize>;
+
+    /// False once the program has destroyed its site.
+    fn is_alive(&self) -> bool;
 }

@@ -8,13 +8,14 @@ use std::sync::Arc;
 use selvedge_memory::Segment;
 use selvedge_process::{Descriptor, Generation, locked};
 
+use crate::adapter::whole_pages;
 use crate::address::{Marked, Policy};
 use crate::registration::Registration;
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, Session, Use, overlap};
 
 /// Keeps GPU support running. A forked child can neither use nor release its parent's.
 pub struct Gpu {
-    runtime: Arc<Runtime>,
+    runtime: Arc<Session>,
     generation: Generation,
 }
 
@@ -24,11 +25,11 @@ impl Gpu {
         Runtime::get_or_start().map(Self::holding)
     }
 
-    pub(crate) fn holding(runtime: Arc<Runtime>) -> Self {
+    pub(crate) fn holding(runtime: Arc<Session>) -> Self {
         Self { runtime, generation: Generation::current() }
     }
 
-    pub(crate) fn runtime(&self) -> Result<&Arc<Runtime>> {
+    pub(crate) fn runtime(&self) -> Result<&Arc<Session>> {
         let inherited = || io::Error::other("GPU memory belongs to the parent of this process");
         self.generation.is_current().then_some(&self.runtime).ok_or_else(inherited)
     }
@@ -36,6 +37,12 @@ impl Gpu {
     /// Whether data can move under [`Policy::no_api`].
     pub fn works_without_api(&self) -> bool {
         self.runtime().is_ok_and(|runtime| runtime.device.maps_without_api())
+    }
+
+    /// Whether an address that came with no descriptor is surely the host's.
+    #[inline]
+    pub fn is_host(&self, address: usize) -> bool {
+        self.generation.is_current() && self.runtime.device.is_host(address)
     }
 
     /// Marks a piece that came with no descriptor, if it is in GPU memory.
@@ -55,11 +62,13 @@ impl Gpu {
     }
 
     /// Registers GPU memory for as long as the claim lives, or returns `None` for host memory.
-    /// `dma_buf` is a file for the same memory, with the address of its first byte.
+    /// `dma_buf` is a file for the same memory, with the address of its first byte. If it `needs_dma_buf` and
+    /// has none, that is made now.
     pub fn claim(
         &self,
         piece: Segment,
         dma_buf: Option<(BorrowedFd<'_>, usize)>,
+        needs_dma_buf: bool,
     ) -> Result<Option<Claim>> {
         let (runtime, range) = (self.runtime()?, range_of(piece)?);
         if range.is_empty() || runtime.device.locate(range.start)?.is_none() {
@@ -68,14 +77,19 @@ impl Gpu {
         let (allocation, _) = runtime.locate(&range)?;
         let is_ordered = runtime.device.adopt(&allocation);
         let place = Marked { address: range.start, policy: Policy::default(), claimed: false };
-        let registration = match dma_buf {
+        let supplied = match dma_buf {
             Some((_, base)) if base > range.start => return Err(io::ErrorKind::InvalidInput.into()),
-            Some((file, base)) => {
-                let file = Descriptor::open(|| file.try_clone_to_owned())?;
-                let (device, supplied) = (runtime.device.clone(), Some((file, base)));
-                Arc::new(Registration::new(device, allocation, is_ordered, range, supplied))
+            Some((file, base)) => Some((Descriptor::open(|| file.try_clone_to_owned())?, base)),
+            None if needs_dma_buf && allocation.resident => {
+                let pages = whole_pages(range.clone());
+                runtime.device.dma_buf(&allocation, pages.clone()).ok().zip(Some(pages.start))
             }
-            None => runtime.find_or_make(place, piece.len, crate::runtime::Use::Direct)?,
+            None => None,
+        };
+        let device = runtime.device.clone();
+        let registration = match supplied {
+            Some(_) => Arc::new(Registration::new(device, allocation, is_ordered, range, supplied)),
+            None => runtime.find_or_make(place, piece.len, Use::Direct)?,
         };
         locked(&runtime.claims).push(registration.clone());
         Ok(Some(Claim { registration, gpu: Self::holding(runtime.clone()) }))
@@ -127,5 +141,9 @@ impl Drop for Claim {
         if !ours.allocation.shareable {
             runtime.forget(&ours.range);
         }
+        // The program may free the memory next, and gets it back only if nothing of ours holds it.
+        let is_unclaimed = |range: &_| overlap(range, &ours.range) && !runtime.is_claimed(range);
+        runtime.evict(|known| is_unclaimed(&known.range));
+        crate::share::recall(runtime, is_unclaimed);
     }
 }

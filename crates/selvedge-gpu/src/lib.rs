@@ -1,8 +1,9 @@
 //! Buffers in GPU memory.
 //!
 //! A [`Gpu`] handle turns a device address into a *marked* one, which a `Buffer` can hold and the CPU
-//! cannot use. The engine moves marked bytes with [`load`] and [`store`]; shared memory may [`share`]
-//! them with another process, and an [`Adapter`] may reach them through a [`Registration`].
+//! cannot use. The engine moves marked bytes with a [`Download`] or an [`Upload`], or where it must wait
+//! with [`load`] and [`store`]. Shared memory may [`share`] them with another process, and an [`Adapter`] may
+//! reach them through a [`Registration`].
 //!
 //! Everything that the driver hands out is owned by one value and released by its `Drop`. Whoever is
 //! using a pin holds a reference to its registration, so there is no release to call twice.
@@ -14,10 +15,16 @@ mod copier;
 mod cuda;
 mod device;
 mod gpu;
+mod keeper;
 mod owned;
+mod pinned;
+mod queue;
 mod registration;
+mod release;
 mod runtime;
 pub mod share;
+mod slab;
+mod staging;
 mod statistics;
 mod transfer;
 
@@ -34,4 +41,5 @@ pub use device::Host;
 pub use gpu::{Claim, Gpu};
 pub use owned::Owned;
 pub use registration::Registration;
+pub use staging::{Download, Upload};
 pub use transfer::{load, store, update};

@@ -20,11 +20,12 @@ impl Owned {
     /// Allocates `len` bytes on GPU number `ordinal`.
     pub fn new(ordinal: i32, len: usize) -> io::Result<Self> {
         let (gpu, marked) = (Gpu::open()?, Segment::default());
-        let block = (len > 0).then(|| gpu.runtime()?.device.allocate(ordinal, len)).transpose()?;
+        let device = &gpu.runtime()?.device;
+        let block = (len > 0).then(|| device.allocate(device.start(ordinal)?, len)).transpose()?;
         let mut owned = Self { marked, claim: None, block, gpu };
         if let Some(block) = &owned.block {
             let piece = Segment { address: block.range().start, len };
-            owned.claim = owned.gpu.claim(piece, None)?;
+            owned.claim = owned.gpu.claim(piece, None, false)?;
             let marked =
                 owned.claim.as_ref().and_then(|claim| claim.mark(piece, Policy::default()));
             owned.marked = marked.ok_or(io::ErrorKind::InvalidData)?;

@@ -1,17 +1,19 @@
 //! The driver and the caches, which last while any domain or region uses GPU memory.
 
 use std::io;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use selvedge_process::{PerProcess, locked, settings, stdio};
 
 use crate::address::Marked;
 use crate::cache::Cache;
-use crate::device::{Allocation, Device};
+use crate::device::{Allocation, Device, Site, Way};
+use crate::keeper::Keeper;
+use crate::queue::{Queue, Queues};
 use crate::registration::Registration;
-use crate::share::Imported;
-use crate::{Copier, cuda};
+use crate::{Copier, cuda, pinned, release, share};
 
 /// Registrations reach to multiples of this, so that neighbouring buffers share one.
 pub const GRAIN: usize = 2 << 20;
@@ -19,6 +21,8 @@ pub const GRAIN: usize = 2 << 20;
 const MOST_MAPPED: usize = 64 << 20;
 const MOST_REGISTERED: usize = 16 << 30;
 const MOST_ENTRIES: usize = 128;
+/// What the driver has refused is not asked for again within this time.
+pub const REFUSAL_LASTS: Duration = Duration::from_secs(1);
 
 /// What a registration is for. Each use has its own cache, so that a mapping is always short.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,19 +37,37 @@ pub struct Runtime {
     caches: [Cache<Registration>; 2],
     /// The registrations of open regions, oldest first.
     pub claims: Mutex<Vec<Shared>>,
-    pub imports: Cache<Imported>,
+    /// How many entries each cache may have.
+    pub most_entries: usize,
+    queues: Queues,
+    pub pinned: pinned::Pool,
+    pub keeper: Keeper,
     pub copiers: Mutex<Vec<Option<Arc<Copier>>>>,
     /// Held while an atomic operation reads, changes and writes back.
     pub updating: Mutex<()>,
-    /// Tells this process's offers from those of others.
-    pub identity: u64,
     pub device: Arc<dyn Device>,
 }
 
-static CURRENT: PerProcess<Mutex<Weak<Runtime>>> = PerProcess::new();
+/// The runtime, for all but its own thread, which ends with this.
+pub struct Session(Option<Arc<Runtime>>);
+
+impl Deref for Session {
+    type Target = Runtime;
+
+    #[inline]
+    fn deref(&self) -> &Runtime {
+        self.0.as_ref().expect("it is taken only on drop")
+    }
+}
+
+static CURRENT: PerProcess<Mutex<Weak<Session>>> = PerProcess::new();
+
+pub fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
+    one.start < other.end && other.start < one.end
+}
 
 impl Runtime {
-    pub fn get_or_start() -> io::Result<Arc<Self>> {
+    pub fn get_or_start() -> io::Result<Arc<Session>> {
         let mut current = locked(CURRENT.get_or_init(Mutex::default));
         if let Some(runtime) = current.upgrade() {
             return Ok(runtime);
@@ -53,23 +75,41 @@ impl Runtime {
         let entries = settings::number("FI_MR_CACHE_MAX_COUNT").unwrap_or(MOST_ENTRIES);
         let entries = entries.min(8 * MOST_ENTRIES);
         let bytes = settings::number("FI_MR_CACHE_MAX_SIZE").unwrap_or(MOST_REGISTERED);
-        let runtime = Arc::new(Self {
+        let device = Arc::new(cuda::Cuda::new()?);
+        let runtime = Arc::new_cyclic(|this| Self {
             caches: [bytes.min(MOST_MAPPED), bytes].map(|bytes| Cache::new(entries, bytes)),
             claims: Mutex::default(),
-            imports: Cache::new(entries, bytes),
+            most_entries: entries,
+            queues: Queues::default(),
+            pinned: pinned::Pool::default(),
+            keeper: Keeper::new(this.clone()),
             copiers: Mutex::default(),
             updating: Mutex::default(),
-            identity: u64::from_ne_bytes(selvedge_process::random()?),
-            device: Arc::new(cuda::Cuda::new()?),
+            device,
         });
+        let runtime = Arc::new(Session(Some(runtime)));
         *current = Arc::downgrade(&runtime);
         Ok(runtime)
     }
 
     /// The runtime, if this process has one.
-    pub fn current() -> io::Result<Arc<Self>> {
+    pub fn current() -> io::Result<Arc<Session>> {
         let runtime = CURRENT.get().and_then(|current| locked(current).upgrade());
         runtime.ok_or_else(|| io::Error::other("no domain of this process uses GPU memory"))
+    }
+
+    pub fn queue(&self, site: Site, way: Way) -> io::Result<Arc<Queue>> {
+        self.queues.get(&*self.device, site, way)
+    }
+
+    /// Whether an open region has any of `range`.
+    pub fn is_claimed(&self, range: &Range<usize>) -> bool {
+        locked(&self.claims).iter().any(|claim| overlap(&claim.range, range))
+    }
+
+    /// Whether the allocation with this `id` is still at `address`.
+    pub fn is_allocated(&self, id: u64, address: usize) -> bool {
+        self.device.locate(address).ok().flatten().is_some_and(|now| now.id == id)
     }
 
     /// The newest open region that holds `range`.
@@ -96,6 +136,9 @@ impl Runtime {
     /// [`Runtime::find_or_make`], for a transfer that is about to start.
     pub fn register(&self, place: Marked, len: usize, purpose: Use) -> io::Result<Shared> {
         let registration = self.find_or_make(place, len, purpose)?;
+        if !place.claimed {
+            self.keeper.expect_frees();
+        }
         if !registration.is_ordered && !place.policy.no_api {
             self.device.await_copies(&registration.allocation);
         }
@@ -134,25 +177,39 @@ impl Runtime {
         Ok(if uniform { cache.insert(new, len, wanted) } else { Arc::new(new) })
     }
 
-    /// Lets go of what has been freed, since a pin can keep its memory from being used again.
-    pub fn sweep(&self) {
-        let freed = |known: &Registration| {
-            let now = self.device.locate(known.range.start).ok().flatten();
-            now.is_none_or(|now| now.id != known.allocation.id)
-        };
-        self.caches.iter().for_each(|cache| cache.remove(freed));
+    /// Lets go of what has been freed, since a pin can keep its memory from being used again. It says
+    /// whether anything is left that no region vouches for.
+    pub fn sweep(&self) -> bool {
+        let is_any_left = std::cell::Cell::new(false);
+        self.evict(|known| {
+            let is_same = |claim: &Shared| claim.allocation.id == known.allocation.id;
+            if locked(&self.claims).iter().any(|it| is_same(it) && overlap(&it.range, &known.range))
+            {
+                return false;
+            }
+            let is_left = self.is_allocated(known.allocation.id, known.range.start);
+            is_any_left.set(is_any_left.get() | is_left);
+            !is_left
+        });
+        is_any_left.get()
     }
 
     /// Lets go of everything that is cached for `range`.
     pub fn forget(&self, range: &Range<usize>) {
-        let overlaps =
-            |known: &Registration| known.range.start < range.end && range.start < known.range.end;
-        self.caches.iter().for_each(|cache| cache.remove(overlaps));
+        self.evict(|known| overlap(&known.range, range));
+    }
+
+    pub fn evict(&self, unwanted: impl Fn(&Registration) -> bool) {
+        self.caches.iter().for_each(|cache| cache.remove(&unwanted));
     }
 }
 
-impl Drop for Runtime {
+impl Drop for Session {
     fn drop(&mut self) {
+        share::recall(self, |_| true);
+        self.keeper.stop();
+        self.0 = None;
+        release::finish();
         if settings::switch("SELVEDGE_STATS") == Some(true) {
             stdio::print_error(&format!("selvedge: gpu bytes:{}\n", crate::statistics::summary()));
         }

@@ -6,8 +6,9 @@ use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::locked;
 
 use crate::address::Marked;
-use crate::device::Host;
+use crate::device::{Host, Way};
 use crate::runtime::{GRAIN, Runtime, Use};
+use crate::staging::stage;
 use crate::statistics::{Path, count};
 
 /// Up to these sizes the CPU is quicker than starting the GPU's copy engine and waiting for it. It
@@ -49,8 +50,7 @@ fn copy(buffer: &Buffer, offset: usize, host: Host<'_>) -> io::Result<usize> {
     let (slice, mut done) = (buffer.slice(offset, host.size()), 0);
     for piece in slice.segments() {
         match host.part(done, piece.len) {
-            part if piece.is_device() => copy_piece(Marked::decode(piece.address), part)
-                .inspect_err(|error| log::warn!("cannot copy {} GPU bytes: {error}", piece.len))?,
+            part if piece.is_device() => copy_piece(Marked::decode(piece.address), part)?,
             Host::Into(target) => drop(slice.read(done, target)),
             Host::From(source) => drop(slice.write(done, source)),
         }
@@ -59,26 +59,37 @@ fn copy(buffer: &Buffer, offset: usize, host: Host<'_>) -> io::Result<usize> {
     Ok(done)
 }
 
-fn copy_piece(place: Marked, host: Host<'_>) -> io::Result<()> {
+/// Whether the driver is the first choice for a copy of `len` bytes to or from the host.
+pub(crate) fn is_staged(runtime: &Runtime, place: Marked, len: usize, way: Way) -> bool {
+    let is_short = len <= if way == Way::ToHost { MAPPED_LOAD } else { MAPPED_STORE };
+    place.policy.copier == 0 && !place.policy.no_api && !(is_short && runtime.device.can_map())
+}
+
+pub(crate) fn copy_piece(place: Marked, host: Host<'_>) -> io::Result<()> {
+    try_each_path(place, host)
+        .inspect_err(|error| log::warn!("cannot copy {} GPU bytes: {error}", host.size()))
+}
+
+fn try_each_path(place: Marked, host: Host<'_>) -> io::Result<()> {
     let (runtime, len) = (Runtime::current()?, host.size());
     let copier = usize::from(place.policy.copier).checked_sub(1);
     if let Some(copier) = copier.and_then(|index| locked(&runtime.copiers).get(index)?.clone()) {
-        let ordinal = runtime.register(place, len, Use::Direct)?.allocation.ordinal;
+        let ordinal = runtime.register(place, len, Use::Direct)?.allocation.site.ordinal;
         return copier(ordinal, place.address, host).map(|()| count(Path::Overridden, len));
     }
     let mapped = || copy_mapped(&runtime, place, host).map(|()| count(Path::Mapped, len));
     let staged = || {
         let registration = runtime.register(place, len, Use::Direct)?;
-        runtime.device.stage(&registration.allocation, place.address, host)?;
+        stage(&runtime, registration.allocation.site, place.address, host)?;
         count(Path::Staged, len);
         io::Result::Ok(())
     };
-    let short = len <= if matches!(host, Host::Into(_)) { MAPPED_LOAD } else { MAPPED_STORE };
-    match short {
+    let way = if matches!(host, Host::Into(_)) { Way::ToHost } else { Way::ToDevice };
+    match is_staged(&runtime, place, len, way) {
         _ if place.policy.no_api => mapped(),
         _ if !runtime.device.can_map() => staged(),
-        true => mapped().or_else(|_| staged()),
-        false => staged().or_else(|error| mapped().map_err(|_| error)),
+        false => mapped().or_else(|_| staged()),
+        true => staged().or_else(|error| mapped().map_err(|_| error)),
     }
 }
 
@@ -89,7 +100,7 @@ fn copy_mapped(runtime: &Runtime, place: Marked, host: Host<'_>) -> io::Result<(
         // A mapping does not reach across a grain's end.
         let part = host.part(done, GRAIN - address % GRAIN);
         let registration = runtime.register(Marked { address, ..place }, part.size(), Use::Copy)?;
-        let Some(window) = registration.window() else {
+        let Some(window) = registration.window(runtime) else {
             if place.policy.no_api {
                 // There is no other way, so the next copy must try again.
                 runtime.forget(&registration.range);

@@ -103,6 +103,8 @@ pub mod flag {
     pub const RENDEZVOUS: u8 = 16;
     /// With `RENDEZVOUS`: it takes effect after earlier writes that have this flag.
     pub const ORDERED: u8 = 4;
+    /// An `RTS` or a `WRITE` whose offer is of GPU memory on the same host.
+    pub const ON_DEVICE: u8 = 128;
     /// A `REPLY` that also ends its request, with success.
     pub const LAST: u8 = 32;
     /// An atomic that returns the old values.

@@ -1,7 +1,7 @@
 /* GPUs, their primary contexts, and each thread's stack of current ones. */
 #include "simulated.h"
 
-enum { FLUSH_OPTIONS = 117, WRITES_ORDERING = 118, DMA_BUF_SUPPORTED = 124 };
+enum { MULTIPROCESSOR_COUNT = 16, THREADS_PER_MULTIPROCESSOR = 39, FLUSH_OPTIONS = 117, WRITES_ORDERING = 118, DMA_BUF_SUPPORTED = 124 };
 
 static struct context primary[GPUS] = { { 0, 0, BLOCKING_SYNC }, { 1, 0, BLOCKING_SYNC } };
 static __thread struct context *stack[8];
@@ -32,6 +32,10 @@ int cuDeviceGet(int *device, int ordinal)
 int cuDeviceGetAttribute(int *value, int attribute, int device)
 {
 	BEGIN;
+	if (attribute == MULTIPROCESSOR_COUNT || attribute == THREADS_PER_MULTIPROCESSOR) {
+		*value = attribute == MULTIPROCESSOR_COUNT ? MULTIPROCESSORS : THREADS_ON_EACH;
+		return SUCCESS;
+	}
 	REQUIRE(attribute == FLUSH_OPTIONS || attribute == WRITES_ORDERING || attribute == DMA_BUF_SUPPORTED);
 	*value = attribute != WRITES_ORDERING;
 	return SUCCESS;
@@ -109,6 +113,7 @@ int cuCtxSetCurrent(struct context *context)
 int cuCtxSynchronize(void)
 {
 	BEGIN;
+	await_kernel();
 	finish_default_stream();
 	return SUCCESS;
 }

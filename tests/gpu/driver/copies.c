@@ -1,56 +1,36 @@
-/* Copies, streams and pinned host memory. An asynchronous copy does nothing until its stream is waited for.
- */
+/* Copies, the default stream, and pinned host memory. */
 #include "simulated.h"
 
-enum { STREAMS = 256, PENDING = 8, PINS = 256 };
+enum { PINS = 256 };
 
-struct copy {
-	uintptr_t to, from;
-	size_t size;
-};
-
-static struct stream {
-	struct context *context;
-	struct copy pending[PENDING];
-	int count;
-} streams[STREAMS];
-
-static struct copy pins[PINS];
+static struct pinned pins[PINS];
+static int pins_used;
 
 static char *resolve(const char *call, uintptr_t address, size_t size)
 {
 	return is_device_address(address) ? translate(call, address, size) : (char *)address;
 }
 
-static int perform(const char *call, struct copy copy)
+int perform(const char *call, struct copy copy)
 {
 	memmove(resolve(call, copy.to, copy.size), resolve(call, copy.from, copy.size), copy.size);
 	return SUCCESS;
 }
 
-static void check_stream(const char *call, const struct stream *stream)
-{
-	if (stream < streams || stream >= streams + STREAMS || stream->context != current_context(call))
-		simulated_breach(call, "a live stream of the current context, and not the default one");
-}
-
-static bool is_in_host(uintptr_t address)
+static void check_access(const char *call, uintptr_t address)
 {
 	const struct allocation *one = simulated_find(address);
-	REQUIRE(!one || !one->in_host || one->open_to == current_context(__func__)->ordinal);
-	return one && one->in_host;
+	if (one && one->kind == VIRTUAL && one->open_to != current_context(call)->ordinal)
+		simulated_breach(call, "virtual memory that is open to this GPU");
 }
 
-static int enqueue(const char *call, struct stream *stream, struct copy copy, bool to_device,
-		   bool from_device)
+static int start_copy(const char *call, struct stream *stream, struct copy copy, bool to_device, bool from_device)
 {
-	check_stream(call, stream);
-	if (is_device_address(copy.to) != to_device || is_device_address(copy.from) != from_device ||
-	    is_in_host(copy.to) || is_in_host(copy.from))
+	if (is_device_address(copy.to) != to_device || is_device_address(copy.from) != from_device)
 		simulated_breach(call, "the kinds of memory that its name says");
-	REQUIRE(stream->count < PENDING);
-	stream->pending[stream->count++] = copy;
-	return SUCCESS;
+	check_access(call, copy.to);
+	check_access(call, copy.from);
+	return enqueue(call, stream, copy);
 }
 
 /* The default stream: a blocking copy that has returned, and how often it has been found unfinished. */
@@ -59,6 +39,8 @@ static int queries;
 
 void finish_default_stream(void)
 {
+	if (has_kernel(NULL))
+		await_kernel();
 	if (unfinished.size)
 		perform(__func__, unfinished);
 	unfinished.size = queries = 0;
@@ -68,7 +50,8 @@ void finish_default_stream(void)
 int cuMemcpyDtoD_v2(uintptr_t to, uintptr_t from, size_t size)
 {
 	BEGIN;
-	finish_default_stream();
+	if (unfinished.size)
+		finish_default_stream();
 	unfinished = (struct copy){ to, from, size };
 	if (current_context(__func__)->flags & CONTEXT_SYNC_MEMOPS || simulated_find(to)->synchronous ||
 	    simulated_find(from)->synchronous)
@@ -76,14 +59,12 @@ int cuMemcpyDtoD_v2(uintptr_t to, uintptr_t from, size_t size)
 	return SUCCESS;
 }
 
-int cuStreamQuery(struct stream *stream)
+bool is_default_stream_busy(void)
 {
-	BEGIN;
-	REQUIRE(!stream && current_context(__func__));
-	if (simulated_setting("SIMULATED_GPU_KERNEL", 0) || (unfinished.size && ++queries < 3))
-		return NOT_READY;
+	if (simulated_setting("SIMULATED_GPU_KERNEL", 0) || has_kernel(NULL) || (unfinished.size && ++queries < 3))
+		return true;
 	finish_default_stream();
-	return SUCCESS;
+	return false;
 }
 
 int cuStreamIsCapturing(struct stream *stream, int *status)
@@ -97,11 +78,7 @@ int cuStreamIsCapturing(struct stream *stream, int *status)
 int cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t size, struct stream *stream)
 {
 	BEGIN;
-	check_stream(__func__, stream);
-	is_in_host(to), is_in_host(from);
-	REQUIRE(stream->count < PENDING);
-	stream->pending[stream->count++] = (struct copy){ to, from, size };
-	return SUCCESS;
+	return start_copy(__func__, stream, (struct copy){ to, from, size }, is_device_address(to), is_device_address(from));
 }
 
 int cuMemcpy(uintptr_t to, uintptr_t from, size_t size)
@@ -115,64 +92,38 @@ int cuMemcpy(uintptr_t to, uintptr_t from, size_t size)
 int cuMemcpyHtoDAsync_v2(uintptr_t to, uintptr_t from, size_t size, struct stream *stream)
 {
 	BEGIN;
-	return enqueue(__func__, stream, (struct copy){ to, from, size }, true, false);
+	return start_copy(__func__, stream, (struct copy){ to, from, size }, true, false);
 }
 
 int cuMemcpyDtoHAsync_v2(uintptr_t to, uintptr_t from, size_t size, struct stream *stream)
 {
 	BEGIN;
-	return enqueue(__func__, stream, (struct copy){ to, from, size }, false, true);
+	return start_copy(__func__, stream, (struct copy){ to, from, size }, false, true);
 }
 
 int cuMemcpyDtoDAsync_v2(uintptr_t to, uintptr_t from, size_t size, struct stream *stream)
 {
 	BEGIN;
-	return enqueue(__func__, stream, (struct copy){ to, from, size }, true, true);
+	return start_copy(__func__, stream, (struct copy){ to, from, size }, true, true);
 }
 
-int cuStreamCreate(struct stream **created, unsigned flags)
+const struct pinned *pinned_at(uintptr_t address)
 {
-	BEGIN;
-	struct stream *stream = streams;
-	while (stream->context)
-		REQUIRE(++stream < streams + STREAMS);
-	const unsigned non_blocking = 1;
-	REQUIRE(flags == non_blocking);
-	stream->context = current_context(__func__);
-	simulated_hold("stream", 1);
-	*created = stream;
-	return SUCCESS;
-}
-
-/* A wait that fails reports a copy that failed: the stream is empty, and the bytes have not moved. */
-int cuStreamSynchronize(struct stream *stream)
-{
-	BEGIN_RELEASE;
-	check_stream(__func__, stream);
-	for (int i = 0; i < stream->count && !failing; i++)
-		perform(__func__, stream->pending[i]);
-	stream->count = 0;
-	return RELEASED;
-}
-
-int cuStreamDestroy_v2(struct stream *stream)
-{
-	BEGIN_RELEASE;
-	check_stream(__func__, stream);
-	REQUIRE(!stream->count);
-	stream->context = NULL;
-	simulated_hold("stream", -1);
-	return RELEASED;
+	for (struct pinned *pin = pins; pin < pins + pins_used; pin++)
+		if (address - pin->start < pin->size)
+			return pin;
+	return NULL;
 }
 
 int cuMemHostRegister_v2(uintptr_t start, size_t size, unsigned flags)
 {
 	BEGIN;
-	struct copy *pin = pins;
+	struct pinned *pin = pins;
 	while (pin->size)
 		REQUIRE(++pin < pins + PINS);
-	REQUIRE(current_context(__func__) && !is_device_address(start) && size);
-	*pin = (struct copy){ .to = start, .size = size };
+	REQUIRE(!is_device_address(start) && size && !pinned_at(start));
+	*pin = (struct pinned){ start, size, new_id(), current_context(__func__) };
+	pins_used += pin == pins + pins_used;
 	simulated_hold("pinned host byte", size);
 	return SUCCESS;
 }
@@ -180,10 +131,9 @@ int cuMemHostRegister_v2(uintptr_t start, size_t size, unsigned flags)
 int cuMemHostUnregister(uintptr_t start)
 {
 	BEGIN_RELEASE;
-	struct copy *pin = pins;
-	while (!pin->size || pin->to != start)
-		REQUIRE(++pin < pins + PINS);
-	REQUIRE(current_context(__func__));
+	await_kernel();
+	struct pinned *pin = (struct pinned *)pinned_at(start);
+	REQUIRE(pin && pin->start == start && current_context(__func__));
 	simulated_hold("pinned host byte", -pin->size);
 	pin->size = 0;
 	return RELEASED;

@@ -97,7 +97,7 @@ int gdr_pin_buffer(struct session *session, uintptr_t address, size_t size, uint
 	REQUIRE(has_module() || current_context(__func__) == one->context);
 	/* A caller that could not enter a context could not prepare the memory either. */
 	REQUIRE(one->prepared || one->kind != PLAIN || getenv("SIMULATED_GPU_FAIL"));
-	if (failing)
+	if (failing || session->pins >= simulated_setting("SIMULATED_GPU_PINS", 1 << 20))
 		return ENOMEM;
 	*made = malloc(sizeof **made);
 	**made = (struct pin){ session,     true, address, size, one->offset + (address - one->pages),

@@ -1,8 +1,6 @@
 /* One process's allocations, opened in another. */
 #include "simulated.h"
 
-#include <fcntl.h>
-#include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -49,9 +47,7 @@ int cuIpcOpenMemHandle_v2(uintptr_t *address, struct handle handle, unsigned fla
 		    handle.pages < one->origin.pages + one->pages_size)
 			return ALREADY_MAPPED;
 	}
-	char path[40];
-	snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.process, handle.file);
-	int file = open(path, O_RDWR | O_CLOEXEC);
+	int file = open_memory_file(handle.process, handle.file);
 	if (file < 0)
 		return INVALID_VALUE;
 	char *label = mmap(NULL, GPU_PAGE + handle.pages_size, PROT_READ | PROT_WRITE, MAP_SHARED, file,
@@ -60,6 +56,8 @@ int cuIpcOpenMemHandle_v2(uintptr_t *address, struct handle handle, unsigned fla
 	REQUIRE(vacant && label != MAP_FAILED && is_alive(label + GPU_PAGE));
 	struct allocation *one = *vacant = place(handle.size, handle.skew, IMPORTED);
 	one->backing = label + GPU_PAGE;
+	((struct label *)label)->importers++;
+	simulated_count("an open");
 	one->origin = (__typeof__(one->origin)){ handle.process, 1, handle.id, handle.pages };
 	simulated_hold("import", 1);
 	*address = one->start;
@@ -69,6 +67,7 @@ int cuIpcOpenMemHandle_v2(uintptr_t *address, struct handle handle, unsigned fla
 int cuIpcCloseMemHandle(uintptr_t address)
 {
 	BEGIN_RELEASE;
+	await_kernel();
 	struct allocation *one = simulated_find(address), **slot = imports;
 	REQUIRE(one && one->start == address && one->kind == IMPORTED);
 	REQUIRE(current_context(__func__) == one->context);
@@ -77,6 +76,7 @@ int cuIpcCloseMemHandle(uintptr_t address)
 		while (*slot != one)
 			slot++;
 		*slot = NULL;
+		((struct label *)(one->backing - GPU_PAGE))->importers--;
 		munmap(one->backing - GPU_PAGE, GPU_PAGE + one->pages_size);
 		unplace(one);
 	}

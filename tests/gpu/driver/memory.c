@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #define ADDRESSES ((size_t)64 << 30)
+#define CAPACITY ((size_t)48 << 30)
 #define FILE_SIZE ((size_t)512 << 30)
 
 enum {
@@ -20,7 +21,11 @@ enum {
 	ORDINAL,
 	IPC_CAPABLE,
 	RANGE_START,
-	RANGE_SIZE
+	RANGE_SIZE,
+	ALLOWED_HANDLE_TYPES = 14,
+	POOL = 17,
+	MAPPING_SIZE,
+	MAPPING_START
 };
 
 static uintptr_t addresses;
@@ -30,7 +35,15 @@ static size_t file_used;
 static uint64_t last_id;
 static struct allocation *allocations; /* In order of address. */
 
-void start_memory(void)
+/* Freed memory that another process had open. */
+static struct kept {
+	const struct label *label;
+	size_t size;
+	struct kept *next;
+} *kept;
+
+/* It waits for the first allocation, so that a program with none can run under valgrind. */
+static void start_memory(void)
 {
 	void *reserved = mmap(NULL, ADDRESSES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 	file = memfd_create("simulated GPU", MFD_CLOEXEC);
@@ -42,7 +55,14 @@ void start_memory(void)
 
 int simulated_memory_file(void) { return file; }
 
-bool is_device_address(uintptr_t address) { return address - addresses < ADDRESSES; }
+int open_memory_file(int process, int file)
+{
+	char path[40];
+	snprintf(path, sizeof path, "/proc/%d/fd/%d", process, file);
+	return open(path, O_RDWR | O_CLOEXEC);
+}
+
+bool is_device_address(uintptr_t address) { return addresses && address - addresses < ADDRESSES; }
 
 struct allocation *simulated_find(uintptr_t address)
 {
@@ -52,9 +72,14 @@ struct allocation *simulated_find(uintptr_t address)
 	return one;
 }
 
+struct physical *physical_at(const struct allocation *one, uintptr_t address)
+{
+	return one->pieces && address - one->start < one->size ? one->pieces[(address - one->start) / PIECE] : NULL;
+}
+
 static uint64_t id_at(const struct allocation *one, uintptr_t address)
 {
-	return one->pieces ? one->pieces[(address - one->start) / PIECE] : one->id;
+	return !one->pieces ? one->id : physical_at(one, address) ? physical_at(one, address)->id : 0;
 }
 
 static struct allocation *holding(uintptr_t address)
@@ -91,6 +116,8 @@ uint64_t new_id(void) { return ++last_id; }
 
 struct allocation *place(size_t size, size_t skew, enum kind kind)
 {
+	if (!addresses)
+		start_memory();
 	struct allocation *one = calloc(1, sizeof *one), **link = &allocations;
 	*one = (struct allocation){ addresses, .size = size, .id = new_id(), .kind = kind };
 	one->pages_size = (skew + size + GPU_PAGE - 1) & -(size_t)GPU_PAGE;
@@ -125,13 +152,43 @@ struct allocation *allocate(size_t size, size_t skew, enum kind kind)
 
 void release(struct allocation *one)
 {
-	REQUIRE(!fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, one->offset - GPU_PAGE,
-			   one->pages_size + GPU_PAGE));
+	struct label *label = (struct label *)(one->backing - GPU_PAGE);
+	size_t spared = label->importers ? GPU_PAGE : 0;
+	label->id = 0;
+	if (spared) {
+		struct kept *more = malloc(sizeof *more);
+		*more = (struct kept){ label, one->size, kept };
+		kept = more;
+		simulated_count("a free under an importer");
+	}
+	REQUIRE(!fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, one->offset - GPU_PAGE + spared,
+			   one->pages_size + GPU_PAGE - spared));
 	unplace(one);
+}
+
+/* Each process has a GPU's worth to itself. */
+static size_t free_bytes(void)
+{
+	size_t taken = 0;
+	for (struct allocation *one = allocations; one; one = one->next)
+		taken += one->kind == IMPORTED ? 0 : one->size;
+	for (struct kept *one = kept; one; one = one->next)
+		taken += one->label->importers ? one->size : 0;
+	return taken < CAPACITY ? CAPACITY - taken : 0;
+}
+
+int cuMemGetInfo_v2(size_t *available, size_t *total)
+{
+	BEGIN;
+	*available = free_bytes();
+	*total = CAPACITY;
+	return SUCCESS;
 }
 
 static int allocate_askew(uintptr_t *address, size_t size, enum kind kind)
 {
+	if (size > free_bytes())
+		return OUT_OF_MEMORY;
 	*address = allocate(size, 512 * (size % 7 + 1), kind)->start;
 	return SUCCESS;
 }
@@ -157,6 +214,7 @@ int cuMemAllocManaged(uintptr_t *address, size_t size, unsigned flags)
 int cuMemFree_v2(uintptr_t address)
 {
 	BEGIN_RELEASE;
+	await_kernel();
 	struct allocation *one = holding(address);
 	REQUIRE(one && one->start == address && one->kind != IMPORTED && one->kind != VIRTUAL);
 	release(one);
@@ -165,9 +223,15 @@ int cuMemFree_v2(uintptr_t address)
 
 static int describe(unsigned count, const int *attributes, void **values, uintptr_t address)
 {
-	const struct allocation *found = holding(address),
-				*one = found ?: &(struct allocation){ .kind = POOLED };
-	const struct allocation *around = simulated_find(address);
+	const struct pinned *pin = pinned_at(address);
+	const struct allocation *found = holding(address), *around = simulated_find(address);
+	struct allocation other = { .kind = POOLED };
+	if (pin) {
+		other = (struct allocation){ .start = pin->start, .size = pin->size, .id = pin->id, .kind = PINNED, .context = pin->context };
+		found = around = &other;
+	}
+	const struct allocation *one = found ?: &other;
+	const struct physical *physical = physical_at(one, address);
 	around = around && address - around->start < around->size ? around : NULL;
 	for (unsigned i = 0; i < count; i++)
 		switch (attributes[i]) {
@@ -176,7 +240,7 @@ static int describe(unsigned count, const int *attributes, void **values, uintpt
 				one->kind == POOLED || one->kind == VIRTUAL ? NULL : one->context;
 			break;
 		case MEMORY_TYPE:
-			*(unsigned *)values[i] = !found ? 0 : one->in_host ? 1 : 2;
+			*(unsigned *)values[i] = !found ? 0 : one->in_host || pin ? 1 : 2;
 			break;
 		case SYNC_MEMOPS:
 			*(unsigned *)values[i] = one->synchronous;
@@ -201,6 +265,18 @@ static int describe(unsigned count, const int *attributes, void **values, uintpt
 		case RANGE_SIZE:
 			if (around)
 				*(size_t *)values[i] = around->size;
+			break;
+		case ALLOWED_HANDLE_TYPES:
+			*(unsigned *)values[i] = physical ? physical->handle_types : 0;
+			break;
+		case POOL:
+			*(const void **)values[i] = found && one->kind == POOLED ? &allocations : NULL;
+			break;
+		case MAPPING_SIZE:
+			*(size_t *)values[i] = physical ? physical->size : one->pages_size;
+			break;
+		case MAPPING_START:
+			*(uintptr_t *)values[i] = physical ? physical->address : one->pages;
 			break;
 		default:
 			simulated_breach(__func__, "an attribute that it knows");

@@ -11,7 +11,7 @@ struct tally {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct tally calls[64], held[16];
+static struct tally calls[128], held[16];
 static pid_t owner;
 
 void simulated_breach(const char *call, const char *rule)
@@ -48,6 +48,21 @@ bool simulated_enter(const char *name)
 }
 
 void simulated_leave(const bool *unused) { pthread_mutex_unlock(&lock); }
+
+void simulated_pause(void)
+{
+	pthread_mutex_unlock(&lock);
+	usleep(200);
+	pthread_mutex_lock(&lock);
+}
+
+void simulated_count(const char *event) { tally(calls, event)->count++; }
+
+void simulated_peak(const char *what, long now)
+{
+	struct tally *peak = tally(calls, what);
+	peak->count = now > peak->count ? now : peak->count;
+}
 
 bool simulated_is_started(void) { return owner == getpid(); }
 
@@ -96,7 +111,8 @@ __attribute__((constructor)) static void guard_forks(void)
 
 __attribute__((destructor)) static void check_leaks(void)
 {
-	for (struct tally *kind = held; simulated_is_started() && kind->name; kind++)
+	bool is_checked = simulated_is_started() && !simulated_setting("SIMULATED_GPU_MAY_LEAK", 0);
+	for (struct tally *kind = held; is_checked && kind->name; kind++)
 		if (kind->count && strcmp(kind->name, "context"))
 			simulated_breach("exit", ({
 						 static char rule[80];
@@ -110,10 +126,8 @@ int cuInit(unsigned flags)
 {
 	ENTER;
 	REQUIRE(!flags);
-	if (!owner && !failing) {
+	if (!owner && !failing)
 		owner = getpid();
-		start_memory();
-	}
 	return failing ? UNKNOWN : simulated_is_started() ? SUCCESS : NOT_INITIALIZED;
 }
 

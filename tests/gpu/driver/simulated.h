@@ -1,24 +1,27 @@
 /* A strict stand-in for NVIDIA's driver, built as libcuda.so.1 and libgdrapi.so.2, for tests only.
  *
- * Its device memory faults when the CPU touches it, and its asynchronous copies happen only when they are
- * waited for. A breach of the driver's contract aborts the process, and so does a leak at exit.
+ * Its device memory faults when the CPU touches it, its copies take time, and its kernels run until they see a
+ * word. Memory that another process has open stays taken after a free. A breach of the driver's contract aborts
+ * the process, and so does a leak at exit.
  *
- *	SIMULATED_GPU_FAIL=NAME,...     these calls always fail
- *	SIMULATED_GPU_VERSION=N         what cuDriverGetVersion says (12090). Before 12010, cuCtxSetFlags is
- *refused SIMULATED_GPU_KERNEL=1          a kernel that never ends is on the default stream
- *	SIMULATED_GDRDRV_MAJOR=N        the version of gdrcopy's kernel module (2). With 0 there is none, and
- *gdrcopy is version 2.6, on its dma-buf backend SIMULATED_GDRCOPY_MINOR=N       the version of gdrcopy beside
- *a module (5)
+ *	SIMULATED_GPU_FAIL=NAME,...   these calls always fail
+ *	SIMULATED_GPU_VERSION=N       what cuDriverGetVersion says (12090); cuCtxSetFlags needs 12010
+ *	SIMULATED_GPU_KERNEL=1        a kernel that never ends is on the default stream
+ *	SIMULATED_GPU_MAY_LEAK=1      for programs that leave their own streams to the exit
+ *	SIMULATED_GPU_PINS=N          how many pins of gdrcopy's there is room for
+ *	SIMULATED_GDRDRV_MAJOR=N      gdrcopy's kernel module (2); 0 is none, and 2.6's dma-buf backend
+ *	SIMULATED_GDRCOPY_MINOR=N     the version of gdrcopy beside a module (5)
  */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { GPU_PAGE = 64 << 10, PIECE = 2 << 20, GPUS = 2 };
+enum { GPU_PAGE = 64 << 10, PIECE = 2 << 20, GPUS = 2, MULTIPROCESSORS = 132, THREADS_ON_EACH = 2048 };
 enum {
 	SUCCESS,
 	INVALID_VALUE,
@@ -51,6 +54,13 @@ void simulated_leave(const bool *);
 	REQUIRE(simulated_is_started())
 #define RELEASED (failing ? UNKNOWN : SUCCESS)
 
+/* Lets other threads call for a moment. */
+void simulated_pause(void);
+/* These count, or keep the highest value of, what simulated_calls reports beside calls: "a wait", "an open",
+ * "a wait for a kernel", "a kernel that gave up", "a free under an importer" and "copies in flight". */
+void simulated_count(const char *event);
+void simulated_peak(const char *what, long now);
+
 /* False before cuInit, and for ever in a child that was forked after it. */
 bool simulated_is_started(void);
 /* Counts things that must be released before exit. */
@@ -75,22 +85,63 @@ struct context *current_context(const char *call);
 
 /* copies.c */
 
+struct copy {
+	uintptr_t to, from;
+	size_t size;
+};
+int perform(const char *call, struct copy);
 void finish_default_stream(void);
+bool is_default_stream_busy(void);
+
+struct pinned {
+	uintptr_t start;
+	size_t size;
+	uint64_t id;
+	struct context *context;
+};
+const struct pinned *pinned_at(uintptr_t address);
+
+/* streams.c */
+
+struct stream;
+int enqueue(const char *call, struct stream *, struct copy);
+
+/* kernels.c */
+
+bool is_gpu_full(void);
+/* NULL is the default stream. */
+bool has_kernel(const struct stream *);
+/* Other threads may call meanwhile. */
+void await_kernel(void);
 
 /* memory.c */
 
-enum kind { PLAIN, POOLED, MANAGED, VIRTUAL, IMPORTED };
+enum kind { PLAIN, POOLED, MANAGED, VIRTUAL, IMPORTED, PINNED };
 
-/* The page before an allocation's own, which every process that maps it can see. It is wiped by a free. */
+/* The page before an allocation's own, which every process that maps it can see. A free wipes its id. */
 struct label {
 	uint64_t id;
+	atomic_int importers;
+};
+
+/* What a handle of the virtual-memory API stands for. */
+struct physical {
+	uint64_t id;
+	size_t size;
+	int references, handle_types;
+	bool in_host;
+	uintptr_t address; /* Where it is mapped, or 0. */
+	/* Of another process's: its label, its memory file, and the bytes' place there. */
+	struct label *label;
+	int file;
+	size_t offset;
 };
 
 struct allocation {
 	uintptr_t pages, start; /* `start` is not aligned, as CUDA's are not. */
 	size_t size, pages_size;
 	uint64_t id;
-	uint64_t *pieces; /* Of a reservation: the id of what is mapped at each PIECE, or 0. */
+	struct physical **pieces; /* Of a reservation: what is mapped at each PIECE. */
 	enum kind kind;
 	struct context *context;
 	bool prepared;    /* CU_POINTER_ATTRIBUTE_SYNC_MEMOPS has been asked for. */
@@ -107,8 +158,10 @@ struct allocation {
 	struct allocation *next;
 };
 
-void start_memory(void);
 int simulated_memory_file(void);
+/* Another process's, or -1 if that has gone. */
+int open_memory_file(int process, int file);
+struct physical *physical_at(const struct allocation *, uintptr_t address);
 /* The allocation whose pages hold this address, or NULL. */
 struct allocation *simulated_find(uintptr_t address);
 struct allocation *place(size_t size, size_t skew, enum kind);

@@ -33,4 +33,4 @@ pub use object::{Fid, Held, Identity, Kind, NO_OPERATIONS, New, Object, Own, ope
 pub use pointer::{
     Context, Given, Holds, InOut, Out, Raw, Reply, Room, array, error_entry, prefix, text,
 };
-pub use slot::{OrElse, Steps, enter, slot, unsupported};
+pub use slot::{Either, Ignored, OrElse, Steps, enter, slot, unsupported};

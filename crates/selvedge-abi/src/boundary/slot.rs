@@ -197,6 +197,35 @@ where
     }
 }
 
+/// A test of the arguments, the entry point for when it holds, and the one for when it does not. Either is jumped
+/// to, so tables can share an entry point's code.
+#[derive(Clone, Copy)]
+pub struct Either<Test, Yes, No>(pub Test, pub Yes, pub No);
+
+impl<T, P, Yes, No, One, Other, List> Entry<List, isize, (P, One, Other)> for Either<T, Yes, No>
+where
+    T: Function<P, Output = bool>,
+    P: Parameters<List>,
+    Yes: Entry<List, isize, One>,
+    No: Entry<List, isize, Other>,
+    List: Jump + Copy,
+{
+    #[inline(always)]
+    unsafe fn enter(list: List) -> isize {
+        // SAFETY: the caller's promise, which holds for all three.
+        unsafe {
+            match shielded(
+                false,
+                #[inline(always)]
+                || T::run(list).unwrap_or(false),
+            ) {
+                true => list.jump::<Yes, One>(),
+                false => list.jump::<No, Other>(),
+            }
+        }
+    }
+}
+
 /// What a blocking entry point returns: the step that its wait repeats until it has a count. The
 /// argument says whether a signal handler has run.
 pub trait Steps: FnMut(bool) -> Step<Result<usize>> {}

@@ -5,22 +5,35 @@ use selvedge_ffi::*;
 
 use super::buffer::{Bare, Beside, Local, Piece, Pieces, Twin};
 use crate::boundary::{
-    Code, Context, Given, Holds, Optional, OrElse, Out, Own, Result, only, require,
+    Code, Context, Either, Given, Holds, Ignored, Optional, OrElse, Out, Own, Result, only,
+    require, slot,
 };
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
 use crate::operation::{Operation, Spans};
 use crate::provider::offer::ATOMIC_SIZE;
 
-pub static OPS: fi_ops_atomic = table!(fi_ops_atomic {
+macro_rules! fetch {
+    () => {
+        OrElse(try_fetch::<false>, OrElse(try_fetch::<true>, update::<Piece, (), Twin, Context>))
+    };
+}
+
+/// For endpoints that take only host memory, and then for the others.
+pub static OPS: [fi_ops_atomic; 2] = [
+    HOST_OPS,
+    fi_ops_atomic {
+        readwrite: slot(Either(are_on_host, fetch!(), update::<Piece, (), Twin, Context>)),
+        ..HOST_OPS
+    },
+];
+
+const HOST_OPS: fi_ops_atomic = table!(fi_ops_atomic {
     write: update::<Piece, (), (), Context>,
     writev: update::<Pieces, (), (), Context>,
     writemsg: described::<(), ()>,
     inject: update::<Bare, (), (), ()>,
-    readwrite: OrElse(
-        try_fetch::<false>,
-        OrElse(try_fetch::<true>, update::<Piece, (), Twin, Context>)
-    ),
+    readwrite: fetch!(),
     readwritev: update::<Pieces, (), Pieces, Context>,
     readwritemsg: described::<(), Pieces>,
     compwrite: update::<Piece, Twin, Twin, Context>,
@@ -94,6 +107,17 @@ fn update<L: Local, Compare: Beside<L>, Fetch: Beside<L>, C: Optional>(
     unsafe { ep.post(Operation::Atomic(atomic, spans)) }
 }
 
+/// An element is short, so its first byte speaks for it.
+#[inline(always)]
+fn are_on_host<'a>(
+    Own(ep): Own<Endpoint>,
+    operand: Piece<'a>,
+    result: Twin<'a>,
+    _: Ignored,
+) -> bool {
+    operand.is_on_host(ep) && result.beside(&operand).is_some_and(|it| it.is_on_host(ep))
+}
+
 /// The fast path for one element.
 #[inline(always)]
 fn try_fetch<'a, const DIRECT: bool>(
@@ -114,7 +138,7 @@ fn try_fetch<'a, const DIRECT: bool>(
         return false;
     };
     // SAFETY: the buffers of an atomic count elements of its datatype.
-    let run = |piece: Piece| unsafe { piece.in_elements(datatype.size()) }.plain(ep, flags);
+    let run = |piece: Piece| unsafe { piece.in_elements(datatype.size()) }.plain(flags);
     let (result @ Some(_), Some(operand)) = (result.beside(&operand).and_then(run), run(operand))
     else {
         return false;

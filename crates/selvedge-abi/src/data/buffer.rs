@@ -6,6 +6,7 @@
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use selvedge_engine::{Buffer, Run, Segment};
 use selvedge_ffi::*;
@@ -62,16 +63,79 @@ impl<const IS_DESCRIBED: bool> Piece<'_, IS_DESCRIBED> {
         self.len
     }
 
-    /// Its bytes, if a fast path may take them with these flags: in host memory, and with no trigger.
+    /// Whether it lies in a host region that its descriptor names. This calls nothing.
     #[inline(always)]
-    pub fn plain(&self, ep: &Endpoint, flags: u64) -> Option<Run> {
-        if ep.gpu.is_some() || self.start.is_null() || flags & FI_TRIGGER != 0 {
+    fn is_in_host_region(&self) -> bool {
+        self.region().is_some_and(|it| it.has_host_memory(self.start.addr(), self.len))
+    }
+
+    /// For a domain that has `FI_HMEM`.
+    #[inline(always)]
+    fn region(&self) -> Option<&Object<Region>> {
+        // SAFETY: the type's rule.
+        let descriptor: Fid =
+            unsafe { convert(self.descriptor) }.ok().filter(|_| IS_DESCRIBED && self.len > 0)?;
+        descriptor.get().ok()
+    }
+
+    /// The same by any means.
+    #[inline(always)]
+    pub fn is_on_host(&self, ep: &Endpoint) -> bool {
+        // With a descriptor of GPU memory, the driver need not be asked.
+        let is_unknown = self.region().is_none_or(|it| !it.has_gpu_memory());
+        let ask = |gpu: &Arc<EndpointMemory>| {
+            gpu.is_host(Segment { address: self.start.addr(), len: self.len })
+        };
+        self.is_in_host_region() || is_unknown && ep.gpu.as_ref().is_none_or(ask)
+    }
+
+    /// Its bytes, if a fast path may take them with these flags. On an endpoint that takes GPU memory, a fast
+    /// path must be reached through [`host_first`].
+    #[inline(always)]
+    pub fn plain(&self, flags: u64) -> Option<Run> {
+        if self.start.is_null() || flags & FI_TRIGGER != 0 {
             selvedge_process::cold_path();
             return None;
         }
         // SAFETY: the type's rule.
         Some(unsafe { Run::new(self.start, self.len) })
     }
+}
+
+/// The entry point of an endpoint that takes GPU memory, for a call that starts with a [`Piece`]. The first is
+/// any other endpoint's, and is for host memory alone.
+macro_rules! host_first {
+    ($is_described:literal, $fast:expr, $general:expr) => {
+        $crate::boundary::Either(
+            $crate::data::buffer::is_described_as_host::<$is_described>,
+            $fast,
+            $crate::boundary::Either(
+                $crate::data::buffer::is_on_host::<$is_described>,
+                $fast,
+                $general,
+            ),
+        )
+    };
+}
+
+pub(super) use host_first;
+
+#[inline(always)]
+pub fn is_described_as_host<const IS_DESCRIBED: bool>(
+    _: Own<Endpoint>,
+    piece: Piece<IS_DESCRIBED>,
+    _: Ignored,
+) -> bool {
+    piece.is_in_host_region()
+}
+
+#[inline(always)]
+pub fn is_on_host<const IS_DESCRIBED: bool>(
+    Own(ep): Own<Endpoint>,
+    piece: Piece<IS_DESCRIBED>,
+    _: Ignored,
+) -> bool {
+    piece.is_on_host(ep)
 }
 
 /// The address under which the engine is to know a piece of memory.

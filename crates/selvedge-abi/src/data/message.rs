@@ -3,37 +3,48 @@
 use selvedge_engine::{Buffer, Receive, Run, Send};
 use selvedge_ffi::*;
 
-use super::buffer::{Bare, Local, Piece, Pieces};
+use super::buffer::{Bare, Local, Piece, Pieces, host_first};
 use super::post::{Described, INJECTED, described, flag_for};
 use crate::boundary::{Context, Given, Optional, OrElse, Own, Result};
 use crate::endpoint::Endpoint;
 use crate::operation::Operation;
 
 macro_rules! messages {
-    ($table:ident, $message:ty, $tag:ty) => {
+    ($table:ident, $message:ty, $tag:ty, $memory:ident) => {
         table!($table {
-            recv: OrElse(try_receive::<$tag>, receive::<Piece, $tag>),
+            recv: messages!($memory true, OrElse(try_receive::<$tag>, receive::<Piece, $tag>), receive::<Piece, $tag>),
             recvv: receive::<Pieces, $tag>,
             recvmsg: described::<$message, FI_RECV>,
-            send: messages!(@ true, (), $tag, Context => send::<Piece, (), $tag>),
+            send: messages!(@ $memory true, (), $tag, Context => send::<Piece, (), $tag>, send::<Piece, (), $tag>),
             sendv: send::<Pieces, (), $tag>,
             sendmsg: described::<$message, FI_SEND>,
-            inject: messages!(@ false, (), $tag, () => inject::<(), $tag>),
-            senddata: messages!(@ true, u64, $tag, Context => send::<Piece, u64, $tag>),
-            injectdata: messages!(@ false, u64, $tag, () => inject::<u64, $tag>),
+            inject: messages!(@ $memory false, (), $tag, () => inject::<(), $tag>, inject_any::<(), $tag>),
+            senddata: messages!(@ $memory true, u64, $tag, Context => send::<Piece, u64, $tag>, send::<Piece, u64, $tag>),
+            injectdata: messages!(@ $memory false, u64, $tag, () => inject::<u64, $tag>, inject_any::<u64, $tag>),
         })
     };
     // The fast path for short messages, then that for long ones, then the general path.
-    (@ $is_described:literal, $($optional:ty),* => $general:expr) => {
-        OrElse(
-            try_send::<false, $is_described, $($optional),*>,
-            OrElse(try_send::<true, $is_described, $($optional),*>, $general),
+    (@ $memory:ident $is_described:literal, $($optional:ty),* => $general:expr, $any:expr) => {
+        messages!(
+            $memory $is_described,
+            OrElse(
+                try_send::<false, $is_described, $($optional),*>,
+                OrElse(try_send::<true, $is_described, $($optional),*>, $general),
+            ),
+            $any
         )
     };
+    (host $is_described:literal, $fast:expr, $any:expr) => { $fast };
+    (any $is_described:literal, $fast:expr, $any:expr) => { host_first!($is_described, $fast, $any) };
 }
 
-pub static UNTAGGED: fi_ops_msg = messages!(fi_ops_msg, fi_msg, ());
-pub static TAGGED: fi_ops_tagged = messages!(fi_ops_tagged, fi_msg_tagged, u64);
+/// Each for endpoints that take only host memory, and then for the others.
+pub static UNTAGGED: [fi_ops_msg; 2] =
+    [messages!(fi_ops_msg, fi_msg, (), host), messages!(fi_ops_msg, fi_msg, (), any)];
+pub static TAGGED: [fi_ops_tagged; 2] = [
+    messages!(fi_ops_tagged, fi_msg_tagged, u64, host),
+    messages!(fi_ops_tagged, fi_msg_tagged, u64, any),
+];
 
 /// `FI_MSG` or `FI_TAGGED`.
 #[inline(always)]
@@ -79,7 +90,7 @@ fn try_send<
 ) -> bool {
     let flags = if C::IS_GIVEN { send_flags::<Data, Tag>(ep) } else { named_flags::<Data, Tag>() };
     let Some(sender) = ep.sender.get() else { return false };
-    let Some(run) = piece.plain(ep, flags).filter(|_| to >> 32 == 0) else { return false };
+    let Some(run) = piece.plain(flags).filter(|_| to >> 32 == 0) else { return false };
     let (envelope, context) = ((to, tag.value(), data.value()), context.value() as usize);
     sender.try_send::<LONG>(run.source(), envelope, context, flags | kind::<Tag>())
 }
@@ -107,15 +118,26 @@ fn inject<Data: Optional, Tag: Optional>(
     to: fi_addr_t,
     tag: Tag,
 ) -> Result {
-    let (to, tag, data, flags) =
-        (ep.route.to(to), tag.value(), data.value(), named_flags::<Data, Tag>());
-    let empty = (piece.len() == 0 && ep.gpu.is_none()).then_some(Run::EMPTY);
-    if let Some((sender, run)) = ep.sender.get().zip(piece.plain(ep, flags).or(empty)) {
+    let (flags, empty) = (named_flags::<Data, Tag>(), (piece.len() == 0).then_some(Run::EMPTY));
+    if let Some((sender, run)) = ep.sender.get().zip(piece.plain(flags).or(empty)) {
         return sender
-            .inject(run.source(), to, tag, data, flags)
+            .inject(run.source(), ep.route.to(to), tag.value(), data.value(), flags)
             .map_err(|error| ep.refusal(error));
     }
-    let (buffer, flags) = (piece.buffer(ep)?, flags | INJECTED);
+    inject_any(Own(ep), piece, data, to, tag)
+}
+
+/// For any kind of memory.
+#[inline(always)]
+fn inject_any<Data: Optional, Tag: Optional>(
+    Own(ep): Own<Endpoint>,
+    piece: Bare,
+    data: Data,
+    to: fi_addr_t,
+    tag: Tag,
+) -> Result {
+    let (to, tag, data) = (ep.route.to(to), tag.value(), data.value());
+    let (buffer, flags) = (piece.buffer(ep)?, named_flags::<Data, Tag>() | INJECTED);
     ep.divert(Operation::Send(Send { buffer, to, tag, data, context: 0, flags }))
 }
 
@@ -130,7 +152,7 @@ fn try_receive<Tag: Optional>(
 ) -> bool {
     let flags = receive_flags::<Tag>(ep) | kind::<Tag>();
     let Some(receiver) = ep.receiver.get() else { return false };
-    let Some(run) = piece.plain(ep, flags) else { return false };
+    let Some(run) = piece.plain(flags) else { return false };
     let from = match from {
         FI_ADDR_UNSPEC => None,
         _ if ep.route.directed & flags == 0 => None,

@@ -3,44 +3,61 @@
 use selvedge_engine::{Rma, Short, Source, Span};
 use selvedge_ffi::*;
 
-use super::buffer::{Bare, Local, Piece, Pieces};
+use super::buffer::{Bare, Local, Piece, Pieces, host_first};
 use super::post::{Described, described, flag_for};
-use crate::boundary::{Context, Given, Optional, OrElse, Own, Result};
+use crate::boundary::{Context, Given, Optional, OrElse, Own, Result, slot};
 use crate::endpoint::Endpoint;
 use crate::operation::{Operation, Spans};
 
-pub static OPS: fi_ops_rma = operations::<false, true>();
-/// For endpoints whose peers are likely to be one-sided.
-pub static DIRECT_OPS: fi_ops_rma = operations::<true, false>();
-
-/// The parameters say which fast path is tried first, and which second: see `Sender::try_short`.
-const fn operations<const FIRST: bool, const SECOND: bool>() -> fi_ops_rma {
-    table!(fi_ops_rma {
-        read: OrElse(
-            try_access::<FI_READ, true, Context, FIRST, 1>,
+/// `FIRST` and `SECOND` say which fast path is tried first, and which second: see `Sender::try_short`.
+macro_rules! access {
+    ($direction:ident, $is_described:literal, $local:ty, $context:ty) => {
+        OrElse(
+            try_access::<$direction, $is_described, $context, FIRST, 1>,
             OrElse(
-                try_access::<FI_READ, true, Context, SECOND, 2>,
-                access::<FI_READ, Piece, (), Context>
-            )
-        ),
+                try_access::<$direction, $is_described, $context, SECOND, 2>,
+                access::<$direction, $local, (), $context>,
+            ),
+        )
+    };
+}
+
+/// Each for endpoints that take only host memory, and then for the others.
+pub static OPS: [fi_ops_rma; 2] = operations::<false, true>();
+/// For endpoints whose peers are likely to be one-sided.
+pub static DIRECT_OPS: [fi_ops_rma; 2] = operations::<true, false>();
+
+const fn operations<const FIRST: bool, const SECOND: bool>() -> [fi_ops_rma; 2] {
+    let host = table!(fi_ops_rma {
+        read: access!(FI_READ, true, Piece, Context),
         readv: access::<FI_READ, Pieces, (), Context>,
         readmsg: described::<fi_msg_rma, FI_READ>,
-        write: OrElse(
-            try_access::<FI_WRITE, true, Context, FIRST, 1>,
-            OrElse(
-                try_access::<FI_WRITE, true, Context, SECOND, 2>,
-                access::<FI_WRITE, Piece, (), Context>
-            )
-        ),
+        write: access!(FI_WRITE, true, Piece, Context),
         writev: access::<FI_WRITE, Pieces, (), Context>,
         writemsg: described::<fi_msg_rma, FI_WRITE>,
-        inject: OrElse(
-            try_access::<FI_WRITE, false, (), FIRST, 1>,
-            OrElse(try_access::<FI_WRITE, false, (), SECOND, 2>, access::<FI_WRITE, Bare, (), ()>)
-        ),
+        inject: access!(FI_WRITE, false, Bare, ()),
         writedata: access::<FI_WRITE, Piece, u64, Context>,
         injectdata: access::<FI_WRITE, Bare, u64, ()>,
-    })
+    });
+    let any = fi_ops_rma {
+        read: slot(host_first!(
+            true,
+            access!(FI_READ, true, Piece, Context),
+            access::<FI_READ, Piece, (), Context>
+        )),
+        write: slot(host_first!(
+            true,
+            access!(FI_WRITE, true, Piece, Context),
+            access::<FI_WRITE, Piece, (), Context>
+        )),
+        inject: slot(host_first!(
+            false,
+            access!(FI_WRITE, false, Bare, ()),
+            access::<FI_WRITE, Bare, (), ()>
+        )),
+        ..host
+    };
+    [host, any]
 }
 
 #[inline(always)]
@@ -70,7 +87,7 @@ fn try_access<
 ) -> bool {
     let flags = ep.implied_flags::<C>();
     let Some(sender) = ep.sender.get() else { return false };
-    let Some(run) = piece.plain(ep, flags).filter(|_| to >> 32 == 0) else { return false };
+    let Some(run) = piece.plain(flags).filter(|_| to >> 32 == 0) else { return false };
     let (operand, result) = match DIRECTION {
         FI_WRITE => (run.source(), None),
         _ => (Source::EMPTY, Some(run)),

@@ -31,6 +31,8 @@ const BUILT_IN: &[(&str, u32, &str)] = &[
     ("FI_MR_CACHE_MAX_COUNT", FI_PARAM_SIZE_T, "The most registrations to cache; 0 caches none"),
     ("FI_MR_CACHE_MAX_SIZE", FI_PARAM_SIZE_T, "The most bytes of registrations to cache"),
     ("FI_MR_CACHE_MONITOR", FI_PARAM_STRING, "disabled caches no host memory; every other monitor means userfaultfd"),
+    ("FI_HMEM", FI_PARAM_STRING, "Kinds of GPU memory to use, between commas; without cuda there is none"),
+    ("FI_HMEM_CUDA_USE_DMABUF", FI_PARAM_BOOL, "Give adapters GPU memory as a dma-buf (default yes)"),
     ("FI_HMEM_DISABLE_P2P", FI_PARAM_BOOL, "Keep adapters and other processes away from GPU memory"),
     ("FI_HMEM_CUDA_USE_GDRCOPY", FI_PARAM_BOOL, "Use gdrcopy for short GPU copies (default yes)"),
     ("SELVEDGE_VERBS_SERVICE_LEVEL", FI_PARAM_INT, "The service level of RDMA packets, from 0 to 15"),

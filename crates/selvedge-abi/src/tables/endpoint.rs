@@ -17,14 +17,15 @@ use crate::provider::offer::MAX_CONTEXTS;
 fn publish<Head>(endpoint: Endpoint, class: usize, result: New<Head>) -> Result {
     let is_verbs = endpoint.domain.fabric.provider.path == Path::Verbs;
     let is_direct = is_verbs && endpoint.domain.regions.is_some();
+    let memory = usize::from(endpoint.gpu.is_some());
     let head = |fid| fid_ep {
         fid,
         ops: &calls::OPS,
         cm: &cm::OPS,
-        msg: &message::UNTAGGED,
-        rma: if is_direct { &rma::DIRECT_OPS } else { &rma::OPS },
-        tagged: &message::TAGGED,
-        atomic: &atomic::OPS,
+        msg: &message::UNTAGGED[memory],
+        rma: if is_direct { &rma::DIRECT_OPS[memory] } else { &rma::OPS[memory] },
+        tagged: &message::TAGGED[memory],
+        atomic: &atomic::OPS[memory],
         collective: &collective::OPS,
     };
     result.publish(endpoint, class, head)

@@ -30,6 +30,10 @@ impl Inbound {
         let discard = Destination::Discard { status, owed };
         let destination = std::mem::replace(&mut transfer.destination, discard);
         let (id, context) = (transfer.peer, transfer.context);
+        self.scratch.settle(id);
+        if std::mem::take(&mut transfer.has_late_copy) {
+            peers.cancel_copy(id, token);
+        }
         match transfer.stage {
             Stage::Attached | Stage::CtsSent => {}
             Stage::Copying => {
@@ -123,6 +127,7 @@ impl Inbound {
     /// Ends what was arriving from a peer that has gone. A message that had come whole can still be received.
     pub fn remove_peer(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, error: Error) {
         self.arrivals.get_mut(id as usize).map(std::mem::take::<Arrivals>);
+        self.scratch.remove(id);
         self.held_back.retain(|&(other, ..)| other != id);
         self.blocked_on_memory.retain(|&other| other != id);
         for token in self.transfers.find(Key::Peer(id), usize::MAX) {

@@ -23,7 +23,7 @@ pub(super) enum Cursor {
     Message(Header),
     /// Collecting the part of a payload that says what to do with the rest.
     Prefix { header: Header, bytes: Bytes, have: usize },
-    /// `left` more bytes are for this transfer.
+    /// `left` more bytes are for this transfer. With none, here and below, a GPU has yet to take the last.
     Transfer { token: u32, left: usize },
     /// `left` more bytes are for this request, which they may end.
     Reply { token: u32, left: usize, last: bool },
@@ -170,7 +170,9 @@ impl Inbound {
             let opener = peers.resume_reading(id)?;
             operations.settle_accesses(peers, id);
             let Some(opener) = opener else { return Ok(false) };
-            if let Some(Cursor::Reply { last, .. }) = &mut self.arrivals[id as usize].cursor {
+            if let Some(Cursor::Reply { last, left: 1.., .. }) =
+                &mut self.arrivals[id as usize].cursor
+            {
                 // If its region has closed since, the rest is zeroes and a failure follows.
                 *last &= opener.has(flag::LAST);
             }
@@ -199,7 +201,7 @@ impl Inbound {
             Cursor::Transfer { token, left } => self.fill_transfer(peers, token, left),
             Cursor::Reply { token, left, last } => {
                 let left = operations.fill_reply((peers, &mut self.scratch), token, left, last);
-                if left > 0 {
+                if let Some(left) = left {
                     self.stop(peers, id, Cursor::Reply { token, left, last });
                 }
             }

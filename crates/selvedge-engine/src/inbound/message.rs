@@ -42,7 +42,7 @@ impl Inbound {
         let attached = if offer.is_none() { len } else { 0 };
         // Such a message needs no transfer if all of it has come.
         let is_simple = offer.is_none() && !self.contexts.reports_strangers;
-        let (mut got, mut place) = (0, NOWHERE);
+        let (mut got, mut place, mut is_fetched) = (0, NOWHERE, false);
         let destination = if let Some((mut state, key)) = self.contexts.lock(header.context) {
             let envelope = state.numbered(Envelope::of(header, peers[id].source(), len));
             if let Some(matched) = state.take_posted(envelope)? {
@@ -58,7 +58,13 @@ impl Inbound {
                 (self.memory_reserve.hold() && can_grow(&self.transfers))
                     .then_some(())
                     .ok_or(NO_MEMORY)?;
-                let mut bytes = state.make_room_to_hold(&envelope, attached)?;
+                // A short message from a GPU completes without a receive, as any other would.
+                is_fetched = header.has(flag::ON_DEVICE)
+                    && offer.is_some()
+                    && (1..staging::DIRECT_FROM).contains(&len)
+                    && state.pressure().is_none();
+                let cost = if is_fetched { len } else { attached };
+                let mut bytes = state.make_room_to_hold(&envelope, cost)?;
                 if attached > 0 {
                     got = peers.network().read(id, Target::from(&mut bytes[..]));
                 }
@@ -66,10 +72,7 @@ impl Inbound {
                 let (body, destination) =
                     match got == len && is_simple && !header.has(flag::ON_MATCH) {
                         true => (Body::Whole(bytes), None),
-                        false => (
-                            Body::Held { token, len, cost: attached },
-                            Some(Destination::Hold(bytes)),
-                        ),
+                        false => (Body::Held { token, len, cost }, Some(Destination::Hold(bytes))),
                     };
                 place = state.hold(&envelope, key, body, || peers[id].withhold_credit());
                 destination
@@ -94,6 +97,7 @@ impl Inbound {
         });
         match offer {
             None => self.fill_transfer(peers, token, len - got),
+            Some(_) if is_fetched => self.ask_for_frames(peers, token),
             Some(_) if is_held => {}
             Some(_) => self.fetch(peers, token),
         }

@@ -47,7 +47,7 @@ pub(crate) struct Inbound {
     /// Answers that wait for a crowded queue to be read, each with its receive context.
     held_back: VecDeque<(PeerId, u16, OutboundFrame)>,
     memory_reserve: MemoryReserve,
-    scratch: Scratch,
+    pub scratch: Scratch,
     is_closing: bool,
     /// The service thread is standing in for the program.
     is_away: bool,
@@ -107,7 +107,7 @@ impl Inbound {
     /// Zero if nothing waits for anything but input.
     #[inline(always)]
     pub fn arrears(&self) -> usize {
-        self.blocked_on_memory.len() | self.held_back.len()
+        self.blocked_on_memory.len() | self.held_back.len() | self.scratch.landing().len()
     }
 
     /// Whether something waits for the program to post a receive or to read a queue.

@@ -50,6 +50,7 @@ impl Inbound {
             let memory = range.only_piece().and_then(|piece| self.regions.memory(piece));
             let overlaps = memory.is_some_and(|it| !it.has_device_memory())
                 && self.is_copying(oldest)
+                && [oldest, token].iter().all(|&it| !self.transfers[it as usize].is_from_device)
                 && peers[id].limits().copies_in_order;
             if !(overlaps && self.start_copy(peers, token)) {
                 break;

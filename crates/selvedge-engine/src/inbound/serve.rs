@@ -1,5 +1,7 @@
 //! Peers' reads and writes. Every key, range and right is checked before a byte moves.
 
+use std::task::Poll;
+
 use selvedge_protocol::frame::{Header, Span, Status, flag, kind};
 use selvedge_transport::{Fault, Lanes};
 
@@ -112,12 +114,14 @@ impl Inbound {
                     Some(memory) => self.scratch.read_into((peers.network(), id), &memory),
                     None => Taken { count: 0, is_placed: len == 0 },
                 };
-                if count == len && is_placed {
+                let landed = if count == len { self.scratch.land(id) } else { Poll::Pending };
+                if is_placed && landed == Poll::Ready(true) {
                     self.finish_access(peers, (id, header.id), &range, None);
                     return Ok(());
                 }
                 got = count;
                 let failed = Destination::Discard { status: Status::Failed, owed };
+                let is_placed = is_placed && landed.is_pending();
                 if is_placed { Destination::Write(range) } else { failed }
             }
         };

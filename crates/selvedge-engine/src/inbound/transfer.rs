@@ -3,9 +3,11 @@
 //! The side whose memory is being filled or served always drives. It copies directly if the peer made
 //! an offer that the transport can use, and otherwise asks for frames.
 
+use std::task::Poll;
+
 use selvedge_memory::{Slice, Target};
 use selvedge_protocol::Name;
-use selvedge_protocol::frame::{Header, Status, kind};
+use selvedge_protocol::frame::{Header, Status, flag, kind};
 use selvedge_transport::{Direction, Fault, Lanes, Outcome};
 
 use super::Inbound;
@@ -64,6 +66,10 @@ pub(super) struct Transfer {
     pub place: Place,
     /// It is among its peer's ordered writes.
     pub is_ordered: bool,
+    /// Its peer's bytes are in GPU memory on this host.
+    pub is_from_device: bool,
+    /// A stalled copy may yet write its bytes, though frames bring them too.
+    pub has_late_copy: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -111,6 +117,8 @@ impl Transfer {
             sender: None,
             place: NOWHERE,
             is_ordered: false,
+            is_from_device: header.has(flag::ON_DEVICE),
+            has_late_copy: false,
         }
     }
 
@@ -163,6 +171,12 @@ impl Inbound {
                 return self.stop(peers, id, Cursor::Transfer { token, left });
             }
         }
+        let id = self.transfers[token as usize].peer;
+        match self.scratch.land(id) {
+            Poll::Pending => return self.stop(peers, id, Cursor::Transfer { token, left }),
+            Poll::Ready(false) => self.divert(peers, token, Status::Failed, staging::FAILED),
+            Poll::Ready(true) => {}
+        }
         let transfer = &self.transfers[token as usize];
         if transfer.got == transfer.len {
             self.arrive(peers, token);
@@ -214,8 +228,15 @@ impl Inbound {
 
     /// A direct copy has ended.
     pub fn copied(&mut self, peers: &mut Peers<impl Lanes>, token: u32, outcome: Outcome) {
+        let take = |it: &mut Transfer| std::mem::take(&mut it.has_late_copy);
+        let was_late = self.transfers.get_mut(token as usize).is_some_and(take);
         match outcome {
             _ if !self.is_copying(token) => {}
+            _ if was_late => self.arrive(peers, token),
+            Outcome::Stalled => {
+                self.transfers[token as usize].has_late_copy = true;
+                self.ask_for_frames(peers, token);
+            }
             Outcome::Done => self.arrive(peers, token),
             Outcome::Declined => {
                 let Transfer { peer, is_ordered, .. } = self.transfers[token as usize];
@@ -227,7 +248,7 @@ impl Inbound {
     }
 
     /// Moves the bytes as frames.
-    fn ask_for_frames(&mut self, peers: &mut Peers<impl Lanes>, token: u32) {
+    pub(super) fn ask_for_frames(&mut self, peers: &mut Peers<impl Lanes>, token: u32) {
         let transfer = &mut self.transfers[token as usize];
         let (peer, id) = (transfer.peer, transfer.answer.unwrap_or(0));
         if let Destination::Read(range) = &mut transfer.destination {
@@ -244,6 +265,10 @@ impl Inbound {
     pub(super) fn arrive(&mut self, peers: &mut Peers<impl Lanes>, token: u32) {
         let transfer = &mut self.transfers[token as usize];
         let id = transfer.peer;
+        if transfer.has_late_copy {
+            transfer.stage = Stage::Copying;
+            return;
+        }
         if let Destination::Hold(_) = transfer.destination {
             transfer.stage = Stage::Whole;
             if let Some(request) = transfer.answer.take_if(|_| !transfer.on_match) {

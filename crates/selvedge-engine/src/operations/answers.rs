@@ -1,5 +1,7 @@
 //! The peer's frames that ask for a request's bytes, bring what it fetches, or end it.
 
+use std::task::Poll;
+
 use selvedge_protocol::frame::{Header, Status, flag, kind};
 use selvedge_transport::{Fault, Lanes};
 
@@ -70,7 +72,7 @@ impl Operations {
     }
 
     /// Reads what has come of the `left` bytes of such a frame, which may be the `last`, and returns how
-    /// many are left then.
+    /// many are left then. With `None`, they are all in place.
     #[inline]
     pub fn fill_reply(
         &mut self,
@@ -78,7 +80,7 @@ impl Operations {
         token: u32,
         left: usize,
         last: bool,
-    ) -> usize {
+    ) -> Option<usize> {
         let request = &mut self.requests[token as usize];
         let lane = (peers.network(), request.peer);
         let Taken { count, is_placed } = match request.is_abandoned {
@@ -87,10 +89,13 @@ impl Operations {
         };
         request.is_spoiled |= !is_placed;
         request.received += count;
-        if count == left && last {
+        let landed = if count == left { scratch.land(request.peer) } else { Poll::Pending };
+        let Poll::Ready(has_landed) = landed else { return Some(left - count) };
+        request.is_spoiled |= !has_landed;
+        if last {
             let result = if request.is_spoiled { Err(staging::FAILED) } else { Ok(()) };
             self.complete(peers, token, result);
         }
-        left - count
+        None
     }
 }

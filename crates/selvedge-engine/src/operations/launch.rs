@@ -9,7 +9,7 @@ use selvedge_transport::{Direction, Lanes, Posting};
 use super::Operations;
 use super::request::{Request, Stage};
 use crate::bytes::Bytes;
-use crate::peer::{Body, OnSent, OutboundFrame, PeerId, Peers, Sort};
+use crate::peer::{Body, OnSent, OutboundFrame, Peer, PeerId, Peers, Sort};
 use crate::staging;
 
 /// A longer write goes by rendezvous, since it would hold up the lane for too long as one frame.
@@ -190,13 +190,16 @@ impl Operations {
             || request.is_long_on_device())
             && !peer.is_stock();
         // Between GPUs on one host, a direct copy pays sooner than it does for host memory.
-        let is_offered = is_long && !peer.is_remote() && request.is_long_on_device();
-        let lead = match peer.launch(&request.demand, is_long && kind == kind::WRITE, is_offered) {
+        let is_offered = request.buffer.len() >= staging::DIRECT_IN_BURSTS_FROM
+            && request.goes_between_gpus(peer);
+        let is_announced = is_offered || is_long && request.is_too_long_to_stage();
+        let lead = match peer.launch(&request.demand, is_long && kind == kind::WRITE, is_announced)
+        {
             SendMode::Wait => return None,
             SendMode::Eager if !(is_long && matches!(kind, kind::READ | kind::WRITE)) => {
                 request.take_lead()
             }
-            _ => request.make_offer(peers, token, self.orders_writes),
+            _ => request.make_offer(peers, token, (is_offered, self.orders_writes)),
         };
         Some(request.first_frame(token, lead))
     }
@@ -206,6 +209,20 @@ impl Request {
     #[inline]
     fn is_long_on_device(&self) -> bool {
         self.buffer.len() >= staging::DIRECT_FROM && self.buffer.has_device_memory()
+    }
+
+    fn is_too_long_to_stage(&self) -> bool {
+        self.buffer.len() > staging::LONGEST_EAGER && self.buffer.has_device_memory()
+    }
+
+    /// Whether it is in GPU memory that is worth offering to a peer on this host.
+    fn goes_between_gpus(&self, peer: &Peer) -> bool {
+        let is_in_burst =
+            || self.demand.sort == Sort::Message && self.demand.is_watched && peer.is_in_burst();
+        self.buffer.has_device_memory()
+            && !peer.is_remote()
+            && (self.is_long_on_device()
+                || is_in_burst() && selvedge_gpu::share::is_allowed(&self.buffer))
     }
 
     /// What goes before its buffer in a frame that makes no offer. A plain write of one span needs nothing, so
@@ -243,14 +260,25 @@ impl Request {
 
     /// Offers its buffer to the peer if that pays, goes over to rendezvous if it must, and gives the lead
     /// of its first frame.
-    fn make_offer(&mut self, peers: &mut Peers<impl Lanes>, token: u32, is_ordered: bool) -> Bytes {
+    fn make_offer(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        token: u32,
+        (is_between_gpus, is_ordered): (bool, bool),
+    ) -> Bytes {
         let (id, len, is_on_device) = (self.peer, self.buffer.len(), self.is_long_on_device());
         let direction = if self.fetches() { Direction::Push } else { Direction::Pull };
-        let pays = len >= peers[id].limits().direct_from || is_on_device;
+        let pays = len >= peers[id].limits().direct_from || is_on_device || is_between_gpus;
         let offer =
             pays.then(|| peers.network().offer(id, token, &self.buffer, direction)).flatten();
         self.is_offered = offer.is_some();
         peers.note_work();
+        if is_between_gpus {
+            self.header.flags |= flag::ON_DEVICE;
+            if len < staging::DIRECT_FROM {
+                peers.await_answers(id);
+            }
+        }
         let prefix = peers[id].offer_prefix().filter(|_| self.is_offered);
         let (prefix, offer) =
             (prefix.as_slice().as_flattened(), offer.as_ref().map(|it| it.bytes()));

@@ -44,7 +44,7 @@ pub(crate) struct Body {
     pub(super) lender: Lender,
     offset: usize,
     pub(super) len: usize,
-    is_on_device: bool,
+    pub(super) is_on_device: bool,
     /// Its lender leaves the bytes alone until the peer has them, so that they can be sent again.
     pub(super) is_lasting: bool,
 }
@@ -219,7 +219,7 @@ impl OutboundFrame {
         }
         (self.body.offset, self.body.len) = (self.body.offset + sent, self.body.len - sent);
         (self.header.tag, self.taken) = (self.header.tag + sent as u64, None);
-        self.staged = Staged::default();
+        self.staged.advance();
         self.cut_chunk();
         true
     }
@@ -232,6 +232,9 @@ impl OutboundFrame {
         id: PeerId,
         requests: &impl Buffers,
     ) -> Result<bool> {
+        if self.body.is_on_device {
+            return self.offer_staged(network, id, requests);
+        }
         let (done, len) = (self.taken.unwrap_or(0), self.header.len as usize);
         let lead = Source::from(&self.lead[..]).skip(done);
         let offset = done.saturating_sub(self.lead.len());
@@ -242,10 +245,6 @@ impl OutboundFrame {
                 _ if offset == body.len() => &sources[..1],
                 Some(body) => {
                     sources[1] = body.skip(offset);
-                    &sources[first..2]
-                }
-                None if body.has_device_memory() => {
-                    sources[1] = Source::from(&self.staged.bytes(body)?[offset..]);
                     &sources[first..2]
                 }
                 None => {
@@ -259,6 +258,45 @@ impl OutboundFrame {
             })
         })?;
         Ok(self.taken == Some(len))
+    }
+
+    /// Has the GPU start on the bytes of the current frame, or if it `is_next` of the one after.
+    pub(super) fn stage(&mut self, requests: &impl Buffers, is_next: bool) {
+        let len = self.body_len();
+        let body =
+            if is_next { self.body.slice(len, staging::FRAME) } else { self.body.slice(0, len) };
+        if body.is_on_device && body.len > 0 {
+            // A body that is gone is found out when its frame is offered.
+            let _ = body.lend(requests, body.len, |body| {
+                self.staged.start(body, is_next);
+                Ok(())
+            });
+        }
+    }
+
+    /// [`OutboundFrame::offer_to`], for a body in GPU memory. The frame keeps its place until its bytes have come from there.
+    #[cold]
+    fn offer_staged(
+        &mut self,
+        network: &mut impl Lanes,
+        id: PeerId,
+        requests: &impl Buffers,
+    ) -> Result<bool> {
+        let (done, len) = (self.taken.unwrap_or(0), self.body_len());
+        let offset = done.saturating_sub(self.lead.len());
+        let mut body = Source::EMPTY;
+        if offset < len {
+            self.body.lend(requests, len, |body| self.staged.fetch(body))?;
+            let Some(staged) = self.staged.bytes_so_far() else { return Ok(false) };
+            body = staged.take(len).skip(offset);
+        }
+        let sources = [Source::from(&self.lead[..]).skip(done), body];
+        let sources = &sources[usize::from(sources[0].is_empty())..];
+        self.taken = match self.taken {
+            None => network.start(id, &self.header, sources),
+            Some(done) => Some(done + network.resume(id, sources)),
+        };
+        Ok(self.taken == Some(self.header.len as usize))
     }
 }
 

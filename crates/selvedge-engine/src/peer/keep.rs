@@ -116,7 +116,9 @@ impl<T: Lanes> Peers<T> {
         let (header, len) = (frame.header, frame.header.len as usize);
         let read = self[id].frames_read();
         let Some(journal) = &mut self.table[id as usize].journal else { return Ok(false) };
-        let is_lent = len >= LONG && frame.body.is_lasting && frame.body.len > 0;
+        // A message may need a copy in order to complete, and one that is staged has that at hand.
+        let is_at_hand = frame.body.is_on_device && header.kind == kind::MESSAGE;
+        let is_lent = len >= LONG && frame.body.is_lasting && frame.body.len > 0 && !is_at_hand;
         let copied = if is_lent { frame.lead.len() } else { len };
         if !journal.admits(len, &mut self.pool) {
             return Ok(false);
@@ -139,7 +141,7 @@ impl<T: Lanes> Peers<T> {
         let room = if len < LONG { journal.room(len) } else { (&mut lead[..]).into() };
         let room = room.skip(room.copy_from(frame.lead[..].into()));
         match frame.staged.bytes_so_far() {
-            Some(staged) => room.copy_from(staged.into()),
+            Some(staged) => room.copy_from(staged),
             None => frame.body.lend(requests, room.len(), |body| staging::read(body, 0, room))?,
         };
         if len < LONG {

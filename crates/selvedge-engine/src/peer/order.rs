@@ -214,6 +214,11 @@ impl Peer {
         self.order.queued.front().copied().filter(|_| !self.order.is_launching)
     }
 
+    /// Whether the request that is about to leave has others before or behind it.
+    pub fn is_in_burst(&self) -> bool {
+        self.order.len() > 0 || self.order.queued.len() > 1
+    }
+
     /// That request has left with no frame.
     pub fn pass_queued(&mut self) {
         self.order.queued.pop_front();

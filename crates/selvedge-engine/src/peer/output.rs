@@ -142,6 +142,9 @@ impl<T: Lanes> Peers<T> {
     /// Gives a lane what it will take of the current frame of a run, and says whether that was the rest.
     #[inline]
     fn offer(&mut self, id: PeerId, frame: &mut OutboundFrame, requests: &impl Buffers) -> bool {
+        if frame.body.is_on_device {
+            self.stage_ahead(id, frame, requests);
+        }
         let offered = match &self[id].journal {
             Some(journal) if journal.keeps && frame.taken.is_none() => {
                 self.offer_and_keep(id, frame, requests)
@@ -150,6 +153,16 @@ impl<T: Lanes> Peers<T> {
         };
         // The protocol cannot take back bytes that were promised, so the peer must go.
         offered.inspect_err(|error| self.doom(id, error.into_fault())).unwrap_or(false)
+    }
+
+    /// Has the GPU bring a frame's bytes, and those that will follow while it is being written.
+    #[cold]
+    fn stage_ahead(&mut self, id: PeerId, frame: &mut OutboundFrame, requests: &impl Buffers) {
+        frame.stage(requests, false);
+        match self[id].frames.front_mut() {
+            Some(next) => next.stage(requests, false),
+            None => frame.stage(requests, true),
+        }
     }
 
     /// Call before anything is put in a peer's queues.
@@ -167,6 +180,14 @@ impl<T: Lanes> Peers<T> {
     /// The peers that are waiting for a turn at writing.
     pub fn backlog(&self) -> &[PeerId] {
         &self.backlog
+    }
+
+    /// Whether a frame that could go waits for its bytes to come from a GPU.
+    pub fn is_staging(&self) -> bool {
+        let is_staging = |frame: &OutboundFrame| frame.staged.is_coming();
+        self.backlog.iter().any(|&id| {
+            self[id].phase == Phase::Open && self[id].frames.front().is_some_and(is_staging)
+        })
     }
 
     /// Call once each has had its turn.

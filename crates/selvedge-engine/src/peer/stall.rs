@@ -17,6 +17,8 @@ pub(super) struct Stall {
     since: Option<(Instant, usize)>,
     /// The peer that has just had no room for an operation.
     refused: Option<PeerId>,
+    /// Peers that must act on short messages, which would otherwise have completed without them.
+    awaited: Vec<PeerId>,
 }
 
 impl Stall {
@@ -40,6 +42,15 @@ impl<T: Lanes> Peers<T> {
         self.stall.refused = Some(id);
     }
 
+    /// Has a peer count as behind until our requests to it have ended.
+    pub fn await_answers(&mut self, id: PeerId) {
+        self.stall.end_if(true);
+        if !self.stall.awaited.contains(&id) {
+            self.stall.awaited.push(id);
+            self.ensure_callbacks();
+        }
+    }
+
     /// Follows up the last refusal, and says whether there has been one. The peer may be waiting, by other
     /// means, to hear that everything has been sent.
     pub fn wake_refused_peer(&mut self, now: Instant) -> bool {
@@ -58,7 +69,9 @@ impl<T: Lanes> Peers<T> {
 
     /// Wakes one peer that has long taken nothing, and says whether any is behind.
     pub fn wake_stalled_peer(&mut self, now: Instant) -> bool {
-        let mut behind = self.backlog.iter().chain(&self.unsettled).peekable();
+        self.stall.awaited.retain(|&id| self.table[id as usize].requests() > 0);
+        let mut behind =
+            self.backlog.iter().chain(&self.unsettled).chain(&self.stall.awaited).peekable();
         if behind.peek().is_none() {
             self.stall.since = None;
             return false;

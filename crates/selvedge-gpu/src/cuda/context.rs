@@ -6,7 +6,7 @@ use std::io;
 use selvedge_process::stdio::Placeholders;
 
 use super::driver::{Context, Driver, Entered, call};
-use crate::device::Allocation;
+use crate::device::Site;
 
 /// A context, remembered well enough to tell if the program has since destroyed it.
 pub struct Home {
@@ -19,8 +19,8 @@ pub struct Home {
 
 impl Home {
     /// Memory from a pool or the virtual-memory API belongs to no context, and uses the primary one.
-    pub fn of(driver: &'static Driver, allocation: &Allocation) -> io::Result<Self> {
-        Self::new(driver, allocation.ordinal, allocation.context)
+    pub fn of(driver: &'static Driver, site: Site) -> io::Result<Self> {
+        Self::new(driver, site.ordinal, site.context)
     }
 
     /// A GPU's primary context, which is started if need be and then stays, as CUDA's runtime leaves it.
@@ -44,10 +44,14 @@ impl Home {
         Ok(Self { driver, context, id: id_of(driver, context), retained })
     }
 
-    /// Fails if the context has gone, and taken everything in it along. `cudaDeviceReset` leaves a new
-    /// one at the same address.
+    /// False if the context has gone, and taken everything in it along. `cudaDeviceReset` leaves a new one at
+    /// the same address.
+    pub fn is_alive(&self) -> bool {
+        self.id.is_none() || id_of(self.driver, self.context) == self.id
+    }
+
     pub fn enter(&self) -> io::Result<Entered> {
-        if self.id.is_some() && id_of(self.driver, self.context) != self.id {
+        if !self.is_alive() {
             return Err(io::Error::other("the CUDA context has been destroyed"));
         }
         self.driver.enter(self.context)

@@ -1,14 +1,14 @@
 //! The CUDA driver API. Names are the versioned ones that cuda.h maps to.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::marker::PhantomData;
 
-use selvedge_process::PerProcess;
 use selvedge_process::stdio::Placeholders;
+use selvedge_process::{PerProcess, settings};
 
-/// CUDA 11.0, in which `cuIpcOpenMemHandle_v2` and the pointer attributes that we read all exist.
-const OLDEST: c_int = 11_000;
+/// CUDA 12.0, before which there is no telling that a context has been reset.
+const OLDEST: c_int = 12_000;
 
 pub const POINTER_CONTEXT: c_int = 1;
 pub const POINTER_MEMORY_TYPE: c_int = 2;
@@ -19,6 +19,14 @@ pub const POINTER_DEVICE_ORDINAL: c_int = 9;
 pub const POINTER_IS_LEGACY_IPC_CAPABLE: c_int = 10;
 pub const POINTER_RANGE_START: c_int = 11;
 pub const POINTER_RANGE_SIZE: c_int = 12;
+pub const POINTER_ALLOWED_HANDLE_TYPES: c_int = 14;
+pub const POINTER_POOL: c_int = 17;
+pub const POINTER_MAPPING_SIZE: c_int = 18;
+pub const POINTER_MAPPING_START: c_int = 19;
+pub const SHARED_AS_FILE: c_int = 1;
+pub const ACCESS_READ_WRITE: c_int = 3;
+pub const EVENT_DISABLE_TIMING: c_uint = 2;
+pub const MEMORY_TYPE_HOST: u32 = 1;
 pub const MEMORY_TYPE_DEVICE: u32 = 2;
 pub const DEVICE_FLUSH_OPTIONS: c_int = 117;
 pub const DEVICE_WRITES_ORDERING: c_int = 118;
@@ -39,6 +47,7 @@ pub const LOCATION_DEVICE: c_int = 1;
 pub const DEFAULT_STREAM: Stream = 0;
 
 const INVALID_VALUE: Status = 1;
+const OUT_OF_MEMORY: Status = 2;
 const NO_DEVICE: Status = 100;
 pub const NOT_READY: Status = 600;
 pub const CAPTURE_IMPLICIT: Status = 906;
@@ -46,6 +55,7 @@ pub const CAPTURE_IMPLICIT: Status = 906;
 type Status = c_int;
 pub type Context = usize;
 pub type Stream = usize;
+pub type Event = usize;
 
 #[repr(C)]
 pub struct IpcHandle(pub [u8; 64]);
@@ -56,6 +66,12 @@ pub struct Location {
     pub id: c_int,
 }
 
+#[repr(C)]
+pub struct Access {
+    pub location: Location,
+    pub rights: c_int,
+}
+
 selvedge_process::library! {
     Driver = "libcuda.so.1", Private;
     required {
@@ -64,6 +80,7 @@ selvedge_process::library! {
         cuDeviceGet(*mut c_int, c_int) -> Status;
         cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> Status;
         cuDevicePrimaryCtxRetain(*mut Context, c_int) -> Status;
+        cuDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int) -> Status;
         cuCtxPushCurrent_v2(Context) -> Status;
         cuCtxPopCurrent_v2(*mut Context) -> Status;
         cuCtxGetCurrent(*mut Context) -> Status;
@@ -80,14 +97,27 @@ selvedge_process::library! {
         cuStreamSynchronize(Stream) -> Status;
         cuStreamQuery(Stream) -> Status;
         cuStreamIsCapturing(Stream, *mut c_int) -> Status;
+        cuEventCreate(*mut Event, c_uint) -> Status;
+        cuEventRecord(Event, Stream) -> Status;
+        cuEventQuery(Event) -> Status;
+        cuEventDestroy_v2(Event) -> Status;
         cuMemcpyAsync(usize, usize, usize, Stream) -> Status;
         cuMemcpyHtoDAsync_v2(usize, usize, usize, Stream) -> Status;
         cuMemcpyDtoHAsync_v2(usize, usize, usize, Stream) -> Status;
         cuMemcpyDtoDAsync_v2(usize, usize, usize, Stream) -> Status;
-        cuMemHostRegister_v2(*mut u8, usize, c_uint) -> Status;
-        cuMemHostUnregister(*mut u8) -> Status;
+        cuMemHostRegister_v2(usize, usize, c_uint) -> Status;
+        cuMemHostUnregister(usize) -> Status;
         cuIpcGetMemHandle(*mut IpcHandle, usize) -> Status;
         cuIpcCloseMemHandle(usize) -> Status;
+        cuMemRetainAllocationHandle(*mut u64, usize) -> Status;
+        cuMemExportToShareableHandle(*mut c_int, u64, c_int, u64) -> Status;
+        cuMemImportFromShareableHandle(*mut u64, usize, c_int) -> Status;
+        cuMemRelease(u64) -> Status;
+        cuMemAddressReserve(*mut usize, usize, usize, usize, u64) -> Status;
+        cuMemAddressFree(usize, usize) -> Status;
+        cuMemMap(usize, usize, usize, u64, u64) -> Status;
+        cuMemUnmap(usize, usize) -> Status;
+        cuMemSetAccess(usize, usize, *const Access, usize) -> Status;
     }
     optional {
         cuGetErrorName(Status, *mut *const c_char) -> Status;
@@ -119,6 +149,11 @@ impl Driver {
     }
 
     fn start() -> Result<Self, String> {
+        if settings::text("FI_HMEM")
+            .is_some_and(|kinds| !settings::List::new(&kinds).admits("cuda"))
+        {
+            return Err("the variable FI_HMEM leaves it out".into());
+        }
         let _placeholders = Placeholders::new();
         let (driver, mut version) = (Self::load()?, 0);
         // SAFETY: the call writes one integer. A driver that does not answer has our symbols all the same.
@@ -167,7 +202,8 @@ impl Driver {
             let known = self.cuGetErrorName.is_some_and(|ask| ask(status, &mut name) == 0);
             if known && !name.is_null() { CStr::from_ptr(name) } else { c"error" }
         };
-        Err(io::Error::other(format!("{call} failed: {} ({status})", name.to_string_lossy())))
+        let kind = if status == OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Other };
+        Err(io::Error::new(kind, format!("{call} failed: {} ({status})", name.to_string_lossy())))
     }
 
     /// Makes `context` current until the result is dropped.

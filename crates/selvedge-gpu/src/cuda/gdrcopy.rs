@@ -58,8 +58,11 @@ fn alone() -> MutexGuard<'static, ()> {
 }
 
 fn check(call: &str, status: c_int) -> io::Result<()> {
-    let error = || io::Error::from_raw_os_error(status.saturating_abs());
-    if status == 0 { Ok(()) } else { Err(io::Error::other(format!("{call} failed: {}", error()))) }
+    if status == 0 {
+        return Ok(());
+    }
+    let error = io::Error::from_raw_os_error(status.saturating_abs());
+    Err(io::Error::new(error.kind(), format!("{call} failed: {error}")))
 }
 
 /// An open session. Closing one unpins everything, so each pin holds a reference to it.

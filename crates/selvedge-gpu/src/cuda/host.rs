@@ -1,9 +1,11 @@
 //! Host pages that the driver has mapped. Those of the virtual-memory API may be open to a GPU alone.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::ptr::null;
 
 use super::driver::{self, Driver, Location};
+use crate::device::Site;
 
 /// Whether the CPU can read the word at `address`, and with `writes` also write it. The kernel tries
 /// for us, so the answer is an error code and not a signal.
@@ -33,6 +35,39 @@ pub fn gpu_with_access(driver: &Driver, address: usize) -> Option<c_int> {
         (0..).take_while(|&ordinal| (driver.cuDeviceGet)(&mut 0, ordinal) == 0).find(|&id| {
             let (mut rights, location) = (0, Location { kind: driver::LOCATION_DEVICE, id });
             (driver.cuMemGetAccess)(&mut rights, &location, address) == 0 && rights != 0
+        })
+    }
+}
+
+/// Where the program has pinned `range`, if it has all of it in one piece.
+pub fn pinned_at(driver: &Driver, range: Range<usize>) -> Option<Site> {
+    let (mut kind, mut site) = (0_u32, Site { ordinal: 0, context: 0 });
+    let (mut start, mut len) = (0_usize, 0_usize);
+    let asked: [(c_int, *mut c_void); 5] = [
+        (driver::POINTER_MEMORY_TYPE, (&raw mut kind).cast()),
+        (driver::POINTER_DEVICE_ORDINAL, (&raw mut site.ordinal).cast()),
+        (driver::POINTER_CONTEXT, (&raw mut site.context).cast()),
+        (driver::POINTER_RANGE_START, (&raw mut start).cast()),
+        (driver::POINTER_RANGE_SIZE, (&raw mut len).cast()),
+    ];
+    // SAFETY: each place is zeroed, and as large as its attribute.
+    unsafe { driver.describe(range.start, asked) }.ok()?;
+    let is_inside = start <= range.start && range.end <= start.saturating_add(len);
+    (kind == driver::MEMORY_TYPE_HOST && site.context != 0 && is_inside).then_some(site)
+}
+
+/// The first GPU whose primary context the program has started.
+pub fn started_gpu(driver: &Driver) -> Option<c_int> {
+    // SAFETY: each call writes one or two integers.
+    unsafe {
+        let device = |ordinal| {
+            let mut device = 0;
+            ((driver.cuDeviceGet)(&mut device, ordinal) == 0).then_some((ordinal, device))
+        };
+        (0..).map_while(device).find_map(|(ordinal, device)| {
+            let mut is_active = 0;
+            (driver.cuDevicePrimaryCtxGetState)(device, &mut 0, &mut is_active);
+            (is_active != 0).then_some(ordinal)
         })
     }
 }

@@ -5,25 +5,23 @@ mod driver;
 mod gdrcopy;
 mod host;
 mod ordering;
-mod staging_stream;
+mod stream;
+mod virtual_memory;
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, Result};
 use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-use selvedge_process::{Descriptor, locked, settings};
+use selvedge_process::{Descriptor, settings};
 
-use crate::device::{Allocation, Block, Device, Handle, Host, Window};
+use crate::device::{Allocation, Block, Device, Key, Site, Stream, Window};
 use context::Home;
 use driver::{Driver, IpcHandle, call};
 use gdrcopy::Gdrcopy;
 use ordering::Ordering;
-use staging_stream::StagingStream;
-
-/// Idle staging streams that are kept. Beyond them there is only one for each thread that is copying.
-const SPARE_STAGING_STREAMS: usize = 16;
+use stream::CudaStream;
 
 /// Whether this process can use GPU memory, and if not, why. It creates no context.
 pub fn availability() -> std::result::Result<(), String> {
@@ -32,8 +30,6 @@ pub fn availability() -> std::result::Result<(), String> {
 
 pub struct Cuda {
     driver: &'static Driver,
-    /// Each with the GPU and the context that it serves.
-    staging_streams: Mutex<Vec<((i32, usize), StagingStream)>>,
     gdrcopy: OnceLock<Option<Arc<Gdrcopy>>>,
     ordering: Ordering,
 }
@@ -42,8 +38,8 @@ impl Cuda {
     pub fn new() -> Result<Self> {
         let driver =
             Driver::get().map_err(|reason| io::Error::new(io::ErrorKind::NotFound, reason))?;
-        let (staging_streams, gdrcopy, ordering) = Default::default();
-        Ok(Self { driver, staging_streams, gdrcopy, ordering })
+        let (gdrcopy, ordering) = Default::default();
+        Ok(Self { driver, gdrcopy, ordering })
     }
 
     fn gdrcopy(&self) -> Option<&Arc<Gdrcopy>> {
@@ -51,37 +47,8 @@ impl Cuda {
         self.gdrcopy.get_or_init(|| wanted().then(Gdrcopy::open)?).as_ref()
     }
 
-    fn with_staging_stream(
-        &self,
-        allocation: &Allocation,
-        work: impl FnOnce(&mut StagingStream) -> Result<()>,
-    ) -> Result<()> {
-        let key = (allocation.ordinal, allocation.context);
-        let mut spares = locked(&self.staging_streams);
-        let spare =
-            spares.iter().rposition(|(serves, _)| *serves == key).map(|at| spares.remove(at).1);
-        drop(spares);
-        let (entered, mut staging) = match spare.and_then(|it| Some((it.home.enter().ok()?, it))) {
-            Some(ready) => ready,
-            None => {
-                let home = Home::of(self.driver, allocation)?;
-                let staging = StagingStream::new(home, allocation.context == 0)?;
-                (staging.home.enter()?, staging)
-            }
-        };
-        let result = work(&mut staging);
-        drop(entered);
-        if !staging.unsettled {
-            let mut spares = locked(&self.staging_streams);
-            spares.push((key, staging));
-            let oldest = (spares.len() > SPARE_STAGING_STREAMS).then(|| spares.remove(0));
-            drop((spares, oldest));
-        }
-        result
-    }
-
     fn in_context<T>(&self, of: &Allocation, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let home = Home::of(self.driver, of)?;
+        let home = Home::of(self.driver, of.site)?;
         let _entered = home.enter()?;
         work()
     }
@@ -91,7 +58,7 @@ impl Cuda {
         let (mut device, mut value) = (0, 0);
         // SAFETY: each call writes one integer.
         unsafe {
-            call!(self.driver, cuDeviceGet(&mut device, allocation.ordinal)).ok()?;
+            call!(self.driver, cuDeviceGet(&mut device, allocation.site.ordinal)).ok()?;
             call!(self.driver, cuDeviceGetAttribute(&mut value, which, device)).ok()?;
         }
         Some(value)
@@ -115,8 +82,8 @@ impl Device for Cuda {
         // SAFETY: each place is zeroed, and as large as its attribute.
         unsafe { self.driver.describe(address, asked) }?;
         let (resident, shareable) = (managed == 0, shareable != 0);
-        let allocation =
-            Allocation { range: start..start + len, id, ordinal, context, resident, shareable };
+        let site = Site { ordinal, context };
+        let allocation = Allocation { range: start..start + len, id, site, resident, shareable };
         if kind == driver::MEMORY_TYPE_DEVICE || !resident {
             return Ok(Some(allocation));
         }
@@ -126,12 +93,32 @@ impl Device for Cuda {
             return Ok(None);
         }
         let ordinal = host::gpu_with_access(self.driver, address).unwrap_or(ordinal.max(0));
-        let (context, resident, shareable) = (0, false, false);
-        Ok(Some(Allocation { ordinal, context, resident, shareable, ..allocation }))
+        let (site, resident, shareable) = (Site { ordinal, context: 0 }, false, false);
+        Ok(Some(Allocation { site, resident, shareable, ..allocation }))
     }
 
-    fn allocate(&self, ordinal: i32, len: usize) -> Result<Box<dyn Block>> {
-        let (home, mut start) = (Home::lasting(self.driver, ordinal)?, 0);
+    fn is_host(&self, address: usize) -> bool {
+        let (mut kind, mut id) = (0_u32, 0_u64);
+        let asked: [(c_int, *mut c_void); 2] = [
+            (driver::POINTER_MEMORY_TYPE, (&raw mut kind).cast()),
+            (driver::POINTER_BUFFER_ID, (&raw mut id).cast()),
+        ];
+        // SAFETY: each place is zeroed, and as large as its attribute.
+        unsafe { self.driver.describe(address, asked) }.is_ok() && kind == 0 && id == 0
+    }
+
+    fn site_for_host(&self, range: Range<usize>) -> Option<(Site, bool)> {
+        let started =
+            || Some((Site { ordinal: host::started_gpu(self.driver)?, context: 0 }, false));
+        host::pinned_at(self.driver, range).map(|site| (site, true)).or_else(started)
+    }
+
+    fn start(&self, ordinal: i32) -> Result<Site> {
+        Ok(Site { ordinal, context: Home::lasting(self.driver, ordinal)?.context })
+    }
+
+    fn allocate(&self, site: Site, len: usize) -> Result<Box<dyn Block>> {
+        let (home, mut start) = (Home::of(self.driver, site)?, 0);
         let _entered = home.enter()?;
         // SAFETY: the call writes one address.
         unsafe { call!(self.driver, cuMemAlloc_v2(&mut start, len)) }?;
@@ -146,15 +133,18 @@ impl Device for Cuda {
         self.ordering.await_copies(self.driver, allocation);
     }
 
-    fn stage(&self, within: &Allocation, address: usize, host: Host<'_>) -> Result<()> {
-        self.with_staging_stream(within, |staging| match host {
-            Host::Into(target) => staging.load(address, target),
-            Host::From(source) => staging.store(address, source),
-        })
+    fn stream(&self, site: Site) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(CudaStream::new(Home::of(self.driver, site)?, site.context == 0)?))
     }
 
-    fn copy(&self, beside: &Allocation, to: usize, from: usize, len: usize) -> Result<()> {
-        self.with_staging_stream(beside, |staging| staging.copy(to, from, len))
+    unsafe fn pin(&self, site: Site, pages: Range<usize>) -> Result<Box<dyn Block>> {
+        let (home, start, len) = (Home::of(self.driver, site)?, pages.start, pages.len());
+        let _entered = home.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            call!(self.driver, cuMemHostRegister_v2(start, len, driver::HOST_REGISTER_PORTABLE))
+        }?;
+        Ok(Box::new(Opened { home, start, len, release: self.driver.cuMemHostUnregister }))
     }
 
     fn can_map(&self) -> bool {
@@ -173,18 +163,32 @@ impl Device for Cuda {
         }?))
     }
 
-    fn export(&self, allocation: &Allocation) -> Result<Handle> {
-        let (mut handle, base) = (IpcHandle([0; _]), allocation.range.start);
-        // SAFETY: the call writes one handle.
-        self.in_context(allocation, || unsafe {
-            call!(self.driver, cuIpcGetMemHandle(&mut handle, base))
-        })?;
-        Ok(handle.0)
+    fn export(&self, within: &Allocation, address: usize) -> Result<(Range<usize>, Key)> {
+        if within.shareable {
+            let mut handle = IpcHandle([0; _]);
+            // SAFETY: the call writes one handle.
+            self.in_context(within, || unsafe {
+                call!(self.driver, cuIpcGetMemHandle(&mut handle, within.range.start))
+            })?;
+            return Ok((within.range.clone(), Key::Handle(handle.0)));
+        }
+        let mapping =
+            within.resident.then(|| virtual_memory::exportable_mapping(self.driver, address));
+        let reason = "it is pooled or managed, or is virtual memory that was not made to be shared";
+        let mapping = mapping.flatten().ok_or_else(|| io::Error::other(reason))?;
+        let file = self.in_context(within, || virtual_memory::export(self.driver, address))?;
+        Ok((mapping, Key::File(file)))
     }
 
-    fn import(&self, beside: &Allocation, handle: &Handle) -> Result<Box<dyn Block>> {
+    fn import(&self, site: Site, key: &Key, len: usize) -> Result<Box<dyn Block>> {
+        let (home, mut start) = (Home::of(self.driver, site)?, 0);
+        let handle = match key {
+            Key::Handle(handle) => handle,
+            Key::File(file) => {
+                return Ok(Box::new(virtual_memory::Mapped::new(home, site.ordinal, file, len)?));
+            }
+        };
         let open = self.driver.cuIpcOpenMemHandle_v2.ok_or(io::ErrorKind::Unsupported)?;
-        let (home, mut start) = (Home::of(self.driver, beside)?, 0);
         let _entered = home.enter()?;
         // SAFETY: the calls write one value each, and the driver checks the handle.
         unsafe {
@@ -198,7 +202,10 @@ impl Device for Cuda {
     }
 
     fn dma_buf(&self, within: &Allocation, pages: Range<usize>) -> Result<Descriptor> {
-        let supported = |_: &_| self.attribute(within, driver::DEVICE_DMA_BUF_SUPPORTED) == Some(1);
+        let supported = |_: &_| {
+            settings::switch("FI_HMEM_CUDA_USE_DMABUF") != Some(false)
+                && self.attribute(within, driver::DEVICE_DMA_BUF_SUPPORTED) == Some(1)
+        };
         let export = self.driver.cuMemGetHandleForAddressRange.filter(supported);
         let (export, mut fd) = (export.ok_or(io::ErrorKind::Unsupported)?, -1);
         let open = || {
@@ -213,16 +220,20 @@ impl Device for Cuda {
         self.in_context(within, || Descriptor::open(open))
     }
 
-    fn flush(&self, allocation: &Allocation) -> Result<()> {
+    fn flush(&self, allocation: &Allocation) -> Result<bool> {
         let attribute = |which| self.attribute(allocation, which).unwrap_or(0);
-        let needed = attribute(driver::DEVICE_WRITES_ORDERING) < driver::TO_OWNER
-            && attribute(driver::DEVICE_FLUSH_OPTIONS) & driver::FLUSH_OPTION_HOST != 0;
-        let Some(flush) = self.driver.cuFlushGPUDirectRDMAWrites.filter(|_| needed) else {
-            return Ok(());
+        if attribute(driver::DEVICE_WRITES_ORDERING) >= driver::TO_OWNER {
+            return Ok(true);
+        }
+        let works =
+            |_: &_| attribute(driver::DEVICE_FLUSH_OPTIONS) & driver::FLUSH_OPTION_HOST != 0;
+        let Some(flush) = self.driver.cuFlushGPUDirectRDMAWrites.filter(works) else {
+            return Ok(false);
         };
         // SAFETY: the call takes no pointer.
         let flush = || unsafe { flush(driver::FLUSH_CURRENT_CONTEXT, driver::TO_OWNER) };
-        self.in_context(allocation, || self.driver.check("cuFlushGPUDirectRDMAWrites", flush()))
+        self.in_context(allocation, || self.driver.check("cuFlushGPUDirectRDMAWrites", flush()))?;
+        Ok(true)
     }
 }
 
@@ -237,12 +248,16 @@ impl Block for Opened {
     fn range(&self) -> Range<usize> {
         self.start..self.start + self.len
     }
+
+    fn is_alive(&self) -> bool {
+        self.home.is_alive()
+    }
 }
 
 impl Drop for Opened {
     fn drop(&mut self) {
         if let Some(_entered) = self.home.enter_to_release() {
-            // SAFETY: this value stands for one allocation or one open, and opens are counted.
+            // SAFETY: this value stands for one allocation, pin or open, and opens are counted.
             unsafe { (self.release)(self.start) };
         }
     }

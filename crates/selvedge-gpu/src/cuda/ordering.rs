@@ -31,7 +31,7 @@ impl Ordering {
     pub fn adopt(&self, driver: &'static Driver, allocation: &Allocation) -> bool {
         let _alone = locked(&self.adopting);
         in_each_context(driver, allocation, |context| {
-            let was_set = match allocation.context {
+            let was_set = match allocation.site.context {
                 0 => set_on_context(driver),
                 _ => set_on_memory(driver, allocation).or_else(|_| set_on_context(driver)),
             }?;
@@ -77,9 +77,9 @@ fn in_each_context(
     allocation: &Allocation,
     work: impl Fn(Context) -> Result<()>,
 ) -> Result<()> {
-    let (home, mut current) = (Home::of(driver, allocation)?, 0);
+    let (home, mut current) = (Home::of(driver, allocation.site)?, 0);
     home.enter().and_then(|_entered| work(home.context))?;
-    if allocation.context == 0 {
+    if allocation.site.context == 0 {
         // SAFETY: the call writes one value.
         unsafe { call!(driver, cuCtxGetCurrent(&mut current)) }?;
         if current != 0 && current != home.context {

@@ -10,11 +10,12 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use selvedge_gpu::share::{self, Visitor};
+use selvedge_gpu::share;
 use selvedge_memory::{Buffer, Segment, Target};
-use selvedge_process::{PerProcess, settings};
+use selvedge_process::{Descriptor, PerProcess, settings};
 use selvedge_protocol::frame::word;
 
+use super::gpu::{self, GpuCopies};
 use super::remote::{self, Cookie, Process};
 use super::ring::Apart;
 use crate::{Direction, Event, Events, LaneId, Offer, Outcome};
@@ -50,6 +51,8 @@ struct Posting {
 struct Presence {
     /// This side may be touching the other's memory.
     copying: AtomicU32,
+    /// So may its GPU, at any time until this is cleared or the other side has asked it to settle.
+    copying_on_gpu: AtomicU32,
     /// This side's memory must not be touched again.
     closed: AtomicU32,
     /// How often this side has revoked its offers. Each offer starts with the count of its time.
@@ -74,13 +77,24 @@ pub(super) struct Boards<'a> {
 impl Boards<'_> {
     /// Runs `copy` unless the peer has closed, or has revoked an offer made at `revocations`.
     fn touch(self, revocations: Option<u32>, copy: impl FnOnce() -> bool) -> bool {
-        let theirs = &self.theirs.presence.0;
         self.ours.presence.0.copying.store(COPYING, SeqCst);
-        let copied = theirs.closed.load(SeqCst) == 0
-            && revocations.is_none_or(|count| count == theirs.revocations.load(SeqCst))
-            && copy();
+        let copied = self.is_valid(revocations) && copy();
         self.ours.presence.0.copying.store(0, Release);
         copied
+    }
+
+    pub fn is_valid(self, revocations: Option<u32>) -> bool {
+        let theirs = &self.theirs.presence.0;
+        theirs.closed.load(SeqCst) == 0
+            && revocations.is_none_or(|count| count == theirs.revocations.load(SeqCst))
+    }
+
+    pub fn set_copying_on_gpu(self, is_copying: bool) {
+        self.ours.presence.0.copying_on_gpu.store(if is_copying { COPYING } else { 0 }, SeqCst);
+    }
+
+    pub fn is_peer_copying_on_gpu(self) -> bool {
+        self.theirs.presence.0.copying_on_gpu.load(SeqCst) == COPYING
     }
 
     /// This is the one wait without a bound: for a peer that was stopped in the middle of a piece.
@@ -185,9 +199,11 @@ pub(super) struct Direct {
     posted: u32,
     seen: u32,
     revocations: u32,
-    /// Copies between GPUs are done at once, and reported by the next poll.
-    gpu: Visitor,
-    gpu_results: Vec<u32>,
+    /// Present once either side has offered GPU memory.
+    gpu: Option<Box<GpuCopies>>,
+    /// Open offers of that, and whether it has copies of ours under way.
+    gpu_offers: usize,
+    pub is_driving_gpu: bool,
 }
 
 fn piece_len(len: usize) -> usize {
@@ -207,7 +223,6 @@ fn unclaimed(cursor: u64) -> Range<u32> {
 impl Direct {
     pub fn new(pid: i32, cookie: Cookie) -> Self {
         let (process, jobs) = (Process::new(pid, cookie), VecDeque::new());
-        let (gpu, gpu_results) = Default::default();
         Self {
             process,
             denied: false,
@@ -218,8 +233,9 @@ impl Direct {
             posted: 0,
             seen: 0,
             revocations: 0,
-            gpu,
-            gpu_results,
+            gpu: None,
+            gpu_offers: 0,
+            is_driving_gpu: false,
         }
     }
 
@@ -230,12 +246,17 @@ impl Direct {
 
     #[inline(always)]
     pub fn is_driving(&self) -> bool {
-        !(self.jobs.is_empty() && self.gpu_results.is_empty())
+        !self.jobs.is_empty() | self.is_driving_gpu
+    }
+
+    /// See [`gpu::read_socket`].
+    pub fn read_socket(&mut self, socket: &Descriptor) -> rustix::io::Result<usize> {
+        gpu::read_socket(socket, &mut self.gpu)
     }
 
     pub fn offer(
         &mut self,
-        shared: &mut Shared,
+        (shared, socket): (&mut Shared, &Descriptor),
         (lane, token): (LaneId, u32),
         buffer: &Buffer,
         direction: Direction,
@@ -247,7 +268,11 @@ impl Direct {
             Target::from(&mut content[..]).gather(&[revocations[..].into(), rest.into()])
         };
         let len = if memory.is_device() {
-            join(&share::describe(memory)?)
+            (shared.is_allowed() && share::is_allowed(buffer)).then_some(())?;
+            let gpu = self.gpu.get_or_insert_default();
+            let description = gpu.offer(socket, (token, memory), direction)?;
+            self.gpu_offers += 1;
+            join(&description)
         } else {
             join([token.into(), memory.address as u64].map(u64::to_le_bytes).as_flattened())
         };
@@ -260,14 +285,19 @@ impl Direct {
     }
 
     pub fn withdraw(&mut self, shared: &mut Shared, token: u32) {
-        if shared.offers.get_mut(token as usize).and_then(Option::take).is_some() {
-            self.offers = self.offers.saturating_sub(1);
+        let Some(offered) = shared.offers.get_mut(token as usize).and_then(Option::take) else {
+            return;
+        };
+        self.offers = self.offers.saturating_sub(1);
+        if let Some(gpu) = self.gpu.as_mut().filter(|_| offered.memory.is_device()) {
+            self.gpu_offers = self.gpu_offers.saturating_sub(1);
+            gpu.withdraw(token);
         }
     }
 
     pub fn copy(
         &mut self,
-        (shared, boards): (&Shared, Boards<'_>),
+        (shared, boards, socket): (&Shared, Boards<'_>, &Descriptor),
         token: u32,
         local: &Buffer,
         offer: &[u8],
@@ -275,9 +305,16 @@ impl Direct {
     ) -> bool {
         let Some((&revocations, offer)) = offer.split_first_chunk() else { return false };
         let revocations = u32::from_le_bytes(revocations);
-        if local.has_device_memory() || offer.len() == share::DESCRIPTION {
+        if offer.len() == share::DESCRIPTION {
             return shared.is_allowed()
-                && self.copy_on_gpu(boards, token, local, (revocations, offer), direction);
+                && self.copy_on_gpu(
+                    (boards, socket),
+                    (token, revocations),
+                    (local, offer),
+                    direction,
+                );
+        } else if local.has_device_memory() {
+            return false;
         }
         let (&[local], Some(offer), Some(remote)) =
             (local.segments(), word(offer, 0), word(offer, 8))
@@ -319,22 +356,22 @@ impl Direct {
         !self.denied && self.copy_range(boards, ends, Direction::Pull)
     }
 
-    /// Works only if both buffers are on GPUs. Otherwise the bytes go as frames.
     #[cold]
     fn copy_on_gpu(
         &mut self,
-        boards: Boards<'_>,
-        token: u32,
-        local: &Buffer,
-        (revocations, offer): (u32, &[u8]),
+        (boards, socket): (Boards<'_>, &Descriptor),
+        ids: (u32, u32),
+        (local, offer): (&Buffer, &[u8]),
         direction: Direction,
     ) -> bool {
-        let &[local] = local.segments() else { return false };
-        let is_pull = direction == Direction::Pull;
-        let copied =
-            boards.touch(Some(revocations), || self.gpu.copy(local, offer, is_pull).is_ok());
-        self.gpu_results.extend(copied.then_some(token));
-        copied
+        // The invitation was sent before the offer.
+        while !self.gpu.as_ref().is_some_and(|gpu| gpu.is_invited())
+            && matches!(self.read_socket(socket), Ok(1..))
+        {}
+        let (&[local], Some(gpu)) = (local.segments(), &mut self.gpu) else { return false };
+        let is_started = gpu.copy((boards, self.process.is_ours()), ids, (local, offer), direction);
+        self.is_driving_gpu |= is_started;
+        is_started
     }
 
     /// Copies some pieces of a job, as far as [`Boards::touch`] allows.
@@ -373,10 +410,12 @@ impl Direct {
 
     /// Works on the oldest job, and reports it once every piece is in place.
     pub fn drive(&mut self, boards: Boards<'_>, events: &mut Events) {
-        if !self.gpu_results.is_empty() {
-            events.extend(
-                self.gpu_results.drain(..).map(|token| Event::Copied(token, Outcome::Done)),
-            );
+        if let Some(gpu) = &mut self.gpu {
+            gpu.drive(boards, events);
+            self.is_driving_gpu = gpu.is_driving();
+            if self.gpu_offers > 0 {
+                gpu.help();
+            }
         }
         let Some(&Job { token, local, remote, offer, revocations, direction }) = self.jobs.front()
         else {
@@ -445,7 +484,7 @@ impl Direct {
             else {
                 return;
             };
-            if offered.lane != lane || len > offered.memory.len {
+            if offered.lane != lane || offered.memory.is_device() || len > offered.memory.len {
                 return;
             }
             if posting.cursor.compare_exchange(cursor, cursor - (1 << 16), AcqRel, Relaxed).is_ok()
@@ -465,7 +504,7 @@ impl Direct {
 
     /// Drops a job. `pause` waits a little, and says whether the peer still lives.
     pub fn cancel(&mut self, boards: Boards<'_>, token: u32, pause: impl Fn() -> bool) {
-        self.gpu_results.retain(|&done| done != token);
+        self.gpu.iter_mut().for_each(|gpu| gpu.cancel(token));
         let Some(position) = self.jobs.iter().position(|job| job.token == token) else { return };
         if position == 0 && self.running.take().is_some() {
             let posting = &boards.ours.posting.0;
@@ -480,6 +519,7 @@ impl Direct {
     pub fn revoke(&mut self, boards: Boards<'_>, pause: impl Fn() -> bool) {
         self.revocations = self.revocations.wrapping_add(1);
         boards.ours.presence.0.revocations.store(self.revocations, SeqCst);
+        self.gpu.iter_mut().for_each(|gpu| gpu.revoke(boards, &pause));
         boards.await_peer(pause);
     }
 
@@ -492,6 +532,7 @@ impl Direct {
         pause: impl Fn() -> bool,
     ) {
         boards.ours.presence.0.closed.store(1, SeqCst);
+        self.gpu.take().into_iter().for_each(|gpu| gpu.close(boards, &pause));
         if self.is_busy() || self.has_granted {
             boards.await_peer(pause);
             for offer in &mut shared.offers {

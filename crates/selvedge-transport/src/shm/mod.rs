@@ -9,6 +9,7 @@ mod direct;
 mod doorbell;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
+mod gpu;
 mod lane;
 mod placement;
 mod polling;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::Shm;
+use super::{Lane, Shm};
 use crate::{Event, Events, LaneId, Readiness};
 
 /// Calls in a row that may find a ring ready before the other lanes get a poll.
@@ -11,6 +11,8 @@ const STREAK: u32 = 32;
 const HOT_RINGS_ASLEEP: usize = 8;
 /// By then a frame has shown whose writer did not see that its ring had just been parked.
 const RECHECK: Duration = Duration::from_micros(200);
+/// Nothing tells of the end of a GPU's copy.
+const GPU_LOOK: Duration = Duration::from_micros(100);
 
 impl Shm {
     /// Has a lane's ring polled.
@@ -93,6 +95,11 @@ impl Shm {
         while let Some(id) = self.rung.pop() {
             self.activate(id);
         }
+    }
+
+    pub(super) fn next_look_at_gpu(&self) -> Option<Instant> {
+        let is_driving = |&id: &LaneId| self.lanes.get(id).is_some_and(Lane::is_driving_gpu);
+        self.hot.iter().any(is_driving).then(|| Instant::now() + GPU_LOOK)
     }
 
     /// Parks idle rings, and looks at one lane in turn.

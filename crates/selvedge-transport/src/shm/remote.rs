@@ -29,6 +29,10 @@ impl Process {
         Self { pid, cookie, proven: None }
     }
 
+    pub fn is_ours(&self) -> bool {
+        self.pid as u32 == std::process::id()
+    }
+
     /// Checks that we may reach into the process, and that it is the peer.
     pub fn prove(&mut self) -> io::Result<()> {
         if self.proven.is_none_or(|at| at.elapsed() > PROOF_LASTS) {

@@ -191,7 +191,7 @@ impl Transport for Shm {
     }
 
     fn next_timer(&self) -> Option<Instant> {
-        self.recheck
+        self.recheck.into_iter().chain(self.next_look_at_gpu()).min()
     }
 
     #[inline(always)]

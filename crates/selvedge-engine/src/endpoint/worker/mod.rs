@@ -76,6 +76,10 @@ impl<T: Lanes> Worker<T> {
     #[inline(always)]
     fn read(&mut self, id: PeerId, batch: &mut CompletionBatch<'_>) {
         match self.inbound.drain((&mut self.peers, &mut self.operations), id, batch) {
+            // The lane must not end while it has input that waits for a GPU.
+            Ok(())
+                if self.inbound.scratch.landing().contains(&id)
+                    && !self.peers[id].limits().delivers_at_once => {}
             Ok(()) => self.peers.finish_input(id),
             Err(Fault::Reset) => self.lane_down(id, Fault::Reset),
             Err(Fault::Closed) => {
@@ -100,6 +104,13 @@ impl<T: Lanes> Worker<T> {
     #[cold]
     fn lane_down(&mut self, id: PeerId, fault: Fault) {
         if self.peers.get(id).is_some() {
+            let mut nobody = CompletionBatch::none();
+            while self.inbound.scratch.unlist(id)
+                && self
+                    .inbound
+                    .drain((&mut self.peers, &mut self.operations), id, &mut nobody)
+                    .is_ok()
+            {}
             self.operations.settle_peer(&mut self.peers, id, true);
             if self.suspend(id, fault) {
                 return;
@@ -146,6 +157,7 @@ impl<T: Lanes> Worker<T> {
     }
 
     fn forget(&mut self, id: PeerId, error: Error) {
+        self.inbound.scratch.settle(id);
         self.operations.end_accesses(&mut self.peers, id);
         let departure = self.note_departure(id, error);
         let Some(gone) = self.peers.remove(id, error) else { return };
@@ -178,6 +190,7 @@ impl<T: Lanes> Worker<T> {
 
     /// Takes back the buffers of the operations that `mark` picks, and reports them.
     pub fn abandon(&mut self, mark: impl FnOnce(&mut Operations) -> Abandoned) {
+        self.inbound.scratch.settle_all();
         self.operations.file_accesses(&mut self.peers);
         for (id, tokens) in mark(&mut self.operations) {
             match self.operations.free_buffers(&mut self.peers, id, &tokens) {

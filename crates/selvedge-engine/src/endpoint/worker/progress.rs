@@ -121,8 +121,26 @@ impl<T: Lanes> Worker<T> {
         if self.inbound.blocked() > 0 {
             self.retry_blocked();
         }
+        if !self.inbound.scratch.landing().is_empty() {
+            self.retry_landing();
+        }
         self.operations.pump_backlog(&mut self.peers)
             | self.operations.settle(&mut self.peers, false)
+    }
+
+    #[cold]
+    fn retry_landing(&mut self) {
+        for _ in 0..self.inbound.scratch.landing().len() {
+            self.inbound
+                .scratch
+                .next_landing()
+                .inspect(|&id| self.read(id, &mut CompletionBatch::none()));
+        }
+    }
+
+    /// Whether a GPU is staging a frame's bytes. Only polling tells when it has done.
+    pub(super) fn is_staging(&self) -> bool {
+        !self.inbound.scratch.landing().is_empty() || self.peers.is_staging()
     }
 
     #[cold]

@@ -156,7 +156,7 @@ impl<T: Lanes> Worker<T> {
             self.waiters.unpark();
         }
         self.peers.take_work();
-        let is_armed = !is_awaited || self.peers.network().arm();
+        let is_armed = !is_awaited || !self.is_staging() && self.peers.network().arm();
         if !is_armed {
             self.waiters.wake_all();
         }
@@ -192,7 +192,10 @@ impl<T: Lanes> Worker<T> {
             self.waiters.sleepers.push(sleeper.clone());
         }
         self.waiters.are_armed = true;
-        self.waiters.may_sleep && self.inbound.blocked() == 0 && self.peers.network().arm()
+        self.waiters.may_sleep
+            && self.inbound.blocked() == 0
+            && !self.is_staging()
+            && self.peers.network().arm()
     }
 
     pub fn forget_sleeper(&mut self, sleeper: &Arc<Sleeper>) {
@@ -267,6 +270,7 @@ impl<T: Lanes> Worker<T> {
             self.peers.next_timer(now),
             self.peers.network().on_callback(),
             (has_input && !stands_in).then_some(TICK),
+            (is_away && self.is_staging()).then_some(SOON),
         ];
         let again = again.into_iter().chain(timers.into_iter().flatten()).min();
         monitor.plan(now, again, stands_in && !is_away, moved && self.waiters.is_watched)

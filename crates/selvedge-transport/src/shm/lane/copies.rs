@@ -28,6 +28,10 @@ impl Lane {
         self.direct.is_busy()
     }
 
+    pub fn is_driving_gpu(&self) -> bool {
+        self.direct.is_driving_gpu
+    }
+
     #[inline(never)]
     pub fn advance_copies(&mut self, common: &Common, lane: LaneId, events: &mut Events) {
         let (direct, boards, _) = self.split();
@@ -54,7 +58,7 @@ impl Lane {
             }
             self.pieces = self.pieces.wrapping_add(1);
         }
-        self.direct.offer(&mut common.direct, ids, buffer, direction)
+        self.direct.offer((&mut common.direct, &self.socket), ids, buffer, direction)
     }
 
     pub fn withdraw(&mut self, common: &mut Common, token: u32) {
@@ -69,8 +73,8 @@ impl Lane {
         offer: &[u8],
         direction: Direction,
     ) -> bool {
-        let (direct, boards, _) = self.split();
-        direct.copy((&common.direct, boards), token, local, offer, direction)
+        let boards = Boards { ours: &self.writer.ring().board, theirs: &self.reader.ring().board };
+        self.direct.copy((&common.direct, boards, &self.socket), token, local, offer, direction)
     }
 
     pub fn grant(&mut self, buffer: &Buffer) -> Option<Offer> {

@@ -8,7 +8,6 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use rustix::net::RecvFlags;
 use selvedge_memory::{SharedMapping, Source};
 use selvedge_process::Descriptor;
 use selvedge_protocol::handshake::Role;
@@ -194,8 +193,8 @@ impl Lane {
 
     /// Empties the socket of wake-up bytes, and notes if the peer has gone.
     pub fn drain_socket(&mut self) {
-        match rustix::net::recv(&self.socket, &mut [0; 256], RecvFlags::DONTWAIT) {
-            Ok((1.., _)) | Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => {}
+        match self.direct.read_socket(&self.socket) {
+            Ok(1..) | Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => {}
             _ => self.hung_up = true,
         }
     }

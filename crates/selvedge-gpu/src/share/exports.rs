@@ -1,0 +1,137 @@
+//! Our memory that the peer may have open. While it has, the GPU cannot get that memory back.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use super::relay::Relay;
+use super::wire::{Message, Wire, kind};
+use crate::device::Key;
+use crate::runtime::{Runtime, overlap};
+
+/// Memory that is in no region is taken back once it has not been used for this long.
+const IDLE: Duration = Duration::from_secs(1);
+
+pub struct Export {
+    pub range: Range<usize>,
+    number: u64,
+    /// Its allocation's.
+    id: u64,
+    /// A region has it, and so it is not freed without our hearing of it.
+    is_claimed: bool,
+    /// It cannot be replaced inside that region either.
+    is_fixed: bool,
+    pub used: Instant,
+    /// Present if it is ours, which must last until the peer has closed it.
+    pub relay: Option<Relay>,
+}
+
+#[derive(Default)]
+pub struct Exports {
+    /// By their first address. No two overlap.
+    open: BTreeMap<usize, Export>,
+    /// Those that have been recalled, until the peer has closed them.
+    closing: Vec<Export>,
+    count: u64,
+}
+
+impl Exports {
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Export> {
+        self.open.values_mut()
+    }
+
+    /// Gives the peer the key to the memory at `address`, unless it has that.
+    pub fn add(
+        &mut self,
+        runtime: &Runtime,
+        wire: &Wire,
+        address: usize,
+        relay: Option<Relay>,
+    ) -> io::Result<()> {
+        let allocation = runtime.device.locate(address)?.ok_or(io::ErrorKind::NotFound)?;
+        let is_known =
+            |(_, it): (_, &Export)| it.range.contains(&address) && it.id == allocation.id;
+        if self.open.range(..=address).next_back().is_some_and(is_known) {
+            return Ok(());
+        }
+        let (range, key) = runtime.device.export(&allocation, address)?;
+        self.recall(wire, |other| overlap(&other.range, &range));
+        self.trim(wire, runtime.most_entries.saturating_sub(1));
+        self.count += 1;
+        let (number, is_claimed) = (self.count, runtime.is_claimed(&range));
+        let message =
+            Message { address: range.start, len: range.len(), ..Message::new(kind::FILE, number) };
+        match key {
+            Key::Handle(handle) => wire.send(Message { kind: kind::HANDLE, handle, ..message }),
+            Key::File(file) => wire.send_file(message, Some(file)),
+        }
+        let (id, is_fixed, used) =
+            (allocation.id, is_claimed && allocation.shareable, Instant::now());
+        self.open
+            .insert(range.start, Export { range, number, id, is_claimed, is_fixed, used, relay });
+        Ok(())
+    }
+
+    /// `range` is about to be offered. This takes back the keys to whatever lay there before.
+    pub fn review(&mut self, runtime: &Runtime, wire: &Wire, range: &Range<usize>) {
+        let mut stale = Vec::new();
+        for (_, export) in self.open.range_mut(..range.end).rev() {
+            if export.range.end <= range.start {
+                break;
+            } else if !export.is_fixed {
+                export.used = Instant::now();
+                if !runtime.is_allocated(export.id, export.range.start.max(range.start)) {
+                    stale.push(export.number);
+                }
+            }
+        }
+        if !stale.is_empty() {
+            self.recall(wire, |export| stale.contains(&export.number));
+        }
+    }
+
+    pub fn recall(&mut self, wire: &Wire, mut is_wanted: impl FnMut(&mut Export) -> bool) {
+        let chosen = self.open.iter_mut().filter_map(|(&at, it)| is_wanted(it).then_some(at));
+        for address in chosen.collect::<Vec<_>>() {
+            wire.send(Message { address, ..Message::new(kind::RECALL, 0) });
+            self.closing.extend(self.open.remove(&address));
+        }
+    }
+
+    /// Takes back all but the `most` lately used of those that are in no region.
+    pub fn trim(&mut self, wire: &Wire, most: usize) {
+        let is_cached = |it: &Export| !it.is_claimed && it.relay.is_none();
+        let mut times: Vec<_> =
+            self.open.values().filter(|it| is_cached(it)).map(|it| it.used).collect();
+        times.sort_unstable();
+        if let Some(&newest) = times.iter().nth_back(most) {
+            self.recall(wire, |export| is_cached(export) && export.used <= newest);
+        }
+    }
+
+    /// Takes back those in no region that are idle or have been freed, and says whether any such is left.
+    pub fn expire(&mut self, runtime: &Runtime, wire: &Wire) -> bool {
+        self.recall(wire, |export| match &export.relay {
+            _ if export.is_claimed => false,
+            Some(relay) => export.used.elapsed() > IDLE && !relay.is_in_use(),
+            None if !runtime.is_allocated(export.id, export.range.start) => true,
+            None if export.used.elapsed() > IDLE => {
+                export.is_claimed = runtime.is_claimed(&export.range);
+                !export.is_claimed
+            }
+            None => false,
+        });
+        self.open.values().any(|export| !export.is_claimed)
+    }
+
+    /// The peer has closed one, perhaps unasked.
+    pub fn note_closed(&mut self, number: u64) {
+        self.closing.retain(|export| export.number != number);
+        self.open.retain(|_, export| export.number != number);
+    }
+
+    pub fn is_closing(&self, is_wanted: impl Fn(&Range<usize>) -> bool) -> bool {
+        self.closing.iter().any(|export| is_wanted(&export.range))
+    }
+}

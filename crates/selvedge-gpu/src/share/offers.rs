@@ -1,0 +1,260 @@
+//! The side that offers its buffers: it gives out their keys, and copies for a relay.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use selvedge_memory::Segment;
+use selvedge_process::blocking;
+
+use super::link::{Hold, Link, MOST_QUESTIONS, State};
+use super::wire::{Message, Wire, kind, send_with, socket_pair};
+use super::{DESCRIPTION, Description, allowed};
+use crate::device::{Site, Way};
+use crate::queue::{Flight, Round};
+use crate::runtime::{Runtime, Session, Use};
+use crate::statistics::{Path, count, explain};
+
+pub(super) const PAUSE: Duration = Duration::from_micros(50);
+
+#[derive(Clone)]
+struct Offered {
+    number: u64,
+    range: Range<usize>,
+    site: Site,
+    is_pulled: bool,
+}
+
+/// One of the peer's requests to copy for a relay.
+struct Errand {
+    request: Message,
+    flight: Option<Flight>,
+    has_stalled: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Offering {
+    /// By token.
+    offers: Vec<Option<Offered>>,
+    errands: VecDeque<Errand>,
+}
+
+impl Offering {
+    /// The open offer that a request names, and the address in it of the request's bytes.
+    fn find(&self, request: &Message) -> Option<(Offered, usize)> {
+        let offered = self.offers.get(request.offer[0] as usize)?.clone()?;
+        let fits =
+            request.len > 0 && request.offset.checked_add(request.len)? <= offered.range.len();
+        let address = offered.range.start.wrapping_add(request.offset);
+        (offered.number == request.offer[1] && fits).then_some((offered, address))
+    }
+
+    /// False if there are too many.
+    pub fn queue(&mut self, request: Message) -> bool {
+        self.errands.push_back(Errand { request, flight: None, has_stalled: false });
+        self.errands.len() < MOST_QUESTIONS
+    }
+
+    /// Whether a copy is in flight for an offer that has ended.
+    fn is_overstaying(&self) -> bool {
+        self.errands.iter().any(|it| it.flight.is_some() && self.find(&it.request).is_none())
+    }
+}
+
+impl State {
+    /// Answers a `WANT`.
+    pub(super) fn give_key(&mut self, runtime: &Runtime, wire: &Wire, want: &Message) {
+        let mut answer = Message::new(kind::REFUSED, want.number);
+        if let Some((_, address)) = self.offering.find(want) {
+            match self.exports.add(runtime, wire, address, None) {
+                Ok(()) => answer.kind = kind::DONE,
+                Err(error) => {
+                    self.explain("a GPU buffer cannot be shared, and goes through a relay", error);
+                    let whole = runtime.device.locate(address).ok().flatten().map(|it| it.range);
+                    (answer.address, answer.len) = whole.map_or((0, 0), |it| (it.start, it.len()));
+                }
+            }
+        }
+        wire.send(answer);
+    }
+
+    /// Moves the errands along, and says whether any is left.
+    pub(super) fn relay(&mut self, runtime: &Runtime, wire: &Wire) -> bool {
+        let (mut errands, mut round) =
+            (std::mem::take(&mut self.offering.errands), Round::default());
+        let mut may_start = true;
+        errands.retain_mut(|Errand { request, flight, has_stalled }| {
+            let outcome = match flight {
+                Some(flight) => round.poll(flight),
+                None if may_start => match self.start_errand(runtime, request) {
+                    Ok(started) => {
+                        (may_start, *flight) = (started.is_some(), started);
+                        return true;
+                    }
+                    Err(error) => Poll::Ready(Err(error)),
+                },
+                None => return true,
+            };
+            let answer = match outcome {
+                Poll::Pending
+                    if !*has_stalled && flight.as_ref().is_some_and(Flight::is_stalled) =>
+                {
+                    *has_stalled = true;
+                    kind::STALLED
+                }
+                Poll::Pending => return true,
+                Poll::Ready(Ok(())) => {
+                    count(Path::Relayed, request.len);
+                    kind::DONE
+                }
+                Poll::Ready(Err(error)) => {
+                    self.explain("the peer's relay cannot be used, so GPU bytes are staged", error);
+                    kind::REFUSED
+                }
+            };
+            wire.send(Message::new(answer, request.number));
+            answer == kind::STALLED
+        });
+        self.offering.errands = errands;
+        !self.offering.errands.is_empty()
+    }
+
+    /// `None` means that it is to be tried again.
+    fn start_errand(&mut self, runtime: &Runtime, request: &Message) -> io::Result<Option<Flight>> {
+        let ended = || io::Error::other("the transfer has ended");
+        let (Offered { site, is_pulled, .. }, own) =
+            self.offering.find(request).ok_or_else(ended)?;
+        let slot = self.imports.reach(runtime, site, request.address)?;
+        if slot.len < request.len {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let queue = runtime.queue(site, Way::OnDevice)?;
+        if !self.admit(runtime, &queue, Some(&slot), request.len)? {
+            return Ok(None);
+        }
+        let (to, from) = if is_pulled { (slot.address, own) } else { (own, slot.address) };
+        // SAFETY: neither address is the host's.
+        let flight = unsafe { queue.start(to, from, request.len) }?;
+        flight.mark();
+        self.holds.push_back(Hold {
+            flight: flight.clone(),
+            _opened: slot.opened,
+            is_awaited: false,
+        });
+        Ok(Some(flight))
+    }
+}
+
+/// One lane's offers of GPU buffers. Once it has been dropped, we copy for none of them.
+pub struct Offers {
+    link: Arc<Link>,
+    /// Numbers offers and questions.
+    count: u64,
+    runtime: Arc<Session>,
+}
+
+impl Offers {
+    /// Makes a link, and sends the peer its end with one byte on the lane's `socket`.
+    pub fn open(socket: impl AsFd) -> Option<Self> {
+        let open = || {
+            let (runtime, [ours, theirs]) = (Runtime::current()?, socket_pair()?);
+            let offers = Self { link: Link::open(&runtime, ours)?, count: 0, runtime };
+            send_with(socket, &[0], Some(&theirs))?;
+            io::Result::Ok(offers)
+        };
+        open()
+            .inspect_err(|error| explain("GPU buffers cannot be offered, and are staged", error))
+            .ok()
+    }
+
+    /// Lets the peer copy from a marked piece if it `is_pulled`, or else to it. `token` is small.
+    pub fn offer(
+        &mut self,
+        token: u32,
+        piece: Segment,
+        is_pulled: bool,
+    ) -> Option<[u8; DESCRIPTION]> {
+        let (place, runtime) = (allowed(piece)?, &self.runtime);
+        let allocation = &runtime.register(place, piece.len, Use::Direct).ok()?.allocation;
+        if !allocation.resident && allocation.site.context == 0 {
+            explain("a GPU buffer is staged", "its pages are the host's");
+            return None;
+        }
+        self.count += 1;
+        let (number, range) = (self.count, place.address..place.address + piece.len);
+        self.link.with(|State { is_ended, exports, offering: Offering { offers, .. }, .. }| {
+            (!*is_ended).then_some(())?;
+            exports.review(runtime, &self.link.wire, &range);
+            offers.resize(offers.len().max(token as usize + 1), None);
+            offers[token as usize] =
+                Some(Offered { number, range, site: allocation.site, is_pulled });
+            let (address, len, messages) = (place.address, piece.len, self.link.wire.count());
+            Some(zerocopy::transmute!(Description {
+                address,
+                len,
+                token: token.into(),
+                number,
+                messages
+            }))
+        })
+    }
+
+    pub fn withdraw(&mut self, token: u32) {
+        self.end_offers(|offers| _ = offers.get_mut(token as usize).map(Option::take));
+        if self.runtime.most_entries == 0 {
+            self.link.with(|state| state.exports.trim(&self.link.wire, 0));
+            self.link.await_closing(None, |_| true);
+        }
+    }
+
+    /// The peer's last word on an offer comes after our copies for it, so this waits only if that has not come.
+    fn end_offers(&self, end: impl FnOnce(&mut Vec<Option<Offered>>)) {
+        let mut is_busy = self.link.with(|state| {
+            end(&mut state.offering.offers);
+            state.offering.is_overstaying()
+        });
+        while is_busy {
+            blocking::sleep(PAUSE);
+            self.help();
+            is_busy = self.link.with(|state| state.offering.is_overstaying());
+        }
+    }
+
+    /// Answers the peer, sooner than the keeper's thread would.
+    pub fn help(&self) {
+        let has_news = self.link.with(|state| {
+            let has_news = self.link.read(&self.runtime, state);
+            state.relay(&self.runtime, &self.link.wire);
+            has_news
+        });
+        if has_news {
+            self.runtime.keeper.wake();
+        }
+    }
+
+    /// Ends every offer, once the peer has been told to start no copy for any. If it `is_copying`, this waits
+    /// for the copies that it has started, for as long as `pause` allows.
+    pub fn revoke(&mut self, is_copying: impl Fn() -> bool, pause: impl Fn() -> bool) {
+        self.end_offers(Vec::clear);
+        if is_copying() {
+            self.count += 1;
+            self.link.wire.send(Message::new(kind::SETTLE, self.count));
+            self.runtime.keeper.wake();
+            let is_settled = |state: &mut State| {
+                state.answers.drain(..).any(|it| it.number == self.count) || state.is_ended
+            };
+            while is_copying() && !self.link.with(is_settled) && pause() {}
+        }
+    }
+}
+
+impl Drop for Offers {
+    fn drop(&mut self) {
+        self.end_offers(Vec::clear);
+        self.link.retire(&self.runtime);
+    }
+}

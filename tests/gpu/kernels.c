@@ -1,0 +1,125 @@
+/* No transfer waits for a kernel, which may be spinning for that very transfer. */
+#include "common.h"
+
+#define CU_AS(type, name, ...) CUDA(name, __VA_ARGS__)
+#include "../../bench/yardstick-gpu/spin.h"
+
+static void *stream;
+
+/* Starts a kernel that ends once the words at `offset` are the same. It has more patience than a case. */
+static void spin_for(char *word, size_t offset, bool fills_gpu, const char *expected)
+{
+	uint64_t value;
+	memory->load(&value, expected + offset, sizeof value);
+	cuda_enter();
+	CUDA(cuStreamCreate, &stream, 1);
+	launch_spin(word + offset, value, 3 * patience * 1e9, stream, fills_gpu);
+	CUDA(cuCtxSetCurrent, NULL);
+}
+
+static bool is_spinning(void)
+{
+	cuda_enter();
+	int status = ((int (*)(void *))cuda_symbol("cuStreamQuery"))(stream);
+	CUDA(cuCtxSetCurrent, NULL);
+	return status;
+}
+
+static void join_kernel(void)
+{
+	UNTIL(!is_spinning());
+	cuda_enter();
+	CUDA(cuStreamDestroy_v2, stream);
+	cuda_leave();
+}
+
+static void transfer(struct node *node, struct process other, struct buffer data)
+{
+	POST(is_parent(other) ? fi_send(node->ep, data.data, data.size, data.desc, PEER, CTX(1)) :
+				fi_recv(node->ep, data.data, data.size, data.desc, FI_ADDR_UNSPEC, CTX(1)));
+	await(node, CTX(1));
+}
+
+static void with_kinds(void (*body)(struct process))
+{
+	static const char *const kinds[] = { "cuda", "cuda-virtual", "cuda-pooled" };
+	EACH(kind, kinds) {
+		note("%s", *kind);
+		CHECK(choose_memory(*kind));
+		in_two_children(body);
+	}
+}
+
+/* Both kernels fill the GPU, and end only when their programs have seen the completions. */
+static void complete_beside_kernels(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	struct buffer data = buffer_new(node, LONG, 1), flag = buffer_new(node, 8, 0), raised = buffer_new(node, 8, 1);
+	uint64_t value;
+	memory->load(&value, raised.data, sizeof value);
+	transfer(node, other, data);
+	fill_pattern(data.data, LONG, 2 * is_parent(other));
+	spin_for(flag.data, 0, true, raised.data);
+	meet(other);
+	transfer(node, other, data);
+	CHECK(is_spinning());
+	meet(other);
+	cuda_enter();
+	CUDA(cuMemcpy, flag.data, &value, sizeof value);
+	cuda_leave();
+	join_kernel();
+	CHECK_PATTERN(data.data, LONG, 2);
+	meet(other);
+}
+
+TEST_ON(a_message_completes_while_kernels_fill_the_gpu, "shm,tcp") { with_kinds(complete_beside_kernels); }
+
+/* With no memory for a trial, the copy itself is caught behind the kernel. A relay is allocated before that. */
+static void be_caught(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	struct buffer data = buffer_new(node, LONG, is_parent(other)), expected = buffer_new(node, LONG, 1);
+	driver_fail("cuMemAlloc_v2", !strcmp(memory->name, "cuda-pooled"), 1000);
+	if (!is_parent(other))
+		spin_for(data.data, LONG - 8, true, expected.data);
+	meet(other);
+	transfer(node, other, data);
+	if (!is_parent(other))
+		join_kernel();
+	/* The buffer is the program's again, so the late copy must have landed. */
+	CHECK_PATTERN(data.data, LONG, 1);
+	fill_pattern(data.data, LONG, 3);
+	meet(other);
+	progress_for(0.01);
+	CHECK_PATTERN(data.data, LONG, 3);
+	CHECK(bytes_by(close_for_statistics(), "staged") >= LONG / 2);
+}
+
+TEST_ON(a_copy_that_does_not_start_is_staged_too, "shm")
+{
+	driver_calls(NULL);
+	with_kinds(be_caught);
+}
+
+/* The receiver cannot close the old allocation while its kernel runs, and so cannot open the new one. */
+static void reuse_an_address(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	struct buffer data = { memory->allocate(LONG), LONG }, expected = buffer_new(node, LONG, 2);
+	fill_pattern(data.data, LONG, 1);
+	transfer(node, other, data);
+	if (!is_parent(other))
+		spin_for(data.data, LONG - 8, false, expected.data);
+	meet(other);
+	if (is_parent(other)) {
+		memory->release(data.data);
+		fill_pattern(data.data = memory->allocate(LONG), LONG, 2);
+	}
+	transfer(node, other, data);
+	if (!is_parent(other))
+		join_kernel();
+	CHECK_PATTERN(data.data, LONG, 2);
+	meet(other);
+}
+
+TEST_ON(closing_an_import_holds_up_no_message, "shm") { in_two_processes(reuse_an_address); }

@@ -1,0 +1,264 @@
+/* Copies in flight: many at once, by the fast way for each kind of memory, and safely cut short. */
+#include "common.h"
+
+enum { WINDOW = 64 };
+
+static size_t size;
+
+static void send_window(struct node *node, struct buffer all)
+{
+	for (size_t i = 0; i < WINDOW; i++)
+		POST(fi_send(node->ep, all.data + i * size, size, all.desc, PEER, CTX(1)));
+}
+
+static void receive_window(struct node *node, struct buffer all)
+{
+	for (size_t i = 0; i < WINDOW; i++)
+		POST(fi_recv(node->ep, all.data + i * size, size, all.desc, FI_ADDR_UNSPEC, CTX(1)));
+}
+
+static void await_window(struct node *node)
+{
+	for (size_t i = 0; i < WINDOW; i++)
+		await(node, CTX(1));
+}
+
+static void stream(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	struct buffer all = buffer_new(node, WINDOW * size, is_parent(other));
+	if (!is_parent(other))
+		receive_window(node, all);
+	meet(other);
+	if (is_parent(other))
+		send_window(node, all);
+	meet_without_progress(other);
+	await_window(node);
+	CHECK_PATTERN(all.data, all.size, 1);
+	CHECK(driver_calls("a wait") <= 2 && driver_calls("an open") <= 1);
+	meet(other);
+	if (route() == BY_IPC && !is_parent(other)) {
+		CHECK(size < 32 * KIB || driver_calls("copies in flight") >= WINDOW / 2);
+		CHECK(bytes_by(close_for_statistics(), "ipc") >= all.size / 2);
+	}
+}
+
+TEST_ON(sixty_four_messages_make_at_most_two_waits_and_one_open, "shm,tcp")
+{
+	static const size_t sizes[] = { 4 * KIB, 64 * KIB, 600 * KIB };
+	driver_calls(NULL);
+	setenv("FI_HMEM_CUDA_USE_GDRCOPY", "0", 1);
+	EACH(one, sizes) {
+		note("%zu bytes", size = *one);
+		in_two_children(stream);
+	}
+}
+
+/* The receiver's program makes no call until the sender has finished. */
+static void send_unexpected(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	struct buffer all = buffer_new(node, WINDOW * size, is_parent(other));
+	if (is_parent(other)) {
+		send_window(node, all);
+		await_window(node);
+	}
+	meet_without_progress(other);
+	if (!is_parent(other)) {
+		receive_window(node, all);
+		await_window(node);
+	}
+	CHECK_PATTERN(all.data, all.size, 1);
+	meet(other);
+}
+
+TEST_ON(a_burst_of_short_messages_needs_no_receive, "shm")
+{
+	setenv("FI_HMEM_CUDA_USE_GDRCOPY", "0", 1);
+	size = 2000;
+	in_two_processes(send_unexpected);
+}
+
+static void sleep_for_each(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(.wait = FI_WAIT_UNSPEC));
+	struct buffer data = buffer_new(node, 3 * MIB, is_parent(other));
+	static const size_t sizes[] = { SHORT, MIDDLING, LONG, 3 * MIB };
+	meet(other);
+	EACH(one, sizes) {
+		struct fi_cq_tagged_entry entry;
+		OK(is_parent(other) ? fi_send(node->ep, data.data, *one, data.desc, PEER, NULL) :
+				      fi_recv(node->ep, data.data, *one, data.desc, FI_ADDR_UNSPEC, NULL));
+		CHECK_EQ(fi_cq_sread(node->cq, &entry, 1, NULL, patience * 1000), 1);
+		CHECK_PATTERN(data.data, *one, 1);
+	}
+	meet(other);
+}
+
+TEST_ON(a_program_that_sleeps_hears_of_its_copies, "shm,tcp")
+{
+	setenv("FI_HMEM_CUDA_USE_GDRCOPY", "0", 1);
+	in_two_processes(sleep_for_each);
+}
+
+static const struct way {
+	const char *memory, *path;
+	size_t size;
+} ways[] = {
+	{ "cuda", "ipc", LONG },
+	{ "cuda-undescribed", "ipc", LONG },
+	{ "cuda-virtual", "ipc", 5 * MIB },
+	{ "cuda-virtual-unshared", "relay", LONG },
+	{ "cuda-pooled", "relay", 17 * MIB },
+	{ "cuda-managed", "relay", LONG },
+	{ "cuda-virtual-host", "staged", LONG },
+}, *way;
+
+static void take_the_way(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	move_every_way(node, other, buffer_new(node, way->size, 0));
+	const char *log = close_for_statistics();
+	if (!is_parent(other))
+		CHECK_EQ(bytes_by(log, way->path), 3 * way->size);
+}
+
+TEST_ON(each_kind_of_memory_has_its_way, "shm")
+{
+	for (way = ways; way < ways + COUNT(ways); way++) {
+		note("%s", way->memory);
+		CHECK(choose_memory(way->memory));
+		in_two_children(take_the_way);
+	}
+}
+
+static void say_why(struct process other)
+{
+	capture_log();
+	struct node *node = connected_node(other, OPTIONS(0));
+	move_every_way(node, other, buffer_new(node, LONG, 0));
+	move_every_way(node, other, buffer_new(node, LONG, 0));
+	const char *line = strstr(captured_log(), "goes through a relay");
+	CHECK(line && !strstr(line + 1, "goes through a relay"));
+	CHECK(!is_parent(other) || strstr(line, "pooled"));
+}
+
+TEST_ON(a_slower_way_is_explained_once, "shm")
+{
+	setenv("FI_LOG_LEVEL", "info", 1);
+	CHECK(choose_memory("cuda-pooled"));
+	in_two_processes(say_why);
+}
+
+static bool is_pinned;
+
+static void receive_on_host(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	struct buffer data = buffer_new(node, size, 1);
+	if (is_parent(other)) {
+		POST(fi_send(node->ep, data.data, size, data.desc, PEER, CTX(1)));
+		await(node, CTX(1));
+		return;
+	}
+	char *in = aligned_alloc(4096, size);
+	cuda_enter();
+	if (is_pinned)
+		CUDA(cuMemHostRegister_v2, in, size, 0);
+	cuda_leave();
+	POST(fi_recv(node->ep, in, size, NULL, FI_ADDR_UNSPEC, CTX(1)));
+	await(node, CTX(1));
+	CHECK_PATTERN(in, size, 1);
+	CHECK(!is_simulated() || (driver_calls("cuMemHostRegister_v2") == 1 && !driver_calls("a wait")));
+	CHECK_EQ(bytes_by(close_for_statistics(), "ipc"), size);
+	cuda_enter();
+	if (is_pinned)
+		CUDA(cuMemHostUnregister, in);
+	cuda_leave();
+}
+
+TEST_ON(a_host_buffer_is_filled_straight_from_the_peer, "shm")
+{
+	size = 5 * MIB;
+	in_two_children(receive_on_host);
+	is_pinned = true;
+	in_two_children(receive_on_host);
+}
+
+static const struct refusal {
+	const char *memory, *call, *path;
+} refusals[] = {
+	{ "cuda", "cuIpcGetMemHandle", "staged" },
+	{ "cuda", "cuIpcOpenMemHandle_v2", "staged" },
+	{ "cuda", "cuMemAlloc_v2", "ipc" },
+	{ "cuda", "cuEventRecord", "ipc" },
+	{ "cuda-pooled", "cuMemAlloc_v2", "staged" },
+	{ "cuda-pooled", "cuMemcpyAsync", "gdrcopy" },
+	{ "cuda-virtual", "cuMemRetainAllocationHandle", "relay" },
+	{ "cuda-virtual", "cuMemExportToShareableHandle", "relay" },
+	{ "cuda-virtual", "cuMemImportFromShareableHandle", "relay" },
+	{ "cuda-virtual", "cuMemAddressReserve", "relay" },
+	{ "cuda-virtual", "cuMemMap", "relay" },
+	{ "cuda-virtual", "cuMemSetAccess", "relay" },
+}, *refusal;
+
+static void be_refused(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	struct buffer data = buffer_new(node, LONG, 0);
+	driver_fail(refusal->call, 0, 1 << 30);
+	move_every_way(node, other, data);
+	const char *log = close_for_statistics();
+	CHECK(bytes_by(log, refusal->path) >= (is_parent(other) ? 0 : 2 * LONG));
+}
+
+TEST_ON(a_refusal_leads_to_the_next_way, "shm")
+{
+	driver_calls(NULL);
+	for (refusal = refusals; refusal < refusals + COUNT(refusals); refusal++) {
+		note("%s, with %s failing", refusal->memory, refusal->call);
+		CHECK(choose_memory(refusal->memory));
+		in_two_children(be_refused);
+	}
+}
+
+/* One side closes and frees its buffers after so many polls of each, and the other is not polled meanwhile. The
+ * simulated driver aborts if a copy touches them afterwards. */
+static void close_midway(int operation, bool closes_initiator, int polls)
+{
+	struct pair p = pair_open(OPTIONS(0));
+	pair_connect(p);
+	struct buffer near = buffer_new(p.a, LONG, 1), far = buffer_new(p.b, LONG, 2);
+	struct window w = buffer_expose(p.b, far, FI_REMOTE_READ | FI_REMOTE_WRITE);
+	if (operation == 0) {
+		POST(fi_recv(p.b->ep, far.data, LONG, far.desc, FI_ADDR_UNSPEC, CTX(2)));
+		POST(fi_send(p.a->ep, near.data, LONG, near.desc, PEER, CTX(1)));
+	} else if (operation == 1) {
+		POST(fi_write(p.a->ep, near.data, LONG, near.desc, PEER, w.address, w.key, CTX(1)));
+	} else {
+		POST(fi_read(p.a->ep, near.data, LONG, near.desc, PEER, w.address, w.key, CTX(1)));
+	}
+	while (polls--)
+		progress();
+	node_close(closes_initiator ? p.a : p.b);
+	if (!closes_initiator && !await_outcome(p.a, CTX(1)).err && operation == 2)
+		CHECK_PATTERN(near.data, LONG, 2);
+	if (closes_initiator && operation == 0) {
+		fi_cancel(&p.b->ep->fid, CTX(2));
+		if (!await_outcome(p.b, CTX(2)).err)
+			CHECK_PATTERN(far.data, LONG, 1);
+	}
+	for (int i = 0; i < 8; i++)
+		progress();
+	node_close_all();
+}
+
+TEST_ON(closing_waits_for_the_copies_in_flight, "shm,tcp")
+{
+	for (int operation = 0; operation < 3; operation++)
+		for (int polls = 0; polls < 8; polls++) {
+			note("operation %d, after %d polls", operation, polls);
+			close_midway(operation, true, polls);
+			close_midway(operation, false, polls);
+		}
+}
