@@ -48,7 +48,7 @@ class Doctor(Case):
         findings = self.findings(status=0, SIMULATED_GDRDRV_MAJOR="3", **driver)
         self.assertIn("gdrcopy: warning: library 2.5, kernel module 3.4", findings)
         findings = self.findings(status=0, SIMULATED_GPU_VERSION="10020", **driver)
-        self.assertIn("CUDA: warning: driver API 10.2, and GPU memory needs 11.0", findings)
+        self.assertIn("CUDA: warning: driver API 10.2, and GPU memory needs 12.0", findings)
 
     def test_what_stops_a_job_is_broken(self) -> None:
         self.assertIn("providers: broken", self.findings(status=1, FI_PROVIDER="tpc"))

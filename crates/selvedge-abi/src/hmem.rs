@@ -64,11 +64,11 @@ impl DomainMemory {
         &self,
         pieces: &mut [Segment],
         file: Option<(BorrowedFd<'_>, usize)>,
-        has_adapter: bool,
+        has_adapter: impl FnOnce() -> bool,
     ) -> Result<Vec<Claim>> {
         let (mut claims, policy) = (Vec::new(), self.policy(&self.strictest));
         // Making a dma-buf takes a call that will be forbidden once data moves.
-        let needs_dma_buf = has_adapter && policy.no_api && !policy.no_peer_to_peer;
+        let needs_dma_buf = policy.no_api && !policy.no_peer_to_peer && has_adapter();
         for piece in pieces {
             if let Some(claim) = self.gpu.claim(*piece, file, needs_dma_buf).map_err(refusal)? {
                 *piece = claim.mark(*piece, policy).ok_or(INVALID)?;

@@ -11,9 +11,8 @@ use selvedge_process::Lock;
 use selvedge_verbs::{Regions, Registration, Rights};
 
 use crate::boundary::*;
-use crate::domain::Domain;
+use crate::domain::{Domain, selection};
 use crate::events::Subject;
-use crate::provider::Path;
 use crate::provider::offer::IOV_LIMIT;
 use crate::queue::counter::Counter;
 
@@ -197,8 +196,9 @@ unsafe fn register(
     let has = |bit| mode == FI_MR_BASIC || mode & bit != 0;
     let base =
         pieces.first().filter(|_| has(FI_MR_VIRT_ADDR)).map_or(0, |piece| piece.address as u64);
-    let has_adapter =
-        matches!(domain.fabric.provider.path, Path::Verbs) || domain.info.nic.is_some();
+    let has_adapter = || {
+        selection(domain.fabric.provider.path, &domain.info).is_some_and(|it| it.may_use_verbs())
+    };
     let claims = domain
         .gpu
         .as_ref()

@@ -72,6 +72,8 @@ struct HostCopy {
     /// This frame's, if they had to come another way.
     read: Vec<u8>,
     is_ready: bool,
+    /// Nothing but those keeps the frame from its lane.
+    is_awaited: bool,
 }
 
 /// Copies that are kept for use again, so that steady traffic allocates nothing.
@@ -102,7 +104,10 @@ impl Staged {
         if !copy.is_ready {
             let this = &mut copy.downloads[0];
             match this.as_ref().map(Download::poll) {
-                Some(Poll::Pending) => return Ok(()),
+                Some(Poll::Pending) => {
+                    copy.is_awaited = true;
+                    return Ok(());
+                }
                 Some(Poll::Ready(Ok(()))) => {}
                 _ => {
                     *this = None;
@@ -110,7 +115,7 @@ impl Staged {
                     read(body, 0, (&mut copy.read[..len]).into())?;
                 }
             }
-            copy.is_ready = true;
+            (copy.is_ready, copy.is_awaited) = (true, false);
         }
         Ok(())
     }
@@ -121,9 +126,9 @@ impl Staged {
         Some(copy.downloads[0].as_ref().map_or(copy.read[..].into(), Download::bytes))
     }
 
-    /// Whether bytes have been asked for, and have yet to come.
+    /// Whether [`Staged::fetch`] last found them still on their way.
     pub fn is_coming(&self) -> bool {
-        self.0.as_ref().is_some_and(|copy| !copy.is_ready)
+        self.0.as_ref().is_some_and(|copy| copy.is_awaited)
     }
 
     /// Moves on to the next frame.
@@ -140,7 +145,7 @@ impl Drop for Staged {
     fn drop(&mut self) {
         #[cold]
         fn keep(mut copy: Box<HostCopy>) {
-            (copy.downloads, copy.is_ready) = Default::default();
+            (copy.downloads, copy.is_ready, copy.is_awaited) = Default::default();
             with_spares(|spares| {
                 spares.iter_mut().find(|spare| spare.is_none()).map(|spare| *spare = Some(copy))
             });

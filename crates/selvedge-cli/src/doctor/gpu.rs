@@ -25,7 +25,7 @@ selvedge_process::library! {
 }
 
 /// The oldest driver that the library accepts.
-const OLDEST_CUDA: i32 = 11_000;
+const OLDEST_CUDA: i32 = 12_000;
 
 pub fn check() -> Vec<Finding> {
     let cuda = cuda();
