@@ -154,9 +154,11 @@ void move_every_way(struct node *node, struct process other, struct buffer data)
 		if (seed == 1 && is_initiator)
 			POST(fi_send(node->ep, data.data, data.size, data.desc, PEER, CTX(1)));
 		if (seed == 2 && is_initiator)
-			POST(fi_write(node->ep, data.data, data.size, data.desc, PEER, w.address, w.key, CTX(1)));
+			POST(fi_write(node->ep, data.data, data.size, data.desc, PEER, w.address, w.key,
+				      CTX(1)));
 		if (seed == 3 && is_initiator)
-			POST(fi_read(node->ep, data.data, data.size, data.desc, PEER, w.address, w.key, CTX(1)));
+			POST(fi_read(node->ep, data.data, data.size, data.desc, PEER, w.address, w.key,
+				     CTX(1)));
 		if (seed == 1 || is_initiator)
 			await(node, CTX(1));
 		meet(other);

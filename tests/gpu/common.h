@@ -41,7 +41,8 @@ void meet_without_progress(struct process other);
 /* The parent sends, writes and reads all of the child's `data`, from and to its own. */
 void move_every_way(struct node *, struct process other, struct buffer data);
 
-/* Closes every node, and returns what that prints. With SELVEDGE_STATS, it has the bytes that took each path. */
+/* Closes every node, and returns what that prints. With SELVEDGE_STATS, it has the bytes that took each path.
+ */
 const char *close_for_statistics(void);
 long bytes_by(const char *log, const char *path);
 

@@ -111,7 +111,9 @@ static bool run_with(const char *const *names, size_t how_many, long skip, long 
 	bool reached = driver_fail(names[0], 0, 0);
 	for (size_t i = 1; i < how_many; i++)
 		driver_fail(names[i], 0, 0);
-	CHECK_EQ(driver_holds("pin") + driver_holds("stream") + driver_holds("event") + driver_holds("pinned host byte"), 0);
+	CHECK_EQ(driver_holds("pin") + driver_holds("stream") + driver_holds("event") +
+			 driver_holds("pinned host byte"),
+		 0);
 	return reached;
 }
 

@@ -109,7 +109,7 @@ static void leave_idle(struct process other)
 	node->paused = true;
 	/* All that stays is where trials go. */
 	UNTIL(!driver_holds("import") && free_bytes() + 2 * MIB >= before)
-		usleep(1000);
+	usleep(1000);
 	meet(other);
 	node->paused = false;
 	(is_parent(other) ? send_from : receive)(node, data, 2);
@@ -156,7 +156,7 @@ TEST_ON(pins_go_with_their_region_or_soon_after_a_free, "shm")
 	CHECK_EQ(driver_holds("pin"), 2);
 	memory->release(out.data);
 	UNTIL(driver_holds("pin") == 1)
-		usleep(1000);
+	usleep(1000);
 }
 
 TEST_ON(cached_pins_make_way_when_the_window_is_full, "shm")
@@ -175,7 +175,8 @@ TEST_ON(a_refused_pin_is_asked_for_again, "shm")
 	struct buffer out = buffer_new(p.a, SHORT, 0), in = buffer_new(p.b, SHORT, 0);
 	driver_fail("gdr_map", 0, 2);
 	exchange(p, out, in, 1);
-	UNTIL(driver_holds("pin") == 2) {
+	UNTIL(driver_holds("pin") == 2)
+	{
 		usleep(20000);
 		exchange(p, out, in, 2);
 	}

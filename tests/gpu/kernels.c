@@ -35,8 +35,8 @@ static void join_kernel(void)
 
 static void transfer(struct node *node, struct process other, struct buffer data)
 {
-	POST(is_parent(other) ? fi_send(node->ep, data.data, data.size, data.desc, PEER, CTX(1)) :
-				fi_recv(node->ep, data.data, data.size, data.desc, FI_ADDR_UNSPEC, CTX(1)));
+	POST(is_parent(other) ? fi_send(node->ep, data.data, data.size, data.desc, PEER, CTX(1))
+			      : fi_recv(node->ep, data.data, data.size, data.desc, FI_ADDR_UNSPEC, CTX(1)));
 	await(node, CTX(1));
 }
 
@@ -54,7 +54,8 @@ static void with_kinds(void (*body)(struct process))
 static void complete_beside_kernels(struct process other)
 {
 	struct node *node = connected_node(other, OPTIONS(0));
-	struct buffer data = buffer_new(node, LONG, 1), flag = buffer_new(node, 8, 0), raised = buffer_new(node, 8, 1);
+	struct buffer data = buffer_new(node, LONG, 1), flag = buffer_new(node, 8, 0),
+		      raised = buffer_new(node, 8, 1);
 	uint64_t value;
 	memory->load(&value, raised.data, sizeof value);
 	transfer(node, other, data);
@@ -74,7 +75,8 @@ static void complete_beside_kernels(struct process other)
 
 TEST_ON(a_message_completes_while_kernels_fill_the_gpu, "shm,tcp") { with_kinds(complete_beside_kernels); }
 
-/* With no memory for a trial, the copy itself is caught behind the kernel. A relay is allocated before that. */
+/* With no memory for a trial, the copy itself is caught behind the kernel. A relay is allocated before that.
+ */
 static void be_caught(struct process other)
 {
 	struct node *node = connected_node(other, OPTIONS(0));
@@ -99,6 +101,40 @@ TEST_ON(a_copy_that_does_not_start_is_staged_too, "shm")
 {
 	driver_calls(NULL);
 	with_kinds(be_caught);
+}
+
+/* The sender's copy into the relay is caught, and its kernel ends only once the receiver has the bytes. */
+static void be_caught_sending(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	struct buffer data = buffer_new(node, LONG, is_parent(other)), flag = buffer_new(node, 8, 0);
+	uint64_t last;
+	if (is_parent(other)) {
+		driver_fail("cuMemAlloc_v2", 0, 1000);
+		spin_for(flag.data, 0, true, data.data);
+		POST(fi_send(node->ep, data.data, LONG, data.desc, PEER, CTX(1)));
+		meet(other);
+		CHECK_EQ(backlog_size(node), 0);
+		hear(other, &last, sizeof last);
+		memory->store(flag.data, &last, sizeof last);
+		join_kernel();
+	} else {
+		POST(fi_recv(node->ep, data.data, LONG, data.desc, FI_ADDR_UNSPEC, CTX(1)));
+		UNTIL((memory->load(&last, data.data + LONG - 8, sizeof last), last));
+		meet(other);
+		memory->load(&last, data.data, sizeof last);
+		tell(other, &last, sizeof last);
+	}
+	await(node, CTX(1));
+	CHECK_PATTERN(data.data, LONG, 1);
+	meet(other);
+}
+
+TEST_ON(so_is_one_into_a_relay, "shm")
+{
+	driver_calls(NULL);
+	CHECK(choose_memory("cuda-pooled"));
+	in_two_processes(be_caught_sending);
 }
 
 /* The receiver cannot close the old allocation while its kernel runs, and so cannot open the new one. */

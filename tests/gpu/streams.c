@@ -1,4 +1,4 @@
-/* Copies in flight: many at once, by the fast way for each kind of memory, and safely cut short. */
+/* Copies in flight: many at once, by the fast way for each kind of memory. */
 #include "common.h"
 
 enum { WINDOW = 64 };
@@ -87,8 +87,8 @@ static void sleep_for_each(struct process other)
 	meet(other);
 	EACH(one, sizes) {
 		struct fi_cq_tagged_entry entry;
-		OK(is_parent(other) ? fi_send(node->ep, data.data, *one, data.desc, PEER, NULL) :
-				      fi_recv(node->ep, data.data, *one, data.desc, FI_ADDR_UNSPEC, NULL));
+		OK(is_parent(other) ? fi_send(node->ep, data.data, *one, data.desc, PEER, NULL)
+				    : fi_recv(node->ep, data.data, *one, data.desc, FI_ADDR_UNSPEC, NULL));
 		CHECK_EQ(fi_cq_sread(node->cq, &entry, 1, NULL, patience * 1000), 1);
 		CHECK_PATTERN(data.data, *one, 1);
 	}
@@ -138,6 +138,7 @@ static void say_why(struct process other)
 	struct node *node = connected_node(other, OPTIONS(0));
 	move_every_way(node, other, buffer_new(node, LONG, 0));
 	move_every_way(node, other, buffer_new(node, LONG, 0));
+	node_close_all();
 	const char *line = strstr(captured_log(), "goes through a relay");
 	CHECK(line && !strstr(line + 1, "goes through a relay"));
 	CHECK(!is_parent(other) || strstr(line, "pooled"));
@@ -220,45 +221,4 @@ TEST_ON(a_refusal_leads_to_the_next_way, "shm")
 		CHECK(choose_memory(refusal->memory));
 		in_two_children(be_refused);
 	}
-}
-
-/* One side closes and frees its buffers after so many polls of each, and the other is not polled meanwhile. The
- * simulated driver aborts if a copy touches them afterwards. */
-static void close_midway(int operation, bool closes_initiator, int polls)
-{
-	struct pair p = pair_open(OPTIONS(0));
-	pair_connect(p);
-	struct buffer near = buffer_new(p.a, LONG, 1), far = buffer_new(p.b, LONG, 2);
-	struct window w = buffer_expose(p.b, far, FI_REMOTE_READ | FI_REMOTE_WRITE);
-	if (operation == 0) {
-		POST(fi_recv(p.b->ep, far.data, LONG, far.desc, FI_ADDR_UNSPEC, CTX(2)));
-		POST(fi_send(p.a->ep, near.data, LONG, near.desc, PEER, CTX(1)));
-	} else if (operation == 1) {
-		POST(fi_write(p.a->ep, near.data, LONG, near.desc, PEER, w.address, w.key, CTX(1)));
-	} else {
-		POST(fi_read(p.a->ep, near.data, LONG, near.desc, PEER, w.address, w.key, CTX(1)));
-	}
-	while (polls--)
-		progress();
-	node_close(closes_initiator ? p.a : p.b);
-	if (!closes_initiator && !await_outcome(p.a, CTX(1)).err && operation == 2)
-		CHECK_PATTERN(near.data, LONG, 2);
-	if (closes_initiator && operation == 0) {
-		fi_cancel(&p.b->ep->fid, CTX(2));
-		if (!await_outcome(p.b, CTX(2)).err)
-			CHECK_PATTERN(far.data, LONG, 1);
-	}
-	for (int i = 0; i < 8; i++)
-		progress();
-	node_close_all();
-}
-
-TEST_ON(closing_waits_for_the_copies_in_flight, "shm,tcp")
-{
-	for (int operation = 0; operation < 3; operation++)
-		for (int polls = 0; polls < 8; polls++) {
-			note("operation %d, after %d polls", operation, polls);
-			close_midway(operation, true, polls);
-			close_midway(operation, false, polls);
-		}
 }

@@ -281,6 +281,8 @@ void hear(struct process, void *data, size_t size);
 void meet(struct process);
 /* Both call it: swaps names and inserts the other's. */
 fi_addr_t introduce(struct node *, struct process);
+/* Resets this process's TCP connections, as a firewall might, and returns how many there were. */
+int reset_connections(void);
 size_t resident_bytes(void);
 int open_descriptors(void);
 double cpu_seconds(void);

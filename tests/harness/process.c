@@ -99,3 +99,15 @@ double cpu_seconds(void)
 	clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
 	return time.tv_sec + time.tv_nsec / 1e9;
 }
+
+int reset_connections(void)
+{
+	int count = 0;
+	for (int fd = 3; fd < 1024; fd++) {
+		struct sockaddr_storage peer;
+		if (!getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){ sizeof peer }) &&
+		    peer.ss_family == AF_INET)
+			count += !connect(fd, &(struct sockaddr){ AF_UNSPEC }, sizeof(struct sockaddr));
+	}
+	return count;
+}

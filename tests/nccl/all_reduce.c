@@ -1,5 +1,5 @@
-/* An all-reduce by the real NCCL, between two processes that it takes to be on different hosts, so that its bytes
- * go through the aws-ofi-nccl plug-in and this library. tests/gpu/hardware runs it. */
+/* An all-reduce by the real NCCL, between two processes that it takes to be on different hosts, so that its
+ * bytes go through the aws-ofi-nccl plug-in and this library. tests/gpu/hardware runs it. */
 #include "cuda.h"
 
 #include <dlfcn.h>

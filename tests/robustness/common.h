@@ -38,8 +38,6 @@ bool enter_private_network(void);
 void shell(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Returns once the process has stopped. */
 void freeze(struct process);
-/* Resets this process's TCP connections, as a firewall might, and returns how many there were. */
-int reset_connections(void);
 void become_nobody(void);
 /* Sets a soft limit, and returns the old one. */
 size_t set_limit(int resource, size_t value);

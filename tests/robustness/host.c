@@ -35,18 +35,6 @@ void freeze(struct process process)
 	OK(waitpid(process.pid, NULL, WUNTRACED));
 }
 
-int reset_connections(void)
-{
-	int count = 0;
-	for (int fd = 3; fd < 1024; fd++) {
-		struct sockaddr_storage peer;
-		if (!getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){ sizeof peer }) &&
-		    peer.ss_family == AF_INET)
-			count += !connect(fd, &(struct sockaddr){ AF_UNSPEC }, sizeof(struct sockaddr));
-	}
-	return count;
-}
-
 void become_nobody(void)
 {
 	enum { NOBODY = 65534 };

@@ -1,7 +1,13 @@
 /* GPUs, their primary contexts, and each thread's stack of current ones. */
 #include "simulated.h"
 
-enum { MULTIPROCESSOR_COUNT = 16, THREADS_PER_MULTIPROCESSOR = 39, FLUSH_OPTIONS = 117, WRITES_ORDERING = 118, DMA_BUF_SUPPORTED = 124 };
+enum {
+	MULTIPROCESSOR_COUNT = 16,
+	THREADS_PER_MULTIPROCESSOR = 39,
+	FLUSH_OPTIONS = 117,
+	WRITES_ORDERING = 118,
+	DMA_BUF_SUPPORTED = 124
+};
 
 static struct context primary[GPUS] = { { 0, 0, BLOCKING_SYNC }, { 1, 0, BLOCKING_SYNC } };
 static __thread struct context *stack[8];

@@ -24,7 +24,8 @@ static void check_access(const char *call, uintptr_t address)
 		simulated_breach(call, "virtual memory that is open to this GPU");
 }
 
-static int start_copy(const char *call, struct stream *stream, struct copy copy, bool to_device, bool from_device)
+static int start_copy(const char *call, struct stream *stream, struct copy copy, bool to_device,
+		      bool from_device)
 {
 	if (is_device_address(copy.to) != to_device || is_device_address(copy.from) != from_device)
 		simulated_breach(call, "the kinds of memory that its name says");
@@ -61,7 +62,8 @@ int cuMemcpyDtoD_v2(uintptr_t to, uintptr_t from, size_t size)
 
 bool is_default_stream_busy(void)
 {
-	if (simulated_setting("SIMULATED_GPU_KERNEL", 0) || has_kernel(NULL) || (unfinished.size && ++queries < 3))
+	if (simulated_setting("SIMULATED_GPU_KERNEL", 0) || has_kernel(NULL) ||
+	    (unfinished.size && ++queries < 3))
 		return true;
 	finish_default_stream();
 	return false;
@@ -78,7 +80,8 @@ int cuStreamIsCapturing(struct stream *stream, int *status)
 int cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t size, struct stream *stream)
 {
 	BEGIN;
-	return start_copy(__func__, stream, (struct copy){ to, from, size }, is_device_address(to), is_device_address(from));
+	return start_copy(__func__, stream, (struct copy){ to, from, size }, is_device_address(to),
+			  is_device_address(from));
 }
 
 int cuMemcpy(uintptr_t to, uintptr_t from, size_t size)

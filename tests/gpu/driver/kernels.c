@@ -1,5 +1,5 @@
-/* One kernel at a time, whatever the module: it takes an address, a value and nanoseconds of patience, spins until
- * the word there has that value or its patience ends, and then writes the value. */
+/* One kernel at a time, whatever the module: it takes an address, a value and nanoseconds of patience, spins
+ * until the word there has that value or its patience ends, and then writes the value. */
 #include "simulated.h"
 
 #include <time.h>
@@ -53,8 +53,9 @@ int cuModuleGetFunction(void **function, void *module, const char *name)
 	return SUCCESS;
 }
 
-int cuLaunchKernel(void *function, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned thread_y,
-		   unsigned thread_z, unsigned shared, struct stream *stream, uint64_t **arguments, void **extra)
+int cuLaunchKernel(void *function, unsigned blocks, unsigned y, unsigned z, unsigned threads,
+		   unsigned thread_y, unsigned thread_z, unsigned shared, struct stream *stream,
+		   uint64_t **arguments, void **extra)
 {
 	BEGIN;
 	REQUIRE(function == &kernel && current_context(__func__) && !is_running());

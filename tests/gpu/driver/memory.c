@@ -40,7 +40,7 @@ static struct kept {
 	const struct label *label;
 	size_t size;
 	struct kept *next;
-} *kept;
+} * kept;
 
 /* It waits for the first allocation, so that a program with none can run under valgrind. */
 static void start_memory(void)
@@ -74,7 +74,8 @@ struct allocation *simulated_find(uintptr_t address)
 
 struct physical *physical_at(const struct allocation *one, uintptr_t address)
 {
-	return one->pieces && address - one->start < one->size ? one->pieces[(address - one->start) / PIECE] : NULL;
+	return one->pieces && address - one->start < one->size ? one->pieces[(address - one->start) / PIECE]
+							       : NULL;
 }
 
 static uint64_t id_at(const struct allocation *one, uintptr_t address)
@@ -227,7 +228,11 @@ static int describe(unsigned count, const int *attributes, void **values, uintpt
 	const struct allocation *found = holding(address), *around = simulated_find(address);
 	struct allocation other = { .kind = POOLED };
 	if (pin) {
-		other = (struct allocation){ .start = pin->start, .size = pin->size, .id = pin->id, .kind = PINNED, .context = pin->context };
+		other = (struct allocation){ .start = pin->start,
+					     .size = pin->size,
+					     .id = pin->id,
+					     .kind = PINNED,
+					     .context = pin->context };
 		found = around = &other;
 	}
 	const struct allocation *one = found ?: &other;

@@ -1,5 +1,5 @@
-/* Streams and events. A copy takes time: it lands when its stream is waited for, or has been asked about three
- * times. One within GPU memory needs the GPU's cores, and does not land while a kernel fills them. */
+/* Streams and events. A copy takes time: it lands when its stream is waited for, or has been asked about
+ * three times. One within GPU memory needs the GPU's cores, and does not land while a kernel fills them. */
 #include "simulated.h"
 
 enum { STREAMS = 256, PENDING = 1024, EVENTS = 1024, LOOKS = 3 };
@@ -29,7 +29,8 @@ static void check_stream(const char *call, const struct stream *stream)
 static bool land_one(const char *call, struct stream *stream)
 {
 	struct copy copy = stream->pending[stream->landed % PENDING].copy;
-	if (has_kernel(stream) || (is_device_address(copy.to) && is_device_address(copy.from) && is_gpu_full()))
+	if (has_kernel(stream) ||
+	    (is_device_address(copy.to) && is_device_address(copy.from) && is_gpu_full()))
 		return false;
 	perform(call, copy);
 	stream->landed++;
@@ -39,8 +40,8 @@ static bool land_one(const char *call, struct stream *stream)
 static void look(const char *call, struct stream *stream)
 {
 	stream->looks++;
-	while (stream->landed < stream->started && stream->pending[stream->landed % PENDING].due <= stream->looks &&
-	       land_one(call, stream))
+	while (stream->landed < stream->started &&
+	       stream->pending[stream->landed % PENDING].due <= stream->looks && land_one(call, stream))
 		;
 }
 

@@ -138,7 +138,8 @@ int cuMemImportFromShareableHandle(struct physical **handle, intptr_t file, int 
 	if (memory_file < 0)
 		return INVALID_VALUE;
 	struct physical *physical = *handle = new_physical(exported.size);
-	physical->label = mmap(NULL, GPU_PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, memory_file, exported.label);
+	physical->label =
+		mmap(NULL, GPU_PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, memory_file, exported.label);
 	REQUIRE(physical->label != MAP_FAILED);
 	physical->label->importers++;
 	physical->file = memory_file;
