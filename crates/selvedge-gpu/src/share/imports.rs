@@ -19,9 +19,15 @@ impl Drop for Receipt {
     }
 }
 
+/// The receipt is dropped second.
+struct Open {
+    block: Box<dyn Block>,
+    _receipt: Arc<Receipt>,
+}
+
 /// Keeps an import open at one site. Each copy in flight has one.
 #[derive(Clone)]
-pub struct Opened(Arc<Deferred<(Box<dyn Block>, Arc<Receipt>)>>);
+pub struct Opened(Arc<Deferred<Open>>);
 
 struct Import {
     len: usize,
@@ -76,7 +82,7 @@ impl Imports {
         let (import, offset) =
             self.find(address).ok_or_else(|| io::Error::other("it gave no key"))?;
         let result = import.open(runtime, site).and_then(|opened| {
-            let range = opened.0.0.range();
+            let range = opened.0.block.range();
             let len = range.len().min(import.len).checked_sub(offset).filter(|&len| len > 0);
             let len = len.ok_or(io::ErrorKind::InvalidData)?;
             Ok(Reach { address: range.start + offset, len, opened: Some(opened) })
@@ -92,7 +98,7 @@ impl Imports {
 
 impl Import {
     fn open(&mut self, runtime: &Runtime, site: Site) -> io::Result<Opened> {
-        self.opened.retain(|(at, opened)| *at != site || opened.0.0.is_alive());
+        self.opened.retain(|(at, opened)| *at != site || opened.0.block.is_alive());
         if let Some((_, opened)) = self.opened.iter().find(|(at, _)| *at == site) {
             return Ok(opened.clone());
         }
@@ -102,7 +108,8 @@ impl Import {
         let block = runtime.device.import(site, key, self.len);
         let block = block.inspect_err(|_| self.refused = Some(Instant::now()))?;
         self.key.take_if(|key| matches!(key, Key::File(_)));
-        let opened = Opened(Arc::new(Deferred::new((block, self.receipt.clone()))));
+        let opened =
+            Opened(Arc::new(Deferred::new(Open { block, _receipt: self.receipt.clone() })));
         self.opened.push((site, opened.clone()));
         Ok(opened)
     }

@@ -11,8 +11,8 @@ const STREAK: u32 = 32;
 const HOT_RINGS_ASLEEP: usize = 8;
 /// By then a frame has shown whose writer did not see that its ring had just been parked.
 const RECHECK: Duration = Duration::from_micros(200);
-/// Nothing tells of the end of a GPU's copy.
-const GPU_LOOK: Duration = Duration::from_micros(100);
+/// Nothing tells of the end of a GPU's copy, so the service thread looks for a program that does not.
+const GPU_LOOK: Duration = Duration::from_millis(1);
 
 impl Shm {
     /// Has a lane's ring polled.
