@@ -18,7 +18,7 @@ static void complete(struct node *node, struct node *other, int count)
 		if (read == -FI_EAGAIN)
 			fi_cq_read(other->cq, entries, COUNT(entries));
 		else
-			count -= OK(read);
+			count -= check_result(__FILE__, __LINE__, "fi_cq_read", read);
 	}
 }
 
