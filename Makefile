@@ -51,6 +51,8 @@ clean:
 
 providers := -p selvedge -p shm -p tcp -p 'tcp;ofi_rxm'
 on_ours := scripts/isolated env LD_LIBRARY_PATH="$(SELVEDGE_BUILD)"
+# Argobots gives a thread 16 KiB. A debug build's frames are larger.
+small_stack := $(if $(filter release,$(PROFILE)),--stack 8192)
 
 # These cases mostly wait, so they run beside the rest of their suite.
 networks := callers/ ways/ rails/
@@ -87,7 +89,7 @@ test-c: test-tools library c-tests
 	@scripts/side-by-side $(c_suites)
 
 test-conformance test-api: test-%: test-tools library target/tests/%
-	$(on_ours) target/tests/$* $(providers)
+	$(on_ours) target/tests/$* $(providers) $(small_stack)
 
 test-robustness-%: test-tools library target/tests/robustness
 	$(on_ours) target/tests/robustness --provider $* $(addprefix --exclude ,$(networks))

@@ -92,9 +92,11 @@ void stack_paint(const char *call);
 void stack_check(const char *file, int line, const char *call);
 #define GAUGED(call, text)                                                                                   \
 	({                                                                                                   \
-		stack_paint(text);                                                                           \
+		if (stack_limit)                                                                             \
+			stack_paint(text);                                                                   \
 		long long gauged_ = (long long)(call);                                                       \
-		stack_check(__FILE__, __LINE__, text);                                                       \
+		if (stack_limit)                                                                             \
+			stack_check(__FILE__, __LINE__, text);                                               \
 		gauged_;                                                                                     \
 	})
 #define FI(call) GAUGED(call, #call)

@@ -73,7 +73,8 @@ fi_addr_t introduce(struct node *node, struct process process)
 
 size_t resident_bytes(void)
 {
-	/* Otherwise the kernel may fill in whole huge pages at any moment, with memory that nobody touched. */
+	/* Otherwise the kernel may fill in whole huge pages at any moment, with memory that nobody touched.
+	 */
 	prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
 	size_t pages;
 	FILE *file = fopen("/proc/self/statm", "r");

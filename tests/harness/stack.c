@@ -4,19 +4,20 @@
 enum { PAINTED = 48 << 10, MARGIN = 256, PAINT = 0xa5 };
 
 size_t stack_limit;
+static __thread unsigned char *top;
 
-static bool is_gauged(const char *call) { return stack_limit && !strncmp(call, "fi_", 3); }
+static bool is_gauged(const char *call) { return !strncmp(call, "fi_", 3); }
 
 __attribute__((noinline)) void stack_paint(const char *call)
 {
-	char *top = __builtin_frame_address(0);
+	top = __builtin_frame_address(0);
 	if (is_gauged(call))
 		memset(top - PAINTED, PAINT, PAINTED - MARGIN);
 }
 
 __attribute__((noinline)) void stack_check(const char *file, int line, const char *call)
 {
-	const unsigned char *top = __builtin_frame_address(0), *deepest = top - PAINTED;
+	const unsigned char *deepest = top - PAINTED;
 	static unsigned char paint[PAINTED];
 	if (!is_gauged(call))
 		return;

@@ -132,6 +132,20 @@ TEST_ONCE(accepted_used_and_shut_down)
 	}
 }
 
+TEST_ONCE(we_are_connected_before_stock_is)
+{
+	for (int round = 0; round < 10; round++) {
+		open_endpoint(&server, dial(false));
+		OK(fi_accept(server.ep, NULL, 0));
+		struct event event;
+		uint32_t kind;
+		while (fi_eq_read(client.events, &kind, &event, sizeof event, 0) == -FI_EAGAIN)
+			;
+		OK(fi_eq_read(server.events, &kind, &event, sizeof event, 0));
+		CHECK_EQ(kind, FI_CONNECTED);
+	}
+}
+
 TEST_ONCE(rejected_with_data)
 {
 	for (int is_server_stock = 0; is_server_stock < 2; is_server_stock++) {

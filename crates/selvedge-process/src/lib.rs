@@ -17,6 +17,7 @@ pub mod reserve;
 pub mod responder;
 pub mod service;
 pub mod settings;
+pub mod stack;
 pub mod stdio;
 mod sync;
 mod thread;

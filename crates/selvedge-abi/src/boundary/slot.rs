@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use selvedge_ffi::{FI_ENOSYS, FI_EOTHER};
 use selvedge_process::blocking::{Step, Uncancellable, wait_cancellably};
+use selvedge_process::stack::with_room;
 
 use super::argument::Argument;
 use super::code::{Code, Result};
@@ -56,7 +57,8 @@ pub fn unsupported(_: Ignored) -> Result {
 
 /// How a result is returned as the C type `C`.
 pub trait Answer<C>: Sized {
-    /// Whether this is a control operation. None of those is a cancellation point.
+    /// Whether this is a control operation. None of those is a cancellation point, or uses much of its
+    /// caller's stack.
     const IS_CONTROL: bool = false;
 
     fn answer(result: Result<Self>) -> C;
@@ -87,6 +89,8 @@ answers! {
 }
 
 impl<T> Answer<*mut T> for *mut T {
+    const IS_CONTROL: bool = true;
+
     fn answer(result: Result<Self>) -> Self {
         result.unwrap_or(std::ptr::null_mut())
     }
@@ -160,7 +164,11 @@ where
     unsafe fn enter(list: List) -> C {
         let _uncancellable = T::IS_CONTROL.then(Uncancellable::new);
         // SAFETY: the caller's promise.
-        shielded(T::answer(Err(PANICKED)), || T::answer(unsafe { F::run(list) }.flatten()))
+        let run = || T::answer(unsafe { F::run(list) }.flatten());
+        match T::IS_CONTROL {
+            true => with_room(|| shielded(T::answer(Err(PANICKED)), run)),
+            false => shielded(T::answer(Err(PANICKED)), run),
+        }
     }
 }
 

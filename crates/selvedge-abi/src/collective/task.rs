@@ -161,7 +161,7 @@ impl Running {
 
 /// Copies `from` to `to`, or reduces it into `to`, a piece at a time.
 fn combine(from: &Buffer, to: &Buffer, reduction: Option<(Operation, Datatype)>) {
-    let (mut operand, mut total) = ([0; 4096], [0; 4096]);
+    let (mut operand, mut total) = ([0; 1024], [0; 1024]);
     for offset in (0..from.len()).step_by(operand.len()) {
         let len = from.read(offset, operand.as_mut_slice().into());
         let result = reduction.map_or(&operand[..len], |(operation, datatype)| {

@@ -1,6 +1,7 @@
 //! One end of a connection, from dialling or accepting until the engine has the socket.
 
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -167,25 +168,37 @@ impl Connection {
             let _ = connection::send(&socket, connection::REJECT, &[]);
             return Err(Code(FI_EACCES));
         }
-        connection::send(&socket, connection::ACCEPT, data)?;
+        // Stock is connected as soon as it hears, and whatever it does next must come behind our own event.
+        let late = is_stock.then(|| Descriptor::open(|| socket.as_fd().try_clone_to_owned()));
+        let (late, data) = (late.transpose()?, data.to_vec());
+        if late.is_none() {
+            connection::send(&socket, connection::ACCEPT, &data)?;
+        }
         self.report(|reporter| reporter.to = Some(to));
-        self.hand_over(endpoint, socket, (false, is_stock), Vec::new())?;
+        self.hand_over(endpoint, socket, (false, is_stock), move |reporter| {
+            reporter.up(&[]);
+            // A peer that has gone is seen by the lane.
+            late.inspect(|socket| _ = connection::send(socket, connection::ACCEPT, &data));
+        })?;
         state.stage = Stage::Adopted;
         Ok(())
     }
 
-    /// `data` goes with `FI_CONNECTED`, once the engine's handshake is over.
+    /// `on_up` runs once the engine's handshake is over, before any frame is sent.
     fn hand_over(
         &self,
         to: &Endpoint,
         socket: Descriptor,
         (dialled, is_stock): (bool, bool),
-        data: Vec<u8>,
+        on_up: impl FnOnce(&mut Reporter) + Send + 'static,
     ) -> Result {
-        let reporter = self.reporter.clone();
+        let (reporter, mut on_up) = (self.reporter.clone(), Some(on_up));
         let watcher = move |news: std::result::Result<(), Fault>| match (reporter.lock(), news) {
-            (Ok(mut reporter), Ok(())) => reporter.up(&data),
-            (Ok(mut reporter), Err(fault)) => reporter.down(Error::Peer(fault).code(), &[]),
+            (Ok(mut reporter), Ok(())) => on_up.take().into_iter().for_each(|it| it(&mut reporter)),
+            (Ok(mut reporter), Err(fault)) => {
+                on_up = None;
+                reporter.down(Error::Peer(fault).code(), &[]);
+            }
             (Err(_), _) => {}
         };
         Ok(to.adopt_any(socket, (dialled, is_stock), Box::new(watcher))?)
@@ -238,7 +251,8 @@ impl Client for Connection {
         let (code, data) = match answer {
             Ok((connection::ACCEPT, data)) => {
                 let roles = (true, dial.answer.is_stock());
-                let Err(Code(code)) = self.hand_over(&dial.endpoint, dial.socket, roles, data)
+                let on_up = move |reporter: &mut Reporter| reporter.up(&data);
+                let Err(Code(code)) = self.hand_over(&dial.endpoint, dial.socket, roles, on_up)
                 else {
                     state.stage = Stage::Adopted;
                     return None;

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
+use selvedge_process::stack::with_room;
 use selvedge_process::{Generation, PerProcess, service};
 
 use super::journal::Journal;
@@ -45,7 +46,8 @@ impl Lease {
         let refused = |error: &io::Error| {
             log::warn!("registrations are not cached, because userfaultfd failed: {error}");
         };
-        let lease = current.upgrade().or_else(|| Self::start().inspect_err(refused).ok())?;
+        let lease =
+            current.upgrade().or_else(|| with_room(Self::start).inspect_err(refused).ok())?;
         *current = Arc::downgrade(&lease);
         Some(lease)
     }

@@ -17,6 +17,7 @@ use host::Connector;
 use polling::PollSchedule;
 use rustix::event::epoll::EventFlags;
 use selvedge_process::service::{Client, Registration, TICK};
+use selvedge_process::stack::with_room;
 use selvedge_process::{Descriptor, reserve};
 use selvedge_protocol::Name;
 use selvedge_protocol::handshake::{Driver, Handshakes, Identity, STOCK};
@@ -157,7 +158,7 @@ impl Network {
 
     /// Outside a poll, a handshake may end at once, and nobody may be about to poll.
     fn start_handshake<R>(&mut self, start: impl FnOnce(&mut Driver<'_, Connector<'_>>) -> R) -> R {
-        let result = start(&mut self.driver());
+        let result = with_room(|| start(&mut self.driver()));
         if !self.news.is_empty() {
             self.poller.wake_at(Instant::now());
         }

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventFlags};
+use selvedge_process::stack::with_room;
 
 use super::Network;
 use super::host::Connector;
@@ -58,7 +59,7 @@ impl Network {
         self.take_down_failed(first, events);
         if is_forced {
             self.ask_epoll(events);
-            self.driver().run_timers();
+            with_room(|| self.driver().run_timers());
             for index in 0..self.listeners.sockets.len() {
                 if self.listeners.sockets[index].retry.is_some_and(|due| due <= Instant::now()) {
                     self.accept(index as u32);
@@ -119,7 +120,7 @@ impl Network {
     fn on_socket_ready(&mut self, lane: LaneId, flags: EventFlags, events: &mut Events) {
         if self.handshakes.remote(lane).is_none() {
             self.schedule.patience = 0;
-            return self.driver().advance(lane);
+            return with_room(|| self.driver().advance(lane));
         }
         // The event may be from a dial whose number this lane took earlier in the same batch.
         if !self.on_socket(lane, flags, events)
@@ -136,7 +137,8 @@ impl Network {
         let Self { transports, channels, news, poller, handshakes, listeners, .. } = self;
         let listener = &mut listeners.sockets[index as usize];
         let was_paused = listener.retry.is_some();
-        listener.accept(&mut Connector::drive(handshakes, transports, channels, news, poller));
+        let mut driver = Connector::drive(handshakes, transports, channels, news, poller);
+        with_room(|| listener.accept(&mut driver));
         if listener.retry.is_some() != was_paused {
             let flags = if was_paused { EventFlags::IN } else { EventFlags::empty() };
             let _ = poller.watch(Token::Listener(index), &listener.socket, flags);

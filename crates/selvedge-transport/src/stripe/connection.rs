@@ -235,7 +235,7 @@ impl Stripe {
             let target = match place {
                 Some((buffer, offset)) => buffer.target_at(offset + part.start),
                 None => {
-                    waste = [0; 16 << 10];
+                    waste = [0; 1024];
                     Target::from(&mut waste[..])
                 }
             };

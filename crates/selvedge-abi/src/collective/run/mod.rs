@@ -16,6 +16,7 @@ use selvedge_engine::{
 use selvedge_ffi::*;
 use selvedge_process::Lock;
 use selvedge_process::service::{Client, Registration};
+use selvedge_process::stack::with_room;
 
 use super::agreement::Agreement;
 use super::notice::{self, Notice};
@@ -135,6 +136,10 @@ impl Collectives {
     }
 
     pub fn start(&self, task: Task) -> Result {
+        with_room(|| self.admit(task))
+    }
+
+    fn admit(&self, task: Task) -> Result {
         let mut running = Running::new(task)?;
         if self.state.lock()?.last_event.is_none_or(|last| last.elapsed() > STALE.0) {
             (0..STALE.1).for_each(|_| self.queue.progress());
@@ -182,7 +187,7 @@ impl Collectives {
                 break successes + failures;
             }
             while let Some(number) = state.runnable.pop_front() {
-                self.advance(state, number);
+                with_room(|| self.advance(state, number));
             }
         };
         // A program that waits for a join reads only its event queue, which drives nothing.
