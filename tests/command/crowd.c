@@ -5,9 +5,10 @@
  *
  *   ring     just that
  *   spin     they poll
- *   meshed   each has first sent a message to every other, for bench/why
+ *   meshed   each has first sent a message to every other
  *   forked   their parent has an endpoint already
  *   stream   the first sends the second a message of 1,000 bytes every millisecond, which that receives
+ *   reset    the same, and the first resets its TCP connection after 50
  *   flood    the first sends the second messages with a new tag each, for as long as it can
  */
 #include <rdma/fi_cm.h>
@@ -20,6 +21,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #define OK(call)                                                                                             \
@@ -62,6 +64,14 @@ static void inject(fi_addr_t to, uint64_t tag, size_t len)
 		fi_cq_sread(queue, &entry, 1, NULL, 1);
 }
 
+static void reset_connections(void)
+{
+	struct sockaddr peer;
+	for (int descriptor = 3; descriptor < 64; descriptor++)
+		if (!getpeername(descriptor, &peer, &(socklen_t){ sizeof peer }) && peer.sa_family == AF_INET)
+			OK(connect(descriptor, &(struct sockaddr){ AF_UNSPEC }, sizeof peer));
+}
+
 static void await(atomic_int *arrived, int count)
 {
 	while (*arrived < count)
@@ -72,7 +82,8 @@ static void take_part(const char *way, int own, int count, struct shared *shared
 {
 	struct fi_cq_entry entry;
 	size_t len = sizeof shared->names[own];
-	int spins = !strcmp(way, "spin"), streams = !strcmp(way, "stream");
+	int spins = !strcmp(way, "spin"), resets = !strcmp(way, "reset"),
+	    streams = resets || !strcmp(way, "stream");
 	open_endpoint(spins ? FI_WAIT_NONE : FI_WAIT_UNSPEC);
 	OK(fi_getname(&endpoint->fid, shared->names[own], &len));
 	shared->named++;
@@ -84,8 +95,11 @@ static void take_part(const char *way, int own, int count, struct shared *shared
 	shared->ready++;
 	for (uint64_t tag = 2; own == 0 && !strcmp(way, "flood"); tag++)
 		inject(1, tag, 8);
-	for (; own == 0 && streams; usleep(1000))
+	for (int sent = 1; own == 0 && streams; sent++, usleep(1000)) {
 		inject(1, 1, sizeof bytes);
+		if (resets && sent == 50)
+			reset_connections();
+	}
 	for (;;) {
 		OK(fi_trecv(endpoint, bytes, sizeof bytes, NULL, (own + 1) % count, 1, 0, NULL));
 		while ((spins ? fi_cq_read(queue, &entry, 1) : fi_cq_sread(queue, &entry, 1, NULL, -1)) != 1)
@@ -99,6 +113,7 @@ int main(int words, char **word)
 	struct shared *shared = mmap(NULL, sizeof *shared + count * sizeof shared->names[0],
 				     PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	leader = getpid();
+	prctl(PR_SET_PDEATHSIG, SIGKILL);
 	if (!strcmp(word[1], "forked"))
 		open_endpoint(FI_WAIT_NONE);
 	if (words > 3)

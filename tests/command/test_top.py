@@ -74,6 +74,11 @@ class Top(LookingCase):
             )
             self.assertAlmostEqual(sending["rates"]["bytes"] / sending["rates"]["sent"], 1000, delta=10)
 
+    def test_a_resume_is_counted(self) -> None:
+        job, (sender, _) = self.crowd("reset", 2, FI_PROVIDER="tcp")
+        row = re.compile(rf"^\S+ +{sender} .* [1-9] +0$", re.MULTILINE)
+        self.until(partial(self.succeeds, "top", "--interval", "0.1", job), row.search)
+
     def test_prometheus_gets_one_well_formed_sample_for_each_series(self) -> None:
         job, (_, receiver) = self.crowd("stream", 2, HOSTILE)
         received = rf'selvedge_messages_received_total\{{.*pid="{receiver}".*transport="shm"\}} [1-9]'

@@ -183,6 +183,15 @@ class Merging(LookingCase):
         self.assertEqual(self.fails(1, "why", "--merge", *files), clean)
         self.assertEqual(self.merged(self.succeeds("why", "--json", "--merge", *files).encode()), clean)
 
+    def test_a_ring_with_a_message_on_its_way_is_only_slow(self) -> None:
+        _, pids = self.crowd("meshed", 2)
+        report = self.until(
+            partial(self.succeeds, "why", "--json", "--interval", "0.05", *map(str, pids)),
+            lambda text: any(finding["kind"] == "ring" for finding in records(text, "findings")),
+        )
+        unread = self.write("reports", report.replace('"sent":1}', '"sent":2}').encode())
+        self.assertIn("No cause of a hang", self.succeeds("why", "--merge", unread))
+
     def test_a_damaged_report_is_refused_with_the_cause(self) -> None:
         report = self.reports[0]
         cases = {

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use selvedge::{Builder, Connection, Endpoint, ErrorKind, Filter, Transport};
+use selvedge::{Builder, Connection, Endpoint, ErrorKind, Filter, MAX_INJECT, Transport};
 use tokio::task::JoinSet;
 use tokio::time::{interval, timeout};
 
@@ -73,9 +73,13 @@ impl Service {
                 continue;
             }
             let value = self.values.lock().unwrap().get(&tag).cloned().unwrap_or_default();
-            let is_stalled =
-                timeout(PATIENCE, client.send(client.other_end(), tag, value)).await.is_err();
-            if is_stalled {
+            let answer = async {
+                match value.len() {
+                    ..=MAX_INJECT => client.inject_async(client.other_end(), tag, &value).await,
+                    _ => client.send(client.other_end(), tag, value).await.map(drop),
+                }
+            };
+            if timeout(PATIENCE, answer).await.ok().transpose()?.is_none() {
                 self.evictions.fetch_add(1, Relaxed);
                 client.abort();
                 return Ok(());

@@ -363,15 +363,13 @@ async fn a_close_goes_on_without_its_future_and_delivers_every_inject() {
 
 #[tokio::test]
 async fn a_close_tells_of_a_loss_and_an_abort_waits_for_nothing() {
-    let other = Other::start("tcp");
-    let (here, _) = endpoint_in_debt(&other).await;
-    assert_eq!(kind(soon(here.close()).await), Some(ErrorKind::TimedOut));
-
-    let other = Other::start("tcp");
-    let (here, _) = endpoint_in_debt(&other).await;
-    let address = here.address();
-    here.abort();
-    assert!(std::net::TcpStream::connect(address).is_err());
+    let others = [(); 2].map(|()| Other::start("tcp"));
+    let (closed, aborted) =
+        (endpoint_in_debt(&others[0]).await, endpoint_in_debt(&others[1]).await);
+    let mut closing = pin!(closed.0.close());
+    aborted.0.abort();
+    assert!(is_waiting(closing.as_mut()), "the abort took as long as a close");
+    assert_eq!(kind(soon(closing).await), Some(ErrorKind::TimedOut));
 }
 
 #[tokio::test]

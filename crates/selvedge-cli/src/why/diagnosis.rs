@@ -25,6 +25,9 @@ enum Obstacle<'a> {
     Blocked,
 }
 
+/// For a process, the peer that has left most of its messages unread, and how many.
+type Unread = HashMap<Id, (Id, u64)>;
+
 struct Diagnosis<'a> {
     directory: &'a Directory<'a>,
     waits: Vec<Vec<Wait<'a>>>,
@@ -39,8 +42,9 @@ pub fn diagnose<'a>(directory: &'a Directory<'a>) -> Vec<Finding> {
     let waits = directory.ids().map(waits_of).collect();
     let mut diagnosis = Diagnosis { directory, waits, findings: Vec::new() };
     let is_obstructed = diagnosis.find_obstacles();
-    let is_released = diagnosis.released(is_obstructed);
-    diagnosis.tell_waits(&is_released);
+    let unread = diagnosis.unread();
+    let is_released = diagnosis.released(is_obstructed, &unread);
+    diagnosis.tell_waits(&is_released, &unread);
     diagnosis.tell_rings(&is_released);
     diagnosis.tell_limits();
     diagnosis.findings.sort_by_key(|finding| finding.kind);
@@ -167,13 +171,20 @@ impl<'a> Diagnosis<'a> {
 
     /// Whether each process can go on, or has its reason not to in an obstacle. A job is one more node, which
     /// waits for all its ranks.
-    fn released(&self, mut is_free: Vec<bool>) -> Vec<bool> {
+    fn released(&self, mut is_free: Vec<bool>, unread: &Unread) -> Vec<bool> {
         let directory = self.directory;
         let mut edges = vec![Vec::new(); is_free.len()];
         let mut jobs = HashMap::new();
+        // A message that is on its way may be the one that its receiver waits for.
+        for (&from, &(to, _)) in unread {
+            is_free[to] |= self.waits[from].iter().all(|wait| wait.need != Need::Credit);
+        }
         for id in directory.ids() {
             let (process, waits) = (directory.process(id), &self.waits[id]);
-            is_free[id] |= process.state != State::Waiting;
+            // These two need nothing of the peer's program, and so are only slow.
+            let is_slow =
+                |wait: &Wait<'_>| matches!(wait.need, Need::Connection | Need::Progress(_));
+            is_free[id] |= process.state != State::Waiting || waits.iter().any(is_slow);
             let mut names: Vec<_> = waits.iter().filter_map(|wait| wait.peer).collect();
             match directory.job_members(id) {
                 _ if is_free[id] || !waits::is_open_ended(process, waits) => {}
@@ -201,8 +212,8 @@ impl<'a> Diagnosis<'a> {
         graph::released(&edges, is_free)
     }
 
-    fn tell_waits(&mut self, is_released: &[bool]) {
-        let (directory, unread) = (self.directory, self.unread());
+    fn tell_waits(&mut self, is_released: &[bool], unread: &Unread) {
+        let directory = self.directory;
         for id in directory.ids() {
             let told = self.waits[id].iter().take(MOST_WAITS).map(|wait| {
                 let kind = match wait.need {
@@ -234,22 +245,26 @@ impl<'a> Diagnosis<'a> {
         }
     }
 
-    /// For a process, the peer that has left most of its messages unread, and how many.
-    fn unread(&self) -> HashMap<Id, (Id, u64)> {
-        let mut counts: HashMap<(Id, Id), (u64, Option<u64>)> = HashMap::new();
+    fn unread(&self) -> Unread {
+        let mut counts: HashMap<_, (u64, Option<u64>)> = HashMap::new();
         for id in self.directory.ids() {
             let process = self.directory.process(id);
-            let peers = process.endpoints.iter().flat_map(|endpoint| &endpoint.peers);
-            for peer in peers.filter(|_| process.state != State::Moving) {
+            let peers =
+                process.endpoints.iter().flat_map(|it| it.peers.iter().map(|peer| (it.mpi, peer)));
+            for (mpi, peer) in peers.filter(|_| process.state != State::Moving) {
                 let Some(other) = self.directory.find(id, &peer.seen.name) else { continue };
-                let sent = &mut counts.entry((id, other)).or_default().0;
+                let sent = &mut counts.entry((id, other, mpi.map(|it| it as u8))).or_default().0;
                 *sent = sent.saturating_add(peer.seen.traffic.sent);
-                let received = counts.entry((other, id)).or_default().1.get_or_insert(0);
+                let received = counts
+                    .entry((other, id, mpi.map(|it| it as u8)))
+                    .or_default()
+                    .1
+                    .get_or_insert(0);
                 *received = received.saturating_add(peer.seen.traffic.received);
             }
         }
         let mut unread = HashMap::new();
-        for ((from, to), (sent, received)) in counts {
+        for ((from, to, _), (sent, received)) in counts {
             if let count @ 1.. = sent.saturating_sub(received.unwrap_or(sent)) {
                 let most: &mut (Id, u64) = unread.entry(from).or_default();
                 *most = std::cmp::max_by_key(*most, (to, count), |&(to, count)| (count, to));
