@@ -291,6 +291,7 @@ impl Receiver {
     pub fn shut(&self) -> Result {
         let mut state = self.state.lock()?;
         (state.is_shut, state.is_wary) = (true, true);
+        state.fail_all_tethered();
         state.cancel_all();
         Ok(())
     }
