@@ -80,6 +80,8 @@ pub(super) struct Journal {
     pub owes_ask: bool,
     /// `sent`, as the last round of progress found it.
     pub seen: u32,
+    /// The same for the last [`Journal::trim`].
+    trimmed_at: u32,
     /// The number of the lane, as each end counts them.
     pub lane: u32,
     pub peer_lane: u32,
@@ -271,12 +273,15 @@ impl Journal {
         true
     }
 
-    /// Gives back the memory of its lists, if it keeps nothing.
-    pub fn trim(&mut self, pool: &mut BufferPool) {
-        if self.is_empty() && self.leaving.is_empty() && !self.has_loans() {
+    /// Gives back the memory of its lists, if it keeps nothing and has sent nothing since this was last called.
+    /// Says whether to call it again.
+    pub fn trim(&mut self, pool: &mut BufferPool) -> bool {
+        let is_in_use = std::mem::replace(&mut self.trimmed_at, self.sent) != self.sent;
+        if !is_in_use && self.is_empty() && self.leaving.is_empty() && !self.has_loans() {
             self.close_run(pool);
             (self.older, self.leaving, self.loans) = Default::default();
         }
+        is_in_use || !self.is_empty()
     }
 
     /// Copies the oldest frame that a request which `is_wanted` has lent, if any, and returns how many bytes.

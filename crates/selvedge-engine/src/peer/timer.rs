@@ -59,8 +59,7 @@ impl<T: Lanes> Peers<T> {
         let (mut journals, mut has_changed) = (std::mem::take(&mut self.timer.journals), false);
         journals.retain(|&id| {
             let Some(journal) = &mut self.table[id as usize].journal else { return false };
-            journal.trim(&mut self.pool);
-            let (is_timed, asks) = (!journal.is_empty(), journal.has_unasked_frames());
+            let (is_timed, asks) = (journal.trim(&mut self.pool), journal.has_unasked_frames());
             (journal.is_timed, journal.owes_ask) = (is_timed, asks);
             if asks {
                 has_changed = true;
