@@ -122,6 +122,10 @@ impl<H: Host> Driver<'_, H> {
                     Step::Resting => self.connect(&mut handshake),
                     _ if handshake.is_guessing() => Err(HandshakeError::Absent(Fault::TimedOut)),
                     Step::Connecting => Err(HandshakeError::Absent(Fault::TimedOut)),
+                    // A peer calls and says nothing in order to wake us.
+                    _ if handshake.input.is_empty() && handshake.transcript.is_empty() => {
+                        Err(HandshakeError::Absent(Fault::Closed))
+                    }
                     _ => Err(stalled()),
                 };
                 self.settle(handshake, outcome);
