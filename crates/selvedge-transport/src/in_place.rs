@@ -3,7 +3,7 @@
 //! The engine's tightest loops are compiled once for each kind of lane, so a transport hands its lane to
 //! the loop, and not the other way round.
 
-use selvedge_memory::Source;
+use selvedge_memory::{Run, Source};
 
 use crate::{Header, LaneId, Transport};
 
@@ -48,6 +48,14 @@ impl<T: Transport + ?Sized> Runs for (&mut T, LaneId) {
     #[inline(always)]
     fn arrived(&mut self, passed: usize) -> Source<'_> {
         self.0.arrived(self.1, passed)
+    }
+}
+
+impl Runs for &mut Run {
+    #[inline(always)]
+    fn arrived(&mut self, passed: usize) -> Source<'_> {
+        **self = self.skip(passed);
+        self.source()
     }
 }
 

@@ -12,7 +12,11 @@ use crate::operation::Operation;
 macro_rules! messages {
     ($table:ident, $message:ty, $tag:ty, $memory:ident) => {
         table!($table {
-            recv: messages!($memory true, OrElse(try_receive::<$tag>, receive::<Piece, $tag>), receive::<Piece, $tag>),
+            recv: messages!(
+                $memory true,
+                OrElse(try_receive::<false, $tag>, OrElse(try_receive::<true, $tag>, receive::<Piece, $tag>)),
+                receive::<Piece, $tag>
+            ),
             recvv: receive::<Pieces, $tag>,
             recvmsg: described::<$message, FI_RECV>,
             send: messages!(@ $memory true, (), $tag, Context => send::<Piece, (), $tag>, send::<Piece, (), $tag>),
@@ -142,7 +146,7 @@ fn inject_any<Data: Optional, Tag: Optional>(
 }
 
 #[inline(always)]
-fn try_receive<Tag: Optional>(
+fn try_receive<const COLLECTS: bool, Tag: Optional>(
     Own(ep): Own<Endpoint>,
     piece: Piece,
     from: fi_addr_t,
@@ -159,7 +163,12 @@ fn try_receive<Tag: Optional>(
         ..=0xffff_ffff => Some(from),
         _ => return false,
     };
-    receiver.try_post(run, (from, tag.value(), ignore.value()), context.address(), flags)
+    receiver.try_post::<COLLECTS>(
+        run,
+        (from, tag.value(), ignore.value()),
+        context.address(),
+        flags,
+    )
 }
 
 #[inline(always)]

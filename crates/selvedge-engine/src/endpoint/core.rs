@@ -59,7 +59,7 @@ impl<T: Lanes> Core<T> {
     pub fn new(worker: Worker<T>) -> Self {
         Self {
             must_poll: AtomicBool::new(false),
-            heartbeat: Heartbeat::default(),
+            heartbeat: Heartbeat::new(),
             monitor: Mutex::default(),
             misses: AtomicU32::new(0),
             worker: Lock::new(Some(worker)),
@@ -203,7 +203,12 @@ impl<T: Lanes + Send + 'static> Progress for Core<T> {
     }
 
     fn arm(&self, sleeper: &Arc<Sleeper>) -> bool {
-        let arm = |worker: &mut Worker<T>| worker.arm(sleeper);
+        let arm = |worker: &mut Worker<T>| {
+            if !sleeper.is_parking() {
+                self.heartbeat.note_sleep();
+            }
+            worker.arm(sleeper)
+        };
         self.worker.lock().is_ok_and(|mut slot| enter(&mut slot, arm).unwrap_or(true))
     }
 
@@ -235,9 +240,9 @@ impl<T: Lanes + Send> Client for Core<T> {
     /// A program that polls keeps the lock's bias.
     fn on_timer(&self) -> Option<Duration> {
         let is_retry = self.misses.load(Relaxed) > 0;
-        let again =
-            (!is_retry).then(|| locked(&self.monitor).pass(&self.heartbeat, Instant::now()));
-        again.flatten().or_else(|| self.on_ready(false))
+        let pass =
+            || locked(&self.monitor).pass(&self.heartbeat, self.worker.is_held(), Instant::now());
+        (!is_retry).then(pass).flatten().or_else(|| self.on_ready(false))
     }
 
     fn exiting(&self) {

@@ -13,18 +13,30 @@ const PERIODS: (Duration, Duration) = (Duration::from_micros(400), Duration::fro
 /// With polls this far apart on average, they may have come in bursts with long gaps between.
 const SPARSE: Duration = Duration::from_micros(20);
 
-/// Counts the program's polls. Only the holder of the endpoint's lock adds to it.
-#[derive(Default)]
-pub(super) struct Heartbeat(AtomicU32);
+/// What the program shows of itself. Only the holder of the endpoint's lock writes it.
+pub(super) struct Heartbeat {
+    polls: AtomicU32,
+    /// Their count when it last got ready to block.
+    slept_at: AtomicU32,
+}
 
 impl Heartbeat {
-    #[inline(always)]
-    pub fn beat(&self) {
-        self.0.store(self.0.load(Relaxed).wrapping_add(1), Relaxed);
+    pub fn new() -> Self {
+        Self { polls: AtomicU32::new(0), slept_at: AtomicU32::new(u32::MAX) }
     }
 
+    #[inline(always)]
+    pub fn beat(&self) {
+        self.polls.store(self.count().wrapping_add(1), Relaxed);
+    }
+
+    pub fn note_sleep(&self) {
+        self.slept_at.store(self.count(), Relaxed);
+    }
+
+    #[inline(always)]
     pub fn count(&self) -> u32 {
-        self.0.load(Relaxed)
+        self.polls.load(Relaxed)
     }
 }
 
@@ -37,6 +49,9 @@ pub(super) struct Monitor {
     is_sparse: bool,
     /// The count had changed at the last look.
     has_polled: bool,
+    /// The program's last call was to get ready to block, so input will wake it. It is given the longest period,
+    /// and no more, since it need not have blocked after all.
+    is_asleep: bool,
     period: Duration,
     /// When the worker next needs a callback for a reason of its own.
     due: Option<Instant>,
@@ -45,7 +60,7 @@ pub(super) struct Monitor {
 impl Monitor {
     /// Whether the program is away.
     pub fn look(&mut self, heartbeat: &Heartbeat, now: Instant) -> bool {
-        let count = heartbeat.0.load(Relaxed);
+        let count = heartbeat.count();
         let (before, since) = *self.last.get_or_insert((count, now));
         let (polls, elapsed) = (count.wrapping_sub(before), now.saturating_duration_since(since));
         self.has_polled = polls > 0;
@@ -53,7 +68,8 @@ impl Monitor {
             (self.last, self.is_sparse) =
                 (Some((count, now)), !self.is_sparse && SPARSE * polls < elapsed);
         }
-        polls == 0 && elapsed >= GAP
+        self.is_asleep = heartbeat.slept_at.load(Relaxed) == count;
+        polls == 0 && elapsed >= if self.is_asleep { PERIODS.1 } else { GAP }
     }
 
     pub fn has_polled(&self) -> bool {
@@ -74,14 +90,28 @@ impl Monitor {
         again.into_iter().chain(looked_at.then(|| self.next_look())).min()
     }
 
-    /// How soon to look again, if the timer has come only for a look and the program is polling.
-    pub fn pass(&mut self, heartbeat: &Heartbeat, now: Instant) -> Option<Duration> {
-        (self.due.is_none_or(|due| due > now) && !self.look(heartbeat, now)).then_some(())?;
+    /// How soon to look again, if the timer has come only for a look and the program is polling. So is one that
+    /// `is_inside` a call: moving a long message takes as long as a gap.
+    pub fn pass(
+        &mut self,
+        heartbeat: &Heartbeat,
+        is_inside: bool,
+        now: Instant,
+    ) -> Option<Duration> {
+        self.due.is_none_or(|due| due > now).then_some(())?;
+        if is_inside {
+            (self.last, self.is_sparse) = (Some((heartbeat.count(), now)), false);
+        }
+        (!self.look(heartbeat, now)).then_some(())?;
         self.period = (2 * self.period).clamp(PERIODS.0, PERIODS.1);
         Some(self.due.map_or(Duration::MAX, |due| due - now).min(self.next_look()))
     }
 
     fn next_look(&self) -> Duration {
-        if self.is_sparse { GAP } else { self.period }
+        match (self.is_asleep, self.is_sparse) {
+            (true, _) => PERIODS.1,
+            (_, true) => GAP,
+            _ => self.period,
+        }
     }
 }

@@ -59,9 +59,8 @@ impl Operations {
             let taken = peers.start(id, &header, source);
             let taken = taken.or_else(|| start_again(peers, id, header, source));
             if taken == Some(source.len()) {
-                let lingers = peers[id].is_remote() && is_watched();
-                peers[id].note_message_sent(source.len(), lingers);
-                if lingers {
+                peers[id].note_message_sent(source.len());
+                if peers[id].is_remote() && is_watched() {
                     self.await_departure(peers, (id, sender), (context, asked), None);
                 } else if let Some(bindings) = self.senders.get(sender as usize) {
                     bindings.succeed(Completion::new(context, send_kind(asked)), asked);
@@ -87,6 +86,7 @@ impl Operations {
         let request =
             Request::new((id, sender), Header::default(), demand, (context, send_kind(asked)));
         let token = self.requests.insert(Request { stage: Stage::Leaving, ..request });
+        peers[id].note_lingering();
         peers.await_departure(id, token, end);
     }
 

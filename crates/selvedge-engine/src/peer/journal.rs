@@ -11,7 +11,7 @@ use selvedge_protocol::frame::{Header, kind};
 use selvedge_transport::{Lanes, Mark};
 
 use super::frame::Lender;
-use super::{Body, Buffers, OnSent, OutboundFrame, PeerId};
+use super::{Body, Buffers, End, OnSent, OutboundFrame, PeerId};
 use crate::Result;
 use crate::bytes::{BufferPool, Bytes};
 
@@ -124,20 +124,20 @@ impl Journal {
     }
 
     /// [`Lanes::start_short`], for a frame that is built where it is to be kept. `IS_AWAITED` is as for
-    /// [`Lanes::start_frame`].
+    /// [`Lanes::start_frame`]. It gives where the frame ends.
     #[inline(always)]
     pub fn start_short<const IS_AWAITED: bool>(
         &mut self,
         (network, id): (&mut impl Lanes, PeerId),
         header: &Header,
         fill: impl FnOnce(Target<'_>),
-    ) -> bool {
+    ) -> Option<End> {
         let len = Header::LEN + header.len as usize;
         let mut spare;
         let room = match self.run.get_mut(self.filled..).and_then(<[u8]>::first_chunk_mut::<SHORT>)
         {
             Some(room) if self.sent.wrapping_sub(self.asked) < ASK_FRAMES => room,
-            _ if self.keeps => return false,
+            _ if self.keeps => return None,
             _ => {
                 spare = [0; SHORT];
                 &mut spare
@@ -145,12 +145,12 @@ impl Journal {
         };
         room[..Header::LEN].copy_from_slice(&header.encode());
         fill(Target::from(&mut room[Header::LEN..]));
-        let is_sent =
-            network.start_frame(id, Target::from(&mut room[..]).as_source().take(len), IS_AWAITED);
-        if is_sent && self.keeps {
+        let frame = Target::from(&mut room[..]).as_source().take(len);
+        let mark = network.start_frame(id, frame, IS_AWAITED)?;
+        if self.keeps {
             (self.filled, self.sent) = (self.filled + len, self.sent.wrapping_add(1));
         }
-        is_sent
+        Some((self.sent, mark))
     }
 
     /// Whether it may keep another frame. If that is short, it also makes room for `len` bytes of payload.

@@ -37,9 +37,7 @@ impl Peer {
         header: &Header,
         fill: impl FnOnce(Target<'_>),
     ) -> Option<End> {
-        let journal = self.journal.as_mut()?;
-        journal.start_short::<true>((network, id), header, fill).then_some(())?;
-        Some((journal.sent, network.taken(id)))
+        self.journal.as_mut()?.start_short::<true>((network, id), header, fill)
     }
 
     /// Whether any frame may be sent again from a request's buffer.

@@ -110,12 +110,17 @@ impl Peer {
         self.send_credit.mode(len, self.limits.eager_limit) == SendMode::Eager
     }
 
-    /// Accounts for a message that has gone straight out. It `lingers` if it is not complete yet.
+    /// Accounts for a message that has gone straight out.
     #[inline(always)]
-    pub fn note_message_sent(&mut self, len: usize, lingers: bool) {
+    pub fn note_message_sent(&mut self, len: usize) {
         self.note_message(len);
         self.send_credit.spend(len);
-        self.order.sending += u32::from(lingers);
+    }
+
+    /// Such a message is not complete yet, and has become a request.
+    #[inline(always)]
+    pub fn note_lingering(&mut self) {
+        self.order.sending += 1;
     }
 
     /// Whether a one-sided request with no fence may go straight out.

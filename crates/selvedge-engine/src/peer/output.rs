@@ -69,7 +69,7 @@ impl Peer {
             None => network.start_short(id, header, fill),
             Some(journal) => {
                 selvedge_process::cold_path();
-                journal.start_short::<false>((network, id), header, fill)
+                journal.start_short::<false>((network, id), header, fill).is_some()
             }
         }
     }

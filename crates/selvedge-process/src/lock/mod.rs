@@ -105,6 +105,11 @@ impl<T> Lock<T> {
         .then(|| self.guard(None))
     }
 
+    /// Whether any thread held the lock a moment ago.
+    pub fn is_held(&self) -> bool {
+        self.holder.load(Relaxed) != NOBODY || self.inside.iter().any(|it| it.load(Relaxed))
+    }
+
     /// Whether this thread holds the lock.
     pub fn is_held_here(&self) -> bool {
         self.generation.is_current() && self.is_held_by(self.this_thread())

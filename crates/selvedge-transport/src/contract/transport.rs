@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
-use selvedge_memory::{Source, Target};
+use selvedge_memory::{Run, Source, Target};
 use selvedge_process::Descriptor;
 use selvedge_protocol::handshake::Role;
 
@@ -157,9 +157,15 @@ pub trait Transport: OneSided {
     }
 
     /// Moves past `passed` bytes of the run that it last gave, and gives the next run of a lane's input, in
-    /// place. It serves for the next three, where frames lie end to end.
+    /// place. It serves for reading in place, where frames lie end to end.
     fn arrived(&mut self, lane: LaneId, passed: usize) -> Source<'_> {
         Source::EMPTY
+    }
+
+    /// All of a lane's input, if that is one run. The engine moves its start past the frames that it reads, and
+    /// makes no call to say so.
+    fn sole_input(&mut self, lane: LaneId) -> Option<&mut Run> {
+        None
     }
 
     /// The kind of a lane's next frame, if it has begun to arrive. Within a frame it means nothing.
@@ -214,9 +220,9 @@ pub trait Transport: OneSided {
         false
     }
 
-    /// [`Transport::start_short`] on any other lane, for the frame in its wire form. If it
-    /// `is_awaited`, [`Transport::departed`] will soon be asked about it.
-    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, is_awaited: bool) -> bool {
-        false
+    /// [`Transport::start_short`] on any other lane, for the frame in its wire form. It gives the mark behind
+    /// the frame. If that `is_awaited`, [`Transport::departed`] will soon be asked about it.
+    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, is_awaited: bool) -> Option<Mark> {
+        None
     }
 }

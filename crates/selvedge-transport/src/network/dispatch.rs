@@ -59,7 +59,7 @@ enum Kind {
     Shm,
     Tcp,
     /// By its index.
-    Adapter(u32),
+    Adapter(u8),
     /// TCP, whose frames go through [`Stock`].
     Stock,
 }
@@ -146,6 +146,13 @@ impl Dispatch {
         self.slots.get(lane as usize).copied().unwrap_or(Slot::Down(0))
     }
 
+    /// The adapter of a lane that is up. The fast paths ask this first, which spares them a table of jumps.
+    #[inline(always)]
+    fn adapter(&mut self, lane: LaneId) -> Option<&mut (dyn Transport + Send + 'static)> {
+        let &Slot::Up(Kind::Adapter(index)) = self.slots.get(lane as usize)? else { return None };
+        Some(&mut *self.adapters.get_mut(index as usize)?.1)
+    }
+
     fn transport(&mut self, kind: Kind) -> &mut dyn Transport {
         match kind {
             Kind::Shm => &mut self.shm,
@@ -162,7 +169,7 @@ impl Dispatch {
     /// Gives a lane that is being made to the transport of this name, and drops any other's half of it.
     pub fn assign(&mut self, lane: LaneId, name: &str) -> &mut dyn Transport {
         let kind = match self.adapters.iter().position(|(other, _)| *other == name) {
-            Some(index) => Kind::Adapter(index as u32),
+            Some(index) => Kind::Adapter(index as u8),
             None if name == SHM => Kind::Shm,
             None if name == STOCK => Kind::Stock,
             None => Kind::Tcp,
@@ -194,7 +201,7 @@ impl Dispatch {
             Stock(&mut self.tcp).adopt(lane);
         }
         if let Kind::Adapter(index) = kind {
-            self.later_lanes += index.min(1);
+            self.later_lanes += u32::from(index > 0);
             (self.adapter_lanes, self.has_new_lanes) = (self.adapter_lanes + 1, true);
         }
     }
@@ -237,7 +244,7 @@ impl Dispatch {
     }
 
     pub fn woken(&mut self, index: u32) {
-        self.transport(Kind::Adapter(index)).woken();
+        self.adapters[index as usize].1.woken();
     }
 
     pub fn set_away(&mut self, is_away: bool) {
@@ -287,6 +294,21 @@ impl Network {
     fn start_whole_remote(&mut self, lane: LaneId, header: Header, payload: Source<'_>) -> bool {
         self.schedule.must_poll = true;
         dispatch!(remote self.transports, lane, |it| it.start_whole(lane, &header, payload), false)
+    }
+
+    #[inline(never)]
+    fn start_frame_on_socket(&mut self, lane: LaneId, frame: Source<'_>) -> Option<Mark> {
+        self.schedule.must_poll = true;
+        match self.transports.slot(lane) {
+            Slot::Up(Kind::Stock) => Stock(&mut self.transports.tcp).start_frame(lane, frame, true),
+            _ => self.transports.tcp.start_frame(lane, frame, true),
+        }
+    }
+
+    #[inline(never)]
+    fn departed_otherwise(&mut self, lane: LaneId) -> Mark {
+        let kept = |slot| if let Slot::Down(departed) = slot { departed } else { 0 };
+        dispatch!(remote self.transports, lane, |it| it.departed(lane), kept(self.transports.slot(lane)))
     }
 
     #[inline(never)]
@@ -480,8 +502,10 @@ impl Transport for Network {
 
     #[inline(always)]
     fn departed(&mut self, lane: LaneId) -> Mark {
-        let kept = |slot| if let Slot::Down(departed) = slot { departed } else { 0 };
-        dispatch!(remote self.transports, lane, |it| it.departed(lane), kept(self.transports.slot(lane)))
+        match self.transports.adapter(lane) {
+            Some(adapter) => adapter.departed(lane),
+            None => self.departed_otherwise(lane),
+        }
     }
 
     #[inline(always)]
@@ -621,16 +645,18 @@ impl Transport for Network {
 
     #[inline(always)]
     fn read_in_place_with<S: FrameSink>(&mut self, lane: LaneId, sink: S) -> S::Outcome {
-        let Dispatch { shm, tcp, adapters, slots, .. } = &mut self.transports;
-        if shm.has(lane) {
-            return shm.read_in_place_with(lane, sink);
+        if self.transports.shm.has(lane) {
+            return self.transports.shm.read_in_place_with(lane, sink);
         }
         cold_path();
-        match slots.get(lane as usize) {
-            Some(&Slot::Up(Kind::Adapter(index))) => {
-                sink.run(Stream((&mut *adapters[index as usize].1, lane)))
-            }
-            Some(Slot::Up(Kind::Tcp)) => tcp.read_in_place_with(lane, sink),
+        if let Some(adapter) = self.transports.adapter(lane) {
+            return match adapter.sole_input(lane) {
+                Some(run) => sink.run(Stream(run)),
+                None => sink.run(Stream((adapter, lane))),
+            };
+        }
+        match self.transports.slot(lane) {
+            Slot::Up(Kind::Tcp) => self.transports.tcp.read_in_place_with(lane, sink),
             _ => S::Outcome::default(),
         }
     }
@@ -667,20 +693,11 @@ impl Transport for Network {
     }
 
     #[inline(always)]
-    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, is_awaited: bool) -> bool {
-        let Dispatch { tcp, adapters, slots, .. } = &mut self.transports;
-        match slots.get(lane as usize) {
+    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, is_awaited: bool) -> Option<Mark> {
+        match self.transports.adapter(lane) {
             // An adapter sends all of it at once, or nothing.
-            Some(&Slot::Up(Kind::Adapter(index))) => adapters
-                .get_mut(index as usize)
-                .is_some_and(|(_, it)| it.start_frame(lane, frame, is_awaited)),
-            slot => {
-                self.schedule.must_poll = true;
-                match slot {
-                    Some(Slot::Up(Kind::Stock)) => Stock(tcp).start_frame(lane, frame, is_awaited),
-                    _ => tcp.start_frame(lane, frame, is_awaited),
-                }
-            }
+            Some(adapter) => adapter.start_frame(lane, frame, is_awaited),
+            None => self.start_frame_on_socket(lane, frame),
         }
     }
 }

@@ -248,8 +248,8 @@ impl Transport for Simulated {
         can && self.write_whole(lane, Some(header), payload)
     }
 
-    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, _: bool) -> bool {
-        self.write_whole(lane, None, frame)
+    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, _: bool) -> Option<Mark> {
+        self.write_whole(lane, None, frame).then(|| self.taken(lane))
     }
 }
 

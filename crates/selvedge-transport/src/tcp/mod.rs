@@ -257,7 +257,7 @@ impl Transport for Tcp {
     }
 
     #[inline]
-    fn start_frame(&mut self, id: LaneId, frame: Source<'_>, _: bool) -> bool {
-        self.write(id, |lane, common| lane.start_frame(common, frame)).unwrap_or(false)
+    fn start_frame(&mut self, id: LaneId, frame: Source<'_>, _: bool) -> Option<Mark> {
+        self.write(id, |lane, common| lane.start_frame(common, frame).then(|| lane.taken()))?
     }
 }

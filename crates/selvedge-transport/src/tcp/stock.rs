@@ -97,10 +97,10 @@ impl Transport for Stock<'_> {
     }
 
     #[inline(never)]
-    fn start_frame(&mut self, id: LaneId, frame: Source<'_>, _: bool) -> bool {
+    fn start_frame(&mut self, id: LaneId, frame: Source<'_>, _: bool) -> Option<Mark> {
         let start =
             |header| self.start_whole(id, &Header::decode(&header), frame.skip(Header::LEN));
-        frame.first().is_some_and(start)
+        frame.first().is_some_and(start).then(|| self.taken(id))
     }
 
     #[inline(never)]

@@ -313,11 +313,9 @@ impl Transport for Vendor {
         self.traffic.as_mut().map_or(Source::EMPTY, |traffic| traffic.arrived(lane, passed))
     }
 
-    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, _: bool) -> bool {
-        self.traffic
-            .as_mut()
-            .and_then(|traffic| traffic.send(lane, &[], &[frame], 0, false))
-            .is_some()
+    fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, _: bool) -> Option<Mark> {
+        self.traffic.as_mut()?.send(lane, &[], &[frame], 0, false)?;
+        Some(self.taken(lane))
     }
 }
 

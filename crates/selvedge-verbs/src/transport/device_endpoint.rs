@@ -1,5 +1,6 @@
 //! An endpoint's presence on a port: its lanes, and the completions that drive them.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use selvedge_transport::{Event, Events, Fault, LaneId, Mark};
@@ -129,21 +130,22 @@ impl DeviceEndpoint {
     /// Acts on every completion that has been taken from the device.
     #[inline(always)]
     pub fn handle_batch(&mut self) {
-        if self.batch.peek().is_some() {
+        if !self.batch.is_empty() {
             self.handle_completions();
         }
     }
 
     #[inline(never)]
     fn handle_completions(&mut self) {
+        self.put_away();
         loop {
             while self.hear_window() {}
-            let Some((completion, unread)) = self.batch.take() else { break };
+            let Some(completion) = self.batch.take() else { break };
             if completion.status != ffi::WC_SUCCESS {
                 self.on_error(&completion);
             }
             match completion.wr_id & SENT {
-                0 => self.received(&completion, unread),
+                0 => self.received(&completion),
                 _ => self.sent(completion.qp_num, completion.wr_id),
             }
         }
@@ -159,17 +161,22 @@ impl DeviceEndpoint {
         }
     }
 
-    /// Unless `unread` is zero, all but that many of its bytes have been read.
     #[inline(always)]
-    fn received(&mut self, completion: &ffi::Completion, unread: usize) {
-        let slot = completion.wr_id as u32;
+    fn received(&mut self, completion: &ffi::Completion) {
+        let lane = self.lanes.with_number(completion.qp_num).map(|(id, _)| id);
+        let lane = lane.filter(|_| completion.status == ffi::WC_SUCCESS);
+        self.file(lane, completion.wr_id as u32, 0..completion.byte_len);
+    }
+
+    /// Adds a receive to its lane's inbox. Only in the first can some bytes have been read.
+    #[inline(always)]
+    pub fn file(&mut self, lane: Option<LaneId>, slot: u32, unread: Range<u32>) {
         self.burst = self.burst.wrapping_add(1);
-        match self.lanes.with_number(completion.qp_num) {
-            Some((id, lane)) if completion.status == ffi::WC_SUCCESS && !lane.drops_input => {
-                lane.inbox.push(&mut self.buffers, slot, completion.byte_len);
-                if unread > 0 {
-                    let read = lane.inbox.unread(&self.buffers).len() - unread;
-                    lane.inbox.pass(&mut self.buffers, read);
+        match lane.and_then(|id| Some((id, self.lanes.get(id)?))) {
+            Some((id, lane)) if !lane.drops_input => {
+                lane.inbox.push(&mut self.buffers, slot, unread.end);
+                if unread.start > 0 {
+                    lane.inbox.pass(&mut self.buffers, unread.start as usize);
                 }
                 if !lane.listed_readable {
                     lane.listed_readable = true;

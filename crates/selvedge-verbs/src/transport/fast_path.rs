@@ -3,9 +3,9 @@
 use std::mem::MaybeUninit;
 
 use selvedge_memory::{Run, Source};
-use selvedge_process::cold_path;
 use selvedge_transport::{Fault, LaneId, Readiness};
 
+use super::buffers::NO_SLOT;
 use super::device_endpoint::{BATCH, DeviceEndpoint};
 use super::outbox::SENT;
 use crate::ffi;
@@ -17,7 +17,8 @@ pub struct Batch {
     completions: [MaybeUninit<ffi::Completion>; BATCH],
     next: usize,
     end: usize,
-    /// If the next is a receive that has been opened: its lane, its slot, and what is unread of it.
+    /// A receive that came before those, and has been opened: its lane, its slot or [`NO_SLOT`], and what is unread
+    /// of it. One that has been read is recycled by the next poll, when the program has had its completion.
     lane: LaneId,
     slot: u32,
     unread: Run,
@@ -29,7 +30,7 @@ impl Batch {
         next: 0,
         end: 0,
         lane: 0,
-        slot: 0,
+        slot: NO_SLOT,
         unread: Run::EMPTY,
     };
 
@@ -48,18 +49,28 @@ impl Batch {
             .then(|| unsafe { self.completions.get_unchecked(self.next).assume_init_ref() })
     }
 
-    /// The next completion, and how many of its bytes are unread if it has been opened.
     #[inline(always)]
-    pub fn take(&mut self) -> Option<(ffi::Completion, usize)> {
+    pub fn take(&mut self) -> Option<ffi::Completion> {
         // SAFETY: a completion is plain data.
         let completion = unsafe { std::ptr::read(self.peek()?) };
-        Some((completion, self.pass()))
+        self.next += 1;
+        Some(completion)
     }
 
     #[inline(always)]
-    fn pass(&mut self) -> usize {
-        self.next += 1;
-        std::mem::replace(&mut self.unread, Run::EMPTY).source().len()
+    pub fn is_empty(&self) -> bool {
+        self.slot == NO_SLOT && self.peek().is_none()
+    }
+
+    #[inline(always)]
+    fn has_unread(&self) -> bool {
+        !self.unread.source().is_empty()
+    }
+
+    /// See [`selvedge_transport::Transport::sole_input`].
+    #[inline(always)]
+    pub fn sole_input(&mut self, id: LaneId) -> Option<&mut Run> {
+        (self.lane == id && self.has_unread() && self.peek().is_none()).then_some(&mut self.unread)
     }
 }
 
@@ -70,16 +81,57 @@ impl DeviceEndpoint {
         if self.copied.len() | self.failing.len() | self.holding.len() | self.readable.len() != 0 {
             return Readiness::Unsure;
         }
-        if self.batch.peek().is_none() {
-            match self.batch.refill(&self.buffers.queues) {
-                Some(1..) => {}
-                none => return self.found_nothing(none.is_none()),
-            }
-            if let Some(ready) = self.open_next() {
-                return ready;
-            }
+        if self.batch.has_unread() || self.batch.peek().is_some() {
+            return self.poll_ready_in_batch();
         }
-        self.poll_ready_in_batch()
+        if self.batch.slot != NO_SLOT {
+            self.recycle_opened();
+        }
+        match self.batch.refill(&self.buffers.queues) {
+            Some(1..) => {}
+            none => return self.found_nothing(none.is_none()),
+        }
+        let Some(ready) = self.open_next() else { return self.pass_sends() };
+        while let Some(&ffi::Completion {
+            wr_id: request @ SENT..,
+            status: ffi::WC_SUCCESS,
+            qp_num,
+            ..
+        }) = self.batch.peek()
+            && let Some((_, lane)) = self.lanes.with_number(qp_num)
+            && lane.outbox.retire_plain(&mut self.buffers, request as u32)
+        {
+            self.batch.next += 1;
+        }
+        ready
+    }
+
+    /// Recycles the receive that has been opened, or leaves what is unread of it in its lane's inbox.
+    pub fn put_away(&mut self) {
+        if self.batch.has_unread() {
+            let slot = std::mem::replace(&mut self.batch.slot, NO_SLOT);
+            let unread = std::mem::replace(&mut self.batch.unread, Run::EMPTY);
+            let start = (unread.address() as u64 - self.buffers.piece(slot, 0).addr) as u32;
+            self.file(Some(self.batch.lane), slot, start..start + unread.source().len() as u32);
+        } else if self.batch.slot != NO_SLOT {
+            self.recycle_opened();
+        }
+    }
+
+    #[inline(always)]
+    fn recycle_opened(&mut self) {
+        let slot = std::mem::replace(&mut self.batch.slot, NO_SLOT);
+        self.burst = self.burst.wrapping_add(1);
+        if !self.buffers.recycle_quickly(slot) {
+            self.recycle_slowly(slot);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn recycle_slowly(&mut self, slot: u32) {
+        self.buffers.recycle(slot);
+        self.refill(self.batch.lane);
     }
 
     #[inline(never)]
@@ -97,6 +149,13 @@ impl DeviceEndpoint {
         if let Some([kind]) = self.batch.unread.source().first() {
             return Readiness::ready(self.batch.lane, kind);
         }
+        self.put_away();
+        self.pass_sends()
+    }
+
+    /// The same, with no receive open.
+    #[inline(never)]
+    fn pass_sends(&mut self) -> Readiness {
         if let Some(&ffi::Completion {
             wr_id: request @ SENT..,
             status: ffi::WC_SUCCESS,
@@ -197,6 +256,7 @@ impl DeviceEndpoint {
         let unread = self.buffers.run(wr_id as u32, byte_len)?;
         let [kind] = unread.source().first()?;
         (self.batch.lane, self.batch.slot, self.batch.unread) = (id, wr_id as u32, unread);
+        self.batch.next += 1;
         Some(Readiness::ready(id, kind))
     }
 
@@ -211,21 +271,13 @@ impl DeviceEndpoint {
             self.batch.unread = self.batch.unread.skip(passed);
             return self.batch.unread.source();
         }
-        self.batch.pass();
-        self.burst = self.burst.wrapping_add(1);
-        if self.batch.peek().is_none() && self.buffers.recycle_quickly(self.batch.slot) {
-            return Source::EMPTY;
-        }
         self.open_after(id)
     }
 
     #[inline(never)]
     fn open_after(&mut self, id: LaneId) -> Source<'_> {
-        if !self.buffers.recycle_quickly(self.batch.slot) {
-            cold_path();
-            self.buffers.recycle(self.batch.slot);
-            self.refill(id);
-        }
+        self.batch.unread = Run::EMPTY;
+        self.recycle_opened();
         match self.retire_sends() {
             Readiness::Next { lane, .. } if lane == id => self.batch.unread.source(),
             _ => Source::EMPTY,

@@ -37,7 +37,7 @@ use key::Key;
 use lane::{Lane, State};
 use lane_address::LaneAddress;
 pub use regions::{Atomics, Regions, Registration, Rights};
-use selvedge_memory::{Access, Buffer, Source, Target};
+use selvedge_memory::{Access, Buffer, Run, Source, Target};
 use selvedge_transport::{
     Aftermath, Direction, Events, Fault, Header, LaneId, LaneLimits, LaneTable, Mark, Offer,
     OneSided, Posting, Readiness, Role, Socket, Transport,
@@ -279,6 +279,7 @@ impl Transport for Verbs {
     }
 
     fn read(&mut self, id: LaneId, target: Target<'_>) -> usize {
+        self.endpoint.iter_mut().for_each(|endpoint| endpoint.handle_batch());
         self.lane(id).map_or(0, |(lane, buffers)| lane.inbox.read(buffers, target))
     }
 
@@ -335,8 +336,12 @@ impl Transport for Verbs {
         self.endpoint.as_mut().map_or(Source::EMPTY, |endpoint| endpoint.arrived(id, passed))
     }
 
-    fn start_frame(&mut self, id: LaneId, frame: Source<'_>, is_awaited: bool) -> bool {
-        let Some((lane, buffers)) = self.lane(id) else { return false };
-        lane.state == State::Up && lane.outbox.try_inline(buffers, frame, is_awaited)
+    fn sole_input(&mut self, id: LaneId) -> Option<&mut Run> {
+        self.endpoint.as_mut()?.batch.sole_input(id)
+    }
+
+    fn start_frame(&mut self, id: LaneId, frame: Source<'_>, is_awaited: bool) -> Option<Mark> {
+        let (lane, buffers) = self.lane(id).filter(|(lane, _)| lane.state == State::Up)?;
+        lane.outbox.try_inline(buffers, frame, is_awaited)
     }
 }

@@ -154,7 +154,12 @@ impl Outbox {
     /// The number of the request that carries the last byte taken.
     pub fn taken(&self) -> Mark {
         let has_more = self.gathering.is_some() || self.refusal.is_some();
-        self.posted.wrapping_sub(self.commands.0).wrapping_add(has_more.into())
+        self.last_posted().wrapping_add(has_more.into())
+    }
+
+    #[inline(always)]
+    fn last_posted(&self) -> Mark {
+        self.posted.wrapping_sub(self.commands.0)
     }
 
     /// The number of the last request that the peer's adapter has acknowledged.
@@ -277,28 +282,33 @@ impl Outbox {
             && self.window.is_open()
     }
 
-    /// Sends `frame` inline, if it can.
+    /// Sends `frame` inline if it can, and gives its mark.
     #[inline(always)]
     pub fn try_inline(
         &mut self,
         buffers: &mut Buffers,
         frame: Source<'_>,
         is_awaited: bool,
-    ) -> bool {
+    ) -> Option<Mark> {
         let flags = u32::from(is_awaited) * ffi::SEND_SIGNALED;
         // The usual case gets a copy of its own, in which all further tests are known to fail.
         if self.must_signal(buffers) || !self.window.is_far_from_asking() {
             return self.try_inline_slowly(buffers, frame, flags);
         }
-        frame.len() <= self.inline
-            && self.gathering.is_none()
-            && self.send_inline(buffers, frame, flags)
+        let fits = frame.len() <= self.inline && self.gathering.is_none();
+        (fits && self.send_inline(buffers, frame, flags)).then(|| self.last_posted())
     }
 
     #[cold]
     #[inline(never)]
-    fn try_inline_slowly(&mut self, buffers: &mut Buffers, frame: Source<'_>, flags: u32) -> bool {
-        self.takes_inline(buffers, frame.len()) && self.send_inline(buffers, frame, flags)
+    fn try_inline_slowly(
+        &mut self,
+        buffers: &mut Buffers,
+        frame: Source<'_>,
+        flags: u32,
+    ) -> Option<Mark> {
+        (self.takes_inline(buffers, frame.len()) && self.send_inline(buffers, frame, flags))
+            .then(|| self.last_posted())
     }
 
     /// Sends bytes that [`Outbox::takes_inline`], or returns false because the driver has refused.
@@ -549,14 +559,21 @@ impl Outbox {
     #[inline(always)]
     pub fn retire(&mut self, buffers: &mut Buffers, number: u32, copied: &mut Vec<Ended>) {
         let count = number.wrapping_sub(self.retired);
-        if count > self.in_flight() {
-            return;
+        if !self.retire_plain(buffers, number) && count <= self.in_flight() {
+            buffers.sends -= count;
+            self.release(buffers, count, copied);
         }
-        buffers.sends -= count;
-        match self.holders {
-            0 => self.retired = number,
-            _ => self.release(buffers, count, copied),
+    }
+
+    /// The same if no request holds anything, and otherwise it returns false.
+    #[inline(always)]
+    pub fn retire_plain(&mut self, buffers: &mut Buffers, number: u32) -> bool {
+        let count = number.wrapping_sub(self.retired);
+        let is_plain = self.holders == 0 && count <= self.in_flight();
+        if is_plain {
+            (self.retired, buffers.sends) = (number, buffers.sends - count);
         }
+        is_plain
     }
 
     /// Whether the request with this number is the oldest, and is a short access.

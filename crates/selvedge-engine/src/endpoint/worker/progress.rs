@@ -1,5 +1,6 @@
 //! A round of progress, by the quickest path that will do.
 
+use selvedge_process::cold_path;
 use selvedge_protocol::frame::kind;
 use selvedge_transport::{Event, Lanes, Readiness};
 
@@ -13,17 +14,24 @@ impl<T: Lanes> Worker<T> {
     #[inline(always)]
     pub fn progress(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
         self.operations.report_sent(batch);
-        let is_behind = self.is_behind();
-        let moved =
-            match if is_behind { Readiness::Unsure } else { self.peers.network().poll_ready() } {
-                Readiness::Next { lane, kind, has_come } => {
-                    kind == kind::MESSAGE
-                        && self.inbound.read_for_reader(&mut self.peers, lane, batch)
-                        || batch.lend(|batch| self.follow(lane, kind, has_come, batch))
-                }
-                Readiness::Quiet => return false,
-                Readiness::Unsure => batch.lend(|batch| self.take_turn(batch)),
-            };
+        let found =
+            if self.arrears() == 0 { self.peers.network().poll_ready() } else { Readiness::Unsure };
+        let moved = match found {
+            Readiness::Unsure => batch.lend(|batch| self.take_turn(batch)),
+            Readiness::Next { lane, kind, has_come }
+                if kind != kind::MESSAGE
+                    || !self.inbound.read_for_reader(&mut self.peers, lane, batch) =>
+            {
+                batch.lend(|batch| self.follow(lane, kind, has_come, batch))
+            }
+            _ if self.operations.departures() > 0 => {
+                cold_path();
+                self.operations.report_departures(&mut self.peers, batch)
+                    | (found != Readiness::Quiet)
+            }
+            Readiness::Next { .. } => true,
+            Readiness::Quiet => return false,
+        };
         if self.waiters.are_armed() {
             self.restore_wakeups();
         }
@@ -47,7 +55,13 @@ impl<T: Lanes> Worker<T> {
 
     #[inline(always)]
     pub(super) fn is_behind(&self) -> bool {
-        self.peers.arrears() | self.inbound.arrears() | self.operations.departures() != 0
+        self.arrears() | self.operations.departures() != 0
+    }
+
+    /// Not zero if there is work that no fast path does.
+    #[inline(always)]
+    fn arrears(&self) -> usize {
+        self.peers.arrears() | self.inbound.arrears()
     }
 
     /// Handles a frame for which the tightest fast path would not do.
@@ -59,6 +73,10 @@ impl<T: Lanes> Worker<T> {
         has_come: bool,
         batch: &mut CompletionBatch<'_>,
     ) -> bool {
+        if self.operations.departures() > 0 {
+            cold_path();
+            return self.take_turn(batch);
+        }
         let parts = (&mut self.peers, &mut self.operations);
         (has_come || next != kind::MESSAGE) && self.inbound.read_in_place(parts, id, next, batch)
             || has_come && self.act(Some(Event::Readable(id)), batch)
@@ -66,25 +84,13 @@ impl<T: Lanes> Worker<T> {
 
     #[inline(never)]
     fn take_turn(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
+        self.note_call();
         let mut moved = false;
         if self.operations.departures() > 0 {
-            if self.peers.arrears() | self.inbound.arrears() == 0 {
-                // As long as nothing else happens, sends that wait to leave need no requests.
-                let is_all = match self.peers.network().poll_ready() {
-                    Readiness::Quiet => true,
-                    Readiness::Next { lane, kind: kind::MESSAGE, has_come: true } => {
-                        moved = self.inbound.read_for_reader(&mut self.peers, lane, batch);
-                        moved
-                    }
-                    _ => false,
-                };
-                if !is_all {
-                    self.peers.network().flush();
-                }
-                let has_left = self.operations.report_departures(&mut self.peers, batch);
-                moved |= has_left == Some(true);
-                if is_all && has_left.is_some() {
-                    return moved;
+            if self.arrears() == 0 {
+                self.peers.network().flush();
+                while self.operations.report_departures(&mut self.peers, batch) {
+                    moved = true;
                 }
             }
             self.leave_fast_paths();

@@ -43,6 +43,8 @@ pub(super) struct Waiters {
     is_watched: bool,
     /// Meanwhile: when the program's last call ended, and how many have come in quick succession.
     calls: (Option<Instant>, u8),
+    /// When the call that is under way began, if it may be a long one.
+    call_began: Option<Instant>,
 }
 
 impl Waiters {
@@ -128,13 +130,23 @@ impl<T: Lanes> Worker<T> {
         }
     }
 
+    /// The program has begun a full poll.
+    #[inline(always)]
+    pub(super) fn note_call(&mut self) {
+        if self.waiters.is_watched {
+            self.waiters.call_began = Some(self.peers.network().now());
+        }
+    }
+
     /// A call has undone the arming. One now and then leaves the service thread in the program's place.
     #[cold]
     pub(super) fn restore_wakeups(&mut self) {
         if self.waiters.is_watched {
-            let ((ended, count), now) = (self.waiters.calls, self.peers.network().now());
+            let (ended, count) = self.waiters.calls;
+            let began =
+                self.waiters.call_began.take().unwrap_or_else(|| self.peers.network().now());
             self.waiters.calls.1 =
-                if ended.is_some_and(|it| now - it < GAP) { count + 1 } else { 0 };
+                if ended.is_some_and(|it| began - it < GAP) { count + 1 } else { 0 };
             if self.waiters.calls.1 == RETURN {
                 self.relieve();
             }

@@ -1,23 +1,18 @@
 //! Short sends between hosts that wait to leave, kept without a request each.
 //!
 //! They are here only from one fast path to the next. Anything else first makes requests of them, so no
-//! other code knows of them.
-
-use std::collections::VecDeque;
+//! other code knows of them. That includes the network's sweeps, so a peer that takes nothing is soon woken.
 
 use selvedge_memory::Source;
-use selvedge_protocol::credit::FREE_BYTES;
 use selvedge_protocol::frame::Header;
 use selvedge_transport::Lanes;
 
-use crate::CompletionBatch;
 use crate::operations::Operations;
 use crate::operations::request::send_kind;
-use crate::peer::{End, PeerId, Peers, Sort, has_reached};
+use crate::peer::{End, Peer, PeerId, Peers, has_reached};
+use crate::{CompletionBatch, flags};
 
 const MOST: usize = 256;
-/// After this many polls in which none has left, they become requests, whose peers get woken.
-const PATIENCE: u32 = 256;
 
 #[derive(Clone, Copy)]
 struct Departure {
@@ -25,18 +20,16 @@ struct Departure {
     sender: u32,
     end: End,
     context: usize,
-    asked: u64,
+    /// The flags of its completion.
+    kind: u64,
 }
 
-/// Oldest first.
-pub(in crate::operations) struct Departures {
-    waiting: VecDeque<Departure>,
-    polls: u32,
-}
+/// Oldest first. It never grows.
+pub(in crate::operations) struct Departures(Vec<Departure>);
 
 impl Default for Departures {
     fn default() -> Self {
-        Self { waiting: VecDeque::with_capacity(MOST), polls: 0 }
+        Self(Vec::with_capacity(MOST))
     }
 }
 
@@ -44,7 +37,7 @@ impl Operations {
     /// How many there are.
     #[inline(always)]
     pub fn departures(&self) -> usize {
-        self.departures.waiting.len()
+        self.departures.0.len()
     }
 
     /// Whether a fast path may add a request, or a departure that may become one.
@@ -54,61 +47,71 @@ impl Operations {
     }
 
     /// Sends a short message whose completion goes by way of [`super::Sent`], to a peer on another host.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn send_departing(
         &mut self,
-        peers: &mut Peers<impl Lanes>,
-        (id, sender): (PeerId, u32),
+        (peer, network, id): (&mut Peer, &mut impl Lanes, PeerId),
+        sender: u32,
         (header, source): (&Header, Source<'_>),
         (context, asked): (usize, u64),
     ) -> bool {
-        let Some((peer, network)) = peers.split(id) else { return false };
         let has_room = self.departures() < MOST && self.has_room() && self.sent.has_room();
-        if !(has_room && source.len() <= FREE_BYTES && peer.leaves_at_once(asked, || true)) {
+        if !(has_room && peer.leaves_at_once(asked, || true)) {
             return false;
         }
-        let end = peer.start_awaited((network, id), header, |room| _ = room.copy_from(source));
-        let Some(end) = end else { return false };
-        self.departures.waiting.push_back(Departure { peer: id, sender, end, context, asked });
-        peer.note_message_sent(source.len(), true);
+        let Some(end) = peer.start_awaited(
+            (network, id),
+            header,
+            #[inline(always)]
+            |room| _ = room.copy_from(source),
+        ) else {
+            return false;
+        };
+        peer.note_message_sent(source.len());
+        let Departures(waiting) = &mut self.departures;
+        // Always so, and it lets the compiler leave out the growing.
+        if waiting.len() != waiting.capacity() {
+            waiting.push(Departure { peer: id, sender, end, context, kind: send_kind(asked) });
+        }
         true
     }
 
-    /// Completes those that have left, and says whether any had. `None` means that none has for too long.
+    /// Completes the oldest, and those to the same peer that follow it, as far as they have left. It says
+    /// whether any had.
     #[inline(always)]
     pub fn report_departures(
         &mut self,
         peers: &mut Peers<impl Lanes>,
         batch: &mut CompletionBatch<'_>,
-    ) -> Option<bool> {
-        let (before, mut known) = (self.departures(), None);
-        while let Some(&Departure { peer, end: (_, mark), context, asked, .. }) =
-            self.departures.waiting.front()
-        {
-            let departed = match known {
-                Some((same, departed)) if same == peer => departed,
-                _ => peers.network().departed(peer),
-            };
-            if !has_reached(departed, mark) {
-                break;
+    ) -> bool {
+        let Departures(waiting) = &mut self.departures;
+        let Some(&Departure { peer, .. }) = waiting.first() else { return false };
+        let departed = peers.network().departed(peer);
+        for (count, it) in waiting.iter().enumerate() {
+            if it.peer != peer || !has_reached(departed, it.end.1) {
+                return self.departures.pass(count);
             }
-            known = Some((peer, departed));
-            self.departures.waiting.pop_front();
-            peers[peer].note_ended(Sort::Message, false);
-            self.sent.report_one(batch, context, send_kind(asked));
+            self.sent.report_one(batch, it.context, it.kind);
         }
-        let has_left = self.departures() < before;
-        self.departures.polls = if has_left { 0 } else { self.departures.polls + 1 };
-        (self.departures.polls < PATIENCE).then_some(has_left)
+        waiting.clear();
+        true
     }
 
     #[cold]
     pub(super) fn file_departures(&mut self, peers: &mut Peers<impl Lanes>) {
-        self.departures.polls = 0;
-        while let Some(Departure { peer, sender, end, context, asked }) =
-            self.departures.waiting.pop_front()
-        {
+        for index in 0..self.departures() {
+            let Departure { peer, sender, end, context, kind } = self.departures.0[index];
+            let asked = kind & flags::TAGGED | flags::COMPLETION;
             self.await_departure(peers, (peer, sender), (context, asked), Some(end));
         }
+        self.departures.0.clear();
+    }
+}
+
+impl Departures {
+    /// Drops the first `count`, and says whether that is any.
+    #[inline(never)]
+    fn pass(&mut self, count: usize) -> bool {
+        self.0.drain(..count).len() > 0
     }
 }

@@ -39,9 +39,10 @@ impl Operations {
         let header = Header { len: len as u32, ..header_for(kind::MESSAGE, to, tag, data, asked) };
         if !LONG && peer.is_remote() && asked & flags::COMPLETION != 0 {
             selvedge_process::cold_path();
-            let message = (&{ header }, source);
-            return bindings.is_none()
-                && self.send_departing(peers, (id, sender), message, (context, asked));
+            let (to, message) = ((peer, network, id), (&header, source));
+            return len <= FREE_BYTES
+                && bindings.is_none()
+                && self.send_departing(to, sender, message, (context, asked));
         }
         let can_report = asked & flags::COMPLETION == 0
             || bindings.map_or_else(|| self.sent.has_room(), |bindings| !bindings.is_full());
@@ -61,7 +62,7 @@ impl Operations {
                     )
             };
         if is_sent {
-            peers[id].note_message_sent(len, false);
+            peers[id].note_message_sent(len);
             match bindings {
                 Some(bindings) => {
                     bindings.succeed(Completion::new(context, send_kind(asked)), asked)
