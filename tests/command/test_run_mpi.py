@@ -7,13 +7,15 @@ from pathlib import Path
 from support import COMMAND, LIBRARY, Case
 
 MPIRUN = "mpirun.openmpi"
+ATOMICS = "OMPI_SELVEDGE_BTL_ATOMICS"
 UNUSED = "^selvedge: this job's messages will not use Selvedge: [^\n]*"
 
 
 class Settings(Case):
     def parameters(self, *command: str | Path, **settings: str) -> dict[str, str]:
         plan = self.plan(*command or [MPIRUN], **settings)
-        return {name.removeprefix("OMPI_MCA_"): value for name, value in plan.items() if name.startswith("OMPI_MCA_")}
+        ours = {name: value for name, value in plan.items() if name.startswith(("OMPI_MCA_", ATOMICS))}
+        return {name.removeprefix("OMPI_MCA_"): value for name, value in ours.items()}
 
     def says_unused(self, reason: str) -> None:
         self.assertRegex("\n".join(self.said), f"{UNUSED}{reason}[^\n]*$")
@@ -33,12 +35,12 @@ class Settings(Case):
             launcher = self.open_mpi(version, "btl:ofi")
             script = self.write("job", f"#!/bin/sh\n# {MPIRUN}\ntime {launcher} app\n".encode(), 0o700)
             for found in [self.parameters("nice", launcher), self.parameters(script)]:
-                self.assertEqual((found["btl_ofi_mode"], found.get("btl_ofi_atomic_flags")), ("2", atomics))
+                self.assertEqual((found["btl_ofi_mode"], found.get(ATOMICS)), ("2", atomics))
                 self.assertEqual("osc_rdma_acc_use_amo" in found, version == "4.1.10rc1")
 
     def test_an_early_version_keeps_the_mode_that_was_asked_for(self) -> None:
         found = self.parameters(self.open_mpi("4.1.4", "btl:ofi"), OMPI_MCA_btl_ofi_mode="2")
-        self.assertNotIn("btl_ofi_atomic_flags", found)
+        self.assertNotIn(ATOMICS, found)
 
     def test_a_debugging_build_of_an_early_version_has_no_rma(self) -> None:
         launcher = self.open_mpi("4.1.4", "btl:ofi")

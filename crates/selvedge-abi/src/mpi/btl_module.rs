@@ -1,7 +1,7 @@
 //! Keeps the windows of Open MPI up to 4.1.4 off its `ofi` btl, while long messages use that btl's RMA.
 //!
-//! Those versions put a window on any btl that has atomics, and there it hangs if it is dynamic. The btl has a
-//! parameter for its atomics, but overrides it.
+//! Those versions put a window on any btl that has atomics, and there it hangs if it is dynamic. `selvedge run`
+//! says when to take the btl's away.
 
 use super::open_mpi::{Component, symbol};
 
@@ -52,8 +52,8 @@ struct Class {
 }
 
 /// Call once every btl has started, and before any window is made.
-pub(super) fn heed_atomic_flags() -> Option<()> {
-    std::env::var_os("OMPI_MCA_btl_ofi_atomic_flags").filter(|flags| flags == "0")?;
+pub(super) fn drop_atomics() -> Option<()> {
+    std::env::var_os("OMPI_SELVEDGE_BTL_ATOMICS").filter(|flags| flags == "0")?;
     let (class, ofi) = (symbol::<Class>(c"opal_list_item_t_class")?, Component::of_btl()?);
     let list = symbol::<List>(c"mca_btl_base_modules_initialized")?.as_ptr();
     // SAFETY: in that version, and with items of that size, the layouts are those above, and no other thread is in MPI.

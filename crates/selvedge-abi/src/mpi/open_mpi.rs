@@ -42,7 +42,7 @@ pub(super) fn prepare(caller: &Caller) -> u64 {
 pub fn note_peers() {
     if AWAITS_PEERS.load(Relaxed) && AWAITS_PEERS.swap(false, Relaxed) {
         allow_nested_sends();
-        btl_module::heed_atomic_flags();
+        btl_module::drop_atomics();
     }
 }
 

@@ -134,11 +134,11 @@ impl Parameters<'_> {
         // they are dynamic, and go wrong if the hosts have unequal numbers of ranks.
         let has_windows = self.is_at_least([4, 1, 5]);
         let is_known = self.answer.as_ref().is_some_and(|it| it.version[0] == 4 && !it.is_debug);
-        if !has_windows && is_known && self.chosen("btl_ofi_mode").is_none() {
-            self.suggest("btl_ofi_atomic_flags", "0");
+        let lacks_atomics = !has_windows && is_known && self.chosen("btl_ofi_mode").is_none();
+        if lacks_atomics {
+            // The library takes them away. Open MPI ignores its own parameter for that, with a warning.
+            self.plan.suggest("OMPI_SELVEDGE_BTL_ATOMICS", "0");
         }
-        let lacks_atomics =
-            !has_windows && self.chosen("btl_ofi_atomic_flags").is_some_and(|flags| flags == "0");
         self.suggest("btl_ofi_mode", if has_windows || lacks_atomics { "2" } else { "1" });
         if lacks_atomics || self.chosen("btl_ofi_mode").is_some_and(|mode| mode == "1") {
             // Without RMA a long message goes in pieces of 4 KiB, and by default only three at a time.
