@@ -49,5 +49,6 @@ pub use selvedge_inspect::Mpi;
 pub use selvedge_memory::{Buffer, Run, Segment, Slice, Source, Target};
 pub use selvedge_protocol::Name;
 pub use selvedge_protocol::atomic::{Datatype, Operation};
+pub use selvedge_protocol::credit::FREE_BYTES;
 pub use selvedge_protocol::frame::Span;
 pub use selvedge_transport::Fault;

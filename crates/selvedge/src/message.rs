@@ -243,7 +243,7 @@ impl Endpoint {
             (Some(from).filter(|&from| from != ANY), tag, ignore),
             flags::TAGGED | flags::COMPLETION,
         );
-        let post = |run| tracker.receiver.try_post::<true>(run, label, context, flags);
+        let post = |run| tracker.receiver.try_post(run, label, context, flags);
         if is_tethered || tracker.has_returned() || !Run::offer(&mut buffer, post) {
             return self.post_slowly(
                 &mut engine::Receive { buffer, from, tag, ignore, context, flags },

@@ -1,22 +1,18 @@
 //! Messages, with and without tags: fi_msg(3) and fi_tagged(3).
 
-use selvedge_engine::{Buffer, Receive, Run, Send};
+use selvedge_engine::{Buffer, FREE_BYTES, Receive, Run, Send};
 use selvedge_ffi::*;
 
 use super::buffer::{Bare, Local, Piece, Pieces, host_first};
 use super::post::{Described, INJECTED, described, flag_for};
-use crate::boundary::{Context, Given, Optional, OrElse, Own, Result};
+use crate::boundary::{Context, Either, Given, Ignored, Optional, OrElse, Own, Result};
 use crate::endpoint::Endpoint;
 use crate::operation::Operation;
 
 macro_rules! messages {
     ($table:ident, $message:ty, $tag:ty, $memory:ident) => {
         table!($table {
-            recv: messages!(
-                $memory true,
-                OrElse(try_receive::<false, $tag>, OrElse(try_receive::<true, $tag>, receive::<Piece, $tag>)),
-                receive::<Piece, $tag>
-            ),
+            recv: messages!($memory true, OrElse(try_receive::<$tag>, receive::<Piece, $tag>), receive::<Piece, $tag>),
             recvv: receive::<Pieces, $tag>,
             recvmsg: described::<$message, FI_RECV>,
             send: messages!(@ $memory true, (), $tag, Context => send::<Piece, (), $tag>, send::<Piece, (), $tag>),
@@ -27,12 +23,13 @@ macro_rules! messages {
             injectdata: messages!(@ $memory false, u64, $tag, () => inject::<u64, $tag>, inject_any::<u64, $tag>),
         })
     };
-    // The fast path for short messages, then that for long ones, then the general path.
+    // The fast path for short messages or that for long ones, and then the general path.
     (@ $memory:ident $is_described:literal, $($optional:ty),* => $general:expr, $any:expr) => {
         messages!(
             $memory $is_described,
-            OrElse(
-                try_send::<false, $is_described, $($optional),*>,
+            Either(
+                is_short::<$is_described>,
+                OrElse(try_send::<false, $is_described, $($optional),*>, $general),
                 OrElse(try_send::<true, $is_described, $($optional),*>, $general),
             ),
             $any
@@ -75,6 +72,15 @@ fn receive_flags<Tag: Optional>(ep: &Endpoint) -> u64 {
         true => ep.receive.flags() & !FI_MULTI_RECV | FI_TAGGED,
         false => ep.receive.flags() & !(FI_MSG | FI_TAGGED | FI_REMOTE_CQ_DATA),
     }
+}
+
+#[inline(always)]
+fn is_short<const IS_DESCRIBED: bool>(
+    _: Own<Endpoint>,
+    piece: Piece<IS_DESCRIBED>,
+    _: Ignored,
+) -> bool {
+    piece.len() <= FREE_BYTES
 }
 
 #[inline(always)]
@@ -146,7 +152,7 @@ fn inject_any<Data: Optional, Tag: Optional>(
 }
 
 #[inline(always)]
-fn try_receive<const COLLECTS: bool, Tag: Optional>(
+fn try_receive<Tag: Optional>(
     Own(ep): Own<Endpoint>,
     piece: Piece,
     from: fi_addr_t,
@@ -163,12 +169,7 @@ fn try_receive<const COLLECTS: bool, Tag: Optional>(
         ..=0xffff_ffff => Some(from),
         _ => return false,
     };
-    receiver.try_post::<COLLECTS>(
-        run,
-        (from, tag.value(), ignore.value()),
-        context.address(),
-        flags,
-    )
+    receiver.try_post(run, (from, tag.value(), ignore.value()), context.address(), flags)
 }
 
 #[inline(always)]

@@ -64,10 +64,10 @@ impl Peer {
 
     /// Counts such a message, which has been read in place.
     #[inline(always)]
-    pub fn note_admitted(&mut self, len: u32) -> bool {
+    pub fn note_admitted(&mut self, len: u32) {
         self.note_frames(1);
         self.counts.received += 1;
-        self.receive_window.admit(len)
+        let _ = self.receive_window.admit(len);
     }
 
     /// Notes the length of a rendezvous message.

@@ -16,8 +16,6 @@ mod unexpected;
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use matched::{Envelope, Matched};
 pub(crate) use posted::Delivery;
@@ -54,8 +52,6 @@ pub(crate) struct HandOver {
 /// A receive context. It may be added to several endpoints, and takes receives before it has any.
 pub struct Receiver {
     state: Lock<State>,
-    /// The last receive took an unexpected message, so the next is likely to.
-    is_collecting: AtomicBool,
 }
 
 impl Receiver {
@@ -66,8 +62,7 @@ impl Receiver {
     }
 
     fn with_state(state: State) -> Arc<Self> {
-        let receiver =
-            Arc::new(Self { state: Lock::new(state), is_collecting: AtomicBool::new(false) });
+        let receiver = Arc::new(Self { state: Lock::new(state) });
         logging::defer_under(Arc::downgrade(&receiver) as _);
         receiver
     }
@@ -105,17 +100,17 @@ impl Receiver {
         Ok(self.state.lock()?.min_multi_receive)
     }
 
-    /// Posts a receive if that takes nothing but adding it to the queue, or if it `COLLECTS` giving it the oldest
-    /// unexpected message, and otherwise returns false. The arguments are those of a [`Receive`].
+    /// Posts a receive if that takes nothing but adding it to the queue, or giving it the oldest unexpected
+    /// message, and otherwise returns false. The arguments are those of a [`Receive`].
     #[inline(always)]
-    pub fn try_post<const COLLECTS: bool>(
+    pub fn try_post(
         &self,
         run: Run,
         (from, tag, ignore): (Option<Address>, u64, u64),
         context: usize,
         flags: u64,
     ) -> bool {
-        if flags & SPECIAL != 0 || !COLLECTS && self.is_collecting.load(Relaxed) {
+        if flags & SPECIAL != 0 {
             return false;
         }
         let Some(mut state) = self.state.enter_if_favoured().filter(|state| !state.is_wary) else {
@@ -135,11 +130,8 @@ impl Receiver {
         if !queues.unexpected.is_empty() {
             return false;
         }
-        if COLLECTS {
-            self.is_collecting.store(!queues.recent.is_empty(), Relaxed);
-        }
-        if queues.recent.is_empty() || !COLLECTS {
-            return queues.recent.is_empty() && queues.posted.push(pattern, entry);
+        if queues.recent.is_empty() {
+            return queues.posted.push(pattern, entry);
         }
         let is_done = state.collect_recent(tagged, &pattern, entry);
         drop(state);

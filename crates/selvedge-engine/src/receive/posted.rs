@@ -49,7 +49,7 @@ impl Entry {
         payload: Source<'_>,
         source: Option<Address>,
     ) -> Completion {
-        self.run.target().copy_from(payload);
+        self.run.target().copy_short(payload);
         Completion { buf: self.run.address(), ..envelope.completion(self.context, source) }
     }
 

@@ -11,14 +11,20 @@ use super::Envelope;
 
 /// Above this, the copies cost more than the bookkeeping.
 const LONGEST: usize = 2 << 10;
-const ROOM: usize = 256 << 10;
-/// A record starts with its source, its tag, its data, and its member, flags and length in one word.
-const HEAD: usize = 32;
+const MOST_BLOCKS: usize = (256 << 10) / BLOCK;
+/// A record is whole blocks. The first has its source, its tag, its data, and its member, flags and length in
+/// one word.
+const BLOCK: usize = 32;
+
+#[inline(always)]
+fn blocks_for(len: usize) -> usize {
+    (len + 2 * BLOCK - 1) / BLOCK
+}
 
 #[derive(Default)]
 pub(super) struct Recent {
-    /// It grows to [`ROOM`] as it is needed.
-    memory: Vec<u8>,
+    /// It grows as it is needed.
+    blocks: Vec<[u8; BLOCK]>,
     /// Where the oldest record starts, and where the newest ends.
     start: usize,
     end: usize,
@@ -34,26 +40,26 @@ impl Recent {
     #[inline(always)]
     pub fn push(&mut self, envelope: &Envelope, member: u32, payload: Source<'_>) -> bool {
         let (len, Label { source, tag }) = (payload.len(), envelope.label);
-        let end = self.end + HEAD + len.next_multiple_of(8);
-        let Some(room) = self.memory.get_mut(self.end..end).filter(|_| len <= LONGEST) else {
+        let end = self.end + blocks_for(len);
+        let Some([head, body @ ..]) = self.blocks.get_mut(self.end..end).filter(|_| len <= LONGEST)
+        else {
             return false;
         };
         let rest = u64::from(member) << 32 | u64::from(envelope.flags) << 16 | len as u64;
-        let room = Target::from(room);
-        room.put_words([source.get(), tag, envelope.data, rest]);
-        room.skip(HEAD).copy_short(payload);
+        Target::from(&mut head[..]).put_words([source.get(), tag, envelope.data, rest]);
+        Target::from(body.as_flattened_mut()).copy_short(payload);
         self.end = end;
         true
     }
 
     /// Makes more room if it may, and that could be of use to a message of `len` bytes.
     pub fn grow(&mut self, len: usize) -> bool {
-        let wanted = (2 * self.memory.len()).max(4 * LONGEST);
+        let wanted = (2 * self.blocks.len()).max(4 * LONGEST / BLOCK);
         let grows = len <= LONGEST
-            && wanted <= ROOM
-            && self.memory.try_reserve(wanted - self.memory.len()).is_ok();
+            && wanted <= MOST_BLOCKS
+            && self.blocks.try_reserve(wanted - self.blocks.len()).is_ok();
         if grows {
-            self.memory.resize(wanted, 0);
+            self.blocks.resize(wanted, [0; BLOCK]);
         }
         grows
     }
@@ -69,26 +75,27 @@ impl Recent {
         let mut at = self.start;
         std::iter::from_fn(move || {
             let (envelope, ..) = self.record_at(at)?;
-            at += HEAD + envelope.len.next_multiple_of(8);
+            at += blocks_for(envelope.len);
             Some(envelope)
         })
     }
 
     #[inline(always)]
     fn record_at(&self, at: usize) -> Option<(Envelope, u32, Source<'_>)> {
-        let (head, rest) = self.memory.get(at..self.end)?.split_first_chunk::<HEAD>()?;
+        (at < self.end).then_some(())?;
+        let (head, rest) = self.blocks.get(at..)?.split_first()?;
         let [source, tag, data, last] =
             std::array::from_fn(|at| u64::from_ne_bytes(head.as_chunks().0[at]));
         let (label, len) =
             (Label { source: Fingerprint::new(source)?, tag }, usize::from(last as u16));
         let envelope = Envelope { label, len, data, flags: (last >> 16) as u8 };
-        Some((envelope, (last >> 32) as u32, rest.get(..len)?.into()))
+        Some((envelope, (last >> 32) as u32, rest.as_flattened().get(..len)?.into()))
     }
 
     /// Takes out the oldest, which has `len` bytes.
     #[inline(always)]
     pub fn pop(&mut self, len: usize) {
-        self.start += HEAD + len.next_multiple_of(8);
+        self.start += blocks_for(len);
         if self.start == self.end {
             (self.start, self.end) = (0, 0);
         }

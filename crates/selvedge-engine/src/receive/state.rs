@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use selvedge_memory::{Run, Source, Target};
+use selvedge_process::cold_path;
 use selvedge_protocol::credit::{MESSAGE_CEILING, Pressure};
 use selvedge_protocol::frame::flag;
 use selvedge_protocol::matching::{Label, Pattern, Posted, Slot, Unexpected};
@@ -381,12 +382,17 @@ impl State {
     ) -> bool {
         let recent = &mut self.queues[usize::from(tagged)].recent;
         let Some((envelope, member, payload)) = recent.oldest() else { return false };
-        let suits = pattern.accepts(envelope.label) && receive.takes::<false>(envelope.len);
-        let Some(member) = self.members.get(member as usize).filter(|_| suits) else {
+        if !(pattern.accepts(envelope.label) && receive.takes::<false>(envelope.len)) {
+            cold_path();
             return false;
-        };
-        let completion = receive.fill(&envelope, payload, member.source_of(envelope.label.source));
+        }
+        let Some(member) = self.members.get(member as usize) else { return false };
+        let mut completion = receive.fill(&envelope, payload, None);
         recent.pop(envelope.len);
+        if member.sources.is_some() {
+            cold_path();
+            completion.source = member.source_of(envelope.label.source).unwrap_or(ANY);
+        }
         member.bindings.succeed(completion, receive.asked());
         self.is_wary |= member.bindings.is_full();
         true

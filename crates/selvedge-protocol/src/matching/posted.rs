@@ -173,6 +173,7 @@ impl<T: Copy> Posted<T> {
     fn find_deeper(&mut self, label: Label) -> Option<Slot> {
         match self.sole_class {
             Some(class) if self.node(self.tail - 1)?.bucket != NONE => self.oldest_of(class, label),
+            _ if self.span() == 1 => None,
             _ => self.search(label),
         }
     }

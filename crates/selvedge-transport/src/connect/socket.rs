@@ -53,6 +53,13 @@ pub fn peer_address(socket: &Descriptor) -> io::Result<SocketAddr> {
     Ok(net::getpeername(socket)?.ok_or(Errno::NOTCONN)?.try_into()?)
 }
 
+pub(super) fn is_within_host(socket: &Descriptor) -> bool {
+    let ends = local_address(socket).ok().zip(peer_address(socket).ok());
+    ends.is_some_and(|(ours, theirs)| {
+        ours.ip() == theirs.ip() || theirs.ip().to_canonical().is_loopback()
+    })
+}
+
 /// Calls `bind` with `address`, or if its port is 0, with each of `ports` until one is not in use.
 pub fn bind_in_range<T>(
     mut address: SocketAddr,

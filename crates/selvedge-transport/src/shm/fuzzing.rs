@@ -33,7 +33,7 @@ pub fn ring(mut script: &[u8]) {
         match step % 4 {
             0 => {
                 let (body, rest) = script.split_at(BODY.min(script.len()));
-                peer.forge_cell(amount as u32 % 4, body);
+                peer.forge_cell(amount as u32 % 8, body);
                 script = rest;
             }
             _ if left > 0 => {

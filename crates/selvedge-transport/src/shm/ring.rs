@@ -2,8 +2,12 @@
 //!
 //! A cell's stamp is written last and says which cell of the stream it is, so the reader polls the
 //! very line that brings the data. The writer looks at the reader's count only when it seems nearly full.
+//!
+//! A *run* is a cell whose body goes on through the next few, over their stamps.
 
 use std::cell::UnsafeCell;
+use std::mem::offset_of;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
@@ -12,11 +16,11 @@ use super::direct::Board;
 use crate::sync::{AtomicU32, fence};
 
 pub(super) const CELLS: u32 = 120;
-const LINE: u32 = 64;
+pub(super) const LINE: u32 = 64;
 /// The bytes of a cell that are not its stamp.
 pub(super) const BODY: usize = 60;
 /// A stamp's low bits say what the cell holds; the rest count cells from 1.
-const SORT_BITS: u32 = 2;
+const SORT_BITS: u32 = 3;
 
 /// Keeps what it holds clear of its neighbours, and of the line that is prefetched with theirs.
 #[repr(C, align(128))]
@@ -24,8 +28,8 @@ pub(super) struct Apart<T>(pub T);
 
 #[repr(C, align(64))]
 struct Cell {
-    body: UnsafeCell<[u8; BODY]>,
     stamp: AtomicU32,
+    body: UnsafeCell<[u8; BODY]>,
 }
 
 /// Words that seldom change, and that the writer reads with every frame.
@@ -70,7 +74,7 @@ impl Cursor {
 
     #[inline(always)]
     fn cell(&self) -> &Cell {
-        // SAFETY: `advance` keeps the offset at the start of one of the cells.
+        // SAFETY: `plus` keeps the offset at the start of one of the cells.
         unsafe { &*self.ring().cells.as_ptr().byte_add(self.offset as usize) }
     }
 
@@ -88,18 +92,25 @@ impl Cursor {
 
     #[inline(always)]
     fn address_ahead(&self, cells: u32) -> *const u8 {
-        self.ring().cells.as_ptr().cast::<u8>().wrapping_add(self.ahead(cells) as usize)
+        self.body_at(self.ahead(cells))
+    }
+
+    /// A pointer that may go on into later cells.
+    #[inline(always)]
+    fn body_at(&self, offset: u32) -> *mut u8 {
+        let cells = self.ring().cells.as_ptr().cast::<u8>().cast_mut();
+        cells.wrapping_add(offset as usize + offset_of!(Cell, body))
+    }
+
+    /// Whether `more` cells follow before the ring's end.
+    #[inline(always)]
+    fn is_followed_by(&self, more: u32) -> bool {
+        more < CELLS - self.offset / LINE
     }
 
     #[inline(always)]
     fn stamp(&self) -> u32 {
         self.count.wrapping_add(1) << SORT_BITS
-    }
-
-    #[inline(always)]
-    fn advance(&mut self) {
-        self.count = self.count.wrapping_add(1);
-        self.offset = self.ahead(1);
     }
 }
 
@@ -139,29 +150,41 @@ impl Writer {
         Some(self.at.cell().body.get().cast())
     }
 
-    /// Has `fill` write the body of the cell that lies `ahead` of the reserved one, and hands it over. The reader gets
-    /// to it once the cells before it have been published, and [`Writer::skip`] follows that.
-    ///
-    /// # Safety
-    /// There is room for that cell.
+    /// The body of a run that takes `more` further cells, if there is room for it before the ring's end.
     #[inline(always)]
-    pub unsafe fn publish_ahead(&mut self, ahead: u32, fill: impl FnOnce(*mut u8)) {
-        let at = self.at.plus(ahead);
-        fill(at.cell().body.get().cast());
-        at.cell().stamp.store(at.stamp(), Relaxed);
+    pub fn reserve_run(&mut self, more: u32) -> Option<*mut u8> {
+        let has_room = self.room() > more || self.look() && self.room() > more;
+        (has_room && self.at.is_followed_by(more)).then_some(())?;
+        // The run may end within this stamp. What is left of it then cannot be mistaken.
+        let last = Cursor { offset: self.at.offset + more * LINE, ..self.at };
+        last.cell().stamp.store(!self.next_lap(more), Relaxed);
+        Some(self.at.body_at(self.at.offset))
+    }
+
+    /// Whether a run may put these bytes over the stamp that lies `ahead`. The reader will poll that on its
+    /// next lap, perhaps before it has been written again.
+    #[inline(always)]
+    pub fn may_cover(&self, ahead: u32, bytes: [u8; 4]) -> bool {
+        u32::from_ne_bytes(bytes) ^ self.next_lap(ahead) >= 1 << SORT_BITS
     }
 
     #[inline(always)]
-    pub fn skip(&mut self, cells: u32) {
-        self.at = self.at.plus(cells);
+    fn next_lap(&self, ahead: u32) -> u32 {
+        Cursor { count: self.at.count.wrapping_add(CELLS + ahead), ..self.at }.stamp()
     }
 
     /// Hands over the cell that [`Writer::reserve`] gave.
     #[inline(always)]
     pub fn publish(&mut self, sort: u32) {
-        let mut at = self.at;
+        self.publish_run(sort, 0);
+    }
+
+    /// The same for [`Writer::reserve_run`].
+    #[inline(always)]
+    pub fn publish_run(&mut self, sort: u32, more: u32) {
+        let at = self.at;
         at.cell().stamp.store(at.stamp() | sort, Release);
-        at.advance();
+        let at = at.plus(1 + more);
         (self.at.offset, self.at.count) = (at.offset, at.count);
     }
 
@@ -177,15 +200,15 @@ impl Writer {
         selvedge_memory::prefetch_for_write(std::ptr::from_ref(self.at.cell()).cast());
     }
 
-    /// Takes the lines of the next `cells` cells from the reader, all at once, as far as there is room.
+    /// Takes the lines of the cells that lie so far `ahead` from the reader, all at once, as far as there is room.
     ///
     /// A prefetch is not enough: after one, Zen 4 still waits for each line when it comes to write it.
     #[inline(never)]
-    pub fn claim(&mut self, cells: u32) {
-        if self.room() < cells {
+    pub fn claim(&mut self, ahead: Range<u32>) {
+        if self.room() < ahead.end {
             self.look();
         }
-        for ahead in 0..cells.min(self.room()) {
+        for ahead in ahead.start..ahead.end.min(self.room()) {
             // SAFETY: the body of a cell that has been released is ours until we publish it.
             unsafe { self.at.address_ahead(ahead).cast_mut().write_volatile(0) };
         }
@@ -260,13 +283,13 @@ impl Reader {
     pub fn peek(&self) -> Option<(u32, *const u8)> {
         let cell = self.0.cell();
         let sort = cell.stamp.load(Acquire) ^ self.0.stamp();
-        (sort < 1 << SORT_BITS).then_some((sort, cell.body.get().cast_const().cast()))
+        (sort < 1 << SORT_BITS).then_some((sort, self.0.body_at(self.0.offset).cast_const()))
     }
 
-    /// The body of the cell that lies `ahead` of that one, if it has been published and is of sort 0.
+    /// Whether a run that starts there can take `more` further cells.
     #[inline(always)]
-    pub fn peek_ahead(&self, ahead: u32) -> Option<*const u8> {
-        Self(self.0.plus(ahead)).peek().filter(|&(sort, _)| sort == 0).map(|(_, body)| body)
+    pub fn has_run(&self, more: u32) -> bool {
+        self.0.is_followed_by(more)
     }
 
     #[inline(always)]
@@ -282,7 +305,7 @@ impl Reader {
     /// Moves past that cell. The writer cannot reuse it until [`Reader::release`].
     #[inline(always)]
     pub fn advance(&mut self) {
-        self.0.advance();
+        self.skip(1);
     }
 
     /// Gives back every cell passed, with the pool bytes that they name.

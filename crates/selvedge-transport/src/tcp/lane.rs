@@ -11,11 +11,12 @@ use selvedge_process::clock::rough_nanos;
 use super::socket;
 use super::stage::{Common, STAGE, Stage};
 use crate::in_place::Runs;
-use crate::{Fault, Header, Mark};
+use crate::{Fault, Header, Mark, kind};
 
 /// From this size up, a payload's own system call costs less than copying it through a stage.
 pub(super) const IN_PLACE: usize = 16 << 10;
-/// Zeroes between a long frame's header and its payload, which then starts a cache line.
+/// Bytes between a long frame's header and its payload, which then starts a cache line. The first says whether
+/// the frame is deep in a burst, and the rest are zeroes.
 ///
 /// On Zen 3 the kernel's copy is several times slower when its target is under 32 bytes ahead of its source
 /// within a page, and an idle socket's buffer starts a page. So the payload starts clear of the first lines,
@@ -23,6 +24,8 @@ pub(super) const IN_PLACE: usize = 16 << 10;
 const PADDING: usize = 3 * 64 - Header::LEN;
 /// Deep in a burst, one system call for three frames pays for copying even these.
 const LONGEST_GATHERED: usize = STAGE / 3 - Header::LEN - PADDING;
+/// Up to this size, frames deep in a burst share segments. Alone, each would end in one that is nearly empty.
+const LONGEST_CORKED: usize = 128 << 10;
 /// What is read ahead of a frame that may be long: its header, and little that must then be copied.
 const PREVIEW: usize = 1024;
 /// Reads in one turn, so that a fast writer cannot keep the reader from everything else.
@@ -33,6 +36,9 @@ const PAUSE_NS: u64 = 1_000_000;
 /// Gathering has not paid if no more than this many frames then waited this long.
 const FEW: u32 = 64;
 const LATE_NS: u64 = 100_000;
+/// The longest that the answers to a burst of long frames wait for one another. Each write of one slows the
+/// stream that comes the other way.
+const HOLD_NS: u64 = 200_000;
 /// After that, between this many frames leave at once. The most makes up for a wait of a millisecond
 /// many times over.
 const PENALTIES: (u16, u16) = (64, 1 << 14);
@@ -54,6 +60,10 @@ pub(super) struct Lane {
     /// Frames gathered in this burst, and how many left at once when gathering last failed to pay.
     gathered: u32,
     penalty: u16,
+    /// The kernel has been told that more follows.
+    is_corked: bool,
+    /// The output is only such answers.
+    is_holding: bool,
     /// Bytes that the socket has taken.
     written: Mark,
     /// Bytes that a failed write cost.
@@ -76,6 +86,8 @@ pub(super) struct Lane {
     left: usize,
     /// The last payload was long, so the next may be too.
     expects_long: bool,
+    /// The last frame was deep in a burst, so its sender is not waiting for the answer.
+    is_in_burst: bool,
     reads_left: u8,
     pub fault: Option<Fault>,
     pub listed: Listed,
@@ -104,6 +116,8 @@ impl Lane {
             written_at: 0,
             gathered: 0,
             penalty: 0,
+            is_corked: false,
+            is_holding: false,
             written: 0,
             dropped: 0,
             awaits_departure: false,
@@ -116,6 +130,7 @@ impl Lane {
             padding: 0,
             left: 0,
             expects_long: false,
+            is_in_burst: false,
             reads_left: 0,
             fault: None,
             listed: Listed::default(),
@@ -142,6 +157,12 @@ impl Lane {
         !self.output.is_empty()
     }
 
+    /// Whether [`Lane::end_burst`] has anything to do.
+    #[inline(always)]
+    pub fn is_gathering(&self) -> bool {
+        self.has_output() | self.is_corked
+    }
+
     #[inline]
     pub fn start(
         &mut self,
@@ -163,7 +184,8 @@ impl Lane {
         len: usize,
         payload: &[Source<'_>],
     ) -> Option<usize> {
-        let is_staged = len < IN_PLACE || len <= LONGEST_GATHERED && self.is_deep_in_burst(common);
+        let is_deep = (IN_PLACE..=LONGEST_CORKED).contains(&len) && self.is_deep_in_burst(common);
+        let is_staged = len < IN_PLACE || len <= LONGEST_GATHERED && is_deep;
         if !self.make_room(common, head.len() + padding + usize::from(is_staged) * len) {
             return None;
         }
@@ -171,10 +193,15 @@ impl Lane {
         room.copy_from(head.into());
         self.output.end += head.len();
         if padding > 0 {
-            self.output.end += room.skip(head.len()).copy_from([0; PADDING][..padding].into());
+            let mut bytes = [0; PADDING];
+            bytes[0] = is_deep.into();
+            self.output.end += room.skip(head.len()).copy_from(bytes[..padding].into());
         }
         if !is_staged {
-            return Some(self.resume(common, payload));
+            let corks = is_deep && self.prompt == 0;
+            self.prompt = self.prompt.saturating_sub(1);
+            self.gathered = self.gathered.saturating_add(corks.into());
+            return Some(self.write(common, payload, corks));
         }
         self.output.end += room.skip(head.len() + padding).take(len).gather(payload);
         self.flush_unless_in_burst(common);
@@ -192,17 +219,31 @@ impl Lane {
     /// Takes a short frame in its wire form, or nothing.
     #[inline]
     pub fn start_frame(&mut self, common: &mut Common, frame: Source<'_>) -> bool {
+        let may_hold = self.is_in_burst && (self.is_holding || !self.has_output());
         let has_room = self.make_room(common, frame.len());
         if has_room {
             self.output.end +=
                 Target::from(&mut self.output.memory[self.output.end..]).copy_from(frame);
-            self.flush_unless_in_burst(common);
+            self.is_holding = may_hold && frame.first() == Some([kind::DONE]);
+            if !self.holds_answers() {
+                self.flush_unless_in_burst(common);
+            }
         }
         has_room
     }
 
+    /// Whether its output can wait, because more of a burst that it answers is coming in.
+    #[inline(always)]
+    pub fn holds_answers(&self) -> bool {
+        self.is_holding
+            && self.is_in_burst
+            && (self.left > 0 || !self.input.is_empty())
+            && rough_nanos().wrapping_sub(self.written_at) < HOLD_NS
+    }
+
     #[inline(always)]
     fn make_room(&mut self, common: &mut Common, len: usize) -> bool {
+        self.is_holding = false;
         if self.output.end + len > STAGE {
             self.flush(common);
         }
@@ -238,6 +279,9 @@ impl Lane {
             self.penalty /= 4;
         }
         self.flush(common);
+        if std::mem::take(&mut self.is_corked) {
+            socket::push(&self.socket);
+        }
     }
 
     pub fn taken(&self) -> Mark {
@@ -249,12 +293,17 @@ impl Lane {
     }
 
     pub fn resume(&mut self, common: &mut Common, payload: &[Source<'_>]) -> usize {
+        self.write(common, payload, false)
+    }
+
+    fn write(&mut self, common: &mut Common, payload: &[Source<'_>], corks: bool) -> usize {
         if self.blocked || self.write_fault.is_some() {
             return 0;
         }
         let staged = self.output.bytes();
         let wanted = staged.len() + payload.iter().map(|source| source.len()).sum::<usize>();
-        let sent = socket::send_many(self.socket.as_fd(), staged, payload);
+        let sent = socket::send_many(self.socket.as_fd(), (staged, payload), corks);
+        self.is_corked = corks || self.is_corked && sent.is_err();
         self.sent(common, sent, wanted)
     }
 
@@ -378,6 +427,7 @@ impl Lane {
         self.input.start += Header::LEN;
         self.expect(header.len as usize);
         self.padding = if self.left < IN_PLACE { 0 } else { PADDING };
+        self.is_in_burst = self.padding > 0 && self.input.bytes().first() == Some(&1);
         Some(header)
     }
 

@@ -138,7 +138,7 @@ impl Tcp {
     pub(super) fn after_write(&mut self, id: LaneId) {
         let Some(lane) = self.lanes.get_mut(id) else { return };
         self.wrote_to_itself |= lane.is_own;
-        if lane.has_output() && !lane.blocked && !lane.listed.unflushed {
+        if lane.is_gathering() && !lane.blocked && !lane.listed.unflushed {
             lane.listed.unflushed = true;
             self.unflushed.push(id);
             self.poller.await_flush();

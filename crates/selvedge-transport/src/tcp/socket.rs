@@ -38,6 +38,17 @@ pub(crate) fn configure(socket: impl AsFd, timeout: Duration) -> Result<()> {
     Ok(())
 }
 
+/// For a connection within one host, where nothing can be congested. The host's own choice may pace it, which
+/// under BBR costs a long stream a fifth of its speed. Every kernel has Reno.
+pub(crate) fn never_pace(socket: impl AsFd) {
+    let _ = sockopt::set_tcp_congestion(socket, "reno");
+}
+
+/// Sends the part of a segment that [`send_many`] was told to keep.
+pub(super) fn push(socket: impl AsFd) {
+    let _ = sockopt::set_tcp_nodelay(socket, true);
+}
+
 /// Has silence show within seconds even while the peer's window is closed.
 pub(crate) fn probe_often(socket: impl AsFd) {
     set_option(socket, TCP_RTO_MAX_MS, 1000);
@@ -130,8 +141,14 @@ pub(super) fn send(socket: impl AsRawFd, bytes: &[u8]) -> Result<usize> {
     })
 }
 
-/// Sends `first` and then `rest`, of which it may leave out the last pieces.
-pub(super) fn send_many(socket: impl AsRawFd, first: &[u8], rest: &[Source<'_>]) -> Result<usize> {
+/// Sends `first` and then `rest`, of which it may leave out the last pieces. If `more_follows`, the kernel may
+/// keep the end until the next call or a [`push`].
+pub(super) fn send_many(
+    socket: impl AsRawFd,
+    (first, rest): (&[u8], &[Source<'_>]),
+    more_follows: bool,
+) -> Result<usize> {
+    let flags = FLAGS | if more_follows { libc::MSG_MORE.into() } else { 0 };
     let mut vectors =
         [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; MAX_SEGMENTS + 2];
     let sources = [Source::from(first)].into_iter().chain(rest.iter().copied());
@@ -145,7 +162,7 @@ pub(super) fn send_many(socket: impl AsRawFd, first: &[u8], rest: &[Source<'_>])
     outcome(unsafe {
         let mut message: libc::msghdr = std::mem::zeroed();
         (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), count);
-        libc::syscall(libc::SYS_sendmsg, socket.as_raw_fd(), &raw const message, FLAGS)
+        libc::syscall(libc::SYS_sendmsg, socket.as_raw_fd(), &raw const message, flags)
     })
 }
 

@@ -116,14 +116,14 @@ fn claiming_ahead_spares_cells_that_are_unread() {
             // SAFETY: a reserved body is ours.
             unsafe { writer.reserve().unwrap().write(7) };
             writer.publish(0);
-            writer.claim(8);
+            writer.claim(0..8);
         }
         for _ in 0..CELLS {
             // SAFETY: a published body is readable.
             assert_eq!(unsafe { reader.peek().unwrap().1.read() }, 7);
             reader.advance();
             reader.release();
-            writer.claim(8);
+            writer.claim(0..8);
         }
     }
     assert!(holds(model, Weaken::Nothing));

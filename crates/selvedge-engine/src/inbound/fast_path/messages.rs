@@ -78,7 +78,8 @@ impl Inbound {
                     }
                     _ => return false,
                 }
-                peer.note_admitted(header.len)
+                peer.note_admitted(header.len);
+                true
             },
         );
         state.note_results(bindings);

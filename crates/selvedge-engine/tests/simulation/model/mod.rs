@@ -276,8 +276,7 @@ impl Run {
             (&self.node(node).receiver, (Some(from).filter(|&it| it != ANY), tag, ignore));
         let flags = receive.flags;
         let is_quick = selvedge_memory::Run::offer(&mut receive.buffer, |run| {
-            receiver.try_post::<false>(run, label, context, flags)
-                || receiver.try_post::<true>(run, label, context, flags)
+            receiver.try_post(run, label, context, flags)
         });
         let accepted = if is_quick { Ok(()) } else { receiver.post(&mut receive) };
         self.record(accepted, node, kind, memory);

@@ -5,6 +5,7 @@ mod receive;
 mod send;
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ use super::direct::Direct;
 use super::placement::{Timings, Trial};
 use super::pool::{self, Leases};
 use super::predictor::PingPongPredictor;
-use super::ring::{BODY, Reader, Ring, Writer};
+use super::ring::{BODY, LINE, Reader, Ring, Writer};
 use super::{Common, LaneAddress};
 use crate::{Header, LaneId};
 
@@ -24,10 +25,18 @@ use crate::{Header, LaneId};
 const HEAD: u32 = 1;
 /// A cell whose payload is in the pool holds an offset, a length and any trial in its place.
 const POOLED: u32 = 2;
+/// A head whose payload goes on in the next cells.
+const RUN: u32 = HEAD | 4;
 const HEAD_ROOM: usize = BODY - Header::LEN;
 /// A payload up to this long goes in cells, which spares it the pool.
-const LONGEST_INLINE: usize = HEAD_ROOM + 2 * BODY;
+const LONGEST_INLINE: usize = HEAD_ROOM + 2 * LINE as usize;
 const RINGS_LEN: usize = 2 * size_of::<Ring>();
+
+/// How many cells after its head a payload of `len` bytes runs into.
+#[inline(always)]
+fn more_cells(len: u32) -> u32 {
+    ((u64::from(len) + u64::from(LINE - 1) - HEAD_ROOM as u64) / u64::from(LINE)) as u32
+}
 
 pub(super) struct Lane {
     writer: Writer,
@@ -39,6 +48,8 @@ pub(super) struct Lane {
     pieces: u32,
     /// The length of the last one, if another like it is worth making ready for.
     to_prepare: u32,
+    /// How far ahead lie the cells that a burst like the last would need, and that have not been claimed.
+    to_claim: Range<u32>,
     /// The pool pieces of the last turn each way, as hints that the next turn's will follow them. Their
     /// lines then travel together with the cell's, and not after it.
     last_written: Source<'static>,
@@ -48,8 +59,8 @@ pub(super) struct Lane {
     drained_at: u32,
     /// What is unread of the current cell's payload.
     piece: Source<'static>,
-    /// Where a payload that came in several cells is put together, with room for the last stamp.
-    joined: [u8; LONGEST_INLINE + 4],
+    /// How many more cells that takes.
+    more: u32,
     /// The current piece is to be timed.
     trial: Option<Trial>,
     timings: Timings,
@@ -121,9 +132,10 @@ impl Lane {
             predictor: PingPongPredictor::default(),
             pieces: 0,
             to_prepare: 0,
+            to_claim: 0..0,
             last_written: Source::EMPTY,
             last_read: Source::EMPTY,
-            joined: [0; LONGEST_INLINE + 4],
+            more: 0,
             trial: None,
             timings: Timings::default(),
             reader,

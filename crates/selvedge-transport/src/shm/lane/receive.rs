@@ -1,4 +1,4 @@
-//! Putting frames together again from cells, each of which is checked.
+//! Reading frames from cells, each of which is checked.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
@@ -7,7 +7,7 @@ use selvedge_memory::{Source, Target, prefetch, prefetch_for_write};
 use selvedge_process::clock::settled_nanos;
 use selvedge_process::cold_path;
 
-use super::{HEAD, HEAD_ROOM, LONGEST_INLINE, Lane, POOLED};
+use super::{HEAD, HEAD_ROOM, Lane, POOLED, RUN, more_cells};
 use crate::shm::Common;
 use crate::shm::placement::{self, Trial};
 use crate::shm::pool::{first_lines, lines_ahead};
@@ -43,6 +43,12 @@ impl Lane {
         }
         // SAFETY: a published body is readable for `BODY` bytes.
         let (header, room) = unsafe { Self::open_head(body) };
+        if sort == RUN {
+            let piece = self.run(room, header.len);
+            self.protocol_violation |= piece.is_none();
+            (self.piece, self.more, self.left) = (piece?, more_cells(header.len), 0);
+            return Some(header);
+        }
         self.left = header.len as usize;
         self.open_cell(sort ^ HEAD, room).then_some(header)
     }
@@ -50,6 +56,10 @@ impl Lane {
     /// The kind of frame that the next read in place is to wait for, if it is to.
     #[inline(always)]
     pub fn expect_answer(&mut self, common: &mut Common) -> Option<u8> {
+        if !self.to_claim.is_empty() {
+            cold_path();
+            self.prepare_cells();
+        }
         let kind = self.predictor.expect_answer(self.writer.count())?;
         if self.to_prepare > 0 {
             cold_path();
@@ -80,22 +90,12 @@ impl Lane {
         Some((self.peer_pool.bytes(offset, len)?, trial))
     }
 
-    /// Puts together a payload of `len` bytes that starts in `room` and goes on in the next cells.
+    /// The `len` bytes of a run's payload, which starts in `room`.
     #[inline(always)]
-    fn join(&mut self, room: Source<'_>, len: usize) -> Option<Source<'static>> {
-        let second = self.reader.peek_ahead(1).filter(|_| len <= LONGEST_INLINE)?;
-        let joined = self.joined.as_mut_ptr();
-        // SAFETY: a published cell is readable, whole. The lane is boxed, and outlives the view.
-        unsafe {
-            joined.copy_from_nonoverlapping(room.as_ptr(), HEAD_ROOM);
-            joined.add(HEAD_ROOM).copy_from_nonoverlapping(second, BODY + 4);
-            if len > HEAD_ROOM + BODY {
-                joined
-                    .add(HEAD_ROOM + BODY)
-                    .copy_from_nonoverlapping(self.reader.peek_ahead(2)?, BODY + 4);
-            }
-            Some(Source::from_raw(joined, len))
-        }
+    fn run(&self, room: Source<'_>, len: u32) -> Option<Source<'static>> {
+        let is_sound = len as usize > HEAD_ROOM && self.reader.has_run(more_cells(len));
+        // SAFETY: they lie in the ring, which outlives the view.
+        is_sound.then(|| unsafe { Source::from_raw(room.as_ptr(), len as usize) })
     }
 
     /// Makes a cell's payload the current piece. `sort` has been cleared of what was expected.
@@ -135,7 +135,7 @@ impl Lane {
         };
         self.piece = self.piece.skip(count);
         if count > 0 && self.piece.is_empty() {
-            self.reader.advance();
+            self.reader.skip(1 + std::mem::take(&mut self.more));
         }
         count
     }
@@ -222,20 +222,14 @@ impl FrameSource for &mut Lane {
             let (len, mut more) = (header.len as usize, 0);
             let payload = if sort == HEAD && len <= HEAD_ROOM {
                 room.take(len)
-            } else if sort == HEAD {
+            } else if sort == RUN {
                 cold_path();
                 if frames == 0 {
                     self.predictor.keep_distance(first);
                 }
-                let Some(joined) = self.join(room, len) else { break };
-                more = 1 + u32::from(len > HEAD_ROOM + BODY);
-                if self.predictor.in_burst {
-                    // Those of the frame after the next.
-                    for cell in [0, 1, more] {
-                        self.reader.prefetch(2 * (1 + more) + cell);
-                    }
-                }
-                joined
+                let Some(run) = self.run(room, header.len) else { break };
+                more = more_cells(header.len);
+                run
             } else {
                 cold_path();
                 match self.pooled(room).filter(|_| sort == HEAD | POOLED) {

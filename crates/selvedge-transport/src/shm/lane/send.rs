@@ -7,12 +7,12 @@ use rustix::net::SendFlags;
 use selvedge_memory::{Source, Target, prefetch_for_write};
 use selvedge_process::clock::{rough_nanos, settled_nanos};
 
-use super::{HEAD, HEAD_ROOM, LONGEST_INLINE, Lane, POOLED};
+use super::{HEAD, HEAD_ROOM, LONGEST_INLINE, Lane, POOLED, RUN, more_cells};
 use crate::Header;
 use crate::shm::Common;
 use crate::shm::placement::{self, Placement, Trial};
 use crate::shm::pool::{self, Shortage};
-use crate::shm::ring::BODY;
+use crate::shm::ring::{BODY, CELLS, LINE};
 
 /// A reader that is waiting starts sooner on a long frame that comes in pieces, down to this size.
 /// Smaller pieces cost more than both cores' copying at once saves.
@@ -69,39 +69,31 @@ impl Lane {
         header: &Header,
         source: Source<'_>,
     ) -> bool {
-        match source.len() {
-            // Alone, a frame arrives sooner from the pool, whose lines the reader watches too.
-            len if len > HEAD_ROOM
-                && len <= LONGEST_INLINE
-                && self.predictor.is_writing_burst(self.writer.count()) =>
-            {
-                self.start_cells(header, source)
-            }
-            _ => self.start_piece(common, header, source),
-        }
+        // Alone, a frame arrives sooner from the pool, whose lines the reader watches too.
+        (HEAD_ROOM + 1..=LONGEST_INLINE).contains(&source.len())
+            && self.predictor.is_writing_burst(self.writer.count())
+            && self.start_run(header, source)
+            || self.start_piece(common, header, source)
     }
 
-    /// Sends a frame of two or three cells. The first is published last, so the reader finds them all.
+    /// Sends a frame as a run of cells.
     #[inline(always)]
-    fn start_cells(&mut self, header: &Header, source: Source<'_>) -> bool {
-        let Some(body) = self.writer.reserve() else { return false };
-        let more = 1 + u32::from(source.len() > HEAD_ROOM + BODY);
-        if self.writer.room() <= more && !(self.writer.look() && self.writer.room() > more) {
-            return false;
-        }
-        // SAFETY: there is room for these cells, whose bodies are ours for `BODY` bytes.
-        unsafe {
-            let fill =
-                |skip| move |body| _ = Target::from_raw(body, BODY).copy_short(source.skip(skip));
-            self.writer.publish_ahead(1, fill(HEAD_ROOM));
-            if more == 2 {
-                self.writer.publish_ahead(2, fill(HEAD_ROOM + BODY));
+    fn start_run(&mut self, header: &Header, source: Source<'_>) -> bool {
+        let more = more_cells(source.len() as u32);
+        let (mut rest, mut ahead) = (source.skip(HEAD_ROOM), 1);
+        while let Some(bytes) = rest.first() {
+            if !self.writer.may_cover(ahead, bytes) {
+                return false;
             }
-            body.cast::<[u8; Header::LEN]>().write(header.encode());
-            Target::from_raw(body.add(Header::LEN), HEAD_ROOM).copy_from(source.take(HEAD_ROOM));
+            (rest, ahead) = (rest.skip(LINE as usize), ahead + 1);
         }
-        self.writer.publish(HEAD);
-        self.writer.skip(more);
+        let Some(body) = self.writer.reserve_run(more) else { return false };
+        // SAFETY: the run is ours, and is long enough.
+        unsafe {
+            body.cast::<[u8; Header::LEN]>().write(header.encode());
+            Target::from_raw(body.add(Header::LEN), source.len()).copy_short(source);
+        }
+        self.writer.publish_run(RUN, more);
         self.claim_cells(1 + more);
         self.blocked = false;
         self.notify();
@@ -157,12 +149,26 @@ impl Lane {
             self.predictor.written_beyond_few(self.writer.count().wrapping_sub(written - 1))
         {
             // A cell that is still unread is best left with the reader.
-            if self.writer.room() > 2 * WRITE_AHEAD {
-                (0..written).for_each(|back| self.writer.prefetch(2 * WRITE_AHEAD - back));
+            if written == 1 && self.writer.room() > 2 * WRITE_AHEAD {
+                self.writer.prefetch(2 * WRITE_AHEAD);
             }
             if (sent + written - 1) % WRITE_AHEAD < written {
-                self.writer.claim(WRITE_AHEAD);
+                self.writer.claim(0..WRITE_AHEAD);
+                // The reader polls the first, and fetches its neighbour with it.
+                self.to_claim = 2..sent.min(CELLS);
             }
+        }
+    }
+
+    /// Uses the wait for an answer to a burst, a little at a time, to claim the cells of another.
+    #[inline(never)]
+    pub(super) fn prepare_cells(&mut self) {
+        let ahead =
+            self.to_claim.start..self.to_claim.end.min(self.to_claim.start + 2 * WRITE_AHEAD);
+        if self.writer.room() >= ahead.end || self.writer.look() && self.writer.room() >= ahead.end
+        {
+            self.to_claim.start = ahead.end;
+            self.writer.claim(ahead);
         }
     }
 
