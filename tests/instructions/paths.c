@@ -55,6 +55,18 @@ static void described(void)
 	complete(p.b, p.a, 1);
 }
 
+/* Eight messages, which arrive before their receives are posted. */
+static void burst(void)
+{
+	for (int i = 0; i < 8; i++)
+		CHECK(!fi_tinject(p.a->ep, out.data, size, PEER, 1));
+	fi_cq_read(p.b->cq, &(struct fi_cq_tagged_entry){ 0 }, 1);
+	for (int i = 0; i < 8; i++)
+		CHECK(!fi_trecv(p.b->ep, in.data, size, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+	complete(p.b, p.a, 8);
+	fi_cq_read(p.a->cq, NULL, 0);
+}
+
 /* It arrives before its receive is posted. */
 static void unexpected(void)
 {
@@ -101,6 +113,7 @@ TEST(message_4096) { count(message, 4096); }
 TEST(described_plain) { count(described, 8); }
 TEST(described_hmem) { more_caps = FI_HMEM, count(described, 8); }
 TEST(unexpected_64) { count(unexpected, 64); }
+TEST(burst_64) { count(burst, 64); }
 TEST(inject_write_8) { count(inject_write, 8); }
 TEST(write_200) { count(write_bytes, 200); }
 TEST(read_8) { count(read_bytes, 8); }

@@ -19,7 +19,11 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
 
+use crate::clock::rough_nanos;
 use crate::thread::ThreadClock;
 pub use crate::thread::spawn;
 use crate::{Descriptor, PerProcess, blocking, locked, sync};
@@ -34,8 +38,9 @@ const WAKE_TOKEN: u64 = 0;
 
 const QUIET: u8 = 0;
 const WITHDRAWN: u8 = 1;
-const REQUESTED: u8 = 2;
-const SUMMONED: u8 = 3;
+const DEFERRED: u8 = 2;
+const REQUESTED: u8 = 3;
+const SUMMONED: u8 = 4;
 
 /// Something that the service thread looks after.
 pub trait Client: Send + Sync {
@@ -66,6 +71,8 @@ struct Request {
     how: AtomicU8,
     /// Its token is in [`Registry::asking`].
     is_listed: AtomicBool,
+    /// When it last asked for the alarm, in rough nanoseconds.
+    deferred_at: AtomicU64,
 }
 
 struct Entry {
@@ -80,6 +87,8 @@ struct Registry {
     by_token: BTreeMap<u64, Entry>,
     last_token: u64,
     asking: Vec<u64>,
+    /// The alarm will ring for some of those.
+    is_alarm_set: bool,
     by_due: BTreeSet<(Instant, u64)>,
     /// Present while there is a client.
     files: Option<Arc<Files>>,
@@ -99,6 +108,7 @@ impl Registry {
 struct Files {
     epoll: Descriptor,
     wake: Descriptor,
+    alarm: Descriptor,
 }
 
 impl Files {
@@ -106,9 +116,14 @@ impl Files {
         let files = Self {
             epoll: Descriptor::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?,
             wake: Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?,
+            alarm: Descriptor::open(|| {
+                timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
+            })?,
         };
         let edge = EventFlags::IN | EventFlags::ET;
-        epoll::add(&files.epoll, &files.wake, EventData::new_u64(WAKE_TOKEN), edge)?;
+        for file in [&files.wake, &files.alarm] {
+            epoll::add(&files.epoll, file, EventData::new_u64(WAKE_TOKEN), edge)?;
+        }
         // The last wake-up may have gone to files that have since been closed.
         files.wake();
         Ok(files)
@@ -116,6 +131,13 @@ impl Files {
 
     fn wake(&self) {
         let _ = rustix::io::write(&self.wake, &1_u64.to_ne_bytes());
+    }
+
+    /// Has the thread wake a [`TICK`] from now, in place of any earlier time.
+    fn set_alarm(&self) {
+        let it_value = Timespec { tv_sec: 0, tv_nsec: TICK.as_nanos() as _ };
+        let once = Itimerspec { it_interval: Timespec::default(), it_value };
+        let _ = timerfd_settime(&self.alarm, TimerfdTimerFlags::empty(), &once);
     }
 
     /// `epoll_wait` counts whole milliseconds, so the waiting is done by `ppoll`.
@@ -230,14 +252,15 @@ impl Service {
 
     /// Lists the clients that have asked for a callback, or are due one. True if any wants ticks.
     fn choose(&self, now: Instant, tokens: &mut Vec<(u64, Cause)>) -> bool {
-        let Registry { by_token, asking, by_due, .. } = &mut *locked(&self.registry);
+        let Registry { by_token, asking, by_due, is_alarm_set, .. } = &mut *locked(&self.registry);
         let mut wants_ticks = false;
+        *is_alarm_set = false;
         for token in asking.drain(..) {
             let Some(Entry { request, .. }) = by_token.get(&token) else { continue };
             request.is_listed.store(false, SeqCst);
             let how = request.how.swap(QUIET, SeqCst);
-            wants_ticks |= matches!(how, WITHDRAWN | REQUESTED);
-            tokens.extend((how >= REQUESTED).then_some((token, Cause::Request)));
+            wants_ticks |= how == REQUESTED;
+            tokens.extend((how >= DEFERRED).then_some((token, Cause::Request)));
         }
         tokens.extend(by_due.range(..=(now, u64::MAX)).map(|&(_, token)| (token, Cause::Timer)));
         wants_ticks
@@ -379,10 +402,38 @@ impl Registration {
         }
     }
 
-    /// Takes back a request, because the client has done the work itself.
+    /// Asks for a callback within a [`TICK`] of the last such call. A client that keeps making them, or that does
+    /// the work itself, costs its core two system calls a tick, where waking the thread would cost ten times that.
+    #[inline]
+    pub fn defer(&self) {
+        let Request { how, is_listed, deferred_at } = &*self.request;
+        if how.load(Relaxed) > DEFERRED {
+            return;
+        }
+        how.store(DEFERRED, SeqCst);
+        let age = rough_nanos().wrapping_sub(deferred_at.load(Relaxed));
+        if !is_listed.load(SeqCst) || age > TICK.as_nanos() as u64 / 2 {
+            self.set_alarm();
+        }
+    }
+
+    #[cold]
+    fn set_alarm(&self) {
+        self.request.deferred_at.store(rough_nanos(), Relaxed);
+        let mut registry = locked(&self.service.registry);
+        if !self.request.is_listed.swap(true, SeqCst) {
+            registry.asking.push(self.token);
+        }
+        // Another client's callback is not put off.
+        if !std::mem::replace(&mut registry.is_alarm_set, true) || registry.asking.len() == 1 {
+            self.files.set_alarm();
+        }
+    }
+
+    /// Takes back what [`Registration::defer`] asked for, because the client has done the work itself.
     #[inline]
     pub fn withdraw(&self) {
-        if self.request.how.load(Relaxed) == REQUESTED {
+        if self.request.how.load(Relaxed) == DEFERRED {
             self.request.how.store(WITHDRAWN, Relaxed);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use selvedge_process::service::{Client, Registration};
 
@@ -44,14 +44,24 @@ fn no_request_is_lost_while_the_last_client_comes_and_goes() {
     let come_and_go = || {
         for round in 0..500 {
             let (_client, registration, reported) = client(false);
-            if round % 2 == 0 {
-                registration.summon()
-            } else {
-                registration.request()
-            }
+            [Registration::summon, Registration::request, Registration::defer][round % 3](
+                &registration,
+            );
             assert_eq!(reported.recv_timeout(PATIENCE), Ok("called"));
             registration.summon();
         }
     };
     std::thread::scope(|scope| [scope.spawn(come_and_go), scope.spawn(come_and_go)].map(drop));
+}
+
+#[test]
+fn a_client_that_keeps_deferring_does_not_put_off_another() {
+    let ((_busy, busy, _), (_other, other, reported)) = (client(false), client(false));
+    busy.defer();
+    other.defer();
+    let start = Instant::now();
+    while reported.try_recv().is_err() {
+        assert!(start.elapsed() < PATIENCE);
+        busy.defer();
+    }
 }

@@ -49,7 +49,7 @@ pub(crate) struct Poller {
     pub epoll: Descriptor,
     /// Present once the endpoint is enabled.
     pub registration: OnceLock<Registration>,
-    /// A callback has been asked for, for a reason that a flush does not remove.
+    /// A callback has been asked for that cannot be withdrawn.
     is_reminded: AtomicBool,
     /// The service thread knows to come by then.
     expected: Mutex<Option<Instant>>,
@@ -74,15 +74,15 @@ impl Poller {
         self.registration.get().inspect(|registration| registration.unwatch(socket));
     }
 
-    /// Asks for a callback soon, unless [`Poller::note_flush`] comes first.
+    /// Asks for a callback soon after the last such call, unless [`Poller::note_flush`] comes first.
     #[inline]
     pub fn await_flush(&self) {
-        self.registration.get().inspect(|registration| registration.request());
+        self.registration.get().inspect(|registration| registration.defer());
     }
 
     #[inline]
     pub fn note_flush(&self) {
-        self.registration.get().filter(|_| !self.is_reminded()).inspect(|it| it.withdraw());
+        self.registration.get().inspect(|registration| registration.withdraw());
     }
 
     #[inline(always)]
@@ -93,7 +93,7 @@ impl Poller {
     /// Asks for a callback soon.
     pub fn remind(&self) {
         self.is_reminded.store(true, Relaxed);
-        self.await_flush();
+        self.registration.get().inspect(|registration| registration.request());
     }
 
     /// Has the service thread come once to learn of a timer, unless it will be here in time anyway.

@@ -115,3 +115,30 @@ impl Monitor {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after_a_poll() -> (Heartbeat, Monitor, Instant) {
+        let (heartbeat, mut monitor, now) = (Heartbeat::new(), Monitor::default(), Instant::now());
+        heartbeat.beat();
+        assert!(!monitor.look(&heartbeat, now));
+        (heartbeat, monitor, now)
+    }
+
+    #[test]
+    fn a_program_in_a_long_call_is_not_away_until_it_has_left() {
+        let (heartbeat, mut monitor, start) = after_a_poll();
+        assert!(monitor.pass(&heartbeat, true, start + 10 * GAP).is_some());
+        assert!(monitor.pass(&heartbeat, false, start + 12 * GAP).is_none());
+    }
+
+    #[test]
+    fn one_that_got_ready_to_block_is_away_only_after_the_longest_period() {
+        let (heartbeat, mut monitor, start) = after_a_poll();
+        heartbeat.note_sleep();
+        assert_eq!(monitor.pass(&heartbeat, false, start + 10 * GAP), Some(PERIODS.1));
+        assert!(monitor.look(&heartbeat, start + PERIODS.1));
+    }
+}

@@ -124,7 +124,10 @@ impl<T: Lanes> Peers<T> {
         let Ok(mut lead) = self.pool.take(if len < LONG { 0 } else { copied }) else {
             return Ok(false);
         };
-        frame.header = journal.asking(&header);
+        // The answer to such a write acknowledges it.
+        if !(is_lent && header.kind == kind::PUT && header.has(flag::ACKNOWLEDGE)) {
+            frame.header = journal.asking(&header);
+        }
         // In two-way traffic the peer then keeps few copies, which stay in its cache.
         if len >= LONG && header.kind == kind::MESSAGE && !header.has(flag::ACKNOWLEDGE) {
             (frame.header.kind, frame.header.id) = (frame.header.kind | kind::ACKING, read);

@@ -1,31 +1,17 @@
 //! A lane whose peer writes arbitrary cells.
 
-use std::os::unix::net::UnixStream;
-
 use selvedge_memory::{Source, Target};
-use selvedge_process::Descriptor;
-use selvedge_protocol::handshake::Role;
 
 use super::ring::BODY;
 use super::{Common, Lane, LaneAddress};
 use crate::FrameSource;
-
-fn pair(common: &Common) -> std::io::Result<(Lane, Lane)> {
-    let lane_address = || LaneAddress::decode(&common.lane_address(0)).expect("our own address");
-    let (near, far) = UnixStream::pair()?;
-    let own = |socket: UnixStream| Descriptor::open(|| std::io::Result::Ok(socket.into()));
-    let (accepted, rings) = Lane::create_parts(lane_address(), common.pool.file())?;
-    let dialled = Lane::map_parts(lane_address(), common.pool.file(), rings)?;
-    let acceptor = Lane::new(accepted, own(near)?.into(), Role::Acceptor, 0);
-    Ok((acceptor, Lane::new(dialled, own(far)?.into(), Role::Dialler, 0)))
-}
 
 /// Each step is a byte that says who moves and how, and for the peer a cell's body. Whatever the cells
 /// say, the reader stays within its mappings and within the frame's length.
 pub fn ring(mut script: &[u8]) {
     let _ = LaneAddress::decode(script);
     let common = Common::new().expect("shared memory");
-    let (mut reader, mut peer) = pair(&common).expect("a lane");
+    let (mut reader, mut peer) = Lane::pair(&common).expect("a lane");
     let (mut room, mut left) = (vec![0; 32 << 10], 0);
     while let Some((&step, rest)) = script.split_first().filter(|_| !reader.protocol_violation) {
         script = rest;

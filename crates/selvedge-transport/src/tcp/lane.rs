@@ -11,12 +11,11 @@ use selvedge_process::clock::rough_nanos;
 use super::socket;
 use super::stage::{Common, STAGE, Stage};
 use crate::in_place::Runs;
-use crate::{Fault, Header, Mark, kind};
+use crate::{Fault, Header, Mark};
 
 /// From this size up, a payload's own system call costs less than copying it through a stage.
 pub(super) const IN_PLACE: usize = 16 << 10;
-/// Bytes between a long frame's header and its payload, which then starts a cache line. The first says whether
-/// the frame is deep in a burst, and the rest are zeroes.
+/// Zeroes between a long frame's header and its payload, which then starts a cache line.
 ///
 /// On Zen 3 the kernel's copy is several times slower when its target is under 32 bytes ahead of its source
 /// within a page, and an idle socket's buffer starts a page. So the payload starts clear of the first lines,
@@ -36,9 +35,6 @@ const PAUSE_NS: u64 = 1_000_000;
 /// Gathering has not paid if no more than this many frames then waited this long.
 const FEW: u32 = 64;
 const LATE_NS: u64 = 100_000;
-/// The longest that the answers to a burst of long frames wait for one another. Each write of one slows the
-/// stream that comes the other way.
-const HOLD_NS: u64 = 200_000;
 /// After that, between this many frames leave at once. The most makes up for a wait of a millisecond
 /// many times over.
 const PENALTIES: (u16, u16) = (64, 1 << 14);
@@ -61,9 +57,7 @@ pub(super) struct Lane {
     gathered: u32,
     penalty: u16,
     /// The kernel has been told that more follows.
-    is_corked: bool,
-    /// The output is only such answers.
-    is_holding: bool,
+    pub is_corked: bool,
     /// Bytes that the socket has taken.
     written: Mark,
     /// Bytes that a failed write cost.
@@ -84,10 +78,8 @@ pub(super) struct Lane {
     /// What is unread of the current frame's padding, and of its payload.
     padding: usize,
     left: usize,
-    /// The last payload was long, so the next may be too.
-    expects_long: bool,
-    /// The last frame was deep in a burst, so its sender is not waiting for the answer.
-    is_in_burst: bool,
+    /// The length of the last payload. If that was long, the next may be too.
+    last_len: usize,
     reads_left: u8,
     pub fault: Option<Fault>,
     pub listed: Listed,
@@ -117,7 +109,6 @@ impl Lane {
             gathered: 0,
             penalty: 0,
             is_corked: false,
-            is_holding: false,
             written: 0,
             dropped: 0,
             awaits_departure: false,
@@ -129,8 +120,7 @@ impl Lane {
             is_paused: false,
             padding: 0,
             left: 0,
-            expects_long: false,
-            is_in_burst: false,
+            last_len: 0,
             reads_left: 0,
             fault: None,
             listed: Listed::default(),
@@ -155,12 +145,6 @@ impl Lane {
     #[inline(always)]
     pub fn has_output(&self) -> bool {
         !self.output.is_empty()
-    }
-
-    /// Whether [`Lane::end_burst`] has anything to do.
-    #[inline(always)]
-    pub fn is_gathering(&self) -> bool {
-        self.has_output() | self.is_corked
     }
 
     #[inline]
@@ -193,9 +177,7 @@ impl Lane {
         room.copy_from(head.into());
         self.output.end += head.len();
         if padding > 0 {
-            let mut bytes = [0; PADDING];
-            bytes[0] = is_deep.into();
-            self.output.end += room.skip(head.len()).copy_from(bytes[..padding].into());
+            self.output.end += room.skip(head.len()).copy_from([0; PADDING][..padding].into());
         }
         if !is_staged {
             let corks = is_deep && self.prompt == 0;
@@ -219,31 +201,17 @@ impl Lane {
     /// Takes a short frame in its wire form, or nothing.
     #[inline]
     pub fn start_frame(&mut self, common: &mut Common, frame: Source<'_>) -> bool {
-        let may_hold = self.is_in_burst && (self.is_holding || !self.has_output());
         let has_room = self.make_room(common, frame.len());
         if has_room {
             self.output.end +=
                 Target::from(&mut self.output.memory[self.output.end..]).copy_from(frame);
-            self.is_holding = may_hold && frame.first() == Some([kind::DONE]);
-            if !self.holds_answers() {
-                self.flush_unless_in_burst(common);
-            }
+            self.flush_unless_in_burst(common);
         }
         has_room
     }
 
-    /// Whether its output can wait, because more of a burst that it answers is coming in.
-    #[inline(always)]
-    pub fn holds_answers(&self) -> bool {
-        self.is_holding
-            && self.is_in_burst
-            && (self.left > 0 || !self.input.is_empty())
-            && rough_nanos().wrapping_sub(self.written_at) < HOLD_NS
-    }
-
     #[inline(always)]
     fn make_room(&mut self, common: &mut Common, len: usize) -> bool {
-        self.is_holding = false;
         if self.output.end + len > STAGE {
             self.flush(common);
         }
@@ -261,6 +229,10 @@ impl Lane {
 
     #[inline(always)]
     fn flush_unless_in_burst(&mut self, common: &mut Common) {
+        // A reader that is behind on long frames answers them all at the end of its round.
+        if self.reads_left > 0 && (IN_PLACE..=2 * LONGEST_CORKED).contains(&self.last_len) {
+            return;
+        }
         if self.epoch != common.epoch || self.prompt > 0 {
             (self.epoch, self.prompt) = (common.epoch, self.prompt.saturating_sub(1));
             self.flush(common);
@@ -402,7 +374,7 @@ impl Lane {
             (input.start, input.end) = (0, count);
         }
         input.compact();
-        let reach = if self.expects_long { self.left + PREVIEW } else { STAGE };
+        let reach = if self.last_len >= 2 * IN_PLACE { self.left + PREVIEW } else { STAGE };
         let room = Target::from(&mut input.memory[input.end..]).take(reach);
         let count = self.receive(room, Target::EMPTY);
         input.end += count;
@@ -414,7 +386,9 @@ impl Lane {
     #[inline(always)]
     pub fn arrived(&mut self, passed: usize) -> Source<'_> {
         self.input.start += passed;
-        self.expects_long &= passed == 0;
+        if passed > 0 {
+            self.last_len = 0;
+        }
         self.input.bytes().into()
     }
 
@@ -427,14 +401,13 @@ impl Lane {
         self.input.start += Header::LEN;
         self.expect(header.len as usize);
         self.padding = if self.left < IN_PLACE { 0 } else { PADDING };
-        self.is_in_burst = self.padding > 0 && self.input.bytes().first() == Some(&1);
         Some(header)
     }
 
     /// A payload of `len` bytes comes next.
     #[inline(always)]
     pub fn expect(&mut self, len: usize) {
-        (self.left, self.expects_long) = (len, len >= 2 * IN_PLACE);
+        (self.left, self.last_len) = (len, len);
     }
 
     /// So many bytes of it have come another way.

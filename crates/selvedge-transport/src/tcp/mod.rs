@@ -81,26 +81,6 @@ impl Tcp {
         }
     }
 
-    /// Sends what has been gathered. If it `may_hold`, answers that can wait are left for a later round.
-    fn end_bursts(&mut self, may_hold: bool) {
-        let mut held = 0;
-        while let Some(&id) = self.unflushed.get(held) {
-            if may_hold && self.lanes.get(id).is_some_and(Lane::holds_answers) {
-                held += 1;
-                continue;
-            }
-            self.unflushed.swap_remove(held);
-            self.write(id, |lane, common| {
-                lane.listed.unflushed = false;
-                lane.end_burst(common);
-            });
-        }
-        match held {
-            0 => self.poller.note_flush(),
-            _ => self.poller.await_flush(),
-        }
-    }
-
     #[inline(always)]
     fn write<R>(
         &mut self,
@@ -109,8 +89,8 @@ impl Tcp {
     ) -> Option<R> {
         let lane = self.lanes.get_mut(id)?;
         let result = write(lane, &mut self.common);
-        let is_unlisted = !lane.listed.timed || lane.is_gathering() && !lane.listed.unflushed;
-        if lane.blocked || is_unlisted || lane.is_own {
+        let is_unlisted = !lane.listed.timed || lane.has_output() && !lane.listed.unflushed;
+        if lane.blocked || lane.is_corked || is_unlisted || lane.is_own {
             self.after_write(id);
         }
         Some(result)
@@ -160,7 +140,13 @@ impl Transport for Tcp {
     fn flush(&mut self) {
         self.common.epoch = self.common.epoch.wrapping_add(1);
         if !self.unflushed.is_empty() {
-            self.end_bursts(true);
+            while let Some(id) = self.unflushed.pop() {
+                self.write(id, |lane, common| {
+                    lane.listed.unflushed = false;
+                    lane.end_burst(common);
+                });
+            }
+            self.poller.note_flush();
         }
     }
 
@@ -219,7 +205,6 @@ impl Transport for Tcp {
     }
 
     fn arm(&mut self) -> bool {
-        self.end_bursts(false);
         self.watch_departures();
         let has_input = |&(id, _): &_| self.lanes.get(id).is_some_and(Lane::has_input);
         let is_quiet = !self.hot.iter().any(has_input);

@@ -138,10 +138,13 @@ impl Tcp {
     pub(super) fn after_write(&mut self, id: LaneId) {
         let Some(lane) = self.lanes.get_mut(id) else { return };
         self.wrote_to_itself |= lane.is_own;
-        if lane.is_gathering() && !lane.blocked && !lane.listed.unflushed {
-            lane.listed.unflushed = true;
-            self.unflushed.push(id);
-            self.poller.await_flush();
+        if !lane.blocked && (lane.has_output() && !lane.listed.unflushed || lane.is_corked) {
+            self.unflushed
+                .extend((!std::mem::replace(&mut lane.listed.unflushed, true)).then_some(id));
+            // Otherwise older bytes are waiting, and the callback must not be put off.
+            if self.unflushed.len() == 1 {
+                self.poller.await_flush();
+            }
         }
         if !std::mem::replace(&mut lane.listed.timed, true) {
             self.timed.push(id);

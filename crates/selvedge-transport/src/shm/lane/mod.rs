@@ -3,6 +3,8 @@
 mod copies;
 mod receive;
 mod send;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::ops::Range;
@@ -156,6 +158,21 @@ impl Lane {
             socket,
             _rings: rings,
         }
+    }
+}
+
+#[cfg(any(test, feature = "fuzzing"))]
+impl Lane {
+    /// Both ends of a lane, with one pool.
+    pub fn pair(common: &Common) -> io::Result<(Self, Self)> {
+        use std::os::unix::net::UnixStream;
+        let address = || LaneAddress::decode(&common.lane_address(0)).expect("our own address");
+        let (near, far) = UnixStream::pair()?;
+        let own = |socket: UnixStream| Descriptor::open(|| io::Result::Ok(socket.into()));
+        let (accepted, rings) = Self::create_parts(address(), common.pool.file())?;
+        let dialled = Self::map_parts(address(), common.pool.file(), rings)?;
+        let acceptor = Self::new(accepted, own(near)?.into(), Role::Acceptor, 0);
+        Ok((acceptor, Self::new(dialled, own(far)?.into(), Role::Dialler, 0)))
     }
 }
 
