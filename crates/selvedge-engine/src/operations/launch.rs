@@ -108,7 +108,7 @@ impl Operations {
         if !request.is_unanswered() {
             let awaits_call = on_sent == OnSent::Launched(token) && request.is_rendezvous();
             request.stage = if awaits_call { Stage::Rendezvous } else { Stage::Sent };
-            if awaits_call && !request.is_offered {
+            if awaits_call && request.is_called_for {
                 self.announced = Some(token);
             }
         } else if request.demand.is_watched && peers[request.peer].is_remote() {
@@ -120,10 +120,11 @@ impl Operations {
     }
 
     /// The last request whose bytes we must send when its peer calls for them, if it is new. It comes with
-    /// whether that call may come at once.
+    /// whether that call is worth waiting for.
     pub fn take_announced(&mut self, peers: &Peers<impl Lanes>) -> Option<(u32, bool)> {
         let token = self.announced.take()?;
-        Some((token, peers[self.requests.get(token as usize)?.peer].requests() == 1))
+        let request = self.requests.get(token as usize)?;
+        Some((token, peers[request.peer].requests() == 1 && !request.is_offered))
     }
 
     pub fn awaits_call(&self, token: u32) -> bool {
@@ -269,8 +270,15 @@ impl Request {
         let (id, len, is_on_device) = (self.peer, self.buffer.len(), self.is_long_on_device());
         let direction = if self.fetches() { Direction::Push } else { Direction::Pull };
         let pays = len >= peers[id].limits().direct_from || is_on_device || is_between_gpus;
-        let offer =
+        let mut offer =
             pays.then(|| peers.network().offer(id, token, &self.buffer, direction)).flatten();
+        self.is_called_for = offer.is_none();
+        if offer.is_none()
+            && self.demand.sort == Sort::Message
+            && len > peers[id].limits().eager_limit
+        {
+            offer = peers.network().offer_spare(id, token, &self.buffer);
+        }
         self.is_offered = offer.is_some();
         peers.note_work();
         if is_between_gpus {

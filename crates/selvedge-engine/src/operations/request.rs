@@ -38,6 +38,8 @@ pub(super) struct Request {
     pub stage: Stage,
     /// The transport has an open offer of `buffer`.
     pub is_offered: bool,
+    /// Its peer is likely to want its bytes as frames, even so.
+    pub is_called_for: bool,
     /// Later requests wait for it.
     pub is_barrier: bool,
     /// Its buffer has been taken away, and its result has been reported.
@@ -72,6 +74,7 @@ impl Request {
             sender,
             stage: Stage::Queued,
             is_offered: false,
+            is_called_for: false,
             is_barrier: false,
             is_abandoned: false,
             is_spoiled: false,

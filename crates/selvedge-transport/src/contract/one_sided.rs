@@ -64,6 +64,11 @@ pub trait OneSided {
         None
     }
 
+    /// An offer of a message that does better as frames. The peer's copy is declined if this side is polling.
+    fn offer_spare(&mut self, lane: LaneId, token: u32, buffer: &Buffer) -> Option<Offer> {
+        None
+    }
+
     /// Ends an offer that the peer has said it is done with.
     fn withdraw(&mut self, lane: LaneId, token: u32) {}
 

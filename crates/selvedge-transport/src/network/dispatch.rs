@@ -375,6 +375,11 @@ impl OneSided for Network {
         dispatch!(self.transports, lane, |it| it.offer(lane, token, buffer, way), None)
     }
 
+    fn offer_spare(&mut self, lane: LaneId, token: u32, buffer: &Buffer) -> Option<Offer> {
+        self.schedule.must_poll = true;
+        dispatch!(self.transports, lane, |it| it.offer_spare(lane, token, buffer), None)
+    }
+
     fn withdraw(&mut self, lane: LaneId, token: u32) {
         let Dispatch { stripes, twins, adapters, .. } = &mut self.transports;
         if twins.is_trunk(lane) {

@@ -12,12 +12,14 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use selvedge_gpu::share;
 use selvedge_memory::{Buffer, Segment, Target};
+use selvedge_process::clock::rough_nanos;
 use selvedge_process::{Descriptor, PerProcess, settings};
 use selvedge_protocol::frame::word;
 
 use super::gpu::{self, GpuCopies};
 use super::remote::{self, Cookie, Process};
 use super::ring::Apart;
+use super::vigil::{Sender, Vigil};
 use crate::{Direction, Event, Events, LaneId, Offer, Outcome};
 
 /// Two cores that each pass every byte through the pool beat two that each hand half to the kernel,
@@ -32,6 +34,8 @@ const PIECES_A_POLL: u32 = 16;
 const MOST_PIECES: usize = 1 << 15;
 /// Set in `helped` when a piece could not be copied.
 const SPOILED: u32 = 1 << 31;
+/// Added to the token in a spare offer.
+const SPARE: u64 = 1 << 32;
 /// No likelier than any other number, so that stray bytes in a ring cannot make its reader wait.
 const COPYING: u32 = 0xc09e_71b5;
 
@@ -59,6 +63,8 @@ struct Presence {
     revocations: AtomicU32,
     /// The number of the other side's last job that this side was at hand to help with.
     seen: AtomicU32,
+    /// Counts this side's polls while it has made spare offers.
+    polls: AtomicU32,
 }
 
 /// One side's shared words.
@@ -179,6 +185,7 @@ struct Job {
     offer: u32,
     revocations: u32,
     direction: Direction,
+    is_spare: bool,
 }
 
 /// How far the oldest job has got.
@@ -193,6 +200,9 @@ pub(super) struct Direct {
     process: Process,
     denied: bool,
     offers: usize,
+    /// Some of those are, or were, spare.
+    has_spares: bool,
+    vigil: Vigil,
     has_granted: bool,
     jobs: VecDeque<Job>,
     running: Option<Running>,
@@ -227,6 +237,8 @@ impl Direct {
             process,
             denied: false,
             offers: 0,
+            has_spares: false,
+            vigil: Vigil::default(),
             has_granted: false,
             jobs,
             running: None,
@@ -259,7 +271,7 @@ impl Direct {
         (shared, socket): (&mut Shared, &Descriptor),
         (lane, token): (LaneId, u32),
         buffer: &Buffer,
-        direction: Direction,
+        (direction, is_spare): (Direction, bool),
     ) -> Option<Offer> {
         let &[memory] = buffer.segments() else { return None };
         let mut content = [0; Offer::MAX];
@@ -274,7 +286,9 @@ impl Direct {
             self.gpu_offers += 1;
             join(&description)
         } else {
-            join([token.into(), memory.address as u64].map(u64::to_le_bytes).as_flattened())
+            self.has_spares |= is_spare;
+            let token = u64::from(token) | if is_spare { SPARE } else { 0 };
+            join([token, memory.address as u64].map(u64::to_le_bytes).as_flattened())
         };
         if shared.offers.len() <= token as usize {
             shared.offers.resize(token as usize + 1, None);
@@ -289,6 +303,7 @@ impl Direct {
             return;
         };
         self.offers = self.offers.saturating_sub(1);
+        self.has_spares &= self.offers > 0;
         if let Some(gpu) = self.gpu.as_mut().filter(|_| offered.memory.is_device()) {
             self.gpu_offers = self.gpu_offers.saturating_sub(1);
             gpu.withdraw(token);
@@ -324,6 +339,9 @@ impl Direct {
         if self.denied || !shared.is_allowed() {
             return false;
         }
+        if self.jobs.is_empty() {
+            self.vigil.end();
+        }
         self.jobs.push_back(Job {
             token,
             local,
@@ -331,6 +349,7 @@ impl Direct {
             offer: offer as u32,
             revocations,
             direction,
+            is_spare: offer & SPARE != 0,
         });
         true
     }
@@ -408,8 +427,25 @@ impl Direct {
         })
     }
 
+    /// Declines the spare offers that come next if their sender is polling. It says whether the oldest job can
+    /// start. `cells` counts those that have been read.
+    fn weigh_spares(&mut self, boards: Boards<'_>, cells: u32, events: &mut Events) -> bool {
+        if self.running.is_some() || !self.jobs.front().is_some_and(|job| job.is_spare) {
+            return true;
+        }
+        let polls = boards.theirs.presence.0.polls.load(Relaxed);
+        let sender = self.vigil.look(polls, cells, rough_nanos());
+        while sender == Sender::Polling
+            && let Some(&Job { token, is_spare: true, .. }) = self.jobs.front()
+        {
+            self.jobs.pop_front();
+            events.push_back(Event::Copied(token, Outcome::Declined));
+        }
+        sender == Sender::Away
+    }
+
     /// Works on the oldest job, and reports it once every piece is in place.
-    pub fn drive(&mut self, boards: Boards<'_>, events: &mut Events) {
+    pub fn drive(&mut self, boards: Boards<'_>, cells: u32, events: &mut Events) {
         if let Some(gpu) = &mut self.gpu {
             gpu.drive(boards, events);
             self.is_driving_gpu = gpu.is_driving();
@@ -417,7 +453,11 @@ impl Direct {
                 gpu.help();
             }
         }
-        let Some(&Job { token, local, remote, offer, revocations, direction }) = self.jobs.front()
+        if !self.weigh_spares(boards, cells, events) {
+            return;
+        }
+        let Some(&Job { token, local, remote, offer, revocations, direction, .. }) =
+            self.jobs.front()
         else {
             return;
         };
@@ -469,7 +509,10 @@ impl Direct {
 
     /// Copies pieces of the peer's job, if it is for one of our offers.
     pub fn help(&mut self, shared: &Shared, lane: LaneId, boards: Boards<'_>) {
-        let posting = &boards.theirs.posting.0;
+        let (posting, polls) = (&boards.theirs.posting.0, &boards.ours.presence.0.polls);
+        if self.has_spares {
+            polls.store(polls.load(Relaxed).wrapping_add(1), Relaxed);
+        }
         for _ in 0..PIECES_A_POLL {
             let cursor = posting.cursor.load(Acquire);
             let job = (cursor >> 32) as u32;

@@ -18,6 +18,7 @@ mod predictor;
 mod remote;
 mod ring;
 mod transport;
+mod vigil;
 
 use std::collections::BTreeMap;
 use std::io;

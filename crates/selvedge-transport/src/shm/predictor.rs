@@ -16,6 +16,8 @@ const FAR_NS: u64 = 350;
 const FEW: u32 = 2;
 /// This many cells into a burst, a reader that keeps catching up gives the writer this long a lead.
 const LEAD: (u32, u64) = (8, 400);
+/// If that brings fewer than so many cells, the writer is not streaming, and is given none this many times.
+const LEAD_IN_VAIN: (u32, u8) = (8, 64);
 
 #[derive(Default)]
 pub(super) struct PingPongPredictor {
@@ -31,6 +33,9 @@ pub(super) struct PingPongPredictor {
     pub is_far: bool,
     /// When we last began to read close behind the writer of a burst.
     followed_at: u64,
+    /// The reader's count at the last lead, until that has been judged, and the leads to leave out.
+    led_at: Option<u32>,
+    leads_off: u8,
     may_wait: bool,
     is_waiting: bool,
     turns_off: u8,
@@ -66,7 +71,8 @@ impl PingPongPredictor {
         } else {
             (self.written, self.read, self.opening, self.in_burst) =
                 (written, read, kind, is_burst);
-            self.may_wait = true;
+            // A lead at the end of a burst brings little, and says nothing of the next.
+            (self.may_wait, self.led_at) = (true, None);
         }
     }
 
@@ -74,9 +80,17 @@ impl PingPongPredictor {
     /// still to be written, and each must then travel twice more.
     #[inline(never)]
     pub fn keep_distance(&mut self, read: u32) {
-        if !self.is_behind && read.wrapping_sub(self.read) > LEAD.0 {
+        if let Some(before) = self.led_at.take_if(|before| *before != read)
+            && read.wrapping_sub(before) < LEAD_IN_VAIN.0
+        {
+            self.leads_off = LEAD_IN_VAIN.1;
+        }
+        if self.leads_off > 0 {
+            self.leads_off -= 1;
+        } else if !self.is_behind && read.wrapping_sub(self.read) > LEAD.0 {
             let start = rough_nanos();
             if start.wrapping_sub(std::mem::replace(&mut self.followed_at, start)) < 4 * LEAD.1 {
+                self.led_at = Some(read);
                 while rough_nanos().wrapping_sub(start) < LEAD.1 {}
             }
         }

@@ -29,6 +29,12 @@ impl OneSided for Shm {
         lane.offer(common, (id, token), buffer, way)
     }
 
+    fn offer_spare(&mut self, id: LaneId, token: u32, buffer: &Buffer) -> Option<Offer> {
+        self.activate(id);
+        let (lane, common) = self.lane(id)?;
+        lane.offer_spare(common, (id, token), buffer)
+    }
+
     fn withdraw(&mut self, id: LaneId, token: u32) {
         self.lane(id).into_iter().for_each(|(lane, common)| lane.withdraw(common, token));
     }

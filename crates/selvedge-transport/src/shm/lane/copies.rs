@@ -34,8 +34,9 @@ impl Lane {
 
     #[inline(never)]
     pub fn advance_copies(&mut self, common: &Common, lane: LaneId, events: &mut Events) {
+        let cells = self.reader.count();
         let (direct, boards, _) = self.split();
-        direct.drive(boards, events);
+        direct.drive(boards, cells, events);
         direct.help(&common.direct, lane, boards);
     }
 
@@ -58,7 +59,17 @@ impl Lane {
             }
             self.pieces = self.pieces.wrapping_add(1);
         }
-        self.direct.offer((&mut common.direct, &self.socket), ids, buffer, direction)
+        self.direct.offer((&mut common.direct, &self.socket), ids, buffer, (direction, false))
+    }
+
+    pub fn offer_spare(
+        &mut self,
+        common: &mut Common,
+        ids: (LaneId, u32),
+        buffer: &Buffer,
+    ) -> Option<Offer> {
+        (common.direct.is_allowed() && !buffer.has_device_memory()).then_some(())?;
+        self.direct.offer((&mut common.direct, &self.socket), ids, buffer, (Direction::Pull, true))
     }
 
     pub fn withdraw(&mut self, common: &mut Common, token: u32) {
