@@ -1,6 +1,7 @@
 /* A program that computes, and makes no call to the library, is served and has its sends leave. */
 #include "common.h"
 
+#include <signal.h>
 #include <sys/resource.h>
 
 enum { SIZE = 2 << 20, OLD = 3, SECRET = 4, WRITTEN = 5 };
@@ -203,5 +204,46 @@ TEST(sends_leave_for_receives_that_come_later)
 		CHECK_EQ(await(node, CTX(1)).len, size);
 		CHECK_PATTERN(in.data, size, OLD);
 	}
+	command(END);
+}
+
+enum { FITFUL_SENDS = 600, LONGEST_PAUSE_NS = 6000 };
+
+static size_t fitful_size(int i) { return 65537 + i * 7919 % 500000; }
+
+/* Pauses for about as long as its receiver waits to see whether it polls, and never polls after its last send. */
+static void fitful_sender(struct process parent)
+{
+	struct node *node = node_open(OPTIONS(.caps = FI_TAGGED));
+	struct buffer out = buffer_new(node, SIZE, 0);
+	introduce(node, parent);
+	for (int i = 0; i <= FITFUL_SENDS; i++) {
+		fill_pattern(out.data, fitful_size(i), i + 1);
+		POST(fi_tsend(node->ep, out.data, fitful_size(i), out.desc, PEER, i, CTX(1)));
+		for (double end = now() + i * 61 % LONGEST_PAUSE_NS * 1e-9; now() < end;)
+			;
+		if (i < FITFUL_SENDS)
+			await(node, CTX(1));
+	}
+	tell(parent, "", 1);
+	compute(parent);
+}
+
+TEST_ON(long_messages_arrive_from_a_sender_that_pauses_or_is_stopped, OVER_SHM)
+{
+	node = node_open(OPTIONS(.caps = FI_TAGGED));
+	child = process_start(fitful_sender);
+	introduce(node, child);
+	in = buffer_new(node, SIZE, 0);
+	for (int i = 0; i <= FITFUL_SENDS; i++) {
+		if (i == FITFUL_SENDS) {
+			hear(child, &(char){ 0 }, 1);
+			freeze(child);
+		}
+		POST(fi_trecv(node->ep, in.data, SIZE, in.desc, FI_ADDR_UNSPEC, i, 0, CTX(1)));
+		CHECK_EQ(await(node, CTX(1)).len, fitful_size(i));
+		CHECK_PATTERN(in.data, fitful_size(i), i + 1);
+	}
+	OK(kill(child.pid, SIGCONT));
 	command(END);
 }
