@@ -89,7 +89,8 @@ class Run(Case):
             program = self.compile(f"{provider}/app", source, library, f"-Wl,-rpath,{library.parent}")
             plan = self.plan("srun", "-n", "2", program)
             variable = "SELVEDGE_VENDOR_LIBRARY" if provider == "cxi" else "SELVEDGE_PROGRAM_LIBRARY"
-            self.assertEqual({name: plan[name] for name in plan if "SELVEDGE" in name}, {variable: str(library)})
+            ours = {name: plan[name] for name in plan if name.startswith("SELVEDGE")}
+            self.assertEqual(ours, {variable: str(library)})
             self.assertNotIn("SELVEDGE_VENDOR_LIBRARY", self.plan(str(program), SELVEDGE_VENDOR_LIBRARY=""))
 
     def test_a_rank_loads_the_programs_libfabric_only_beside_an_adapter(self) -> None:

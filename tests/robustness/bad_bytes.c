@@ -143,21 +143,21 @@ static int spoil_sockets(void)
 	return spoiled;
 }
 
-/* A ring is cache lines that end in a stamp. Sparing the stamps makes the reader take the rest for frames. */
+/* A ring is cache lines that start with a stamp. Sparing the stamps makes the reader take the rest for frames. */
 static int spoil_rings(void)
 {
 	enum { LINE = 64, STAMP = 4 };
 	int spoiled = 0;
 	FILE *maps = fopen("/proc/self/maps", "r");
 	unsigned char *start, *end, bytes[LINE];
-	size_t size = noise_seed % 3 ? LINE - STAMP : LINE;
+	size_t spared = noise_seed % 3 ? STAMP : 0, size = LINE - spared;
 	/* The library may notice and unmap the ring meanwhile, which a plain store would not survive. */
 	int own_memory = OK(open("/proc/self/mem", O_WRONLY));
 	for (char line[5000]; fgets(line, sizeof line, maps);)
 		if (strstr(line, "selvedge-rings") && sscanf(line, "%p-%p", &start, &end) == 2)
 			for (; start < end; start += LINE) {
 				noise(bytes, size);
-				spoiled += pwrite(own_memory, bytes, size, (uintptr_t)start) > 0;
+				spoiled += pwrite(own_memory, bytes, size, (uintptr_t)start + spared) > 0;
 			}
 	close(own_memory);
 	fclose(maps);

@@ -5,7 +5,7 @@
 
 use selvedge_memory::{Run, Source};
 
-use crate::{Header, LaneId, Transport};
+use crate::{Arrivals, Header, LaneId, Transport};
 
 /// One lane's input, between two frames.
 pub trait FrameSource {
@@ -51,11 +51,18 @@ impl<T: Transport + ?Sized> Runs for (&mut T, LaneId) {
     }
 }
 
-impl Runs for &mut Run {
+/// It shows only a frame that is all of the input, and so needs no loop.
+impl FrameSource for &mut Arrivals {
     #[inline(always)]
-    fn arrived(&mut self, passed: usize) -> Source<'_> {
-        **self = self.skip(passed);
-        self.source()
+    fn read_in_place(self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
+        let run = self.input.source();
+        let Some(header) = run.first().map(|header| Header::decode(&header)) else { return 0 };
+        let payload = run.skip(Header::LEN);
+        if header.len as usize != payload.len() || !take(&header, payload) {
+            return 0;
+        }
+        self.input = Run::EMPTY;
+        1
     }
 }
 

@@ -30,7 +30,13 @@ impl<'a> CompletionBatch<'a> {
     /// Runs `work` on a copy, so that a caller's own can stay in registers.
     #[inline(always)]
     pub(crate) fn lend<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
-        let mut copy = Self { queue: self.queue, room: self.room, entry_size: self.entry_size };
+        self.lend_as(self.entry_size, work)
+    }
+
+    /// [`CompletionBatch::lend`], for one whose entries are known to have this size, so that `work` is compiled for it.
+    #[inline(always)]
+    pub(crate) fn lend_as<R>(&mut self, entry_size: usize, work: impl FnOnce(&mut Self) -> R) -> R {
+        let mut copy = Self { entry_size, ..*self };
         let result = work(&mut copy);
         self.room = copy.room;
         result

@@ -124,7 +124,7 @@ impl Inbound {
     }
 
     #[inline(never)]
-    fn grant_credit(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) {
+    pub fn grant_credit(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) {
         peers.grant_credit(id, self.contexts.pressure());
     }
 

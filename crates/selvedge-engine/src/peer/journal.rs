@@ -17,7 +17,7 @@ use crate::bytes::{BufferPool, Bytes};
 
 /// A payload of this size or more is kept by itself.
 pub(super) const LONG: usize = 16 << 10;
-/// The sizes of runs: the first is for frames that would fit in it four times.
+/// The sizes of runs: the first is for frames that would fit in it four times, unless the peer is busy.
 const RUNS: (usize, usize) = (4 << 10, 32 << 10);
 /// The same for a peer's first frames, since many peers never carry more.
 const FIRST_RUN: usize = 512;
@@ -133,9 +133,10 @@ impl Journal {
         fill: impl FnOnce(Target<'_>),
     ) -> Option<End> {
         let len = Header::LEN + header.len as usize;
+        // No run is that long, and the sum is then known not to overflow.
+        let start = self.filled as u32 as usize;
         let mut spare;
-        let room = match self.run.get_mut(self.filled..).and_then(<[u8]>::first_chunk_mut::<SHORT>)
-        {
+        let room = match self.run.get_mut(start..start + SHORT) {
             Some(room) if self.sent.wrapping_sub(self.asked) < ASK_FRAMES => room,
             _ if self.keeps => return None,
             _ => {
@@ -167,11 +168,17 @@ impl Journal {
         }
         self.close_run(pool);
         if len < LONG {
-            let least = if self.sent < 8 { FIRST_RUN } else { RUNS.0 };
-            let size =
-                [least, RUNS.0].into_iter().find(|&size| 4 * needed <= size).unwrap_or(RUNS.1);
+            let least = match self.sent.wrapping_sub(self.trimmed_at) {
+                _ if self.sent < 8 => FIRST_RUN,
+                ..ASK_FRAMES => RUNS.0,
+                _ => RUNS.1,
+            };
+            let fitting = |least| {
+                [least, RUNS.0].into_iter().find(|&size| 4 * needed <= size).unwrap_or(RUNS.1)
+            };
             // Short of memory, a peer still gets one small run, without which it could not even answer.
-            let scrap = if self.older.is_empty() && size <= RUNS.0 { size } else { 0 };
+            let (size, small) = (fitting(least), fitting(least.min(RUNS.0)));
+            let scrap = if self.older.is_empty() && small <= RUNS.0 { small } else { 0 };
             self.run = pool.take_memory(size).unwrap_or_else(|_| vec![0; scrap].into());
         }
         len >= LONG || !self.run.is_empty()

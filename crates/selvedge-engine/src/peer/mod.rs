@@ -48,7 +48,7 @@ pub(crate) use order::{Demand, LEVELS, MOST_UNANSWERED, Sort};
 pub(crate) use output::Owed;
 pub use routes::Watcher;
 use selvedge_protocol::credit::{Pressure, WINDOW_POOL};
-use selvedge_transport::{Event, Events, Fault, LaneId, Lanes};
+use selvedge_transport::{Arrivals, Event, Events, Fault, LaneId, Lanes};
 pub(crate) use state::Peer;
 use state::Phase;
 
@@ -124,6 +124,12 @@ impl<T: Lanes> Peers<T> {
     #[inline(always)]
     pub fn split(&mut self, id: PeerId) -> Option<(&mut Peer, &mut T)> {
         Some((self.table.get_mut(id as usize)?, &mut self.network))
+    }
+
+    /// [`Lanes::poll_adapter`], with the peers by their numbers.
+    #[inline(always)]
+    pub fn poll_adapter(&mut self) -> Option<(&mut Arrivals, &mut [Peer])> {
+        Some((self.network.poll_adapter()?, &mut self.table))
     }
 
     pub fn get(&self, id: PeerId) -> Option<&Peer> {

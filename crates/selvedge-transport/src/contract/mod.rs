@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 pub use access::{Access, Aftermath, Posting, Update, Words, Work};
 pub use one_sided::{Direction, Offer, OneSided, Outcome};
+use selvedge_memory::Run;
 use selvedge_process::service::Client;
 use selvedge_protocol::Name;
 use selvedge_protocol::handshake::Remote;
@@ -118,6 +119,27 @@ pub enum Readiness {
     },
     /// It takes a poll to tell.
     Unsure,
+    /// Only an adapter may have something, and [`Lanes::poll_adapter`] tells.
+    Elsewhere,
+}
+
+/// What a [`Transport::poll_arrivals`] saw.
+pub struct Arrivals {
+    /// As from [`Transport::poll_ready`].
+    pub readiness: Readiness,
+    /// The next run of the input of the lane that that names. The engine may empty it, having read it, and
+    /// makes no call to say so.
+    pub input: Run,
+    /// That run is all that has come, and starts with a frame.
+    pub is_all: bool,
+    /// A lane whose [`Transport::departed`] has just got this far.
+    pub departed: Option<(LaneId, Mark)>,
+}
+
+impl Arrivals {
+    /// Nothing.
+    pub const NONE: Self =
+        Self { readiness: Readiness::Quiet, input: Run::EMPTY, is_all: false, departed: None };
 }
 
 impl Readiness {
@@ -150,6 +172,11 @@ pub trait Lanes: Transport + Sized {
     /// What each rail has carried, if there are several.
     fn rail_traffic(&mut self) -> Vec<RailTraffic> {
         Vec::new()
+    }
+
+    /// Follows [`Readiness::Elsewhere`].
+    fn poll_adapter(&mut self) -> Option<&mut Arrivals> {
+        None
     }
 
     /// Wakes the peer's service thread, for a peer that is not reading.

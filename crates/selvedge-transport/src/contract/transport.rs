@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
-use selvedge_memory::{Run, Source, Target};
+use selvedge_memory::{Source, Target};
 use selvedge_process::Descriptor;
 use selvedge_protocol::handshake::Role;
 
 use crate::in_place::{Each, FrameSink, Stream};
-use crate::{Events, Header, LaneId, LaneLimits, Mark, OneSided, Readiness};
+use crate::{Arrivals, Events, Header, LaneId, LaneLimits, Mark, OneSided, Readiness};
 
 /// The socket on which a lane's handshake runs. It stays open, so that the peer's death is seen.
 pub struct Socket {
@@ -156,16 +156,16 @@ pub trait Transport: OneSided {
         Readiness::Unsure
     }
 
+    /// The same for an adapter, which may have more to tell, and then gives a value of its own and not `spare`.
+    fn poll_arrivals<'a>(&'a mut self, spare: &'a mut Arrivals) -> &'a mut Arrivals {
+        spare.readiness = self.poll_ready();
+        spare
+    }
+
     /// Moves past `passed` bytes of the run that it last gave, and gives the next run of a lane's input, in
     /// place. It serves for reading in place, where frames lie end to end.
     fn arrived(&mut self, lane: LaneId, passed: usize) -> Source<'_> {
         Source::EMPTY
-    }
-
-    /// All of a lane's input, if that is one run. The engine moves its start past the frames that it reads, and
-    /// makes no call to say so.
-    fn sole_input(&mut self, lane: LaneId) -> Option<&mut Run> {
-        None
     }
 
     /// The kind of a lane's next frame, if it has begun to arrive. Within a frame it means nothing.

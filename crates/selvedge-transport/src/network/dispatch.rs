@@ -20,8 +20,8 @@ use crate::shm::Shm;
 use crate::stripe::{Stripes, Twins};
 use crate::tcp::{Stock, Tcp};
 use crate::{
-    Access, Aftermath, Direction, Events, FrameSink, Header, LaneId, LaneLimits, Mark, Offer,
-    OneSided, Posting, RailTraffic, Readiness, Role, Socket, Transport,
+    Access, Aftermath, Arrivals, Direction, Events, FrameSink, Header, LaneId, LaneLimits, Mark,
+    Offer, OneSided, Posting, RailTraffic, Readiness, Role, Socket, Transport,
 };
 
 /// The ways in which an endpoint may reach its peers.
@@ -80,6 +80,7 @@ pub(super) struct Dispatch {
     pub twins: Twins,
     twin_ports: Option<[(&'static str, String); 2]>,
     pub adapters: Vec<(&'static str, Box<dyn Transport + Send>)>,
+    spare_arrivals: Arrivals,
     /// By lane.
     slots: Vec<Slot>,
     /// How many lanes the adapters have, and those of them but the first.
@@ -134,6 +135,7 @@ impl Dispatch {
             twins: Twins::default(),
             twin_ports: wanted.twins,
             adapters: wanted.adapters,
+            spare_arrivals: Arrivals::NONE,
             slots: Vec::new(),
             adapter_lanes: 0,
             later_lanes: 0,
@@ -251,6 +253,11 @@ impl Dispatch {
         self.shm.set_away(is_away);
     }
 
+    #[inline(always)]
+    pub fn poll_adapter(&mut self) -> Option<&mut Arrivals> {
+        Some(self.adapters.first_mut()?.1.poll_arrivals(&mut self.spare_arrivals))
+    }
+
     /// Epoll is about to be asked.
     pub fn note_epoll(&mut self) {
         (self.tcp.asked, self.shm.in_use) = (rough_nanos(), false);
@@ -297,11 +304,20 @@ impl Network {
     }
 
     #[inline(never)]
-    fn start_frame_on_socket(&mut self, lane: LaneId, frame: Source<'_>) -> Option<Mark> {
-        self.schedule.must_poll = true;
-        match self.transports.slot(lane) {
-            Slot::Up(Kind::Stock) => Stock(&mut self.transports.tcp).start_frame(lane, frame, true),
-            _ => self.transports.tcp.start_frame(lane, frame, true),
+    fn start_frame_otherwise(
+        &mut self,
+        lane: LaneId,
+        frame: Source<'_>,
+        is_awaited: bool,
+    ) -> Option<Mark> {
+        let slot = self.transports.slot(lane);
+        self.schedule.must_poll |= !matches!(slot, Slot::Up(Kind::Adapter(_)));
+        match slot {
+            Slot::Up(Kind::Tcp) => self.transports.tcp.start_frame(lane, frame, is_awaited),
+            Slot::Up(Kind::Adapter(0)) => None,
+            _ => {
+                dispatch!(remote self.transports, lane, |it| it.start_frame(lane, frame, is_awaited), None)
+            }
         }
     }
 
@@ -611,7 +627,7 @@ impl Transport for Network {
         if self.schedule.must_poll {
             return Readiness::Unsure;
         }
-        let Dispatch { shm, tcp, adapters, adapter_lanes, later_lanes, .. } = &mut self.transports;
+        let Dispatch { shm, tcp, adapter_lanes, later_lanes, .. } = &mut self.transports;
         match shm.poll_ready() {
             Readiness::Quiet => {}
             found => return found,
@@ -630,14 +646,13 @@ impl Transport for Network {
             }
             if *adapter_lanes > 0 {
                 // An endpoint seldom has lanes on a second one.
-                let ([(_, adapter), ..], 0) = (&mut adapters[..], *later_lanes) else {
+                if *later_lanes > 0 {
                     return Readiness::Unsure;
-                };
-                match adapter.poll_ready() {
-                    Readiness::Quiet => {}
-                    Readiness::Next { lane, kind, .. } => return Readiness::ready(lane, kind),
-                    Readiness::Unsure => return Readiness::Unsure,
                 }
+                return match shm.predict_ready() {
+                    Readiness::Quiet => Readiness::Elsewhere,
+                    expected => expected,
+                };
             }
         }
         shm.predict_ready()
@@ -655,10 +670,7 @@ impl Transport for Network {
         }
         cold_path();
         if let Some(adapter) = self.transports.adapter(lane) {
-            return match adapter.sole_input(lane) {
-                Some(run) => sink.run(Stream(run)),
-                None => sink.run(Stream((adapter, lane))),
-            };
+            return sink.run(Stream((adapter, lane)));
         }
         match self.transports.slot(lane) {
             Slot::Up(Kind::Tcp) => self.transports.tcp.read_in_place_with(lane, sink),
@@ -699,10 +711,10 @@ impl Transport for Network {
 
     #[inline(always)]
     fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, is_awaited: bool) -> Option<Mark> {
-        match self.transports.adapter(lane) {
-            // An adapter sends all of it at once, or nothing.
-            Some(adapter) => adapter.start_frame(lane, frame, is_awaited),
-            None => self.start_frame_on_socket(lane, frame),
-        }
+        // An adapter sends all of it at once, or nothing. The first declines a lane that is not its own.
+        let first = self.transports.adapters.first_mut();
+        first
+            .and_then(|(_, adapter)| adapter.start_frame(lane, frame, is_awaited))
+            .or_else(|| self.start_frame_otherwise(lane, frame, is_awaited))
     }
 }

@@ -25,7 +25,9 @@ use selvedge_protocol::rails::Rails;
 
 use crate::connect::{Channels, Listeners, socket};
 use crate::poller::{Poller, Token};
-use crate::{Event, Fault, LaneId, Lanes, PeerInfo, RailChoice, RailTraffic, Role, Transport};
+use crate::{
+    Arrivals, Event, Fault, LaneId, Lanes, PeerInfo, RailChoice, RailTraffic, Role, Transport,
+};
 
 /// How an endpoint meets its peers.
 pub struct Settings {
@@ -178,6 +180,11 @@ impl Network {
 }
 
 impl Lanes for Network {
+    #[inline(always)]
+    fn poll_adapter(&mut self) -> Option<&mut Arrivals> {
+        self.transports.poll_adapter()
+    }
+
     fn dial(&mut self, name: &Name) -> io::Result<LaneId> {
         let claimed = self.driver().claim_call(name);
         match claimed {

@@ -80,36 +80,31 @@ impl Queues {
         self.receives.is_some()
     }
 
-    /// Posts up to `N` buffers, each with its id, to the shared queue or else to `own`. On failure,
+    /// Posts the first `N` of these buffers, each with its id, to the shared queue or else to `own`. On failure,
     /// says how many were taken.
     ///
     /// # Safety
     /// Each piece is registered, and stays so until it completes or its queue is dropped.
-    pub unsafe fn post_receives<const N: usize>(
+    #[inline(always)]
+    pub unsafe fn post_receives<'a, const N: usize>(
         &self,
         own: Option<&QueuePair>,
-        buffers: impl Iterator<Item = (u64, ffi::Piece)>,
+        buffers: impl Iterator<Item = (u64, &'a ffi::Piece)>,
     ) -> Result<(), usize> {
-        const REQUEST: usize = std::mem::offset_of!((ffi::ReceiveRequest, ffi::Piece), 0);
-        let mut chain = [const { MaybeUninit::<(ffi::ReceiveRequest, ffi::Piece)>::uninit() }; N];
-        let (start, mut count) =
-            (chain.as_mut_ptr().cast::<(ffi::ReceiveRequest, ffi::Piece)>(), 0);
-        // SAFETY: at most `N` entries are written, and each points only at itself and the next.
+        let mut chain = [const { MaybeUninit::<ffi::ReceiveRequest>::uninit() }; N];
+        let (first, mut count) = (chain.as_mut_ptr().cast::<ffi::ReceiveRequest>(), 0);
+        // SAFETY: at most `N` entries are written, and each points only at its piece, which the driver only
+        // reads, and at the next.
         unsafe {
             for (wr_id, piece) in buffers.take(N) {
-                let entry = start.add(count);
-                let (sg_list, next) =
-                    (&raw mut (*entry).1, entry.add(1).wrapping_byte_add(REQUEST).cast());
-                entry.write((ffi::ReceiveRequest { wr_id, next, sg_list, num_sge: 1 }, piece));
+                let (sg_list, next) = (ptr::from_ref(piece).cast_mut(), first.add(count + 1));
+                first.add(count).write(ffi::ReceiveRequest { wr_id, next, sg_list, num_sge: 1 });
                 count += 1;
             }
-            if count > 0 {
-                (*start.add(count - 1)).0.next = ptr::null_mut();
-            }
-            let (first, mut refused, driver) =
-                (&raw mut (*start).0, ptr::null_mut(), self.operations());
+            let Some(last) = count.checked_sub(1) else { return Ok(()) };
+            (*first.add(last)).next = ptr::null_mut();
+            let (mut refused, driver) = (ptr::null_mut(), self.operations());
             let status = match (&self.receives, own) {
-                _ if count == 0 => 0,
                 (Some(shared), _) => driver
                     .post_srq_recv
                     .map_or(-1, |post| post(shared.pointer, first, &mut refused)),
@@ -119,7 +114,7 @@ impl Queues {
             if status == 0 {
                 return Ok(());
             }
-            Err((0..count).position(|n| &raw mut (*start.add(n)).0 == refused).unwrap_or(0))
+            Err((0..count).position(|n| first.add(n) == refused).unwrap_or(0))
         }
     }
 

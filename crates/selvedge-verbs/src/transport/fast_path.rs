@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use selvedge_memory::{Run, Source};
-use selvedge_transport::{Fault, LaneId, Readiness};
+use selvedge_transport::{Arrivals, Fault, LaneId, Readiness};
 
 use super::buffers::NO_SLOT;
 use super::device_endpoint::{BATCH, DeviceEndpoint};
@@ -21,7 +21,7 @@ pub struct Batch {
     /// of it. One that has been read is recycled by the next poll, when the program has had its completion.
     lane: LaneId,
     slot: u32,
-    unread: Run,
+    arrivals: Arrivals,
 }
 
 impl Batch {
@@ -31,7 +31,7 @@ impl Batch {
         end: 0,
         lane: 0,
         slot: NO_SLOT,
-        unread: Run::EMPTY,
+        arrivals: Arrivals::NONE,
     };
 
     /// Takes the next batch, and returns how many that is. `None` if the queue has broken.
@@ -64,53 +64,66 @@ impl Batch {
 
     #[inline(always)]
     fn has_unread(&self) -> bool {
-        !self.unread.source().is_empty()
-    }
-
-    /// See [`selvedge_transport::Transport::sole_input`].
-    #[inline(always)]
-    pub fn sole_input(&mut self, id: LaneId) -> Option<&mut Run> {
-        (self.lane == id && self.has_unread() && self.peek().is_none()).then_some(&mut self.unread)
+        !self.arrivals.input.source().is_empty()
     }
 }
 
 impl DeviceEndpoint {
-    /// See [`selvedge_transport::Transport::poll_ready`].
+    /// See [`selvedge_transport::Transport::poll_arrivals`].
     #[inline(always)]
-    pub fn poll_ready(&mut self) -> Readiness {
+    pub fn poll_arrivals(&mut self) -> &mut Arrivals {
+        (self.batch.arrivals.departed, self.batch.arrivals.is_all) = (None, false);
         if self.copied.len() | self.failing.len() | self.holding.len() | self.readable.len() != 0 {
-            return Readiness::Unsure;
+            return self.report(|_| Readiness::Unsure);
         }
         if self.batch.has_unread() || self.batch.peek().is_some() {
-            return self.poll_ready_in_batch();
+            return self.report(Self::poll_ready_in_batch);
         }
         if self.batch.slot != NO_SLOT {
             self.recycle_opened();
         }
         match self.batch.refill(&self.buffers.queues) {
             Some(1..) => {}
-            none => return self.found_nothing(none.is_none()),
+            Some(0) => return self.report(Self::found_nothing),
+            None => return self.report(Self::found_it_broken),
         }
-        let Some(ready) = self.open_next() else { return self.pass_sends() };
-        while let Some(&ffi::Completion {
-            wr_id: request @ SENT..,
-            status: ffi::WC_SUCCESS,
-            qp_num,
-            ..
-        }) = self.batch.peek()
-            && let Some((_, lane)) = self.lanes.with_number(qp_num)
-            && lane.outbox.retire_plain(&mut self.buffers, request as u32)
-        {
+        self.batch.arrivals.readiness = self.open_next::<false>().unwrap_or(Readiness::Quiet);
+        while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = self.batch.peek() {
+            let is_sent = wr_id & SENT != 0 && status == ffi::WC_SUCCESS;
+            let Some((id, lane)) = is_sent.then(|| self.lanes.recent(qp_num)).flatten() else {
+                return self.report(Self::go_on);
+            };
+            if !lane.outbox.retire_plain(&mut self.buffers, wr_id as u32) {
+                if self.batch.slot != NO_SLOT || !lane.outbox.is_short_access(wr_id as u32) {
+                    return self.report(Self::go_on);
+                }
+                self.batch.arrivals.readiness = Readiness::ready(id, Readiness::ACCESSED);
+                return &mut self.batch.arrivals;
+            }
             self.batch.next += 1;
+            self.batch.arrivals.departed = Some((id, lane.outbox.confirmed()));
         }
-        ready
+        self.batch.arrivals.is_all = true;
+        &mut self.batch.arrivals
+    }
+
+    /// Ends a poll with what `look` finds.
+    #[inline(never)]
+    fn report(&mut self, look: impl FnOnce(&mut Self) -> Readiness) -> &mut Arrivals {
+        self.batch.arrivals.readiness = look(self);
+        &mut self.batch.arrivals
+    }
+
+    /// Leaves the rest of a batch for later if a receive has been opened.
+    fn go_on(&mut self) -> Readiness {
+        if self.batch.slot == NO_SLOT { self.pass_sends() } else { self.batch.arrivals.readiness }
     }
 
     /// Recycles the receive that has been opened, or leaves what is unread of it in its lane's inbox.
     pub fn put_away(&mut self) {
         if self.batch.has_unread() {
             let slot = std::mem::replace(&mut self.batch.slot, NO_SLOT);
-            let unread = std::mem::replace(&mut self.batch.unread, Run::EMPTY);
+            let unread = std::mem::replace(&mut self.batch.arrivals.input, Run::EMPTY);
             let start = (unread.address() as u64 - self.buffers.piece(slot, 0).addr) as u32;
             self.file(Some(self.batch.lane), slot, start..start + unread.source().len() as u32);
         } else if self.batch.slot != NO_SLOT {
@@ -134,19 +147,20 @@ impl DeviceEndpoint {
         self.refill(self.batch.lane);
     }
 
-    #[inline(never)]
-    fn found_nothing(&mut self, is_broken: bool) -> Readiness {
-        if is_broken {
-            self.fail_all();
-        }
+    fn found_nothing(&mut self) -> Readiness {
         self.idle();
         Readiness::Quiet
     }
 
+    #[cold]
+    fn found_it_broken(&mut self) -> Readiness {
+        self.fail_all();
+        self.found_nothing()
+    }
+
     /// Goes on with a batch.
-    #[inline(never)]
     fn poll_ready_in_batch(&mut self) -> Readiness {
-        if let Some([kind]) = self.batch.unread.source().first() {
+        if let Some([kind]) = self.batch.arrivals.input.source().first() {
             return Readiness::ready(self.batch.lane, kind);
         }
         self.put_away();
@@ -205,7 +219,7 @@ impl DeviceEndpoint {
             if wr_id & SENT != 0 && status == ffi::WC_SUCCESS {
                 self.batch.next += 1;
                 self.sent(qp_num, wr_id);
-            } else if let Some(ready) = self.open_next() {
+            } else if let Some(ready) = self.open_next::<true>() {
                 return ready;
             } else if !self.hear_window() {
                 return Readiness::Unsure;
@@ -245,17 +259,20 @@ impl DeviceEndpoint {
         true
     }
 
-    /// Opens the next completion, if it is plain input for a lane that is listening.
+    /// Opens the next completion, if it is plain input for a lane that is listening. That must be a recent one,
+    /// unless it `SEARCHES`.
     #[inline(always)]
-    fn open_next(&mut self) -> Option<Readiness> {
+    fn open_next<const SEARCHES: bool>(&mut self) -> Option<Readiness> {
         let &ffi::Completion { wr_id, status, qp_num, byte_len, wc_flags, .. } =
             self.batch.peek()?;
         (status | wc_flags & ffi::WC_WITH_IMM == ffi::WC_SUCCESS && wr_id & SENT == 0)
             .then_some(())?;
-        let (id, _) = self.lanes.with_number(qp_num).filter(|(_, lane)| !lane.drops_input)?;
+        let lane =
+            if SEARCHES { self.lanes.with_number(qp_num) } else { self.lanes.recent(qp_num) };
+        let (id, _) = lane.filter(|(_, lane)| !lane.drops_input)?;
         let unread = self.buffers.run(wr_id as u32, byte_len)?;
         let [kind] = unread.source().first()?;
-        (self.batch.lane, self.batch.slot, self.batch.unread) = (id, wr_id as u32, unread);
+        (self.batch.lane, self.batch.slot, self.batch.arrivals.input) = (id, wr_id as u32, unread);
         self.batch.next += 1;
         Some(Readiness::ready(id, kind))
     }
@@ -263,23 +280,23 @@ impl DeviceEndpoint {
     /// See [`selvedge_transport::Transport::arrived`].
     #[inline(always)]
     pub fn arrived(&mut self, id: LaneId, passed: usize) -> Source<'_> {
-        let unread = self.batch.unread.source().len();
+        let unread = self.batch.arrivals.input.source().len();
         if unread == 0 || self.batch.lane != id {
             return self.arrived_in_inbox(id, passed);
         }
         if passed < unread {
-            self.batch.unread = self.batch.unread.skip(passed);
-            return self.batch.unread.source();
+            self.batch.arrivals.input = self.batch.arrivals.input.skip(passed);
+            return self.batch.arrivals.input.source();
         }
         self.open_after(id)
     }
 
     #[inline(never)]
     fn open_after(&mut self, id: LaneId) -> Source<'_> {
-        self.batch.unread = Run::EMPTY;
+        self.batch.arrivals.input = Run::EMPTY;
         self.recycle_opened();
         match self.retire_sends() {
-            Readiness::Next { lane, .. } if lane == id => self.batch.unread.source(),
+            Readiness::Next { lane, .. } if lane == id => self.batch.arrivals.input.source(),
             _ => Source::EMPTY,
         }
     }

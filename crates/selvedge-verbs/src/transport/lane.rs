@@ -69,6 +69,13 @@ impl Table {
         Some((id, self.get(id)?))
     }
 
+    /// The same, if it has been asked for lately.
+    #[inline(always)]
+    pub fn recent(&mut self, number: u32) -> Option<(LaneId, &mut Lane)> {
+        let (recent, id) = self.recent[number as usize % self.recent.len()];
+        Some((id, (recent == number).then(|| self.get(id))??))
+    }
+
     #[cold]
     fn look_up(&mut self, number: u32) -> Option<LaneId> {
         let id = *self.by_number.get(&number)?;

@@ -37,10 +37,10 @@ use key::Key;
 use lane::{Lane, State};
 use lane_address::LaneAddress;
 pub use regions::{Atomics, Regions, Registration, Rights};
-use selvedge_memory::{Access, Buffer, Run, Source, Target};
+use selvedge_memory::{Access, Buffer, Source, Target};
 use selvedge_transport::{
-    Aftermath, Direction, Events, Fault, Header, LaneId, LaneLimits, LaneTable, Mark, Offer,
-    OneSided, Posting, Readiness, Role, Socket, Transport,
+    Aftermath, Arrivals, Direction, Events, Fault, Header, LaneId, LaneLimits, LaneTable, Mark,
+    Offer, OneSided, Posting, Role, Socket, Transport,
 };
 
 use crate::device::Device;
@@ -328,16 +328,12 @@ impl Transport for Verbs {
         self.endpoint.as_ref().filter(|it| !it.holding.is_empty()).map(|_| Instant::now() + RETRY)
     }
 
-    fn poll_ready(&mut self) -> Readiness {
-        self.endpoint.as_mut().map_or(Readiness::Quiet, |endpoint| endpoint.poll_ready())
+    fn poll_arrivals<'a>(&'a mut self, spare: &'a mut Arrivals) -> &'a mut Arrivals {
+        self.endpoint.as_mut().map_or(spare, |endpoint| endpoint.poll_arrivals())
     }
 
     fn arrived(&mut self, id: LaneId, passed: usize) -> Source<'_> {
         self.endpoint.as_mut().map_or(Source::EMPTY, |endpoint| endpoint.arrived(id, passed))
-    }
-
-    fn sole_input(&mut self, id: LaneId) -> Option<&mut Run> {
-        self.endpoint.as_mut()?.batch.sole_input(id)
     }
 
     fn start_frame(&mut self, id: LaneId, frame: Source<'_>, is_awaited: bool) -> Option<Mark> {

@@ -16,8 +16,80 @@ impl<T: Lanes> Worker<T> {
         self.operations.report_sent(batch);
         let found =
             if self.arrears() == 0 { self.peers.network().poll_ready() } else { Readiness::Unsure };
+        if found == Readiness::Elsewhere {
+            cold_path();
+            let (_, entry_size) = batch.room();
+            return batch.lend(|batch| match entry_size {
+                8 => self.take_arrivals::<1>(batch),
+                24 => self.take_arrivals::<3>(batch),
+                40 => self.take_arrivals::<5>(batch),
+                48 => self.take_arrivals::<6>(batch),
+                56 => self.take_arrivals::<7>(batch),
+                _ => self.take_arrivals::<0>(batch),
+            });
+        }
+        self.pursue(found, batch)
+    }
+
+    /// Goes on with an adapter, for a reader whose entries have so many words.
+    #[inline(never)]
+    fn take_arrivals<const WORDS: usize>(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
+        let Some((arrivals, peers)) = self.peers.poll_adapter() else { return false };
+        let credit_due = match arrivals.readiness {
+            Readiness::Next { lane, kind: kind::MESSAGE, .. } if WORDS > 0 && arrivals.is_all => {
+                let Some(peer) = peers.get_mut(lane as usize) else {
+                    return self.pursue_slowly(Readiness::Unsure, batch);
+                };
+                let Some(is_credit_due) = batch.lend_as(
+                    8 * WORDS,
+                    #[inline(always)]
+                    |batch| self.inbound.read_arrivals::<WORDS>(peer, arrivals, batch),
+                ) else {
+                    return self.pursue_slowly(Readiness::ready(lane, kind::MESSAGE), batch);
+                };
+                is_credit_due.then_some(lane)
+            }
+            Readiness::Next { lane, kind: Readiness::ACCESSED, .. }
+                if self.operations.departures() == 0 && !self.waiters.are_armed() =>
+            {
+                return self.operations.reap_accesses(&mut self.peers, lane, batch);
+            }
+            Readiness::Quiet if self.operations.departures() == 0 => return false,
+            Readiness::Quiet if arrivals.departed.is_some() => None,
+            found => return self.pursue_slowly(found, batch),
+        };
+        if let Some(departed) = arrivals.departed {
+            batch.lend_as(
+                8 * WORDS,
+                #[inline(always)]
+                |batch| self.operations.report_departed(departed, batch),
+            );
+        }
+        if credit_due.is_some() || self.operations.departures() > 0 || self.waiters.are_armed() {
+            self.end_arrivals(credit_due, batch);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn end_arrivals(&mut self, credit_due: Option<PeerId>, batch: &mut CompletionBatch<'_>) {
+        self.operations.report_departures(&mut self.peers, batch);
+        credit_due.inspect(|&id| self.inbound.grant_credit(&mut self.peers, id));
+        if self.waiters.are_armed() {
+            self.restore_wakeups();
+        }
+    }
+
+    #[inline(never)]
+    fn pursue_slowly(&mut self, found: Readiness, batch: &mut CompletionBatch<'_>) -> bool {
+        self.pursue(found, batch)
+    }
+
+    /// Acts on what a quick poll has `found`.
+    #[inline(always)]
+    fn pursue(&mut self, found: Readiness, batch: &mut CompletionBatch<'_>) -> bool {
         let moved = match found {
-            Readiness::Unsure => batch.lend(|batch| self.take_turn(batch)),
+            Readiness::Unsure | Readiness::Elsewhere => batch.lend(|batch| self.take_turn(batch)),
             Readiness::Next { lane, kind, has_come }
                 if kind != kind::MESSAGE
                     || !self.inbound.read_for_reader(&mut self.peers, lane, batch) =>
@@ -26,7 +98,7 @@ impl<T: Lanes> Worker<T> {
             }
             _ if self.operations.departures() > 0 => {
                 cold_path();
-                self.operations.report_departures(&mut self.peers, batch)
+                batch.lend(|batch| self.operations.report_departures(&mut self.peers, batch))
                     | (found != Readiness::Quiet)
             }
             Readiness::Next { .. } => true,

@@ -2,7 +2,7 @@
 
 use selvedge_memory::Target;
 use selvedge_protocol::credit::FREE_BYTES;
-use selvedge_transport::{FrameSink, FrameSource, Lanes};
+use selvedge_transport::{Arrivals, FrameSink, FrameSource, Lanes};
 
 use crate::inbound::Inbound;
 use crate::inbound::contexts::Reader;
@@ -34,6 +34,22 @@ impl Inbound {
             self.grant_credit(peers, id);
         }
         count > 0
+    }
+
+    /// The same for an adapter's sole frame, and entries of so many words. It says whether credit is due, or
+    /// `None` if it is no such message.
+    #[inline(always)]
+    pub fn read_arrivals<const WORDS: usize>(
+        &self,
+        peer: &mut Peer,
+        arrivals: &mut Arrivals,
+        batch: &mut CompletionBatch<'_>,
+    ) -> Option<bool> {
+        let reader = self.contexts.reader.as_ref()?;
+        (peer.is_between_frames() && batch.is_next_for(&reader.queue)).then_some(())?;
+        let (count, is_credit_due) = fill_entries::<WORDS>(peer, reader, batch.room().0, arrivals);
+        (count > 0).then(|| batch.advance(1))?;
+        Some(is_credit_due)
     }
 
     /// Puts messages into the receives that wait for them, or if it `may_keep` them keeps them for later
@@ -117,6 +133,16 @@ impl FrameSink for ToReader<'_> {
 
 #[inline(never)]
 fn read_entries<const WORDS: usize>(
+    peer: &mut Peer,
+    reader: &Reader,
+    room: Target<'_>,
+    source: impl FrameSource,
+) -> (u32, bool) {
+    fill_entries::<WORDS>(peer, reader, room, source)
+}
+
+#[inline(always)]
+fn fill_entries<const WORDS: usize>(
     peer: &mut Peer,
     reader: &Reader,
     mut room: Target<'_>,

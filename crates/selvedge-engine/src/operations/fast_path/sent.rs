@@ -70,15 +70,19 @@ impl Sent {
         }
     }
 
-    /// Reports one at once. Call it after [`Sent::report`].
+    /// Whether a send's completion can be put in `batch`. Call it after [`Sent::report`].
+    #[inline(always)]
+    pub fn goes_to(&self, batch: &CompletionBatch<'_>) -> bool {
+        self.queue.as_ref().is_some_and(|queue| batch.is_next_for(queue)) && !batch.is_full()
+    }
+
+    /// Reports one at once. The same holds.
     #[inline(always)]
     pub fn report_one(&mut self, batch: &mut CompletionBatch<'_>, context: usize, flags: u64) {
-        let (Some(queue), completion) = (&self.queue, Completion::new(context, flags)) else {
-            return;
-        };
-        if batch.is_next_for(queue) && !batch.is_full() {
+        let completion = Completion::new(context, flags);
+        if self.goes_to(batch) {
             batch.put(completion);
-        } else {
+        } else if let Some(queue) = &self.queue {
             queue.push(completion);
             self.limit = if queue.is_full() { 0 } else { MOST };
         }

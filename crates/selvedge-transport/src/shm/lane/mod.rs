@@ -52,6 +52,8 @@ pub(super) struct Lane {
     to_prepare: u32,
     /// How far ahead lie the cells that a burst like the last would need, and that have not been claimed.
     to_claim: Range<u32>,
+    /// The writer's count at the last poll that found nothing.
+    idle_at: u32,
     /// The pool pieces of the last turn each way, as hints that the next turn's will follow them. Their
     /// lines then travel together with the cell's, and not after it.
     last_written: Source<'static>,
@@ -135,6 +137,7 @@ impl Lane {
             pieces: 0,
             to_prepare: 0,
             to_claim: 0..0,
+            idle_at: 0,
             last_written: Source::EMPTY,
             last_read: Source::EMPTY,
             more: 0,

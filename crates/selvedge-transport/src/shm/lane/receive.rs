@@ -56,6 +56,7 @@ impl Lane {
     /// The kind of frame that the next read in place is to wait for, if it is to.
     #[inline(always)]
     pub fn expect_answer(&mut self, common: &mut Common) -> Option<u8> {
+        self.idle_at = self.writer.count();
         if !self.to_claim.is_empty() {
             cold_path();
             self.prepare_cells();

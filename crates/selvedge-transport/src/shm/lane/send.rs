@@ -155,7 +155,7 @@ impl Lane {
             if (sent + written - 1) % WRITE_AHEAD < written {
                 self.writer.claim(0..WRITE_AHEAD);
                 // The reader polls the first, and fetches its neighbour with it.
-                self.to_claim = 2..sent.min(CELLS);
+                self.to_claim = 2..self.writer.count().wrapping_sub(self.idle_at).min(CELLS);
             }
         }
     }
