@@ -51,7 +51,7 @@ proptest! {
                     let expected = receives.iter().position(|(pattern, _)| matches(pattern, &label));
                     let found = match id % 2 {
                         0 => posted.find(label).and_then(|slot| posted.remove(slot)),
-                        _ => posted.take(label, |&id| Some(id)),
+                        _ => posted.take(label, true, |&id| Some(id)),
                     };
                     prop_assert_eq!(found, expected.map(|at| receives.remove(at).1));
                     if found.is_none() {

@@ -3,9 +3,9 @@
 //! The engine's tightest loops are compiled once for each kind of lane, so a transport hands its lane to
 //! the loop, and not the other way round.
 
-use selvedge_memory::{Run, Source};
+use selvedge_memory::Source;
 
-use crate::{Arrivals, Header, LaneId, Transport};
+use crate::{Header, LaneId, Transport};
 
 /// One lane's input, between two frames.
 pub trait FrameSource {
@@ -48,21 +48,6 @@ impl<T: Transport + ?Sized> Runs for (&mut T, LaneId) {
     #[inline(always)]
     fn arrived(&mut self, passed: usize) -> Source<'_> {
         self.0.arrived(self.1, passed)
-    }
-}
-
-/// It shows only a frame that is all of the input, and so needs no loop.
-impl FrameSource for &mut Arrivals {
-    #[inline(always)]
-    fn read_in_place(self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
-        let run = self.input.source();
-        let Some(header) = run.first().map(|header| Header::decode(&header)) else { return 0 };
-        let payload = run.skip(Header::LEN);
-        if header.len as usize != payload.len() || !take(&header, payload) {
-            return 0;
-        }
-        self.input = Run::EMPTY;
-        1
     }
 }
 

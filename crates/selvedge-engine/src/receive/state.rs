@@ -200,8 +200,9 @@ impl State {
     }
 
     /// Gives a whole message from `source` to the oldest receive that accepts it, if that takes only a copy.
+    /// Unless it `SEARCHES`, it knows only of the oldest of all.
     #[inline(always)]
-    pub fn deliver<const ONLY_REPORTED: bool>(
+    pub fn deliver<const ONLY_REPORTED: bool, const SEARCHES: bool>(
         &mut self,
         envelope: &Envelope,
         payload: Source<'_>,
@@ -210,6 +211,7 @@ impl State {
         let is_accepted = Cell::new(false);
         let taken = self.queues(envelope.is_tagged()).posted.take(
             envelope.label,
+            SEARCHES,
             #[inline(always)]
             |entry| {
                 is_accepted.set(true);

@@ -138,14 +138,20 @@ impl<T: Copy> Posted<T> {
         true
     }
 
-    /// Takes out the oldest receive that accepts `label`, if `suits` makes something of it.
+    /// Takes out the oldest receive that accepts `label`, if `suits` makes something of it. Unless it `searches`, that
+    /// must be the oldest of all.
     #[inline(always)]
-    pub fn take<R>(&mut self, label: Label, suits: impl Fn(&T) -> Option<R>) -> Option<R> {
+    pub fn take<R>(
+        &mut self,
+        label: Label,
+        searches: bool,
+        suits: impl Fn(&T) -> Option<R>,
+    ) -> Option<R> {
         let slot = self.slot_of(self.head);
         let oldest = self.nodes.get_mut(slot)?;
         let receive = oldest.receive.as_ref()?;
         if !oldest.pattern.accepts(label) {
-            let slot = self.find_deeper(label)?;
+            let slot = if searches { self.find_deeper(label)? } else { return None };
             let taken = suits(self.get(slot)?)?;
             self.remove(slot);
             return Some(taken);

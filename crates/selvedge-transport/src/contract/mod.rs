@@ -13,14 +13,14 @@ use std::time::{Duration, Instant};
 
 pub use access::{Access, Aftermath, Posting, Update, Words, Work};
 pub use one_sided::{Direction, Offer, OneSided, Outcome};
-use selvedge_memory::Run;
+use selvedge_memory::{Run, Source};
 use selvedge_process::service::Client;
 use selvedge_protocol::Name;
 use selvedge_protocol::handshake::Remote;
 pub use selvedge_protocol::handshake::Role;
 pub use transport::{Socket, Transport};
 
-use crate::{Fault, LaneId, RailTraffic};
+use crate::{Fault, Header, LaneId, RailTraffic};
 
 /// What [`Transport::poll`] found. A lane's events are handled in the order in which they were queued.
 pub type Events = VecDeque<Event>;
@@ -123,25 +123,6 @@ pub enum Readiness {
     Elsewhere,
 }
 
-/// What a [`Transport::poll_arrivals`] saw.
-pub struct Arrivals {
-    /// As from [`Transport::poll_ready`].
-    pub readiness: Readiness,
-    /// The next run of the input of the lane that that names. The engine may empty it, having read it, and
-    /// makes no call to say so.
-    pub input: Run,
-    /// That run is all that has come, and starts with a frame.
-    pub is_all: bool,
-    /// A lane whose [`Transport::departed`] has just got this far.
-    pub departed: Option<(LaneId, Mark)>,
-}
-
-impl Arrivals {
-    /// Nothing.
-    pub const NONE: Self =
-        Self { readiness: Readiness::Quiet, input: Run::EMPTY, is_all: false, departed: None };
-}
-
 impl Readiness {
     /// The kind of no frame. [`OneSided::accessed`] has news instead.
     pub const ACCESSED: u8 = 0;
@@ -150,6 +131,39 @@ impl Readiness {
     #[inline(always)]
     pub fn ready(lane: LaneId, kind: u8) -> Self {
         Self::Next { lane, kind, has_come: true }
+    }
+}
+
+/// What a [`Transport::poll_arrivals`] saw.
+pub struct Arrivals {
+    /// As from [`Transport::poll_ready`].
+    pub readiness: Readiness,
+    /// The next run of the input of `lane`. The engine may empty it, having read it, and makes no call to say so.
+    pub input: Run,
+    /// See `input`.
+    pub lane: LaneId,
+    /// That run is all that has come, and starts with a message.
+    pub is_sole_message: bool,
+    /// A lane whose [`Transport::departed`] has just got this far.
+    pub departed: Option<(LaneId, Mark)>,
+}
+
+impl Arrivals {
+    /// Nothing.
+    pub const NONE: Self = Self {
+        readiness: Readiness::Quiet,
+        input: Run::EMPTY,
+        lane: 0,
+        is_sole_message: false,
+        departed: None,
+    };
+
+    /// The frame that is all of `input`, if one is.
+    #[inline(always)]
+    pub fn frame(&self) -> Option<(Header, Source<'_>)> {
+        let run = self.input.source();
+        let (header, payload) = (Header::decode(&run.first()?), run.skip(Header::LEN));
+        (header.len as usize == payload.len()).then_some((header, payload))
     }
 }
 

@@ -80,23 +80,24 @@ impl Queues {
         self.receives.is_some()
     }
 
-    /// Posts the first `N` of these buffers, each with its id, to the shared queue or else to `own`. On failure,
-    /// says how many were taken.
+    /// Posts the pieces that the first `N` slots number, each with that as its id, to the shared queue or else to
+    /// `own`. On failure, says how many were taken.
     ///
     /// # Safety
     /// Each piece is registered, and stays so until it completes or its queue is dropped.
     #[inline(always)]
-    pub unsafe fn post_receives<'a, const N: usize>(
+    pub unsafe fn post_receives<const N: usize>(
         &self,
         own: Option<&QueuePair>,
-        buffers: impl Iterator<Item = (u64, &'a ffi::Piece)>,
+        (slots, pieces): (&[u32], &[ffi::Piece]),
     ) -> Result<(), usize> {
         let mut chain = [const { MaybeUninit::<ffi::ReceiveRequest>::uninit() }; N];
         let (first, mut count) = (chain.as_mut_ptr().cast::<ffi::ReceiveRequest>(), 0);
         // SAFETY: at most `N` entries are written, and each points only at its piece, which the driver only
         // reads, and at the next.
         unsafe {
-            for (wr_id, piece) in buffers.take(N) {
+            for &slot in &slots[..slots.len().min(N)] {
+                let (wr_id, piece) = (slot.into(), &pieces[slot as usize]);
                 let (sg_list, next) = (ptr::from_ref(piece).cast_mut(), first.add(count + 1));
                 first.add(count).write(ffi::ReceiveRequest { wr_id, next, sg_list, num_sge: 1 });
                 count += 1;

@@ -215,7 +215,7 @@ impl Buffers {
     /// Returns a receive slot that brought no bytes, even while another lane is being read. False if that fails.
     pub fn pass_over(&mut self, slot: u32, pair: &QueuePair) -> bool {
         self.discard(slot);
-        let whole = std::iter::once((slot.into(), &self.wholes[slot as usize]));
+        let whole = (&[slot][..], &self.wholes[..]);
         // SAFETY: the slot is registered, and the pool outlives the queue.
         self.is_shared() || unsafe { self.queues.post_receives::<1>(Some(pair), whole) }.is_ok()
     }
@@ -239,8 +239,7 @@ impl Buffers {
     pub fn post_spent(&mut self, own: Option<&QueuePair>) {
         while !self.spent.is_empty() {
             let from = self.spent.len().saturating_sub(BATCH);
-            let batch =
-                self.spent[from..].iter().map(|&slot| (slot.into(), &self.wholes[slot as usize]));
+            let batch = (&self.spent[from..], &self.wholes[..]);
             // SAFETY: the slots are registered, and the pool outlives the queue.
             match unsafe { self.queues.post_receives::<BATCH>(own, batch) } {
                 Ok(()) => self.spent.truncate(from),

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use selvedge_memory::{Run, Source};
-use selvedge_transport::{Arrivals, Fault, LaneId, Readiness};
+use selvedge_transport::{Arrivals, Fault, LaneId, Readiness, kind};
 
 use super::buffers::NO_SLOT;
 use super::device_endpoint::{BATCH, DeviceEndpoint};
@@ -17,9 +17,8 @@ pub struct Batch {
     completions: [MaybeUninit<ffi::Completion>; BATCH],
     next: usize,
     end: usize,
-    /// A receive that came before those, and has been opened: its lane, its slot or [`NO_SLOT`], and what is unread
+    /// A receive that came before those, and has been opened: its slot or [`NO_SLOT`], its lane, and what is unread
     /// of it. One that has been read is recycled by the next poll, when the program has had its completion.
-    lane: LaneId,
     slot: u32,
     arrivals: Arrivals,
 }
@@ -29,7 +28,6 @@ impl Batch {
         completions: [const { MaybeUninit::uninit() }; BATCH],
         next: 0,
         end: 0,
-        lane: 0,
         slot: NO_SLOT,
         arrivals: Arrivals::NONE,
     };
@@ -72,7 +70,7 @@ impl DeviceEndpoint {
     /// See [`selvedge_transport::Transport::poll_arrivals`].
     #[inline(always)]
     pub fn poll_arrivals(&mut self) -> &mut Arrivals {
-        (self.batch.arrivals.departed, self.batch.arrivals.is_all) = (None, false);
+        (self.batch.arrivals.departed, self.batch.arrivals.is_sole_message) = (None, false);
         if self.copied.len() | self.failing.len() | self.holding.len() | self.readable.len() != 0 {
             return self.report(|_| Readiness::Unsure);
         }
@@ -87,7 +85,8 @@ impl DeviceEndpoint {
             Some(0) => return self.report(Self::found_nothing),
             None => return self.report(Self::found_it_broken),
         }
-        self.batch.arrivals.readiness = self.open_next::<false>().unwrap_or(Readiness::Quiet);
+        self.batch.arrivals.readiness = Readiness::Quiet;
+        let opened = self.open_next::<false>();
         while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = self.batch.peek() {
             let is_sent = wr_id & SENT != 0 && status == ffi::WC_SUCCESS;
             let Some((id, lane)) = is_sent.then(|| self.lanes.recent(qp_num)).flatten() else {
@@ -103,7 +102,7 @@ impl DeviceEndpoint {
             self.batch.next += 1;
             self.batch.arrivals.departed = Some((id, lane.outbox.confirmed()));
         }
-        self.batch.arrivals.is_all = true;
+        self.batch.arrivals.is_sole_message = opened == Some(kind::MESSAGE);
         &mut self.batch.arrivals
     }
 
@@ -125,7 +124,11 @@ impl DeviceEndpoint {
             let slot = std::mem::replace(&mut self.batch.slot, NO_SLOT);
             let unread = std::mem::replace(&mut self.batch.arrivals.input, Run::EMPTY);
             let start = (unread.address() as u64 - self.buffers.piece(slot, 0).addr) as u32;
-            self.file(Some(self.batch.lane), slot, start..start + unread.source().len() as u32);
+            self.file(
+                Some(self.batch.arrivals.lane),
+                slot,
+                start..start + unread.source().len() as u32,
+            );
         } else if self.batch.slot != NO_SLOT {
             self.recycle_opened();
         }
@@ -144,7 +147,7 @@ impl DeviceEndpoint {
     #[inline(never)]
     fn recycle_slowly(&mut self, slot: u32) {
         self.buffers.recycle(slot);
-        self.refill(self.batch.lane);
+        self.refill(self.batch.arrivals.lane);
     }
 
     fn found_nothing(&mut self) -> Readiness {
@@ -161,7 +164,7 @@ impl DeviceEndpoint {
     /// Goes on with a batch.
     fn poll_ready_in_batch(&mut self) -> Readiness {
         if let Some([kind]) = self.batch.arrivals.input.source().first() {
-            return Readiness::ready(self.batch.lane, kind);
+            return Readiness::ready(self.batch.arrivals.lane, kind);
         }
         self.put_away();
         self.pass_sends()
@@ -219,8 +222,8 @@ impl DeviceEndpoint {
             if wr_id & SENT != 0 && status == ffi::WC_SUCCESS {
                 self.batch.next += 1;
                 self.sent(qp_num, wr_id);
-            } else if let Some(ready) = self.open_next::<true>() {
-                return ready;
+            } else if let Some(kind) = self.open_next::<true>() {
+                return Readiness::ready(self.batch.arrivals.lane, kind);
             } else if !self.hear_window() {
                 return Readiness::Unsure;
             }
@@ -260,9 +263,9 @@ impl DeviceEndpoint {
     }
 
     /// Opens the next completion, if it is plain input for a lane that is listening. That must be a recent one,
-    /// unless it `SEARCHES`.
+    /// unless it `SEARCHES`. It gives the kind of its first frame.
     #[inline(always)]
-    fn open_next<const SEARCHES: bool>(&mut self) -> Option<Readiness> {
+    fn open_next<const SEARCHES: bool>(&mut self) -> Option<u8> {
         let &ffi::Completion { wr_id, status, qp_num, byte_len, wc_flags, .. } =
             self.batch.peek()?;
         (status | wc_flags & ffi::WC_WITH_IMM == ffi::WC_SUCCESS && wr_id & SENT == 0)
@@ -272,16 +275,18 @@ impl DeviceEndpoint {
         let (id, _) = lane.filter(|(_, lane)| !lane.drops_input)?;
         let unread = self.buffers.run(wr_id as u32, byte_len)?;
         let [kind] = unread.source().first()?;
-        (self.batch.lane, self.batch.slot, self.batch.arrivals.input) = (id, wr_id as u32, unread);
+        (self.batch.arrivals.lane, self.batch.slot, self.batch.arrivals.input) =
+            (id, wr_id as u32, unread);
         self.batch.next += 1;
-        Some(Readiness::ready(id, kind))
+        self.batch.arrivals.readiness = Readiness::ready(id, kind);
+        Some(kind)
     }
 
     /// See [`selvedge_transport::Transport::arrived`].
     #[inline(always)]
     pub fn arrived(&mut self, id: LaneId, passed: usize) -> Source<'_> {
         let unread = self.batch.arrivals.input.source().len();
-        if unread == 0 || self.batch.lane != id {
+        if unread == 0 || self.batch.arrivals.lane != id {
             return self.arrived_in_inbox(id, passed);
         }
         if passed < unread {

@@ -35,29 +35,30 @@ impl<T: Lanes> Worker<T> {
     #[inline(never)]
     fn take_arrivals<const WORDS: usize>(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
         let Some((arrivals, peers)) = self.peers.poll_adapter() else { return false };
-        let credit_due = match arrivals.readiness {
-            Readiness::Next { lane, kind: kind::MESSAGE, .. } if WORDS > 0 && arrivals.is_all => {
-                let Some(peer) = peers.get_mut(lane as usize) else {
-                    return self.pursue_slowly(Readiness::Unsure, batch);
-                };
-                let Some(is_credit_due) = batch.lend_as(
-                    8 * WORDS,
-                    #[inline(always)]
-                    |batch| self.inbound.read_arrivals::<WORDS>(peer, arrivals, batch),
-                ) else {
-                    return self.pursue_slowly(Readiness::ready(lane, kind::MESSAGE), batch);
-                };
-                is_credit_due.then_some(lane)
+        let (lane, mut is_credit_due) = (arrivals.lane, false);
+        if WORDS > 0
+            && arrivals.is_sole_message
+            && let Some(peer) = peers.get_mut(lane as usize)
+            && let Some(is_due) = batch.lend_as(
+                8 * WORDS,
+                #[inline(always)]
+                |batch| self.inbound.read_arrivals::<WORDS>(peer, arrivals, batch),
+            )
+        {
+            is_credit_due = is_due;
+        } else {
+            let is_plain = self.operations.departures() == 0;
+            match arrivals.readiness {
+                Readiness::Quiet if is_plain => return false,
+                Readiness::Quiet if arrivals.departed.is_some() => {}
+                Readiness::Next { lane, kind: Readiness::ACCESSED, .. }
+                    if is_plain && !self.waiters.are_armed() =>
+                {
+                    return self.operations.reap_accesses(&mut self.peers, lane, batch);
+                }
+                found => return self.pursue_slowly(found, batch),
             }
-            Readiness::Next { lane, kind: Readiness::ACCESSED, .. }
-                if self.operations.departures() == 0 && !self.waiters.are_armed() =>
-            {
-                return self.operations.reap_accesses(&mut self.peers, lane, batch);
-            }
-            Readiness::Quiet if self.operations.departures() == 0 => return false,
-            Readiness::Quiet if arrivals.departed.is_some() => None,
-            found => return self.pursue_slowly(found, batch),
-        };
+        }
         if let Some(departed) = arrivals.departed {
             batch.lend_as(
                 8 * WORDS,
@@ -65,8 +66,8 @@ impl<T: Lanes> Worker<T> {
                 |batch| self.operations.report_departed(departed, batch),
             );
         }
-        if credit_due.is_some() || self.operations.departures() > 0 || self.waiters.are_armed() {
-            self.end_arrivals(credit_due, batch);
+        if is_credit_due || self.operations.departures() > 0 || self.waiters.are_armed() {
+            self.end_arrivals(is_credit_due.then_some(lane), batch);
         }
         true
     }

@@ -1,14 +1,14 @@
 //! Fast paths for messages.
 
-use selvedge_memory::Target;
+use selvedge_memory::{Run, Source, Target};
 use selvedge_protocol::credit::FREE_BYTES;
-use selvedge_transport::{Arrivals, FrameSink, FrameSource, Lanes};
+use selvedge_transport::{Arrivals, FrameSink, FrameSource, Header, Lanes};
 
 use crate::inbound::Inbound;
 use crate::inbound::contexts::Reader;
 use crate::peer::{Peer, PeerId, Peers};
-use crate::receive::{Delivery, Envelope};
-use crate::{Completion, CompletionBatch};
+use crate::receive::{Delivery, Envelope, State};
+use crate::{Address, Completion, CompletionBatch};
 
 impl Inbound {
     /// The tightest case of [`Inbound::read_messages_in_place`]: each message finds a receive, and
@@ -36,7 +36,7 @@ impl Inbound {
         count > 0
     }
 
-    /// The same for an adapter's sole frame, and entries of so many words. It says whether credit is due, or
+    /// The same for an adapter's sole frame, the oldest receive, and entries of so many words. It says whether credit is due, or
     /// `None` if it is no such message.
     #[inline(always)]
     pub fn read_arrivals<const WORDS: usize>(
@@ -46,10 +46,15 @@ impl Inbound {
         batch: &mut CompletionBatch<'_>,
     ) -> Option<bool> {
         let reader = self.contexts.reader.as_ref()?;
-        (peer.is_between_frames() && batch.is_next_for(&reader.queue)).then_some(())?;
-        let (count, is_credit_due) = fill_entries::<WORDS>(peer, reader, batch.room().0, arrivals);
-        (count > 0).then(|| batch.advance(1))?;
-        Some(is_credit_due)
+        let can_report = batch.is_next_for(&reader.queue) && !batch.is_full();
+        (can_report && peer.is_between_frames()).then_some(())?;
+        let (header, payload) = arrivals.frame().filter(|(it, _)| it.is_plain_message())?;
+        let mut state = reader.receiver.enter_if_favoured()?;
+        let address = address_of::<WORDS>(peer, reader);
+        batch.put(fill_entry::<WORDS, false>(&mut state, (peer, address), &header, payload)?);
+        let bytes = if payload.len() > FREE_BYTES { payload.len() } else { 0 };
+        arrivals.input = Run::EMPTY;
+        Some(peer.note_matched(1, bytes))
     }
 
     /// Puts messages into the receives that wait for them, or if it `may_keep` them keeps them for later
@@ -81,7 +86,7 @@ impl Inbound {
                     return false;
                 }
                 let envelope = state.numbered(Envelope::of(header, peer.source(), payload.len()));
-                match state.deliver::<false>(&envelope, payload, address) {
+                match state.deliver::<false, true>(&envelope, payload, address) {
                     Delivery::Done(completion, asked) => batch.succeed(bindings, completion, asked),
                     // If the reader has something to see first, it may then post a receive for this one.
                     Delivery::Unexpected if may_keep && batch.free() == free => {
@@ -135,22 +140,11 @@ impl FrameSink for ToReader<'_> {
 fn read_entries<const WORDS: usize>(
     peer: &mut Peer,
     reader: &Reader,
-    room: Target<'_>,
-    source: impl FrameSource,
-) -> (u32, bool) {
-    fill_entries::<WORDS>(peer, reader, room, source)
-}
-
-#[inline(always)]
-fn fill_entries<const WORDS: usize>(
-    peer: &mut Peer,
-    reader: &Reader,
     mut room: Target<'_>,
     source: impl FrameSource,
 ) -> (u32, bool) {
     let Some(mut state) = reader.receiver.enter_if_favoured() else { return (0, false) };
-    let sources = reader.sources.as_ref().filter(|_| 8 * WORDS == size_of::<Completion>());
-    let (address, mut bytes) = (sources.and_then(|vector| peer.known_as(vector)), 0);
+    let (address, mut bytes) = (address_of::<WORDS>(peer, reader), 0);
     let count = source.read_in_place(
         #[inline(always)]
         |header, payload| {
@@ -158,12 +152,8 @@ fn fill_entries<const WORDS: usize>(
                 selvedge_process::cold_path();
                 return false;
             }
-            let mut envelope = Envelope::of(header, peer.source(), payload.len());
-            // Only a reader of whole completions has a reversible receiver.
-            if 8 * WORDS == size_of::<Completion>() {
-                envelope = state.numbered(envelope);
-            }
-            let Delivery::Done(completion, _) = state.deliver::<true>(&envelope, payload, address)
+            let Some(completion) =
+                fill_entry::<WORDS, true>(&mut state, (peer, address), header, payload)
             else {
                 return false;
             };
@@ -176,4 +166,29 @@ fn fill_entries<const WORDS: usize>(
         },
     );
     (count, peer.note_matched(count, bytes))
+}
+
+/// A peer's address, if the reader's entries have room for it.
+#[inline(always)]
+fn address_of<const WORDS: usize>(peer: &mut Peer, reader: &Reader) -> Option<Address> {
+    peer.known_as(reader.sources.as_ref().filter(|_| 8 * WORDS == size_of::<Completion>())?)
+}
+
+/// Delivers a message to a receive that is reported, and gives its completion.
+#[inline(always)]
+fn fill_entry<const WORDS: usize, const SEARCHES: bool>(
+    state: &mut State,
+    (peer, address): (&Peer, Option<Address>),
+    header: &Header,
+    payload: Source<'_>,
+) -> Option<Completion> {
+    let mut envelope = Envelope::of(header, peer.source(), payload.len());
+    // Only a reader of whole completions has a reversible receiver.
+    if 8 * WORDS == size_of::<Completion>() {
+        envelope = state.numbered(envelope);
+    }
+    match state.deliver::<true, SEARCHES>(&envelope, payload, address) {
+        Delivery::Done(completion, _) => Some(completion),
+        _ => None,
+    }
 }
