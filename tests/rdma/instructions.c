@@ -4,7 +4,7 @@
 
 #include <valgrind/callgrind.h>
 
-enum { WARM_UP = 1200, ROUNDS = 1000 };
+enum { WARM_UP = 3000, ROUNDS = 1000 };
 
 /* Soft-RoCE delivers a message to oneself before the first poll, so no waiting is counted. */
 __attribute__((optimize("O2"))) static void rounds(struct node *node, fi_addr_t self, int count, bool injects)

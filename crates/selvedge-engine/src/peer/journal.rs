@@ -22,7 +22,7 @@ const RUNS: (usize, usize) = (4 << 10, 32 << 10);
 /// The same for a peer's first frames, since many peers never carry more.
 const FIRST_RUN: usize = 512;
 /// An acknowledgement is asked for after this many frames, or bytes.
-const ASK_FRAMES: u32 = 512;
+const ASK_FRAMES: u32 = 1024;
 const ASK_BYTES: usize = 256 << 10;
 /// The same while long frames are being copied, so that no send waits for the answer.
 const ASK_BYTES_OF_COPIES: usize = 1 << 20;

@@ -99,9 +99,11 @@ impl Peer {
     /// Whether such a message may go straight out, even if it completes only once it has left.
     #[inline(always)]
     pub fn leaves_at_once(&self, asked: u64, is_watching: impl FnOnce() -> bool) -> bool {
-        self.completes_at_once(asked, || {
-            (asked & LEVELS != 0 || self.order.sending >= MOST_SENDING) && is_watching()
-        })
+        let is_usual = asked & (LEVELS | flags::FENCE) == 0 && self.order.sending < MOST_SENDING;
+        if is_usual {
+            return self.is_clear && self.send_credit.messages > 0;
+        }
+        self.completes_at_once(asked, is_watching)
     }
 
     /// Whether a message of `len` bytes may bring them now.

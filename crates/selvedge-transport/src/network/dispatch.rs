@@ -638,22 +638,20 @@ impl Transport for Network {
         self.schedule.countdown = countdown;
         if tcp.count | *adapter_lanes != 0 {
             cold_path();
-            if countdown % 16 == 0 {
-                cold_path();
-                if tcp.count > 0 && tcp.is_epoll_due(shm.in_use, false) {
+            // An endpoint seldom has lanes on a second adapter.
+            if tcp.count | *later_lanes != 0 {
+                let is_due = || countdown % 16 == 0 && tcp.is_epoll_due(shm.in_use, false);
+                if *later_lanes > 0 || is_due() {
                     return Readiness::Unsure;
                 }
-            }
-            if *adapter_lanes > 0 {
-                // An endpoint seldom has lanes on a second one.
-                if *later_lanes > 0 {
-                    return Readiness::Unsure;
+                if *adapter_lanes == 0 {
+                    return shm.predict_ready();
                 }
-                return match shm.predict_ready() {
-                    Readiness::Quiet => Readiness::Elsewhere,
-                    expected => expected,
-                };
             }
+            return match shm.predict_ready() {
+                Readiness::Quiet => Readiness::Elsewhere,
+                expected => expected,
+            };
         }
         shm.predict_ready()
     }

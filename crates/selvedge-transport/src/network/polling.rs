@@ -14,6 +14,8 @@ use crate::{Event, Events, LaneId, Transport};
 
 /// Polls between sweeps.
 const SWEEP: u32 = 512;
+/// One in so many looks at everything, so that a program which polls need not wait for a starved service thread.
+const FORCED_SWEEPS: u32 = 256;
 
 #[derive(Default)]
 pub(super) struct PollSchedule {
@@ -21,6 +23,7 @@ pub(super) struct PollSchedule {
     pub countdown: u32,
     /// The same while handshakes are under way. It grows for as long as none of them moves.
     patience: u32,
+    sweeps: u32,
     /// Something is under way that `poll_ready` would not see.
     pub must_poll: bool,
     /// The next sweep is to look at everything.
@@ -48,7 +51,9 @@ impl Network {
     pub(super) fn run_sweep(&mut self, events: &mut Events) {
         events.extend(self.news.drain(..));
         // Sockets that are only waiting for a peer to come or go are watched by the service thread.
+        self.schedule.sweeps = self.schedule.sweeps.wrapping_add(1);
         let is_forced = std::mem::take(&mut self.schedule.is_forced)
+            | self.schedule.sweeps.is_multiple_of(FORCED_SWEEPS)
             | std::mem::take(&mut self.schedule.is_armed)
             | !self.handshakes.opening().is_empty();
         // First, since what follows may call for another forced poll.

@@ -262,12 +262,14 @@ impl Buffers {
         unsafe { Source::from_raw(ptr::with_exposed_provenance(self.pool.locate(slot).0), len) }
     }
 
-    /// The first `len` bytes of a receive slot, which stay as they are until it is recycled.
+    /// The first `len` bytes of a receive slot, if that is any. They stay as they are until it is recycled.
     #[inline(always)]
     pub fn run(&self, slot: u32, len: u32) -> Option<Run> {
-        let address = self.wholes.get(slot as usize)?.addr as usize;
+        let (address, len) = (self.wholes.get(slot as usize)?.addr as usize, len as usize);
         // SAFETY: the slot lies in the pool, which outlasts the device endpoint's use of the run.
-        Some(unsafe { Run::new(ptr::with_exposed_provenance(address), SLOT.min(len as usize)) })
+        (1..=SLOT)
+            .contains(&len)
+            .then(|| unsafe { Run::new(ptr::with_exposed_provenance(address), len) })
     }
 
     /// Whether lanes share one receive queue.

@@ -30,7 +30,6 @@ pub struct DeviceEndpoint {
     pub failing: Vec<LaneId>,
     pub copied: Vec<Ended>,
     pub batch: Batch,
-    pub burst: u32,
     idle_polls: u32,
     alarms_seen: u32,
     /// A queue that all lanes share has failed, and the device endpoint must be replaced.
@@ -49,7 +48,6 @@ impl DeviceEndpoint {
             failing: Vec::new(),
             copied: Vec::new(),
             batch: Batch::EMPTY,
-            burst: 0,
             idle_polls: 0,
             broken: false,
         }
@@ -171,7 +169,6 @@ impl DeviceEndpoint {
     /// Adds a receive to its lane's inbox. Only in the first can some bytes have been read.
     #[inline(always)]
     pub fn file(&mut self, lane: Option<LaneId>, slot: u32, unread: Range<u32>) {
-        self.burst = self.burst.wrapping_add(1);
         match lane.and_then(|id| Some((id, self.lanes.get(id)?))) {
             Some((id, lane)) if !lane.drops_input => {
                 lane.inbox.push(&mut self.buffers, slot, unread.end);
@@ -235,7 +232,7 @@ impl DeviceEndpoint {
     #[inline(always)]
     pub fn idle(&mut self) {
         self.idle_polls += 1;
-        let burst = std::mem::take(&mut self.burst);
+        let burst = std::mem::take(&mut self.batch.backlog);
         if burst >= LONG_BURST {
             self.buffers.after_burst(burst, self.lanes.len());
         }

@@ -5,8 +5,9 @@ use std::mem::MaybeUninit;
 use selvedge_memory::{Run, Source};
 use selvedge_transport::{Arrivals, Fault, LaneId, Readiness, kind};
 
-use super::buffers::NO_SLOT;
+use super::buffers::{Buffers, NO_SLOT};
 use super::device_endpoint::{BATCH, DeviceEndpoint};
+use super::lane::Lane;
 use super::outbox::SENT;
 use crate::ffi;
 use crate::objects::Queues;
@@ -21,6 +22,8 @@ pub struct Batch {
     /// of it. One that has been read is recycled by the next poll, when the program has had its completion.
     slot: u32,
     arrivals: Arrivals,
+    /// Receives that have come in full batches, and so had to wait, since this was last taken.
+    pub backlog: u32,
 }
 
 impl Batch {
@@ -30,6 +33,7 @@ impl Batch {
         end: 0,
         slot: NO_SLOT,
         arrivals: Arrivals::NONE,
+        backlog: 0,
     };
 
     /// Takes the next batch, and returns how many that is. `None` if the queue has broken.
@@ -37,7 +41,18 @@ impl Batch {
     pub fn refill(&mut self, queues: &Queues) -> Option<usize> {
         let count = queues.poll(&mut self.completions).map(<[_]>::len);
         (self.next, self.end) = (0, count.unwrap_or(0));
+        if self.end == BATCH {
+            self.note_backlog();
+        }
         count
+    }
+
+    #[cold]
+    fn note_backlog(&mut self) {
+        while let Some(completion) = self.take() {
+            self.backlog = self.backlog.saturating_add((completion.wr_id & SENT == 0).into());
+        }
+        self.next = 0;
     }
 
     #[inline(always)]
@@ -58,6 +73,20 @@ impl Batch {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.slot == NO_SLOT && self.peek().is_none()
+    }
+
+    /// Opens the next completion, which is this lane's, if it is plain input and the lane is listening. It gives the
+    /// kind of the first frame.
+    #[inline(always)]
+    fn open(&mut self, (id, lane): (LaneId, &Lane), buffers: &Buffers) -> Option<u8> {
+        let &ffi::Completion { wr_id, status, byte_len, wc_flags, .. } = self.peek()?;
+        let is_plain = status | wc_flags & ffi::WC_WITH_IMM == ffi::WC_SUCCESS && wr_id & SENT == 0;
+        (is_plain && !lane.drops_input).then_some(())?;
+        let input = buffers.run(wr_id as u32, byte_len)?;
+        let [kind] = input.source().first()?;
+        (self.arrivals.lane, self.slot, self.arrivals.input) = (id, wr_id as u32, input);
+        (self.arrivals.readiness, self.next) = (Readiness::ready(id, kind), self.next + 1);
+        Some(kind)
     }
 
     #[inline(always)]
@@ -85,25 +114,41 @@ impl DeviceEndpoint {
             Some(0) => return self.report(Self::found_nothing),
             None => return self.report(Self::found_it_broken),
         }
-        self.batch.arrivals.readiness = Readiness::Quiet;
-        let opened = self.open_next::<false>();
-        while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = self.batch.peek() {
-            let is_sent = wr_id & SENT != 0 && status == ffi::WC_SUCCESS;
-            let Some((id, lane)) = is_sent.then(|| self.lanes.recent(qp_num)).flatten() else {
-                return self.report(Self::go_on);
+        if self.take_plain_batch() { &mut self.batch.arrivals } else { self.report(Self::go_on) }
+    }
+
+    /// Goes through a new batch, if it is of recent lanes: a receive at most, and then plain sends.
+    #[inline(always)]
+    fn take_plain_batch(&mut self) -> bool {
+        let Self { batch, lanes, buffers, .. } = self;
+        let is_receive = |first: &&ffi::Completion| first.wr_id & SENT == 0;
+        let mut is_message = false;
+        if let Some(first) = batch.peek().filter(is_receive) {
+            let lane = lanes.recent(first.qp_num);
+            let Some(kind) = lane.and_then(|(id, lane)| batch.open((id, lane), buffers)) else {
+                return false;
             };
-            if !lane.outbox.retire_plain(&mut self.buffers, wr_id as u32) {
-                if self.batch.slot != NO_SLOT || !lane.outbox.is_short_access(wr_id as u32) {
-                    return self.report(Self::go_on);
-                }
-                self.batch.arrivals.readiness = Readiness::ready(id, Readiness::ACCESSED);
-                return &mut self.batch.arrivals;
-            }
-            self.batch.next += 1;
-            self.batch.arrivals.departed = Some((id, lane.outbox.confirmed()));
+            is_message = kind == kind::MESSAGE;
+        } else {
+            batch.arrivals.readiness = Readiness::Quiet;
         }
-        self.batch.arrivals.is_sole_message = opened == Some(kind::MESSAGE);
-        &mut self.batch.arrivals
+        while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = batch.peek() {
+            let is_sent = wr_id & SENT != 0 && status == ffi::WC_SUCCESS;
+            let Some((id, lane)) = is_sent.then(|| lanes.recent(qp_num)).flatten() else {
+                return false;
+            };
+            if !lane.outbox.retire_plain(buffers, wr_id as u32) {
+                let is_access = batch.slot == NO_SLOT && lane.outbox.is_short_access(wr_id as u32);
+                if is_access {
+                    batch.arrivals.readiness = Readiness::ready(id, Readiness::ACCESSED);
+                }
+                return is_access;
+            }
+            batch.next += 1;
+            batch.arrivals.departed = Some((id, lane.outbox.confirmed()));
+        }
+        batch.arrivals.is_sole_message = is_message;
+        true
     }
 
     /// Ends a poll with what `look` finds.
@@ -137,7 +182,6 @@ impl DeviceEndpoint {
     #[inline(always)]
     fn recycle_opened(&mut self) {
         let slot = std::mem::replace(&mut self.batch.slot, NO_SLOT);
-        self.burst = self.burst.wrapping_add(1);
         if !self.buffers.recycle_quickly(slot) {
             self.recycle_slowly(slot);
         }
@@ -222,8 +266,8 @@ impl DeviceEndpoint {
             if wr_id & SENT != 0 && status == ffi::WC_SUCCESS {
                 self.batch.next += 1;
                 self.sent(qp_num, wr_id);
-            } else if let Some(kind) = self.open_next::<true>() {
-                return Readiness::ready(self.batch.arrivals.lane, kind);
+            } else if let Some(ready) = self.open_next() {
+                return ready;
             } else if !self.hear_window() {
                 return Readiness::Unsure;
             }
@@ -262,24 +306,10 @@ impl DeviceEndpoint {
         true
     }
 
-    /// Opens the next completion, if it is plain input for a lane that is listening. That must be a recent one,
-    /// unless it `SEARCHES`. It gives the kind of its first frame.
     #[inline(always)]
-    fn open_next<const SEARCHES: bool>(&mut self) -> Option<u8> {
-        let &ffi::Completion { wr_id, status, qp_num, byte_len, wc_flags, .. } =
-            self.batch.peek()?;
-        (status | wc_flags & ffi::WC_WITH_IMM == ffi::WC_SUCCESS && wr_id & SENT == 0)
-            .then_some(())?;
-        let lane =
-            if SEARCHES { self.lanes.with_number(qp_num) } else { self.lanes.recent(qp_num) };
-        let (id, _) = lane.filter(|(_, lane)| !lane.drops_input)?;
-        let unread = self.buffers.run(wr_id as u32, byte_len)?;
-        let [kind] = unread.source().first()?;
-        (self.batch.arrivals.lane, self.batch.slot, self.batch.arrivals.input) =
-            (id, wr_id as u32, unread);
-        self.batch.next += 1;
-        self.batch.arrivals.readiness = Readiness::ready(id, kind);
-        Some(kind)
+    fn open_next(&mut self) -> Option<Readiness> {
+        let (id, lane) = self.lanes.with_number(self.batch.peek()?.qp_num)?;
+        self.batch.open((id, lane), &self.buffers).map(|kind| Readiness::ready(id, kind))
     }
 
     /// See [`selvedge_transport::Transport::arrived`].

@@ -290,13 +290,21 @@ impl Outbox {
         frame: Source<'_>,
         is_awaited: bool,
     ) -> Option<Mark> {
-        let flags = u32::from(is_awaited) * ffi::SEND_SIGNALED;
-        // The usual case gets a copy of its own, in which all further tests are known to fail.
-        if self.must_signal(buffers) || !self.window.is_far_from_asking() {
-            return self.try_inline_slowly(buffers, frame, flags);
+        // The usual cases get copies of their own, in which all further tests are known to fail.
+        if !self.window.is_far_from_asking() {
+            return self.try_inline_slowly(buffers, frame, is_awaited);
         }
-        let fits = frame.len() <= self.inline && self.gathering.is_none();
-        (fits && self.send_inline(buffers, frame, flags)).then(|| self.last_posted())
+        if !(1..=self.inline).contains(&frame.len()) || self.gathering.is_some() {
+            return None;
+        }
+        let is_sent = if is_awaited {
+            self.has_room(buffers) && self.send_inline(buffers, frame, ffi::SEND_SIGNALED)
+        } else if self.must_signal(buffers) {
+            return self.try_inline_slowly(buffers, frame, false);
+        } else {
+            self.send_inline(buffers, frame, 0)
+        };
+        is_sent.then(|| self.last_posted())
     }
 
     #[cold]
@@ -305,8 +313,9 @@ impl Outbox {
         &mut self,
         buffers: &mut Buffers,
         frame: Source<'_>,
-        flags: u32,
+        is_awaited: bool,
     ) -> Option<Mark> {
+        let flags = u32::from(is_awaited) * ffi::SEND_SIGNALED;
         (self.takes_inline(buffers, frame.len()) && self.send_inline(buffers, frame, flags))
             .then(|| self.last_posted())
     }

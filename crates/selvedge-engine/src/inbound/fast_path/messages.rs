@@ -52,9 +52,13 @@ impl Inbound {
         let mut state = reader.receiver.enter_if_favoured()?;
         let address = address_of::<WORDS>(peer, reader);
         batch.put(fill_entry::<WORDS, false>(&mut state, (peer, address), &header, payload)?);
-        let bytes = if payload.len() > FREE_BYTES { payload.len() } else { 0 };
+        let len = payload.len();
         arrivals.input = Run::EMPTY;
-        Some(peer.note_matched(1, bytes))
+        if len > FREE_BYTES {
+            selvedge_process::cold_path();
+            return Some(peer.note_matched(1, len));
+        }
+        Some(peer.note_matched(1, 0))
     }
 
     /// Puts messages into the receives that wait for them, or if it `may_keep` them keeps them for later
