@@ -9,8 +9,9 @@ use zerocopy::IntoBytes;
 
 use super::Preferences;
 use super::access::Reach;
+use super::batch::BATCH;
 use super::buffers::Buffers;
-use super::device_endpoint::{BATCH, DeviceEndpoint};
+use super::device_endpoint::DeviceEndpoint;
 use super::inbox::Inbox;
 use super::lane::{Lane, State};
 use super::lane_address::{Half, LaneAddress, choose_gid};

@@ -5,15 +5,13 @@ use std::time::{Duration, Instant};
 
 use selvedge_transport::{Event, Events, Fault, LaneId, Mark};
 
+use super::batch::{BATCH, Batch};
 use super::buffers::Buffers;
-use super::fast_path::Batch;
 use super::lane::{Lane, State, Table};
 use super::outbox::{Ended, SENT};
 use crate::ffi;
 use crate::port::Port;
 
-/// Completions taken in one poll.
-pub const BATCH: usize = 32;
 /// Idle polls between sweeps of the registration cache.
 const SWEEP_EVERY: u32 = 1 << 14;
 /// Shorter bursts cannot have emptied the receive queue.

@@ -1,99 +1,13 @@
 //! The fast path for input: a frame is read where it landed, without joining its lane's inbox.
 
-use std::mem::MaybeUninit;
-
 use selvedge_memory::{Run, Source};
 use selvedge_transport::{Arrivals, Fault, LaneId, Readiness, kind};
 
-use super::buffers::{Buffers, NO_SLOT};
-use super::device_endpoint::{BATCH, DeviceEndpoint};
-use super::lane::Lane;
+use super::batch::BATCH;
+use super::buffers::NO_SLOT;
+use super::device_endpoint::DeviceEndpoint;
 use super::outbox::SENT;
 use crate::ffi;
-use crate::objects::Queues;
-
-/// Completions that have been taken from the device, and not acted on yet. They are newer than anything
-/// in an inbox.
-pub struct Batch {
-    completions: [MaybeUninit<ffi::Completion>; BATCH],
-    next: usize,
-    end: usize,
-    /// A receive that came before those, and has been opened: its slot or [`NO_SLOT`], its lane, and what is unread
-    /// of it. One that has been read is recycled by the next poll, when the program has had its completion.
-    slot: u32,
-    arrivals: Arrivals,
-    /// Receives that have come in full batches, and so had to wait, since this was last taken.
-    pub backlog: u32,
-}
-
-impl Batch {
-    pub const EMPTY: Self = Self {
-        completions: [const { MaybeUninit::uninit() }; BATCH],
-        next: 0,
-        end: 0,
-        slot: NO_SLOT,
-        arrivals: Arrivals::NONE,
-        backlog: 0,
-    };
-
-    /// Takes the next batch, and returns how many that is. `None` if the queue has broken.
-    #[inline(always)]
-    pub fn refill(&mut self, queues: &Queues) -> Option<usize> {
-        let count = queues.poll(&mut self.completions).map(<[_]>::len);
-        (self.next, self.end) = (0, count.unwrap_or(0));
-        if self.end == BATCH {
-            self.note_backlog();
-        }
-        count
-    }
-
-    #[cold]
-    fn note_backlog(&mut self) {
-        while let Some(completion) = self.take() {
-            self.backlog = self.backlog.saturating_add((completion.wr_id & SENT == 0).into());
-        }
-        self.next = 0;
-    }
-
-    #[inline(always)]
-    pub fn peek(&self) -> Option<&ffi::Completion> {
-        // SAFETY: the driver has written the entries below `end`, and said that they are no more than fit.
-        (self.next < self.end)
-            .then(|| unsafe { self.completions.get_unchecked(self.next).assume_init_ref() })
-    }
-
-    #[inline(always)]
-    pub fn take(&mut self) -> Option<ffi::Completion> {
-        // SAFETY: a completion is plain data.
-        let completion = unsafe { std::ptr::read(self.peek()?) };
-        self.next += 1;
-        Some(completion)
-    }
-
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.slot == NO_SLOT && self.peek().is_none()
-    }
-
-    /// Opens the next completion, which is this lane's, if it is plain input and the lane is listening. It gives the
-    /// kind of the first frame.
-    #[inline(always)]
-    fn open(&mut self, (id, lane): (LaneId, &Lane), buffers: &Buffers) -> Option<u8> {
-        let &ffi::Completion { wr_id, status, byte_len, wc_flags, .. } = self.peek()?;
-        let is_plain = status | wc_flags & ffi::WC_WITH_IMM == ffi::WC_SUCCESS && wr_id & SENT == 0;
-        (is_plain && !lane.drops_input).then_some(())?;
-        let input = buffers.run(wr_id as u32, byte_len)?;
-        let [kind] = input.source().first()?;
-        (self.arrivals.lane, self.slot, self.arrivals.input) = (id, wr_id as u32, input);
-        (self.arrivals.readiness, self.next) = (Readiness::ready(id, kind), self.next + 1);
-        Some(kind)
-    }
-
-    #[inline(always)]
-    fn has_unread(&self) -> bool {
-        !self.arrivals.input.source().is_empty()
-    }
-}
 
 impl DeviceEndpoint {
     /// See [`selvedge_transport::Transport::poll_arrivals`].
@@ -110,14 +24,15 @@ impl DeviceEndpoint {
             self.recycle_opened();
         }
         match self.batch.refill(&self.buffers.queues) {
-            Some(1..) => {}
+            Some(1..BATCH) => {}
             Some(0) => return self.report(Self::found_nothing),
+            Some(_) => return self.report(Self::pass_sends),
             None => return self.report(Self::found_it_broken),
         }
-        if self.take_plain_batch() { &mut self.batch.arrivals } else { self.report(Self::go_on) }
+        if self.take_plain_batch() { &mut self.batch.arrivals } else { self.take_other_batch() }
     }
 
-    /// Goes through a new batch, if it is of recent lanes: a receive at most, and then plain sends.
+    /// Goes through the rest of a batch, if it is of recent lanes: a receive at most, and then plain sends.
     #[inline(always)]
     fn take_plain_batch(&mut self) -> bool {
         let Self { batch, lanes, buffers, .. } = self;
@@ -132,9 +47,11 @@ impl DeviceEndpoint {
         } else {
             batch.arrivals.readiness = Readiness::Quiet;
         }
-        while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = batch.peek() {
+        let mut next = batch.next;
+        while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = batch.get(next) {
             let is_sent = wr_id & SENT != 0 && status == ffi::WC_SUCCESS;
             let Some((id, lane)) = is_sent.then(|| lanes.recent(qp_num)).flatten() else {
+                batch.next = next;
                 return false;
             };
             if !lane.outbox.retire_plain(buffers, wr_id as u32) {
@@ -142,12 +59,12 @@ impl DeviceEndpoint {
                 if is_access {
                     batch.arrivals.readiness = Readiness::ready(id, Readiness::ACCESSED);
                 }
+                batch.next = next;
                 return is_access;
             }
-            batch.next += 1;
-            batch.arrivals.departed = Some((id, lane.outbox.confirmed()));
+            (batch.arrivals.departed, next) = (Some((id, lane.outbox.confirmed())), next + 1);
         }
-        batch.arrivals.is_sole_message = is_message;
+        (batch.arrivals.is_sole_message, batch.next) = (is_message, next);
         true
     }
 
@@ -158,9 +75,18 @@ impl DeviceEndpoint {
         &mut self.batch.arrivals
     }
 
-    /// Leaves the rest of a batch for later if a receive has been opened.
-    fn go_on(&mut self) -> Readiness {
-        if self.batch.slot == NO_SLOT { self.pass_sends() } else { self.batch.arrivals.readiness }
+    /// The rest of a batch is left for later if a receive has been opened.
+    #[inline(never)]
+    fn take_other_batch(&mut self) -> &mut Arrivals {
+        while self.batch.slot == NO_SLOT {
+            if !self.hear_window() {
+                return self.report(Self::pass_sends);
+            }
+            if self.take_plain_batch() {
+                break;
+            }
+        }
+        &mut self.batch.arrivals
     }
 
     /// Recycles the receive that has been opened, or leaves what is unread of it in its lane's inbox.
@@ -288,7 +214,7 @@ impl DeviceEndpoint {
             return false;
         }
         let plain = ffi::Completion { wr_id, qp_num, byte_len, ..Default::default() };
-        self.batch.completions[self.batch.next].write(plain);
+        self.batch.replace(plain);
         let Some((id, lane)) = self.lanes.with_number(qp_num).filter(|(_, it)| !it.drops_input)
         else {
             return true;

@@ -5,6 +5,7 @@
 //! Long buffers go by RDMA.
 
 mod access;
+mod batch;
 mod buffers;
 mod connect;
 mod device_endpoint;
