@@ -7,7 +7,8 @@
 enum { WARM_UP = 3000, ROUNDS = 1000 };
 
 /* Soft-RoCE delivers a message to oneself before the first poll, so no waiting is counted. */
-__attribute__((optimize("O2"))) static void rounds(struct node *node, fi_addr_t self, int count, bool injects)
+static inline __attribute__((always_inline)) void rounds(struct node *node, fi_addr_t self, int count,
+							 bool injects)
 {
 	struct fid_ep *ep = node->ep;
 	struct fid_cq *cq = node->cq;
@@ -22,7 +23,17 @@ __attribute__((optimize("O2"))) static void rounds(struct node *node, fi_addr_t 
 	}
 }
 
-static void count(bool injects)
+__attribute__((optimize("O2"))) static void sends(struct node *node, fi_addr_t self, int count)
+{
+	rounds(node, self, count, false);
+}
+
+__attribute__((optimize("O2"))) static void injects(struct node *node, fi_addr_t self, int count)
+{
+	rounds(node, self, count, true);
+}
+
+static void count(void (*messages)(struct node *, fi_addr_t, int))
 {
 	struct node *node = node_open(PLAIN(.format = FI_CQ_FORMAT_MSG));
 	fi_addr_t self = node_insert(node, node_name(node));
@@ -30,14 +41,14 @@ static void count(bool injects)
 	exchange(node, self, out, node, in, 8, 1);
 	/* The message did go through the device. */
 	CHECK(calls_made(MODIFY_QP));
-	rounds(node, self, WARM_UP, injects);
+	messages(node, self, WARM_UP);
 	CALLGRIND_START_INSTRUMENTATION;
-	rounds(node, self, ROUNDS, injects);
+	messages(node, self, ROUNDS);
 	CALLGRIND_STOP_INSTRUMENTATION;
 }
 
-TEST(inject) { count(true); }
-TEST(send) { count(false); }
+TEST(inject) { count(injects); }
+TEST(send) { count(sends); }
 
 /* It answers these before the first poll too. */
 __attribute__((optimize("O2"))) static void accesses(struct node *node, fi_addr_t self, struct window w,

@@ -143,7 +143,8 @@ static int spoil_sockets(void)
 	return spoiled;
 }
 
-/* A ring is cache lines that start with a stamp. Sparing the stamps makes the reader take the rest for frames. */
+/* A ring is cache lines that start with a stamp. Sparing the stamps makes the reader take the rest for
+ * frames. */
 static int spoil_rings(void)
 {
 	enum { LINE = 64, STAMP = 4 };

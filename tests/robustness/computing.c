@@ -211,7 +211,8 @@ enum { FITFUL_SENDS = 600, LONGEST_PAUSE_NS = 6000 };
 
 static size_t fitful_size(int i) { return 65537 + i * 7919 % 500000; }
 
-/* Pauses for about as long as its receiver waits to see whether it polls, and never polls after its last send. */
+/* Pauses for about as long as its receiver waits to see whether it polls, and never polls after its last
+ * send. */
 static void fitful_sender(struct process parent)
 {
 	struct node *node = node_open(OPTIONS(.caps = FI_TAGGED));

@@ -141,7 +141,7 @@ pub trait Transport: OneSided {
     /// The peer's socket has closed. Later polls deliver what had arrived, then `Down`.
     fn hang_up(&mut self, lane: LaneId) {}
 
-    /// Housekeeping, once in some hundreds of polls. It `is_forced` after a sleep and at each timer.
+    /// Housekeeping, once in a thousand polls. It `is_forced` after a sleep and at each timer.
     fn sweep(&mut self, is_forced: bool, events: &mut Events) {}
 
     /// When it needs a forced poll even if the program makes none, as for bytes that wait for room.

@@ -13,9 +13,9 @@ use crate::poller::Token;
 use crate::{Event, Events, LaneId, Transport};
 
 /// Polls between sweeps.
-const SWEEP: u32 = 512;
+const SWEEP: u32 = 1024;
 /// One in so many looks at everything, so that a program which polls need not wait for a starved service thread.
-const FORCED_SWEEPS: u32 = 256;
+const FORCED_SWEEPS: u32 = 128;
 
 #[derive(Default)]
 pub(super) struct PollSchedule {

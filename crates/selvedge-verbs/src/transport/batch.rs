@@ -62,14 +62,9 @@ impl Batch {
 
     #[inline(always)]
     pub fn peek(&self) -> Option<&ffi::Completion> {
-        self.get(self.next)
-    }
-
-    #[inline(always)]
-    pub fn get(&self, index: usize) -> Option<&ffi::Completion> {
         // SAFETY: the driver has written the entries below `end`, and said that they are no more than fit.
-        (index < self.end)
-            .then(|| unsafe { self.completions.get_unchecked(index).assume_init_ref() })
+        (self.next < self.end)
+            .then(|| unsafe { self.completions.get_unchecked(self.next).assume_init_ref() })
     }
 
     /// Puts another in the place of the next.

@@ -32,7 +32,7 @@ impl DeviceEndpoint {
         if self.take_plain_batch() { &mut self.batch.arrivals } else { self.take_other_batch() }
     }
 
-    /// Goes through the rest of a batch, if it is of recent lanes: a receive at most, and then plain sends.
+    /// Goes through the rest of a batch, if it is of recent lanes: a receive at most, and then a plain send.
     #[inline(always)]
     fn take_plain_batch(&mut self) -> bool {
         let Self { batch, lanes, buffers, .. } = self;
@@ -47,24 +47,25 @@ impl DeviceEndpoint {
         } else {
             batch.arrivals.readiness = Readiness::Quiet;
         }
-        let mut next = batch.next;
-        while let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = batch.get(next) {
+        if let Some(&ffi::Completion { wr_id, status, qp_num, .. }) = batch.peek() {
             let is_sent = wr_id & SENT != 0 && status == ffi::WC_SUCCESS;
             let Some((id, lane)) = is_sent.then(|| lanes.recent(qp_num)).flatten() else {
-                batch.next = next;
                 return false;
             };
+            let next = batch.next + 1;
             if !lane.outbox.retire_plain(buffers, wr_id as u32) {
                 let is_access = batch.slot == NO_SLOT && lane.outbox.is_short_access(wr_id as u32);
                 if is_access {
                     batch.arrivals.readiness = Readiness::ready(id, Readiness::ACCESSED);
                 }
-                batch.next = next;
                 return is_access;
             }
-            (batch.arrivals.departed, next) = (Some((id, lane.outbox.confirmed())), next + 1);
+            (batch.arrivals.departed, batch.next) = (Some((id, lane.outbox.confirmed())), next);
+            if batch.peek().is_some() {
+                return false;
+            }
         }
-        (batch.arrivals.is_sole_message, batch.next) = (is_message, next);
+        batch.arrivals.is_sole_message = is_message;
         true
     }
 

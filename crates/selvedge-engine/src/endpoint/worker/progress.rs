@@ -35,17 +35,19 @@ impl<T: Lanes> Worker<T> {
     #[inline(never)]
     fn take_arrivals<const WORDS: usize>(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
         let Some((arrivals, peers)) = self.peers.poll_adapter() else { return false };
-        let (lane, mut is_credit_due) = (arrivals.lane, false);
         if WORDS > 0
             && arrivals.is_sole_message
-            && let Some(peer) = peers.get_mut(lane as usize)
-            && let Some(is_due) = batch.lend_as(
+            && let Some(peer) = peers.get_mut(arrivals.lane as usize)
+            && let Some(is_credit_due) = batch.lend_as(
                 8 * WORDS,
                 #[inline(always)]
                 |batch| self.inbound.read_arrivals::<WORDS>(peer, arrivals, batch),
             )
         {
-            is_credit_due = is_due;
+            if is_credit_due {
+                let id = arrivals.lane;
+                return self.end_arrivals(Some(id), batch);
+            }
         } else {
             let is_plain = self.operations.departures() == 0;
             match arrivals.readiness {
@@ -66,19 +68,23 @@ impl<T: Lanes> Worker<T> {
                 |batch| self.operations.report_departed(departed, batch),
             );
         }
-        if is_credit_due || self.operations.departures() > 0 || self.waiters.are_armed() {
-            self.end_arrivals(is_credit_due.then_some(lane), batch);
-        }
-        true
+        self.operations.departures() == 0 && !self.waiters.are_armed()
+            || self.end_arrivals(None, batch)
     }
 
+    /// Follows a poll of an adapter that has moved something, and says so.
     #[inline(never)]
-    fn end_arrivals(&mut self, credit_due: Option<PeerId>, batch: &mut CompletionBatch<'_>) {
+    fn end_arrivals(
+        &mut self,
+        credit_due: Option<PeerId>,
+        batch: &mut CompletionBatch<'_>,
+    ) -> bool {
         self.operations.report_departures(&mut self.peers, batch);
         credit_due.inspect(|&id| self.inbound.grant_credit(&mut self.peers, id));
         if self.waiters.are_armed() {
             self.restore_wakeups();
         }
+        true
     }
 
     #[inline(never)]
