@@ -59,17 +59,19 @@ impl Kind for Domain {
 /// The transports that the endpoints of a domain like `info` may have.
 pub fn selection(path: Path, info: &Info) -> Option<Selection<'_>> {
     let domain = info.domain_name.as_deref().unwrap_or_default();
-    Some(Selection { domain, gpu: info.caps & FI_HMEM != 0, ..path.selection()? })
-}
-
-/// An adapter serves regions if we choose their keys, their pages stay in place, peers address them by offset,
-/// and no access is counted.
-pub fn adapter_regions(path: Path, info: &Info) -> Result<Option<Arc<Regions>>> {
+    // An adapter serves regions if we choose their keys, their pages stay in place, peers address them by offset,
+    // and no access is counted.
     let needed = FI_MR_PROV_KEY | FI_MR_ALLOCATED;
-    let can = info.domain.mr_mode & (needed | FI_MR_VIRT_ADDR) == needed
+    let pins_regions = info.domain.mr_mode & (needed | FI_MR_VIRT_ADDR) == needed
         && info.caps & FI_RMA_EVENT == 0
         && info.endpoint.r#type != FI_EP_MSG;
-    let Some(selection) = selection(path, info).filter(|_| can) else { return Ok(None) };
+    Some(Selection { domain, gpu: info.caps & FI_HMEM != 0, pins_regions, ..path.selection()? })
+}
+
+pub fn adapter_regions(path: Path, info: &Info) -> Result<Option<Arc<Regions>>> {
+    let Some(selection) = selection(path, info).filter(|it| it.pins_regions) else {
+        return Ok(None);
+    };
     Ok(selection.regions(info.caps & FI_ATOMIC != 0).map_err(selvedge_engine::Error::from)?)
 }
 

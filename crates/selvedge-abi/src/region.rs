@@ -8,7 +8,8 @@ use selvedge_engine::{Attachment, Buffer, Segment};
 use selvedge_ffi::*;
 use selvedge_gpu::{Claim, Policy};
 use selvedge_process::Lock;
-use selvedge_verbs::{Regions, Registration, Rights};
+use selvedge_transport::Rights;
+use selvedge_verbs::{Regions, Registration};
 
 use crate::boundary::*;
 use crate::domain::{Domain, selection};

@@ -66,6 +66,11 @@ impl Lease {
         self.0.is_plain.load(Relaxed)
     }
 
+    /// `REMOTE_READ` and `REMOTE_WRITE`, as far as it gives them.
+    pub fn rights(&self) -> u64 {
+        self.0.access
+    }
+
     /// Where `span` starts in the buffer, if all of it is there and the region gives these `rights`.
     #[inline(always)]
     pub fn offset_of(&self, span: &Span, rights: u64) -> Option<usize> {

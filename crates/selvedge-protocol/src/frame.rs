@@ -12,6 +12,7 @@
 //! | `WRITE`, `READ`, `ATOMIC` | the request | | queue data | [`Access`], then operands or an offer |
 //! | `PUT` | the request if `ACKNOWLEDGE`, or else its sender | address | key | what is written |
 //! | `GRANT` | | key | the region's first address | its length (8 bytes), then an offer |
+//! | `GRANT`, empty | | key | a [`Granting`] | |
 //! | `WITHDRAW` | the send or write | | | |
 //! | `PART` | the proposal | a [`Parting`] | | |
 //! | `REST` | that of the frame that was cut | | that frame's kind | the rest of its payload |
@@ -75,7 +76,7 @@ pub mod kind {
     /// A `WRITE` of one span that brings its bytes. Without `ACKNOWLEDGE` it costs a message's credit, and
     /// is answered only if it fails.
     pub const PUT: u8 = 14;
-    /// Lets the peer read a region by itself while the program there is away.
+    /// Lets the peer reach a region by itself: by its adapter, or on one host while the program is away.
     pub const GRANT: u8 = 15;
     /// Asks for `ACK`.
     pub const ASK: u8 = 16;
@@ -229,6 +230,29 @@ impl Parting {
     /// `None` for a value that we do not know.
     pub fn decode(value: u64) -> Option<Self> {
         [Self::Propose, Self::Agree, Self::Stay].into_iter().find(|step| *step as u64 == value)
+    }
+}
+
+/// The steps before and after a `GRANT` between adapters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Granting {
+    /// The sender would like one.
+    Ask = 0,
+    /// The region is closing. A peer that has an access to it in flight starts no other, and waits to hear this again.
+    Recall = 1,
+    /// The sender has let go of the region.
+    Release = 2,
+}
+
+impl Granting {
+    /// `None` for a value that we do not know.
+    pub fn decode(value: u64) -> Option<Self> {
+        [Self::Ask, Self::Recall, Self::Release].into_iter().find(|step| *step as u64 == value)
+    }
+
+    /// Its frame, for the region with this key.
+    pub fn header(self, key: u64) -> Header {
+        Header { kind: kind::GRANT, tag: key, data: self as u64, ..Header::default() }
     }
 }
 

@@ -7,9 +7,9 @@ use std::io;
 use std::sync::Arc;
 
 use selvedge_process::settings;
-use selvedge_transport::Transports;
+use selvedge_transport::{Rights, Transports};
 use selvedge_vendor::{Choice, Vendor};
-use selvedge_verbs::{Atomics, Port, Preferences, Regions, Rights, Verbs};
+use selvedge_verbs::{Atomics, Port, Preferences, Regions, Verbs};
 
 /// What the handshake calls verbs on an endpoint's second port.
 const SECOND_PORT: &str = "second verbs";
@@ -60,6 +60,8 @@ pub struct Selection<'a> {
     pub gpu: bool,
     /// That of the adapter's packets, in place of the site's.
     pub traffic_class: Option<u8>,
+    /// The pages of its domain's regions stay in place, and no access to them is counted.
+    pub pins_regions: bool,
     /// Its domain's [`Selection::regions`], and what peers may do to them by this endpoint.
     pub regions: Option<(&'a Arc<Regions>, Rights)>,
 }
@@ -69,8 +71,8 @@ impl Selection<'_> {
     pub fn open(&self) -> io::Result<Transports> {
         let (shm, tcp) = (self.wants(Kind::Shm), self.wants(Kind::Tcp));
         let mut transports = Transports { shm, tcp, ..Transports::default() };
-        if let Some(choice) = self.wants(Kind::Vendor).then(Choice::get).flatten() {
-            let vendor = Vendor::new(choice, self.domain, self.gpu)?;
+        if let Some(choice) = self.vendor() {
+            let vendor = Vendor::new(choice, self.domain, self.gpu, self.pins_regions)?;
             transports.adapters.push((Kind::Vendor.name(), Box::new(vendor)));
         }
         if self.may_use_verbs() {
@@ -84,6 +86,15 @@ impl Selection<'_> {
             && self.only.map_or_else(|| kind.is_allowed(), |only| only == kind)
     }
 
+    fn vendor(&self) -> Option<&'static Choice> {
+        self.wants(Kind::Vendor).then(Choice::get)?
+    }
+
+    /// Whether any adapter may reach regions by itself.
+    pub fn may_be_one_sided(&self) -> bool {
+        self.may_use_verbs() || self.vendor().is_some()
+    }
+
     /// Whether an RDMA adapter may carry its traffic. This opens none.
     pub fn may_use_verbs(&self) -> bool {
         self.wants(Kind::Verbs) && (self.only.is_some() || selvedge_verbs::has_devices())
@@ -92,7 +103,7 @@ impl Selection<'_> {
     /// Where a domain registers its regions with an adapter, if its endpoints may use one.
     pub fn regions(&self, has_atomics: bool) -> io::Result<Option<Arc<Regions>>> {
         // A vendor's provider comes first, and has keys of its own.
-        if !self.may_use_verbs() || self.wants(Kind::Vendor) && Choice::get().is_some() {
+        if !self.may_use_verbs() || self.vendor().is_some() {
             return Ok(None);
         }
         let atomics = match has_atomics {

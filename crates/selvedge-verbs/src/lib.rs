@@ -14,4 +14,4 @@ mod transport;
 pub use port::{Gid, Network, Port, has_devices, ports, twin_ports};
 #[cfg(feature = "fuzzing")]
 pub use transport::fuzzing::lane_addresses as fuzz_lane_addresses;
-pub use transport::{Atomics, Preferences, Regions, Registration, Rights, Verbs};
+pub use transport::{Atomics, Preferences, Regions, Registration, Verbs};

@@ -89,7 +89,7 @@ fn orders_writes_unasked(offer: &Info, hints: &Info) -> bool {
 /// Whether an adapter could serve its regions, if the program kept their pages in place.
 fn pins_regions(offer: &Info) -> bool {
     let provider = offer.provider.as_deref().and_then(Provider::named);
-    provider.and_then(|own| own.path.selection()).is_some_and(|it| it.may_use_verbs())
+    provider.and_then(|own| own.path.selection()).is_some_and(|it| it.may_be_one_sided())
 }
 
 /// What a request for `asked` is given out of `offered`.

@@ -273,7 +273,11 @@ impl<T: Lanes + Send> Holder for Core<T> {
 
 impl<T: Lanes + Send> Revoke for Core<T> {
     fn revoke(&self, key: u64) {
-        let _ = self.with(|worker| worker.inbound.revoke(&mut worker.peers, key));
+        let Ok(Some(mut recall)) = self.with(|worker| worker.begin_recall(key)) else { return };
+        while let Ok(ControlFlow::Continue(pause)) = self.with(|it| it.continue_recall(&mut recall))
+        {
+            blocking::sleep(pause);
+        }
     }
 
     fn expect_requests(&self) {

@@ -111,11 +111,16 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
             return Err(Error::TooLong);
         }
         self.start_send(Payload::Lent(buffer), (to, tag, data), (context, flags))?;
+        self.see_off(len);
+        Ok(())
+    }
+
+    /// Follows an operation of `len` bytes, which has been accepted whatever becomes of this.
+    #[inline(always)]
+    fn see_off(&self, len: usize) {
         if len > INJECT_SIZE {
-            // The send has been accepted, whatever becomes of this.
             let _ = self.core.with(|worker| worker.see_off(len));
         }
-        Ok(())
     }
 
     /// Lets the operation with this context finish if it can. If it fails, or has failed and that is
@@ -132,12 +137,18 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
 
     /// Writes a peer's memory: up to four `spans`, as long in all as the buffer.
     pub fn write(&self, rma: &mut Rma, spans: &[Span]) -> Result {
-        self.core.start(|it| it.operations.write(&mut it.peers, self.key, rma, spans))
+        let len = rma.buffer.len();
+        self.core.start(|it| it.operations.write(&mut it.peers, self.key, rma, spans))?;
+        self.see_off(len);
+        Ok(())
     }
 
     /// Reads a peer's memory.
     pub fn read(&self, rma: &mut Rma, spans: &[Span]) -> Result {
-        self.core.start(|it| it.operations.read(&mut it.peers, self.key, rma, spans))
+        let len = rma.buffer.len();
+        self.core.start(|it| it.operations.read(&mut it.peers, self.key, rma, spans))?;
+        self.see_off(len);
+        Ok(())
     }
 
     /// Updates a peer's memory.

@@ -62,7 +62,7 @@ impl Inbound {
         }
     }
 
-    /// Stops every use of a region that is closing. Those requests fail at their initiators.
+    /// Stops every use that frames make of a closing region. Those requests fail at their initiators.
     pub fn revoke(&mut self, peers: &mut Peers<impl Lanes>, key: u64) {
         let Some(lease) = self.regions.remove(key) else { return };
         // Those that wait go first, since the end of an ordered write starts the next.
@@ -74,9 +74,6 @@ impl Inbound {
             }
         }
         peers.release_region(&lease);
-        for id in self.regions.take_grantees(key) {
-            peers.get(id).is_some_and(|peer| !peer.is_remote()).then(|| peers.network().revoke(id));
-        }
     }
 
     /// See [`crate::Endpoint::abandon_peer`].

@@ -84,6 +84,10 @@ impl Contexts {
         self.list.iter().flatten().any(|context| context.member.bindings.reads.is_some())
     }
 
+    pub fn count_writes(&self) -> bool {
+        self.list.iter().flatten().any(|context| context.member.bindings.writes.is_some())
+    }
+
     /// That of the one which is worst off.
     pub fn pressure(&self) -> Pressure {
         let states = self.list.iter().flatten().filter_map(|it| it.receiver.lock().ok());

@@ -127,6 +127,7 @@ impl Inbound {
             kind::PUT => return self.serve_put(peers, id, &header),
             kind::DONE if left == 0 => return operations.on_done(peers, id, &header),
             kind::CTS if left == 0 => return operations.on_cts(peers, id, &header),
+            kind::GRANT if left == 0 => return self.on_granting(peers, id, &header),
             kind::WITHDRAW => {
                 return check(left == 0).map(|()| self.on_withdrawal(peers, id, token));
             }
@@ -212,7 +213,7 @@ impl Inbound {
                     return Ok(());
                 }
                 if header.kind == kind::GRANT {
-                    peers[id].on_grant(&header, &bytes);
+                    peers.on_grant(id, &header, &bytes);
                 } else if header.kind != kind::RTS {
                     self.serve(peers, id, (&header, Owed::Answer), &bytes)?;
                 } else if self.on_rts(peers, id, &header, &bytes).is_err() {

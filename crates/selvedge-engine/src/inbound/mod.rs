@@ -7,6 +7,7 @@
 //! | [`message`] | Matching messages as they come |
 //! | [`regions`] | The one check of what a request may touch |
 //! | [`serve`], [`atomic`], [`ordered`] | Carrying out reads, writes and atomics |
+//! | [`grants`] | Letting peers carry those out by themselves |
 //! | [`transfer`] | Bytes on their way to their place: a receive, a region or a holding buffer |
 //! | [`cancel`] | Ending those early |
 //! | [`fast_path`] | Bypassing all of the above, for frames that are whole and plain |
@@ -16,6 +17,7 @@ mod cancel;
 mod contexts;
 mod fast_path;
 mod frames;
+mod grants;
 mod inspect;
 mod message;
 mod ordered;

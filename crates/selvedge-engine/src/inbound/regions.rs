@@ -52,10 +52,10 @@ pub(super) struct Piece {
 /// The regions that this endpoint's peers have used.
 pub(super) struct Regions {
     leases: HashMap<u64, Arc<Lease>>,
-    /// By key, the peers that may read a region by themselves.
+    /// By key, the peers that may reach a region by themselves.
     grantees: BTreeSet<(u64, PeerId)>,
     /// What peers may do by this endpoint.
-    allowed: u64,
+    pub allowed: u64,
     pub domain: Arc<Domain>,
     user: Weak<dyn Revoke>,
 }
@@ -114,11 +114,12 @@ impl Regions {
         self.grantees.insert((key, id));
     }
 
-    pub fn take_grantees(&mut self, key: u64) -> Vec<PeerId> {
-        let grantees = self.grantees.range((key, 0)..=(key, PeerId::MAX));
-        let ids: Vec<_> = grantees.map(|&(_, id)| id).collect();
-        ids.iter().for_each(|&id| _ = self.grantees.remove(&(key, id)));
-        ids
+    pub fn forget_grant(&mut self, key: u64, id: PeerId) {
+        self.grantees.remove(&(key, id));
+    }
+
+    pub fn grantees(&self, key: u64) -> Vec<PeerId> {
+        self.grantees.range((key, 0)..=(key, PeerId::MAX)).map(|&(_, id)| id).collect()
     }
 
     pub fn remove(&mut self, key: u64) -> Option<Arc<Lease>> {

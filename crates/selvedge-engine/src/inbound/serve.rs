@@ -86,7 +86,7 @@ impl Inbound {
             Ok((ask, CheckedRange { owed, ..self.check_range(header, &ask, spans)? }, rest))
         });
         if let (Ok((_, range, _)), true) = (&checked, self.is_away && header.kind == kind::READ) {
-            self.grant(peers, id, range);
+            self.grant_reads(peers, id, range);
         }
         let (mut got, len) = (0, checked.as_ref().map_or(0, |(_, range, _)| range.len));
         let destination = match checked {
@@ -162,23 +162,6 @@ impl Inbound {
             range.len = range.len.checked_add(piece.len).ok_or(Status::Denied)?;
         }
         Ok(range)
-    }
-
-    /// Lets a peer read the region of `range` by itself from now on, unless its reads are counted.
-    #[cold]
-    fn grant(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, range: &CheckedRange) {
-        let is_counted = self.contexts.count_reads();
-        let Some(lease) =
-            self.regions.lease(range.first.key).filter(|_| range.len > 0 && !is_counted)
-        else {
-            return;
-        };
-        let Some(offer) = peers.network().grant(id, lease.buffer()) else { return };
-        let (tag, data, len) = (range.first.key, lease.base(), lease.buffer().len() as u64);
-        let header = Header { kind: kind::GRANT, tag, data, ..Header::default() };
-        let lead = peers.pool().join(&[&len.to_le_bytes(), offer.bytes()]);
-        self.regions.note_grant(tag, id);
-        peers.post(id, OutboundFrame::new(header, lead, Body::default(), OnSent::Nothing), &());
     }
 
     /// Answers the `read` with frames, which take their bytes from the region as the lane has room.

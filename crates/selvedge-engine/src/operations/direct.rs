@@ -2,8 +2,8 @@
 
 use selvedge_memory::{Run, Target};
 use selvedge_protocol::atomic::{Datatype, Operation};
-use selvedge_protocol::frame::{self, Header, Span, flag, kind};
-use selvedge_transport::{Access, Fault, Lanes, Posting, Update, Work};
+use selvedge_protocol::frame::{self, Granting, Header, Span, flag, kind};
+use selvedge_transport::{Access, Fault, LaneLimits, Lanes, Posting, Update, Work};
 
 use super::request::{Request, Stage};
 use super::{Operations, Short};
@@ -83,10 +83,32 @@ impl Operations {
     pub(super) fn launch_direct(&mut self, peers: &mut Peers<impl Lanes>, token: u32) -> Posting {
         let request = &mut self.requests[token as usize];
         let Some(access) = request.as_access() else { return Posting::Declined };
-        let access = (&access, request.demand.len, request.demand.asked);
-        let posting = peers.post_access(request.peer, access, || Owner::Request(token));
-        if let Posting::Posted(_) = posting {
-            request.stage = Stage::Direct;
+        let (id, Demand { len, asked, .. }, key) = (request.peer, request.demand, access.key);
+        let &LaneLimits { needs_grants, direct_from, .. } = peers[id].limits();
+        let is_barrier = needs_grants && self.orders_writes && request.header.kind == kind::WRITE;
+        // Short ones would go a round trip apart, where frames follow each other closely.
+        if is_barrier && len < direct_from {
+            return Posting::Declined;
+        }
+        let is_atomic = matches!(access.work, Work::Update(..));
+        let posting = peers.post_access(id, (&access, len, asked), || Owner::Request(token));
+        match posting {
+            Posting::Posted(_) => {
+                (request.stage, request.is_barrier) = (Stage::Direct, is_barrier);
+                if is_barrier {
+                    peers[id].raise_barrier();
+                }
+                // A vendor's provider may move nothing unless it is polled.
+                if needs_grants {
+                    self.announced = Some(token);
+                }
+            }
+            Posting::Declined
+                if needs_grants && !is_atomic && peers.network().wants_grant(id, key) =>
+            {
+                peers.signal(id, Granting::Ask.header(key));
+            }
+            _ => {}
         }
         posting
     }
@@ -120,6 +142,7 @@ impl Operations {
             Some(Some(update)) => Work::Update(update, old),
             Some(None) => return false,
             None if result.is_some() => Work::Read(old),
+            None if self.orders_writes && peers[id].limits().needs_grants => return false,
             None => Work::Write(operand),
         };
         let access = Access { address: span.address, key: span.key, descriptor: 0, work };

@@ -194,8 +194,8 @@ impl Operations {
         let is_offered = request.buffer.len() >= staging::DIRECT_IN_BURSTS_FROM
             && request.goes_between_gpus(peer);
         let is_announced = is_offered || is_long && request.is_too_long_to_stage();
-        let lead = match peer.launch(&request.demand, is_long && kind == kind::WRITE, is_announced)
-        {
+        let passes_barriers = is_long && kind == kind::WRITE && !peer.has_accesses();
+        let lead = match peer.launch(&request.demand, passes_barriers, is_announced) {
             SendMode::Wait => return None,
             SendMode::Eager if !(is_long && matches!(kind, kind::READ | kind::WRITE)) => {
                 request.take_lead()
@@ -272,7 +272,8 @@ impl Request {
         let pays = len >= peers[id].limits().direct_from || is_on_device || is_between_gpus;
         let mut offer =
             pays.then(|| peers.network().offer(id, token, &self.buffer, direction)).flatten();
-        self.is_called_for = offer.is_none();
+        // A vendor's provider may move nothing unless it is polled.
+        self.is_called_for = offer.is_none() || peers[id].limits().needs_grants;
         if offer.is_none()
             && self.demand.sort == Sort::Message
             && len > peers[id].limits().eager_limit

@@ -38,7 +38,7 @@ pub(super) struct Request {
     pub stage: Stage,
     /// The transport has an open offer of `buffer`.
     pub is_offered: bool,
-    /// Its peer is likely to want its bytes as frames, even so.
+    /// Its bytes may need us in order to leave, even so.
     pub is_called_for: bool,
     /// Later requests wait for it.
     pub is_barrier: bool,

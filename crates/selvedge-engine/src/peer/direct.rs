@@ -1,7 +1,8 @@
 //! Accesses that an adapter carries out by itself, and their place in a peer's stream of frames.
 //!
 //! They go on the frames' own connection, so neither overtakes the other on the way. But a frame takes effect
-//! only once the peer has read it, so none is posted while a framed read, write or atomic is unanswered.
+//! only once the peer has read it, so none is posted while a framed read, write or atomic is unanswered. Where a
+//! lane needs grants they go their own way, and a write that is to be ordered is a barrier.
 //!
 //! When the connection breaks, each that had not completed either goes again as a frame, in its old place, or
 //! is known to have taken effect, or fails. None that changes memory is ever done twice.
@@ -101,6 +102,10 @@ impl Peer {
         self.direct.is_possible
     }
 
+    pub fn has_accesses(&self) -> bool {
+        self.direct.len() > 0
+    }
+
     /// Takes off the oldest access, if it is among the first `count` of its connection.
     #[inline(always)]
     pub fn next_accessed(&mut self, count: u32) -> Option<&Owner> {
@@ -153,6 +158,7 @@ impl Peer {
                 continue;
             };
             let fate = match received {
+                _ if end == 0 => Fate::Unknown,
                 _ if !has_reached(before, resume.id) => Fate::Done,
                 _ if is_refused => Fate::NotDone,
                 Some(mark) if has_reached(mark, end) => Fate::Done,

@@ -1,4 +1,5 @@
-//! Regions that a peer lets us read by ourselves while its program is away.
+//! Regions that a peer lets us read by ourselves while its program is away. Grants between adapters are the
+//! transport's to keep.
 
 use selvedge_memory::Target;
 use selvedge_protocol::frame::{Header, Span, word};
@@ -22,21 +23,24 @@ impl Peer {
     pub fn has_grants(&self) -> bool {
         !self.grants.is_empty()
     }
+}
 
+impl<T: Lanes> Peers<T> {
     /// Takes in a `GRANT` frame.
-    pub fn on_grant(&mut self, header: &Header, payload: &[u8]) {
+    pub fn on_grant(&mut self, id: PeerId, header: &Header, payload: &[u8]) {
         let (Some(len), Some(offer)) = (word(payload, 0), payload.get(8..).and_then(Offer::new))
         else {
             return;
         };
-        self.grants.retain(|it| it.region.key != header.tag);
-        self.grants.truncate(MOST - 1);
-        let region = Span { address: header.data, len, key: header.tag };
-        self.grants.insert(0, Grant { region, offer });
+        let (peer, region) = (&mut self[id], Span { address: header.data, len, key: header.tag });
+        if peer.is_remote() {
+            return self.network.take_grant(id, region, offer.bytes());
+        }
+        peer.grants.retain(|it| it.region.key != header.tag);
+        peer.grants.truncate(MOST - 1);
+        peer.grants.insert(0, Grant { region, offer });
     }
-}
 
-impl<T: Lanes> Peers<T> {
     /// Reads `span` into `target` at once, if that has been granted and would overtake nothing.
     pub fn read_granted(&mut self, id: PeerId, span: &Span, target: Target<'_>) -> bool {
         let peer = &mut self.table[id as usize];

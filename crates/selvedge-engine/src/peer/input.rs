@@ -93,6 +93,11 @@ impl Peer {
         self.is_between_frames() && self.frames.is_empty() && self.serving < MOST_UNANSWERED
     }
 
+    /// Whether it has left so many of our frames unread that it gets no more that can be done without.
+    pub fn is_backed_up(&self) -> bool {
+        self.frames.len() > MOST_FRAMES
+    }
+
     /// Counts one of its one-sided requests until that is answered.
     pub fn begin_serving(&mut self) -> Result<(), Fault> {
         self.serving += 1;
@@ -165,7 +170,7 @@ impl<T: Lanes> Peers<T> {
     /// Gives what credit can be given, and says whether that was all of it.
     fn grant(&mut self, id: PeerId, pressure: Pressure) -> bool {
         let peer = &mut self.table[id as usize];
-        if peer.is_stock() || peer.frames.len() > MOST_FRAMES {
+        if peer.is_stock() || peer.is_backed_up() {
             return peer.is_stock();
         }
         if let Some(credit) = peer.receive_window.grant(pressure, &mut self.window_pool) {

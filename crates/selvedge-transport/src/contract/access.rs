@@ -6,6 +6,15 @@ use selvedge_memory::{Source, Target};
 
 use crate::Mark;
 
+/// What peers may do to a region.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rights {
+    /// Read.
+    pub read: bool,
+    /// Write.
+    pub write: bool,
+}
+
 /// An atomic on one aligned 64-bit integer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Update {
@@ -47,7 +56,8 @@ pub struct Access<'a> {
 /// What became of [`crate::OneSided::access`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Posting {
-    /// It has taken effect once the peer's [`Aftermath::received`] reaches this mark.
+    /// It has taken effect once the peer's [`Aftermath::received`] reaches this mark, or it has a later frame. With
+    /// a mark of 0, only its completion tells.
     Posted(Mark),
     /// There is no room for it until after a poll.
     Busy,

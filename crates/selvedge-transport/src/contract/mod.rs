@@ -11,7 +11,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Weak;
 use std::time::{Duration, Instant};
 
-pub use access::{Access, Aftermath, Posting, Update, Words, Work};
+pub use access::{Access, Aftermath, Posting, Rights, Update, Words, Work};
 pub use one_sided::{Direction, Offer, OneSided, Outcome};
 use selvedge_memory::{Run, Source};
 use selvedge_process::service::Client;
@@ -55,6 +55,8 @@ pub struct LaneLimits {
     pub delivers_at_once: bool,
     /// Copies into host memory take effect, and end, in the order in which they were started.
     pub copies_in_order: bool,
+    /// An [access](OneSided::access) needs a grant of its region, and keeps no order with what follows it.
+    pub needs_grants: bool,
     /// It leads to [stock libfabric](selvedge_protocol::stock). It takes `DONE` and `CTS` at any time.
     pub is_stock: bool,
 }

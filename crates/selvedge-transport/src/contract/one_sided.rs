@@ -1,8 +1,9 @@
 //! Copies straight from or to a peer's memory.
 
 use selvedge_memory::{Buffer, Target};
+use selvedge_protocol::frame::Span;
 
-use crate::{Access, Aftermath, LaneId, Posting};
+use crate::{Access, Aftermath, LaneId, Posting, Rights};
 
 /// Which way a direct copy goes, as seen by the side that calls [`OneSided::copy`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,6 +123,28 @@ pub trait OneSided {
     fn aftermath(&mut self, lane: LaneId) -> Option<Aftermath> {
         None
     }
+
+    /// On a lane that [needs grants](crate::LaneLimits::needs_grants): counts an access to the region `key` that goes
+    /// as frames, and says whether to ask for one now.
+    fn wants_grant(&mut self, lane: LaneId, key: u64) -> bool {
+        false
+    }
+
+    /// Makes such a grant. Our region `key` stays open to the adapter until [`OneSided::conceal`].
+    fn expose(&mut self, lane: LaneId, key: u64, buffer: &Buffer, rights: Rights) -> Option<Offer> {
+        None
+    }
+
+    /// Takes in the peer's, which is unchecked input.
+    fn take_grant(&mut self, lane: LaneId, region: Span, grant: &[u8]) {}
+
+    /// Gives that up, and says whether no access to the region is in flight.
+    fn drop_grant(&mut self, lane: LaneId, key: u64) -> bool {
+        true
+    }
+
+    /// Our region `key` is closing.
+    fn conceal(&mut self, key: u64) {}
 
     /// Lets the peer [read](OneSided::read_granted) `buffer` until the lane's offers are revoked.
     fn grant(&mut self, lane: LaneId, buffer: &Buffer) -> Option<Offer> {

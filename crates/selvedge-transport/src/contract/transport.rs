@@ -42,7 +42,7 @@ pub struct Socket {
 pub trait Transport: OneSided {
     // Making lanes.
 
-    /// Comes before any lane. Unless `may_sleep`, an adapter's [`Transport::arm`] will not be called.
+    /// Comes before any lane. Unless `may_sleep`, [`Transport::arm`] serves only the service thread.
     fn prepare(&mut self, may_sleep: bool) {}
 
     /// Makes our half of a lane, and returns its lane address. The acceptor also joins it to `theirs`.

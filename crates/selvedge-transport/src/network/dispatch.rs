@@ -11,6 +11,7 @@ use rustix::event::epoll::EventFlags;
 use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::clock::rough_nanos;
 use selvedge_process::cold_path;
+use selvedge_protocol::frame::Span;
 use selvedge_protocol::handshake::{Remote, SHM, STOCK, TCP};
 
 use super::Network;
@@ -21,7 +22,7 @@ use crate::stripe::{Stripes, Twins};
 use crate::tcp::{Stock, Tcp};
 use crate::{
     Access, Aftermath, Arrivals, Direction, Events, FrameSink, Header, LaneId, LaneLimits, Mark,
-    Offer, OneSided, Posting, RailTraffic, Readiness, Role, Socket, Transport,
+    Offer, OneSided, Posting, RailTraffic, Readiness, Rights, Role, Socket, Transport,
 };
 
 /// The ways in which an endpoint may reach its peers.
@@ -89,6 +90,8 @@ pub(super) struct Dispatch {
     /// Their wait descriptors may be missing from the epoll set.
     has_new_lanes: bool,
     may_sleep: bool,
+    /// The service thread sleeps on the lanes in the program's place.
+    is_away: bool,
 }
 
 /// Evaluates `$call` with `$it` as the transport of a lane that is up, or else gives `$none`.
@@ -141,6 +144,7 @@ impl Dispatch {
             later_lanes: 0,
             has_new_lanes: false,
             may_sleep: false,
+            is_away: false,
         })
     }
 
@@ -250,6 +254,7 @@ impl Dispatch {
     }
 
     pub fn set_away(&mut self, is_away: bool) {
+        self.is_away = is_away;
         self.shm.set_away(is_away);
     }
 
@@ -458,6 +463,26 @@ impl OneSided for Network {
         self.transports.adapters.iter_mut().find_map(|(_, adapter)| adapter.aftermath(lane))
     }
 
+    fn wants_grant(&mut self, lane: LaneId, key: u64) -> bool {
+        self.transports.adapter(lane).is_some_and(|it| it.wants_grant(lane, key))
+    }
+
+    fn expose(&mut self, lane: LaneId, key: u64, buffer: &Buffer, rights: Rights) -> Option<Offer> {
+        self.transports.adapter(lane)?.expose(lane, key, buffer, rights)
+    }
+
+    fn take_grant(&mut self, lane: LaneId, region: Span, grant: &[u8]) {
+        self.transports.adapter(lane).into_iter().for_each(|it| it.take_grant(lane, region, grant));
+    }
+
+    fn drop_grant(&mut self, lane: LaneId, key: u64) -> bool {
+        self.transports.adapter(lane).is_none_or(|it| it.drop_grant(lane, key))
+    }
+
+    fn conceal(&mut self, key: u64) {
+        self.transports.adapters.iter_mut().for_each(|(_, adapter)| adapter.conceal(key));
+    }
+
     fn grant(&mut self, lane: LaneId, buffer: &Buffer) -> Option<Offer> {
         dispatch!(self.transports, lane, |it| it.grant(lane, buffer), None)
     }
@@ -582,10 +607,10 @@ impl Transport for Network {
         if self.transports.twins.is_due() {
             return false;
         }
-        let Dispatch {
-            shm, tcp, stripes, adapters, adapter_lanes, has_new_lanes, may_sleep, ..
-        } = &mut self.transports;
-        if *may_sleep && std::mem::take(has_new_lanes) {
+        let is_awaited = self.transports.may_sleep || self.transports.is_away;
+        let Dispatch { shm, tcp, stripes, adapters, adapter_lanes, has_new_lanes, .. } =
+            &mut self.transports;
+        if is_awaited && std::mem::take(has_new_lanes) {
             for (index, (_, adapter)) in (0..).zip(&*adapters) {
                 for descriptor in adapter.wait_descriptors() {
                     let _ = self.poller.watch(Token::Transport(index), descriptor, EventFlags::IN);
@@ -594,7 +619,7 @@ impl Transport for Network {
         }
         let is_quiet = tcp.arm() & shm.arm() & !self.schedule.is_forced() & !stripes.is_due;
         shm.next_timer().inspect(|&due| self.poller.wake_at(due));
-        is_quiet && (*adapter_lanes == 0 || !*may_sleep || adapters.iter_mut().all(|it| it.1.arm()))
+        is_quiet && (*adapter_lanes == 0 || !is_awaited || adapters.iter_mut().all(|it| it.1.arm()))
     }
 
     fn on_socket(&mut self, lane: LaneId, flags: EventFlags, events: &mut Events) -> bool {

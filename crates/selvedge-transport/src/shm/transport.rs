@@ -118,6 +118,7 @@ impl Transport for Shm {
             direct_from: if copies_pay { EAGER_LIMIT + 1 } else { usize::MAX },
             delivers_at_once: true,
             copies_in_order: true,
+            needs_grants: false,
             is_stock: false,
         }
     }

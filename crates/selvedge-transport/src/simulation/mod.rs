@@ -35,6 +35,7 @@ impl World {
             direct_from: [1000, 32 << 10, usize::MAX][random.usize(..3)],
             delivers_at_once: seed.is_multiple_of(4),
             copies_in_order: random.bool(),
+            needs_grants: false,
             is_stock: false,
         };
         let capacity = 2048 << random.usize(..10);

@@ -123,6 +123,7 @@ impl Transport for Tcp {
             direct_from: usize::MAX,
             delivers_at_once: false,
             copies_in_order: false,
+            needs_grants: false,
             is_stock: false,
         }
     }

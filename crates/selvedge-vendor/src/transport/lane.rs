@@ -4,8 +4,9 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use selvedge_ffi::fi_addr_t;
-use selvedge_transport::{Fault, LaneId};
+use selvedge_transport::{Fault, LaneId, kind};
 
+use super::access::Accesses;
 use super::packets::PREFIX;
 use super::patience::{self, Wait};
 
@@ -44,6 +45,7 @@ pub struct Lane {
     pub hung_up: Option<Instant>,
     pub fault: Option<Fault>,
     pub is_reported: bool,
+    pub accesses: Accesses,
 }
 
 pub fn number(cookie: u64) -> LaneId {
@@ -64,6 +66,13 @@ impl Lane {
         prefix[..8].copy_from_slice(&peer_cookie.to_le_bytes());
         prefix[8..].copy_from_slice(&self.sent.to_le_bytes());
         prefix
+    }
+
+    /// It has begun to send a frame of this kind.
+    #[inline]
+    pub fn note_frame(&mut self, sent: u8) {
+        let plain = sent & !(kind::ASKING | kind::ACKING);
+        self.accesses.follows_message |= matches!(plain, kind::MESSAGE | kind::RTS);
     }
 
     /// Takes in packet number `sequence`. A second one of that number gives the first back.
@@ -111,7 +120,8 @@ impl Lane {
 
     /// The slots that it still holds.
     pub fn into_slots(self) -> impl Iterator<Item = u32> {
-        self.inbox.into_iter().chain(self.early.into_values()).map(|packet| packet.slot)
+        let packets = self.inbox.into_iter().chain(self.early.into_values());
+        packets.map(|packet| packet.slot).chain(self.accesses.into_slots())
     }
 }
 

@@ -1,6 +1,7 @@
 //! A vendor's RDM provider as a transport. Only its messages and its RMA are used: frames travel
-//! in packets through registered slots, and large payloads by reads and writes.
+//! in packets through registered slots, and large payloads and accesses by reads and writes.
 
+mod access;
 mod device_endpoint;
 mod lane;
 mod packets;
@@ -15,14 +16,15 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use access::ACCESS;
 use lane::Lane;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::Descriptor;
-use selvedge_protocol::frame::{Header, kind};
+use selvedge_protocol::frame::{Header, Span, kind};
 use selvedge_transport::{
-    Direction, Event, Events, Fault, LaneId, LaneLimits, Mark, Offer, OneSided, Readiness, Role,
-    Socket, Transport,
+    Access, Aftermath, Direction, Event, Events, Fault, LaneId, LaneLimits, LaneTable, Mark, Offer,
+    OneSided, Posting, Readiness, Rights, Role, Socket, Transport,
 };
 use traffic::Traffic;
 use transfer::Transfer;
@@ -33,7 +35,9 @@ use crate::choice::{Choice, Wishes};
 /// How long a cancelled transfer may take to end before the vendor's endpoint is closed to end it.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// How often a sleeper looks for what the provider will not wake it for.
-const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+const NAP: Duration = Duration::from_millis(1);
+/// The service thread's naps start at the first, and double up to the second for as long as nothing comes.
+const IDLE_NAPS: (Duration, Duration) = (Duration::from_micros(100), Duration::from_micros(12_800));
 
 /// One endpoint's lanes. The vendor's endpoint opens with the first of them.
 pub struct Vendor {
@@ -45,21 +49,39 @@ pub struct Vendor {
     /// Lanes whose handshake is under way. Until it ends, nothing else drives the provider for their probes.
     opening: Vec<LaneId>,
     timer: Descriptor,
+    may_sleep: bool,
+    idle_nap: Duration,
+    grants: bool,
+    aftermaths: LaneTable<Aftermath>,
 }
 
 impl Vendor {
-    /// It uses the provider's domain of this name if there is one, and with `gpu` asks for `FI_HMEM`.
-    pub fn new(choice: &'static Choice, domain: &str, gpu: bool) -> io::Result<Self> {
+    /// It uses the provider's domain of this name if there is one, and with `gpu` asks for `FI_HMEM`. If it
+    /// `grants` regions, their pages must stay in place.
+    pub fn new(choice: &'static Choice, domain: &str, gpu: bool, grants: bool) -> io::Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = Descriptor::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags))?;
         let wishes = Wishes { domain: CString::new(domain).ok(), gpu, ..Wishes::default() };
-        Ok(Self { choice, wishes, traffic: None, lost: Vec::new(), opening: Vec::new(), timer })
+        let (traffic, lost, opening, may_sleep, idle_nap, aftermaths) = Default::default();
+        Ok(Self {
+            choice,
+            wishes,
+            traffic,
+            lost,
+            opening,
+            timer,
+            may_sleep,
+            idle_nap,
+            grants,
+            aftermaths,
+        })
     }
 
     /// Gives a lane its peer's lane address.
     fn join(&mut self, lane: LaneId, theirs: &[u8]) -> io::Result<&mut Traffic> {
         let provider = &self.choice.provider;
-        let Some(LaneAddress { cookie, name }) = LaneAddress::decode(theirs, provider) else {
+        let Some(LaneAddress { cookie, grants, name }) = LaneAddress::decode(theirs, provider)
+        else {
             log::warn!(
                 "a peer does not use the vendor's provider {provider:?}, so traffic to it will not"
             );
@@ -67,8 +89,13 @@ impl Vendor {
         };
         let traffic = self.traffic.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         let address = traffic.endpoint.address_of(name)?;
-        traffic.lane(lane).ok_or(io::ErrorKind::NotConnected)?.peer = Some((address, cookie));
+        let state = traffic.lane(lane).ok_or(io::ErrorKind::NotConnected)?;
+        (state.peer, state.accesses.are_possible) = (Some((address, cookie)), grants);
         Ok(traffic)
+    }
+
+    fn lane(&mut self, lane: LaneId) -> Option<&mut Lane> {
+        self.traffic.as_mut()?.lane(lane)
     }
 
     /// Ends the transfers that `is_doomed` picks, and waits until the provider has let go of them.
@@ -82,7 +109,9 @@ impl Vendor {
             traffic
                 .transfers
                 .retain(|token, transfer| transfer.is_posted || !tokens.contains(token));
-            traffic.copied.retain(|&(token, lane, _)| !is_doomed(token, lane));
+            traffic.news.retain(
+                |&(lane, it)| !matches!(it, Event::Copied(token, _) if is_doomed(token, lane)),
+            );
             if !tokens.iter().any(|token| traffic.transfers.contains_key(token)) {
                 return;
             }
@@ -142,11 +171,53 @@ impl OneSided for Vendor {
     fn cancel(&mut self, _: LaneId, token: u32) {
         self.abandon(|other, _| other == token);
     }
+
+    fn is_one_sided(&mut self, lane: LaneId, key: Option<u64>) -> bool {
+        self.lane(lane).is_some_and(|Lane { accesses, .. }| {
+            accesses.are_possible && key.is_none_or(|key| accesses.is_granted(key))
+        })
+    }
+
+    fn access(&mut self, lane: LaneId, access: &Access<'_>) -> Posting {
+        self.traffic.as_mut().map_or(Posting::Busy, |traffic| traffic.access(lane, access))
+    }
+
+    fn await_accesses(&mut self, lane: LaneId) -> bool {
+        self.abandon(|token, owner| owner == lane && token & ACCESS != 0);
+        true
+    }
+
+    fn aftermath(&mut self, lane: LaneId) -> Option<Aftermath> {
+        self.aftermaths.remove(lane).map(|aftermath| *aftermath)
+    }
+
+    fn wants_grant(&mut self, lane: LaneId, key: u64) -> bool {
+        self.lane(lane).is_some_and(|state| state.accesses.wants_grant(key))
+    }
+
+    fn expose(&mut self, lane: LaneId, key: u64, buffer: &Buffer, rights: Rights) -> Option<Offer> {
+        self.traffic.as_mut().filter(|_| self.grants)?.expose(lane, key, buffer, rights)
+    }
+
+    fn take_grant(&mut self, lane: LaneId, region: Span, grant: &[u8]) {
+        if let Some(Lane { accesses, peer: Some((_, cookie)), .. }) = self.lane(lane) {
+            accesses.take_grant(*cookie, region, grant);
+        }
+    }
+
+    fn drop_grant(&mut self, lane: LaneId, key: u64) -> bool {
+        self.lane(lane).is_none_or(|state| state.accesses.drop_grant(key))
+    }
+
+    fn conceal(&mut self, key: u64) {
+        self.traffic.iter_mut().for_each(|traffic| _ = traffic.exposed.remove(&key));
+    }
 }
 
 impl Transport for Vendor {
     fn prepare(&mut self, may_sleep: bool) {
-        self.wishes.waits = may_sleep;
+        // A provider that serves accesses as it is polled shows no other sign of them.
+        (self.may_sleep, self.wishes.waits) = (may_sleep, may_sleep || self.grants);
     }
 
     fn open(
@@ -167,7 +238,8 @@ impl Transport for Vendor {
         };
         let state = Lane::new(lane, selvedge_process::random()?);
         let ours =
-            LaneAddress { cookie: state.cookie, name: &traffic.endpoint.name }.encode(provider);
+            LaneAddress { cookie: state.cookie, grants: self.grants, name: &traffic.endpoint.name }
+                .encode(provider);
         traffic.lanes.insert(lane, state);
         self.opening.push(lane);
         theirs.map(|theirs| self.join(lane, theirs)).transpose().map(|_| ours)
@@ -191,6 +263,7 @@ impl Transport for Vendor {
             direct_from: 32 * 1024,
             delivers_at_once: false,
             copies_in_order: false,
+            needs_grants: true,
             is_stock: false,
         }
     }
@@ -201,6 +274,7 @@ impl Transport for Vendor {
         // vendor's.
         let first =
             traffic.send(lane, &header.encode(), payload, 0, header.kind == kind::MESSAGE)?;
+        traffic.lane(lane)?.note_frame(header.kind);
         Some(send_rest(traffic, lane, payload, first))
     }
 
@@ -209,7 +283,7 @@ impl Transport for Vendor {
     }
 
     fn taken(&mut self, lane: LaneId) -> Mark {
-        self.traffic.as_mut().and_then(|traffic| traffic.lane(lane)).map_or(0, |state| state.sent)
+        self.lane(lane).map_or(0, |state| state.sent)
     }
 
     fn departed(&mut self, lane: LaneId) -> Mark {
@@ -237,6 +311,11 @@ impl Transport for Vendor {
 
     fn close(&mut self, lane: LaneId) {
         self.abandon(|_, owner| owner == lane);
+        if let Some(state) = self.lane(lane).filter(|state| state.is_attached) {
+            let aftermath =
+                Aftermath { completed: state.accesses.completed, ..Aftermath::default() };
+            self.aftermaths.insert(lane, aftermath);
+        }
         self.lost.retain(|other| *other != lane);
         self.opening.retain(|other| *other != lane);
         self.traffic.iter_mut().for_each(|traffic| traffic.forget(lane));
@@ -258,15 +337,23 @@ impl Transport for Vendor {
     }
 
     fn arm(&mut self) -> bool {
-        let Some(traffic) = &self.traffic else { return self.lost.is_empty() };
+        let Some(traffic) = &mut self.traffic else { return self.lost.is_empty() };
         let will_wake = traffic.endpoint.wait_descriptor.is_some();
-        if !will_wake || traffic.was_busy || !traffic.pending.is_empty() {
-            let once = Itimerspec { it_interval: Timespec::default(), it_value: NAP };
+        let is_waiting = traffic.was_busy || !traffic.pending.is_empty();
+        if !will_wake || is_waiting {
+            let has_moved = std::mem::take(&mut traffic.has_moved);
+            self.idle_nap =
+                (u32::from(!has_moved) * 2 * self.idle_nap).clamp(IDLE_NAPS.0, IDLE_NAPS.1);
+            let is_idle = !is_waiting && traffic.transfers.is_empty() && traffic.offers.is_empty();
+            let nap =
+                if self.may_sleep || !is_idle { NAP.min(self.idle_nap) } else { self.idle_nap };
+            let it_value = Timespec { tv_sec: 0, tv_nsec: nap.subsec_nanos().into() };
+            let once = Itimerspec { it_interval: Timespec::default(), it_value };
             let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
         }
         let has_input =
             |lane: &LaneId| traffic.lanes.get(*lane).is_some_and(|it| !it.inbox.is_empty());
-        traffic.copied.is_empty()
+        traffic.news.is_empty()
             && !traffic.pending.iter().any(has_input)
             && (!will_wake || traffic.endpoint.try_wait())
     }
@@ -297,8 +384,7 @@ impl Transport for Vendor {
     }
 
     fn next_timer(&self) -> Option<Instant> {
-        (!self.opening.is_empty())
-            .then(|| Instant::now() + Duration::from_nanos(NAP.tv_nsec as u64))
+        (!self.opening.is_empty()).then(|| Instant::now() + NAP)
     }
 
     fn poll_ready(&mut self) -> Readiness {
@@ -315,7 +401,9 @@ impl Transport for Vendor {
 
     fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, _: bool) -> Option<Mark> {
         self.traffic.as_mut()?.send(lane, &[], &[frame], 0, false)?;
-        Some(self.taken(lane))
+        let state = self.lane(lane)?;
+        frame.first().inspect(|&[kind]| state.note_frame(kind));
+        Some(state.sent)
     }
 }
 

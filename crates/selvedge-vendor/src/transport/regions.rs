@@ -11,9 +11,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use selvedge_ffi::*;
 use selvedge_gpu::{Adapter, Reached};
 use selvedge_memory::cache::{Cache, Limits};
-use selvedge_memory::{Access, Buffer, Registrar};
+use selvedge_memory::{Access, Buffer, Registrar, Segment};
 
-use super::device_endpoint::DeviceEndpoint;
+use super::device_endpoint::{DeviceEndpoint, Place};
 use crate::objects::Owned;
 
 #[derive(Clone, Default)]
@@ -36,7 +36,7 @@ pub struct Regions {
     modes: i32,
     /// `None` if the provider takes no GPU memory.
     gpu: Option<Adapter>,
-    /// Of host memory that only our own transfers use. What a peer is offered ends with its transfer.
+    /// Of host memory that only our own transfers use. What a peer is offered ends with its transfer, or its region.
     pub cache: Cache<Option<Region>>,
 }
 
@@ -134,7 +134,7 @@ impl Registrar for DeviceEndpoint {
         let rights = match access {
             Access::Read => FI_WRITE,
             Access::Write => FI_READ,
-            Access::Local => FI_SEND | FI_RECV,
+            Access::Local => FI_SEND | FI_RECV | FI_READ | FI_WRITE,
         };
         let register = || Region::new(self, range, rights, None);
         self.regions.demand(FI_MR_LOCAL).then(register).transpose()
@@ -145,6 +145,8 @@ impl Registrar for DeviceEndpoint {
 pub enum Pinned {
     /// Its address, and its registration if it needs one.
     Host(usize, Arc<Option<Region>>),
+    /// One of the endpoint's slots.
+    Packet(Place),
     Gpu {
         reached: Reached<Region>,
         is_written: bool,
@@ -155,6 +157,15 @@ impl Pinned {
     /// `access` is one of the four rights of RMA. `None` if the buffer is scattered or is refused.
     pub fn new(endpoint: &DeviceEndpoint, buffer: &Buffer, access: u64) -> Option<Self> {
         let &[piece] = buffer.segments() else { return None };
+        Self::of(endpoint, piece, access)
+    }
+
+    /// The same for one piece, and any of those rights.
+    pub fn of(endpoint: &DeviceEndpoint, piece: Segment, access: u64) -> Option<Self> {
+        // A raw key does not fit in an offer.
+        if access & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0 && endpoint.regions.demand(FI_MR_RAW) {
+            return None;
+        }
         if piece.is_device() {
             let register = |range, gpu| Region::new(endpoint, range, access, Some(gpu));
             let reached = endpoint.regions.gpu.as_ref()?.lend(piece, access, register).ok()?;
@@ -177,12 +188,16 @@ impl Pinned {
     fn parts(&self) -> (usize, Option<&Region>) {
         match self {
             Self::Host(address, region) => (*address, Option::as_ref(region)),
+            Self::Packet((address, _)) => (*address, None),
             Self::Gpu { reached, .. } => (reached.piece.address, Some(&reached.attachment)),
         }
     }
 
     /// Its address and descriptor.
-    pub fn local(&self) -> (usize, usize) {
+    pub fn local(&self) -> Place {
+        if let Self::Packet(place) = self {
+            return *place;
+        }
         let (address, region) = self.parts();
         (address, region.map_or(0, |region| region.descriptor))
     }

@@ -8,6 +8,7 @@ use selvedge_ffi::{FI_EAGAIN, FI_ECANCELED};
 use selvedge_memory::{Source, Target};
 use selvedge_transport::{Event, Events, Fault, LaneId, LaneTable, Outcome, Readiness};
 
+use super::access::ACCESS;
 use super::device_endpoint::{DeviceEndpoint, Ended};
 use super::lane::{self, Arrived, Lane};
 use super::packets::{Context, PACKET, PREFIX, Packets, Purpose};
@@ -30,14 +31,20 @@ pub struct Traffic {
     pub pending: Vec<LaneId>,
     pub offers: HashMap<u32, (LaneId, Pinned)>,
     pub transfers: HashMap<u32, Box<Transfer>>,
-    pub copied: Vec<(u32, LaneId, Outcome)>,
+    /// Our regions that peers have been granted, by their keys.
+    pub exposed: HashMap<u64, Pinned>,
+    pub last_access: u32,
+    /// The ends of copies and accesses, which are still to be reported.
+    pub news: Vec<(LaneId, Event)>,
     /// Whether the provider has turned something away since the last poll.
     pub was_busy: bool,
+    /// Whether it has ended anything since this was last taken.
+    pub has_moved: bool,
     /// `poll_ready` has just driven the provider, and left what it found to a poll.
     has_news: bool,
     posted: usize,
     ended: Vec<Ended>,
-    packets: Packets,
+    pub packets: Packets,
 }
 
 // SAFETY: `ended` is empty between calls, and the rest owns what it points to.
@@ -58,8 +65,11 @@ impl Traffic {
             pending: Vec::new(),
             offers: HashMap::new(),
             transfers: HashMap::new(),
-            copied: Vec::new(),
+            exposed: HashMap::new(),
+            last_access: 0,
+            news: Vec::new(),
             was_busy: false,
+            has_moved: false,
             has_news: false,
             posted: 0,
             ended: Vec::new(),
@@ -80,6 +90,7 @@ impl Traffic {
     pub fn forget(&mut self, lane: LaneId) {
         self.pending.retain(|other| *other != lane);
         self.offers.retain(|_, (owner, _)| *owner != lane);
+        self.news.retain(|(owner, _)| *owner != lane);
         let slots = self.lanes.remove(lane).into_iter().flat_map(|state| state.into_slots());
         slots.for_each(|slot| self.packets.give_back(slot));
     }
@@ -91,7 +102,7 @@ impl Traffic {
         }
     }
 
-    fn fail(&mut self, lane: LaneId, fault: Fault) {
+    pub fn fail(&mut self, lane: LaneId, fault: Fault) {
         if let Some(state) = self.lane(lane) {
             state.fault.get_or_insert(fault);
             self.mark_pending(lane);
@@ -202,6 +213,7 @@ impl Traffic {
         self.replenish();
         let mut ended = std::mem::take(&mut self.ended);
         self.endpoint.poll(&mut ended);
+        self.has_moved |= !ended.is_empty();
         for (context, result) in ended.drain(..) {
             if context.is_null() {
                 // An injection has failed, on a lane unknown. A packet behind it shows its peer the gap.
@@ -293,8 +305,11 @@ impl Traffic {
         if !succeeded || self.transfers.get_mut(&token).is_some_and(|transfer| transfer.advance()) {
             let Some(transfer) = self.transfers.remove(&token) else { return };
             let is_done = succeeded && transfer.pinned.finish();
+            if token & ACCESS != 0 {
+                return self.accessed(transfer.lane, token, is_done);
+            }
             let outcome = if is_done { Outcome::Done } else { Outcome::Declined };
-            self.copied.push((token, transfer.lane, outcome));
+            self.news.push((transfer.lane, Event::Copied(token, outcome)));
         }
     }
 
@@ -302,7 +317,8 @@ impl Traffic {
         self.transfers.retain(|token, transfer| {
             let goes_on = transfer.is_posted || transfer.post(&self.endpoint);
             self.was_busy |= !transfer.is_posted;
-            self.copied.extend((!goes_on).then_some((*token, transfer.lane, Outcome::Declined)));
+            let refusal = (transfer.lane, Event::Copied(*token, Outcome::Declined));
+            self.news.extend((!goes_on).then_some(refusal));
             goes_on
         });
     }
@@ -310,12 +326,12 @@ impl Traffic {
     /// See [`selvedge_transport::Transport::poll_ready`].
     #[inline]
     pub fn poll_ready(&mut self) -> Readiness {
-        if self.pending.is_empty() && self.copied.is_empty() {
+        if self.pending.is_empty() && self.news.is_empty() {
             self.progress();
-            self.has_news = !(self.pending.is_empty() && self.copied.is_empty());
+            self.has_news = !(self.pending.is_empty() && self.news.is_empty());
         }
         match self.pending[..] {
-            _ if !self.copied.is_empty() => Readiness::Unsure,
+            _ if !self.news.is_empty() => Readiness::Unsure,
             [] => Readiness::Quiet,
             [lane] => self
                 .arrived(lane, 0)
@@ -348,10 +364,8 @@ impl Traffic {
         if !std::mem::take(&mut self.has_news) {
             self.progress();
         }
-        if !self.copied.is_empty() {
-            events.extend(
-                self.copied.drain(..).map(|(token, _, outcome)| Event::Copied(token, outcome)),
-            );
+        if !self.news.is_empty() {
+            events.extend(self.news.drain(..).map(|(_, event)| event));
         }
         self.pending.retain(|&lane| {
             let Some(state) = self.lanes.get_mut(lane) else { return false };

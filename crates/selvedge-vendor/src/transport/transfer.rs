@@ -16,10 +16,6 @@ pub fn expose(
     buffer: &Buffer,
     direction: Direction,
 ) -> Option<(Pinned, Offer)> {
-    // A raw key does not fit in an offer.
-    if endpoint.regions.demand(FI_MR_RAW) {
-        return None;
-    }
     let access = if direction == Direction::Pull { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
     let pinned = Pinned::new(endpoint, buffer, access)?;
     let (base, key) = pinned.remote()?;
@@ -59,20 +55,31 @@ impl Transfer {
             Window::decode(offer, local.len()).filter(|_| !local.is_empty())?;
         let is_write = direction == Direction::Push;
         let pinned = Pinned::new(endpoint, local, if is_write { FI_WRITE } else { FI_READ })?;
+        Some(Self::between((lane, peer), token, (pinned, local.len()), (base, key), direction))
+    }
+
+    /// One of `len` bytes, between `pinned` and what the vendor calls by this address and key.
+    pub fn between(
+        (lane, peer): (LaneId, fi_addr_t),
+        token: u32,
+        (pinned, len): (Pinned, usize),
+        (base, key): (u64, u64),
+        direction: Direction,
+    ) -> Box<Self> {
         let (address, descriptor) = pinned.local();
-        Some(Box::new(Self {
+        Box::new(Self {
             context: Context::new(Purpose::Transfer(token)),
             lane,
             peer,
-            is_write,
+            is_write: direction == Direction::Push,
             local: iovec { iov_base: address as _, iov_len: 0 },
             descriptor: descriptor as _,
             remote: fi_rma_iov { addr: base, len: 0, key },
-            left: local.len(),
+            left: len,
             is_posted: false,
             refusal: Wait::default(),
             pinned,
-        }))
+        })
     }
 
     /// Starts the next piece unless the provider is busy. False if it refuses, or stays busy.

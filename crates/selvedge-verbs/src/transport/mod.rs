@@ -37,11 +37,11 @@ use direct::{Pinned, Transfer};
 use key::Key;
 use lane::{Lane, State};
 use lane_address::LaneAddress;
-pub use regions::{Atomics, Regions, Registration, Rights};
+pub use regions::{Atomics, Regions, Registration};
 use selvedge_memory::{Access, Buffer, Source, Target};
 use selvedge_transport::{
     Aftermath, Arrivals, Direction, Events, Fault, Header, LaneId, LaneLimits, LaneTable, Mark,
-    Offer, OneSided, Posting, Role, Socket, Transport,
+    Offer, OneSided, Posting, Rights, Role, Socket, Transport,
 };
 
 use crate::device::Device;
@@ -218,7 +218,7 @@ impl Transport for Verbs {
         let endpoint = self.opened()?;
         let offered = regions.and_then(|(regions, rights)| {
             let space = regions.space_on(&endpoint.port, &endpoint.buffers.device)?;
-            Some(Reach { space, rights: rights.flags(true) })
+            Some(Reach { space, rights: regions::access_flags(rights, true) })
         });
         endpoint.open(id, (local, preferences, offered.unwrap_or_default()), theirs.as_ref())
     }
@@ -239,6 +239,7 @@ impl Transport for Verbs {
             direct_from: 16 << 10,
             delivers_at_once: false,
             copies_in_order: true,
+            needs_grants: false,
             is_stock: false,
         }
     }

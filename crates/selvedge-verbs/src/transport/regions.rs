@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 use selvedge_memory::{Buffer, Segment};
 use selvedge_process::Lock;
-use selvedge_transport::{Update, Words};
+use selvedge_transport::{Rights, Update, Words};
 
 use super::buffers::SLOT;
 use super::key::Key;
@@ -19,22 +19,11 @@ use crate::ffi::{self, Piece};
 use crate::objects::Region;
 use crate::port::{Port, local_rank, port_for, ports};
 
-/// What peers may do.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Rights {
-    /// Read.
-    pub read: bool,
-    /// Write.
-    pub write: bool,
-}
-
-impl Rights {
-    /// As verbs' flags. An atomic needs both.
-    pub(super) fn flags(self, has_atomics: bool) -> u32 {
-        (u32::from(self.read) * ffi::ACCESS_REMOTE_READ)
-            | (u32::from(self.write) * ffi::ACCESS_REMOTE_WRITE)
-            | (u32::from(self.read && self.write && has_atomics) * ffi::ACCESS_REMOTE_ATOMIC)
-    }
+/// As verbs' flags. An atomic needs both rights.
+pub(super) fn access_flags(Rights { read, write }: Rights, has_atomics: bool) -> u32 {
+    (u32::from(read) * ffi::ACCESS_REMOTE_READ)
+        | (u32::from(write) * ffi::ACCESS_REMOTE_WRITE)
+        | (u32::from(read && write && has_atomics) * ffi::ACCESS_REMOTE_ATOMIC)
 }
 
 /// Which of an adapter's atomics a domain's peers may use.
@@ -177,7 +166,8 @@ impl Regions {
         let origin = key.address(self.space, 0).ok_or(io::ErrorKind::InvalidInput)?;
         let (range, is_writable) =
             (piece.address..piece.address + piece.len, is_filled || rights.write);
-        let flags = rights.flags(has_atomics) | (u32::from(is_writable) * ffi::ACCESS_LOCAL_WRITE);
+        let flags =
+            access_flags(rights, has_atomics) | (u32::from(is_writable) * ffi::ACCESS_LOCAL_WRITE);
         let register = || device.domain().register_at(range.clone(), origin, flags);
         // The cache may be what has used up the locked-memory limit.
         let region = register().or_else(|error| match error.kind() {

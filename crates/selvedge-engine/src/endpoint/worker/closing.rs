@@ -10,7 +10,8 @@ use crate::peer::PeerId;
 use crate::{Error, Result};
 
 /// The shortest and the longest pause between polls, and the shortest between wake-ups of a peer.
-const PAUSES: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(5));
+pub(super) const PAUSES: (Duration, Duration) =
+    (Duration::from_micros(100), Duration::from_millis(5));
 
 /// A wait for what was injected, which lasts for as long as peers keep taking it.
 pub(in crate::endpoint) struct Flush {

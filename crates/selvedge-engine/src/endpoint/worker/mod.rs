@@ -6,6 +6,7 @@ mod closing;
 mod departures;
 mod inspect;
 mod progress;
+mod recall;
 mod waiting;
 
 use std::sync::{Arc, Weak};

@@ -95,7 +95,7 @@ impl<T: Lanes> Worker<T> {
         }
     }
 
-    /// Follows a send of `len` bytes, so that they leave even if the program makes no other call.
+    /// Follows an operation of `len` bytes, so that they move even if the program makes no other call.
     pub fn see_off(&mut self, len: usize) {
         let Some((token, is_alone)) = self.operations.take_announced(&self.peers) else { return };
         if !std::mem::replace(&mut self.waiters.is_sending, true) {
