@@ -10,7 +10,7 @@ build := $(if $(PORTABLE),packaging/portable )$(CARGO) build --profile $(PROFILE
 export SELVEDGE_BUILD := $(abspath $(out))
 export PYTHONDONTWRITEBYTECODE := 1
 
-.PHONY: all library install deb dist lint format clean bench soak fuzz test test-tools test-rust test-sanitizer test-c test-command \
+.PHONY: all library command install deb dist lint format clean bench soak fuzz test test-tools test-rust test-sanitizer test-c test-command \
 	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64 test-crowd \
 	rust-tests c-tests test-conformance test-api test-networks test-hangs test-stock test-dist rdma-report gpu-report
 .NOTPARALLEL:
@@ -19,13 +19,16 @@ export PYTHONDONTWRITEBYTECODE := 1
 # The two libraries link at the same time.
 all:
 	$(build) --package selvedge-libfabric --package selvedge-plugin
-	SELVEDGE_CARRY_LIBRARY=0 $(build) --package selvedge-cli
-	@ln -sf libfabric.so $(out)/libfabric.so.1
 	@ln -sf libselvedge_plugin.so $(out)/libselvedge-fi.so
+	@$(MAKE) --no-print-directory command
 
 library:
 	$(build) --package selvedge-libfabric
 	@ln -sf libfabric.so $(out)/libfabric.so.1
+
+# It gains nothing from being optimised as one unit, which takes twice as long.
+command: library
+	SELVEDGE_CARRY_LIBRARY=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16 $(build) --package selvedge-cli
 
 # `sudo make install` has no Cargo on its path, and installs what `make` left.
 install: $(if $(shell command -v $(CARGO)),all)
@@ -61,7 +64,7 @@ c_suites := test-conformance test-api test-robustness-selvedge test-robustness-s
 # Linking leaves a core idle, and most suites wait more than they work. No suite has to compete with a build.
 test: test-tools
 	$(CARGO) fetch --quiet
-	@scripts/side-by-side all rust-tests c-tests
+	@scripts/side-by-side command rust-tests c-tests
 	@scripts/side-by-side test-rust test-vendor test-command test-mpi $(c_suites)
 
 rust-tests:
@@ -121,10 +124,10 @@ fuzz:
 soak: test-tools library target/tests/robustness
 	$(on_ours) SOAK_SECONDS=$${SOAK_SECONDS:-300} target/tests/robustness -p selvedge -p tcp soak/
 
-test-command: test-tools all
+test-command: test-tools command
 	scripts/isolated tests/command/run
 
-test-mpi: test-tools all
+test-mpi: test-tools command
 	tests/mpi/run debian
 
 test-hangs: test-tools all
@@ -144,7 +147,7 @@ test-dist: test-tools dist target/tests/conformance
 test-packages: test-tools deb
 	tests/packages/run
 
-test-rdma test-gpu test-vendor: test-%: test-tools all
+test-rdma test-gpu test-vendor: test-%: test-tools command
 	tests/$*/run
 
 rdma-report: all target/tests/conformance target/tests/api target/tests/rdma
