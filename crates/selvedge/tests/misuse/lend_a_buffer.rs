@@ -1,3 +1,4 @@
+// error[E0133]
 fn lend<B: selvedge::Memory>(mut memory: B) {
     let _dangling = B::lend(&raw mut memory);
 }

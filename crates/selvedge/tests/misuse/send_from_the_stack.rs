@@ -1,3 +1,4 @@
+// error[E0597]
 fn main() -> selvedge::Result<()> {
     let endpoint = selvedge::Endpoint::open()?;
     let bytes = [0_u8; 8];

@@ -1,3 +1,4 @@
+// error[E0382]
 fn main() -> selvedge::Result<()> {
     let endpoint = selvedge::Endpoint::open()?;
     let mut buffer = vec![0_u8; 8];
