@@ -2,6 +2,7 @@
 //!
 //! The program's own fork handlers take its locks, so every wait here has a bound, against deadlock.
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -15,6 +16,11 @@ const BRIEF: Duration = Duration::from_secs(1);
 /// Running past this can leave a child without some of its pages, or with a library's lock held.
 /// Pinning a large buffer takes many seconds.
 const LENGTHY: Duration = Duration::from_secs(300);
+
+thread_local! {
+    /// Whether this thread is one of the gate's `lengthy_changes`.
+    static IS_IN_LIBRARY: Cell<bool> = const { Cell::new(false) };
+}
 
 /// All zeroes is an open gate, which is what a child finds.
 #[repr(C)]
@@ -40,8 +46,9 @@ impl Gate {
     pub fn begin_fork(&self) {
         self.forker.take();
         self.forks.fetch_add(1, SeqCst);
-        wait_for_zero(&self.lengthy_changes, LENGTHY);
-        wait_for_zero(&self.brief_changes, BRIEF);
+        // The other library may itself fork, to run a program.
+        wait_for(&self.lengthy_changes, IS_IN_LIBRARY.get().into(), LENGTHY);
+        wait_for(&self.brief_changes, 0, BRIEF);
     }
 
     pub fn end_fork(&self) {
@@ -55,7 +62,7 @@ impl Gate {
 
     /// Runs `change`, which does not block, while no thread forks.
     pub fn without_fork<T>(&self, change: impl FnOnce() -> T) -> T {
-        let _inside = self.enter(&self.brief_changes, || wait_for_zero(&self.forks, BRIEF));
+        let _inside = self.enter(&self.brief_changes, || wait_for(&self.forks, 0, BRIEF));
         change()
     }
 
@@ -74,9 +81,9 @@ impl Gate {
     }
 }
 
-fn wait_for_zero(count: &AtomicU32, patience: Duration) -> bool {
+fn wait_for(count: &AtomicU32, at_most: u32, patience: Duration) -> bool {
     let start = Instant::now();
-    while count.load(SeqCst) != 0 {
+    while count.load(SeqCst) > at_most {
         if start.elapsed() > patience {
             return false;
         }
@@ -85,14 +92,34 @@ fn wait_for_zero(count: &AtomicU32, patience: Duration) -> bool {
     true
 }
 
-/// Runs a `call` into another library while no thread forks, so that a child finds that library's
-/// locks free. A file that it opens does not get the number 0, 1 or 2. Calls must not be nested.
+/// Runs a `call` into another library while no thread forks, so that a child finds that library's locks free.
+#[inline]
 pub fn between_forks<T>(call: impl FnOnce() -> T) -> T {
+    struct Leave;
+    impl Drop for Leave {
+        fn drop(&mut self) {
+            IS_IN_LIBRARY.set(false);
+        }
+    }
+
     let gate = crate::fork::gate();
-    // A fork of a large process is slow too. One that stands still is waiting, perhaps for our caller.
-    let _inside = gate.enter(&gate.lengthy_changes, || {
-        gate.forker.wait_while_it_runs(|| gate.forks.load(SeqCst) == 0)
+    let _inside = (!IS_IN_LIBRARY.get()).then(|| {
+        // A fork of a large process is slow too. One that stands still is waiting, perhaps for our caller.
+        let inside = gate.enter(&gate.lengthy_changes, || {
+            gate.forker.wait_while_it_runs(|| gate.forks.load(SeqCst) == 0)
+        });
+        IS_IN_LIBRARY.set(true);
+        (Leave, inside)
     });
-    let _guards = (Uncancellable::new(), Placeholders::new());
+    // Its system calls are cancellation points.
+    let _uncancellable = Uncancellable::new();
     call()
+}
+
+/// As [`between_forks`], for a `call` that may open files. None of them gets the number 0, 1 or 2.
+pub fn opening_between_forks<T>(call: impl FnOnce() -> T) -> T {
+    between_forks(|| {
+        let _placeholders = Placeholders::new();
+        call()
+    })
 }

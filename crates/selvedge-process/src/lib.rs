@@ -25,7 +25,7 @@ pub mod yama;
 
 pub use descriptor::Descriptor;
 pub use fork::{Generation, PerProcess};
-pub use gate::between_forks;
+pub use gate::{between_forks, opening_between_forks};
 pub use lock::{Guard, Lock, Refused};
 pub use sync::allow_bias;
 

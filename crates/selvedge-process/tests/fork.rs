@@ -98,3 +98,9 @@ fn a_fork_waits_for_a_slow_call_into_another_library() {
     assert!(holds_in_child(false, || !IS_INSIDE.load(Ordering::SeqCst)));
     call.join().unwrap();
 }
+
+#[test]
+fn another_library_can_call_back_and_fork() {
+    use selvedge_process::between_forks;
+    assert!(between_forks(|| between_forks(|| holds_in_child(false, || true))));
+}

@@ -6,18 +6,17 @@ use std::io;
 use std::ptr::null_mut;
 
 use selvedge_ffi::*;
-use selvedge_process::blocking::Uncancellable;
-use selvedge_process::{Lock, PerProcess};
+use selvedge_process::{Lock, PerProcess, between_forks};
 
-/// Runs `calls` while no other thread is in the vendor's library on our behalf.
+/// Runs `calls` while no other thread is in the vendor's library on our behalf, and none forks.
 #[inline]
 pub fn enter<T>(calls: impl FnOnce() -> T) -> T {
     static GATE: PerProcess<Lock<()>> = PerProcess::new();
-    // This process's own lock is refused only to a thread that is inside already.
-    let _inside = GATE.get_or_init(|| Lock::new(())).lock();
-    // Its system calls are cancellation points.
-    let _uncancellable = Uncancellable::new();
-    calls()
+    between_forks(|| {
+        // This process's own lock is refused only to a thread that is inside already.
+        let _inside = GATE.get_or_init(|| Lock::new(())).lock();
+        calls()
+    })
 }
 
 /// Calls an entry of one of an [`Owned`] object's tables, with the object as its first argument.

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use selvedge_process::between_forks;
+use selvedge_process::opening_between_forks;
 
 use super::Owned;
 use crate::failure::{check, created};
@@ -22,7 +22,7 @@ impl Listing {
         // SAFETY: `count` is valid for the write.
         let list =
             || created("ibv_get_device_list", unsafe { (verbs.ibv_get_device_list)(&mut count) });
-        let devices = between_forks(list)?;
+        let devices = opening_between_forks(list)?;
         Ok(Self { verbs, devices, count: count.max(0) as usize })
     }
 

@@ -19,7 +19,7 @@ pub use events::{Alarm, Events};
 pub use queue_pair::{QueuePair, Route};
 pub use queues::Queues;
 pub use region::{ProtectionDomain, Region};
-use selvedge_process::{Generation, between_forks};
+use selvedge_process::{Generation, opening_between_forks};
 pub use window::Window;
 
 use crate::failure::{check, created};
@@ -44,7 +44,11 @@ impl<T> Owned<T> {
         create: impl FnOnce() -> *mut T,
     ) -> io::Result<Self> {
         let generation = Generation::current();
-        Ok(Self { pointer: between_forks(|| created(call, create()))?, destroy, generation })
+        Ok(Self {
+            pointer: opening_between_forks(|| created(call, create()))?,
+            destroy,
+            generation,
+        })
     }
 
     #[inline(always)]
@@ -60,7 +64,7 @@ impl<T> Drop for Owned<T> {
             // SAFETY: this value owns the object, and its children have gone.
             let destroy =
                 || check("releasing a verbs object", unsafe { (self.destroy)(self.pointer) });
-            if let Err(error) = between_forks(destroy) {
+            if let Err(error) = opening_between_forks(destroy) {
                 log::warn!("{error}");
             }
         }
