@@ -16,7 +16,7 @@
 #include <sys/resource.h>
 
 enum { MAX_POSTED = 1 << 17, TAG_DATA = 1, TAG_IDLE = 2, TAG_FIRST_DEEP = 16, NAME_SIZE = 256 };
-enum need { MESSAGES, RMA, ATOMICS };
+enum need { MESSAGES, RMA, ORDERED_RMA, ATOMICS };
 
 static char *arena;
 static uint64_t posted, completed;
