@@ -152,9 +152,12 @@ impl Tracker {
     /// woken when it has one.
     #[inline(always)]
     pub fn poll(&self, key: Key, waker: Option<&Waker>) -> Option<Outcome> {
-        if let Some(receipt) = self.progress_for(Some(key)) {
-            return Some(Ok(receipt));
-        }
+        self.progress_for(Some(key)).map(Ok).or_else(|| self.collect(key, waker))
+    }
+
+    /// As [`Tracker::poll`], for a result that was put by earlier.
+    #[inline(always)]
+    fn collect(&self, key: Key, waker: Option<&Waker>) -> Option<Outcome> {
         // A waker is the program's own code, so none is cloned or dropped under the lock.
         let mut waker = waker.cloned();
         let mut slots = match self.slots.lock() {

@@ -26,7 +26,13 @@ impl Tracker {
     pub fn wait(&self, key: Key) -> Outcome {
         let mut spins = SPINS;
         loop {
-            if let Some(result) = self.poll(key, None) {
+            if let Some(receipt) = self.progress_for(Some(key)) {
+                return Ok(receipt);
+            }
+            // Looking at every spin would make each longer, and so an arrival be seen later.
+            if (spins == SPINS || spins % 8 == 0)
+                && let Some(result) = self.collect(key, None)
+            {
                 return result;
             }
             if spins > 0 {
