@@ -142,13 +142,13 @@ impl Traffic {
         let pinned = if len <= PACKET {
             let Some(taken) = self.packets.take(&self.endpoint) else { return Posting::Declined };
             let result = match way {
-                Direction::Push => Run::EMPTY,
+                Direction::Push => {
+                    self.packets.target(taken).copy_from(bytes);
+                    Run::EMPTY
+                }
                 // SAFETY: the memory is ours until the access has completed, or its lane has closed.
                 Direction::Pull => unsafe { Run::new(bytes.as_ptr(), len) },
             };
-            if way == Direction::Push {
-                self.packets.target(taken).copy_from(bytes);
-            }
             slot = Some((taken, result));
             Some(Pinned::Packet(self.packets.locate(taken)))
         } else {

@@ -62,18 +62,17 @@ impl Vendor {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = Descriptor::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags))?;
         let wishes = Wishes { domain: CString::new(domain).ok(), gpu, ..Wishes::default() };
-        let (traffic, lost, opening, may_sleep, idle_nap, aftermaths) = Default::default();
         Ok(Self {
             choice,
             wishes,
-            traffic,
-            lost,
-            opening,
+            traffic: None,
+            lost: Vec::new(),
+            opening: Vec::new(),
             timer,
-            may_sleep,
-            idle_nap,
+            may_sleep: false,
+            idle_nap: Duration::ZERO,
             grants,
-            aftermaths,
+            aftermaths: LaneTable::default(),
         })
     }
 

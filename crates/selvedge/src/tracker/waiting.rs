@@ -30,7 +30,7 @@ impl Tracker {
                 return Ok(receipt);
             }
             // Looking at every spin would make each longer, and so an arrival be seen later.
-            if (spins == SPINS || spins.is_multiple_of(8))
+            if spins.is_multiple_of(8)
                 && let Some(result) = self.collect(key, None)
             {
                 return result;
