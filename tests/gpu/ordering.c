@@ -61,6 +61,23 @@ TEST(also_before_cuda_12_1)
 	with_each_kind();
 }
 
+TEST_ON(before_cuda_12_1_peers_get_only_memory_that_can_be_ordered, "shm")
+{
+	driver_calls(NULL);
+	setenv("SIMULATED_GPU_VERSION", "12000", 1);
+	capture_log();
+	struct node *node = node_open(OPTIONS(0));
+	struct fid_mr *mr;
+	buffer_expose(node, buffer_new(node, SHORT, 0), FI_REMOTE_READ);
+	CHECK(choose_memory("cuda-pooled"));
+	void *pooled = memory->allocate(SHORT);
+	FAILS(fi_mr_reg(node->domain, pooled, SHORT, FI_REMOTE_READ, 0, 99, 0, &mr, NULL), FI_EOPNOTSUPP);
+	CHECK(strstr(captured_log(), "before CUDA 12.1"));
+	OK(fi_mr_reg(node->domain, pooled, SHORT, FI_SEND, 0, 99, 0, &mr, NULL));
+	OK(fi_close(&mr->fid));
+	CHECK(choose_memory("cuda"));
+}
+
 TEST_ON(registered_memory_waits_for_no_kernel, "shm,tcp")
 {
 	static const char *const registered[] = { "cuda", "cuda-pooled", "cuda-virtual" };

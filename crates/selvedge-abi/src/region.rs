@@ -204,6 +204,14 @@ unsafe fn register(
         .gpu
         .as_ref()
         .map_or(Ok(Vec::new()), |gpu| gpu.claim(&mut pieces, file, has_adapter))?;
+    if attr.access & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0
+        && !claims.iter().all(Claim::is_ordered)
+    {
+        log::warn!(
+            "peers cannot be given virtual or pooled GPU memory before CUDA 12.1: they could overtake cudaMemcpy"
+        );
+        return Err(Code(FI_EOPNOTSUPP));
+    }
     let host =
         pieces.first().filter(|it| !it.is_device() && it.address != 0).copied().unwrap_or_default();
     // SAFETY: the caller's promise.

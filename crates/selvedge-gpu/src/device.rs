@@ -85,13 +85,9 @@ pub trait Device: Send + Sync {
     /// Allocates `len` bytes, which is not 0.
     fn allocate(&self, site: Site, len: usize) -> io::Result<Box<dyn Block>>;
 
-    /// Readies an allocation to be read and written behind its owner's back: the owner's blocking copies
-    /// have landed, and later ones will have when they return. If this says false, they may not, and
-    /// each use must follow [`Device::await_copies`].
-    fn adopt(&self, allocation: &Allocation) -> bool;
-
-    /// Waits for the blocking copies that the allocation's owner has started.
-    fn await_copies(&self, allocation: &Allocation);
+    /// Waits until the blocking copies of an allocation's owner have landed, so no endpoint may be locked. It says
+    /// whether later ones will have when they return. If not, each use of the memory must follow another call.
+    fn order(&self, allocation: &Allocation) -> bool;
 
     fn stream(&self, site: Site) -> io::Result<Box<dyn Stream>>;
 

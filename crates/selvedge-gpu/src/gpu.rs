@@ -45,17 +45,21 @@ impl Gpu {
         self.generation.is_current() && self.runtime.device.is_host(address)
     }
 
-    /// Marks a piece that came with no descriptor, if it is in GPU memory.
+    /// Marks a piece that came with no descriptor, if it is in GPU memory. It may wait for the program's own copies.
     pub fn classify(&self, piece: Segment, policy: Policy) -> Result<Segment> {
         let runtime = self.runtime()?;
         let on_device = match policy.no_api {
             _ if piece.len == 0 => false,
             true => runtime.claim_on(&range_of(piece)?).is_some(),
             false => match runtime.device.locate(piece.address)? {
-                Some(first) if range_of(piece)?.end > first.range.end => {
-                    runtime.locate(&range_of(piece)?).map(|_| true)?
+                Some(first) => {
+                    if range_of(piece)?.end > first.range.end {
+                        runtime.locate(&range_of(piece)?)?;
+                    }
+                    runtime.device.order(&first);
+                    true
                 }
-                found => found.is_some(),
+                None => false,
             },
         };
         if on_device { mark(piece, policy, policy.no_api) } else { Ok(piece) }
@@ -75,7 +79,7 @@ impl Gpu {
             return Ok(None);
         }
         let (allocation, _) = runtime.locate(&range)?;
-        let is_ordered = runtime.device.adopt(&allocation);
+        let is_ordered = runtime.device.order(&allocation);
         let place = Marked { address: range.start, policy: Policy::default(), claimed: false };
         let supplied = match dma_buf {
             Some((_, base)) if base > range.start => return Err(io::ErrorKind::InvalidInput.into()),
@@ -88,11 +92,11 @@ impl Gpu {
         };
         let device = runtime.device.clone();
         let registration = match supplied {
-            Some(_) => Arc::new(Registration::new(device, allocation, is_ordered, range, supplied)),
+            Some(_) => Arc::new(Registration::new(device, allocation, range, supplied)),
             None => runtime.find_or_make(place, piece.len, Use::Direct)?,
         };
         locked(&runtime.claims).push(registration.clone());
-        Ok(Some(Claim { registration, gpu: Self::holding(runtime.clone()) }))
+        Ok(Some(Claim { registration, is_ordered, gpu: Self::holding(runtime.clone()) }))
     }
 }
 
@@ -118,14 +122,24 @@ fn mark(piece: Segment, policy: Policy, claimed: bool) -> Result<Segment> {
 pub struct Claim {
     /// The runtime has a reference too, which a forked child leaves there.
     registration: Arc<Registration>,
+    is_ordered: bool,
     gpu: Gpu,
 }
 
 impl Claim {
-    /// Marks `piece`, or returns `None` if it lies outside the claim.
+    /// Whether the program's blocking copies have landed when they return. If not, only an operation of its own
+    /// can wait for them, and so peers must not reach the memory.
+    pub fn is_ordered(&self) -> bool {
+        self.is_ordered
+    }
+
+    /// Marks `piece` for an operation, or returns `None` if it lies outside the claim.
     pub fn mark(&self, piece: Segment, policy: Policy) -> Option<Segment> {
-        let inside = self.registration.holds(&range_of(piece).ok()?);
-        mark(piece, policy, true).ok().filter(|_| inside)
+        self.registration.holds(&range_of(piece).ok()?).then_some(())?;
+        if !self.is_ordered && !policy.no_api {
+            self.gpu.runtime().ok()?.device.order(&self.registration.allocation);
+        }
+        mark(piece, policy, true).ok()
     }
 }
 

@@ -56,8 +56,6 @@ pub struct Registration {
     /// A dma-buf that was supplied at registration, and the address of its first byte.
     pub(crate) supplied: Option<(Descriptor, usize)>,
     pub(crate) allocation: Allocation,
-    /// What [`Device::adopt`] said.
-    pub(crate) is_ordered: bool,
     pub(crate) range: Range<usize>,
     pub(crate) device: Arc<dyn Device>,
 }
@@ -66,12 +64,11 @@ impl Registration {
     pub(crate) fn new(
         device: Arc<dyn Device>,
         allocation: Allocation,
-        is_ordered: bool,
         range: Range<usize>,
         supplied: Option<(Descriptor, usize)>,
     ) -> Self {
         let (attachments, window, refused) = Default::default();
-        Self { attachments, window, refused, supplied, allocation, is_ordered, range, device }
+        Self { attachments, window, refused, supplied, allocation, range, device }
     }
 
     pub(crate) fn holds(&self, range: &Range<usize>) -> bool {

@@ -139,9 +139,6 @@ impl Runtime {
         if !place.claimed {
             self.keeper.expect_frees();
         }
-        if !registration.is_ordered && !place.policy.no_api {
-            self.device.await_copies(&registration.allocation);
-        }
         Ok(registration)
     }
 
@@ -169,11 +166,10 @@ impl Runtime {
         if !place.policy.no_api {
             self.sweep();
         }
-        let is_ordered = !place.policy.no_api && self.device.adopt(&allocation);
         let start = (range.start - range.start % GRAIN).max(allocation.range.start);
         let wide = start..range.end.next_multiple_of(GRAIN).min(allocation.range.end);
         let (device, len) = (self.device.clone(), wide.len());
-        let new = Registration::new(device, allocation.clone(), is_ordered, wide, None);
+        let new = Registration::new(device, allocation.clone(), wide, None);
         Ok(if uniform { cache.insert(new, len, wanted) } else { Arc::new(new) })
     }
 

@@ -4,6 +4,7 @@
 //! wait is a series of steps, during which cancellation is put off, and the sleeps between them are
 //! the only cancellation points.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::ControlFlow;
@@ -39,8 +40,49 @@ unsafe extern "C-unwind" {
     ) -> c_int;
 }
 
+thread_local! {
+    /// How many [`Sleepless`] this thread has. Only a debug build counts them.
+    static SLEEPLESS: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Stands for a lock that others need. While it lives, a debug build panics at a [`sleep`].
+pub struct Sleepless(std::marker::PhantomData<*const ()>);
+
+impl Sleepless {
+    #[allow(clippy::new_without_default)]
+    #[inline(always)]
+    pub fn new() -> Self {
+        if cfg!(debug_assertions) {
+            SLEEPLESS.set(SLEEPLESS.get() + 1);
+        }
+        Self(std::marker::PhantomData)
+    }
+
+    /// Comes before any wait for another process or a device.
+    #[track_caller]
+    pub fn assert_none() {
+        debug_assert_eq!(SLEEPLESS.get(), 0, "a sleep with an endpoint locked");
+    }
+}
+
+impl Drop for Sleepless {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if cfg!(debug_assertions) {
+            SLEEPLESS.set(SLEEPLESS.get() - 1);
+        }
+    }
+}
+
 /// Like `std::thread::sleep`, but no cancellation point. A signal may cut it short.
+#[track_caller]
 pub fn sleep(time: Duration) {
+    Sleepless::assert_none();
+    sleep_for_lock(time);
+}
+
+/// The same, as part of taking a lock, which may be nested in another.
+pub(crate) fn sleep_for_lock(time: Duration) {
     if let Ok(time) = time.try_into() {
         let _ = rustix::thread::nanosleep(&time);
     }

@@ -87,7 +87,7 @@ fn wait_for(count: &AtomicU32, at_most: u32, patience: Duration) -> bool {
         if start.elapsed() > patience {
             return false;
         }
-        blocking::sleep((start.elapsed() / 8).min(Duration::from_millis(5)));
+        blocking::sleep_for_lock((start.elapsed() / 8).min(Duration::from_millis(5)));
     }
     true
 }

@@ -48,7 +48,7 @@ pub fn heavy_fence() {
         if let Some(ready) = READY.get() {
             ready.store(false, Release);
         }
-        blocking::sleep(Duration::from_millis(20));
+        blocking::sleep_for_lock(Duration::from_millis(20));
     }
 }
 
@@ -60,7 +60,11 @@ pub fn light_fence() {
 
 /// Waits a little, after `pauses` earlier ones.
 pub fn pause(pauses: u32) {
-    if pauses < SPINS { std::hint::spin_loop() } else { blocking::sleep(Duration::from_micros(20)) }
+    if pauses < SPINS {
+        std::hint::spin_loop()
+    } else {
+        blocking::sleep_for_lock(Duration::from_micros(20))
+    }
 }
 
 pub fn sleep_while(word: &AtomicU32, value: u32) {

@@ -102,7 +102,7 @@ impl ThreadClock {
             if is_done() {
                 return true;
             }
-            crate::blocking::sleep(nap);
+            crate::blocking::sleep_for_lock(nap);
             let before = std::mem::replace(&mut used, self.cpu_time());
             still = if before == used { still + nap } else { Duration::ZERO };
             nap = (nap * 3 / 2).min(LONGEST_NAP);

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use scopeguard::ScopeGuard;
+use selvedge_process::blocking::Sleepless;
 use selvedge_process::service::{Client, TICK};
 use selvedge_process::{Lock, blocking, locked};
 use selvedge_protocol::Fingerprint;
@@ -43,16 +44,33 @@ fn enter<T: Lanes, R>(
     work: impl FnOnce(&mut Worker<T>) -> R,
 ) -> Option<R> {
     let mut slot = scopeguard::guard(slot, wreck);
+    let sleepless = Sleepless::new();
     let result = (**slot).as_mut().map(work);
+    drop(sleepless);
     ScopeGuard::into_inner(slot);
     result
 }
 
+/// The lock guards nothing now but memory that a lane holds, for which any other caller would have to wait too.
 #[cold]
 #[inline(never)]
 fn wreck<T: Lanes>(slot: &mut Option<Worker<T>>) {
+    let _ = catch_unwind(AssertUnwindSafe(|| retry(|| slot.iter_mut().all(Worker::halt_all))));
     slot.iter_mut().for_each(Worker::fail);
     let _ = catch_unwind(AssertUnwindSafe(|| *slot = None));
+}
+
+/// How long to leave a lane that has not let go in all the time since `start`.
+pub(super) fn pause_since(start: Instant) -> Duration {
+    (start.elapsed() / 16).clamp(Duration::from_micros(20), Duration::from_millis(5))
+}
+
+/// Repeats `attempt`, with pauses, until it works.
+pub(super) fn retry(mut attempt: impl FnMut() -> bool) {
+    let mut start = None;
+    while !attempt() {
+        blocking::sleep(pause_since(*start.get_or_insert_with(Instant::now)));
+    }
 }
 
 impl<T: Lanes> Core<T> {
@@ -140,14 +158,36 @@ impl<T: Lanes> Core<T> {
         }
     }
 
-    /// Ends the worker, whatever it has yet to send. `last_look` sees it first.
-    pub fn end(&self, last_look: impl FnOnce(&mut Worker<T>)) {
-        let _ = self.with(|worker| {
-            worker.finish_closing();
-            last_look(worker);
+    /// Runs `work`, which asks memory back, and then sleeps with the lock released until lanes have let go of it.
+    pub fn take_back<R>(&self, work: impl FnOnce(&mut Worker<T>) -> R) -> Result<R> {
+        let (result, mut held) = self.with(|worker| {
+            worker.peers.take_newly_held();
+            (work(worker), worker.peers.take_newly_held())
+        })?;
+        retry(|| {
+            let is_closed = !held.is_empty()
+                && self
+                    .with(|worker| {
+                        worker.review_held();
+                        held.retain(|&id| worker.peers.is_held(id));
+                    })
+                    .is_err();
+            is_closed || held.is_empty()
         });
-        self.worker.lock().into_iter().for_each(|mut slot| *slot = None);
+        Ok(result)
+    }
+
+    /// Ends the worker, whatever it has yet to send, unless a lane has yet to let go. `last_look` sees it first.
+    pub fn try_end(&self, last_look: impl FnOnce(&mut Worker<T>)) -> bool {
+        let Ok(mut slot) = self.worker.lock() else { return true };
+        let finish = |worker: &mut Worker<T>| worker.finish_closing().then(|| last_look(worker));
+        let is_over = enter(&mut slot, finish) != Some(None);
+        if is_over {
+            *slot = None;
+        }
+        drop(slot);
         run_due_actions();
+        is_over
     }
 
     /// Runs `work` while no other thread can be serving a peer.
@@ -273,7 +313,9 @@ impl<T: Lanes + Send> Holder for Core<T> {
 
 impl<T: Lanes + Send> Revoke for Core<T> {
     fn revoke(&self, key: u64) {
-        let Ok(Some(mut recall)) = self.with(|worker| worker.begin_recall(key)) else { return };
+        let Ok(Some(mut recall)) = self.take_back(|worker| worker.begin_recall(key)) else {
+            return;
+        };
         while let Ok(ControlFlow::Continue(pause)) = self.with(|it| it.continue_recall(&mut recall))
         {
             blocking::sleep(pause);

@@ -8,14 +8,14 @@ mod worker;
 
 use std::ops::ControlFlow;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use config::{Config, RailChoice, Transports};
-use selvedge_process::{Descriptor, Lock};
+use selvedge_process::{Descriptor, Guard, Lock};
 use selvedge_transport::{Lanes, Network};
 pub use sender::Sender;
 
-use self::core::Core;
+use self::core::{Core, pause_since, retry};
 pub use self::core::{FastPath, Gate};
 use self::worker::{Flush, Worker};
 use crate::inspect::Listing;
@@ -42,7 +42,13 @@ enum Visibility {
 }
 
 /// A close that is under way.
-pub struct Closing(Flush);
+pub struct Closing(ClosingStage);
+
+enum ClosingStage {
+    Flushing(Flush),
+    /// The flush ended so, at this time, and a lane has yet to let go.
+    Ending(Result, Instant),
+}
 
 impl Endpoint {
     /// Takes a name. Peers that dial it wait until [`Endpoint::enable`].
@@ -157,7 +163,7 @@ impl<T: Lanes + Send + 'static> Endpoint<T> {
     /// Undoes [`Endpoint::add_receiver`]. Nothing that comes by this endpoint touches the receiver's
     /// buffers afterwards.
     pub fn remove_receiver(&self, index: u16) -> Result {
-        self.core.with(|worker| worker.inbound.remove_receiver(&mut worker.peers, index))?;
+        while !self.core.take_back(|it| it.inbound.remove_receiver(&mut it.peers, index))? {}
         self.attachments.lock()?.retain(|(other, _)| *other != index);
         Ok(())
     }
@@ -174,9 +180,9 @@ impl<T: Lanes + Send + 'static> Endpoint<T> {
         self.core.with(|worker| worker.track(peer))
     }
 
-    /// Ends at once whatever is under way with `peer` and uses the program's buffers.
+    /// Ends whatever is under way with `peer` and uses the program's buffers.
     pub fn abandon_peer(&self, peer: crate::Address) -> Result {
-        self.core.with(|worker| worker.abandon_peer(peer))
+        self.core.take_back(|worker| worker.abandon_peer(peer))
     }
 
     /// Blocks until what was injected no longer depends on this endpoint. It fails if some of that is
@@ -188,7 +194,7 @@ impl<T: Lanes + Send + 'static> Endpoint<T> {
     /// Flushes what was injected, then ends an adopted lane and cancels what is still on it.
     pub fn disconnect(&self) -> Result {
         let flushed = self.flush();
-        self.core.with(Worker::disconnect)?;
+        self.core.take_back(Worker::disconnect)?;
         flushed
     }
 
@@ -201,37 +207,55 @@ impl<T: Lanes + Send + 'static> Endpoint<T> {
 
     /// Starts to close it, for a caller that must not sleep.
     pub fn begin_close(&self) -> Result<Closing> {
-        self.stop_receiving()?;
-        self.core.with(|worker| Closing(worker.begin_flush(Flush::PATIENCE)))
+        self.detach();
+        self.core.with(|worker| {
+            worker.begin_closing();
+            Closing(ClosingStage::Flushing(worker.begin_flush(Flush::PATIENCE)))
+        })
     }
 
     /// Says how soon to call again, or gives the result of [`Endpoint::close`].
-    pub fn continue_close(&self, Closing(flush): &mut Closing) -> ControlFlow<Result, Duration> {
-        let step = self.core.with(|worker| worker.continue_flush(flush));
-        let step = step.unwrap_or_else(|error| ControlFlow::Break(Err(error)));
-        if step.is_break() {
-            self.abort();
+    pub fn continue_close(&self, Closing(stage): &mut Closing) -> ControlFlow<Result, Duration> {
+        let (result, since) = match stage {
+            ClosingStage::Flushing(flush) => match self.core.with(|it| it.continue_flush(flush)) {
+                Ok(ControlFlow::Continue(pause)) => return ControlFlow::Continue(pause),
+                Ok(ControlFlow::Break(result)) => (result, Instant::now()),
+                Err(error) => (Err(error), Instant::now()),
+            },
+            ClosingStage::Ending(result, since) => (*result, *since),
+        };
+        *stage = ClosingStage::Ending(result, since);
+        match self.try_end() {
+            true => ControlFlow::Break(result),
+            false => ControlFlow::Continue(pause_since(since)),
         }
-        step
+    }
+
+    fn detach(&self) {
+        self.attachments.lock().into_iter().for_each(|mut attachments| attachments.clear());
     }
 
     fn stop_receiving(&self) -> Result {
-        if let Ok(mut attachments) = self.attachments.lock() {
-            attachments.clear();
-        }
-        self.core.with(Worker::begin_closing)
+        self.detach();
+        while !self.core.take_back(Worker::begin_closing)? {}
+        Ok(())
     }
 
-    /// Closes it at once. What was injected and has not left is lost.
+    /// Closes it without a flush. What was injected and has not left is lost.
     pub fn abort(&self) {
-        if self.stop_receiving() == Err(Error::Reentered) {
-            return;
+        if self.stop_receiving() != Err(Error::Reentered) {
+            retry(|| self.try_end());
         }
-        let visibility =
-            self.visibility.lock().map(|mut it| std::mem::replace(&mut *it, Visibility::Never));
-        let mut listing =
-            if let Ok(Visibility::Listed(listing)) = visibility { Some(listing) } else { None };
-        self.core.end(|worker| listing.iter_mut().for_each(|it| it.retire(&worker.totals())));
+    }
+
+    fn try_end(&self) -> bool {
+        let mut totals = None;
+        let is_over = self.core.try_end(|worker| totals = Some(worker.totals()));
+        let hide = |mut it: Guard<'_, _>| std::mem::replace(&mut *it, Visibility::Never);
+        if is_over && let Ok(Visibility::Listed(mut listing)) = self.visibility.lock().map(hide) {
+            totals.inspect(|totals| listing.retire(totals));
+        }
+        is_over
     }
 
     /// Whether the caller is a callback of this endpoint's, from which it cannot be closed.

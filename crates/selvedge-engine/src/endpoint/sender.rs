@@ -129,10 +129,10 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
         self.core.with(|it| it.operations.cancel(&mut it.peers, self.key, context))
     }
 
-    /// Ends the operation with this context at once, with [`Error::Cancelled`], whatever its peer does.
-    /// It may or may not have taken effect.
+    /// Ends the operation with this context, with [`Error::Cancelled`] unless it ends as it is taken back.
+    /// That needs no help from its peer's program. It may or may not have taken effect.
     pub fn abandon(&self, context: usize) -> Result {
-        self.core.with(|worker| worker.abandon(|it| it.abandon_context(self.key, context)))
+        self.core.take_back(|worker| worker.abandon(|it| it.abandon_context(self.key, context)))
     }
 
     /// Writes a peer's memory: up to four `spans`, as long in all as the buffer.
@@ -161,6 +161,6 @@ impl<T: Lanes + std::marker::Send + 'static> Drop for Sender<T> {
     /// Nothing touches its buffers afterwards, and what it injected still goes.
     fn drop(&mut self) {
         self.attachments.clear();
-        let _ = self.core.with(|worker| worker.abandon(|it| it.remove_sender(self.key)));
+        let _ = self.core.take_back(|worker| worker.abandon(|it| it.remove_sender(self.key)));
     }
 }

@@ -3,7 +3,7 @@
 use selvedge_protocol::frame::Status;
 use selvedge_transport::{Lanes, Outcome};
 
-use super::transfer::{Destination, Key, Stage, Transfer};
+use super::transfer::{Destination, Key, Sequel, Stage, Transfer};
 use super::{Arrivals, Inbound};
 use crate::Error;
 use crate::peer::{Owed, PeerId, Peers};
@@ -12,8 +12,8 @@ use crate::peer::{Owed, PeerId, Peers};
 const NOBODY: PeerId = PeerId::MAX;
 
 impl Inbound {
-    /// Takes a transfer's memory away from it at once. What is still to come is thrown away, the peer is
-    /// sent `status`, and its receive fails with `error`.
+    /// Takes a transfer's memory away from it, as soon as no copy touches that. What is still to come is
+    /// thrown away, the peer is sent `status`, and its receive fails with `error`.
     pub(super) fn divert(
         &mut self,
         peers: &mut Peers<impl Lanes>,
@@ -27,23 +27,31 @@ impl Inbound {
             Destination::Hold(_) | Destination::Receive(_) => Owed::Receipt,
             Destination::Discard { .. } => return,
         };
+        let (id, context) = (transfer.peer, transfer.context);
+        if transfer.has_copy() && !peers.cancel_copy(id, token) {
+            transfer.sequel = Some(Sequel::Divert(status, error));
+            return;
+        }
         let discard = Destination::Discard { status, owed };
         let destination = std::mem::replace(&mut transfer.destination, discard);
-        let (id, context) = (transfer.peer, transfer.context);
+        (transfer.has_late_copy, transfer.sequel) = (false, None);
         self.scratch.settle(id);
-        if std::mem::take(&mut transfer.has_late_copy) {
-            peers.cancel_copy(id, token);
-        }
-        match transfer.stage {
-            Stage::Attached | Stage::CtsSent => {}
-            Stage::Copying => {
-                peers.cancel_copy(id, token);
-                self.arrive(peers, token);
-            }
-            Stage::Rendezvous(_) | Stage::Whole | Stage::Lost(_) => self.arrive(peers, token),
+        if !matches!(transfer.stage, Stage::Attached | Stage::CtsSent) {
+            self.arrive(peers, token);
         }
         if let Destination::Receive(matched) = destination {
             self.finish_receive(context, matched, Err(error));
+        }
+    }
+
+    /// Does what was put off until a peer's lane had let go.
+    pub fn on_let_go(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) {
+        for token in self.transfers.find(Key::Peer(id), usize::MAX) {
+            match self.transfers.get_mut(token as usize).and_then(|it| it.sequel.take()) {
+                Some(Sequel::Release) => self.copied(peers, token, Outcome::Declined),
+                Some(Sequel::Divert(status, error)) => self.divert(peers, token, status, error),
+                None => {}
+            }
         }
     }
 

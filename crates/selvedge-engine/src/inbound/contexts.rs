@@ -186,19 +186,30 @@ impl Inbound {
 
     /// Parts from a receive context. Nothing touches its buffers afterwards. A receive that was under
     /// way is reported as cancelled if the receiver has other endpoints or a queue of its own.
-    pub fn remove_receiver(&mut self, peers: &mut Peers<impl Lanes>, index: u16) {
+    ///
+    /// False means that it is to be called again, once a lane has let go.
+    #[must_use]
+    pub fn remove_receiver(&mut self, peers: &mut Peers<impl Lanes>, index: u16) -> bool {
         if self.contexts.get(index).is_none() {
-            return;
+            return true;
         }
-        self.contexts.lock(index).into_iter().for_each(|(mut state, key)| state.part_with(key));
         let ours = self.transfers.iter().filter(|(_, transfer)| {
             transfer.context == index
                 && matches!(transfer.destination, Destination::Hold(_) | Destination::Receive(_))
         });
-        for token in ours.map(|(token, _)| token as u32).collect::<Vec<_>>() {
-            self.divert(peers, token, Status::Failed, Error::Cancelled);
+        let (mut tokens, mut is_free) = (Vec::new(), true);
+        for (token, transfer) in ours {
+            tokens.push(token as u32);
+            is_free &= !transfer.has_copy() || peers.cancel_copy(transfer.peer, token as u32);
         }
-        self.contexts.set(index, None);
+        if is_free {
+            self.contexts.lock(index).into_iter().for_each(|(mut state, key)| state.part_with(key));
+            for token in tokens {
+                self.divert(peers, token, Status::Failed, Error::Cancelled);
+            }
+            self.contexts.set(index, None);
+        }
+        is_free
     }
 
     /// Fails a context's waiting receives, unless it serves other endpoints too.

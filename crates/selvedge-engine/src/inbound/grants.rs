@@ -83,6 +83,7 @@ impl Inbound {
         grantees.retain(|&id| {
             if peers.get(id).is_some_and(|peer| !peer.is_remote()) {
                 peers.network().revoke(id);
+                peers.has_let_go(id);
             }
             let is_awaited = peers.get(id).is_some_and(|peer| peer.limits().needs_grants);
             if !is_awaited {

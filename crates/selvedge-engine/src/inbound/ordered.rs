@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use selvedge_transport::Lanes;
 
 use super::Inbound;
-use super::transfer::{Destination, Stage};
+use super::transfer::{Destination, Sequel, Stage};
 use crate::bytes::Bytes;
 use crate::peer::{PeerId, Peers};
 
@@ -72,8 +72,12 @@ impl Inbound {
         let at = writes.tokens.iter().position(|&other| other == token).unwrap_or(0);
         let stopped = at.max(1)..std::mem::replace(&mut writes.started, at.max(1)).max(at.max(1));
         for &later in writes.tokens.range(stopped).rev() {
-            peers.cancel_copy(id, later);
-            self.transfers[later as usize].stage = Stage::Rendezvous(Bytes::default());
+            let transfer = &mut self.transfers[later as usize];
+            transfer.stage = Stage::Rendezvous(Bytes::default());
+            if !peers.cancel_copy(id, later) {
+                transfer.has_late_copy = true;
+                transfer.sequel.get_or_insert(Sequel::Release);
+            }
         }
         at == 0
     }

@@ -49,6 +49,15 @@ pub(super) enum Destination {
     },
 }
 
+/// What becomes of a transfer once its cancelled copy has let go.
+#[derive(Clone, Copy)]
+pub(super) enum Sequel {
+    /// It is no longer kept from ending.
+    Release,
+    /// See [`Inbound::divert`].
+    Divert(Status, Error),
+}
+
 pub(super) struct Transfer {
     pub peer: PeerId,
     pub context: u16,
@@ -68,8 +77,9 @@ pub(super) struct Transfer {
     pub is_ordered: bool,
     /// Its peer's bytes are in GPU memory on this host.
     pub is_from_device: bool,
-    /// A stalled copy may yet write its bytes, though frames bring them too.
+    /// A stalled or cancelled copy may yet write its bytes, though frames bring them too.
     pub has_late_copy: bool,
+    pub sequel: Option<Sequel>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -119,7 +129,12 @@ impl Transfer {
             is_ordered: false,
             is_from_device: header.has(flag::ON_DEVICE),
             has_late_copy: false,
+            sequel: None,
         }
+    }
+
+    pub fn has_copy(&self) -> bool {
+        self.has_late_copy || matches!(self.stage, Stage::Copying)
     }
 
     /// Moves on from the peer's offer.

@@ -1,22 +1,29 @@
-//! Taking an operation's buffer back at once, whatever its peer is doing, at no cost to other traffic.
+//! Taking an operation's buffer back, with no help from its peer's program and at no cost to other traffic.
 //!
 //! Frames that have been promised go from a copy, an `RTS` is withdrawn, and a reply is thrown
 //! away. The request stays, with no buffer and no sender, until the peer has ended it.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use selvedge_memory::Buffer;
 use selvedge_protocol::frame::{Header, kind};
 use selvedge_transport::Lanes;
 
 use super::Operations;
-use super::request::{Key, NO_SENDER, Request, Stage};
+use super::request::{Key, NO_SENDER, Request, Sequel, Stage};
 use crate::peer::{PeerId, Peers};
 use crate::{ANY, Error, Result};
 
-/// Requests that have been marked, by peer. Each peer's need [`Operations::free_buffers`] and then
-/// [`Operations::report_abandoned`].
-pub(crate) type Abandoned = BTreeMap<PeerId, Vec<u32>>;
+/// The peers of requests that have been marked. Each needs [`Operations::abandon_marked`].
+pub(crate) type Abandoned = BTreeSet<PeerId>;
+
+/// How far that has got.
+pub(crate) enum Abandoning {
+    /// Or else it has been put off until the lane has let go.
+    Done,
+    /// It is to be called again after the end of the connection, since only that takes back an offer.
+    NeedsReset,
+}
 
 impl Operations {
     /// See [`crate::Sender::abandon`].
@@ -42,40 +49,64 @@ impl Operations {
         let mut abandoned = Abandoned::new();
         for token in self.requests.find(key, usize::MAX) {
             let request = &mut self.requests[token as usize];
-            if is_wanted(request) && !std::mem::replace(&mut request.is_abandoned, true) {
-                abandoned.entry(request.peer).or_default().push(token);
+            if is_wanted(request) && !request.is_abandoned {
+                request.sequel.get_or_insert(Sequel::Abandon);
+                abandoned.insert(request.peer);
             }
         }
         abandoned
     }
 
-    /// Makes sure that nothing touches the buffers of a peer's marked requests. False means that only the
-    /// end of its lane can do that.
-    pub fn free_buffers(
+    /// Frees the buffers of a peer's marked requests and reports them, along with those that have ended meanwhile.
+    pub fn abandon_marked(
         &mut self,
         peers: &mut Peers<impl Lanes>,
         id: PeerId,
-        tokens: &[u32],
-    ) -> Result<bool> {
+    ) -> Result<Abandoning> {
+        let mut tokens = self.requests.find(Key::Peer(id), usize::MAX);
+        tokens.retain(|&token| self.requests[token as usize].sequel.is_some());
+        if tokens.is_empty() {
+            return Ok(Abandoning::Done);
+        }
+        let any =
+            |test: fn(&Request) -> bool| tokens.iter().any(|&it| test(&self.requests[it as usize]));
+        if any(|request| request.is_offered) && !peers.network().revoke(id) {
+            return Ok(Abandoning::NeedsReset);
+        }
+        if any(|request| request.stage == Stage::Direct) {
+            peers.network().recall_accesses(id);
+        }
+        for &token in &tokens {
+            self.requests[token as usize].withdraw_offer(peers, token);
+        }
+        if !peers.has_let_go(id) {
+            return Ok(Abandoning::Done);
+        }
+        tokens.retain(|&token| {
+            let request = &mut self.requests[token as usize];
+            let Some(Sequel::Complete(result)) = request.sequel.take() else {
+                request.is_abandoned = true;
+                return true;
+            };
+            self.complete(peers, token, result);
+            false
+        });
         let is_abandoned = |token| self.requests[token as usize].is_abandoned;
         peers[id].retain_queued(|token| !is_abandoned(token));
         for token in peers.release_buffers(id, &self.requests, is_abandoned)? {
             self.requests[token as usize].stage = Stage::Sent;
         }
-        let is_offered = tokens.iter().any(|&token| self.requests[token as usize].is_offered);
-        let is_direct = tokens.iter().any(|&it| self.requests[it as usize].stage == Stage::Direct);
-        let network = peers.network();
-        Ok((!is_offered || network.revoke(id)) && (!is_direct || network.await_accesses(id)))
+        self.report_abandoned(peers, id, &tokens);
+        Ok(Abandoning::Done)
     }
 
-    pub fn report_abandoned(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, tokens: &[u32]) {
+    fn report_abandoned(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, tokens: &[u32]) {
         for &token in tokens {
             let Some(request) = self.requests.get_mut(token as usize) else { continue };
             if request.stage == Stage::Queued {
                 self.complete(peers, token, Err(Error::Cancelled));
                 continue;
             }
-            request.withdraw_offer(peers, token);
             request.report(&self.senders, Err(Error::Cancelled), ANY);
             (request.sender, request.buffer) = (NO_SENDER, Buffer::default());
             if request.is_rendezvous() {

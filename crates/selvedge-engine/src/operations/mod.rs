@@ -7,7 +7,7 @@
 //! | [`launch`] | Making its frames when its turn comes |
 //! | [`direct`] | Having an adapter carry it out instead |
 //! | [`answers`] | The peer's frames that ask for its bytes, or end it |
-//! | [`abandon`] | Taking its buffer back at once |
+//! | [`abandon`] | Taking its buffer back |
 //! | [`fast_path`] | Bypassing all of the above, for frames that are whole and plain |
 
 mod abandon;
@@ -20,9 +20,9 @@ mod launch;
 mod request;
 mod send;
 
-pub(crate) use abandon::Abandoned;
+pub(crate) use abandon::{Abandoned, Abandoning};
 pub use fast_path::Short;
-use request::{CANCELLED, Key, NO_SENDER, Request, Stage};
+use request::{CANCELLED, Key, NO_SENDER, Request, Sequel, Stage};
 use selvedge_transport::Lanes;
 pub(crate) use send::Payload;
 use slab::Slab;
@@ -139,7 +139,11 @@ impl Operations {
     #[inline]
     fn complete(&mut self, peers: &mut Peers<impl Lanes>, token: u32, result: Result) {
         let Some(request) = self.requests.get_mut(token as usize) else { return };
-        request.withdraw_offer(peers, token);
+        let was_lent = request.withdraw_offer(peers, token) || request.sequel.is_some();
+        if was_lent && !peers.has_let_go(request.peer) {
+            request.sequel = Some(Sequel::Complete(result));
+            return;
+        }
         let (peer, Demand { sort, is_copied, .. }) = (&mut peers[request.peer], request.demand);
         match request.stage {
             Stage::Queued => peer.note_dropped(sort, is_copied),
@@ -165,6 +169,10 @@ impl Operations {
         let mut lost = 0;
         for token in self.requests.find(Key::Peer(id), usize::MAX) {
             let request = self.requests.remove(token as usize);
+            if let Some(Sequel::Complete(result)) = request.sequel {
+                request.report(&self.senders, result, ANY);
+                continue;
+            }
             request.report(&self.senders, Err(error), address);
             lost += usize::from(request.demand.is_inject() && request.stage != Stage::Sent);
         }

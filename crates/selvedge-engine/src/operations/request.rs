@@ -32,6 +32,13 @@ pub(super) enum Stage {
     Direct,
 }
 
+/// What becomes of a request once its lane has let go of its buffer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sequel {
+    Abandon,
+    Complete(Result),
+}
+
 pub(super) struct Request {
     pub peer: PeerId,
     pub sender: u32,
@@ -44,6 +51,7 @@ pub(super) struct Request {
     pub is_barrier: bool,
     /// Its buffer has been taken away, and its result has been reported.
     pub is_abandoned: bool,
+    pub sequel: Option<Sequel>,
     /// Part of its reply could not be stored in GPU memory.
     pub is_spoiled: bool,
     pub demand: Demand,
@@ -77,6 +85,7 @@ impl Request {
             is_called_for: false,
             is_barrier: false,
             is_abandoned: false,
+            sequel: None,
             is_spoiled: false,
             demand,
             header,
@@ -107,11 +116,14 @@ impl Request {
         self.header.kind == kind::MESSAGE && !self.header.has(flag::ACKNOWLEDGE)
     }
 
+    /// Says whether it had one.
     #[inline]
-    pub fn withdraw_offer(&mut self, peers: &mut Peers<impl Lanes>, token: u32) {
-        if std::mem::take(&mut self.is_offered) {
+    pub fn withdraw_offer(&mut self, peers: &mut Peers<impl Lanes>, token: u32) -> bool {
+        let was_offered = std::mem::take(&mut self.is_offered);
+        if was_offered {
             peers.network().withdraw(self.peer, token);
         }
+        was_offered
     }
 
     /// Tells its sender how it ended. The failure of an inject names its `peer`, having no context.

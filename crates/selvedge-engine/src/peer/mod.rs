@@ -11,6 +11,7 @@
 //! | [`resume`] | Carrying on over a new lane |
 //! | [`retire`] | Parting from a peer whose address has been removed |
 //! | [`direct`] | Accesses that an adapter carries out, and their place among the frames |
+//! | [`held`] | Lanes that have yet to let go of memory |
 //! | [`grants`] | Reading a peer's memory without its help |
 //! | [`stock`] | Peers that run stock libfabric |
 //! | [`timer`], [`stall`] | What goes by the clock, which comes in as an argument |
@@ -21,6 +22,7 @@ mod claims;
 mod direct;
 mod frame;
 mod grants;
+mod held;
 mod input;
 mod inspect;
 mod journal;
@@ -73,6 +75,7 @@ pub(crate) struct Peers<T> {
     suspended: Vec<PeerId>,
     /// Peers whose addresses have been removed, oldest first.
     retired: VecDeque<PeerId>,
+    held: Vec<held::Held>,
     timer: timer::Timer,
     stall: stall::Stall,
     /// Work has been started or done that those who sleep know nothing of.
@@ -98,6 +101,7 @@ impl<T: Lanes> Peers<T> {
             unsettled: Vec::with_capacity(16),
             suspended: Vec::new(),
             retired: VecDeque::new(),
+            held: Vec::new(),
             timer: timer::Timer::default(),
             stall: stall::Stall::default(),
             has_work: false,
@@ -163,10 +167,12 @@ impl<T: Lanes> Peers<T> {
         self.network.finish(id, &mut self.events);
     }
 
-    /// Stops a direct copy, whose end may be among the events already.
-    pub fn cancel_copy(&mut self, id: PeerId, token: u32) {
+    /// Stops a direct copy, whose end may be among the events already, and asks [`Peers::has_let_go`].
+    #[must_use]
+    pub fn cancel_copy(&mut self, id: PeerId, token: u32) -> bool {
         self.network.cancel(id, token);
         self.forget_copy(token);
+        self.has_let_go(id)
     }
 
     /// Drops the news of a direct copy that has been given up.

@@ -125,12 +125,8 @@ impl Device for Cuda {
         Ok(Box::new(Opened { home, start, len, release: self.driver.cuMemFree_v2 }))
     }
 
-    fn adopt(&self, allocation: &Allocation) -> bool {
-        self.ordering.adopt(self.driver, allocation)
-    }
-
-    fn await_copies(&self, allocation: &Allocation) {
-        self.ordering.await_copies(self.driver, allocation);
+    fn order(&self, allocation: &Allocation) -> bool {
+        self.ordering.order(self.driver, allocation)
     }
 
     fn stream(&self, site: Site) -> Result<Box<dyn Stream>> {

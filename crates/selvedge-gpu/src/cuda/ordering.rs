@@ -4,6 +4,7 @@
 //! and nothing that we do is ordered against that stream. `SYNC_MEMOPS` makes later ones finish first.
 //! Earlier ones are waited for, and so are all of them where it cannot be set.
 
+use std::collections::VecDeque;
 use std::io::{self, Result};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -13,40 +14,49 @@ use selvedge_process::{blocking, locked};
 use super::context::Home;
 use super::driver::{self, Context, Driver, call};
 use crate::device::Allocation;
+use crate::statistics::explain;
 
 /// A kernel that keeps the default stream for this long may be waiting for the very transfer that
 /// waits for it.
 const PATIENCE: Duration = Duration::from_secs(5);
+const REMEMBERED: usize = 128;
 
 #[derive(Default)]
 pub struct Ordering {
     /// Held from setting a flag until the copies before it have landed.
-    adopting: Mutex<()>,
+    flagging: Mutex<()>,
+    /// The ids of the allocations that have had that done, latest first.
+    ordered: Mutex<VecDeque<u64>>,
     /// Contexts whose default stream has outlasted our patience, and has not been seen idle since.
     stalled: Mutex<Vec<Context>>,
 }
 
 impl Ordering {
-    /// See [`crate::device::Device::adopt`].
-    pub fn adopt(&self, driver: &'static Driver, allocation: &Allocation) -> bool {
-        let _alone = locked(&self.adopting);
-        in_each_context(driver, allocation, |context| {
+    /// See [`crate::device::Device::order`].
+    pub fn order(&self, driver: &'static Driver, allocation: &Allocation) -> bool {
+        if locked(&self.ordered).contains(&allocation.id) {
+            return true;
+        }
+        let _alone = locked(&self.flagging);
+        let flagged = in_each_context(driver, allocation, |context| {
             let was_set = match allocation.site.context {
                 0 => set_on_context(driver),
                 _ => set_on_memory(driver, allocation).or_else(|_| set_on_context(driver)),
             }?;
             if was_set { Ok(()) } else { self.await_default_stream(driver, context) }
-        })
-        .inspect_err(|error| log::debug!("transfers will wait for the default stream: {error}"))
-        .is_ok()
-    }
-
-    /// See [`crate::device::Device::await_copies`].
-    pub fn await_copies(&self, driver: &'static Driver, allocation: &Allocation) {
+        });
+        let Err(error) = flagged else {
+            let mut ordered = locked(&self.ordered);
+            ordered.truncate(REMEMBERED - 1);
+            ordered.push_front(allocation.id);
+            return true;
+        };
+        explain("each operation on a GPU buffer first waits for the default stream", error);
         let wait = |context| self.await_default_stream(driver, context);
         if let Err(error) = in_each_context(driver, allocation, wait) {
             log::warn!("cannot wait for the program's own copies: {error}");
         }
+        false
     }
 
     fn await_default_stream(&self, driver: &Driver, context: Context) -> Result<()> {

@@ -8,6 +8,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
+use selvedge_process::blocking::Sleepless;
 use selvedge_process::{Descriptor, locked};
 
 use super::exports::Exports;
@@ -69,6 +70,19 @@ impl State {
         if log::max_level() >= log::Level::Info {
             self.reasons.push((outcome, cause.to_string()));
         }
+    }
+
+    /// Whether the peer is to be waited for, until it has closed the recalled exports that are wanted.
+    fn is_behind(&self, is_wanted: impl Fn(&Range<usize>) -> bool) -> bool {
+        !self.is_overdue && self.exports.is_closing(is_wanted)
+    }
+
+    fn lose_patience(&mut self) {
+        self.is_overdue = true;
+        self.explain(
+            "a peer has not closed GPU memory in time",
+            "it is stopped, or is running a kernel. The GPU gets that memory back once it has",
+        );
     }
 
     /// Lets go of what copies that have ended were holding.
@@ -189,25 +203,24 @@ impl Link {
     }
 
     /// Waits until the peer has closed the recalled exports that are wanted, or the `deadline` has come.
-    pub(super) fn await_closing(
-        &self,
-        deadline: Option<Instant>,
-        is_wanted: impl Fn(&Range<usize>) -> bool,
-    ) {
-        let is_behind =
-            |state: &mut State| !state.is_overdue && state.exports.is_closing(&is_wanted);
-        let patience =
-            deadline.map_or(RECALL_PATIENCE, |it| it.saturating_duration_since(Instant::now()));
-        if let Ok((mut state, result)) =
-            self.closed.wait_timeout_while(locked(&self.state), patience, is_behind)
-            && result.timed_out()
-        {
-            state.is_overdue = true;
-            drop(state);
-            let cause =
-                "it is stopped, or is running a kernel. The GPU gets that memory back once it has";
-            explain("a peer has not closed GPU memory in time", cause);
+    fn await_closing(&self, deadline: Instant, is_wanted: impl Fn(&Range<usize>) -> bool) {
+        let is_behind = |state: &mut State| state.is_behind(&is_wanted);
+        if self.with(is_behind) {
+            Sleepless::assert_none();
+            let patience = deadline.saturating_duration_since(Instant::now());
+            drop(self.closed.wait_timeout_while(locked(&self.state), patience, is_behind));
+            self.with(|state| is_behind(state).then(|| state.lose_patience()));
         }
+    }
+
+    /// Whether it has closed every one, or has had long enough `since` they were recalled.
+    pub(super) fn has_closed_all(&self, since: Instant) -> bool {
+        self.with(|state| {
+            if state.is_behind(|_| true) && since.elapsed() > RECALL_PATIENCE {
+                state.lose_patience();
+            }
+            !state.is_behind(|_| true)
+        })
     }
 }
 
@@ -220,5 +233,5 @@ pub fn recall(runtime: &Runtime, is_wanted: impl Fn(&Range<usize>) -> bool) {
             runtime.keeper.wake();
         }
     }
-    links.iter().for_each(|link| link.await_closing(Some(deadline), &is_wanted));
+    links.iter().for_each(|link| link.await_closing(deadline, &is_wanted));
 }

@@ -6,10 +6,9 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::Instant;
 
 use selvedge_memory::Segment;
-use selvedge_process::blocking;
 
 use super::link::{Hold, Link, MOST_QUESTIONS, State};
 use super::wire::{Message, Wire, kind, send_with, socket_pair};
@@ -18,8 +17,6 @@ use crate::device::{Site, Way};
 use crate::queue::{Flight, Round};
 use crate::runtime::{Runtime, Session, Use};
 use crate::statistics::{Path, count, explain};
-
-pub(super) const PAUSE: Duration = Duration::from_micros(50);
 
 #[derive(Clone)]
 struct Offered {
@@ -149,11 +146,15 @@ impl State {
     }
 }
 
-/// One lane's offers of GPU buffers. Once it has been dropped, we copy for none of them.
+/// One lane's offers of GPU buffers. It is kept until they [have let go](Offers::have_let_go).
 pub struct Offers {
     link: Arc<Link>,
     /// Numbers offers and questions.
     count: u64,
+    /// Our `SETTLE` that has yet to be answered.
+    settling: Option<u64>,
+    /// Since when the peer has had memory to close, if imports are not to outlast their operations.
+    closing_since: Option<Instant>,
     runtime: Arc<Session>,
 }
 
@@ -162,7 +163,8 @@ impl Offers {
     pub fn open(socket: impl AsFd) -> Option<Self> {
         let open = || {
             let (runtime, [ours, theirs]) = (Runtime::current()?, socket_pair()?);
-            let offers = Self { link: Link::open(&runtime, ours)?, count: 0, runtime };
+            let link = Link::open(&runtime, ours)?;
+            let offers = Self { link, count: 0, settling: None, closing_since: None, runtime };
             send_with(socket, &[0], Some(&theirs))?;
             io::Result::Ok(offers)
         };
@@ -204,24 +206,13 @@ impl Offers {
     }
 
     pub fn withdraw(&mut self, token: u32) {
-        self.end_offers(|offers| _ = offers.get_mut(token as usize).map(Option::take));
-        if self.runtime.most_entries == 0 {
-            self.link.with(|state| state.exports.trim(&self.link.wire, 0));
-            self.link.await_closing(None, |_| true);
-        }
-    }
-
-    /// The peer's last word on an offer comes after our copies for it, so this waits only if that has not come.
-    fn end_offers(&self, end: impl FnOnce(&mut Vec<Option<Offered>>)) {
-        let mut is_busy = self.link.with(|state| {
-            end(&mut state.offering.offers);
-            state.offering.is_overstaying()
+        self.link.with(|State { offering, exports, .. }| {
+            offering.offers.get_mut(token as usize).map(Option::take);
+            if self.runtime.most_entries == 0 {
+                exports.trim(&self.link.wire, 0);
+                self.closing_since.get_or_insert_with(Instant::now);
+            }
         });
-        while is_busy {
-            blocking::sleep(PAUSE);
-            self.help();
-            is_busy = self.link.with(|state| state.offering.is_overstaying());
-        }
     }
 
     /// Answers the peer, sooner than the keeper's thread would.
@@ -236,25 +227,38 @@ impl Offers {
         }
     }
 
-    /// Ends every offer, once the peer has been told to start no copy for any. If it `is_copying`, this waits
-    /// for the copies that it has started, for as long as `pause` allows.
-    pub fn revoke(&mut self, is_copying: impl Fn() -> bool, pause: impl Fn() -> bool) {
-        self.end_offers(Vec::clear);
-        if is_copying() {
+    /// Ends every offer, once the peer has been told to start no copy for any. If it `is_copying`, it is
+    /// asked to say when those that it has started are over.
+    pub fn revoke(&mut self, is_copying: bool) {
+        self.link.with(|state| state.offering.offers.clear());
+        if is_copying {
             self.count += 1;
+            self.settling = Some(self.count);
             self.link.wire.send(Message::new(kind::SETTLE, self.count));
             self.runtime.keeper.wake();
-            let is_settled = |state: &mut State| {
-                state.answers.drain(..).any(|it| it.number == self.count) || state.is_ended
-            };
-            while is_copying() && !self.link.with(is_settled) && pause() {}
         }
+    }
+
+    /// Whether neither side's copies touch the buffer of an offer that has ended.
+    pub fn have_let_go(&mut self, is_peer_copying: impl Fn() -> bool) -> bool {
+        self.closing_since.take_if(|since| self.link.has_closed_all(*since));
+        self.settling.take_if(|number| {
+            let is_answered = |state: &mut State| {
+                state.answers.drain(..).any(|it| it.number == *number) || state.is_ended
+            };
+            !is_peer_copying() || self.link.with(is_answered)
+        });
+        let is_overstaying = self.link.with(|state| state.offering.is_overstaying());
+        if is_overstaying {
+            self.help();
+        }
+        !is_overstaying && self.settling.is_none() && self.closing_since.is_none()
     }
 }
 
 impl Drop for Offers {
     fn drop(&mut self) {
-        self.end_offers(Vec::clear);
+        self.link.with(|state| state.offering.offers.clear());
         self.link.retire(&self.runtime);
     }
 }

@@ -8,12 +8,11 @@ use std::task::Poll;
 use std::time::Instant;
 
 use selvedge_memory::{Segment, Target};
-use selvedge_process::{Descriptor, blocking};
+use selvedge_process::Descriptor;
 use zerocopy::FromBytes;
 
 use super::imports::Reach;
 use super::link::{Hold, Link, State};
-use super::offers::PAUSE;
 use super::relay::{Relays, Slot};
 use super::wire::{Message, kind};
 use super::{Description, allowed};
@@ -100,7 +99,7 @@ struct Part {
     slot: Option<Slot>,
 }
 
-/// One lane's copies from and to its peer's GPU buffers. Once it has been dropped, none touches our memory.
+/// One lane's copies from and to its peer's GPU buffers. It is kept until it [has let go](Visitor::has_let_go).
 pub struct Visitor {
     link: Arc<Link>,
     work: Work,
@@ -183,7 +182,7 @@ impl Visitor {
     /// `description` is unchecked input.
     ///
     /// # Safety
-    /// `local` may be written, for a pull, until the job has ended or been cancelled.
+    /// `local` may be written, for a pull, until the job has ended, or has been cancelled and let go.
     pub unsafe fn accept(
         &mut self,
         (token, epoch): (u32, u32),
@@ -250,28 +249,30 @@ impl Visitor {
         });
     }
 
-    /// Stops the jobs that are wanted, and waits until they touch nothing of ours.
+    /// Stops the jobs that are wanted.
     pub fn cancel(&mut self, is_wanted: impl Fn(u32) -> bool) {
-        let Work { jobs, passed, parts, .. } = &mut self.work;
-        for job in jobs.iter_mut().flatten().filter(|job| job.token.is_some_and(&is_wanted)) {
+        let jobs = self.work.jobs.iter_mut().flatten();
+        for job in jobs.filter(|job| job.token.is_some_and(&is_wanted)) {
             (job.token, job.has_failed) = (None, true);
         }
-        for part in parts
-            .iter()
-            .filter(|it| jobs[it.job - *passed].as_ref().is_some_and(|it| it.token.is_none()))
-        {
-            if let Stage::Flying(flight) | Stage::Fetching(Staged { flight, .. }) = &part.stage {
-                while flight.poll().is_pending() {
-                    blocking::sleep(PAUSE);
-                }
+    }
+
+    /// Whether those touch nothing any more.
+    pub fn has_let_go(&self) -> bool {
+        let Work { jobs, passed, parts, .. } = &self.work;
+        let is_cancelled =
+            |part: &&Part| jobs[part.job - *passed].as_ref().is_some_and(|job| job.token.is_none());
+        parts.iter().filter(is_cancelled).all(|part| match &part.stage {
+            Stage::Flying(flight) | Stage::Fetching(Staged { flight, .. }) => {
+                flight.poll().is_ready()
             }
-        }
+            Stage::Asked(_) | Stage::Due => true,
+        })
     }
 }
 
 impl Drop for Visitor {
     fn drop(&mut self) {
-        self.cancel(|_| true);
         self.link.retire(&self.runtime);
     }
 }

@@ -176,6 +176,12 @@ pub trait Lanes: Transport + Sized {
     /// nothing was done.
     fn redial(&mut self, lane: LaneId, fault: Fault) -> bool;
 
+    /// Stops a lane's traffic and asks back all memory, as a step towards closing or redialling it.
+    fn halt(&mut self, lane: LaneId);
+
+    /// Halts every lane, and takes no more callers.
+    fn halt_all(&mut self);
+
     /// [`Transport::close`], for a lane that the peer expects to end. After a plain close it tries to resume.
     fn release(&mut self, lane: LaneId);
 

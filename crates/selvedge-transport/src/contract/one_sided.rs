@@ -51,6 +51,8 @@ impl Offer {
 }
 
 /// A transport's direct copies. The defaults decline, and the bytes then travel as frames.
+///
+/// No call waits. Memory that one asks back is the engine's again once [`OneSided::has_let_go`].
 #[expect(unused_variables, reason = "the defaults do nothing")]
 pub trait OneSided {
     /// Lets the peer copy from (`Pull`) or to (`Push`) `buffer` until [`OneSided::withdraw`]. `token` is
@@ -73,8 +75,8 @@ pub trait OneSided {
     /// Ends an offer that the peer has said it is done with.
     fn withdraw(&mut self, lane: LaneId, token: u32) {}
 
-    /// Makes void every offer on a lane, and waits until the peer touches none. They are still to be
-    /// withdrawn. False means that only the end of the connection can do that.
+    /// Makes void every offer on a lane. They are still to be withdrawn. False means that only the end of
+    /// the connection can do that.
     fn revoke(&mut self, lane: LaneId) -> bool {
         false
     }
@@ -93,8 +95,14 @@ pub trait OneSided {
         false
     }
 
-    /// Stops a copy, and waits until nothing touches its local buffer.
+    /// Stops a copy.
     fn cancel(&mut self, lane: LaneId, token: u32) {}
+
+    /// Whether nothing touches the memory that has been asked back on a lane, which may have closed since.
+    /// The engine asks until that is so. Only a peer that lives and is stopped may put it off for good.
+    fn has_let_go(&mut self, lane: LaneId) -> bool {
+        true
+    }
 
     /// Whether a lane's peer has keys that its adapter checks, and with a `key`, whether that is one.
     fn is_one_sided(&mut self, lane: LaneId, key: Option<u64>) -> bool {
@@ -113,13 +121,10 @@ pub trait OneSided {
         None
     }
 
-    /// Waits until a lane's accesses have let go of their memory. False means that only the end of the
-    /// connection can do that.
-    fn await_accesses(&mut self, lane: LaneId) -> bool {
-        true
-    }
+    /// Asks back the memory of a lane's accesses so far. If they do not complete soon, the connection breaks.
+    fn recall_accesses(&mut self, lane: LaneId) {}
 
-    /// Says, once, how a lane's last connection ended. It is asked after that has been closed.
+    /// Says, once, how a lane's last connection ended. It is asked after that has closed and let go.
     fn aftermath(&mut self, lane: LaneId) -> Option<Aftermath> {
         None
     }

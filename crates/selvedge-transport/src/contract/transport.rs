@@ -110,8 +110,8 @@ pub trait Transport: OneSided {
     /// The engine has read all that it was given after [`crate::Event::Readable`].
     fn finish(&mut self, lane: LaneId, events: &mut Events) {}
 
-    /// Frees a lane with its offers and copies, and waits until nothing touches their buffers. It may
-    /// come at any step of the lane's making.
+    /// Frees a lane, and asks back the memory of its offers, copies and accesses. It may come at any step
+    /// of the lane's making.
     fn close(&mut self, lane: LaneId);
 
     /// Whether everything taken so far would still reach its peer if all lanes closed now.

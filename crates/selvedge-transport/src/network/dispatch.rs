@@ -230,6 +230,10 @@ impl Dispatch {
         self.slots[lane as usize] = Slot::Down(departed);
     }
 
+    pub fn take_down_all(&mut self) {
+        (0..self.slots.len() as LaneId).for_each(|lane| self.take_down(lane));
+    }
+
     /// Notes a lane that has just been attached, if it is a trunk or a stripe.
     pub fn attach_branches(&mut self, lane: LaneId, remote: &Remote) {
         match self.slot(lane) {
@@ -441,6 +445,13 @@ impl OneSided for Network {
         dispatch!(self.transports, lane, |it| it.cancel(lane, token), ())
     }
 
+    fn has_let_go(&mut self, lane: LaneId) -> bool {
+        let Dispatch { shm, twins, adapters, .. } = &mut self.transports;
+        shm.has_let_go(lane)
+            && adapters.iter_mut().all(|(_, adapter)| adapter.has_let_go(lane))
+            && twins.have_let_go(adapters, lane)
+    }
+
     fn is_one_sided(&mut self, lane: LaneId, key: Option<u64>) -> bool {
         dispatch!(remote self.transports, lane, |it| it.is_one_sided(lane, key), false)
     }
@@ -455,8 +466,8 @@ impl OneSided for Network {
         dispatch!(remote self.transports, lane, |it| it.accessed(lane), None)
     }
 
-    fn await_accesses(&mut self, lane: LaneId) -> bool {
-        dispatch!(remote self.transports, lane, |it| it.await_accesses(lane), true)
+    fn recall_accesses(&mut self, lane: LaneId) {
+        dispatch!(remote self.transports, lane, |it| it.recall_accesses(lane), ())
     }
 
     fn aftermath(&mut self, lane: LaneId) -> Option<Aftermath> {

@@ -113,7 +113,6 @@ impl Host for Connector<'_> {
     }
 
     fn report_down(&mut self, lane: LaneId, fault: Fault) {
-        // The engine may have nothing to do with the lane's buffers once it hears, so they go first.
         self.transports.take_down(lane);
         self.news.push(Event::Down(lane, fault));
     }

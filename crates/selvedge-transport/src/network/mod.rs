@@ -206,6 +206,16 @@ impl Lanes for Network {
         has_begun
     }
 
+    fn halt(&mut self, lane: LaneId) {
+        self.transports.take_down(lane);
+    }
+
+    fn halt_all(&mut self) {
+        // First, so that a peer which takes the end for a reset is refused at once.
+        self.listeners.sockets.drain(..).for_each(|listener| self.poller.unwatch(&listener.socket));
+        self.transports.take_down_all();
+    }
+
     fn release(&mut self, lane: LaneId) {
         self.handshakes.end_session(lane);
         self.close(lane);
@@ -273,8 +283,7 @@ impl Lanes for Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        // First, so that a peer which takes the end for a reset is refused at once.
-        self.listeners.sockets.drain(..).for_each(|listener| self.poller.unwatch(&listener.socket));
+        self.halt_all();
         self.driver().close_all();
     }
 }

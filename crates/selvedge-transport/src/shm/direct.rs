@@ -53,8 +53,9 @@ struct Posting {
 
 #[repr(C)]
 struct Presence {
-    /// This side may be touching the other's memory.
-    copying: AtomicU32,
+    /// This side may be touching the other's memory. [`COPYING`] is in the upper half, above a count that
+    /// tells each touch from the next.
+    copying: AtomicU64,
     /// So may its GPU, at any time until this is cleared or the other side has asked it to settle.
     copying_on_gpu: AtomicU32,
     /// This side's memory must not be touched again.
@@ -82,8 +83,8 @@ pub(super) struct Boards<'a> {
 
 impl Boards<'_> {
     /// Runs `copy` unless the peer has closed, or has revoked an offer made at `revocations`.
-    fn touch(self, revocations: Option<u32>, copy: impl FnOnce() -> bool) -> bool {
-        self.ours.presence.0.copying.store(COPYING, SeqCst);
+    fn touch(self, count: u32, revocations: Option<u32>, copy: impl FnOnce() -> bool) -> bool {
+        self.ours.presence.0.copying.store(u64::from(COPYING) << 32 | u64::from(count), SeqCst);
         let copied = self.is_valid(revocations) && copy();
         self.ours.presence.0.copying.store(0, Release);
         copied
@@ -103,9 +104,9 @@ impl Boards<'_> {
         self.theirs.presence.0.copying_on_gpu.load(SeqCst) == COPYING
     }
 
-    /// This is the one wait without a bound: for a peer that was stopped in the middle of a piece.
-    fn await_peer(self, pause: impl Fn() -> bool) {
-        while self.theirs.presence.0.copying.load(SeqCst) == COPYING && pause() {}
+    /// What tells the peer's present touch from others, if it is in one.
+    fn peer_touch(self) -> Option<u64> {
+        Some(self.theirs.presence.0.copying.load(SeqCst)).filter(|it| (it >> 32) as u32 == COPYING)
     }
 }
 
@@ -209,6 +210,11 @@ pub(super) struct Direct {
     posted: u32,
     seen: u32,
     revocations: u32,
+    touches: u32,
+    /// The touch that the peer was in when memory was last asked back.
+    awaited_touch: Option<u64>,
+    /// How many pieces it had claimed of a job that has been cancelled. No other starts until they are over.
+    awaited_help: u32,
     /// Present once either side has offered GPU memory.
     gpu: Option<Box<GpuCopies>>,
     /// Open offers of that, and whether it has copies of ours under way.
@@ -245,6 +251,9 @@ impl Direct {
             posted: 0,
             seen: 0,
             revocations: 0,
+            touches: 0,
+            awaited_touch: None,
+            awaited_help: 0,
             gpu: None,
             gpu_offers: 0,
             is_driving_gpu: false,
@@ -413,7 +422,8 @@ impl Direct {
         (piece, remote, revocations): (Segment, u64, Option<u32>),
         direction: Direction,
     ) -> bool {
-        boards.touch(revocations, || {
+        self.touches = self.touches.wrapping_add(1);
+        boards.touch(self.touches, revocations, || {
             // SAFETY: the piece lies in a buffer that the engine lent for a copy in this direction.
             let Err(error) = (unsafe { self.process.copy(piece, remote, direction) }) else {
                 return true;
@@ -453,7 +463,7 @@ impl Direct {
                 gpu.help();
             }
         }
-        if !self.weigh_spares(boards, cells, events) {
+        if !self.weigh_spares(boards, cells, events) || self.is_still_helped(boards) {
             return;
         }
         let Some(&Job { token, local, remote, offer, revocations, direction, .. }) =
@@ -545,42 +555,53 @@ impl Direct {
         }
     }
 
-    /// Drops a job. `pause` waits a little, and says whether the peer still lives.
-    pub fn cancel(&mut self, boards: Boards<'_>, token: u32, pause: impl Fn() -> bool) {
+    /// Drops a job.
+    pub fn cancel(&mut self, boards: Boards<'_>, token: u32) {
         self.gpu.iter_mut().for_each(|gpu| gpu.cancel(token));
         let Some(position) = self.jobs.iter().position(|job| job.token == token) else { return };
         if position == 0 && self.running.take().is_some() {
-            let posting = &boards.ours.posting.0;
-            let cursor = posting.cursor.swap(u64::from(self.posted) << 32, AcqRel);
-            let taken = piece_count(self.jobs[0].local.len).saturating_sub(unclaimed(cursor).end);
-            while posting.helped.load(Acquire) & !SPOILED < taken && pause() {}
+            let cursor = boards.ours.posting.0.cursor.swap(u64::from(self.posted) << 32, AcqRel);
+            self.awaited_help =
+                piece_count(self.jobs[0].local.len).saturating_sub(unclaimed(cursor).end);
         }
         self.jobs.remove(position);
     }
 
-    /// Makes void the offers so far. The peer's copies of them are declined.
-    pub fn revoke(&mut self, boards: Boards<'_>, pause: impl Fn() -> bool) {
-        self.revocations = self.revocations.wrapping_add(1);
-        boards.ours.presence.0.revocations.store(self.revocations, SeqCst);
-        self.gpu.iter_mut().for_each(|gpu| gpu.revoke(boards, &pause));
-        boards.await_peer(pause);
+    fn is_still_helped(&mut self, boards: Boards<'_>) -> bool {
+        let helped = || boards.ours.posting.0.helped.load(Acquire) & !SPOILED;
+        if self.awaited_help > 0 && helped() >= self.awaited_help {
+            self.awaited_help = 0;
+        }
+        self.awaited_help > 0
     }
 
-    /// Takes back all our memory.
-    pub fn close(
-        &mut self,
-        shared: &mut Shared,
-        lane: LaneId,
-        boards: Boards<'_>,
-        pause: impl Fn() -> bool,
-    ) {
+    /// Makes void the offers so far. The peer's copies of them are declined.
+    pub fn revoke(&mut self, boards: Boards<'_>) {
+        self.revocations = self.revocations.wrapping_add(1);
+        boards.ours.presence.0.revocations.store(self.revocations, SeqCst);
+        self.gpu.iter_mut().for_each(|gpu| gpu.revoke(boards));
+        self.awaited_touch = boards.peer_touch();
+    }
+
+    /// Asks back all our memory.
+    pub fn close(&mut self, shared: &mut Shared, lane: LaneId, boards: Boards<'_>) {
         boards.ours.presence.0.closed.store(1, SeqCst);
-        self.gpu.take().into_iter().for_each(|gpu| gpu.close(boards, &pause));
-        if self.is_busy() || self.has_granted {
-            boards.await_peer(pause);
+        self.gpu.iter_mut().for_each(|gpu| gpu.close(boards));
+        // A helper that has yet to begin its touch will find us closed.
+        let was_helped = std::mem::take(&mut self.awaited_help) > 0;
+        if self.is_busy() || self.has_granted || was_helped {
+            self.awaited_touch = boards.peer_touch();
             for offer in &mut shared.offers {
                 offer.take_if(|offer| offer.lane == lane);
             }
         }
+    }
+
+    /// See [`crate::OneSided::has_let_go`].
+    pub fn has_let_go(&mut self, boards: Boards<'_>, is_peer_alive: impl Fn() -> bool) -> bool {
+        self.awaited_touch.take_if(|touch| boards.peer_touch() != Some(*touch));
+        let is_touched = self.awaited_touch.is_some() || self.is_still_helped(boards);
+        !(is_touched && is_peer_alive())
+            && self.gpu.as_mut().is_none_or(|gpu| gpu.has_let_go(boards, is_peer_alive))
     }
 }

@@ -13,6 +13,7 @@ pub(super) struct GpuCopies {
     /// The peer's end of its offers, until a visitor has it.
     invitation: Option<Descriptor>,
     visitor: Option<Visitor>,
+    is_closed: bool,
 }
 
 /// Reads a lane's socket, which brings wake-up bytes and perhaps an invitation. Returns how many bytes.
@@ -94,15 +95,26 @@ impl GpuCopies {
         self.visitor.iter_mut().for_each(|visitor| visitor.cancel(|other| other == token));
     }
 
-    /// Follows the revocation on the board, and waits until the peer's GPU touches none of our buffers.
-    pub fn revoke(&mut self, boards: Boards<'_>, pause: impl Fn() -> bool) {
-        self.offers.iter_mut().for_each(|it| it.revoke(|| boards.is_peer_copying_on_gpu(), &pause));
+    /// Follows the revocation on the board.
+    pub fn revoke(&mut self, boards: Boards<'_>) {
+        self.offers.iter_mut().for_each(|it| it.revoke(boards.is_peer_copying_on_gpu()));
     }
 
-    /// The same, as the lane closes. Our own copies end too.
-    pub fn close(mut self, boards: Boards<'_>, pause: impl Fn() -> bool) {
-        self.visitor = None;
-        boards.set_copying_on_gpu(false);
-        self.revoke(boards, pause);
+    /// The same, as the lane closes. Our own copies stop too.
+    pub fn close(&mut self, boards: Boards<'_>) {
+        self.visitor.iter_mut().for_each(|visitor| visitor.cancel(|_| true));
+        self.is_closed = true;
+        self.revoke(boards);
+    }
+
+    pub fn has_let_go(&mut self, boards: Boards<'_>, is_peer_alive: impl Fn() -> bool) -> bool {
+        if self.visitor.as_ref().is_some_and(|visitor| !visitor.has_let_go()) {
+            return false;
+        }
+        if self.is_closed {
+            boards.set_copying_on_gpu(false);
+        }
+        let is_peer_copying = || boards.is_peer_copying_on_gpu() && is_peer_alive();
+        self.offers.as_mut().is_none_or(|offers| offers.have_let_go(is_peer_copying))
     }
 }

@@ -52,6 +52,8 @@ pub(crate) struct Shm {
     swept: LaneId,
     /// Room for the lanes that have rung the doorbell.
     rung: Vec<LaneId>,
+    /// Lanes that have closed, and have yet to let go of our memory.
+    closed: Vec<(LaneId, Box<Lane>)>,
     /// The memory of lanes that are being made, and at the acceptor the rings' file.
     halves: BTreeMap<LaneId, (Parts, Option<Descriptor>)>,
 }

@@ -60,6 +60,12 @@ impl OneSided for Shm {
         self.lanes.get_mut(id).into_iter().for_each(|lane| lane.cancel(token));
     }
 
+    fn has_let_go(&mut self, id: LaneId) -> bool {
+        self.closed.retain_mut(|(other, lane)| *other != id || !lane.has_let_go());
+        self.closed.iter().all(|&(other, _)| other != id)
+            && self.lanes.get_mut(id).is_none_or(Lane::has_let_go)
+    }
+
     fn grant(&mut self, id: LaneId, buffer: &Buffer) -> Option<Offer> {
         self.lane(id).filter(|(_, common)| common.direct.is_allowed())?.0.grant(buffer)
     }
@@ -176,6 +182,7 @@ impl Transport for Shm {
         self.hot.retain(|&other| other != id);
         if let Some((mut lane, common)) = self.lanes.remove(id).zip(self.common.as_mut()) {
             lane.close(common, id);
+            self.closed.extend((!lane.has_let_go()).then_some((id, lane)));
         }
     }
 

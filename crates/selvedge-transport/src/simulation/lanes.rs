@@ -101,6 +101,7 @@ impl OneSided for Simulated {
             return true;
         }
         let mut state = self.world.state();
+        state.ask_back((self.host, lane));
         let can = state.limits.delivers_at_once;
         let lane = state.lane((self.host, lane)).filter(|_| can);
         lane.map(|lane| lane.offers.values_mut().for_each(|offer| *offer = None)).is_some()
@@ -128,9 +129,17 @@ impl OneSided for Simulated {
 
     fn cancel(&mut self, lane: LaneId, token: u32) {
         self.on_trunk(lane, |it| it.cancel(lane, token));
-        if let Some(lane) = self.world.state().lane((self.host, lane)) {
-            lane.copies.retain(|copy| copy.0 != token);
+        let mut state = self.world.state();
+        let copies = state.lane((self.host, lane)).map(|lane| &mut lane.copies);
+        if copies.and_then(|it| it.remove(it.iter().position(|copy| copy.0 == token)?)).is_some() {
+            state.ask_back((self.host, lane));
         }
+    }
+
+    fn has_let_go(&mut self, lane: LaneId) -> bool {
+        let mut state = self.world.state();
+        let left = state.hosts[self.host].holding.entry(lane).or_default();
+        std::mem::replace(left, left.saturating_sub(1)) == 0
     }
 }
 
@@ -264,6 +273,17 @@ impl Runs for &mut Lane {
 impl Lanes for Simulated {
     fn redial(&mut self, lane: LaneId, fault: Fault) -> bool {
         self.world.state().drive(self.host, |driver| driver.redial(lane, fault))
+    }
+
+    fn halt(&mut self, lane: LaneId) {
+        let mut state = self.world.state();
+        state.halt((self.host, lane));
+        state.hosts[self.host].stripes.close(lane);
+    }
+
+    fn halt_all(&mut self) {
+        let count = self.world.state().hosts[self.host].lanes.len();
+        (0..count as LaneId).for_each(|lane| self.halt(lane));
     }
 
     fn release(&mut self, lane: LaneId) {

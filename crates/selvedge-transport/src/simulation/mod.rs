@@ -95,6 +95,7 @@ impl World {
             handshakes,
             rails,
             stripes: Stripes::default(),
+            holding: Default::default(),
         });
         Simulated::new(self.clone(), state.hosts.len() - 1)
     }

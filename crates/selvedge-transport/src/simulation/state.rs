@@ -38,6 +38,7 @@ pub(super) struct Lane {
     pub up: bool,
     /// It goes down once what has arrived has been read.
     pub fault: Option<Fault>,
+    /// Its end has been reported, or it has been halted.
     pub reported: bool,
     /// Bytes that have been taken and have not left.
     pub output: VecDeque<u8>,
@@ -79,6 +80,8 @@ pub(super) struct Host {
     pub handshakes: Option<Handshakes>,
     pub rails: Rails,
     pub stripes: Stripes,
+    /// By lane, how many more times it will say that it has not let go.
+    pub holding: BTreeMap<LaneId, u8>,
 }
 
 impl Host {
@@ -164,6 +167,22 @@ impl State {
             self.sever(end, Some(if is_opening { Fault::TimedOut } else { Fault::Silent }));
         }
         !self.rails[rail]
+    }
+
+    /// Memory is asked back, and now and then does not come at once.
+    pub fn ask_back(&mut self, (host, lane): End) {
+        if self.random.usize(..3) == 0 {
+            self.hosts[host].holding.insert(lane, self.random.u8(1..4));
+        }
+    }
+
+    pub fn halt(&mut self, end: End) {
+        let Some(lane) = self.lane(end).filter(|lane| lane.up) else { return };
+        (lane.up, lane.reported) = (false, true);
+        lane.offers.values_mut().for_each(|offer| *offer = None);
+        if !(std::mem::take(&mut lane.copies).is_empty() && lane.offers.is_empty()) {
+            self.ask_back(end);
+        }
     }
 
     /// A length up to `most`, small as often as large.

@@ -204,6 +204,12 @@ impl Twins {
         }
     }
 
+    /// The same for [`crate::OneSided::has_let_go`].
+    pub fn have_let_go(&self, adapters: &mut Adapters, lane: LaneId) -> bool {
+        let mut places = self.stripes.iter().filter(|it| it.trunk == lane).map(|it| it.place);
+        places.all(|(stripe, adapter)| adapters[adapter].1.has_let_go(stripe))
+    }
+
     /// Polls the adapters in place of the caller. It keeps back the stripes' events, makes one of the ends of
     /// each copy's halves, and returns the stripes to take down.
     pub fn poll(&mut self, adapters: &mut Adapters, events: &mut Events) -> Vec<(LaneId, Fault)> {

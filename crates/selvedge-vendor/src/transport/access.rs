@@ -146,7 +146,7 @@ impl Traffic {
                     self.packets.target(taken).copy_from(bytes);
                     Run::EMPTY
                 }
-                // SAFETY: the memory is ours until the access has completed, or its lane has closed.
+                // SAFETY: the memory is ours until the access has completed, or its lane has let go.
                 Direction::Pull => unsafe { Run::new(bytes.as_ptr(), len) },
             };
             slot = Some((taken, result));

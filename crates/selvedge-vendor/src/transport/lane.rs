@@ -45,6 +45,7 @@ pub struct Lane {
     pub hung_up: Option<Instant>,
     pub fault: Option<Fault>,
     pub is_reported: bool,
+    pub is_closed: bool,
     pub accesses: Accesses,
 }
 

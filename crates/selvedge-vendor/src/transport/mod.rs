@@ -97,34 +97,14 @@ impl Vendor {
         self.traffic.as_mut()?.lane(lane)
     }
 
-    /// Ends the transfers that `is_doomed` picks, and waits until the provider has let go of them.
-    fn abandon(&mut self, is_doomed: impl Fn(u32, LaneId) -> bool) {
-        let Some(traffic) = &mut self.traffic else { return };
-        let doomed =
-            traffic.transfers.iter().filter(|(token, transfer)| is_doomed(**token, transfer.lane));
-        let (tokens, start): (Vec<u32>, _) =
-            (doomed.map(|(token, _)| *token).collect(), Instant::now());
-        loop {
-            traffic
-                .transfers
-                .retain(|token, transfer| transfer.is_posted || !tokens.contains(token));
-            traffic.news.retain(
-                |&(lane, it)| !matches!(it, Event::Copied(token, _) if is_doomed(token, lane)),
-            );
-            if !tokens.iter().any(|token| traffic.transfers.contains_key(token)) {
-                return;
-            }
-            if start.elapsed() > PATIENCE {
-                log::warn!(
-                    "the vendor's provider did not end a transfer, so all its lanes are closed"
-                );
-                self.lost.extend(traffic.lanes.iter_mut().map(|state| lane::number(state.cookie)));
-                self.traffic = None;
-                return;
-            }
-            traffic.progress();
-            std::thread::yield_now();
+    /// Frees a lane that has no transfer left.
+    fn forget(&mut self, lane: LaneId) {
+        if let Some(state) = self.lane(lane).filter(|state| state.is_attached) {
+            let aftermath =
+                Aftermath { completed: state.accesses.completed, ..Aftermath::default() };
+            self.aftermaths.insert(lane, aftermath);
         }
+        self.traffic.iter_mut().for_each(|traffic| traffic.forget(lane));
     }
 }
 
@@ -167,8 +147,29 @@ impl OneSided for Vendor {
         true
     }
 
-    fn cancel(&mut self, _: LaneId, token: u32) {
-        self.abandon(|other, _| other == token);
+    fn cancel(&mut self, lane: LaneId, token: u32) {
+        self.traffic.iter_mut().for_each(|it| it.recall(lane, |other| other == token));
+    }
+
+    fn has_let_go(&mut self, lane: LaneId) -> bool {
+        let Some(traffic) = &mut self.traffic else { return true };
+        if traffic.recalled_at(lane).is_some() {
+            traffic.progress();
+        }
+        match traffic.recalled_at(lane) {
+            Some(since) if since.elapsed() <= PATIENCE => return false,
+            Some(_) => {
+                log::warn!(
+                    "the vendor's provider did not end a transfer, so all its lanes are closed"
+                );
+                let open = traffic.lanes.iter_mut().filter(|state| !state.is_closed);
+                self.lost.extend(open.map(|state| lane::number(state.cookie)));
+                self.traffic = None;
+            }
+            None if traffic.lane(lane).is_some_and(|state| state.is_closed) => self.forget(lane),
+            None => {}
+        }
+        true
     }
 
     fn is_one_sided(&mut self, lane: LaneId, key: Option<u64>) -> bool {
@@ -181,9 +182,8 @@ impl OneSided for Vendor {
         self.traffic.as_mut().map_or(Posting::Busy, |traffic| traffic.access(lane, access))
     }
 
-    fn await_accesses(&mut self, lane: LaneId) -> bool {
-        self.abandon(|token, owner| owner == lane && token & ACCESS != 0);
-        true
+    fn recall_accesses(&mut self, lane: LaneId) {
+        self.traffic.iter_mut().for_each(|it| it.recall(lane, |token| token & ACCESS != 0));
     }
 
     fn aftermath(&mut self, lane: LaneId) -> Option<Aftermath> {
@@ -309,15 +309,13 @@ impl Transport for Vendor {
     }
 
     fn close(&mut self, lane: LaneId) {
-        self.abandon(|_, owner| owner == lane);
-        if let Some(state) = self.lane(lane).filter(|state| state.is_attached) {
-            let aftermath =
-                Aftermath { completed: state.accesses.completed, ..Aftermath::default() };
-            self.aftermaths.insert(lane, aftermath);
-        }
         self.lost.retain(|other| *other != lane);
         self.opening.retain(|other| *other != lane);
-        self.traffic.iter_mut().for_each(|traffic| traffic.forget(lane));
+        let Some(traffic) = &mut self.traffic else { return };
+        traffic.close(lane);
+        if traffic.recalled_at(lane).is_none() {
+            self.forget(lane);
+        }
     }
 
     fn is_drained(&mut self) -> bool {

@@ -1,6 +1,7 @@
 //! Everything that exists once the vendor's endpoint is open: its lanes, packets and transfers.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -87,9 +88,37 @@ impl Traffic {
         self.lanes.get_mut(lane)
     }
 
-    pub fn forget(&mut self, lane: LaneId) {
+    /// Stops a lane's transfers that are wanted, by their tokens. A piece that is posted is left to end.
+    pub fn recall(&mut self, lane: LaneId, is_wanted: impl Fn(u32) -> bool) {
+        self.transfers.retain(|&token, transfer| {
+            let stays = transfer.lane != lane || !is_wanted(token);
+            if !stays {
+                transfer.recalled_at.get_or_insert_with(Instant::now);
+            }
+            stays || transfer.is_posted
+        });
+        self.news.retain(|&(owner, event)| {
+            !matches!(event, Event::Copied(token, _) if owner == lane && is_wanted(token))
+        });
+    }
+
+    /// When the oldest of those was recalled, if any has yet to end.
+    pub fn recalled_at(&self, lane: LaneId) -> Option<Instant> {
+        self.transfers.values().filter(|it| it.lane == lane).filter_map(|it| it.recalled_at).min()
+    }
+
+    /// Ends a lane's traffic. It is kept until its transfers have ended, since accesses complete through it.
+    pub fn close(&mut self, lane: LaneId) {
+        self.recall(lane, |_| true);
         self.pending.retain(|other| *other != lane);
         self.offers.retain(|_, (owner, _)| *owner != lane);
+        if let Some(state) = self.lane(lane) {
+            (state.is_closed, state.is_reported, state.fault) = (true, true, Some(Fault::Closed));
+        }
+    }
+
+    pub fn forget(&mut self, lane: LaneId) {
+        self.pending.retain(|other| *other != lane);
         self.news.retain(|(owner, _)| *owner != lane);
         let slots = self.lanes.remove(lane).into_iter().flat_map(|state| state.into_slots());
         slots.for_each(|slot| self.packets.give_back(slot));
@@ -302,12 +331,16 @@ impl Traffic {
     }
 
     fn transferred(&mut self, token: u32, succeeded: bool) {
-        if !succeeded || self.transfers.get_mut(&token).is_some_and(|transfer| transfer.advance()) {
-            let Some(transfer) = self.transfers.remove(&token) else { return };
-            let is_done = succeeded && transfer.pinned.finish();
-            if token & ACCESS != 0 {
-                return self.accessed(transfer.lane, token, is_done);
-            }
+        let Entry::Occupied(mut entry) = self.transfers.entry(token) else { return };
+        let is_whole = succeeded && entry.get_mut().advance();
+        if succeeded && !is_whole && entry.get().recalled_at.is_none() {
+            return;
+        }
+        let transfer = entry.remove();
+        let is_done = is_whole && transfer.pinned.finish();
+        if token & ACCESS != 0 {
+            self.accessed(transfer.lane, token, is_done);
+        } else if transfer.recalled_at.is_none() {
             let outcome = if is_done { Outcome::Done } else { Outcome::Declined };
             self.news.push((transfer.lane, Event::Copied(token, outcome)));
         }

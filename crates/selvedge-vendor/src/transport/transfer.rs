@@ -1,5 +1,7 @@
 //! Zero-copy transfers: what one end exposes, and the reads or writes that the other makes of it.
 
+use std::time::Instant;
+
 use selvedge_ffi::*;
 use selvedge_memory::Buffer;
 use selvedge_transport::{Direction, LaneId, Offer};
@@ -34,6 +36,8 @@ pub struct Transfer {
     remote: fi_rma_iov,
     left: usize,
     pub is_posted: bool,
+    /// When the engine asked for its memory back.
+    pub recalled_at: Option<Instant>,
     refusal: Wait,
     pub pinned: Pinned,
 }
@@ -77,6 +81,7 @@ impl Transfer {
             remote: fi_rma_iov { addr: base, len: 0, key },
             left: len,
             is_posted: false,
+            recalled_at: None,
             refusal: Wait::default(),
             pinned,
         })

@@ -58,6 +58,7 @@ impl DeviceEndpoint {
             own_slots: Vec::new(),
             is_attached: false,
             probed_at: Instant::now(),
+            asked_back: None,
             drops_input: false,
             listed_readable: false,
             listed_holding: false,
@@ -119,20 +120,34 @@ impl DeviceEndpoint {
         self.failing.extend(matches!(lane.state, State::Failing(_)).then_some(id));
     }
 
-    /// Stops a transfer, and waits until the device has let go of its memory.
+    /// Stops a transfer.
     pub fn cancel(&mut self, id: LaneId, token: u32) {
         let Some(lane) = self.lanes.get(id) else { return };
         lane.outbox.cancel(token);
+        lane.asked_back.get_or_insert_with(Instant::now);
         self.copied.retain(|ended| !matches!(ended.event, Event::Copied(other, _) if (ended.lane, other) == (id, token)));
-        if !self.wait(id, CANCEL_LIMIT, |lane| !lane.outbox.is_cancelling()) {
-            self.fail(id, Fault::TimedOut);
-            self.halt(id);
-        }
     }
 
-    /// See [`selvedge_transport::OneSided::await_accesses`].
-    pub fn await_accesses(&mut self, id: LaneId) -> bool {
-        self.wait(id, CANCEL_LIMIT, |lane| !lane.outbox.is_accessing())
+    /// See [`selvedge_transport::OneSided::recall_accesses`].
+    pub fn recall_accesses(&mut self, id: LaneId) {
+        let Some(lane) = self.lanes.get(id) else { return };
+        lane.outbox.recall_accesses();
+        lane.asked_back.get_or_insert_with(Instant::now);
+    }
+
+    /// See [`selvedge_transport::OneSided::has_let_go`].
+    pub fn has_let_go(&mut self, id: LaneId) -> bool {
+        let Some(since) = self.lanes.get(id).and_then(|lane| lane.asked_back) else { return true };
+        while self.poll_completions() == BATCH {}
+        if self.lanes.get(id).is_some_and(|lane| !lane.outbox.has_let_go()) {
+            if !self.broken && since.elapsed() <= CANCEL_LIMIT {
+                return false;
+            }
+            self.fail(id, Fault::Reset);
+            self.halt(id);
+        }
+        self.lanes.get(id).into_iter().for_each(|lane| lane.asked_back = None);
+        true
     }
 
     /// How far a stopped queue pair got with the peer's packets, or 0 if that is unknown or of no interest.
@@ -168,7 +183,7 @@ impl DeviceEndpoint {
             };
             let is_flushed =
                 |lane: &Lane| (!is_shared || has_let_go(lane)) && lane.outbox.in_flight() == 0;
-            if !self.wait(id, FLUSH_LIMIT, is_flushed) {
+            if !self.poll_until(id, FLUSH_LIMIT, is_flushed) {
                 log::debug!("a halted queue pair was not flushed");
             }
             while self.poll_completions() == BATCH {}

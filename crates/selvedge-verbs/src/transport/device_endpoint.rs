@@ -306,8 +306,13 @@ impl DeviceEndpoint {
         self.copied.is_empty() && self.failing.is_empty() && !self.readable.iter().any(unread)
     }
 
-    /// Waits for the device, not for the peer's program, until `done` holds or `limit` has passed.
-    pub fn wait(&mut self, id: LaneId, limit: Duration, done: impl Fn(&Lane) -> bool) -> bool {
+    /// Polls until `done` holds or `limit` has passed. It is for what the device does with no help from a peer.
+    pub fn poll_until(
+        &mut self,
+        id: LaneId,
+        limit: Duration,
+        done: impl Fn(&Lane) -> bool,
+    ) -> bool {
         let start = Instant::now();
         loop {
             let expired = self.broken || start.elapsed() > limit;

@@ -31,6 +31,8 @@ pub struct Lane {
     /// Its handshake has ended.
     pub is_attached: bool,
     pub probed_at: Instant,
+    /// When the engine asked for memory that it has yet to get back.
+    pub asked_back: Option<Instant>,
     /// Whatever still arrives is dropped.
     pub drops_input: bool,
     /// Whether it is on the endpoint's lists of lanes with input, and of lanes that wait for room.

@@ -201,8 +201,12 @@ impl OneSided for Verbs {
         self.endpoint.as_mut()?.retire_accesses(id)
     }
 
-    fn await_accesses(&mut self, id: LaneId) -> bool {
-        self.endpoint.as_mut().is_none_or(|endpoint| endpoint.await_accesses(id))
+    fn recall_accesses(&mut self, id: LaneId) {
+        self.endpoint.iter_mut().for_each(|endpoint| endpoint.recall_accesses(id));
+    }
+
+    fn has_let_go(&mut self, id: LaneId) -> bool {
+        self.endpoint.as_mut().is_none_or(|endpoint| endpoint.has_let_go(id))
     }
 
     fn aftermath(&mut self, id: LaneId) -> Option<Aftermath> {

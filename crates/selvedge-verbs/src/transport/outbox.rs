@@ -81,6 +81,8 @@ pub struct Outbox {
     commands: (u32, u32),
     /// What had been confirmed when the first one failed.
     failed_at: Option<u32>,
+    /// The last request that had been posted when accesses were recalled.
+    recalled: Option<u32>,
     /// The slot that each request in flight holds, by its number, and how many hold one.
     holds: [u32; DEPTH as usize + 1],
     holders: u32,
@@ -132,6 +134,7 @@ impl Outbox {
             retired: 0,
             commands: (0, 0),
             failed_at: None,
+            recalled: None,
             holds: [NO_SLOT; _],
             holders: 0,
             gathering: None,
@@ -537,9 +540,9 @@ impl Outbox {
         Posting::Posted(packet_mark(packets))
     }
 
-    /// Whether the device may still touch the memory of an access.
-    pub fn is_accessing(&self) -> bool {
-        self.holds.iter().any(|holds| (COPIED_ACCESS..=LONG_ACCESS).contains(holds))
+    /// Has [`Outbox::has_let_go`] wait for the accesses so far.
+    pub fn recall_accesses(&mut self) {
+        self.recalled = Some(self.posted);
     }
 
     /// How its accesses have ended, once its queue pair has stopped.
@@ -558,9 +561,11 @@ impl Outbox {
         self.transfers.retain(|transfer| transfer.token.is_some() || transfer.in_flight > 0);
     }
 
-    /// Whether the device may still touch the memory of a cancelled transfer.
-    pub fn is_cancelling(&self) -> bool {
-        self.transfers.iter().any(|transfer| transfer.token.is_none())
+    /// Whether the device has done with cancelled transfers and recalled accesses.
+    pub fn has_let_go(&mut self) -> bool {
+        let is_accessing = self.holds.iter().any(|it| (COPIED_ACCESS..=LONG_ACCESS).contains(it));
+        self.recalled.take_if(|last| !is_accessing || self.retired.wrapping_sub(*last) as i32 >= 0);
+        self.recalled.is_none() && self.transfers.iter().all(|transfer| transfer.token.is_some())
     }
 
     /// The request with this number has completed, and so have all before it. Transfers that it ends

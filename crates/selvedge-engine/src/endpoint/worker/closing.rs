@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use selvedge_transport::Lanes;
 
-use super::Worker;
+use super::{Ending, Worker};
 use crate::peer::PeerId;
 use crate::{Error, Result};
 
@@ -101,24 +101,36 @@ impl<T: Lanes> Worker<T> {
         self.owed().map_or(ControlFlow::Break(Ok(())), |_| ControlFlow::Continue(pause))
     }
 
-    /// Comes before the last flush. Operations in flight get no completion.
-    pub fn begin_closing(&mut self) {
+    /// Comes before the last flush. Operations in flight get no completion. False means that it is to be
+    /// called again, once a lane has let go.
+    pub fn begin_closing(&mut self) -> bool {
         self.peers.end_connection();
         self.operations.file_accesses(&mut self.peers);
         self.operations.disown();
         self.inbound.set_closing(&mut self.peers, true);
-        for index in self.inbound.context_indexes() {
-            self.inbound.remove_receiver(&mut self.peers, index);
-        }
+        let indexes = self.inbound.context_indexes();
+        indexes.filter(|&index| !self.inbound.remove_receiver(&mut self.peers, index)).count() == 0
     }
 
-    /// Comes after it.
-    pub fn finish_closing(&mut self) {
+    /// Comes after it, and says whether the worker may be dropped. If not, it is to be called again.
+    pub fn finish_closing(&mut self) -> bool {
+        self.leave_fast_paths();
         self.operations.settle(&mut self.peers, true);
-        self.report();
+        let is_over = self.halt_all() && self.begin_closing();
+        if is_over {
+            self.report();
+        }
+        is_over
     }
 
-    /// Ends everything in flight after a panic, as far as what is left of the worker allows.
+    /// Halts every lane, and says whether all have let go.
+    pub fn halt_all(&mut self) -> bool {
+        self.peers.network().halt_all();
+        self.peers.ids().all(|id| self.peers.network().has_let_go(id))
+    }
+
+    /// Ends everything in flight after a panic, as far as what is left of the worker allows. Every lane
+    /// has let go.
     pub fn fail(&mut self) {
         fn attempt(step: impl FnOnce()) {
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(step));
@@ -127,12 +139,12 @@ impl<T: Lanes> Worker<T> {
         attempt(|| self.leave_fast_paths());
         for id in self.peers.ids() {
             if self.peers.get(id).is_some() {
-                attempt(|| self.cut(id, Error::Panicked));
+                attempt(|| self.end_lane(id, Ending::Cut(Error::Panicked)));
             }
         }
         for index in self.inbound.context_indexes() {
             attempt(|| self.inbound.shut_receiver(index));
-            attempt(|| self.inbound.remove_receiver(&mut self.peers, index));
+            attempt(|| _ = self.inbound.remove_receiver(&mut self.peers, index));
         }
         log::error!("{}", Error::Panicked);
     }

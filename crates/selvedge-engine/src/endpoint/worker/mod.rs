@@ -1,25 +1,28 @@
-//! The parts of one endpoint, and what concerns several of them: events, and peers coming and going.
+//! The parts of one endpoint, and what concerns several of them: events, and peers coming.
 //!
 //! Only this module and those below it read the clock, and none sleeps.
 
 mod closing;
 mod departures;
+mod ending;
 mod inspect;
 mod progress;
 mod recall;
 mod waiting;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 pub(super) use closing::Flush;
+use ending::Ending;
 use selvedge_transport::{Event, Fault, Lanes};
 
 use crate::inbound::Inbound;
-use crate::operations::{Abandoned, Operations};
+use crate::operations::Operations;
 use crate::peer::{PeerId, Peers};
 use crate::receive::Holder;
 use crate::region::Revoke;
-use crate::{Address, CompletionBatch, Domain, Error, Options};
+use crate::{CompletionBatch, Domain, Error, Options};
 
 pub(super) struct Worker<T> {
     pub peers: Peers<T>,
@@ -30,6 +33,8 @@ pub(super) struct Worker<T> {
     losses: (u32, Option<Error>),
     has_reported: bool,
     departures: Box<departures::Departures>,
+    /// For lanes that have been halted, and have yet to let go.
+    endings: BTreeMap<PeerId, Ending>,
 }
 
 impl<T: Lanes> Worker<T> {
@@ -49,6 +54,7 @@ impl<T: Lanes> Worker<T> {
             losses: (0, None),
             has_reported: false,
             departures: Box::default(),
+            endings: BTreeMap::new(),
         }
     }
 
@@ -83,10 +89,7 @@ impl<T: Lanes> Worker<T> {
                     && !self.peers[id].limits().delivers_at_once => {}
             Ok(()) => self.peers.finish_input(id),
             Err(Fault::Reset) => self.lane_down(id, Fault::Reset),
-            Err(Fault::Closed) => {
-                self.peers.network().release(id);
-                self.forget(id, Error::Peer(Fault::Closed));
-            }
+            Err(Fault::Closed) => self.end_lane(id, Ending::Release),
             Err(fault) => self.give_up(id, fault),
         }
     }
@@ -99,108 +102,6 @@ impl<T: Lanes> Worker<T> {
             self.departures.note_return(self.peers[id].source());
             self.inbound.add_peer(&mut self.peers, id);
             self.operations.pump(&mut self.peers, id);
-        }
-    }
-
-    #[cold]
-    fn lane_down(&mut self, id: PeerId, fault: Fault) {
-        if self.peers.get(id).is_some() {
-            let mut nobody = CompletionBatch::none();
-            while self.inbound.scratch.unlist(id)
-                && self
-                    .inbound
-                    .drain((&mut self.peers, &mut self.operations), id, &mut nobody)
-                    .is_ok()
-            {}
-            self.operations.settle_peer(&mut self.peers, id, true);
-            if self.suspend(id, fault) {
-                return;
-            }
-        }
-        self.cut(id, Error::Peer(fault));
-        if self.peers.is_connected() {
-            self.peers
-                .end_connection()
-                .into_iter()
-                .for_each(|(_, mut watcher)| watcher(Err(fault)));
-        }
-    }
-
-    /// Has a peer wait for a new lane, or returns false if it can have none.
-    fn suspend(&mut self, id: PeerId, fault: Fault) -> bool {
-        let Self { peers, operations, inbound, .. } = self;
-        if !peers[id].can_resume() {
-            return false;
-        }
-        operations.withdraw_offers(peers, id);
-        let Some(on_sent) = peers.suspend(id, fault) else { return false };
-        self.departures.resumes += 1;
-        operations.note_sent(peers, on_sent);
-        operations.end_accesses(peers, id);
-        inbound.restart_copies(peers, id);
-        true
-    }
-
-    #[cold]
-    fn give_up(&mut self, id: PeerId, fault: Fault) {
-        if let Some(name) = self.peers.get(id).and_then(|peer| peer.name()) {
-            log::warn!("ending the lane to {name}: {fault}");
-            self.peers.doom(id, fault);
-            self.lane_down(id, fault);
-        }
-    }
-
-    /// Closes a peer's lane, and fails everything that was under way with it.
-    fn cut(&mut self, id: PeerId, error: Error) {
-        self.leave_fast_paths();
-        self.peers.network().close(id);
-        self.forget(id, error);
-    }
-
-    fn forget(&mut self, id: PeerId, error: Error) {
-        self.inbound.scratch.settle(id);
-        self.operations.end_accesses(&mut self.peers, id);
-        let departure = self.note_departure(id, error);
-        let Some(gone) = self.peers.remove(id, error) else { return };
-        // A peer that has closed or died would raise this at the end of every job.
-        let is_unconfirmed = gone.has_unconfirmed_messages && error != Error::Peer(Fault::Closed);
-        if is_unconfirmed {
-            log::warn!("messages that had been sent may not have arrived: {error}");
-            if !self.inbound.is_closing() {
-                self.operations.report_loss(gone.address, error);
-            }
-        }
-        if self.operations.fail_all(id, error, gone.address) || is_unconfirmed {
-            self.losses = (self.losses.0.wrapping_add(1), Some(error));
-        }
-        self.inbound.remove_peer(&mut self.peers, id, error);
-        departure.inspect(|&departure| self.tell_departure(departure, gone.address, error));
-    }
-
-    /// Ends a connected endpoint's lane, if it has one, and refuses operations. Its watcher is not told.
-    pub fn disconnect(&mut self) {
-        self.peers.end_connection().into_iter().for_each(|(id, _)| self.cut(id, Error::Cancelled));
-    }
-
-    /// See [`crate::Endpoint::abandon_peer`].
-    pub fn abandon_peer(&mut self, address: Address) {
-        let Some(id) = self.peers.find(address) else { return };
-        self.inbound.abandon_peer(&mut self.peers, id);
-        self.abandon(|operations| operations.abandon_peer(id));
-    }
-
-    /// Takes back the buffers of the operations that `mark` picks, and reports them.
-    pub fn abandon(&mut self, mark: impl FnOnce(&mut Operations) -> Abandoned) {
-        self.inbound.scratch.settle_all();
-        self.operations.file_accesses(&mut self.peers);
-        for (id, tokens) in mark(&mut self.operations) {
-            match self.operations.free_buffers(&mut self.peers, id, &tokens) {
-                Ok(is_free) if is_free || self.suspend(id, Fault::Reset) => {
-                    self.operations.report_abandoned(&mut self.peers, id, &tokens)
-                }
-                Ok(_) => self.give_up(id, Fault::Reset),
-                Err(error) => self.give_up(id, error.into_fault()),
-            }
         }
     }
 }

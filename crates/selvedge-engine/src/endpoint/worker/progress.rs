@@ -179,9 +179,10 @@ impl<T: Lanes> Worker<T> {
 
     #[cold]
     fn advance(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
+        let moved = self.peers.is_any_held() && self.review_held();
         self.peers.poll();
         let first = self.peers.next_event();
-        self.act(first, batch)
+        self.act(first, batch) | moved
     }
 
     /// Handles `event` and those that are queued, and then what was waiting for them.

@@ -250,6 +250,7 @@ impl<T: Lanes> Worker<T> {
         }
         let is_waiting = self.peers.wake_stalled_peer(now)
             || self.inbound.waits_for_program(&self.peers)
+            || self.peers.is_any_held()
             || self.is_behind() && stands_in
             || before.is_some_and(|before| before < LONGEST_INTERVAL) && self.peers.has_retired();
         let longer = before.map_or(TICK, |before| (2 * before).min(LONGEST_INTERVAL));

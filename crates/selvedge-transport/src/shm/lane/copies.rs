@@ -1,4 +1,4 @@
-//! A lane's part in direct copies, and closing, which must wait for them.
+//! A lane's part in direct copies, and its closing.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use selvedge_memory::{Buffer, Target};
@@ -13,14 +13,9 @@ use crate::{Direction, Events, LaneId, Offer};
 const STREAM_BELOW: usize = 256 << 10;
 
 impl Lane {
-    fn split(&mut self) -> (&mut Direct, Boards<'_>, impl Fn() -> bool) {
+    fn split(&mut self) -> (&mut Direct, Boards<'_>) {
         let boards = Boards { ours: &self.writer.ring().board, theirs: &self.reader.ring().board };
-        let socket = &self.socket;
-        let pause = move || {
-            let mut hang_up = [PollFd::new(socket, PollFlags::RDHUP)];
-            poll(&mut hang_up, Some(&Timespec { tv_sec: 0, tv_nsec: 50_000 })) != Ok(1)
-        };
-        (&mut self.direct, boards, pause)
+        (&mut self.direct, boards)
     }
 
     #[inline(always)]
@@ -35,7 +30,7 @@ impl Lane {
     #[inline(never)]
     pub fn advance_copies(&mut self, common: &Common, lane: LaneId, events: &mut Events) {
         let cells = self.reader.count();
-        let (direct, boards, _) = self.split();
+        let (direct, boards) = self.split();
         direct.drive(boards, cells, events);
         direct.help(&common.direct, lane, boards);
     }
@@ -96,25 +91,33 @@ impl Lane {
         self.peer_pool.doorbell().is_away() && {
             self.writer.look();
             let is_next = self.writer.has_consumed(self.writer.count());
-            let (direct, boards, _) = self.split();
+            let (direct, boards) = self.split();
             is_next && direct.read_granted(boards, grant, offset, target)
         }
     }
 
     pub fn revoke(&mut self) {
-        let (direct, boards, pause) = self.split();
-        direct.revoke(boards, pause);
+        let (direct, boards) = self.split();
+        direct.revoke(boards);
     }
 
     pub fn cancel(&mut self, token: u32) {
-        let (direct, boards, pause) = self.split();
-        direct.cancel(boards, token, pause);
+        let (direct, boards) = self.split();
+        direct.cancel(boards, token);
+    }
+
+    pub fn has_let_go(&mut self) -> bool {
+        let boards = Boards { ours: &self.writer.ring().board, theirs: &self.reader.ring().board };
+        self.direct.has_let_go(boards, || {
+            let mut hang_up = [PollFd::new(&self.socket, PollFlags::RDHUP)];
+            poll(&mut hang_up, Some(&Timespec::default())) != Ok(1)
+        })
     }
 
     /// Blocks that a living peer may yet read are never reused, or it could take new bytes for old.
     pub fn close(&mut self, common: &mut Common, lane: LaneId) {
-        let (direct, boards, pause) = self.split();
-        direct.close(&mut common.direct, lane, boards, pause);
+        let (direct, boards) = self.split();
+        direct.close(&mut common.direct, lane, boards);
         if self.hung_up {
             self.leases.forfeit(&mut common.pool);
         } else {
