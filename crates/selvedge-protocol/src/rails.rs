@@ -89,6 +89,12 @@ impl Rails {
         ip.is_loopback() || self.find(ip).is_some() || rest.any(|it| it.addr() == ip)
     }
 
+    /// Whether it is this host's, or on one of its subnets.
+    pub fn is_near(&self, ip: IpAddr) -> bool {
+        let mut subnets = self.usable.iter().map(|rail| &rail.address).chain(&self.others);
+        self.is_own(ip) || subnets.any(|subnet| subnet.contains(&ip))
+    }
+
     /// The ways to `address` that cross no router.
     fn on_link(&self, address: SocketAddr) -> impl Iterator<Item = Way> {
         let (ip, port) = (address.ip(), address.port());

@@ -19,9 +19,9 @@ use selvedge_protocol::Name;
 use selvedge_protocol::handshake::{Channel, Destination, HandshakeError, Remote};
 use selvedge_protocol::rails::{Rails, Way};
 
-use super::{Directory, RailTraffic, explain, rails, socket, unix};
+use super::{Directory, RailTraffic, congestion, explain, rails, socket, unix};
 use crate::poller::{Poller, Token};
-use crate::tcp::socket::{carried, configure, fault_of, never_pace, probe_often, reset_on_close};
+use crate::tcp::socket::{carried, configure, fault_of, probe_often, reset_on_close};
 use crate::{Fault, LaneId, LaneTable, Socket};
 
 const MOST_FILES: usize = 2;
@@ -256,9 +256,7 @@ impl Channels {
         if pid.is_none() {
             configure(&socket, timeout).map_err(Self::failure)?;
             remote.has_spare.then(|| probe_often(&socket));
-            if socket::is_within_host(&socket) {
-                never_pace(&socket);
-            }
+            congestion::settle(&socket, &self.rails);
         }
         let Some(registration) = self.poller.registration.get() else { return Ok(()) };
         registration.unwatch(&socket);

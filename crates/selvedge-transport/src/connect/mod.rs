@@ -3,6 +3,7 @@
 //! To reach a peer, an endpoint tries the Unix socket named after the peer's address, then TCP.
 
 mod channel;
+mod congestion;
 pub mod connection;
 mod listener;
 mod rails;

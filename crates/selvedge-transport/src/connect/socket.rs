@@ -20,7 +20,7 @@ pub fn open(address: SocketAddr, kind: SocketType) -> io::Result<Descriptor> {
 }
 
 pub fn tcp(address: SocketAddr) -> io::Result<Descriptor> {
-    open(address, SocketType::STREAM)
+    open(address, SocketType::STREAM).inspect(super::congestion::start_unpaced)
 }
 
 pub fn listen(address: SocketAddr) -> io::Result<Descriptor> {
@@ -51,13 +51,6 @@ pub fn local_address(socket: &Descriptor) -> io::Result<SocketAddr> {
 
 pub fn peer_address(socket: &Descriptor) -> io::Result<SocketAddr> {
     Ok(net::getpeername(socket)?.ok_or(Errno::NOTCONN)?.try_into()?)
-}
-
-pub(super) fn is_within_host(socket: &Descriptor) -> bool {
-    let ends = local_address(socket).ok().zip(peer_address(socket).ok());
-    ends.is_some_and(|(ours, theirs)| {
-        ours.ip() == theirs.ip() || theirs.ip().to_canonical().is_loopback()
-    })
 }
 
 /// Calls `bind` with `address`, or if its port is 0, with each of `ports` until one is not in use.

@@ -38,12 +38,6 @@ pub(crate) fn configure(socket: impl AsFd, timeout: Duration) -> Result<()> {
     Ok(())
 }
 
-/// For a connection within one host, where nothing can be congested. The host's own choice may pace it, which
-/// under BBR costs a long stream a fifth of its speed. Every kernel has Reno.
-pub(crate) fn never_pace(socket: impl AsFd) {
-    let _ = sockopt::set_tcp_congestion(socket, "reno");
-}
-
 /// Sends the part of a segment that [`send_many`] was told to keep.
 pub(super) fn push(socket: impl AsFd) {
     let _ = sockopt::set_tcp_nodelay(socket, true);
