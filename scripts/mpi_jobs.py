@@ -63,7 +63,7 @@ class Mpi:
 
 def clean_environment() -> dict[str, str]:
     """The caller's environment without its fabric settings."""
-    foreign = ("FI_", "SELVEDGE_", "OMPI_", "PRTE_", "MPIR_", "UCX_", "LD_")
+    foreign = ("FI_", "SELVEDGE_", "OMPI_", "PRTE_", "MPIR_", "UCX_", "LD_", "XDG_CACHE_")
     return {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
 
 

@@ -1,6 +1,7 @@
 """What selvedge run sets for each MPI. The jobs in tests/mpi show that the settings work."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -47,6 +48,28 @@ class Settings(Case):
         with open(launcher.with_name("ompi_info"), "a") as tool:
             tool.write("\necho option:debug:yes")
         self.assertEqual(self.parameters(launcher)["btl_ofi_mode"], "1")
+
+    def test_an_answer_is_kept_until_what_it_came_from_changes(self) -> None:
+        launcher, file = self.open_mpi("4.1.6", "btl:ofi"), self.write("params", b"")
+        tool, calls = launcher.with_name("ompi_info"), self.write("calls", b"")
+        with open(tool, "a") as script:
+            script.write(f"\necho mca:mca:base:param:mca_base_param_files:value:{file},{file}2\necho >>{calls}")
+
+        def times_asked(*settled: Path, **settings: str) -> int:
+            calls.write_text("")
+            for path in settled:
+                os.utime(path, (1, 1))
+            for _ in range(2):
+                self.assertEqual(self.parameters(launcher, **settings)["btl_ofi_mode"], "2")
+            return len(calls.read_text())
+
+        self.assertEqual([times_asked(tool, file), times_asked()], [1, 0])
+        self.assertEqual([times_asked(file), times_asked(tool), times_asked(self.write("params2", b""))], [1, 1, 1])
+        (entry,) = file.parent.glob("**/.cache/selvedge/*")
+        entry.write_text("{")
+        self.assertEqual([times_asked(), times_asked(OPAL_PREFIX="/opt")], [1, 1])
+        os.utime(file, (1 << 32, 1 << 32))
+        self.assertEqual(times_asked(), 2)
 
     def test_only_version_5s_launcher_gets_described_buffers(self) -> None:
         name, launcher = "PMIX_MCA_bfrops_base_default_type", self.open_mpi("5.0.11", "btl:ofi")

@@ -70,14 +70,23 @@ struct Entry {
 enum Packed {
     V4(SocketAddrV4),
     Multihomed(SocketAddrV4, [Ipv4Addr; 2]),
+    /// A local name of the usual length, and that length.
+    Local(Box<[u8; SHORT]>, u8),
     Other(Box<Name>),
 }
+
+const SHORT: usize = 40;
 
 impl Packed {
     fn new(name: &Name) -> Self {
         match *name {
             Name::Ip(SocketAddr::V4(address)) => Self::V4(address),
             Name::Multihomed(address, spares) => Self::Multihomed(address, spares),
+            Name::Local(ref text) if text.len() <= SHORT => {
+                let mut bytes = Box::new([0; SHORT]);
+                bytes[..text.len()].copy_from_slice(text.as_bytes());
+                Self::Local(bytes, text.len() as u8)
+            }
             _ => Self::Other(Box::new(name.clone())),
         }
     }
@@ -86,6 +95,9 @@ impl Packed {
         match self {
             Self::V4(address) => Name::Ip((*address).into()),
             Self::Multihomed(address, spares) => Name::Multihomed(*address, *spares),
+            Self::Local(bytes, len) => {
+                Name::Local(String::from_utf8_lossy(&bytes[..usize::from(*len)]).into())
+            }
             Self::Other(name) => Name::clone(name),
         }
     }
@@ -266,7 +278,8 @@ mod tests {
     #[test]
     fn names_of_each_kind_come_back_and_freed_indexes_are_reused() {
         let ip = |text: &str| Name::Ip(text.parse().unwrap());
-        let names = [ip("192.0.2.1:7"), ip("[fe80::1%3]:7"), Name::Local("6fi_shm://é".into())];
+        let local = |count| Name::Local("é".repeat(count).into());
+        let names = [ip("192.0.2.1:7"), ip("[fe80::1%3]:7"), local(2), local(20), local(21)];
         let vector = AddressVector::new();
         for (index, name) in names.iter().enumerate() {
             assert_eq!([vector.insert(name), vector.insert(name)], [Ok(index as u64); 2]);

@@ -2,6 +2,7 @@
 //! status need no passing on.
 
 pub mod agent;
+mod cache;
 mod job;
 pub mod job_key;
 mod mpich;

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use serde::{Deserialize, Serialize};
 
+use super::cache;
 use super::plan::Plan;
 
 /// The site's file, whose settings are what has to be overridden: Debian's turns libfabric off.
@@ -14,6 +15,9 @@ const SITE_FILE: &str = "/openmpi-mca-params.conf:";
 /// The parameters that [`super::open_mpi`] reads start with one of these.
 const OF_INTEREST: [&str; 8] =
     ["pml", "mtl", "btl", "osc", "smsc", "mpi_ft_", "opal_common_ofi_", "orte_fork_agent"];
+
+/// The variables that say which Open MPI answers, and from which files, start with one of these.
+const STEERING: [&str; 5] = ["OMPI_MCA_mca_", "OPAL_", "HOME=", "PATH=", "LD_"];
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Answer {
@@ -41,8 +45,13 @@ pub fn ask(tool: &Path, plan: &mut Plan) -> Option<Answer> {
         let environment = plan.variables().filter(|(name, _)| !hides(&name.to_string_lossy()));
         let mut command = Command::new(tool);
         command.args(["--all", "--parsable"]).env_clear().envs(environment).stdin(Stdio::null());
-        let listing = command.output().ok()?.stdout;
-        *plan.answer() = read(asked, &String::from_utf8_lossy(&listing));
+        let question =
+            plan.variables().map(|(name, it)| format!("{}={}", name.display(), it.display()));
+        let question = question.filter(|it| STEERING.iter().any(|start| it.starts_with(start)));
+        *plan.answer() = cache::remembered(tool, question.collect(), || {
+            let listing = String::from_utf8_lossy(&command.output().ok()?.stdout).into_owned();
+            Some((read(asked, &listing)?, inputs(&listing).unwrap_or_default()))
+        });
     }
     plan.answer().clone()
 }
@@ -74,4 +83,27 @@ fn read(asked: (PathBuf, Vec<String>), listing: &str) -> Option<Answer> {
     has_ofi.dedup();
     let is_debug = listing.contains("option:debug:yes");
     Some(Answer { asked, version: version?, is_debug, has_ofi, chosen })
+}
+
+/// The files and folders that a listing comes from, unless some are searched for.
+fn inputs(listing: &str) -> Option<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for line in listing.lines() {
+        match Vec::from_iter(line.splitn(7, ':'))[..] {
+            ["path", "libdir", folder] => paths.push(folder),
+            ["mca", "mca", "base", "param", name, "value", text] if !text.is_empty() => {
+                match name {
+                    "mca_base_param_files"
+                    | "mca_base_override_param_file"
+                    | "mca_base_component_path" => {
+                        paths.extend(text.trim_matches('"').split([',', ':']));
+                    }
+                    "mca_base_param_file_prefix" | "mca_base_envar_file_prefix" => return None,
+                    _ => {}
+                }
+            }
+            _ => {}
+        }
+    }
+    Some(paths.into_iter().map(PathBuf::from).collect())
 }

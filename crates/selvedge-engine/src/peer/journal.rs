@@ -19,8 +19,8 @@ use crate::bytes::{BufferPool, Bytes};
 pub(super) const LONG: usize = 16 << 10;
 /// The sizes of runs: the first is for frames that would fit in it four times, unless the peer is busy.
 const RUNS: (usize, usize) = (4 << 10, 32 << 10);
-/// The same for a peer's first frames, since many peers never carry more.
-const FIRST_RUN: usize = 512;
+/// The same for a peer's first frame and its next few, since many peers never carry more.
+const FIRST_RUNS: (usize, usize) = (128, 512);
 /// An acknowledgement is asked for after this many frames, or bytes.
 const ASK_FRAMES: u32 = 1024;
 const ASK_BYTES: usize = 256 << 10;
@@ -161,15 +161,18 @@ impl Journal {
         if len < LONG && self.run.len() - self.filled >= needed {
             return true;
         }
-        let has_memory =
-            self.older.try_reserve(2).is_ok() && (len < LONG || self.loans.try_reserve(1).is_ok());
+        let is_first = len < LONG && self.sent == 0;
+        let has_memory = is_first
+            || self.older.try_reserve(2).is_ok()
+                && (len < LONG || self.loans.try_reserve(1).is_ok());
         if self.copied >= MOST_COPIED || !has_memory {
             return false;
         }
         self.close_run(pool);
         if len < LONG {
             let least = match self.sent.wrapping_sub(self.trimmed_at) {
-                _ if self.sent < 8 => FIRST_RUN,
+                _ if is_first => FIRST_RUNS.0,
+                _ if self.sent < 8 => FIRST_RUNS.1,
                 ..ASK_FRAMES => RUNS.0,
                 _ => RUNS.1,
             };
@@ -249,6 +252,9 @@ impl Journal {
             return has_reached(self.sent, count);
         }
         (self.acknowledged, self.breaks) = (count, 0);
+        if count == self.sent && self.older.is_empty() {
+            (self.first, self.filled) = (count, 0);
+        }
         if count == self.sent {
             self.close_run(pool);
         }

@@ -6,6 +6,7 @@
 //! copied out once and then checked.
 
 mod direct;
+mod distance;
 mod doorbell;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;

@@ -28,6 +28,8 @@ pub(super) struct PingPongPredictor {
     opening: u8,
     /// Many frames have come in this turn, or did in the last.
     pub in_burst: bool,
+    /// The last turn had one cell.
+    pub was_lone: bool,
     /// We last left frames of a burst unread.
     pub is_behind: bool,
     pub is_far: bool,
@@ -69,6 +71,7 @@ impl PingPongPredictor {
         if self.written == written {
             self.in_burst |= is_burst;
         } else {
+            self.was_lone = read.wrapping_sub(self.read) == 1;
             (self.written, self.read, self.opening, self.in_burst) =
                 (written, read, kind, is_burst);
             // A lead at the end of a burst brings little, and says nothing of the next.
@@ -76,7 +79,7 @@ impl PingPongPredictor {
         }
     }
 
-    /// Call before reading a frame of several cells. Close behind its writer, a reader takes lines that are
+    /// Call before reading in a burst. Close behind its writer, a reader takes lines that are
     /// still to be written, and each must then travel twice more.
     #[inline(never)]
     pub fn keep_distance(&mut self, read: u32) {

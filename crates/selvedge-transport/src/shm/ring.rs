@@ -141,20 +141,19 @@ impl Writer {
     /// The next cell's body, if the ring has room.
     #[inline(always)]
     pub fn reserve(&mut self) -> Option<*mut u8> {
-        if self.room() == 0 {
-            self.look();
-            if self.room() == 0 {
-                return None;
-            }
-        }
-        Some(self.at.cell().body.get().cast())
+        self.has_room(1).then(|| self.at.cell().body.get().cast())
+    }
+
+    /// Whether so many cells are free. It looks at the reader's count only if they seem not to be.
+    #[inline(always)]
+    pub fn has_room(&mut self, cells: u32) -> bool {
+        self.room() >= cells || self.look() && self.room() >= cells
     }
 
     /// The body of a run that takes `more` further cells, if there is room for it before the ring's end.
     #[inline(always)]
     pub fn reserve_run(&mut self, more: u32) -> Option<*mut u8> {
-        let has_room = self.room() > more || self.look() && self.room() > more;
-        (has_room && self.at.is_followed_by(more)).then_some(())?;
+        (self.has_room(1 + more) && self.at.is_followed_by(more)).then_some(())?;
         // The run may end within this stamp. What is left of it then cannot be mistaken.
         let last = Cursor { offset: self.at.offset + more * LINE, ..self.at };
         last.cell().stamp.store(!self.next_lap(more), Relaxed);

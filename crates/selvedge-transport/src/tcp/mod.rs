@@ -54,7 +54,8 @@ pub(crate) struct Tcp {
     /// When epoll was last asked, and when it last had news that no hot lane accounts for.
     pub asked: u64,
     news: u64,
-    may_sleep: bool,
+    /// When it was last armed. For a while after that, hot lanes stay in the epoll set.
+    armed: Option<u64>,
     peer_timeout: Duration,
     poller: Arc<Poller>,
 }
@@ -75,7 +76,7 @@ impl Tcp {
             due: None,
             asked: 0,
             news: 0,
-            may_sleep: false,
+            armed: None,
             peer_timeout,
             poller,
         }
@@ -104,10 +105,6 @@ impl OneSided for Tcp {
 }
 
 impl Transport for Tcp {
-    fn prepare(&mut self, may_sleep: bool) {
-        self.may_sleep = may_sleep;
-    }
-
     fn attach(&mut self, id: LaneId, socket: &Socket, _: Role, is_own: bool) {
         let mut lane = Lane::new(socket.descriptor.clone(), is_own);
         lane.has_spare = socket.has_spare;
@@ -207,16 +204,8 @@ impl Transport for Tcp {
 
     fn arm(&mut self) -> bool {
         self.watch_departures();
-        let has_input = |&(id, _): &_| self.lanes.get(id).is_some_and(Lane::has_input);
-        let is_quiet = !self.hot.iter().any(has_input);
-        // Epoll does not know of these.
-        while is_quiet
-            && !self.may_sleep
-            && let Some(&(id, _)) = self.hot.last()
-        {
-            self.cool(id);
-        }
-        is_quiet
+        self.watch_hot_lanes();
+        !self.hot.iter().any(|&(id, _)| self.lanes.get(id).is_some_and(Lane::has_input))
     }
 
     fn on_socket(&mut self, id: LaneId, flags: EventFlags, events: &mut Events) -> bool {

@@ -16,6 +16,8 @@ const MOST_HOT: usize = 2;
 const HOT_NS: u64 = 2_000_000;
 /// Epoll is asked at every poll just after it had news, and this seldom once it has long had none.
 const QUIET_EPOLL_NS: u64 = 16_000;
+/// After this long with no sleep, hot lanes leave the epoll set.
+const AWAKE_NS: u64 = 4_000_000;
 /// How often lanes with unacknowledged output are looked at.
 const LANE_TIMER: Duration = Duration::from_millis(500);
 
@@ -60,10 +62,25 @@ impl Tcp {
             }
         }
         idle.inspect(|&id| self.cool(id));
+        if self.armed.take_if(|armed| now.wrapping_sub(*armed) > AWAKE_NS).is_some() {
+            self.register_hot_lanes();
+        }
+    }
+
+    /// Has them wake a sleeper too.
+    pub(super) fn watch_hot_lanes(&mut self) {
+        if self.armed.replace(rough_nanos()).is_none() {
+            self.register_hot_lanes();
+        }
+    }
+
+    #[cold]
+    fn register_hot_lanes(&mut self) {
+        (0..self.hot.len()).for_each(|index| self.register(self.hot[index].0));
     }
 
     /// Leaves a hot lane to epoll.
-    pub(super) fn cool(&mut self, id: LaneId) {
+    fn cool(&mut self, id: LaneId) {
         self.lanes.get_mut(id).into_iter().for_each(|lane| lane.listed.hot = false);
         self.hot.retain(|&(other, _)| other != id);
         self.register(id);
@@ -112,7 +129,7 @@ impl Tcp {
         let waits = lane.blocked || lane.awaits_departure;
         let mut flags = if waits { EventFlags::OUT } else { EventFlags::empty() };
         flags.set(EventFlags::IN, !lane.is_paused);
-        if lane.listed.hot && !waits && !self.may_sleep {
+        if lane.listed.hot && !waits && self.armed.is_none() {
             let _ = epoll::delete(&self.poller.epoll, &lane.socket);
         } else if let Err(error) = self.poller.watch(Token::Lane(id), &lane.socket, flags) {
             log::warn!("cannot watch a socket ({error}); see fs.epoll.max_user_watches");
@@ -180,7 +197,7 @@ impl Tcp {
             if !lane.listed.hot && self.hot.len() < MOST_HOT {
                 lane.listed.hot = true;
                 self.hot.push((id, self.asked));
-                changed |= !self.may_sleep;
+                changed |= self.armed.is_none();
             } else if !lane.listed.hot {
                 self.news = self.asked;
             }

@@ -16,6 +16,7 @@ use selvedge_process::Descriptor;
 use selvedge_protocol::handshake::Role;
 
 use super::direct::Direct;
+use super::distance::Distance;
 use super::placement::{Timings, Trial};
 use super::pool::{self, Leases};
 use super::predictor::PingPongPredictor;
@@ -46,6 +47,7 @@ pub(super) struct Lane {
     /// The poll during which we last sent a long frame.
     epoch: u32,
     predictor: PingPongPredictor,
+    distance: Distance,
     /// Long pieces written so far.
     pieces: u32,
     /// The length of the last one, if another like it is worth making ready for.
@@ -134,6 +136,7 @@ impl Lane {
             peer_may_sleep: lane_address.may_sleep,
             epoch: 0,
             predictor: PingPongPredictor::default(),
+            distance: Distance::default(),
             pieces: 0,
             to_prepare: 0,
             to_claim: 0..0,

@@ -211,7 +211,11 @@ impl FrameSource for &mut Lane {
         }
         // SAFETY: a published body is readable.
         self.predictor.note_input(self.writer.count(), first, unsafe { body.read_volatile() });
-        let mut frames = 0;
+        if self.predictor.in_burst && sort & POOLED == 0 {
+            self.predictor.keep_distance(first);
+        }
+        // In an exchange the peer has claimed the next cell, and a look would take that back for nothing.
+        let (mut frames, is_lone) = (0, is_answer && self.predictor.was_lone);
         // A ringful at most, since none of it is released until the end.
         loop {
             // Reading ahead would otherwise only take lines that the writer needs.
@@ -225,9 +229,6 @@ impl FrameSource for &mut Lane {
                 room.take(len)
             } else if sort == RUN {
                 cold_path();
-                if frames == 0 {
-                    self.predictor.keep_distance(first);
-                }
                 let Some(run) = self.run(room, header.len) else { break };
                 more = more_cells(header.len);
                 run
@@ -253,7 +254,7 @@ impl FrameSource for &mut Lane {
             }
             self.reader.skip(1 + more);
             frames += 1;
-            let Some(next) = self.reader.peek() else {
+            let Some(next) = (!is_lone).then(|| self.reader.peek()).flatten() else {
                 self.predictor.is_behind = false;
                 break;
             };

@@ -19,6 +19,8 @@ use crate::shm::ring::{BODY, CELLS, LINE};
 const SHORTEST_PIECE: usize = 4096;
 /// How many frames ahead lines are claimed during a burst.
 const WRITE_AHEAD: u32 = 8;
+/// The reader's distance is measured once in so many cells of a burst.
+const SAMPLED: u32 = 512;
 const ROOM_PATIENCE_NS: u64 = 25_000;
 
 impl Lane {
@@ -142,12 +144,18 @@ impl Lane {
         }
     }
 
-    /// In a burst, each frame would wait for its cell's line in turn. This takes several at once.
+    /// In a burst to a far core, each frame would wait for its cell's line in turn. This takes several at once.
     #[inline(always)]
     fn claim_cells(&mut self, written: u32) {
         if let Some(sent) =
             self.predictor.written_beyond_few(self.writer.count().wrapping_sub(written - 1))
         {
+            if self.writer.count() % SAMPLED < written {
+                self.distance.sample(|| self.writer.look());
+            }
+            if !self.distance.is_far() {
+                return;
+            }
             // A cell that is still unread is best left with the reader.
             if written == 1 && self.writer.room() > 2 * WRITE_AHEAD {
                 self.writer.prefetch(2 * WRITE_AHEAD);
@@ -165,8 +173,7 @@ impl Lane {
     pub(super) fn prepare_cells(&mut self) {
         let ahead =
             self.to_claim.start..self.to_claim.end.min(self.to_claim.start + 2 * WRITE_AHEAD);
-        if self.writer.room() >= ahead.end || self.writer.look() && self.writer.room() >= ahead.end
-        {
+        if self.writer.has_room(ahead.end) {
             self.to_claim.start = ahead.end;
             self.writer.claim(ahead);
         }
