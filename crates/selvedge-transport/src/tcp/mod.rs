@@ -56,6 +56,10 @@ pub(crate) struct Tcp {
     news: u64,
     /// When it was last armed. For a while after that, hot lanes stay in the epoll set.
     armed: Option<u64>,
+    /// Goes up with input from other lanes while no more can be hot, and down with that from hot ones.
+    crowding: u8,
+    /// So much comes from others that epoll is asked at every poll, and hot lanes are left to it too.
+    is_crowded: bool,
     peer_timeout: Duration,
     poller: Arc<Poller>,
 }
@@ -77,6 +81,8 @@ impl Tcp {
             asked: 0,
             news: 0,
             armed: None,
+            crowding: 0,
+            is_crowded: false,
             peer_timeout,
             poller,
         }

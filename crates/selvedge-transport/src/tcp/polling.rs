@@ -12,6 +12,8 @@ use crate::{Event, Events, Fault, LaneId};
 /// With more busy sockets than this, one `epoll_wait` beats a `recv` on each. With fewer it does not, even
 /// for long frames, though each `recv` slows the sender's kernel a little.
 const MOST_HOT: usize = 2;
+/// See [`Tcp::crowding`]. It is crowded from this count until that is back at 0.
+const CROWDED: u8 = 32;
 /// A socket that has had no input for this long is left to epoll.
 const HOT_NS: u64 = 2_000_000;
 /// Epoll is asked at every poll just after it had news, and this seldom once it has long had none.
@@ -54,9 +56,9 @@ impl Tcp {
             if events.contains(&Event::Readable(*id)) {
                 continue;
             }
-            if lane.begin(&mut self.common) {
+            if (!self.is_crowded || lane.has_input()) && lane.begin(&mut self.common) {
                 events.push_back(Event::Readable(*id));
-                *active = now;
+                (*active, self.crowding) = (now, self.crowding.saturating_sub(1));
             } else if now.wrapping_sub(*active) > HOT_NS {
                 idle = Some(*id);
             }
@@ -129,7 +131,7 @@ impl Tcp {
         let waits = lane.blocked || lane.awaits_departure;
         let mut flags = if waits { EventFlags::OUT } else { EventFlags::empty() };
         flags.set(EventFlags::IN, !lane.is_paused);
-        if lane.listed.hot && !waits && self.armed.is_none() {
+        if lane.listed.hot && !waits && self.armed.is_none() && !self.is_crowded {
             let _ = epoll::delete(&self.poller.epoll, &lane.socket);
         } else if let Err(error) = self.poller.watch(Token::Lane(id), &lane.socket, flags) {
             log::warn!("cannot watch a socket ({error}); see fs.epoll.max_user_watches");
@@ -197,13 +199,28 @@ impl Tcp {
             if !lane.listed.hot && self.hot.len() < MOST_HOT {
                 lane.listed.hot = true;
                 self.hot.push((id, self.asked));
-                changed |= self.armed.is_none();
-            } else if !lane.listed.hot {
-                self.news = self.asked;
+                changed |= self.armed.is_none() && !self.is_crowded;
+            } else if !lane.listed.hot || self.is_crowded {
+                self.note_news(id);
             }
         }
         if changed {
             self.register(id);
+        }
+    }
+
+    /// Epoll has found input that reading the hot lanes would not have.
+    fn note_news(&mut self, id: LaneId) {
+        self.news = self.asked;
+        match self.hot.iter_mut().find(|(other, _)| *other == id) {
+            Some((_, active)) => {
+                (*active, self.crowding) = (self.asked, self.crowding.saturating_sub(1))
+            }
+            None => self.crowding = CROWDED.min(self.crowding + 3),
+        }
+        if self.crowding == if self.is_crowded { 0 } else { CROWDED } {
+            self.is_crowded = !self.is_crowded;
+            self.register_hot_lanes();
         }
     }
 
