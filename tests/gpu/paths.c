@@ -97,13 +97,13 @@ TEST(the_compute_api_can_be_forbidden)
 	}
 }
 
-/* The dma-buf was made at registration, and the one read through gdrcopy stands in for a flush. */
+/* The dma-buf was made at registration, and the adapter's own read stands in for the driver's flush. */
 TEST_ON(an_adapter_needs_no_compute_api, "verbs;ofi_rxm")
 {
 	driver_fail("nvidia_peermem", 0, 1000);
 	exchange_size(pair_with(OPT_CUDA_API_PERMITTED, &(bool){ false }, sizeof(bool)), LONG);
 	CHECK_EQ(driver_calls("ibv_reg_dmabuf_mr"), 2);
-	CHECK(driver_calls("gdr_copy_from_mapping") == 1 && !driver_calls("gdr_copy_to_mapping"));
+	CHECK(!driver_calls("gdr_copy_from_mapping") && !driver_calls("gdr_copy_to_mapping"));
 }
 
 TEST(it_cannot_be_forbidden_without_gdrcopy)

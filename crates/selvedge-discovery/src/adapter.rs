@@ -7,34 +7,10 @@ use std::ffi::CStr;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 
+use crate::PciAddress;
+
 const GET_SETTINGS: u32 = 1;
 const GET_DRIVER: u32 = 3;
-
-/// A function on the PCI bus.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PciAddress {
-    pub domain: u16,
-    pub bus: u8,
-    pub device: u8,
-    pub function: u8,
-}
-
-impl PciAddress {
-    /// Reads the kernel's spelling, such as `0000:3b:00.1`.
-    pub fn parse(text: &str) -> Option<Self> {
-        let mut parts = text.split([':', '.']);
-        let domain = u16::from_str_radix(parts.next()?, 16).ok()?;
-        let mut byte = || u8::from_str_radix(parts.next()?, 16).ok();
-        Some(Self { domain, bus: byte()?, device: byte()?, function: byte()? })
-    }
-
-    /// One of the device's identifiers in sysfs: `vendor`, `device` or `revision`.
-    pub fn attribute(self, name: &str) -> Option<String> {
-        let Self { domain, bus, device, function } = self;
-        let path = format!("/sys/bus/pci/devices/{domain:04x}:{bus:02x}:{device:02x}.{function:x}");
-        Some(std::fs::read_to_string(format!("{path}/{name}")).ok()?.trim().to_owned())
-    }
-}
 
 /// What the kernel tells about a network device. Whatever it does not tell is empty or zero.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -126,13 +102,6 @@ impl Device<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn pci_addresses_parse() {
-        let expected = PciAddress { domain: 1, bus: 0x3b, device: 2, function: 7 };
-        assert_eq!(PciAddress::parse("0001:3b:02.7"), Some(expected));
-        assert_eq!(PciAddress::parse("virtio0"), None);
-    }
 
     #[test]
     fn loopback_is_described_and_a_missing_device_is_blank() {

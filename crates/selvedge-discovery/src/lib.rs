@@ -5,13 +5,15 @@
 
 mod adapter;
 mod interface;
+mod pci;
 mod rails;
 mod resolve;
 pub mod sockaddr;
 mod vendor;
 
-pub use adapter::{Adapter, PciAddress};
+pub use adapter::Adapter;
 pub use interface::{Interface, Kind, interfaces, is_selected};
+pub use pci::{Distance, PciAddress};
 pub use rails::{InterfaceList, is_pinned, rails, shares_subnet};
 pub use resolve::{resolve, source_for};
 pub use vendor::vendor_network;

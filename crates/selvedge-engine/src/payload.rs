@@ -55,18 +55,36 @@ impl Scratch {
     #[cold]
     fn upload(&mut self, (network, id): (&mut impl Lanes, LaneId), buffer: &Buffer) -> Taken {
         self.uploads.resize_with(self.uploads.len().max(id as usize + 1), Upload::default);
-        let count = self.uploads[id as usize].fill(buffer, |target| network.read(id, target));
-        self.review(id);
-        if let Some(count) = count {
-            return Taken { count, is_placed: true };
-        } else if self.room.len() < buffer.len().min(staging::FRAME) {
-            self.room = vec![0; staging::FRAME].into();
+        let mut taken = Taken { count: 0, is_placed: true };
+        for piece in buffer.segments() {
+            let part = buffer.slice(taken.count, piece.len);
+            let count = self.uploads[id as usize].fill(&part, |target| network.read(id, target));
+            let count = count.unwrap_or_else(|| {
+                if self.room.len() < piece.len.min(staging::FRAME) {
+                    self.room = vec![0; staging::FRAME].into();
+                }
+                let passed = self.pass((network, id), piece.len, &part);
+                taken.is_placed &= passed.is_placed;
+                passed.count
+            });
+            taken.count += count;
+            if count < piece.len {
+                break;
+            }
         }
-        self.pass((network, id), buffer.len(), buffer)
+        self.review(id);
+        taken
     }
 
     fn review(&mut self, id: LaneId) {
-        if self.uploads[id as usize].is_busy() && !self.landing.contains(&id) {
+        if self.uploads[id as usize].is_busy() {
+            self.list(id);
+        }
+    }
+
+    /// Puts a lane among those that wait for a GPU.
+    pub fn list(&mut self, id: LaneId) {
+        if !self.landing.contains(&id) {
             self.landing.push(id);
         }
     }

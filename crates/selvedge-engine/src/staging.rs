@@ -8,7 +8,7 @@ use selvedge_gpu::Download;
 use selvedge_memory::{Buffer, Slice, Source, Target};
 use selvedge_process::{PerProcess, locked};
 
-use crate::{Error, Result};
+use crate::{Error, INJECT_SIZE, MAX_ATOMIC_BYTES, Result};
 
 /// The longest frame that is cut from GPU memory, which is what one peer can hold of it.
 pub(crate) const FRAME: usize = 512 << 10;
@@ -51,14 +51,15 @@ pub fn copy(from: &Buffer, to: &Buffer) -> Result {
     })
 }
 
-/// Lets `change` work on `buffer`, or on a host copy of it that is then written back.
-#[inline]
-pub(crate) fn update(buffer: &Buffer, change: impl FnOnce(&Buffer)) -> Result {
-    if buffer.has_device_memory() {
-        return selvedge_gpu::update(buffer, |copy| change(&Slice::from(copy))).map_err(|_| FAILED);
+/// Runs `work` on a host copy of a short `buffer`, so that the wait for it comes before any lock is taken.
+#[cold]
+pub(crate) fn with_copy(buffer: &Buffer, work: impl FnOnce(&Buffer) -> Result) -> Result {
+    if buffer.len() > INJECT_SIZE.max(MAX_ATOMIC_BYTES) {
+        return Err(Error::TooLong);
     }
-    change(buffer);
-    Ok(())
+    let mut copy = vec![0; buffer.len()];
+    read(buffer, 0, copy.as_mut_slice().into())?;
+    work(&Slice::from(Target::from(copy.as_mut_slice())))
 }
 
 /// A host copy of the start of a frame's body, once it has been asked for.

@@ -7,13 +7,14 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use selvedge_discovery::{Distance, PciAddress};
 use selvedge_memory::Segment;
 
 use crate::address::Marked;
 use crate::device::Host;
 use crate::registration::Registration;
 use crate::runtime::{Runtime, Use};
-use crate::statistics::{Path, count};
+use crate::statistics::{Path, count, explain};
 use crate::transfer::copy_piece;
 
 /// How an adapter is to reach GPU memory.
@@ -34,9 +35,23 @@ pub enum Reach<'a> {
 
 /// Stands for one opening of an RDMA device, or one endpoint of another library.
 #[derive(Default)]
-pub struct Adapter(Arc<()>);
+pub struct Adapter {
+    identity: Arc<()>,
+    location: Option<PciAddress>,
+}
 
 impl Adapter {
+    /// One whose place is known. It is kept from GPUs on another socket, which do better through host memory.
+    pub fn at(location: Option<PciAddress>) -> Self {
+        Self { location, ..Self::default() }
+    }
+
+    fn is_far_from(&self, memory: &Registration) -> bool {
+        let distance =
+            |ours: PciAddress| ours.distance_to(memory.device.location(memory.allocation.site)?);
+        self.location.and_then(distance) == Some(Distance::AcrossSockets)
+    }
+
     /// Lets a device reach a marked piece. `register` is offered a dma-buf first and the bare
     /// addresses second, unless something has been made of that memory with these `rights` already.
     pub fn reach<T: Any + Send + Sync>(
@@ -100,7 +115,12 @@ impl Adapter {
         }
         let runtime = Runtime::current()?;
         let registration = runtime.register(place, piece.len, Use::Direct)?;
-        let attachment = registration.attach(&runtime, (&self.0, rights), || make(&registration));
+        // Without the compute API the only other way is to read by gdrcopy, which is slower still.
+        let make = || match !place.policy.no_api && self.is_far_from(&registration) {
+            true => Err(io::Error::other("the adapter is on another socket than the GPU")),
+            false => make(&registration),
+        };
+        let attachment = registration.attach(&runtime, (&self.identity, rights), make);
         Ok(Reached {
             attachment: attachment.ok_or(io::ErrorKind::Unsupported)?,
             piece: Segment { address: place.address, ..piece },
@@ -121,16 +141,19 @@ pub struct Reached<T> {
 }
 
 impl<T> Reached<T> {
-    /// The adapter has finished. If it wrote, this makes the bytes visible to the GPU.
-    pub fn finish(&self, written: bool) -> Result<()> {
+    /// The adapter has finished. If it wrote, this makes the bytes visible to the GPU. That may take a read
+    /// of this address by the adapter, which cannot overtake its writes.
+    pub fn finish(&self, written: bool, read_back: impl FnOnce(usize) -> Result<()>) -> Result<()> {
         count(Path::Adapter, self.piece.len);
         let Registration { device, allocation, .. } = &*self.registration;
-        if !written || !self.place.policy.no_api && device.flush(allocation)? {
+        if !written || !self.place.policy.no_api && device.flush(allocation).unwrap_or(false) {
             return Ok(());
         }
-        // A read across the bus does not overtake the writes before it.
-        let last = Marked { address: self.place.address + self.piece.len.max(1) - 1, ..self.place };
-        copy_piece(last, Host::Into((&mut [0][..]).into()))
+        let address = self.place.address + self.piece.len.max(1) - 1;
+        read_back(address).or_else(|error| {
+            explain("a read by the CPU stands in for an adapter's flush", error);
+            copy_piece(Marked { address, ..self.place }, Host::Into((&mut [0][..]).into()))
+        })
     }
 }
 

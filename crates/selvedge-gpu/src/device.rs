@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 
+use selvedge_discovery::PciAddress;
 use selvedge_memory::{Source, Target};
 use selvedge_process::Descriptor;
 
@@ -81,6 +82,8 @@ pub trait Device: Send + Sync {
 
     /// Starts GPU number `ordinal`, for good.
     fn start(&self, ordinal: i32) -> io::Result<Site>;
+
+    fn location(&self, site: Site) -> Option<PciAddress>;
 
     /// Allocates `len` bytes, which is not 0.
     fn allocate(&self, site: Site, len: usize) -> io::Result<Box<dyn Block>>;

@@ -2,7 +2,7 @@
 //!
 //! A [`Gpu`] handle turns a device address into a *marked* one, which a `Buffer` can hold and the CPU
 //! cannot use. The engine moves marked bytes with a [`Download`] or an [`Upload`], or where it must wait
-//! with [`load`] and [`store`]. Shared memory may [`share`] them with another process, and an [`Adapter`] may
+//! with [`load`] and [`store`]. An atomic is an [`Update`]. Shared memory may [`share`] them with another process, and an [`Adapter`] may
 //! reach them through a [`Registration`].
 //!
 //! Everything that the driver hands out is owned by one value and released by its `Drop`. Whoever is
@@ -27,6 +27,7 @@ mod slab;
 mod staging;
 mod statistics;
 mod transfer;
+mod update;
 
 /// What the cache is built from. Its loom model supplies others.
 mod sync {
@@ -36,10 +37,11 @@ mod sync {
 pub use adapter::{Adapter, Reach, Reached};
 pub use address::Policy;
 pub use copier::{Copier, Override};
-pub use cuda::availability;
+pub use cuda::{availability, location};
 pub use device::Host;
 pub use gpu::{Claim, Gpu};
 pub use owned::Owned;
 pub use registration::Registration;
-pub use staging::{Download, Upload};
-pub use transfer::{load, store, update};
+pub use staging::{Download, Store, Upload};
+pub use transfer::{load, store};
+pub use update::Update;

@@ -1,5 +1,6 @@
 //! The driver and the caches, which last while any domain or region uses GPU memory.
 
+use std::collections::VecDeque;
 use std::io;
 use std::ops::{Deref, Range};
 use std::sync::{Arc, Mutex, Weak};
@@ -13,7 +14,7 @@ use crate::device::{Allocation, Device, Site, Way};
 use crate::keeper::Keeper;
 use crate::queue::{Queue, Queues};
 use crate::registration::Registration;
-use crate::{Copier, cuda, pinned, release, share};
+use crate::{Copier, cuda, pinned, release, share, update};
 
 /// Registrations reach to multiples of this, so that neighbouring buffers share one.
 pub const GRAIN: usize = 2 << 20;
@@ -43,8 +44,8 @@ pub struct Runtime {
     pub pinned: pinned::Pool,
     pub keeper: Keeper,
     pub copiers: Mutex<Vec<Option<Arc<Copier>>>>,
-    /// Held while an atomic operation reads, changes and writes back.
-    pub updating: Mutex<()>,
+    /// Atomic operations, of which only the first is under way.
+    pub updates: Mutex<VecDeque<update::Job>>,
     pub device: Arc<dyn Device>,
 }
 
@@ -84,7 +85,7 @@ impl Runtime {
             pinned: pinned::Pool::default(),
             keeper: Keeper::new(this.clone()),
             copiers: Mutex::default(),
-            updating: Mutex::default(),
+            updates: Mutex::default(),
             device,
         });
         let runtime = Arc::new(Session(Some(runtime)));

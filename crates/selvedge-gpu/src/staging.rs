@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::Result;
 use std::task::{Poll, ready};
 
-use selvedge_memory::{Buffer, Source, Target};
+use selvedge_memory::{Buffer, MAX_SEGMENTS, Segment, Source, Target};
 
 use crate::address::Marked;
 use crate::device::{Host, Site, Way};
@@ -12,7 +12,7 @@ use crate::pinned::Bounce;
 use crate::queue::Flight;
 use crate::runtime::{Runtime, Use};
 use crate::statistics::{Path, count};
-use crate::transfer::{copy_piece, is_staged};
+use crate::transfer::{copy_piece, is_staged, load, store};
 
 /// The GPU works on one part while the CPU works on the next.
 const PART: usize = 256 << 10;
@@ -81,36 +81,101 @@ pub(crate) fn stage(runtime: &Runtime, site: Site, address: usize, host: Host<'_
     Ok(())
 }
 
-/// A buffer's place, if it is one piece that the driver is to copy this `way`.
-fn staged_place(runtime: &Runtime, buffer: &Buffer, way: Way) -> Option<Marked> {
-    let &[piece] = buffer.segments() else { return None };
+/// A piece's place, if the driver is to copy it this `way`.
+fn staged_place(runtime: &Runtime, piece: Segment, way: Way) -> Option<Marked> {
     let place = Marked::decode(piece.address);
     (piece.is_device() && is_staged(runtime, place, piece.len, way)).then_some(place)
 }
 
 /// GPU bytes on their way to the host. Once it has been dropped, their buffer is not read.
-pub struct Download(Staged);
+pub struct Download {
+    flights: [Option<Flight>; MAX_SEGMENTS],
+    bounce: Bounce,
+}
 
 impl Download {
     /// Starts on all of `buffer`, or returns `None` if that is a job for [`crate::load`].
     pub fn start(buffer: &Buffer) -> Option<Self> {
-        let (runtime, len) = (Runtime::current().ok()?, buffer.len());
-        let place = staged_place(&runtime, buffer, Way::ToHost)?;
-        let site = runtime.register(place, len, Use::Direct).ok()?.allocation.site;
-        let staged = Staged::fetch(&runtime, site, (place.address, len), false).ok()?;
-        staged.flight.mark();
-        count(Path::Staged, len);
-        Some(Self(staged))
+        let runtime = Runtime::current().ok()?;
+        let locate = |&piece: &Segment| {
+            let place = staged_place(&runtime, piece, Way::ToHost)?;
+            Some((place, runtime.register(place, piece.len, Use::Direct).ok()?.allocation.site))
+        };
+        let places: [_; MAX_SEGMENTS] =
+            std::array::from_fn(|index| buffer.segments().get(index).and_then(locate));
+        let &(_, site) = places.iter().flatten().next()?;
+        let bounce = runtime.pinned.take(&*runtime.device, site, buffer.len(), false).ok()?;
+        let (mut download, mut offset) = (Self { flights: Default::default(), bounce }, 0);
+        for ((piece, place), flight) in
+            buffer.segments().iter().zip(places).zip(&mut download.flights)
+        {
+            if let Some((place, site)) = place {
+                let (queue, to) =
+                    (runtime.queue(site, Way::ToHost).ok()?, download.bounce.address());
+                // SAFETY: the download keeps the pinned memory until its copies have ended.
+                flight
+                    .insert(unsafe { queue.start(to + offset, place.address, piece.len) }.ok()?)
+                    .mark();
+                count(Path::Staged, piece.len);
+            } else {
+                load(buffer, offset, download.bounce.target().skip(offset).take(piece.len)).ok()?;
+            }
+            offset += piece.len;
+        }
+        Some(download)
     }
 
     /// Whether they have come. After a failure, [`crate::load`] may have another way.
     pub fn poll(&self) -> Poll<Result<()>> {
-        self.0.flight.poll()
+        for flight in self.flights.iter().flatten() {
+            ready!(flight.poll())?;
+        }
+        Poll::Ready(Ok(()))
     }
 
     /// The bytes, once they have.
     pub fn bytes(&self) -> Source<'_> {
-        self.0.bounce.source()
+        self.bounce.source()
+    }
+}
+
+impl Drop for Download {
+    fn drop(&mut self) {
+        self.flights.iter().flatten().for_each(|flight| _ = flight.wait());
+    }
+}
+
+/// An [`Upload`] of bytes that are all at hand.
+#[derive(Default)]
+pub struct Store {
+    upload: Upload,
+    done: usize,
+    has_failed: bool,
+}
+
+impl Store {
+    /// Goes on copying `source` to the start of `buffer`, and says in the end whether it could. Each call is
+    /// given the same two.
+    pub fn poll(&mut self, buffer: &Buffer, source: Source<'_>) -> Poll<bool> {
+        while let Some(piece) = buffer.slice(self.done, source.len() - self.done).segments().first()
+        {
+            let (part, mut rest) = (buffer.slice(self.done, piece.len), source.skip(self.done));
+            let read = |room: Target<'_>| {
+                let count = room.copy_from(rest);
+                rest = rest.skip(count);
+                count
+            };
+            let count = self.upload.fill(&part, read).unwrap_or_else(|| {
+                self.has_failed |= store(&part, 0, source.skip(self.done)).is_err();
+                piece.len
+            });
+            self.done += count;
+            if count < piece.len {
+                return Poll::Pending;
+            }
+        }
+        self.has_failed |= !ready!(self.upload.poll());
+        Poll::Ready(!self.has_failed)
     }
 }
 
@@ -134,7 +199,7 @@ pub struct Upload {
 }
 
 impl Upload {
-    /// Takes the bytes for `buffer` from `read` until that gives too few, or too many are in flight, and
+    /// Takes the bytes for a `buffer` of one piece from `read` until that gives too few, or too many are in flight, and
     /// returns how many. `None` means that this is a job for [`crate::store`]. The buffer stays lent until
     /// [`Upload::poll`] is ready or [`Upload::wait`] has returned.
     pub fn fill(
@@ -144,7 +209,8 @@ impl Upload {
     ) -> Option<usize> {
         let _ = self.reap();
         let runtime = Runtime::current().ok()?;
-        let (start, mut done) = (staged_place(&runtime, buffer, Way::ToDevice)?, 0);
+        let &[piece] = buffer.segments() else { return None };
+        let (start, mut done) = (staged_place(&runtime, piece, Way::ToDevice)?, 0);
         if self.filling.as_ref().is_some_and(|(it, _)| it.place.address + it.len != start.address) {
             self.launch();
         }

@@ -26,26 +26,6 @@ pub fn store(buffer: &Buffer, offset: usize, source: Source<'_>) -> io::Result<u
     copy(buffer, offset, Host::From(source))
 }
 
-/// Lets `change` work on a host copy of `buffer`, and writes back what it changed. Updates in one
-/// process do not overlap in time. The copy is aligned for any element, and is gone afterwards:
-///
-/// ```compile_fail
-/// let _ = selvedge_gpu::update(&selvedge_memory::Buffer::default(), |copy| copy);
-/// ```
-pub fn update<T>(buffer: &Buffer, change: impl FnOnce(Target<'_>) -> T) -> io::Result<T> {
-    let runtime = Runtime::current()?;
-    let mut words = vec![0_u128; buffer.len().div_ceil(16)];
-    let bytes = &mut zerocopy::IntoBytes::as_mut_bytes(words.as_mut_slice())[..buffer.len()];
-    let _alone = locked(&runtime.updating);
-    load(buffer, 0, (&mut *bytes).into())?;
-    let before = bytes.to_vec();
-    let result = change((&mut *bytes).into());
-    if *bytes != *before {
-        store(buffer, 0, (&*bytes).into())?;
-    }
-    Ok(result)
-}
-
 fn copy(buffer: &Buffer, offset: usize, host: Host<'_>) -> io::Result<usize> {
     let (slice, mut done) = (buffer.slice(offset, host.size()), 0);
     for piece in slice.segments() {

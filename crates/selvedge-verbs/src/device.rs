@@ -10,6 +10,7 @@ use selvedge_memory::{Access, Segment};
 use selvedge_process::{Lock, PerProcess};
 
 use crate::objects::{Events, Listing, ProtectionDomain, Region};
+use crate::port::Port;
 
 pub struct Device {
     pub cache: Cache<Region>,
@@ -24,8 +25,8 @@ pub struct Device {
 static OPEN: PerProcess<Mutex<HashMap<String, Weak<Device>>>> = PerProcess::new();
 
 impl Device {
-    /// The device with this name, which stays open for as long as anyone holds it.
-    pub fn get(name: &str) -> io::Result<Arc<Self>> {
+    /// A port's device, which stays open for as long as anyone holds it.
+    pub fn get(Port { device: name, pci, .. }: &Port) -> io::Result<Arc<Self>> {
         let open = OPEN.get_or_init(Mutex::default);
         let mut open = open.lock().unwrap_or_else(PoisonError::into_inner);
         let known = open.get(name).and_then(Weak::upgrade);
@@ -34,7 +35,7 @@ impl Device {
         }
         let context = Arc::new(Listing::new()?.open(name)?);
         let (domain, events) = (ProtectionDomain::new(context.clone())?, Events::watch(context)?);
-        let (cache, gpu) = (Cache::new(Limits::from_environment()), Adapter::default());
+        let (cache, gpu) = (Cache::new(Limits::from_environment()), Adapter::at(*pci));
         let device = Arc::new(Self { cache, domain, events, gpu, unreachable: Default::default() });
         open.insert(name.to_owned(), Arc::downgrade(&device));
         Ok(device)

@@ -3,7 +3,10 @@
 
 enum {
 	MULTIPROCESSOR_COUNT = 16,
+	PCI_BUS = 33,
+	PCI_DEVICE = 34,
 	THREADS_PER_MULTIPROCESSOR = 39,
+	PCI_DOMAIN = 50,
 	FLUSH_OPTIONS = 117,
 	WRITES_ORDERING = 118,
 	DMA_BUF_SUPPORTED = 124
@@ -40,6 +43,10 @@ int cuDeviceGetAttribute(int *value, int attribute, int device)
 	BEGIN;
 	if (attribute == MULTIPROCESSOR_COUNT || attribute == THREADS_PER_MULTIPROCESSOR) {
 		*value = attribute == MULTIPROCESSOR_COUNT ? MULTIPROCESSORS : THREADS_ON_EACH;
+		return SUCCESS;
+	}
+	if (attribute == PCI_DOMAIN || attribute == PCI_BUS || attribute == PCI_DEVICE) {
+		*value = attribute == PCI_BUS ? 0x80 + device : 0;
 		return SUCCESS;
 	}
 	REQUIRE(attribute == FLUSH_OPTIONS || attribute == WRITES_ORDERING || attribute == DMA_BUF_SUPPORTED);
@@ -121,6 +128,15 @@ int cuCtxSynchronize(void)
 	BEGIN;
 	await_kernel();
 	finish_default_stream();
+	return SUCCESS;
+}
+
+int cuCtxGetDevice(int *device)
+{
+	BEGIN;
+	if (!depth)
+		return INVALID_CONTEXT;
+	*device = current_context(__func__)->ordinal;
 	return SUCCESS;
 }
 

@@ -42,6 +42,7 @@ pub fn places(
             places.push(Place { fabric, domain, nic, ..over_tcp.clone() });
         }
     }
+    place::sort_by_gpu(hints, &mut places);
     Some(places).filter(|places| !places.is_empty())
 }
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use selvedge_discovery::{
-    Interface, InterfaceList, Kind, is_selected, rails, resolve, sockaddr, source_for,
+    Distance, Interface, InterfaceList, Kind, is_selected, rails, resolve, sockaddr, source_for,
 };
 use selvedge_ffi::*;
 use selvedge_process::settings;
@@ -271,5 +271,15 @@ fn keep_the_likeliest(usable: &mut Vec<&Interface>, provider: &Provider, hints: 
     } else if hints.caps & FI_REMOTE_COMM != 0 {
         let best = usable.first().map(|interface| interface.kind);
         usable.retain(|interface| Some(interface.kind) == best);
+    }
+}
+
+/// For GPU memory, puts first the adapters that are nearest to the program's GPU. Equals keep their order.
+pub fn sort_by_gpu(hints: &Info, places: &mut [Place]) {
+    if let Some(gpu) =
+        (hints.caps & FI_HMEM != 0 && places.len() > 1).then(selvedge_gpu::location).flatten()
+    {
+        let distance = |place: &Place| place.nic.pci?.distance_to(gpu);
+        places.sort_by_cached_key(|place| distance(place).unwrap_or(Distance::Socket));
     }
 }

@@ -76,5 +76,6 @@ pub fn places(
             ..first
         });
     }
+    place::sort_by_gpu(hints, &mut places);
     Ok(places)
 }

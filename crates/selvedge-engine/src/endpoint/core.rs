@@ -21,7 +21,7 @@ use crate::address::Retire;
 use crate::completion::run_due_actions;
 use crate::inspect::{Inspect, View};
 use crate::logging::Locked;
-use crate::receive::{Holder, Matched};
+use crate::receive::{Holder, Matched, Whole};
 use crate::region::Revoke;
 use crate::{CompletionBatch, Error, Progress, Result, Sleeper};
 
@@ -300,14 +300,31 @@ impl<T: Lanes + Send> Client for Core<T> {
     }
 }
 
-impl<T: Lanes + Send> Holder for Core<T> {
-    fn hand_over(&self, token: u32, mut matched: Option<Matched>) -> Option<Matched> {
+impl<T: Lanes> Core<T> {
+    /// Has `take` offer the worker a receive, which comes back unless that has taken it.
+    fn offer(
+        &self,
+        mut matched: Option<Matched>,
+        take: impl FnOnce(&mut Worker<T>, Option<Matched>) -> Option<Matched>,
+    ) -> Option<Matched> {
         let Ok(mut slot) = self.worker.lock() else { return matched };
         enter(&mut slot, |worker| {
-            matched = worker.inbound.hand_over(&mut worker.peers, token, matched.take());
+            matched = take(worker, matched.take());
             worker.note_unattended_work();
         });
         matched
+    }
+}
+
+impl<T: Lanes + Send> Holder for Core<T> {
+    fn hand_over(&self, token: u32, matched: Option<Matched>) -> Option<Matched> {
+        self.offer(matched, |it, matched| it.inbound.hand_over(&mut it.peers, token, matched))
+    }
+
+    fn store(&self, whole: &mut Whole<'_>, matched: Matched) -> Option<Matched> {
+        self.offer(Some(matched), |it, matched| {
+            it.inbound.store_whole(&mut it.peers, whole, matched?)
+        })
     }
 }
 

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use selvedge_memory::Source;
+use selvedge_memory::{Buffer, Source};
 use selvedge_protocol::credit::FREE_BYTES;
 use selvedge_transport::{Lanes, Network};
 
 use super::core::Core;
 use super::worker::Worker;
-use crate::operations::Payload;
+use crate::operations::{Call, Payload};
 use crate::{
     Address, Atomic, Attachment, CompletionBindings, Endpoint, Error, INJECT_SIZE, Result, Rma,
-    Send, Short, Span, flags,
+    Send, Short, Span, flags, staging,
 };
 
 /// Starts operations on an endpoint, and has them reported to its own queue and counters.
@@ -107,8 +107,15 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
     pub fn send(&self, send: &mut Send) -> Result {
         let &mut Send { ref mut buffer, to, tag, data, context, flags } = send;
         let len = buffer.len();
-        if flags & flags::INJECT != 0 && len > INJECT_SIZE {
-            return Err(Error::TooLong);
+        if flags & flags::INJECT != 0 {
+            if len > INJECT_SIZE {
+                return Err(Error::TooLong);
+            } else if buffer.has_device_memory() {
+                return staging::with_copy(buffer, |copy| {
+                    let bytes = Payload::Passing(copy.source_at(0));
+                    self.start_send(bytes, (to, tag, data), (context, flags))
+                });
+            }
         }
         self.start_send(Payload::Lent(buffer), (to, tag, data), (context, flags))?;
         self.see_off(len);
@@ -138,7 +145,14 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
     /// Writes a peer's memory: up to four `spans`, as long in all as the buffer.
     pub fn write(&self, rma: &mut Rma, spans: &[Span]) -> Result {
         let len = rma.buffer.len();
-        self.core.start(|it| it.operations.write(&mut it.peers, self.key, rma, spans))?;
+        let start = |rma: &mut Rma, copy: Option<&Buffer>| {
+            self.core.start(|it| it.operations.write(&mut it.peers, self.key, (rma, copy), spans))
+        };
+        if rma.flags & flags::INJECT != 0 && rma.buffer.has_device_memory() {
+            let mut rest = Rma { buffer: Buffer::default(), ..*rma };
+            return staging::with_copy(&rma.buffer, |copy| start(&mut rest, Some(copy)));
+        }
+        start(rma, None)?;
         self.see_off(len);
         Ok(())
     }
@@ -153,7 +167,19 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
 
     /// Updates a peer's memory.
     pub fn atomic(&self, atomic: &mut Atomic, spans: &[Span]) -> Result {
-        self.core.start(|it| it.operations.atomic(&mut it.peers, self.key, atomic, spans))
+        let Atomic { operation, datatype, to, data, context, flags, .. } = *atomic;
+        let call = Call { sender: self.key, to, spans, data, context, asked: flags, descriptor: 0 };
+        let Atomic { operand, compare, result, .. } = atomic;
+        let mut start = |arrays: [&Buffer; 2]| {
+            let update = (operation, datatype);
+            self.core.start(|it| it.operations.atomic(&mut it.peers, call, update, arrays, result))
+        };
+        if !(operand.has_device_memory() | compare.has_device_memory()) {
+            return start([operand, compare]);
+        }
+        staging::with_copy(operand, |operand| {
+            staging::with_copy(compare, |it| start([operand, it]))
+        })
     }
 }
 

@@ -4,12 +4,9 @@ use selvedge_protocol::frame::Status;
 use selvedge_transport::{Lanes, Outcome};
 
 use super::transfer::{Destination, Key, Sequel, Stage, Transfer};
-use super::{Arrivals, Inbound};
+use super::{Arrivals, Inbound, NOBODY};
 use crate::Error;
 use crate::peer::{Owed, PeerId, Peers};
-
-/// The peer of a transfer that needs nothing more from it.
-const NOBODY: PeerId = PeerId::MAX;
 
 impl Inbound {
     /// Takes a transfer's memory away from it, as soon as no copy touches that. What is still to come is
@@ -34,7 +31,7 @@ impl Inbound {
         }
         let discard = Destination::Discard { status, owed };
         let destination = std::mem::replace(&mut transfer.destination, discard);
-        (transfer.has_late_copy, transfer.sequel) = (false, None);
+        (transfer.has_late_copy, transfer.sequel, transfer.early) = (false, None, None);
         self.scratch.settle(id);
         if !matches!(transfer.stage, Stage::Attached | Stage::CtsSent) {
             self.arrive(peers, token);
@@ -64,7 +61,8 @@ impl Inbound {
     }
 
     pub(super) fn fail_transfer(&mut self, token: u32, error: Error) {
-        let Transfer { context, destination, .. } = self.transfers.remove(token as usize);
+        let Transfer { context, destination, early, .. } = self.transfers.remove(token as usize);
+        drop(early);
         if let Destination::Receive(matched) = destination {
             self.finish_receive(context, matched, Err(error));
         }
@@ -73,6 +71,7 @@ impl Inbound {
     /// Stops every use that frames make of a closing region. Those requests fail at their initiators.
     pub fn revoke(&mut self, peers: &mut Peers<impl Lanes>, key: u64) {
         let Some(lease) = self.regions.remove(key) else { return };
+        self.settle_atomics();
         // Those that wait go first, since the end of an ordered write starts the next.
         let mut users = self.transfers.find(Key::Region(key), usize::MAX);
         users.sort_by_key(|&it| !matches!(self.transfers[it as usize].stage, Stage::Rendezvous(_)));
@@ -140,7 +139,7 @@ impl Inbound {
             let transfer = &mut self.transfers[token as usize];
             (transfer.peer, transfer.answer) = (NOBODY, None);
             match (&transfer.destination, &transfer.stage) {
-                (Destination::Hold(_), Stage::Whole) => {}
+                (_, Stage::Whole) => {}
                 // No receive may take a lost message. One that is claimed stays, and fails its receive.
                 (Destination::Hold(_), _) => {
                     transfer.stage = Stage::Lost(error);

@@ -5,6 +5,7 @@ use selvedge_protocol::frame::{Access, Header, Span, flag, kind};
 use selvedge_transport::{Fault, Lanes, Offer};
 
 use super::Inbound;
+use super::atomic::Serving;
 use crate::bytes::Bytes;
 use crate::error::check;
 use crate::operations::Operations;
@@ -27,6 +28,8 @@ pub(super) enum Cursor {
     Transfer { token: u32, left: usize },
     /// `left` more bytes are for this request, which they may end.
     Reply { token: u32, left: usize, last: bool },
+    /// All of it has been read, and it waits for a GPU.
+    Atomic(Box<Serving>),
 }
 
 impl Cursor {
@@ -36,6 +39,7 @@ impl Cursor {
             Self::Message(header) => header.len as usize,
             Self::Prefix { header, have, .. } => header.len as usize - have,
             Self::Transfer { left, .. } | Self::Reply { left, .. } => left,
+            Self::Atomic(_) => 0,
         }
     }
 }
@@ -199,6 +203,7 @@ impl Inbound {
                     self.block_on_memory(peers, id, cursor);
                 }
             }
+            Cursor::Atomic(atomic) => self.finish_atomic(peers, id, *atomic),
             Cursor::Transfer { token, left } => self.fill_transfer(peers, token, left),
             Cursor::Reply { token, left, last } => {
                 let left = operations.fill_reply((peers, &mut self.scratch), token, left, last);

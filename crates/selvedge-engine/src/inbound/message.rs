@@ -1,6 +1,6 @@
 //! Matching messages as they come, or having their receiver keep them.
 
-use selvedge_memory::Target;
+use selvedge_memory::{Buffer, Target};
 use selvedge_protocol::frame::{Header, Status, flag, word};
 use selvedge_transport::Lanes;
 
@@ -113,13 +113,17 @@ impl Inbound {
     ) -> Option<Matched> {
         let Some(transfer) = self.transfers.get_mut(token as usize) else { return matched };
         let Destination::Hold(bytes) = &mut transfer.destination else { return matched };
-        let (bytes, context) = (std::mem::take(bytes), transfer.context);
-        let write = |it: &Matched| staging::write(&it.buffer, 0, bytes[..transfer.got].into());
-        let written = matched.as_ref().map_or(Ok(0), write);
+        let (mut bytes, context) = (std::mem::take(bytes), transfer.context);
+        bytes.truncate(transfer.got);
+        let is_lost = matches!(transfer.stage, Stage::Lost(_));
+        let buffer =
+            matched.as_ref().map(|it| &it.buffer).filter(|_| !is_lost && !bytes.is_empty());
+        let is_for_gpu = buffer.is_some_and(Buffer::has_device_memory);
+        buffer.filter(|_| !is_for_gpu).map(|buffer| buffer.write(0, bytes[..].into()));
         let discard = Destination::Discard { status: Status::Done, owed: Owed::Receipt };
         transfer.destination = matched.map_or(discard, Destination::Receive);
         match transfer.stage {
-            _ if written.is_err() => self.divert(peers, token, Status::Failed, staging::FAILED),
+            _ if is_for_gpu => self.store_early(peers, token, std::mem::take(&mut bytes)),
             Stage::Rendezvous(_) => self.fetch(peers, token),
             Stage::Whole => self.arrive(peers, token),
             Stage::Lost(error) => self.fail_transfer(token, error),

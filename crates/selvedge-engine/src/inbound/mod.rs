@@ -9,12 +9,14 @@
 //! | [`serve`], [`atomic`], [`ordered`] | Carrying out reads, writes and atomics |
 //! | [`grants`] | Letting peers carry those out by themselves |
 //! | [`transfer`] | Bytes on their way to their place: a receive, a region or a holding buffer |
+//! | [`early`] | The first of those bytes, if they came before a receive in GPU memory |
 //! | [`cancel`] | Ending those early |
 //! | [`fast_path`] | Bypassing all of the above, for frames that are whole and plain |
 
 mod atomic;
 mod cancel;
 mod contexts;
+mod early;
 mod fast_path;
 mod frames;
 mod grants;
@@ -38,10 +40,15 @@ use crate::region::Revoke;
 use crate::table::Table;
 use crate::{Domain, Options};
 
+/// The peer of a transfer that needs nothing more from it.
+pub(crate) const NOBODY: PeerId = PeerId::MAX;
+
 pub(crate) struct Inbound {
     contexts: contexts::Contexts,
     regions: regions::Regions,
     transfers: Table<transfer::Transfer>,
+    /// Those that have early bytes to store, oldest first.
+    storing: VecDeque<u32>,
     /// By peer.
     arrivals: Vec<Arrivals>,
     /// Peers whose next message there was no memory for.
@@ -76,6 +83,7 @@ impl Inbound {
             contexts: contexts::Contexts::new(owner.clone(), options),
             regions: regions::Regions::new(domain, owner, options.remote_access),
             transfers: Table::default(),
+            storing: VecDeque::new(),
             arrivals: Vec::new(),
             blocked_on_memory: Vec::with_capacity(16),
             held_back: VecDeque::new(),

@@ -92,7 +92,7 @@ impl Inbound {
         let destination = match checked {
             Err(status) => Destination::Discard { status, owed },
             Ok((ask @ Ask { update: Some(update), .. }, range, arrays)) => {
-                return self.serve_atomic(peers, (id, header.id), (&ask, update), &range, arrays);
+                return self.serve_atomic(peers, (id, header.id), (&ask, update), range, arrays);
             }
             Ok((ask, range, [])) if ask.fetches() => {
                 self.reply(peers, id, header.id, &range);

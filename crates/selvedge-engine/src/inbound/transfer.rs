@@ -11,6 +11,7 @@ use selvedge_protocol::frame::{Header, Status, flag, kind};
 use selvedge_transport::{Direction, Fault, Lanes, Outcome};
 
 use super::Inbound;
+use super::early::Early;
 use super::frames::Cursor;
 use super::serve::CheckedRange;
 use crate::bytes::Bytes;
@@ -29,7 +30,7 @@ pub(super) enum Stage {
     /// `DATA` frames will bring them.
     CtsSent,
     Copying,
-    /// They are all in the holding buffer.
+    /// They have all come, and some are in the holding buffer.
     Whole,
     /// They will never come.
     Lost(Error),
@@ -80,6 +81,7 @@ pub(super) struct Transfer {
     /// A stalled or cancelled copy may yet write its bytes, though frames bring them too.
     pub has_late_copy: bool,
     pub sequel: Option<Sequel>,
+    pub early: Option<Box<Early>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -130,6 +132,7 @@ impl Transfer {
             is_from_device: header.has(flag::ON_DEVICE),
             has_late_copy: false,
             sequel: None,
+            early: None,
         }
     }
 
@@ -282,6 +285,10 @@ impl Inbound {
         let id = transfer.peer;
         if transfer.has_late_copy {
             transfer.stage = Stage::Copying;
+            return;
+        }
+        if transfer.early.is_some() {
+            transfer.stage = Stage::Whole;
             return;
         }
         if let Destination::Hold(_) = transfer.destination {

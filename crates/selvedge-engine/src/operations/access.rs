@@ -8,18 +8,18 @@ use selvedge_transport::Lanes;
 use super::request::{Request, header_for};
 use super::{Operations, Short};
 use crate::peer::{Demand, Peers, Sort};
-use crate::{Address, Atomic, Error, INJECT_SIZE, MAX_ATOMIC_BYTES, Result, Rma, flags, staging};
+use crate::{Address, Error, INJECT_SIZE, MAX_ATOMIC_BYTES, Result, Rma, flags};
 
 /// What reads, writes and atomics have in common.
 #[derive(Clone, Copy)]
-struct Call<'a> {
-    sender: u32,
-    to: Address,
-    spans: &'a [Span],
-    data: u64,
-    context: usize,
-    asked: u64,
-    descriptor: usize,
+pub(crate) struct Call<'a> {
+    pub sender: u32,
+    pub to: Address,
+    pub spans: &'a [Span],
+    pub data: u64,
+    pub context: usize,
+    pub asked: u64,
+    pub descriptor: usize,
 }
 
 impl Call<'_> {
@@ -31,7 +31,7 @@ impl Call<'_> {
 
 impl Operations {
     /// Accepts a request for `len` bytes, whose completion is of this `kind`. Its frame starts with the
-    /// spans and a copy of `copied`, and `kept` is taken.
+    /// spans and a copy of `copied`, which is host memory, and `kept` is taken.
     #[inline]
     fn start_access(
         &mut self,
@@ -56,7 +56,7 @@ impl Operations {
             room = room.skip(room.copy_from(span.encode()[..].into()));
         }
         for buffer in copied {
-            room = room.skip(staging::read(buffer, 0, room)?);
+            room = room.skip(buffer.read(0, room));
         }
         let request = Request::new((id, sender), header, demand, (context, kind));
         self.submit(peers, Request { lead, buffer: std::mem::take(kept), descriptor, ..request });
@@ -110,37 +110,38 @@ impl Operations {
         self.start_access(peers, call, (header, flags::RMA | flags::READ, len), (&[], buffer))
     }
 
+    /// An inject from GPU memory comes with a host `copy`.
     pub fn write(
         &mut self,
         peers: &mut Peers<impl Lanes>,
         sender: u32,
-        rma: &mut Rma,
+        (rma, copy): (&mut Rma, Option<&Buffer>),
         spans: &[Span],
     ) -> Result {
         let &mut Rma { ref mut buffer, to, data, context, flags: asked, descriptor } = rma;
         let call = Call { sender, to, spans, data, context, asked, descriptor };
-        if self.try_short(peers, call, None, (buffer, None)) {
+        let source = copy.unwrap_or(buffer);
+        if self.try_short(peers, call, None, (source, None)) {
             return Ok(());
         }
         let header = call.header(kind::WRITE, Access::default());
-        let what = (header, flags::RMA | flags::WRITE, buffer.len());
+        let what = (header, flags::RMA | flags::WRITE, source.len());
         match asked & flags::INJECT {
             0 => self.start_access(peers, call, what, (&[], buffer)),
-            _ if buffer.len() > INJECT_SIZE => Err(Error::TooLong),
-            _ => self.start_access(peers, call, what, (&[buffer], &mut Buffer::default())),
+            _ if source.len() > INJECT_SIZE => Err(Error::TooLong),
+            _ => self.start_access(peers, call, what, (&[source], &mut Buffer::default())),
         }
     }
 
+    /// `arrays` are the operands and what they are compared with, in host memory.
     pub fn atomic(
         &mut self,
         peers: &mut Peers<impl Lanes>,
-        sender: u32,
-        atomic: &mut Atomic,
-        spans: &[Span],
+        call @ Call { spans, .. }: Call<'_>,
+        (operation, datatype): (Operation, Datatype),
+        arrays @ [operand, _]: [&Buffer; 2],
+        result: &mut Option<Buffer>,
     ) -> Result {
-        let Atomic { operation, datatype, to, data, context, flags: asked, .. } = *atomic;
-        let Atomic { operand, compare, result, .. } = atomic;
-        let call = Call { sender, to, spans, data, context, asked, descriptor: 0 };
         if self.try_short(peers, call, Some((operation, datatype)), (operand, result.as_mut())) {
             return Ok(());
         }
@@ -148,7 +149,7 @@ impl Operations {
         if !operation.applies_to(datatype) || needs_result && result.is_none() {
             return Err(Error::Unsupported);
         }
-        let arrays = &[&*operand, &*compare][..operation.arrays()];
+        let arrays = &arrays[..operation.arrays()];
         let len = result.as_ref().unwrap_or(operand).len();
         if len > MAX_ATOMIC_BYTES {
             return Err(Error::TooLong);

@@ -21,6 +21,7 @@ mod request;
 mod send;
 
 pub(crate) use abandon::{Abandoned, Abandoning};
+pub(crate) use access::Call;
 pub use fast_path::Short;
 use request::{CANCELLED, Key, NO_SENDER, Request, Sequel, Stage};
 use selvedge_transport::Lanes;

@@ -29,9 +29,12 @@ pub(crate) use state::{Member, NOWHERE, Place, State};
 pub(crate) use unexpected::Body;
 use unexpected::Message;
 
+use crate::bytes::Bytes;
 use crate::completion::run_due_actions;
 use crate::logging::{self, Locked};
-use crate::{Address, Completion, CompletionBindings, Error, Failure, Receive, Result, flags};
+use crate::{
+    Address, Completion, CompletionBindings, Error, Failure, Receive, Result, flags, staging,
+};
 
 const SPECIAL: u64 = flags::MULTI_RECV | flags::PEEK | flags::CLAIM | flags::DISCARD;
 
@@ -40,12 +43,30 @@ pub(crate) trait Holder: Send + Sync {
     /// Gives the held message `token` to a receive, or with none discards it. If the endpoint has
     /// closed, the receive comes back.
     fn hand_over(&self, token: u32, matched: Option<Matched>) -> Option<Matched>;
+
+    /// The same for a whole message, whose receive is in GPU memory.
+    fn store(&self, whole: &mut Whole<'_>, matched: Matched) -> Option<Matched>;
 }
 
-/// A held message and its receive, to be given to its holder once the receiver's lock is released.
+/// A message that a receiver has had all of.
+pub(crate) struct Whole<'a> {
+    receiver: &'a Receiver,
+    member: u32,
+    pub bytes: Bytes,
+}
+
+impl Whole<'_> {
+    /// Whether it came by this member of this receiver.
+    pub fn is_of(&self, receiver: &Receiver, member: u32) -> bool {
+        std::ptr::eq(self.receiver, receiver) && self.member == member
+    }
+}
+
+/// A message and its receive, to be given to its holder once the receiver's lock is released.
 pub(crate) struct HandOver {
     holder: Option<Arc<dyn Holder>>,
-    token: u32,
+    member: u32,
+    body: Body,
     matched: Option<Matched>,
 }
 
@@ -211,13 +232,25 @@ impl Receiver {
         state.add_posted(tagged, pattern, waiting)
     }
 
-    fn hand_over(&self, HandOver { holder, token, matched }: HandOver) {
-        let returned = match holder {
-            Some(holder) => holder.hand_over(token, matched),
-            None => matched,
+    fn hand_over(&self, HandOver { holder, member, body, mut matched }: HandOver) {
+        let (member, result) = match body {
+            Body::Held { token, .. } => {
+                holder.inspect(|holder| matched = holder.hand_over(token, matched.take()));
+                (None, Err(Error::Cancelled))
+            }
+            Body::Whole(bytes) => {
+                let mut whole = Whole { receiver: self, member, bytes };
+                holder.inspect(|holder| {
+                    matched = matched.take().and_then(|it| holder.store(&mut whole, it))
+                });
+                let write = |it: &Matched| staging::write(&it.buffer, 0, whole.bytes[..].into());
+                (Some(member), matched.as_ref().map_or(Ok(0), write).map(|_| None))
+            }
         };
-        if let (Some(matched), Ok(mut state)) = (returned, self.state.lock()) {
-            state.finish(None, matched, Err(Error::Cancelled));
+        if let Some(matched) = matched
+            && let Ok(mut state) = self.state.lock()
+        {
+            state.finish(member, matched, result);
         }
     }
 

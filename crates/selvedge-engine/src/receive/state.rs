@@ -550,8 +550,8 @@ impl State {
         true
     }
 
-    /// Gives an unexpected message to a receive, or drops it. A held one is left to the caller, to hand
-    /// over once this lock is released.
+    /// Gives an unexpected message to a receive, or drops it. A held one, or one for a GPU, is left to the
+    /// caller, to hand over once this lock is released.
     #[inline]
     pub(super) fn consume(
         &mut self,
@@ -559,14 +559,17 @@ impl State {
         matched: Option<Matched>,
     ) -> Option<HandOver> {
         self.unexpected_bytes -= message.cost();
-        match message.body {
-            Body::Whole(bytes) => {
-                self.fill(message.member, matched, bytes);
+        let Message { member, body, .. } = message;
+        match body {
+            Body::Whole(bytes)
+                if !matched.as_ref().is_some_and(|it| it.buffer.has_device_memory()) =>
+            {
+                self.fill(member, matched, bytes);
                 None
             }
-            Body::Held { token, .. } => {
-                let holder = self.member(message.member).and_then(|member| member.holder.upgrade());
-                Some(HandOver { holder, token, matched })
+            body => {
+                let holder = self.member(member).and_then(|member| member.holder.upgrade());
+                Some(HandOver { holder, member, body, matched })
             }
         }
     }

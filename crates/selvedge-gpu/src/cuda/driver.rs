@@ -28,6 +28,8 @@ pub const ACCESS_READ_WRITE: c_int = 3;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const MEMORY_TYPE_HOST: u32 = 1;
 pub const MEMORY_TYPE_DEVICE: u32 = 2;
+/// The domain, the bus and the device.
+pub const DEVICE_PCI: [c_int; 3] = [50, 33, 34];
 pub const DEVICE_FLUSH_OPTIONS: c_int = 117;
 pub const DEVICE_WRITES_ORDERING: c_int = 118;
 pub const DEVICE_DMA_BUF_SUPPORTED: c_int = 124;
@@ -84,6 +86,7 @@ selvedge_process::library! {
         cuCtxPushCurrent_v2(Context) -> Status;
         cuCtxPopCurrent_v2(*mut Context) -> Status;
         cuCtxGetCurrent(*mut Context) -> Status;
+        cuCtxGetDevice(*mut c_int) -> Status;
         cuCtxGetFlags(*mut c_uint) -> Status;
         cuPointerGetAttributes(c_uint, *const c_int, *const *mut c_void, usize) -> Status;
         cuPointerGetAttribute(*mut c_void, c_int, usize) -> Status;

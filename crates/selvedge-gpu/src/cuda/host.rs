@@ -58,18 +58,16 @@ pub fn pinned_at(driver: &Driver, range: Range<usize>) -> Option<Site> {
 
 /// The first GPU whose primary context the program has started.
 pub fn started_gpu(driver: &Driver) -> Option<c_int> {
-    // SAFETY: each call writes one or two integers.
-    unsafe {
-        let device = |ordinal| {
-            let mut device = 0;
-            ((driver.cuDeviceGet)(&mut device, ordinal) == 0).then_some((ordinal, device))
-        };
-        (0..).map_while(device).find_map(|(ordinal, device)| {
-            let mut is_active = 0;
-            (driver.cuDevicePrimaryCtxGetState)(device, &mut 0, &mut is_active);
-            (is_active != 0).then_some(ordinal)
-        })
-    }
+    let is_started = |gpu| {
+        let mut is_active = 0;
+        // SAFETY: the call writes two integers.
+        unsafe { (driver.cuDevicePrimaryCtxGetState)(gpu, &mut 0, &mut is_active) };
+        is_active != 0
+    };
+    (0..)
+        .map_while(|ordinal| super::gpu_numbered(driver, ordinal))
+        .position(is_started)
+        .map(|it| it as c_int)
 }
 
 #[cfg(test)]

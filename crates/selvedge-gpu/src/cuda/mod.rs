@@ -14,6 +14,7 @@ use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
+use selvedge_discovery::PciAddress;
 use selvedge_process::{Descriptor, settings};
 
 use crate::device::{Allocation, Block, Device, Key, Site, Stream, Window};
@@ -26,6 +27,16 @@ use stream::CudaStream;
 /// Whether this process can use GPU memory, and if not, why. It creates no context.
 pub fn availability() -> std::result::Result<(), String> {
     Driver::get().map(drop)
+}
+
+/// Where the program's GPU is: this thread's, or else one that has been started, or else the only one.
+pub fn location() -> Option<PciAddress> {
+    let (driver, mut current) = (Driver::get().ok()?, 0);
+    // SAFETY: the call writes one integer.
+    let gpu = unsafe { (driver.cuCtxGetDevice)(&mut current) == 0 }.then_some(current);
+    let only = || gpu_numbered(driver, 1).is_none().then_some(0);
+    let other = || gpu_numbered(driver, host::started_gpu(driver).or_else(only)?);
+    pci_address(driver, gpu.or_else(other)?)
 }
 
 pub struct Cuda {
@@ -53,16 +64,27 @@ impl Cuda {
         work()
     }
 
-    /// `None` if the driver is too old to know the attribute.
     fn attribute(&self, allocation: &Allocation, which: c_int) -> Option<c_int> {
-        let (mut device, mut value) = (0, 0);
-        // SAFETY: each call writes one integer.
-        unsafe {
-            call!(self.driver, cuDeviceGet(&mut device, allocation.site.ordinal)).ok()?;
-            call!(self.driver, cuDeviceGetAttribute(&mut value, which, device)).ok()?;
-        }
-        Some(value)
+        attribute(self.driver, gpu_numbered(self.driver, allocation.site.ordinal)?, which)
     }
+}
+
+fn gpu_numbered(driver: &Driver, ordinal: c_int) -> Option<c_int> {
+    let mut gpu = 0;
+    // SAFETY: the call writes one integer.
+    unsafe { (driver.cuDeviceGet)(&mut gpu, ordinal) == 0 }.then_some(gpu)
+}
+
+/// `None` if the driver is too old to know it.
+fn attribute(driver: &Driver, gpu: c_int, which: c_int) -> Option<c_int> {
+    let mut value = 0;
+    // SAFETY: the call writes one integer.
+    unsafe { call!(driver, cuDeviceGetAttribute(&mut value, which, gpu)) }.ok().map(|()| value)
+}
+
+fn pci_address(driver: &Driver, gpu: c_int) -> Option<PciAddress> {
+    let [domain, bus, device] = driver::DEVICE_PCI.map(|which| attribute(driver, gpu, which));
+    Some(PciAddress { domain: domain? as u16, bus: bus? as u8, device: device? as u8, function: 0 })
 }
 
 impl Device for Cuda {
@@ -115,6 +137,10 @@ impl Device for Cuda {
 
     fn start(&self, ordinal: i32) -> Result<Site> {
         Ok(Site { ordinal, context: Home::lasting(self.driver, ordinal)?.context })
+    }
+
+    fn location(&self, site: Site) -> Option<PciAddress> {
+        pci_address(self.driver, gpu_numbered(self.driver, site.ordinal)?)
     }
 
     fn allocate(&self, site: Site, len: usize) -> Result<Box<dyn Block>> {

@@ -211,6 +211,9 @@ impl Pinned {
     /// The provider has finished with the buffer. False if a GPU may not see what it wrote.
     pub fn finish(&self) -> bool {
         let Self::Gpu { reached, is_written } = self else { return true };
-        reached.finish(*is_written).inspect_err(|error| log::warn!("{error}")).is_ok()
+        reached
+            .finish(*is_written, |_| Err(std::io::ErrorKind::Unsupported.into()))
+            .inspect_err(|error| log::warn!("{error}"))
+            .is_ok()
     }
 }

@@ -1,12 +1,14 @@
 //! An endpoint's presence on a port: its lanes, and the completions that drive them.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use selvedge_transport::{Event, Events, Fault, LaneId, Mark};
 
 use super::batch::{BATCH, Batch};
 use super::buffers::Buffers;
+use super::direct::Flusher;
 use super::lane::{Lane, State, Table};
 use super::outbox::{Ended, SENT};
 use crate::ffi;
@@ -22,6 +24,7 @@ pub struct DeviceEndpoint {
     pub lanes: Table,
     pub buffers: Buffers,
     pub port: Port,
+    pub flusher: Arc<Flusher>,
     /// Lanes with unread input, with output that waits for room, and with a fault to report.
     pub readable: Vec<LaneId>,
     pub holding: Vec<LaneId>,
@@ -39,6 +42,7 @@ impl DeviceEndpoint {
         Self {
             lanes: Table::default(),
             alarms_seen: buffers.device.events.alarms(),
+            flusher: Flusher::new(&port, &buffers.device),
             buffers,
             port,
             readable: Vec::new(),

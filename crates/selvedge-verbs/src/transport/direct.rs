@@ -8,9 +8,11 @@ use selvedge_transport::{Direction, Offer};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::loopback::OnDemand;
 use crate::device::{Device, Pin};
 use crate::ffi::{self, Piece, Remote};
 use crate::objects::Region;
+use crate::port::Port;
 
 /// One piece of an offer.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -21,21 +23,38 @@ struct Extent {
     key: U32,
 }
 
+/// What flushes an endpoint's writes to GPUs.
+pub struct Flusher {
+    loopback: OnDemand,
+    port: Port,
+    device: Arc<Device>,
+}
+
+impl Flusher {
+    pub fn new(port: &Port, device: &Arc<Device>) -> Arc<Self> {
+        Arc::new(Self { loopback: OnDemand::default(), port: port.clone(), device: device.clone() })
+    }
+}
+
 /// The registrations of a buffer's pieces. They cannot be released while this lives.
 pub struct Pinned {
     pins: [Option<Pin>; MAX_SEGMENTS],
+    /// Present if the adapter writes to a GPU.
+    flusher: Option<Arc<Flusher>>,
     access: Access,
     /// The keys of the windows that the pieces have been lent through.
     pub loans: [Option<u32>; MAX_SEGMENTS],
 }
 
 impl Pinned {
-    pub fn new(device: &Device, buffer: &Buffer, access: Access) -> io::Result<Self> {
+    pub fn new(flusher: &Arc<Flusher>, buffer: &Buffer, access: Access) -> io::Result<Self> {
         let mut pins = [const { None }; MAX_SEGMENTS];
         for (pin, &piece) in pins.iter_mut().zip(buffer.segments()) {
-            *pin = Some(device.pin(piece, access)?);
+            *pin = Some(flusher.device.pin(piece, access)?);
         }
-        Ok(Self { pins, access, loans: [None; _] })
+        let flusher =
+            (access == Access::Write && buffer.has_device_memory()).then(|| flusher.clone());
+        Ok(Self { pins, flusher, access, loans: [None; _] })
     }
 
     fn pieces(&self) -> impl Iterator<Item = (Segment, &Region)> {
@@ -72,7 +91,12 @@ impl Pinned {
         self.pins.iter().flatten().all(|pin| match pin {
             Pin::Host(..) => true,
             Pin::Gpu(reached) => {
-                let flushed = reached.finish(self.access == Access::Write);
+                let flushed = reached.finish(self.flusher.is_some(), |address| {
+                    self.flusher.as_deref().map_or(Ok(()), |Flusher { loopback, port, device }| {
+                        loopback
+                            .with((port, device), |it| it.read_back(&reached.attachment, address))
+                    })
+                });
                 flushed.inspect_err(|error| log::warn!("{error}")).is_ok()
             }
         })

@@ -106,7 +106,7 @@ impl Verbs {
             empty => {
                 let dealt = || ports().map(|ports| port_for(self.local_rank, &ports).clone());
                 let port = self.port.clone().map_or_else(dealt, Ok)?;
-                let buffers = Buffers::new(Device::get(&port.device)?)?;
+                let buffers = Buffers::new(Device::get(&port)?)?;
                 log::info!("RDMA uses {} port {}", port.device, port.number);
                 Ok(empty.insert(Box::new(DeviceEndpoint::new(port, buffers))))
             }
@@ -121,7 +121,7 @@ impl Verbs {
 
     /// A buffer that cannot be registered is no error: its bytes go as frames.
     fn pin(&mut self, buffer: &Buffer, access: Access) -> Option<Pinned> {
-        let pinned = Pinned::new(&self.endpoint.as_ref()?.buffers.device, buffer, access);
+        let pinned = Pinned::new(&self.endpoint.as_ref()?.flusher, buffer, access);
         let log_failure = |error: &io::Error| {
             let is_news = error.kind() == io::ErrorKind::OutOfMemory
                 && !std::mem::replace(&mut self.warned_of_pinning, true);

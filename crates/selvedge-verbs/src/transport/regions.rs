@@ -13,7 +13,7 @@ use selvedge_transport::{Rights, Update, Words};
 
 use super::buffers::SLOT;
 use super::key::Key;
-use super::loopback::Loopback;
+use super::loopback::{Loopback, OnDemand};
 use crate::device::Device;
 use crate::ffi::{self, Piece};
 use crate::objects::Region;
@@ -57,7 +57,7 @@ pub struct Regions {
     is_withheld: AtomicBool,
     has_warned: AtomicBool,
     by_descriptor: Lock<HashMap<usize, Local>>,
-    loopback: Lock<Option<Loopback>>,
+    loopback: OnDemand,
 }
 
 fn random() -> io::Result<u64> {
@@ -89,7 +89,7 @@ impl Regions {
         let open = || {
             let dealt = || ports().map(|all| port_for(local_rank().unwrap_or(0), &all).clone());
             let port = self.port.clone().map_or_else(dealt, Ok)?;
-            Device::get(&port.device).map(|device| (port, device))
+            Device::get(&port).map(|device| (port, device))
         };
         self.home.get_or_init(|| open().ok()).as_ref()
     }
@@ -112,12 +112,9 @@ impl Regions {
         })
     }
 
-    /// Runs `work` on the loopback connection, which is made if there is none, and dropped if it fails.
     fn by_loopback<T>(&self, work: impl FnOnce(&mut Loopback) -> io::Result<T>) -> io::Result<T> {
         let (port, device) = self.home().ok_or(io::ErrorKind::NotFound)?;
-        let mut slot = self.loopback.lock().map_err(|_| io::ErrorKind::ResourceBusy)?;
-        let mut loopback = slot.take().map_or_else(|| Loopback::new(port, device), Ok)?;
-        work(&mut loopback).inspect(|_| *slot = Some(loopback))
+        self.loopback.with((port, device), work)
     }
 
     /// Chooses a key for `buffer`, and registers it if that can be done and is of use. Otherwise peers reach it

@@ -22,6 +22,7 @@ impl<T: Lanes> Worker<T> {
     #[cold]
     pub(super) fn lane_down(&mut self, id: PeerId, fault: Fault) {
         if self.peers.get(id).is_some() {
+            self.inbound.settle_atomics();
             let mut nobody = CompletionBatch::none();
             while self.inbound.scratch.unlist(id)
                 && self

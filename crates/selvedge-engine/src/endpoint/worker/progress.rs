@@ -7,6 +7,7 @@ use selvedge_transport::{Event, Lanes, Readiness};
 use super::Worker;
 use crate::CompletionBatch;
 use crate::completion::nap_when_unlocked;
+use crate::inbound::NOBODY;
 use crate::peer::PeerId;
 
 impl<T: Lanes> Worker<T> {
@@ -217,10 +218,11 @@ impl<T: Lanes> Worker<T> {
     #[cold]
     fn retry_landing(&mut self) {
         for _ in 0..self.inbound.scratch.landing().len() {
-            self.inbound
-                .scratch
-                .next_landing()
-                .inspect(|&id| self.read(id, &mut CompletionBatch::none()));
+            match self.inbound.scratch.next_landing() {
+                Some(NOBODY) => self.inbound.advance_early(&mut self.peers),
+                Some(id) => self.read(id, &mut CompletionBatch::none()),
+                None => {}
+            }
         }
     }
 

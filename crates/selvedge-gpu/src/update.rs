@@ -1,0 +1,107 @@
+//! Atomics on GPU memory, which the CPU reads, changes and writes back.
+//!
+//! A process's go one at a time, in order. Whoever asks about one moves along those before it, so none
+//! depends on another endpoint's being polled.
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+use std::task::{Poll, ready};
+
+use selvedge_memory::{Buffer, Target};
+use selvedge_process::locked;
+
+use crate::runtime::Runtime;
+use crate::{Download, Store, load};
+
+type Change = Box<dyn FnOnce(&mut [u8]) + Send>;
+/// The bytes as they were, or `None` after a failure.
+type Outcome = OnceLock<Option<Vec<u8>>>;
+
+enum Stage {
+    Queued,
+    Fetching(Option<Download>),
+    Storing(Store),
+}
+
+pub struct Job {
+    stage: Stage,
+    buffer: Buffer,
+    change: Option<Change>,
+    old: Vec<u8>,
+    new: Vec<u8>,
+    outcome: Arc<Outcome>,
+}
+
+impl Job {
+    /// Says whether it has succeeded, once it has ended.
+    fn advance(&mut self) -> Poll<bool> {
+        loop {
+            self.stage = match &mut self.stage {
+                Stage::Queued => Stage::Fetching(Download::start(&self.buffer)),
+                Stage::Fetching(download) => {
+                    let old = Target::from(&mut self.old[..]);
+                    match download {
+                        Some(it) if ready!(it.poll()).is_ok() => _ = old.copy_from(it.bytes()),
+                        _ if load(&self.buffer, 0, old).is_ok() => {}
+                        _ => return Poll::Ready(false),
+                    }
+                    self.new.clone_from(&self.old);
+                    self.change.take().into_iter().for_each(|change| change(&mut self.new));
+                    if self.new == self.old {
+                        return Poll::Ready(true);
+                    }
+                    Stage::Storing(Store::default())
+                }
+                Stage::Storing(store) => return store.poll(&self.buffer, self.new[..].into()),
+            };
+        }
+    }
+}
+
+/// One that is under way. Dropping it waits for its end, after which its buffer is not touched.
+pub struct Update(Arc<Outcome>);
+
+impl Update {
+    /// Has `change` work on a host copy of `buffer`, and what it has changed written back.
+    pub fn start(
+        buffer: &Buffer,
+        change: impl FnOnce(&mut [u8]) + Send + 'static,
+    ) -> io::Result<Self> {
+        let (runtime, outcome) = (Runtime::current()?, Arc::<Outcome>::default());
+        locked(&runtime.updates).push_back(Job {
+            stage: Stage::Queued,
+            // SAFETY: the job has ended before the result has been dropped.
+            buffer: unsafe { buffer.duplicate() },
+            change: Some(Box::new(change)),
+            old: vec![0; buffer.len()],
+            new: Vec::new(),
+            outcome: outcome.clone(),
+        });
+        Ok(Self(outcome))
+    }
+
+    /// The bytes as they were, or `None` if it has failed.
+    pub fn poll(&self) -> Poll<Option<&[u8]>> {
+        let Ok(runtime) = Runtime::current() else { return Poll::Ready(None) };
+        let mut jobs = locked(&runtime.updates);
+        while let Some(job) = jobs.front_mut().filter(|_| self.0.get().is_none()) {
+            let has_succeeded = ready!(job.advance());
+            let _ = job.outcome.set(has_succeeded.then(|| std::mem::take(&mut job.old)));
+            jobs.pop_front();
+        }
+        Poll::Ready(self.0.get().and_then(Option::as_deref))
+    }
+
+    /// Polls until it has ended. Its copies need none of the GPU's cores.
+    pub fn wait(&self) {
+        while self.poll().is_pending() {
+            std::hint::spin_loop();
+        }
+    }
+}
+
+impl Drop for Update {
+    fn drop(&mut self) {
+        self.wait();
+    }
+}
