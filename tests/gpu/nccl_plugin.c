@@ -49,8 +49,7 @@ static void plugin_send_receive(struct process other)
 	struct client c = { .other = other };
 	struct fi_context2 contexts[2];
 	uint64_t tag = 1ULL << 40, flushed = 0;
-	open_plugin(&c, FI_MSG | FI_TAGGED | FI_RMA | FI_READ | FI_REMOTE_READ, FI_THREAD_SAFE,
-		    FI_CQ_FORMAT_TAGGED);
+	open_plugin(&c, FI_MSG | FI_TAGGED | FI_RMA | FI_READ, FI_THREAD_SAFE, FI_CQ_FORMAT_TAGGED);
 	POST(fi_trecv(c.ep, c.heap + IN, LONG, fi_mr_desc(c.mr), FI_ADDR_UNSPEC, tag, 0, contexts));
 	POST(fi_tsend(c.ep, c.heap, LONG, fi_mr_desc(c.mr), c.peer, tag, contexts + 1));
 	reap(&c, 2);
@@ -72,6 +71,34 @@ static void plugin_rdma(struct process other)
 	CHECK_EQ(reap(&c, 2), c.theirs);
 	CHECK_PATTERN(c.heap + IN, LONG, c.theirs);
 	close_client(&c);
+}
+
+/* It registers whole host pages, which may reach past either end of an allocation. */
+TEST_ON(regions_are_rounded_out_to_pages, "selvedge,tcp,verbs;ofi_rxm")
+{
+	static const size_t sizes[] = { SHORT, LONG };
+	size_t page = getpagesize();
+	struct pair p = pair_open(OPTIONS(0));
+	EACH(size, sizes) {
+		struct buffer in = buffer_new(p.b, *size, 0), out = { memory->allocate(*size), *size };
+		uintptr_t start = (uintptr_t)out.data & -page,
+			  end = ((uintptr_t)out.data + *size + page - 1) & -page;
+		struct fi_mr_attr attributes = { &(struct iovec){ (void *)start, end - start }, 1,
+						 FI_SEND | FI_REMOTE_READ, .requested_key = 99,
+						 .iface = FI_HMEM_CUDA };
+		struct fid_mr *mr;
+		OK(fi_mr_regattr(p.a->domain, &attributes, 0, &mr));
+		out.desc = fi_mr_desc(mr);
+		exchange(p, out, in, 1);
+		fill_pattern(out.data, *size, 2);
+		uint64_t base = p.a->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? 0 : start;
+		POST(fi_read(p.b->ep, in.data, *size, in.desc, PEER, (uintptr_t)out.data - base,
+			     fi_mr_key(mr), CTX(1)));
+		await(p.b, CTX(1));
+		CHECK_PATTERN(in.data, *size, 2);
+		OK(fi_close(&mr->fid));
+		memory->release(out.data);
+	}
 }
 
 TEST_ON(send_receive, "selvedge,tcp,verbs;ofi_rxm") { in_two_processes(plugin_send_receive); }

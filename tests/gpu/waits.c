@@ -1,4 +1,5 @@
-/* No copy holds up its endpoint. The simulated driver counts the waits, and lands a copy only when it is asked. */
+/* No copy holds up its endpoint. The simulated driver counts the waits, and lands a copy only when it is
+ * asked. */
 #include "common.h"
 
 #include <sys/uio.h>
@@ -90,8 +91,8 @@ TEST_ON(none_for_atomics_which_stay_atomic_and_in_order, "shm,tcp")
 	for (int side = 0; side < 2; side++) {
 		struct window w = windows[side];
 		for (size_t i = 0; i < MESSAGES; i++)
-			POST(fi_fetch_atomic(nodes[side]->ep, &one, 1, NULL, &old[side][i], NULL, PEER, w.address,
-					     w.key, FI_UINT64, FI_SUM, CTX(1)));
+			POST(fi_fetch_atomic(nodes[side]->ep, &one, 1, NULL, &old[side][i], NULL, PEER,
+					     w.address, w.key, FI_UINT64, FI_SUM, CTX(1)));
 		POST(fi_read(nodes[side]->ep, &last[side], 8, NULL, PEER, w.address, w.key, CTX(2)));
 	}
 	for (int side = 0; side < 2; side++) {

@@ -1,4 +1,5 @@
-/* A local peer that is stopped inside a cross-process copy holds up only the call that needs that memory back. */
+/* A local peer that is stopped inside a cross-process copy holds up only the call that needs that memory
+ * back. */
 #include "common.h"
 
 #include <pthread.h>

@@ -62,7 +62,7 @@ impl DomainMemory {
     /// driver is asked whatever `iface` says, because NVSHMEM's API version has no such field.
     pub fn claim(
         &self,
-        pieces: &mut [Segment],
+        (pieces, iface): (&mut [Segment], u32),
         file: Option<(BorrowedFd<'_>, usize)>,
         has_adapter: impl FnOnce() -> bool,
     ) -> Result<Vec<Claim>> {
@@ -70,9 +70,8 @@ impl DomainMemory {
         // Making a dma-buf takes a call that will be forbidden once data moves.
         let needs_dma_buf = policy.no_api && !policy.no_peer_to_peer && has_adapter();
         for piece in pieces {
-            if let Some(claim) = self.gpu.claim(*piece, file, needs_dma_buf).map_err(refusal)? {
-                *piece = claim.mark(*piece, policy).ok_or(INVALID)?;
-                claims.push(claim);
+            for part in self.gpu.survey(piece, policy, iface == FI_HMEM_CUDA).map_err(refusal)? {
+                claims.push(self.gpu.claim(part, file, needs_dma_buf).map_err(refusal)?);
             }
         }
         Ok(claims)

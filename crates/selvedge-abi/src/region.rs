@@ -203,7 +203,7 @@ unsafe fn register(
     let claims = domain
         .gpu
         .as_ref()
-        .map_or(Ok(Vec::new()), |gpu| gpu.claim(&mut pieces, file, has_adapter))?;
+        .map_or(Ok(Vec::new()), |gpu| gpu.claim((&mut pieces, attr.iface), file, has_adapter))?;
     if attr.access & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0
         && !claims.iter().all(Claim::is_ordered)
     {

@@ -11,7 +11,7 @@ use selvedge_process::{Descriptor, Generation, locked};
 use crate::adapter::whole_pages;
 use crate::address::{Marked, Policy};
 use crate::registration::Registration;
-use crate::runtime::{Runtime, Session, Use, overlap};
+use crate::runtime::{Runtime, Session, Use, outside, overlap};
 
 /// Keeps GPU support running. A forked child can neither use nor release its parent's.
 pub struct Gpu {
@@ -65,19 +65,41 @@ impl Gpu {
         if on_device { mark(piece, policy, policy.no_api) } else { Ok(piece) }
     }
 
-    /// Registers GPU memory for as long as the claim lives, or returns `None` for host memory.
-    /// `dma_buf` is a file for the same memory, with the address of its first byte. If it `needs_dma_buf` and
-    /// has none, that is made now.
+    /// Marks a region's piece if it is in GPU memory, and gives its parts that are each to be claimed.
+    ///
+    /// That is all of it, unless it has been rounded out to host pages, as the NCCL plug-in does. It may then run
+    /// into other allocations, or at its ends into none. At its start that is looked into only if it `is_declared`.
+    pub fn survey(
+        &self,
+        piece: &mut Segment,
+        policy: Policy,
+        is_declared: bool,
+    ) -> Result<Vec<Segment>> {
+        let (runtime, range) = (self.runtime()?, range_of(*piece)?);
+        let starts_inside = !range.is_empty() && runtime.device.locate(range.start)?.is_some();
+        let parts = match starts_inside.then(|| runtime.locate(&range)) {
+            Some(Ok(_)) => vec![*piece],
+            _ if (starts_inside || is_declared) && whole_pages(range.clone()) == range => {
+                parts_of_pages(runtime, range)?
+            }
+            Some(Err(error)) => return Err(error),
+            None => Vec::new(),
+        };
+        if !parts.is_empty() {
+            *piece = mark(*piece, policy, true)?;
+        }
+        Ok(parts)
+    }
+
+    /// Registers GPU memory for as long as the claim lives. `dma_buf` is a file for the same memory, with the address
+    /// of its first byte. If it `needs_dma_buf` and has none, that is made now.
     pub fn claim(
         &self,
         piece: Segment,
         dma_buf: Option<(BorrowedFd<'_>, usize)>,
         needs_dma_buf: bool,
-    ) -> Result<Option<Claim>> {
+    ) -> Result<Claim> {
         let (runtime, range) = (self.runtime()?, range_of(piece)?);
-        if range.is_empty() || runtime.device.locate(range.start)?.is_none() {
-            return Ok(None);
-        }
         let (allocation, _) = runtime.locate(&range)?;
         let is_ordered = runtime.device.order(&allocation);
         let place = Marked { address: range.start, policy: Policy::default(), claimed: false };
@@ -96,7 +118,7 @@ impl Gpu {
             None => runtime.find_or_make(place, piece.len, Use::Direct)?,
         };
         locked(&runtime.claims).push(registration.clone());
-        Ok(Some(Claim { registration, is_ordered, gpu: Self::holding(runtime.clone()) }))
+        Ok(Claim { registration, is_ordered, gpu: Self::holding(runtime.clone()) })
     }
 }
 
@@ -107,6 +129,27 @@ impl Drop for Gpu {
             std::mem::forget(self.runtime.clone());
         }
     }
+}
+
+/// What lies in each allocation of some whole `pages`. There is none if they are the host's.
+fn parts_of_pages(runtime: &Runtime, pages: Range<usize>) -> Result<Vec<Segment>> {
+    /// Every allocation starts at a multiple of this.
+    const ALIGNMENT: usize = 256;
+    let (mut parts, mut address, page) = (Vec::new(), pages.start, rustix::param::page_size());
+    while address < pages.end {
+        let is_at_an_end = address - pages.start < page || pages.end - address <= page;
+        match runtime.device.locate(address)? {
+            Some(found) => {
+                let len = found.range.end.clamp(address + 1, pages.end) - address;
+                parts.push(Segment { address, len });
+                address += len;
+            }
+            None if is_at_an_end => address = (address + 1).next_multiple_of(ALIGNMENT),
+            None if parts.is_empty() => break,
+            None => return Err(outside()),
+        }
+    }
+    Ok(parts)
 }
 
 fn range_of(piece: Segment) -> Result<Range<usize>> {

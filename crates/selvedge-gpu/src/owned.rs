@@ -25,7 +25,7 @@ impl Owned {
         let mut owned = Self { marked, claim: None, block, gpu };
         if let Some(block) = &owned.block {
             let piece = Segment { address: block.range().start, len };
-            owned.claim = owned.gpu.claim(piece, None, false)?;
+            owned.claim = Some(owned.gpu.claim(piece, None, false)?);
             let marked =
                 owned.claim.as_ref().and_then(|claim| claim.mark(piece, Policy::default()));
             owned.marked = marked.ok_or(io::ErrorKind::InvalidData)?;

@@ -67,6 +67,10 @@ pub fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
     one.start < other.end && other.start < one.end
 }
 
+pub fn outside() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, "not inside one GPU allocation")
+}
+
 impl Runtime {
     pub fn get_or_start() -> io::Result<Arc<Session>> {
         let mut current = locked(CURRENT.get_or_init(Mutex::default));
@@ -121,8 +125,6 @@ impl Runtime {
     /// The allocation that holds all of `range`, and whether one id stands for all of it. Memory from
     /// the virtual-memory API can be several mappings, each of which may be replaced alone.
     pub fn locate(&self, range: &Range<usize>) -> io::Result<(Allocation, bool)> {
-        let outside =
-            || io::Error::new(io::ErrorKind::InvalidInput, "not inside one GPU allocation");
         let mut first = self.device.locate(range.start)?.ok_or_else(outside)?;
         if first.shareable {
             return if range.end <= first.range.end { Ok((first, true)) } else { Err(outside()) };

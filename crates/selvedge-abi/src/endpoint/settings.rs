@@ -81,7 +81,11 @@ pub fn config(endpoint: &Endpoint, name: Name, may_use_shm: bool) -> Result<Conf
     let caps = if info.caps == 0 { domain.caps } else { info.caps };
     // fi_getinfo(3): a capability with no modifier has them all.
     let has_modifier = caps & (FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE) != 0;
-    let remote = if caps & (FI_RMA | FI_ATOMIC) != 0 && !has_modifier { u64::MAX } else { caps };
+    let mut remote = if caps & (FI_RMA | FI_ATOMIC) != 0 && !has_modifier { !0 } else { caps };
+    // The NCCL plug-in asks only to read, and flushes by reading its own regions.
+    if caps & FI_HMEM != 0 && caps & FI_READ != 0 {
+        remote |= FI_REMOTE_READ;
+    }
     let is_connected = matches!(endpoint.role, Role::Connected(_));
     let options = Options {
         remote_access: remote & (FI_REMOTE_READ | FI_REMOTE_WRITE),
