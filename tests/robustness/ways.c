@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <ifaddrs.h>
+#include <netinet/tcp.h>
 #include <sys/resource.h>
 
 #define BOTH "selvedge,tcp"
@@ -185,6 +186,62 @@ TEST_ON(every_packet_has_its_senders_traffic_class, BOTH)
 				      OPTIONS(.adjust = ask_for_a_label));
 	server_exercise(node, server);
 	server_stop(server);
+}
+
+/* Checks every connection of this process. */
+static void check_congestion_control(const char *expected)
+{
+	int connections = 0;
+	for (int fd = 0; fd < 256; fd++) {
+		char name[16] = "";
+		if (getpeername(fd, &(struct sockaddr){ 0 }, &(socklen_t){ sizeof(struct sockaddr) }) ||
+		    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){ sizeof name - 1 }))
+			continue;
+		note("%s, where %s is expected", name, expected);
+		CHECK(!strcmp(name, expected));
+		connections++;
+	}
+	CHECK(connections);
+}
+
+static void dial_and_expect(const char *congestion_control)
+{
+	struct server server;
+	CHECK_EQ(server_read(client_of(&server, OPTIONS(0), OPTIONS(0)), server, 8), 0);
+	check_congestion_control(congestion_control);
+	server_stop(server);
+}
+
+static void use_bbr_here(void)
+{
+	FILE *choice = fopen("/proc/sys/net/ipv4/tcp_congestion_control", "w");
+	if (!choice || fputs("bbr", choice) < 0 || fclose(choice))
+		skip("this kernel does not let a namespace choose BBR");
+}
+
+TEST_ON(bbr_is_kept_off_a_subnet, BOTH)
+{
+	two_hosts(1);
+	use_bbr_here();
+	dial_and_expect("reno");
+}
+
+TEST_ON(bbr_is_used_where_a_route_names_it, BOTH)
+{
+	two_hosts(1);
+	use_bbr_here();
+	on(here, "ip route add 10.0.0.2 dev eth0 congctl bbr");
+	dial_and_expect("bbr");
+}
+
+TEST_ON(bbr_is_used_beyond_the_subnet, BOTH)
+{
+	two_hosts(0);
+	use_bbr_here();
+	cable(here, "eth0", "10.0.0.1/24", there, "eth0", "10.1.0.2/24");
+	on(here, "ip route add default via 10.1.0.2 dev eth0 onlink");
+	on(there, "ip route add default via 10.0.0.1 dev eth0 onlink");
+	dial_and_expect("bbr");
 }
 
 TEST_ON(peers_raise_the_soft_limit_on_descriptors, BOTH)
