@@ -103,6 +103,45 @@ TEST_ON(a_copy_that_does_not_start_is_staged_too, "shm")
 	with_kinds(be_caught);
 }
 
+/* The target's copy is caught, and its kernel ends only once the reader has the bytes. */
+static void be_caught_serving(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	struct buffer data = buffer_new(node, LONG, is_parent(other)), flag = buffer_new(node, 8, 0);
+	struct window window;
+	uint64_t word;
+	if (is_parent(other)) {
+		window = buffer_expose(node, data, FI_REMOTE_READ);
+		driver_fail("cuMemAlloc_v2", !strcmp(memory->name, "cuda-pooled"), 1000);
+		spin_for(flag.data, 0, true, data.data);
+		tell(other, &window, sizeof window);
+		meet(other);
+		hear(other, &word, sizeof word);
+		memory->store(flag.data, &word, sizeof word);
+		join_kernel();
+	} else {
+		hear(other, &window, sizeof window);
+		POST(fi_read(node->ep, data.data, LONG, data.desc, PEER, window.address, window.key, CTX(1)));
+		UNTIL((memory->load(&word, data.data + LONG - 8, sizeof word), word));
+		meet(other);
+		CHECK_EQ(backlog_size(node), 0);
+		memory->load(&word, data.data, sizeof word);
+		tell(other, &word, sizeof word);
+		await(node, CTX(1));
+		CHECK_PATTERN(data.data, LONG, 1);
+		fill_pattern(data.data, LONG, 3);
+		progress_for(0.01);
+		CHECK_PATTERN(data.data, LONG, 3);
+	}
+	meet(other);
+}
+
+TEST_ON(so_is_one_that_answers_a_read, "shm")
+{
+	driver_calls(NULL);
+	with_kinds(be_caught_serving);
+}
+
 /* The sender's copy into the relay is caught, and its kernel ends only once the receiver has the bytes. */
 static void be_caught_sending(struct process other)
 {

@@ -173,6 +173,18 @@ impl Inbound {
         read: u32,
         range: &CheckedRange,
     ) {
+        self.reply_with_bytes(peers, (id, read), range, true);
+    }
+
+    /// The frames of [`Inbound::reply`]. Unless they `complete` the read, [`Inbound::end_reply`] must follow.
+    #[inline]
+    pub(super) fn reply_with_bytes(
+        &self,
+        peers: &mut Peers<impl Lanes>,
+        (id, read): (PeerId, u32),
+        range: &CheckedRange,
+        complete: bool,
+    ) {
         let mut header = Header { kind: kind::REPLY, id: read, ..Header::default() };
         let counter = self.contexts.bindings(range.context).and_then(|it| it.reads.as_ref());
         for Piece { key, offset, len } in
@@ -181,10 +193,25 @@ impl Inbound {
             let lease = self.regions.lease(key).filter(|_| len > 0);
             let body =
                 lease.map_or_else(Body::default, |lease| Body::of_region(lease, offset, len));
-            let last = header.tag as usize + len == range.len;
+            let last = complete && header.tag as usize + len == range.len;
             peers.post(id, OutboundFrame::reply(header, body, last, counter.cloned()), &());
             header.tag += len as u64;
         }
+    }
+
+    /// Completes a read whose bytes have been sent, with an empty frame. Like any last one, that gives way to a
+    /// refusal if the region closes before they have left.
+    #[cold]
+    pub(super) fn end_reply(
+        &self,
+        peers: &mut Peers<impl Lanes>,
+        (id, read): (PeerId, u32),
+        range: &CheckedRange,
+    ) {
+        let tag = range.len as u64;
+        let header = Header { kind: kind::REPLY, id: read, tag, ..Header::default() };
+        let counter = self.contexts.bindings(range.context).and_then(|it| it.reads.clone());
+        peers.post(id, OutboundFrame::reply(header, Body::default(), true, counter), &());
     }
 
     /// The queue that gets an entry for an access, if one does.

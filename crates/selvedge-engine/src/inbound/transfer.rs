@@ -248,15 +248,27 @@ impl Inbound {
     pub fn copied(&mut self, peers: &mut Peers<impl Lanes>, token: u32, outcome: Outcome) {
         let take = |it: &mut Transfer| std::mem::take(&mut it.has_late_copy);
         let was_late = self.transfers.get_mut(token as usize).is_some_and(take);
-        match outcome {
-            _ if !self.is_copying(token) => {}
+        if !self.is_copying(token) {
+            return;
+        }
+        let Transfer { peer, answer, destination, .. } = &self.transfers[token as usize];
+        let request = (*peer, answer.unwrap_or(0));
+        match (outcome, destination) {
+            (_, Destination::Read(range)) if was_late => {
+                self.end_reply(peers, request, range);
+                self.transfers.remove(token as usize);
+            }
             _ if was_late => self.arrive(peers, token),
-            Outcome::Stalled => {
+            (Outcome::Stalled, Destination::Read(range)) => {
+                self.reply_with_bytes(peers, request, range, false);
+                self.transfers[token as usize].has_late_copy = true;
+            }
+            (Outcome::Stalled, _) => {
                 self.transfers[token as usize].has_late_copy = true;
                 self.ask_for_frames(peers, token);
             }
-            Outcome::Done => self.arrive(peers, token),
-            Outcome::Declined => {
+            (Outcome::Done, _) => self.arrive(peers, token),
+            (Outcome::Declined, _) => {
                 let Transfer { peer, is_ordered, .. } = self.transfers[token as usize];
                 if !is_ordered || self.restart_writes_from(peers, peer, token) {
                     self.ask_for_frames(peers, token);

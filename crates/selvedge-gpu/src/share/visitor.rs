@@ -480,7 +480,7 @@ impl Work {
                     step
                 }
             };
-            if is_stalled && job.is_pull && !std::mem::replace(&mut job.has_stalled, true) {
+            if is_stalled && !std::mem::replace(&mut job.has_stalled, true) {
                 turn.state.explain(
                     "a copy between GPU buffers is staged as well",
                     "it waits for a kernel",

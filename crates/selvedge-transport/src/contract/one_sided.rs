@@ -21,7 +21,7 @@ pub enum Outcome {
     Done,
     /// It could not be done, or not all of it. The engine sends the bytes as frames instead.
     Declined,
-    /// A pull waits for a GPU's kernel, which may be waiting for these very bytes, and cannot be stopped. The
+    /// It waits for a GPU's kernel, which may be waiting for these very bytes, and cannot be stopped. The
     /// engine sends them as frames too. One of the others follows, once the copy has let go of its buffers.
     Stalled,
 }
