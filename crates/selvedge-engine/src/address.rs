@@ -96,7 +96,7 @@ impl Packed {
             Self::V4(address) => Name::Ip((*address).into()),
             Self::Multihomed(address, spares) => Name::Multihomed(*address, *spares),
             Self::Local(bytes, len) => {
-                Name::Local(String::from_utf8_lossy(&bytes[..usize::from(*len)]).into())
+                Name::Local(str::from_utf8(&bytes[..usize::from(*len)]).unwrap_or_default().into())
             }
             Self::Other(name) => Name::clone(name),
         }

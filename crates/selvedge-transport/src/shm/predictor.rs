@@ -18,6 +18,8 @@ const FEW: u32 = 2;
 const LEAD: (u32, u64) = (8, 400);
 /// If that brings fewer than so many cells, the writer is not streaming, and is given none this many times.
 const LEAD_IN_VAIN: (u32, u8) = (8, 64);
+/// Nor is it, if so many reads in a row come too far apart for a lead.
+const TRICKLE: u8 = 4;
 
 #[derive(Default)]
 pub(super) struct PingPongPredictor {
@@ -35,6 +37,7 @@ pub(super) struct PingPongPredictor {
     pub is_far: bool,
     /// When we last began to read close behind the writer of a burst.
     followed_at: u64,
+    slow_reads: u8,
     /// The reader's count at the last lead, until that has been judged, and the leads to leave out.
     led_at: Option<u32>,
     leads_off: u8,
@@ -81,20 +84,29 @@ impl PingPongPredictor {
 
     /// Call before reading in a burst. Close behind its writer, a reader takes lines that are
     /// still to be written, and each must then travel twice more.
-    #[inline(never)]
+    #[inline(always)]
     pub fn keep_distance(&mut self, read: u32) {
-        if let Some(before) = self.led_at.take_if(|before| *before != read)
-            && read.wrapping_sub(before) < LEAD_IN_VAIN.0
-        {
-            self.leads_off = LEAD_IN_VAIN.1;
+        match self.leads_off.checked_sub(1) {
+            Some(left) => self.leads_off = left,
+            None => self.give_lead(read),
         }
-        if self.leads_off > 0 {
-            self.leads_off -= 1;
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn give_lead(&mut self, read: u32) {
+        let last = self.led_at.take_if(|before| *before != read);
+        if last.is_some_and(|before| read.wrapping_sub(before) < LEAD_IN_VAIN.0)
+            || self.slow_reads == TRICKLE
+        {
+            (self.leads_off, self.slow_reads) = (LEAD_IN_VAIN.1, 0);
         } else if !self.is_behind && read.wrapping_sub(self.read) > LEAD.0 {
             let start = rough_nanos();
             if start.wrapping_sub(std::mem::replace(&mut self.followed_at, start)) < 4 * LEAD.1 {
-                self.led_at = Some(read);
+                (self.led_at, self.slow_reads) = (Some(read), 0);
                 while rough_nanos().wrapping_sub(start) < LEAD.1 {}
+            } else {
+                self.slow_reads += 1;
             }
         }
     }
