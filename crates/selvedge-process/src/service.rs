@@ -184,9 +184,9 @@ impl Service {
             spawn("selvedge-wake", || self.run())?;
             registry.has_thread = true;
         } else if !registry.has_thread {
+            sync::prepare_heavy_fence();
             spawn("selvedge", || self.run())?;
             registry.has_thread = true;
-            sync::prepare_heavy_fence();
             // SAFETY: a plain function of a library that is never unloaded.
             unsafe { libc::atexit(at_exit) };
         }

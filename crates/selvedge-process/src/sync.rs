@@ -17,15 +17,18 @@ pub const SPINS: u32 = 200;
 static READY: PerProcess<AtomicBool> = PerProcess::new();
 static EXITING: AtomicU64 = AtomicU64::new(0);
 
-/// Registers with the kernel. That takes tens of milliseconds in a threaded process, so a
-/// short-lived thread does it. Until then, and where it is refused, no lock is biased.
+/// Registers with the kernel. That takes tens of milliseconds once a process has threads, so a
+/// short-lived one then does it. Until then, and where it is refused, no lock is biased.
 pub fn prepare_heavy_fence() {
     let mut first = false;
     READY.get_or_init(|| {
         first = true;
         AtomicBool::new(false)
     });
-    if first {
+    // The folder has two links of its own, and one for each thread.
+    if first && rustix::fs::stat("/proc/self/task").is_ok_and(|tasks| tasks.st_nlink == 3) {
+        allow_bias();
+    } else if first {
         let _ = crate::service::spawn("selvedge-start", allow_bias);
     }
 }
