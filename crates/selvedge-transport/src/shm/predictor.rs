@@ -105,6 +105,7 @@ impl PingPongPredictor {
             if start.wrapping_sub(std::mem::replace(&mut self.followed_at, start)) < 4 * LEAD.1 {
                 (self.led_at, self.slow_reads) = (Some(read), 0);
                 while rough_nanos().wrapping_sub(start) < LEAD.1 {}
+                self.is_behind = true;
             } else {
                 self.slow_reads += 1;
             }

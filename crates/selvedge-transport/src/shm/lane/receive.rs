@@ -229,6 +229,11 @@ impl FrameSource for &mut Lane {
                 room.take(len)
             } else if sort == RUN {
                 cold_path();
+                // Runs soon fill the ring, and its writer should not have to wait until it is empty.
+                if self.reader.count().wrapping_sub(first) >= CELLS / 3 {
+                    self.predictor.is_behind = true;
+                    break;
+                }
                 let Some(run) = self.run(room, header.len) else { break };
                 more = more_cells(header.len);
                 run
