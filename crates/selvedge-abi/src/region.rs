@@ -208,7 +208,8 @@ unsafe fn register(
         && !claims.iter().all(Claim::is_ordered)
     {
         log::warn!(
-            "peers cannot be given virtual or pooled GPU memory before CUDA 12.1: they could overtake cudaMemcpy"
+            "peers cannot be given GPU memory on which SYNC_MEMOPS cannot be set, such as virtual or pooled \
+             memory before CUDA 12.1: they could overtake cudaMemcpy"
         );
         return Err(Code(FI_EOPNOTSUPP));
     }
