@@ -164,16 +164,16 @@ impl<T: Lanes> Core<T> {
             worker.peers.take_newly_held();
             (work(worker), worker.peers.take_newly_held())
         })?;
-        retry(|| {
-            let is_closed = !held.is_empty()
-                && self
-                    .with(|worker| {
-                        worker.review_held();
-                        held.retain(|&id| worker.peers.is_held(id));
-                    })
-                    .is_err();
-            is_closed || held.is_empty()
-        });
+        if held.is_empty() {
+            return Ok(result);
+        }
+        let mut review = |worker: &mut Worker<T>| {
+            worker.review_held();
+            held.retain(|&id| worker.peers.is_held(id));
+            held.is_empty()
+        };
+        // An endpoint that has closed meanwhile holds nothing.
+        retry(|| self.with(&mut review).unwrap_or(true));
         Ok(result)
     }
 

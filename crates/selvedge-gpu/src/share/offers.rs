@@ -258,7 +258,7 @@ impl Offers {
 
 impl Drop for Offers {
     fn drop(&mut self) {
-        self.link.with(|state| state.offering.offers.clear());
+        self.revoke(false);
         self.link.retire(&self.runtime);
     }
 }

@@ -76,6 +76,11 @@ impl Tcp {
         }
     }
 
+    /// Whether the epoll set can do without them.
+    fn may_hot_lanes_leave(&self) -> bool {
+        self.armed.is_none() && !self.is_crowded
+    }
+
     #[cold]
     fn register_hot_lanes(&mut self) {
         (0..self.hot.len()).for_each(|index| self.register(self.hot[index].0));
@@ -126,12 +131,13 @@ impl Tcp {
     /// Tells epoll what a lane is waiting for. A hot one is left out if it can be, which spares the
     /// kernel a wake-up call for each segment.
     fn register(&mut self, id: LaneId) {
+        let may_leave = self.may_hot_lanes_leave();
         let Some(lane) = self.lanes.get_mut(id) else { return };
         lane.listed.awaits_room = lane.blocked;
         let waits = lane.blocked || lane.awaits_departure;
         let mut flags = if waits { EventFlags::OUT } else { EventFlags::empty() };
         flags.set(EventFlags::IN, !lane.is_paused);
-        if lane.listed.hot && !waits && self.armed.is_none() && !self.is_crowded {
+        if lane.listed.hot && !waits && may_leave {
             let _ = epoll::delete(&self.poller.epoll, &lane.socket);
         } else if let Err(error) = self.poller.watch(Token::Lane(id), &lane.socket, flags) {
             log::warn!("cannot watch a socket ({error}); see fs.epoll.max_user_watches");
@@ -199,7 +205,7 @@ impl Tcp {
             if !lane.listed.hot && self.hot.len() < MOST_HOT {
                 lane.listed.hot = true;
                 self.hot.push((id, self.asked));
-                changed |= self.armed.is_none() && !self.is_crowded;
+                changed |= self.may_hot_lanes_leave();
             } else if !lane.listed.hot || self.is_crowded {
                 self.note_news(id);
             }
