@@ -187,6 +187,11 @@ impl<T: Copy> Room<'_, T> {
         self.start.0
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     /// How many there is room for. Null is refused, unless that is none.
     #[inline(always)]
     pub fn capacity(&self) -> Result<usize> {

@@ -97,7 +97,7 @@ pub fn open(domain: &Object<Domain>, attr: Given<fi_cq_attr>, result: New<fid_cq
 
 const fn table<Entry: Zeroed>() -> fi_ops_cq {
     table!(fi_ops_cq {
-        read: read::<Entry, ()>,
+        read: Either(is_empty::<Entry>, only_progress::<Entry>, read::<Entry, ()>),
         readfrom: read::<Entry, Sources>,
         readerr,
         sread: wait_and_read::<Entry, ()>,
@@ -105,6 +105,20 @@ const fn table<Entry: Zeroed>() -> fi_ops_cq {
         signal,
         strerror
     })
+}
+
+#[inline(always)]
+fn is_empty<Entry: Zeroed>(_: Own<CompletionQueue>, entries: Room<Entry>) -> bool {
+    entries.is_empty()
+}
+
+/// A read of no entries, by which a program drives progress.
+#[inline(always)]
+fn only_progress<Entry: Zeroed>(Own(queue): Own<CompletionQueue>, _: Room<Entry>) -> Result<usize> {
+    match queue.engine.read(0, |_, _| {}) {
+        Err(Error::Again) => Err(Code(FI_EAGAIN)),
+        read => Ok(read?),
+    }
 }
 
 #[inline(always)]

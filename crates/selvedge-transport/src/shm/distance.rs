@@ -2,7 +2,11 @@
 //!
 //! Between those that do, a line comes so soon that claiming it early only takes it from the reader once more.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use selvedge_process::clock::settled_nanos;
+
+use crate::sync::AtomicU32;
 
 /// A line that takes longer than this has come from another chiplet or socket.
 const FAR_NS: u64 = 90;
@@ -19,19 +23,27 @@ impl Distance {
         self.0 > 0
     }
 
-    /// Times `look`, which loads a word and says whether the other core has written it since the last.
+    /// Times a load of `word`, if the other core has written it since it held `last`.
+    ///
+    /// It is compared with a word of our own, by the same code, whose first run may itself have to be fetched.
     #[inline(never)]
-    pub fn sample(&mut self, look: impl FnOnce() -> bool) {
-        let (before, start) = (settled_nanos(), settled_nanos());
-        if look() {
-            let took = settled_nanos().wrapping_sub(start);
-            self.note(took.saturating_sub(start.wrapping_sub(before)));
+    pub fn sample(&mut self, word: &AtomicU32, last: u32) {
+        let own = AtomicU32::new(0);
+        let [_, (_, usual), (value, took)] = [&own, &own, word].map(timed_load);
+        if value != last {
+            self.note(took.saturating_sub(usual));
         }
     }
 
     fn note(&mut self, nanoseconds: u64) {
         self.0 = (self.0 + if nanoseconds > FAR_NS { 1 } else { -1 }).clamp(1 - FIRMNESS, FIRMNESS);
     }
+}
+
+#[inline(never)]
+fn timed_load(word: &AtomicU32) -> (u32, u64) {
+    let start = settled_nanos();
+    (word.load(Relaxed), settled_nanos().wrapping_sub(start))
 }
 
 #[test]

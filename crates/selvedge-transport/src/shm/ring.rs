@@ -207,9 +207,14 @@ impl Writer {
         if self.room() < ahead.end {
             self.look();
         }
-        for ahead in ahead.start..ahead.end.min(self.room()) {
-            // SAFETY: the body of a cell that has been released is ours until we publish it.
-            unsafe { self.at.address_ahead(ahead).cast_mut().write_volatile(0) };
+        let count = ahead.end.min(self.room()).saturating_sub(ahead.start);
+        let first = self.at.ahead(ahead.start) / LINE;
+        let before_end = count.min(CELLS - first);
+        for cells in [first..first + before_end, 0..count - before_end] {
+            for cell in &self.ring().cells[cells.start as usize..cells.end as usize] {
+                // SAFETY: the body of a cell that has been released is ours until we publish it.
+                unsafe { cell.body.get().cast::<u8>().write_volatile(0) };
+            }
         }
     }
 
@@ -217,6 +222,12 @@ impl Writer {
     #[inline(always)]
     pub fn room(&self) -> u32 {
         CELLS.saturating_sub(self.at.count.wrapping_sub(self.consumed))
+    }
+
+    /// Whether more than so many were.
+    #[inline(always)]
+    pub fn has_more_room_than(&self, cells: u32) -> bool {
+        self.at.count.wrapping_sub(self.consumed) < CELLS - cells
     }
 
     /// After publishing: whether the reader needs its doorbell rung.
@@ -248,6 +259,12 @@ impl Writer {
     pub fn look(&mut self) -> bool {
         let consumed = self.ring().consumed.0.load(Acquire);
         std::mem::replace(&mut self.consumed, consumed) != consumed
+    }
+
+    /// The reader's count, and what it was when we last looked.
+    #[inline(always)]
+    pub fn consumed(&self) -> (&AtomicU32, u32) {
+        (&self.ring().consumed.0, self.consumed)
     }
 
     /// Whether, when we last looked, the reader was done with the first `count` cells.

@@ -151,13 +151,13 @@ impl Lane {
             self.predictor.written_beyond_few(self.writer.count().wrapping_sub(written - 1))
         {
             if self.writer.count() % SAMPLED < written {
-                self.distance.sample(|| self.writer.look());
+                self.sample_distance();
             }
             if !self.distance.is_far() {
                 return;
             }
             // A cell that is still unread is best left with the reader.
-            if written == 1 && self.writer.room() > 2 * WRITE_AHEAD {
+            if written == 1 && self.writer.has_more_room_than(2 * WRITE_AHEAD) {
                 self.writer.prefetch(2 * WRITE_AHEAD);
             }
             if (sent + written - 1) % WRITE_AHEAD < written {
@@ -166,6 +166,13 @@ impl Lane {
                 self.to_claim = 2..self.writer.count().wrapping_sub(self.idle_at).min(CELLS);
             }
         }
+    }
+
+    #[cold]
+    fn sample_distance(&mut self) {
+        let (word, last) = self.writer.consumed();
+        self.distance.sample(word, last);
+        self.writer.look();
     }
 
     /// Uses the wait for an answer to a burst, a little at a time, to claim the cells of another.
