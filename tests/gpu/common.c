@@ -23,6 +23,7 @@ static long ask(const char *function, const char *name, long skip_count, long co
 long driver_calls(const char *call) { return ask("simulated_calls", call, 0, 0); }
 long driver_holds(const char *kind) { return ask("simulated_held", kind, 0, 0); }
 long driver_fail(const char *call, long skip, long count) { return ask("simulated_fail", call, skip, count); }
+void driver_stall(bool stalls) { ask("simulated_stall", NULL, stalls, 0); }
 
 long costly_calls(void)
 {

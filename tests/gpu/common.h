@@ -20,6 +20,7 @@ bool is_simulated(void);
 long driver_calls(const char *call);
 long driver_holds(const char *kind);
 long driver_fail(const char *call, long skip, long count);
+void driver_stall(bool stalls);
 /* Calls that pin, open or export something. */
 long costly_calls(void);
 

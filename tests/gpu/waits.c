@@ -2,6 +2,8 @@
  * asked. */
 #include "common.h"
 
+#include <pthread.h>
+#include <stdatomic.h>
 #include <sys/uio.h>
 
 enum { MESSAGES = 16 };
@@ -10,7 +12,7 @@ static struct pair connected_without_gdrcopy(void)
 {
 	driver_calls(NULL);
 	setenv("FI_HMEM_CUDA_USE_GDRCOPY", "0", 1);
-	struct pair p = pair_open(OPTIONS(0));
+	struct pair p = pair_open(OPTIONS(.threading = FI_THREAD_SAFE));
 	pair_connect(p);
 	return p;
 }
@@ -106,4 +108,108 @@ TEST_ON(none_for_atomics_which_stay_atomic_and_in_order, "shm,tcp")
 	}
 	CHECK_EQ(seen, (1ULL << 2 * MESSAGES) - 1);
 	CHECK_EQ(driver_calls("a wait"), before);
+}
+
+static void check_still_works(struct node *node)
+{
+	char out = 7, in = 0;
+	POST(fi_trecv(node->ep, &in, 1, NULL, SELF, 5, 0, CTX(5)));
+	POST(fi_tinject(node->ep, &out, 1, SELF, 5));
+	await(node, CTX(5));
+	CHECK_EQ(in, out);
+}
+
+static long copies_started(void)
+{
+	return driver_calls("cuMemcpyHtoDAsync_v2") + driver_calls("cuMemcpyDtoHAsync_v2");
+}
+
+static atomic_bool has_closed;
+
+static void *close_region(void *region)
+{
+	CHECK(!fi_close(region));
+	has_closed = true;
+	return NULL;
+}
+
+/* The access is a write, a read or an atomic. */
+static void close_region_in_mid_copy(struct pair p, int access)
+{
+	static char local[MIDDLING];
+	struct buffer far = buffer_new(p.b, MIDDLING, 1);
+	struct fid_mr *mr;
+	OK(fi_mr_reg(p.b->domain, far.data, far.size, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 999, 0, &mr,
+		     NULL));
+	long before = copies_started();
+	driver_stall(true);
+	if (access == 0)
+		POST(fi_write(p.a->ep, local, far.size, NULL, PEER, 0, fi_mr_key(mr), CTX(1)));
+	else if (access == 1)
+		POST(fi_read(p.a->ep, local, far.size, NULL, PEER, 0, fi_mr_key(mr), CTX(1)));
+	else
+		POST(fi_fetch_atomic(p.a->ep, local, 1, NULL, local + 8, NULL, PEER, 0, fi_mr_key(mr),
+				     FI_UINT64, FI_SUM, CTX(1)));
+	UNTIL(copies_started() > before);
+
+	pthread_t closer;
+	has_closed = false;
+	CHECK(!pthread_create(&closer, NULL, close_region, &mr->fid));
+	progress_for(0.05);
+	check_still_works(p.b);
+	CHECK(!has_closed);
+	driver_stall(false);
+	CHECK(!pthread_join(closer, NULL));
+	await_outcome(p.a, CTX(1));
+	pair_connect(p);
+}
+
+TEST_ON(closing_a_region_waits_with_the_endpoint_unlocked, "shm,tcp")
+{
+	struct pair p = connected_without_gdrcopy();
+	for (int access = 0; access < 3; access++) {
+		note("access %d", access);
+		close_region_in_mid_copy(p, access);
+	}
+}
+
+TEST_ON(a_lane_ends_once_its_copies_have_landed, "shm,tcp")
+{
+	static char out[800];
+	struct pair p = connected_without_gdrcopy();
+	struct buffer in = buffer_new(p.b, 1600, 1), other = buffer_new(p.b, 800, 2);
+	for (int i = 0; i < 2; i++)
+		POST(fi_recv(p.b->ep, in.data + i * 800, 800, in.desc, FI_ADDR_UNSPEC, CTX(2)));
+	driver_stall(true);
+	POST(fi_send(p.b->ep, other.data, other.size, other.desc, PEER, CTX(3)));
+	for (int i = 0; i < 2; i++) {
+		POST(fi_send(p.a->ep, out, 800, NULL, PEER, CTX(1)));
+		await(p.a, CTX(1));
+	}
+	node_close_endpoint(p.a);
+	CHECK_QUIET(p.b);
+	check_still_works(p.b);
+	driver_stall(false);
+	for (int i = 0; i < 2; i++)
+		await(p.b, CTX(2));
+	await_outcome(p.b, CTX(3));
+	CHECK_PATTERN(in.data, 1600, 0);
+}
+
+TEST_ON(a_copy_that_cannot_start_holds_up_nothing_else, "shm,tcp")
+{
+	struct pair p = connected_without_gdrcopy();
+	struct buffer out = buffer_new(p.a, 800, 1), in = buffer_new(p.b, 800, 0);
+	driver_fail("cuMemcpyDtoHAsync_v2", 0, 1);
+	driver_fail("cuMemcpyHtoDAsync_v2", 0, 1);
+	driver_stall(true);
+	POST(fi_recv(p.b->ep, in.data, in.size, in.desc, FI_ADDR_UNSPEC, CTX(2)));
+	POST(fi_send(p.a->ep, out.data, out.size, out.desc, PEER, CTX(1)));
+	CHECK_QUIET(p.a);
+	check_still_works(p.a);
+	driver_stall(false);
+	await(p.a, CTX(1));
+	await(p.b, CTX(2));
+	CHECK_PATTERN(in.data, in.size, 1);
+	CHECK_EQ(driver_fail("cuMemcpyDtoHAsync_v2", 0, 0) + driver_fail("cuMemcpyHtoDAsync_v2", 0, 0), 2);
 }

@@ -135,6 +135,12 @@ impl BufferPool {
         allocate(size).ok_or(NO_MEMORY)
     }
 
+    pub fn zeroes(&mut self, len: usize) -> Result<Bytes> {
+        let mut bytes = self.take(len)?;
+        bytes.fill(0);
+        Ok(bytes)
+    }
+
     /// `lead`, and then all of `body`.
     pub fn copy_behind(&mut self, lead: &[u8], body: &Buffer) -> Result<Bytes> {
         let mut bytes = self.take(lead.len() + body.len())?;

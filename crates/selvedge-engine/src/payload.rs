@@ -2,21 +2,13 @@
 
 use std::task::Poll;
 
-use selvedge_gpu::Upload;
+use selvedge_gpu::{Landing, Upload};
 use selvedge_memory::{Buffer, Target};
 use selvedge_transport::{LaneId, Lanes};
 
-use crate::staging;
-
-/// Bytes that were taken from a lane, and whether they reached their place.
-pub(crate) struct Taken {
-    pub count: usize,
-    pub is_placed: bool,
-}
-
 /// Room for bytes that are on their way to a GPU, or are being thrown away.
 pub(crate) struct Scratch {
-    room: Box<[u8]>,
+    room: Vec<u8>,
     /// By lane, what the GPU has yet to take of its current frame.
     uploads: Vec<Upload>,
     /// Lanes that must be read again whether or not they have input.
@@ -25,18 +17,18 @@ pub(crate) struct Scratch {
 
 impl Default for Scratch {
     fn default() -> Self {
-        Self { room: vec![0; 16 << 10].into(), uploads: Vec::new(), landing: Vec::new() }
+        Self { room: vec![0; 16 << 10], uploads: Vec::new(), landing: Vec::new() }
     }
 }
 
 impl Scratch {
-    /// Fills as much of `buffer` as has arrived. Bytes for a GPU are in place only after [`Scratch::land`].
+    /// Fills as much of `buffer` as has arrived, and returns how much. Bytes for a GPU are in place only after [`Scratch::land`].
     #[inline]
     pub fn read_into(
         &mut self,
         (network, id): (&mut impl Lanes, LaneId),
         buffer: &Buffer,
-    ) -> Taken {
+    ) -> usize {
         if buffer.has_device_memory() {
             return self.upload((network, id), buffer);
         }
@@ -49,31 +41,23 @@ impl Scratch {
                 break;
             }
         }
-        Taken { count, is_placed: true }
+        count
     }
 
     #[cold]
-    fn upload(&mut self, (network, id): (&mut impl Lanes, LaneId), buffer: &Buffer) -> Taken {
+    fn upload(&mut self, (network, id): (&mut impl Lanes, LaneId), buffer: &Buffer) -> usize {
         self.uploads.resize_with(self.uploads.len().max(id as usize + 1), Upload::default);
-        let mut taken = Taken { count: 0, is_placed: true };
+        let (upload, mut done) = (&mut self.uploads[id as usize], 0);
         for piece in buffer.segments() {
-            let part = buffer.slice(taken.count, piece.len);
-            let count = self.uploads[id as usize].fill(&part, |target| network.read(id, target));
-            let count = count.unwrap_or_else(|| {
-                if self.room.len() < piece.len.min(staging::FRAME) {
-                    self.room = vec![0; staging::FRAME].into();
-                }
-                let passed = self.pass((network, id), piece.len, &part);
-                taken.is_placed &= passed.is_placed;
-                passed.count
-            });
-            taken.count += count;
+            let read = |target: Target<'_>| network.read(id, target);
+            let count = upload.fill(&buffer.slice(done, piece.len), &mut self.room, read);
+            done += count;
             if count < piece.len {
                 break;
             }
         }
         self.review(id);
-        taken
+        done
     }
 
     fn review(&mut self, id: LaneId) {
@@ -109,23 +93,14 @@ impl Scratch {
         (!self.landing.is_empty()).then(|| self.landing.remove(0))
     }
 
-    /// Waits until the GPU touches no buffer for a lane's frame.
-    pub fn settle(&mut self, id: LaneId) {
-        self.uploads.get_mut(id as usize).map(Upload::wait);
+    /// The copies of what has been read from a lane, unless they have ended.
+    pub fn recall(&mut self, id: LaneId) -> Option<Landing> {
+        self.uploads.get_mut(id as usize)?.landing()
     }
 
-    pub fn settle_all(&mut self) {
-        self.uploads.iter_mut().for_each(Upload::wait);
-    }
-
-    /// The same for a lane that is not to be read now, and says whether it was waiting.
+    /// Takes a lane off the list, and says whether it was waiting.
     pub fn unlist(&mut self, id: LaneId) -> bool {
-        self.settle(id);
-        self.landing
-            .iter()
-            .position(|&other| other == id)
-            .map(|at| self.landing.remove(at))
-            .is_some()
+        self.landing.extract_if(.., |other| *other == id).count() > 0
     }
 
     /// Forgets a lane that has gone.
@@ -134,31 +109,18 @@ impl Scratch {
         self.uploads.get_mut(id as usize).map(std::mem::take);
     }
 
-    /// Throws away up to `most` bytes.
-    pub fn skip(&mut self, lane: (&mut impl Lanes, LaneId), most: usize) -> Taken {
-        self.pass(lane, most, &Buffer::default())
-    }
-
-    /// Reads up to `most` bytes, and copies to `buffer` those that it has room for.
+    /// Throws away up to `most` bytes, and returns how many.
     #[cold]
-    fn pass(
-        &mut self,
-        (network, id): (&mut impl Lanes, LaneId),
-        most: usize,
-        buffer: &Buffer,
-    ) -> Taken {
-        let mut taken = Taken { count: 0, is_placed: true };
-        while taken.count < most {
-            let target = Target::from(&mut self.room[..]).take(most - taken.count);
+    pub fn skip(&mut self, (network, id): (&mut impl Lanes, LaneId), most: usize) -> usize {
+        let mut done = 0;
+        while done < most {
+            let target = Target::from(&mut self.room[..]).take(most - done);
             let count = network.read(id, target);
-            let arrived = target.as_source().take(count);
-            taken.is_placed =
-                taken.is_placed && staging::write(buffer, taken.count, arrived).is_ok();
-            taken.count += count;
+            done += count;
             if count < target.len() {
                 break;
             }
         }
-        taken
+        done
     }
 }

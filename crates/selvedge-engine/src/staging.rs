@@ -2,12 +2,12 @@
 //! of it. Only a direct copy is given the GPU's own addresses.
 
 use std::sync::Mutex;
-use std::task::Poll;
 
-use selvedge_gpu::Download;
+use selvedge_gpu::{Download, Landing};
 use selvedge_memory::{Buffer, Slice, Source, Target};
 use selvedge_process::{PerProcess, locked};
 
+use crate::bytes::{BufferPool, Bytes};
 use crate::{Error, INJECT_SIZE, MAX_ATOMIC_BYTES, Result};
 
 /// The longest frame that is cut from GPU memory, which is what one peer can hold of it.
@@ -69,10 +69,7 @@ pub(crate) struct Staged(Option<Box<HostCopy>>);
 #[derive(Default)]
 struct HostCopy {
     /// This frame's bytes and the next one's, as the GPU brings them.
-    downloads: [Option<Download>; 2],
-    /// This frame's, if they had to come another way.
-    read: Vec<u8>,
-    is_ready: bool,
+    downloads: [Download; 2],
     /// Nothing but those keeps the frame from its lane.
     is_awaited: bool,
 }
@@ -92,39 +89,42 @@ impl Staged {
 
     /// Has the GPU start on `body`, which is this frame's or if it `is_next` the one after.
     pub fn start(&mut self, body: &Buffer, is_next: bool) {
-        let copy = self.copy();
-        let download = &mut copy.downloads[usize::from(is_next)];
-        if download.is_none() && (is_next || !copy.is_ready) {
-            *download = Download::start(body);
-        }
+        self.copy().downloads[usize::from(is_next)].start(body);
     }
 
-    /// Goes on getting this frame's `body`, by another way if that has not been started or has failed.
+    /// Goes on getting this frame's `body`.
     pub fn fetch(&mut self, body: &Buffer) -> Result {
-        let (copy, len) = (self.copy(), body.len());
-        if !copy.is_ready {
-            let this = &mut copy.downloads[0];
-            match this.as_ref().map(Download::poll) {
-                Some(Poll::Pending) => {
-                    copy.is_awaited = true;
-                    return Ok(());
-                }
-                Some(Poll::Ready(Ok(()))) => {}
-                _ => {
-                    *this = None;
-                    copy.read.resize(len.max(copy.read.len()), 0);
-                    read(body, 0, (&mut copy.read[..len]).into())?;
-                }
-            }
-            (copy.is_ready, copy.is_awaited) = (true, false);
-        }
-        Ok(())
+        let copy = self.copy();
+        let outcome = copy.downloads[0].poll(body);
+        copy.is_awaited = outcome.is_pending();
+        (outcome != false.into()).then_some(()).ok_or(FAILED)
     }
 
     /// Those bytes and perhaps more, once they have come.
     pub fn bytes_so_far(&self) -> Option<Source<'_>> {
-        let copy = self.0.as_ref().filter(|copy| copy.is_ready)?;
-        Some(copy.downloads[0].as_ref().map_or(copy.read[..].into(), Download::bytes))
+        self.0.as_ref()?.downloads[0].bytes()
+    }
+
+    /// [`BufferPool::copy_behind`] for this frame's `body`, unless that has yet to come from a GPU.
+    pub fn copy_behind(
+        &mut self,
+        lead: &[u8],
+        body: &Buffer,
+        pool: &mut BufferPool,
+    ) -> Result<Option<Bytes>> {
+        if !body.has_device_memory() {
+            return pool.copy_behind(lead, body).map(Some);
+        }
+        self.fetch(body)?;
+        let Some(bytes) = self.bytes_so_far() else { return Ok(None) };
+        let mut whole = pool.take(lead.len() + body.len())?;
+        Target::from(&mut whole[..]).gather(&[lead.into(), bytes.take(body.len())]);
+        Ok(Some(whole))
+    }
+
+    /// The copies that are reading the body.
+    pub fn landings(&mut self) -> impl Iterator<Item = Landing> {
+        self.0.iter_mut().flat_map(|copy| &mut copy.downloads).filter_map(Download::landing)
     }
 
     /// Whether [`Staged::fetch`] last found them still on their way.
@@ -136,7 +136,8 @@ impl Staged {
     #[inline]
     pub fn advance(&mut self) {
         if let Some(copy) = &mut self.0 {
-            (copy.downloads, copy.is_ready) = ([copy.downloads[1].take(), None], false);
+            copy.downloads[0].clear();
+            copy.downloads.swap(0, 1);
         }
     }
 }
@@ -146,7 +147,8 @@ impl Drop for Staged {
     fn drop(&mut self) {
         #[cold]
         fn keep(mut copy: Box<HostCopy>) {
-            (copy.downloads, copy.is_ready, copy.is_awaited) = Default::default();
+            copy.downloads.iter_mut().for_each(Download::clear);
+            copy.is_awaited = false;
             with_spares(|spares| {
                 spares.iter_mut().find(|spare| spare.is_none()).map(|spare| *spare = Some(copy))
             });

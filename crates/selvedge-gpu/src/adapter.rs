@@ -6,16 +6,16 @@ use std::io::{self, Result};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::task::Poll;
 
 use selvedge_discovery::{Distance, PciAddress};
-use selvedge_memory::Segment;
+use selvedge_memory::{Buffer, Segment};
 
 use crate::address::Marked;
-use crate::device::Host;
 use crate::registration::Registration;
 use crate::runtime::{Runtime, Use};
+use crate::staging::Download;
 use crate::statistics::{Path, count, explain};
-use crate::transfer::copy_piece;
 
 /// How an adapter is to reach GPU memory.
 #[derive(Clone, Debug)]
@@ -152,8 +152,22 @@ impl<T> Reached<T> {
         let address = self.place.address + self.piece.len.max(1) - 1;
         read_back(address).or_else(|error| {
             explain("a read by the CPU stands in for an adapter's flush", error);
-            copy_piece(Marked { address, ..self.place }, Host::Into((&mut [0][..]).into()))
+            self.read_byte(address).ok_or_else(|| io::Error::other("cannot read GPU memory"))
         })
+    }
+
+    /// It polls, as a read by the adapter does.
+    fn read_byte(&self, address: usize) -> Option<()> {
+        let piece = Segment { address: Marked { address, ..self.place }.encode(1)?, len: 1 };
+        // SAFETY: the byte is ours for as long as this lives, and the download ends here.
+        let (byte, mut download) =
+            (unsafe { Buffer::from_segments([piece]) }?, Download::default());
+        loop {
+            match download.poll(&byte) {
+                Poll::Ready(has_come) => return has_come.then_some(()),
+                Poll::Pending => std::thread::yield_now(),
+            }
+        }
     }
 }
 

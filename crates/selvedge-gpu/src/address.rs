@@ -21,6 +21,13 @@ pub struct Policy {
     pub copier: u16,
 }
 
+impl Policy {
+    /// Whether the driver may be asked for copies to and from the host.
+    pub(crate) fn may_stage(self) -> bool {
+        self.copier == 0 && !self.no_api
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Marked {
     pub address: usize,

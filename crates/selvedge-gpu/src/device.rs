@@ -139,7 +139,12 @@ pub trait Stream: Send {
 
     /// Waits for every copy, and takes off every mark.
     fn wait(&mut self) -> io::Result<()>;
+
+    /// What waits for the copies so far, while other threads go on using the stream.
+    fn waiter(&self) -> Waiter;
 }
+
+pub type Waiter = Box<dyn Fn() -> io::Result<()> + Send + Sync>;
 
 /// Device memory that the CPU can reach, named by its device addresses. Dropping it unpins.
 pub trait Window: Send + Sync {

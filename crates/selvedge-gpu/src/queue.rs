@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use selvedge_process::blocking::Sleepless;
 use selvedge_process::locked;
 
-use crate::device::{Block, Device, Site, Stream, Way};
+use crate::device::{Block, Device, Site, Stream, Waiter, Way};
 use crate::release::Deferred;
 
 /// A queue is stalled once it has not moved for this long, and for this many looks.
@@ -24,6 +25,7 @@ pub struct Queue {
     site: Site,
     way: Way,
     state: Mutex<State>,
+    waiter: Waiter,
 }
 
 struct State {
@@ -50,9 +52,11 @@ impl State {
         }
     }
 
-    fn wait(&mut self) {
-        match self.stream.wait() {
-            Ok(()) => (self.landed, self.marked) = (self.started, self.started),
+    /// Notes the end of a wait for the copies up to `number`.
+    fn note_wait(&mut self, number: u64, result: Result<()>) {
+        match result {
+            Ok(()) if self.failure.is_none() => self.landed = self.landed.max(number),
+            Ok(()) => {}
             Err(error) => self.failure = Some(error.to_string()),
         }
     }
@@ -71,12 +75,18 @@ impl State {
                 self.mark();
             }
             match self.stream.passed() {
-                Ok(Some(landed)) => (self.landed, self.last_move) = (landed, (Instant::now(), 0)),
+                Ok(Some(landed)) => {
+                    (self.landed, self.last_move) = (self.landed.max(landed), (Instant::now(), 0))
+                }
                 Ok(None) => {
                     self.last_move.1 = self.last_move.1.saturating_add(1);
                     break;
                 }
-                Err(_) => self.wait(),
+                // The stream has failed, and only the driver's wait shows that it touches nothing more.
+                Err(_) => {
+                    let result = self.stream.wait();
+                    self.note_wait(self.started, result);
+                }
             }
         }
         self.outcome(number)
@@ -191,12 +201,14 @@ impl Flight {
 
     /// For copies to and from the host, which need none of the GPU's cores.
     pub fn wait(&self) -> Result<()> {
-        let mut state = locked(&self.queue.state);
         loop {
-            match state.outcome(self.number) {
-                Poll::Ready(result) => return result,
-                Poll::Pending => state.wait(),
+            if let Poll::Ready(result) = self.outcome() {
+                return result;
             }
+            Sleepless::assert_none();
+            let started = locked(&self.queue.state).started;
+            let result = (self.queue.waiter)();
+            locked(&self.queue.state).note_wait(started, result);
         }
     }
 
@@ -237,8 +249,10 @@ impl Queues {
             }
             queues.swap_remove(index);
         }
+        let stream = device.stream(site)?;
+        let waiter = stream.waiter();
         let state = Mutex::new(State {
-            stream: device.stream(site)?,
+            stream,
             started: 0,
             marked: 0,
             landed: 0,
@@ -248,7 +262,7 @@ impl Queues {
             trial: None,
             scratch: None,
         });
-        let queue = Arc::new(Queue { site, way, state });
+        let queue = Arc::new(Queue { site, way, state, waiter });
         queues.push(queue.clone());
         Ok(queue)
     }

@@ -208,7 +208,7 @@ impl Drop for Session {
         share::recall(self, |_| true);
         self.keeper.stop();
         self.0 = None;
-        release::finish();
+        release::backlog().finish();
         if settings::switch("SELVEDGE_STATS") == Some(true) {
             stdio::print_error(&format!("selvedge: gpu bytes:{}\n", crate::statistics::summary()));
         }

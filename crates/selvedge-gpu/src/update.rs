@@ -6,20 +6,20 @@
 use std::io;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, ready};
+use std::time::Duration;
 
 use selvedge_memory::{Buffer, Target};
-use selvedge_process::locked;
+use selvedge_process::{blocking, locked};
 
 use crate::runtime::Runtime;
-use crate::{Download, Store, load};
+use crate::{Download, Landing, Store};
 
 type Change = Box<dyn FnOnce(&mut [u8]) + Send>;
 /// The bytes as they were, or `None` after a failure.
 type Outcome = OnceLock<Option<Vec<u8>>>;
 
 enum Stage {
-    Queued,
-    Fetching(Option<Download>),
+    Fetching(Download),
     Storing(Store),
 }
 
@@ -37,14 +37,10 @@ impl Job {
     fn advance(&mut self) -> Poll<bool> {
         loop {
             self.stage = match &mut self.stage {
-                Stage::Queued => Stage::Fetching(Download::start(&self.buffer)),
                 Stage::Fetching(download) => {
-                    let old = Target::from(&mut self.old[..]);
-                    match download {
-                        Some(it) if ready!(it.poll()).is_ok() => _ = old.copy_from(it.bytes()),
-                        _ if load(&self.buffer, 0, old).is_ok() => {}
-                        _ => return Poll::Ready(false),
-                    }
+                    ready!(download.poll(&self.buffer));
+                    let Some(old) = download.bytes() else { return Poll::Ready(false) };
+                    Target::from(&mut self.old[..]).copy_from(old);
                     self.new.clone_from(&self.old);
                     self.change.take().into_iter().for_each(|change| change(&mut self.new));
                     if self.new == self.old {
@@ -58,8 +54,10 @@ impl Job {
     }
 }
 
-/// One that is under way. Dropping it waits for its end, after which its buffer is not touched.
-pub struct Update(Arc<Outcome>);
+/// One that is under way. Dropping it waits for its end, unless a [`Landing`] lasts.
+pub struct Update(Arc<Claim>);
+
+struct Claim(Arc<Outcome>);
 
 impl Update {
     /// Has `change` work on a host copy of `buffer`, and what it has changed written back.
@@ -69,7 +67,7 @@ impl Update {
     ) -> io::Result<Self> {
         let (runtime, outcome) = (Runtime::current()?, Arc::<Outcome>::default());
         locked(&runtime.updates).push_back(Job {
-            stage: Stage::Queued,
+            stage: Stage::Fetching(Download::default()),
             // SAFETY: the job has ended before the result has been dropped.
             buffer: unsafe { buffer.duplicate() },
             change: Some(Box::new(change)),
@@ -77,11 +75,23 @@ impl Update {
             new: Vec::new(),
             outcome: outcome.clone(),
         });
-        Ok(Self(outcome))
+        Ok(Self(Arc::new(Claim(outcome))))
     }
 
     /// The bytes as they were, or `None` if it has failed.
     pub fn poll(&self) -> Poll<Option<&[u8]>> {
+        self.0.poll()
+    }
+
+    /// The rest of it, unless it has ended.
+    pub fn landing(&self) -> Option<Landing> {
+        let claim = self.poll().is_pending().then(|| self.0.clone())?;
+        Some(Landing::new(move || claim.poll().is_ready()))
+    }
+}
+
+impl Claim {
+    fn poll(&self) -> Poll<Option<&[u8]>> {
         let Ok(runtime) = Runtime::current() else { return Poll::Ready(None) };
         let mut jobs = locked(&runtime.updates);
         while let Some(job) = jobs.front_mut().filter(|_| self.0.get().is_none()) {
@@ -91,17 +101,12 @@ impl Update {
         }
         Poll::Ready(self.0.get().and_then(Option::as_deref))
     }
-
-    /// Polls until it has ended. Its copies need none of the GPU's cores.
-    pub fn wait(&self) {
-        while self.poll().is_pending() {
-            std::hint::spin_loop();
-        }
-    }
 }
 
-impl Drop for Update {
+impl Drop for Claim {
     fn drop(&mut self) {
-        self.wait();
+        while self.poll().is_pending() {
+            blocking::sleep(Duration::from_micros(20));
+        }
     }
 }

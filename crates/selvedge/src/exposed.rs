@@ -88,8 +88,8 @@ impl<B: Memory> Exposed<B> {
         RemoteMemory { key: self.region.key(), len: self.view.len() as u64 }
     }
 
-    /// Runs `copy` on a part, while no thread here serves a peer. A peer's own process or adapter may
-    /// still reach host memory meanwhile, so copies of that are volatile.
+    /// Runs `copy` on a part, and for host memory while no thread here serves a peer. A peer's own process
+    /// or adapter may still reach that meanwhile, so its copies are volatile.
     fn with_part(
         &self,
         (offset, len): (usize, usize),
@@ -97,7 +97,10 @@ impl<B: Memory> Exposed<B> {
     ) -> engine::Result {
         let part = Some(self.view.slice(offset, len)).filter(|part| part.len() == len);
         let part = part.filter(|_| offset <= self.view.len()).ok_or(engine::Error::Lengths)?;
-        self.gate.exclusively(|| copy(&part))?.map(drop)
+        match part.has_device_memory() {
+            true => copy(&part).map(drop),
+            false => self.gate.exclusively(|| copy(&part))?.map(drop),
+        }
     }
 
     /// Fills `bytes` from `offset` on.

@@ -7,6 +7,7 @@
  *	SIMULATED_GPU_FAIL=NAME,...   these calls always fail
  *	SIMULATED_GPU_VERSION=N       what cuDriverGetVersion says (12090); cuCtxSetFlags needs 12010
  *	SIMULATED_GPU_KERNEL=1        a kernel that never ends is on the default stream
+ *	SIMULATED_GPU_LOOKS=N         how often a stream is asked about before a copy lands (3)
  *	SIMULATED_GPU_MAY_LEAK=1      for programs that leave their own streams to the exit
  *	SIMULATED_GPU_PINS=N          how many pins of gdrcopy's there is room for
  *	SIMULATED_GDRDRV_MAJOR=N      gdrcopy's kernel module (2); 0 is none, and 2.6's dma-buf backend
@@ -105,6 +106,8 @@ const struct pinned *pinned_at(uintptr_t address);
 /* streams.c */
 
 struct stream;
+/* For the cases: while it `stalls`, no copy on a stream lands. */
+long simulated_stall(const char *unused, long stalls);
 int enqueue(const char *call, struct stream *, struct copy);
 
 /* kernels.c */

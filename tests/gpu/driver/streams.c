@@ -2,7 +2,7 @@
  * three times. One within GPU memory needs the GPU's cores, and does not land while a kernel fills them. */
 #include "simulated.h"
 
-enum { STREAMS = 256, PENDING = 1024, EVENTS = 1024, LOOKS = 3 };
+enum { STREAMS = 256, PENDING = 1024, EVENTS = 1024 };
 
 static struct stream {
 	struct context *context;
@@ -19,6 +19,15 @@ static struct event {
 	unsigned long position;
 } events[EVENTS];
 
+static bool is_stalled;
+
+long simulated_stall(const char *unused, long stalls)
+{
+	ENTER;
+	is_stalled = stalls;
+	return failing;
+}
+
 static void check_stream(const char *call, const struct stream *stream)
 {
 	if (stream < streams || stream >= streams + STREAMS || stream->context != current_context(call))
@@ -29,7 +38,7 @@ static void check_stream(const char *call, const struct stream *stream)
 static bool land_one(const char *call, struct stream *stream)
 {
 	struct copy copy = stream->pending[stream->landed % PENDING].copy;
-	if (has_kernel(stream) ||
+	if (is_stalled || has_kernel(stream) ||
 	    (is_device_address(copy.to) && is_device_address(copy.from) && is_gpu_full()))
 		return false;
 	perform(call, copy);
@@ -49,7 +58,9 @@ static void drain(const char *call, struct stream *stream)
 {
 	simulated_count("a wait");
 	while (stream->landed < stream->started || has_kernel(stream))
-		if (has_kernel(stream) || !land_one(call, stream))
+		if (is_stalled)
+			simulated_pause();
+		else if (has_kernel(stream) || !land_one(call, stream))
 			await_kernel();
 }
 
@@ -59,7 +70,8 @@ int enqueue(const char *call, struct stream *stream, struct copy copy)
 	while (stream->started - stream->landed == PENDING)
 		drain(call, stream);
 	stream->pending[stream->started % PENDING].copy = copy;
-	stream->pending[stream->started++ % PENDING].due = stream->looks + LOOKS;
+	stream->pending[stream->started++ % PENDING].due =
+		stream->looks + simulated_setting("SIMULATED_GPU_LOOKS", 3);
 	simulated_peak("copies in flight", stream->started - stream->landed);
 	return SUCCESS;
 }

@@ -183,6 +183,7 @@ impl<T: Lanes> Core<T> {
         let finish = |worker: &mut Worker<T>| worker.finish_closing().then(|| last_look(worker));
         let is_over = enter(&mut slot, finish) != Some(None);
         if is_over {
+            let _sleepless = Sleepless::new();
             *slot = None;
         }
         drop(slot);
@@ -192,7 +193,7 @@ impl<T: Lanes> Core<T> {
 
     /// Runs `work` while no other thread can be serving a peer.
     pub fn exclusively<R>(&self, work: impl FnOnce() -> R) -> Result<R> {
-        let result = self.worker.lock().map(|_held| work());
+        let result = self.worker.lock().map(|_held| (Sleepless::new(), work()).1);
         run_due_actions();
         Ok(result?)
     }

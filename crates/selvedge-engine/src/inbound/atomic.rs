@@ -125,14 +125,15 @@ impl Inbound {
         self.finish_access(peers, (id, request), &range, fetched);
     }
 
-    /// Waits until no atomic touches GPU memory.
-    pub fn settle_atomics(&self) {
-        for arrivals in
-            self.scratch.landing().iter().filter_map(|&id| self.arrivals.get(id as usize))
+    /// Keeps a peer from letting go until a GPU has done with its atomic.
+    pub(super) fn await_atomic(&self, peers: &mut Peers<impl Lanes>, id: PeerId) {
+        if let Some(Cursor::Atomic(atomic)) =
+            self.arrivals.get(id as usize).and_then(|it| it.cursor.as_ref())
         {
-            if let Some(Cursor::Atomic(atomic)) = &arrivals.cursor {
-                atomic.updates.iter().for_each(|(_, update)| update.wait());
-            }
+            peers.await_landings(
+                id,
+                atomic.updates.iter().filter_map(|(_, update)| update.landing()),
+            );
         }
     }
 }

@@ -24,20 +24,42 @@ impl Inbound {
             Destination::Hold(_) | Destination::Receive(_) => Owed::Receipt,
             Destination::Discard { .. } => return,
         };
-        let (id, context) = (transfer.peer, transfer.context);
-        if transfer.has_copy() && !peers.cancel_copy(id, token) {
+        let (context, is_free) = (transfer.context, self.recall(peers, token));
+        let transfer = &mut self.transfers[token as usize];
+        if !is_free {
             transfer.sequel = Some(Sequel::Divert(status, error));
             return;
         }
         let discard = Destination::Discard { status, owed };
         let destination = std::mem::replace(&mut transfer.destination, discard);
-        (transfer.has_late_copy, transfer.sequel, transfer.early) = (false, None, None);
-        self.scratch.settle(id);
+        (transfer.has_late_copy, transfer.is_recalled, transfer.sequel) = (false, false, None);
         if !matches!(transfer.stage, Stage::Attached | Stage::CtsSent) {
             self.arrive(peers, token);
         }
         if let Destination::Receive(matched) = destination {
             self.finish_receive(context, matched, Err(error));
+        }
+    }
+
+    /// Stops the copies that touch a transfer's memory, and says whether they have let go.
+    pub(super) fn recall(&mut self, peers: &mut Peers<impl Lanes>, token: u32) -> bool {
+        let transfer = &mut self.transfers[token as usize];
+        let (id, has_frames) =
+            (transfer.peer, matches!(transfer.stage, Stage::Attached | Stage::CtsSent));
+        if !std::mem::replace(&mut transfer.is_recalled, true) && has_frames {
+            peers.await_landings(id, self.scratch.recall(id));
+        }
+        peers.await_landings(id, transfer.early.take().and_then(|mut early| early.store.landing()));
+        (!transfer.has_copy() || peers.cancel_copy(id, token)) && peers.have_landed(id)
+    }
+
+    /// Keeps a peer from letting go until a GPU has done with what it has sent.
+    pub fn await_uploads(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) {
+        peers.await_landings(id, self.scratch.recall(id));
+        self.await_atomic(peers, id);
+        for &token in &self.storing {
+            let transfer = self.transfers.get_mut(token as usize).filter(|it| it.peer == id);
+            peers.await_landings(id, transfer.and_then(|it| it.early.as_mut()?.store.landing()));
         }
     }
 
@@ -61,8 +83,7 @@ impl Inbound {
     }
 
     pub(super) fn fail_transfer(&mut self, token: u32, error: Error) {
-        let Transfer { context, destination, early, .. } = self.transfers.remove(token as usize);
-        drop(early);
+        let Transfer { context, destination, .. } = self.transfers.remove(token as usize);
         if let Destination::Receive(matched) = destination {
             self.finish_receive(context, matched, Err(error));
         }
@@ -71,7 +92,7 @@ impl Inbound {
     /// Stops every use that frames make of a closing region. Those requests fail at their initiators.
     pub fn revoke(&mut self, peers: &mut Peers<impl Lanes>, key: u64) {
         let Some(lease) = self.regions.remove(key) else { return };
-        self.settle_atomics();
+        self.scratch.landing().iter().for_each(|&id| self.await_atomic(peers, id));
         // Those that wait go first, since the end of an ordered write starts the next.
         let mut users = self.transfers.find(Key::Region(key), usize::MAX);
         users.sort_by_key(|&it| !matches!(self.transfers[it as usize].stage, Stage::Rendezvous(_)));
@@ -139,7 +160,7 @@ impl Inbound {
             let transfer = &mut self.transfers[token as usize];
             (transfer.peer, transfer.answer) = (NOBODY, None);
             match (&transfer.destination, &transfer.stage) {
-                (_, Stage::Whole) => {}
+                (_, Stage::Whole) if !transfer.is_recalled => {}
                 // No receive may take a lost message. One that is claimed stays, and fails its receive.
                 (Destination::Hold(_), _) => {
                     transfer.stage = Stage::Lost(error);

@@ -197,11 +197,8 @@ impl Inbound {
             transfer.context == index
                 && matches!(transfer.destination, Destination::Hold(_) | Destination::Receive(_))
         });
-        let (mut tokens, mut is_free) = (Vec::new(), true);
-        for (token, transfer) in ours {
-            tokens.push(token as u32);
-            is_free &= !transfer.has_copy() || peers.cancel_copy(transfer.peer, token as u32);
-        }
+        let tokens: Vec<_> = ours.map(|(token, _)| token as u32).collect();
+        let is_free = tokens.iter().filter(|&&token| !self.recall(peers, token)).count() == 0;
         if is_free {
             self.contexts.lock(index).into_iter().for_each(|(mut state, key)| state.part_with(key));
             for token in tokens {

@@ -13,9 +13,9 @@ use crate::peer::Peers;
 use crate::receive::{Matched, Whole};
 use crate::staging;
 
-/// Its transfer does not end until this has. Once it has been dropped, it touches no buffer.
+/// Its transfer does not end until this has.
 pub(super) struct Early {
-    store: Store,
+    pub store: Store,
     bytes: Bytes,
 }
 

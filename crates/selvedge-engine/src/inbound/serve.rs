@@ -10,7 +10,6 @@ use super::regions::{Ask, Piece};
 use super::transfer::{Destination, Transfer};
 use crate::bytes::Bytes;
 use crate::error::check;
-use crate::payload::Taken;
 use crate::peer::{Body, OnSent, OutboundFrame, Owed, PeerId, Peers};
 use crate::{ANY, Completion, CompletionQueue, flags};
 
@@ -110,19 +109,18 @@ impl Inbound {
             }
             Ok((_, range, _)) => {
                 check(len == attached)?;
-                let Taken { count, is_placed } = match self.regions.memory(range.first) {
-                    Some(memory) => self.scratch.read_into((peers.network(), id), &memory),
-                    None => Taken { count: 0, is_placed: len == 0 },
-                };
-                let landed = if count == len { self.scratch.land(id) } else { Poll::Pending };
-                if is_placed && landed == Poll::Ready(true) {
-                    self.finish_access(peers, (id, header.id), &range, None);
-                    return Ok(());
+                let memory = self.regions.memory(range.first);
+                let has_place = memory.is_some();
+                got = memory
+                    .map_or(0, |memory| self.scratch.read_into((peers.network(), id), &memory));
+                match if got == len { self.scratch.land(id) } else { Poll::Pending } {
+                    Poll::Ready(true) => {
+                        self.finish_access(peers, (id, header.id), &range, None);
+                        return Ok(());
+                    }
+                    Poll::Pending if has_place => Destination::Write(range),
+                    _ => Destination::Discard { status: Status::Failed, owed },
                 }
-                got = count;
-                let failed = Destination::Discard { status: Status::Failed, owed };
-                let is_placed = is_placed && landed.is_pending();
-                if is_placed { Destination::Write(range) } else { failed }
             }
         };
         let transfer = Transfer::new(peers, id, header, (attached, None), destination);

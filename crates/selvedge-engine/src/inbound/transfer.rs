@@ -16,7 +16,6 @@ use super::frames::Cursor;
 use super::serve::CheckedRange;
 use crate::bytes::Bytes;
 use crate::error::check;
-use crate::payload::Taken;
 use crate::peer::{Owed, PeerId, Peers};
 use crate::receive::{Matched, NOWHERE, Place};
 use crate::table::Keyed;
@@ -80,6 +79,8 @@ pub(super) struct Transfer {
     pub is_from_device: bool,
     /// A stalled or cancelled copy may yet write its bytes, though frames bring them too.
     pub has_late_copy: bool,
+    /// Its memory is being taken away, and gets no more bytes. It ends only by [`Inbound::divert`].
+    pub is_recalled: bool,
     pub sequel: Option<Sequel>,
     pub early: Option<Box<Early>>,
 }
@@ -131,6 +132,7 @@ impl Transfer {
             is_ordered: false,
             is_from_device: header.has(flag::ON_DEVICE),
             has_late_copy: false,
+            is_recalled: false,
             sequel: None,
             early: None,
         }
@@ -167,8 +169,10 @@ impl Inbound {
         mut left: usize,
     ) {
         while left > 0 {
-            let Transfer { peer, got, destination, .. } = &mut self.transfers[token as usize];
+            let Transfer { peer, got, destination, is_recalled, .. } =
+                &mut self.transfers[token as usize];
             let room = match destination {
+                _ if *is_recalled => None,
                 Destination::Receive(matched) => Some(matched.buffer.slice(*got, left)),
                 Destination::Write(range) => {
                     range.piece_at(*got).and_then(|it| self.regions.memory(it))
@@ -177,14 +181,11 @@ impl Inbound {
                 Destination::Read(_) | Destination::Discard { .. } => None,
             };
             let (id, room) = (*peer, room.as_ref().map(|it| it.slice(0, left)));
-            let (wanted, Taken { count, is_placed }) = match room.filter(|it| !it.is_empty()) {
+            let (wanted, count) = match room.filter(|it| !it.is_empty()) {
                 Some(room) => (room.len(), self.scratch.read_into((peers.network(), id), &room)),
                 None => (left, self.scratch.skip((peers.network(), id), left)),
             };
             (*got, left) = (*got + count, left - count);
-            if !is_placed {
-                self.divert(peers, token, Status::Failed, staging::FAILED);
-            }
             if count < wanted {
                 return self.stop(peers, id, Cursor::Transfer { token, left });
             }
@@ -299,7 +300,7 @@ impl Inbound {
             transfer.stage = Stage::Copying;
             return;
         }
-        if transfer.early.is_some() {
+        if transfer.early.is_some() || transfer.is_recalled {
             transfer.stage = Stage::Whole;
             return;
         }

@@ -11,6 +11,7 @@ use selvedge_transport::Lanes;
 
 use super::Operations;
 use super::request::{Key, NO_SENDER, Request, Sequel, Stage};
+use crate::payload::Scratch;
 use crate::peer::{PeerId, Peers};
 use crate::{ANY, Error, Result};
 
@@ -49,7 +50,7 @@ impl Operations {
         let mut abandoned = Abandoned::new();
         for token in self.requests.find(key, usize::MAX) {
             let request = &mut self.requests[token as usize];
-            if is_wanted(request) && !request.is_abandoned {
+            if is_wanted(request) && (!request.is_abandoned || request.sequel.is_some()) {
                 request.sequel.get_or_insert(Sequel::Abandon);
                 abandoned.insert(request.peer);
             }
@@ -60,7 +61,7 @@ impl Operations {
     /// Frees the buffers of a peer's marked requests and reports them, along with those that have ended meanwhile.
     pub fn abandon_marked(
         &mut self,
-        peers: &mut Peers<impl Lanes>,
+        (peers, scratch): (&mut Peers<impl Lanes>, &mut Scratch),
         id: PeerId,
     ) -> Result<Abandoning> {
         let mut tokens = self.requests.find(Key::Peer(id), usize::MAX);
@@ -84,25 +85,30 @@ impl Operations {
         }
         tokens.retain(|&token| {
             let request = &mut self.requests[token as usize];
-            let Some(Sequel::Complete(result)) = request.sequel.take() else {
-                request.is_abandoned = true;
+            let Some(Sequel::Complete(result)) = request.sequel else {
+                if !std::mem::replace(&mut request.is_abandoned, true) && request.fetches() {
+                    peers.await_landings(id, scratch.recall(id));
+                }
                 return true;
             };
+            request.sequel = None;
             self.complete(peers, token, result);
             false
         });
         let is_abandoned = |token| self.requests[token as usize].is_abandoned;
         peers[id].retain_queued(|token| !is_abandoned(token));
-        for token in peers.release_buffers(id, &self.requests, is_abandoned)? {
-            self.requests[token as usize].stage = Stage::Sent;
+        let (cut_short, are_free) = peers.release_buffers(id, &self.requests, is_abandoned)?;
+        cut_short.into_iter().for_each(|token| self.requests[token as usize].stage = Stage::Sent);
+        if are_free {
+            self.report_abandoned(peers, id, &tokens);
         }
-        self.report_abandoned(peers, id, &tokens);
         Ok(Abandoning::Done)
     }
 
     fn report_abandoned(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, tokens: &[u32]) {
         for &token in tokens {
             let Some(request) = self.requests.get_mut(token as usize) else { continue };
+            request.sequel = None;
             if request.stage == Stage::Queued {
                 self.complete(peers, token, Err(Error::Cancelled));
                 continue;

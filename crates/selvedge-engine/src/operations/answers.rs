@@ -8,7 +8,7 @@ use selvedge_transport::{Fault, Lanes};
 use super::Operations;
 use super::request::{Request, Stage};
 use crate::error::check;
-use crate::payload::{Scratch, Taken};
+use crate::payload::Scratch;
 use crate::peer::{Body, OnSent, OutboundFrame, PeerId, Peers};
 use crate::{Completion, Error, Failure, flags, staging};
 
@@ -83,17 +83,20 @@ impl Operations {
     ) -> Option<usize> {
         let request = &mut self.requests[token as usize];
         let lane = (peers.network(), request.peer);
-        let Taken { count, is_placed } = match request.is_abandoned {
+        let count = match request.is_abandoned {
             false => scratch.read_into(lane, &request.buffer.slice(request.received, left)),
             true => scratch.skip(lane, left),
         };
-        request.is_spoiled |= !is_placed;
         request.received += count;
         let landed = if count == left { scratch.land(request.peer) } else { Poll::Pending };
         let Poll::Ready(has_landed) = landed else { return Some(left - count) };
         request.is_spoiled |= !has_landed;
         if last {
-            let result = if request.is_spoiled { Err(staging::FAILED) } else { Ok(()) };
+            let result = match request {
+                Request { is_abandoned: true, .. } => Err(Error::Cancelled),
+                Request { is_spoiled: true, .. } => Err(staging::FAILED),
+                _ => Ok(()),
+            };
             self.complete(peers, token, result);
         }
         None

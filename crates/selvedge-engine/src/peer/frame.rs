@@ -199,15 +199,21 @@ impl OutboundFrame {
         self.header.len as usize - self.lead.len()
     }
 
-    /// Makes the current frame its last, with a copy in place of its body.
-    pub(super) fn detach(&mut self, requests: &impl Buffers, pool: &mut BufferPool) -> Result {
+    /// Makes the current frame its last, with a copy in place of its body. False means that this has yet to come
+    /// from a GPU, which it has for a frame that has been begun.
+    pub(super) fn detach(
+        &mut self,
+        requests: &impl Buffers,
+        pool: &mut BufferPool,
+    ) -> Result<bool> {
         if self.body.len > 0 {
-            let copy = |body: &Buffer| pool.copy_behind(&self.lead, body);
-            let whole = self.body.lend(requests, self.body_len(), copy)?;
+            let len = self.body_len();
+            let copy = |body: &Buffer| self.staged.copy_behind(&self.lead, body, pool);
+            let Some(whole) = self.body.lend(requests, len, copy)? else { return Ok(false) };
             pool.give(std::mem::replace(&mut self.lead, whole));
             (self.body, self.staged) = Default::default();
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Moves on to the next frame, if there is one.

@@ -4,8 +4,10 @@
 //! from for as long as that is ours, which is usually until it has been acknowledged.
 
 use std::collections::VecDeque;
+use std::task::Poll;
 
 use foldhash::HashMap;
+use selvedge_gpu::Landing;
 use selvedge_memory::Target;
 use selvedge_protocol::frame::{Header, kind};
 use selvedge_transport::{Lanes, Mark};
@@ -14,6 +16,7 @@ use super::frame::Lender;
 use super::{Body, Buffers, End, OnSent, OutboundFrame, PeerId};
 use crate::Result;
 use crate::bytes::{BufferPool, Bytes};
+use crate::staging::Staged;
 
 /// A payload of this size or more is kept by itself.
 pub(super) const LONG: usize = 16 << 10;
@@ -40,7 +43,8 @@ pub(crate) fn has_reached(count: u32, target: u32) -> bool {
 enum Kept {
     /// Frames in their wire form, and how many bytes they are.
     Run(Box<[u8]>, usize),
-    Long(Header, Bytes, Body),
+    /// A frame, and the copy of its body that is being made.
+    Long(Header, Bytes, Body, Staged),
 }
 
 /// A message that completes once it has left this host, and its buffer is free.
@@ -219,7 +223,7 @@ impl Journal {
             let loans = self.loans.entry(token).or_default();
             *loans = (loans.0 + 1, self.sent);
         }
-        self.older.push_back((self.sent, Kept::Long(header, lead, body)));
+        self.older.push_back((self.sent, Kept::Long(header, lead, body, Staged::default())));
     }
 
     #[inline(always)]
@@ -267,7 +271,7 @@ impl Journal {
                     self.copied -= run.len();
                     pool.keep(run);
                 }
-                Kept::Long(header, lead, body) => {
+                Kept::Long(header, lead, body, _) => {
                     if !has_reached(self.asked, end) {
                         self.unasked = self.unasked.saturating_sub(header.len as usize);
                     }
@@ -303,19 +307,30 @@ impl Journal {
         requests: &impl Buffers,
         pool: &mut BufferPool,
         is_wanted: impl Fn(u32) -> bool,
-    ) -> Result<Option<usize>> {
+    ) -> Result<Poll<Option<usize>>> {
         let lent = self.older.iter_mut().find_map(|(_, kept)| {
-            let Kept::Long(_, lead, body) = kept else { return None };
+            let Kept::Long(_, lead, body, staged) = kept else { return None };
             let Lender::Request(token) = body.lender else { return None };
-            is_wanted(token).then_some((token, lead, body))
+            is_wanted(token).then_some((token, lead, body, staged))
         });
-        let Some((token, lead, body)) = lent else { return Ok(None) };
-        let whole = body.lend(requests, body.len, |body| pool.copy_behind(lead, body))?;
+        let Some((token, lead, body, staged)) = lent else { return Ok(Poll::Ready(None)) };
+        let whole = body.lend(requests, body.len, |body| staged.copy_behind(lead, body, pool))?;
+        let Some(whole) = whole else { return Ok(Poll::Pending) };
+        *staged = Staged::default();
         (self.copied, self.ask_bytes) = (self.copied + body.len, ASK_BYTES_OF_COPIES);
         pool.give(std::mem::replace(lead, whole));
         let len = std::mem::take(body).len;
         self.repay(token);
-        Ok(Some(len))
+        Ok(Poll::Ready(Some(len)))
+    }
+
+    /// The copies that [`Journal::copy_loan`] is waiting for.
+    pub fn landings(&mut self) -> impl Iterator<Item = Landing> {
+        let staged = self.older.iter_mut().filter_map(|(_, kept)| match kept {
+            Kept::Long(.., staged) => Some(staged),
+            Kept::Run(..) => None,
+        });
+        staged.flat_map(Staged::landings)
     }
 
     /// The headers of the frames that have not been acknowledged.
@@ -340,7 +355,7 @@ impl Journal {
         };
         for (_, kept) in self.older.drain(..) {
             match kept {
-                Kept::Long(header, lead, body) => add(header, lead, body),
+                Kept::Long(header, lead, body, _) => add(header, lead, body),
                 Kept::Run(run, filled) => {
                     for (header, payload) in frames_of(&run[..filled]) {
                         add(header, pool.join(&[payload]), Body::default());

@@ -1,6 +1,8 @@
 //! Writing to a peer on another host: keeping the frames, acknowledging its own, and telling when a
 //! message no longer depends on this process.
 
+use std::task::Poll;
+
 use selvedge_memory::{Source, Target};
 use selvedge_protocol::credit::FREE_BYTES;
 use selvedge_protocol::frame::{Header, flag, kind};
@@ -303,8 +305,12 @@ impl<T: Lanes> Peers<T> {
             }
             if journal.last_loan(token).is_some() {
                 (*copies > 0).then_some(())?;
-                let copied =
-                    journal.copy_loan(requests, &mut self.pool, |it| it == token).ok()??;
+                let copied = journal.copy_loan(requests, &mut self.pool, |it| it == token);
+                let Ok(Poll::Ready(Some(copied))) = copied else {
+                    let landings: Vec<_> = journal.landings().collect();
+                    self.await_landings(id, landings);
+                    return None;
+                };
                 *copies = copies.saturating_sub(copied);
             }
         }

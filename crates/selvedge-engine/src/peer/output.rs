@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::task::Poll;
 
 use selvedge_memory::Target;
 use selvedge_protocol::frame::{Header, Status, flag, kind};
@@ -266,16 +267,20 @@ impl<T: Lanes> Peers<T> {
     }
 
     /// Makes sure that no frame needs the buffer of a request that `is_abandoned`. Those that have been
-    /// promised go from a copy. It returns the requests whose bytes the peer had asked for and will not get.
+    /// promised go from a copy. It returns the requests whose bytes the peer had asked for and will not get,
+    /// and whether it has finished. If not, it is to be called again once the peer has let go.
     pub fn release_buffers(
         &mut self,
         id: PeerId,
         requests: &impl Buffers,
         is_abandoned: impl Fn(u32) -> bool,
-    ) -> Result<Vec<u32>> {
-        let (peer, mut cut_short, mut copied) = (&mut self.table[id as usize], Vec::new(), Ok(()));
+    ) -> Result<(Vec<u32>, bool)> {
+        let is_theirs = |frame: &OutboundFrame| frame.on_sent.request().is_some_and(&is_abandoned);
+        self.await_downloads(id, is_theirs);
+        let (peer, mut cut_short, mut copied) =
+            (&mut self.table[id as usize], Vec::new(), Ok(true));
         peer.frames.retain_mut(|frame| {
-            if !frame.on_sent.request().is_some_and(&is_abandoned) {
+            if !is_theirs(frame) {
                 return true;
             }
             if let OnSent::Streamed(token) = frame.on_sent {
@@ -285,14 +290,35 @@ impl<T: Lanes> Peers<T> {
                     return false;
                 }
             }
-            copied = copied.and_then(|()| frame.detach(requests, &mut self.pool));
+            copied =
+                copied.and_then(|all| frame.detach(requests, &mut self.pool).map(|it| it && all));
             true
         });
-        copied?;
+        let mut is_copied = copied?;
         if let Some(journal) = &mut peer.journal {
-            while journal.copy_loan(requests, &mut self.pool, &is_abandoned)?.is_some() {}
+            let mut copy = || journal.copy_loan(requests, &mut self.pool, &is_abandoned);
+            is_copied &= loop {
+                match copy()? {
+                    Poll::Ready(Some(_)) => {}
+                    outcome => break outcome.is_ready(),
+                }
+            };
         }
-        Ok(cut_short)
+        if !is_copied {
+            self.await_downloads(id, is_theirs);
+            self.put_off(id);
+        }
+        Ok((cut_short, is_copied && self.have_landed(id)))
+    }
+
+    /// Keeps a peer from letting go until the GPU has read what it is reading for the frames that `is_wanted`.
+    pub fn await_downloads(&mut self, id: PeerId, is_wanted: impl Fn(&OutboundFrame) -> bool) {
+        let Some(peer) = self.table.get_mut(id as usize) else { return };
+        let frames = peer.frames.iter_mut().filter(|frame| is_wanted(frame));
+        let kept = peer.journal.iter_mut().flat_map(|journal| journal.landings());
+        let landings: Vec<_> =
+            frames.flat_map(|frame| frame.staged.landings()).chain(kept).collect();
+        self.await_landings(id, landings);
     }
 
     /// Fails the reads that are being answered from a region which is closing.
@@ -310,6 +336,7 @@ impl<T: Lanes> Peers<T> {
 
     /// Fails the peer's `read`, unless its last frame has been begun or it has failed already.
     pub(super) fn break_off_read(&mut self, id: PeerId, read: u32) -> Result {
+        self.await_downloads(id, |frame| frame.header.id == read);
         let (frames, mut is_unanswered) = (&mut self.table[id as usize].frames, false);
         let mut is_part = |frame: &OutboundFrame| {
             let OnSent::Read { last } = frame.on_sent else { return false };
@@ -321,8 +348,17 @@ impl<T: Lanes> Peers<T> {
             && (begun.taken.is_some() || begun.header.kind == kind::REST)
             && is_part(begun)
         {
-            begun.detach(&(), &mut self.pool)?;
-            (begun.body, begun.counter) = Default::default();
+            if begun.body.is_on_device
+                && begun.body.len > 0
+                && begun.staged.bytes_so_far().is_none()
+            {
+                // It is the rest of a cut frame, so the peer is waiting for this many bytes.
+                begun.header.flags &= !flag::LAST;
+                begun.lead = self.pool.zeroes(begun.header.len as usize)?;
+            } else {
+                begun.detach(&(), &mut self.pool)?;
+            }
+            (begun.body, begun.staged, begun.counter) = Default::default();
             if begun.header.has(flag::LAST) {
                 begun.on_sent = OnSent::Answered;
                 return Ok(());

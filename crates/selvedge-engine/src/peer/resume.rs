@@ -137,10 +137,7 @@ impl<T: Lanes> Peers<T> {
         let lead = if first.body.len < first.body_len() {
             // Its region has closed. The read fails, but the peer is waiting for this many bytes.
             first.header.flags &= !flag::LAST;
-            self.pool.take(missing).map(|mut zeroes| {
-                zeroes.fill(0);
-                zeroes
-            })
+            self.pool.zeroes(missing)
         } else {
             self.pool.copy_of(first.lead.get(passed..).unwrap_or_default().into())
         };

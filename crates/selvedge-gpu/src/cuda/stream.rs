@@ -2,19 +2,44 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Result};
+use std::sync::Arc;
 
 use super::context::Home;
 use super::driver::{self, Entered, Event, call};
-use crate::device::{Stream, Way};
+use crate::device::{Stream, Waiter, Way};
+
+struct Handle {
+    stream: driver::Stream,
+    home: Home,
+}
+
+impl Handle {
+    fn enter(&self) -> Result<Entered> {
+        self.home.enter_to_release().ok_or_else(|| io::Error::other("the CUDA context has gone"))
+    }
+
+    fn wait(&self) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: the stream is alive.
+        unsafe { call!(self.home.driver, cuStreamSynchronize(self.stream)) }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let Ok(_entered) = self.enter() else { return };
+        // SAFETY: this owns the stream.
+        unsafe { (self.home.driver.cuStreamDestroy_v2)(self.stream) };
+    }
+}
 
 pub struct CudaStream {
-    stream: driver::Stream,
+    handle: Arc<Handle>,
     /// Oldest first, each with its number. One that could not be recorded has no event.
     marks: VecDeque<(Option<Event>, u64)>,
     spare: Vec<Event>,
     /// It serves virtual or pooled memory, whose pages may be the host's.
     has_any_pages: bool,
-    home: Home,
 }
 
 impl CudaStream {
@@ -22,38 +47,33 @@ impl CudaStream {
         let (_entered, mut stream) = (home.enter()?, 0);
         // SAFETY: the call writes one value. A stream that blocks would wait for the program's kernels.
         unsafe { call!(home.driver, cuStreamCreate(&mut stream, driver::STREAM_NON_BLOCKING)) }?;
-        Ok(Self { stream, marks: VecDeque::new(), spare: Vec::new(), has_any_pages, home })
-    }
-
-    fn enter(&self) -> Result<Entered> {
-        self.home.enter_to_release().ok_or_else(|| io::Error::other("the CUDA context has gone"))
+        let handle = Arc::new(Handle { stream, home });
+        Ok(Self { handle, marks: VecDeque::new(), spare: Vec::new(), has_any_pages })
     }
 
     fn record(&mut self) -> Result<Event> {
-        let (driver, _entered) = (self.home.driver, self.enter()?);
+        let (driver, _entered) = (self.handle.home.driver, self.handle.enter()?);
         let mut event = self.spare.pop().unwrap_or(0);
         // SAFETY: the first call writes one value, and the second is given a live event and stream.
         unsafe {
             if event == 0 {
                 call!(driver, cuEventCreate(&mut event, driver::EVENT_DISABLE_TIMING))?;
             }
-            call!(driver, cuEventRecord(event, self.stream)).inspect_err(|_| self.spare.push(event))
+            call!(driver, cuEventRecord(event, self.handle.stream))
+                .inspect_err(|_| self.spare.push(event))
         }
         .map(|()| event)
-    }
-
-    fn pass_all(&mut self) {
-        self.spare.extend(self.marks.drain(..).filter_map(|(event, _)| event));
     }
 }
 
 impl Stream for CudaStream {
     fn is_alive(&self) -> bool {
-        self.home.is_alive()
+        self.handle.home.is_alive()
     }
 
     unsafe fn start(&mut self, way: Way, to: usize, from: usize, len: usize) -> Result<()> {
-        let (driver, stream, _entered) = (self.home.driver, self.stream, self.home.enter()?);
+        let (driver, stream, _entered) =
+            (self.handle.home.driver, self.handle.stream, self.handle.home.enter()?);
         // SAFETY: the caller's promise for host memory. The driver checks the rest.
         unsafe {
             match way {
@@ -72,12 +92,12 @@ impl Stream for CudaStream {
 
     fn passed(&mut self) -> Result<Option<u64>> {
         let Some(&(event, number)) = self.marks.front() else { return Ok(None) };
-        let (driver, _entered) = (self.home.driver, self.enter()?);
+        let (driver, _entered) = (self.handle.home.driver, self.handle.enter()?);
         let is_answer = |status: &_| matches!(*status, 0 | driver::NOT_READY);
         // SAFETY: the event and the stream are alive. An idle stream has passed every mark.
         let status = unsafe {
             let status = event.map(|event| (driver.cuEventQuery)(event)).filter(is_answer);
-            status.unwrap_or_else(|| (driver.cuStreamQuery)(self.stream))
+            status.unwrap_or_else(|| (driver.cuStreamQuery)(self.handle.stream))
         };
         if status == driver::NOT_READY {
             return Ok(None);
@@ -89,22 +109,22 @@ impl Stream for CudaStream {
     }
 
     fn wait(&mut self) -> Result<()> {
-        let _entered = self.enter()?;
-        self.pass_all();
-        // SAFETY: the stream is alive.
-        unsafe { call!(self.home.driver, cuStreamSynchronize(self.stream)) }
+        self.spare.extend(self.marks.drain(..).filter_map(|(event, _)| event));
+        self.handle.wait()
+    }
+
+    fn waiter(&self) -> Waiter {
+        let handle = self.handle.clone();
+        Box::new(move || handle.wait())
     }
 }
 
 impl Drop for CudaStream {
     fn drop(&mut self) {
-        let Ok(_entered) = self.enter() else { return };
+        let Ok(_entered) = self.handle.enter() else { return };
         let _ = self.wait();
-        let driver = self.home.driver;
-        // SAFETY: this owns the events and the stream.
-        unsafe {
-            self.spare.iter().for_each(|&event| _ = (driver.cuEventDestroy_v2)(event));
-            (driver.cuStreamDestroy_v2)(self.stream);
-        }
+        let driver = self.handle.home.driver;
+        // SAFETY: this owns the events.
+        self.spare.iter().for_each(|&event| _ = unsafe { (driver.cuEventDestroy_v2)(event) });
     }
 }

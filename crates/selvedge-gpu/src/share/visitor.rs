@@ -389,7 +389,7 @@ impl Work {
                 return Ok(None);
             }
             // The driver refuses memory while what lay there before is still open.
-            Some(false) if release::is_behind() && job.since.elapsed() < PATIENCE => {
+            Some(false) if release::backlog().is_behind() && job.since.elapsed() < PATIENCE => {
                 return Ok(None);
             }
             _ => {}

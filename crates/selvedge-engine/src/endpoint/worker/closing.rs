@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use selvedge_transport::Lanes;
 
 use super::{Ending, Worker};
+use crate::inbound::NOBODY;
 use crate::peer::PeerId;
 use crate::{Error, Result};
 
@@ -126,7 +127,10 @@ impl<T: Lanes> Worker<T> {
     /// Halts every lane, and says whether all have let go.
     pub fn halt_all(&mut self) -> bool {
         self.peers.network().halt_all();
-        self.peers.ids().all(|id| self.peers.network().has_let_go(id))
+        self.peers.ids().chain([NOBODY]).all(|id| {
+            self.await_gpu(id);
+            self.peers.network().has_let_go(id) && self.peers.have_landed(id)
+        })
     }
 
     /// Ends everything in flight after a panic, as far as what is left of the worker allows. Every lane
@@ -137,6 +141,7 @@ impl<T: Lanes> Worker<T> {
         }
         attempt(|| self.inbound.set_closing(&mut self.peers, true));
         attempt(|| self.leave_fast_paths());
+        attempt(|| drop(self.peers.take_let_go()));
         for id in self.peers.ids() {
             if self.peers.get(id).is_some() {
                 attempt(|| self.end_lane(id, Ending::Cut(Error::Panicked)));

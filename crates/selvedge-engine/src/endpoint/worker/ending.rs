@@ -10,6 +10,8 @@ use crate::{Address, CompletionBatch, Error};
 /// Why a lane ends.
 #[derive(Clone, Copy)]
 pub(super) enum Ending {
+    /// It is down, but has input that waits for a GPU.
+    Draining(Fault),
     /// Its peer waits for another, if it can have one.
     Down(Fault),
     /// Everything that was under way with its peer fails.
@@ -21,18 +23,26 @@ pub(super) enum Ending {
 impl<T: Lanes> Worker<T> {
     #[cold]
     pub(super) fn lane_down(&mut self, id: PeerId, fault: Fault) {
+        let ending = match self.endings.remove(&id).unwrap_or(Ending::Draining(fault)) {
+            Ending::Draining(fault) if !self.drain_staged(id) => {
+                self.endings.insert(id, Ending::Draining(fault));
+                return self.peers.put_off(id);
+            }
+            Ending::Draining(fault) => Ending::Down(fault),
+            earlier => earlier,
+        };
         if self.peers.get(id).is_some() {
-            self.inbound.settle_atomics();
-            let mut nobody = CompletionBatch::none();
-            while self.inbound.scratch.unlist(id)
-                && self
-                    .inbound
-                    .drain((&mut self.peers, &mut self.operations), id, &mut nobody)
-                    .is_ok()
-            {}
             self.operations.settle_peer(&mut self.peers, id, true);
         }
-        self.end_lane(id, Ending::Down(fault));
+        self.end_lane(id, ending);
+    }
+
+    /// Goes on with a lane's input that was waiting for a GPU, and says whether none waits now.
+    fn drain_staged(&mut self, id: PeerId) -> bool {
+        let parts = (&mut self.peers, &mut self.operations);
+        !self.inbound.scratch.unlist(id)
+            || self.inbound.drain(parts, id, &mut CompletionBatch::none()).is_err()
+            || !self.inbound.scratch.landing().contains(&id)
     }
 
     /// Halts a lane, and carries out `ending` once that has let go.
@@ -40,14 +50,12 @@ impl<T: Lanes> Worker<T> {
     pub(super) fn end_lane(&mut self, id: PeerId, ending: Ending) {
         self.leave_fast_paths();
         self.peers.network().halt(id);
-        let ending = match (self.endings.remove(&id), ending) {
-            (Some(earlier), Ending::Down(_)) => earlier,
-            _ => ending,
-        };
+        self.endings.remove(&id);
+        self.await_gpu(id);
         match ending {
             _ if !self.peers.has_let_go(id) => _ = self.endings.insert(id, ending),
             Ending::Down(fault) if self.peers.get(id).is_some() && self.suspend(id, fault) => {}
-            Ending::Down(fault) => {
+            Ending::Down(fault) | Ending::Draining(fault) => {
                 self.cut(id, Error::Peer(fault));
                 if self.peers.is_connected() {
                     let watcher = self.peers.end_connection();
@@ -60,6 +68,12 @@ impl<T: Lanes> Worker<T> {
                 self.forget(id, Error::Peer(Fault::Closed));
             }
         }
+    }
+
+    /// Keeps a peer from letting go until every copy that a GPU is making for it has ended.
+    pub(super) fn await_gpu(&mut self, id: PeerId) {
+        self.inbound.await_uploads(&mut self.peers, id);
+        self.peers.await_downloads(id, |_| true);
     }
 
     /// Has a peer wait for a new lane, or returns false if it can have none.
@@ -92,7 +106,6 @@ impl<T: Lanes> Worker<T> {
     }
 
     fn forget(&mut self, id: PeerId, error: Error) {
-        self.inbound.scratch.settle(id);
         self.operations.end_accesses(&mut self.peers, id);
         let departure = self.note_departure(id, error);
         let Some(gone) = self.peers.remove(id, error) else { return };
@@ -127,13 +140,12 @@ impl<T: Lanes> Worker<T> {
 
     /// Takes back the buffers of the operations that `mark` picks, and reports them.
     pub fn abandon(&mut self, mark: impl FnOnce(&mut Operations) -> Abandoned) {
-        self.inbound.scratch.settle_all();
         self.operations.file_accesses(&mut self.peers);
         mark(&mut self.operations).into_iter().for_each(|id| self.abandon_marked(id));
     }
 
     fn abandon_marked(&mut self, id: PeerId) {
-        match self.operations.abandon_marked(&mut self.peers, id) {
+        match self.operations.abandon_marked((&mut self.peers, &mut self.inbound.scratch), id) {
             Ok(Abandoning::Done) => {}
             Ok(Abandoning::NeedsReset) => {
                 self.operations.withdraw_offers(&mut self.peers, id);
@@ -150,9 +162,11 @@ impl<T: Lanes> Worker<T> {
         let let_go = self.peers.take_let_go();
         for &id in &let_go {
             self.peers.note_work();
-            self.inbound.scratch.settle(id);
             self.inbound.on_let_go(&mut self.peers, id);
-            self.endings.get(&id).copied().inspect(|&ending| self.end_lane(id, ending));
+            match self.endings.get(&id).copied() {
+                Some(Ending::Draining(fault)) => self.lane_down(id, fault),
+                ending => ending.into_iter().for_each(|ending| self.end_lane(id, ending)),
+            }
             self.abandon_marked(id);
         }
         self.peers.network().flush();
