@@ -152,6 +152,7 @@ TEST_ON(a_slower_way_is_explained_once, "shm")
 }
 
 static bool is_pinned;
+static const char *host_path;
 
 static void receive_on_host(struct process other)
 {
@@ -171,7 +172,7 @@ static void receive_on_host(struct process other)
 	await(node, CTX(1));
 	CHECK_PATTERN(in, size, 1);
 	CHECK(!is_simulated() || (driver_calls("cuMemHostRegister_v2") == 1 && !driver_calls("a wait")));
-	CHECK_EQ(bytes_by(close_for_statistics(), "ipc"), size);
+	CHECK_EQ(bytes_by(close_for_statistics(), host_path), size);
 	cuda_enter();
 	if (is_pinned)
 		CUDA(cuMemHostUnregister, in);
@@ -180,20 +181,47 @@ static void receive_on_host(struct process other)
 
 TEST_ON(a_host_buffer_is_filled_straight_from_the_peer, "shm")
 {
-	size = 5 * MIB;
+	size = 5 * MIB, host_path = "ipc";
 	in_two_children(receive_on_host);
 	is_pinned = true;
 	in_two_children(receive_on_host);
 }
 
+TEST_ON(a_host_buffer_is_filled_from_a_relay_if_need_be, "shm")
+{
+	CHECK(choose_memory("cuda-pooled"));
+	size = 21 * MIB, host_path = "relay";
+	in_two_children(receive_on_host);
+}
+
+/* Each process can open nothing of the other's GPU, as when a scheduler confines each to its own. */
+static void be_confined(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	struct buffer data = buffer_new(node, 21 * MIB, 0);
+	driver_fail("cuIpcOpenMemHandle_v2", 0, 1 << 30);
+	driver_fail("cuMemHostRegister_v2", 0, is_pinned ? 0 : 1 << 30);
+	move_every_way(node, other, data);
+	move_every_way(node, other, data);
+	CHECK_EQ(bytes_by(close_for_statistics(), "relay"), is_pinned ? 5 * data.size : 0);
+}
+
+TEST_ON(confined_gpus_share_pinned_pages_after_the_first_transfer, "shm")
+{
+	driver_calls(NULL);
+	in_two_children(be_confined);
+	is_pinned = true;
+	in_two_children(be_confined);
+}
+
 static const struct refusal {
 	const char *memory, *call, *path;
 } refusals[] = {
-	{ "cuda", "cuIpcGetMemHandle", "staged" },
-	{ "cuda", "cuIpcOpenMemHandle_v2", "staged" },
+	{ "cuda", "cuIpcGetMemHandle", "relay" },
+	{ "cuda", "cuIpcOpenMemHandle_v2", "relay" },
 	{ "cuda", "cuMemAlloc_v2", "ipc" },
 	{ "cuda", "cuEventRecord", "ipc" },
-	{ "cuda-pooled", "cuMemAlloc_v2", "staged" },
+	{ "cuda-pooled", "cuMemAlloc_v2", "relay" },
 	{ "cuda-pooled", "cuMemcpyAsync", "gdrcopy" },
 	{ "cuda-virtual", "cuMemRetainAllocationHandle", "relay" },
 	{ "cuda-virtual", "cuMemExportToShareableHandle", "relay" },

@@ -45,6 +45,12 @@ pub struct Loan<T> {
     pub len: usize,
 }
 
+impl<T> Loan<T> {
+    pub fn memory(&self) -> &T {
+        &self.slab.memory
+    }
+}
+
 impl<T> Drop for Loan<T> {
     fn drop(&mut self) {
         self.slab.lent.fetch_and(!self.units, Release);

@@ -5,6 +5,8 @@ use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use selvedge_process::Descriptor;
+
 use super::relay::Relay;
 use super::wire::{Message, Wire, kind};
 use crate::device::Key;
@@ -71,6 +73,24 @@ impl Exports {
         self.open
             .insert(range.start, Export { range, number, id, is_claimed, is_fixed, used, relay });
         Ok(())
+    }
+
+    /// The same for a relay on the host, whose pages the `file` opens.
+    pub fn add_pages(
+        &mut self,
+        wire: &Wire,
+        (range, file): (Range<usize>, Descriptor),
+        relay: Relay,
+    ) {
+        self.count += 1;
+        let (number, used, relay) = (self.count, Instant::now(), Some(relay));
+        let message =
+            Message { address: range.start, len: range.len(), ..Message::new(kind::PAGES, number) };
+        wire.send_file(message, Some(file));
+        self.open.insert(
+            range.start,
+            Export { range, number, id: 0, is_claimed: false, is_fixed: false, used, relay },
+        );
     }
 
     /// `range` is about to be offered. This takes back the keys to whatever lay there before.

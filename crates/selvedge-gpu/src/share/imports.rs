@@ -5,6 +5,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use selvedge_process::Descriptor;
+
+use super::pages::Pages;
 use super::wire::{Message, Wire, kind};
 use crate::device::{Block, Key, Site};
 use crate::release::Deferred;
@@ -29,10 +32,16 @@ struct Open {
 #[derive(Clone)]
 pub struct Opened(Arc<Deferred<Open>>);
 
+/// The way into an export.
+pub enum Entry {
+    Device(Key),
+    Host(Descriptor),
+}
+
 struct Import {
     len: usize,
-    /// A file is closed once it has been used, since a program may have thousands of mappings.
-    key: Option<Key>,
+    /// A GPU's file is closed once it has been used, since a program may have thousands of mappings.
+    key: Option<Entry>,
     opened: Vec<(Site, Opened)>,
     refused: Option<Instant>,
     receipt: Arc<Receipt>,
@@ -43,6 +52,7 @@ pub struct Reach {
     pub address: usize,
     pub len: usize,
     pub opened: Option<Opened>,
+    pub is_on_host: bool,
 }
 
 /// By their first address in the peer.
@@ -53,7 +63,7 @@ impl Imports {
     /// Keys beyond this many are given back at once.
     const MOST: usize = 1 << 16;
 
-    pub fn add(&mut self, wire: &Arc<Wire>, message: &Message, key: Option<Key>) {
+    pub fn add(&mut self, wire: &Arc<Wire>, message: &Message, key: Option<Entry>) {
         let receipt = Arc::new(Receipt(wire.clone(), message.number));
         if key.is_some() && self.0.len() < Self::MOST {
             let import =
@@ -85,7 +95,8 @@ impl Imports {
             let range = opened.0.block.range();
             let len = range.len().min(import.len).checked_sub(offset).filter(|&len| len > 0);
             let len = len.ok_or(io::ErrorKind::InvalidData)?;
-            Ok(Reach { address: range.start + offset, len, opened: Some(opened) })
+            let is_on_host = matches!(import.key, Some(Entry::Host(_)));
+            Ok(Reach { address: range.start + offset, len, opened: Some(opened), is_on_host })
         });
         if result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::OutOfMemory) {
             // The idle ones make way for the next attempt.
@@ -105,9 +116,12 @@ impl Import {
         let may_try = self.refused.is_none_or(|at| at.elapsed() > REFUSAL_LASTS);
         let key = self.key.as_ref().filter(|_| may_try);
         let key = key.ok_or_else(|| io::Error::other("it cannot be opened here"))?;
-        let block = runtime.device.import(site, key, self.len);
+        let block = match key {
+            Entry::Device(key) => runtime.device.import(site, key, self.len),
+            Entry::Host(file) => Pages::open(&*runtime.device, site, file),
+        };
         let block = block.inspect_err(|_| self.refused = Some(Instant::now()))?;
-        self.key.take_if(|key| matches!(key, Key::File(_)));
+        self.key.take_if(|key| matches!(key, Entry::Device(Key::File(_))));
         let opened =
             Opened(Arc::new(Deferred::new(Open { block, _receipt: self.receipt.clone() })));
         self.opened.push((site, opened.clone()));

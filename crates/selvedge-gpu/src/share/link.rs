@@ -12,7 +12,7 @@ use selvedge_process::blocking::Sleepless;
 use selvedge_process::{Descriptor, locked};
 
 use super::exports::Exports;
-use super::imports::{Imports, Opened};
+use super::imports::{Entry, Imports, Opened};
 use super::offers::Offering;
 use super::wire::{Message, Wire, kind};
 use crate::device::Key;
@@ -135,10 +135,13 @@ impl Link {
     ) -> bool {
         match message.kind {
             kind::WANT => state.give_key(runtime, &self.wire, &message),
-            kind::HANDLE | kind::FILE => {
-                let handle = (message.kind == kind::HANDLE).then_some(Key::Handle(message.handle));
-                let key = handle.or(file.map(Key::File)).filter(|_| !state.is_retired);
-                state.imports.add(&self.wire, &message, key);
+            kind::HANDLE | kind::FILE | kind::PAGES => {
+                let entry = match message.kind {
+                    kind::HANDLE => Some(Entry::Device(Key::Handle(message.handle))),
+                    kind::FILE => file.map(|file| Entry::Device(Key::File(file))),
+                    _ => file.map(Entry::Host),
+                };
+                state.imports.add(&self.wire, &message, entry.filter(|_| !state.is_retired));
             }
             kind::RECALL => state.imports.remove(message.address),
             kind::CLOSED => {
@@ -148,7 +151,7 @@ impl Link {
             }
             kind::RELAY => return state.offering.queue(message),
             kind::SETTLE => state.settling = Some(message.number),
-            kind::DONE | kind::REFUSED | kind::STALLED => state.answers.push_back(message),
+            kind::DONE..=kind::STALLED => state.answers.push_back(message),
             _ => return false,
         }
         state.answers.len() < MOST_QUESTIONS

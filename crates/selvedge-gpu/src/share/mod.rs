@@ -10,12 +10,14 @@
 //! | [`exports`], [`imports`] | Our memory that the peer may have open, and the peer's that we may |
 //! | [`offers`] | The offering side, and its part in a relay |
 //! | [`visitor`] | The copying side |
-//! | [`relay`] | GPU memory of the visitor's, for buffers that it cannot open |
+//! | [`relay`] | Memory of the visitor's, for buffers that it cannot open |
+//! | [`pages`] | A relay's memory on the host |
 
 mod exports;
 mod imports;
 mod link;
 mod offers;
+mod pages;
 mod relay;
 mod visitor;
 mod wire;

@@ -12,7 +12,7 @@ use selvedge_memory::Segment;
 
 use super::link::{Hold, Link, MOST_QUESTIONS, State};
 use super::wire::{Message, Wire, kind, send_with, socket_pair};
-use super::{DESCRIPTION, Description, allowed};
+use super::{DESCRIPTION, Description, allowed, relay};
 use crate::device::{Site, Way};
 use crate::queue::{Flight, Round};
 use crate::runtime::{Runtime, Session, Use};
@@ -109,8 +109,14 @@ impl State {
                     kind::DONE
                 }
                 Poll::Ready(Err(error)) => {
-                    self.explain("the peer's relay cannot be used, so GPU bytes are staged", error);
-                    kind::REFUSED
+                    self.explain(
+                        "the peer's relay cannot be used, so GPU bytes are staged",
+                        &error,
+                    );
+                    match error.kind() {
+                        io::ErrorKind::HostUnreachable => kind::UNREACHABLE,
+                        _ => kind::REFUSED,
+                    }
                 }
             };
             wire.send(Message::new(answer, request.number));
@@ -125,16 +131,18 @@ impl State {
         let ended = || io::Error::other("the transfer has ended");
         let (Offered { site, is_pulled, .. }, own) =
             self.offering.find(request).ok_or_else(ended)?;
-        let slot = self.imports.reach(runtime, site, request.address)?;
+        let slot = self.imports.reach(runtime, site, request.address);
+        let slot = slot.map_err(|error| io::Error::new(io::ErrorKind::HostUnreachable, error))?;
         if slot.len < request.len {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let queue = runtime.queue(site, Way::OnDevice)?;
-        if !self.admit(runtime, &queue, Some(&slot), request.len)? {
+        let way = relay::way(slot.is_on_host, is_pulled);
+        let queue = runtime.queue(site, way)?;
+        if way == Way::OnDevice && !self.admit(runtime, &queue, Some(&slot), request.len)? {
             return Ok(None);
         }
         let (to, from) = if is_pulled { (slot.address, own) } else { (own, slot.address) };
-        // SAFETY: neither address is the host's.
+        // SAFETY: the hold keeps the relay open.
         let flight = unsafe { queue.start(to, from, request.len) }?;
         flight.mark();
         self.holds.push_back(Hold {

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use selvedge_memory::{Segment, Target};
+use selvedge_memory::{Segment, Source, Target};
 use selvedge_process::Descriptor;
 use zerocopy::FromBytes;
 
 use super::imports::Reach;
 use super::link::{Hold, Link, State};
-use super::relay::{Relays, Slot};
+use super::relay::{self, Relays, Slot};
 use super::wire::{Message, kind};
 use super::{Description, allowed};
 use crate::device::{Site, Way};
@@ -349,9 +349,7 @@ impl Work {
                 Ok(Some(far)) => {
                     return Ok(self.start_direct(turn, job, far)?.map(|(len, it)| (len, it, None)));
                 }
-                Err(error) if job.memory != Memory::Device || self.is_own_process => {
-                    return Err(error);
-                }
+                Err(error) if self.is_own_process => return Err(error),
                 Err(error) => turn.state.explain(
                     "a peer's GPU buffer cannot be opened, and goes through a relay",
                     error,
@@ -359,8 +357,9 @@ impl Work {
             }
             job.is_relayed = true;
         }
-        let ends = (&mut turn.state.exports, &*turn.link.wire);
-        let Some(slot) = self.relays.lend(runtime, ends, job.site, (left, job.local.len()))? else {
+        let (ends, place) =
+            ((&mut *turn.state, &*turn.link.wire), (job.site, job.memory != Memory::Device));
+        let Some(slot) = self.relays.lend(runtime, ends, place, (left, job.local.len()))? else {
             return Ok(None);
         };
         let stage = if job.is_pull {
@@ -376,7 +375,7 @@ impl Work {
         let (address, len) = (job.theirs.address + job.started, job.local.len() - job.started);
         if self.is_own_process {
             turn.runtime.locate(&(address..address + len))?;
-            return Ok(Some(Reach { address, len, opened: None }));
+            return Ok(Some(Reach { address, len, opened: None, is_on_host: false }));
         }
         self.refusals.retain(|(_, at)| at.elapsed() < REFUSAL_LASTS);
         let is_refused = self.refusals.iter().any(|(range, _)| range.contains(&address));
@@ -395,6 +394,7 @@ impl Work {
             _ => {}
         }
         let far = turn.state.imports.reach(turn.runtime, job.site, address)?;
+        (!far.is_on_host).then_some(()).ok_or(io::ErrorKind::InvalidData)?;
         Ok(Some(Reach { len: far.len.min(len), ..far }))
     }
 
@@ -451,7 +451,8 @@ impl Work {
                 ));
             }
         }
-        let (Self { jobs, passed, parts, questions, .. }, mut round) = (self, Round::default());
+        let (Self { jobs, passed, parts, questions, relays, .. }, mut round) =
+            (self, Round::default());
         let mut may_start = true;
         parts.retain_mut(|part| {
             let Some(job) = &mut jobs[part.job - *passed] else { return false };
@@ -461,7 +462,9 @@ impl Work {
                     let answers = turn.state.answers.iter().filter(|it| it.number == *number);
                     match answers.map(|it| it.kind).next_back() {
                         Some(kind::DONE) => Poll::Ready(Ok(())),
-                        Some(kind::REFUSED) => {
+                        Some(answer @ (kind::REFUSED | kind::UNREACHABLE)) => {
+                            let slot = part.slot.as_ref().filter(|_| answer == kind::UNREACHABLE);
+                            slot.inspect(|slot| relays.note_unreachable(slot));
                             Poll::Ready(Err(io::Error::other("the peer cannot use our relay")))
                         }
                         _ if turn.state.is_ended => {
@@ -535,13 +538,18 @@ fn next_stage(
     may_start: &mut bool,
 ) -> io::Result<bool> {
     let own = job.local.start + part.offset;
+    let fill_host = |source: Source<'_>| {
+        // SAFETY: the promise that came with the job, which has not been cancelled.
+        unsafe { Target::from_raw(std::ptr::with_exposed_provenance_mut(own), part.len) }
+            .copy_from(source);
+    };
     match (&part.stage, &part.slot) {
         _ if job.has_failed => return Ok(false),
-        (Stage::Fetching(staged), _) => {
-            // SAFETY: the promise that came with the job, which has not been cancelled.
-            let target =
-                unsafe { Target::from_raw(std::ptr::with_exposed_provenance_mut(own), part.len) };
-            target.copy_from(staged.bounce.source());
+        (Stage::Fetching(staged), _) => fill_host(staged.bounce.source()),
+        (Stage::Asked(_), Some(slot)) if job.memory != Memory::Device => {
+            let start = std::ptr::with_exposed_provenance(slot.address);
+            // SAFETY: such a job's relay is on the host, and the slot keeps it.
+            fill_host(unsafe { Source::from_raw(start, slot.len) });
         }
         (Stage::Flying(_), Some(slot)) if !job.is_pull => {
             part.stage = ask(questions, turn, job, part.offset, slot);
@@ -550,13 +558,16 @@ fn next_stage(
         (Stage::Asked(_) | Stage::Due, Some(slot))
             if job.is_pull || matches!(part.stage, Stage::Due) =>
         {
-            let queue = turn.runtime.queue(job.site, Way::OnDevice)?;
-            *may_start = *may_start && turn.state.admit(turn.runtime, &queue, None, part.len)?;
+            let way = relay::way(slot.memory().is_on_host, !job.is_pull);
+            let queue = turn.runtime.queue(job.site, way)?;
+            *may_start = *may_start
+                && (way != Way::OnDevice
+                    || turn.state.admit(turn.runtime, &queue, None, part.len)?);
             part.stage = Stage::Due;
             if *may_start {
                 let (to, from) =
                     if job.is_pull { (own, slot.address) } else { (slot.address, own) };
-                // SAFETY: neither address is the host's.
+                // SAFETY: the part keeps its slot until the copy has ended.
                 let flight = unsafe { queue.start(to, from, part.len) }?;
                 flight.mark();
                 part.stage = Stage::Flying(flight);

@@ -33,11 +33,15 @@ pub mod kind {
     pub const RELAY: u64 = 6;
     /// Asks for an answer once the copies in flight have landed.
     pub const SETTLE: u64 = 7;
+    /// As `FILE`, for host pages.
+    pub const PAGES: u64 = 8;
     /// Answers to the question `number`. A refused `WANT` names the memory that the refusal goes for.
-    pub const DONE: u64 = 8;
-    pub const REFUSED: u64 = 9;
+    pub const DONE: u64 = 9;
+    pub const REFUSED: u64 = 10;
+    /// The relay cannot be opened.
+    pub const UNREACHABLE: u64 = 11;
     /// Its copy waits for a kernel, and an answer is still to come.
-    pub const STALLED: u64 = 10;
+    pub const STALLED: u64 = 12;
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
