@@ -162,7 +162,8 @@ static double peer_bytes(const char *provider)
 {
 	long peers = amount;
 	open_alone(provider);
-	/* The first peer pays for what all share. */
+	/* The first peer pays for what all share, and the first reading for its own code. */
+	resident_bytes();
 	amount = 1;
 	connect_idle_peers(provider, 0);
 	double before = resident_bytes();

@@ -15,12 +15,15 @@ use super::open_mpi::{Component, Progress, symbol};
 const PATIENCE: u32 = 1024;
 /// It is then left out of as many loops as take this long, up to this many.
 const PAUSE: (u64, u32) = (1_000, 31);
+/// Until it has had a peer it is left out of this many. The service thread takes its first call.
+const UNUSED: u32 = 4095;
 
 static PROGRESS: OnceLock<Progress> = OnceLock::new();
 /// Whether Open MPI yields in each idle loop, as it does on a host that it knows to be crowded.
 static YIELDS: OnceLock<&AtomicBool> = OnceLock::new();
 /// Threads that poll at once may lose each other's notes, which only shifts a poll.
 static TO_SKIP: AtomicU32 = AtomicU32::new(0);
+static LOOPS: AtomicU32 = AtomicU32::new(0);
 static SKIPPED: AtomicU32 = AtomicU32::new(0);
 static IN_VAIN: AtomicU32 = AtomicU32::new(0);
 static FRUITFUL: AtomicU32 = AtomicU32::new(0);
@@ -41,6 +44,11 @@ pub(super) fn install() {
 }
 
 extern "C-unwind" fn progress() -> c_int {
+    if !selvedge_engine::has_had_peers() {
+        let loops = LOOPS.load(Relaxed).wrapping_add(1);
+        LOOPS.store(loops, Relaxed);
+        return if loops & UNUSED == 0 { poll() } else { 0 };
+    }
     match TO_SKIP.load(Relaxed).checked_sub(1) {
         Some(rest) => {
             TO_SKIP.store(rest, Relaxed);

@@ -128,7 +128,7 @@ impl Inbound {
     /// Keeps a peer from letting go until a GPU has done with its atomic.
     pub(super) fn await_atomic(&self, peers: &mut Peers<impl Lanes>, id: PeerId) {
         if let Some(Cursor::Atomic(atomic)) =
-            self.arrivals.get(id as usize).and_then(|it| it.cursor.as_ref())
+            self.arrivals.get(id as usize).and_then(|it| it.as_ref()?.cursor.as_ref())
         {
             peers.await_landings(
                 id,

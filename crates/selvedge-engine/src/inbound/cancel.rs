@@ -4,7 +4,7 @@ use selvedge_protocol::frame::Status;
 use selvedge_transport::{Lanes, Outcome};
 
 use super::transfer::{Destination, Key, Sequel, Stage, Transfer};
-use super::{Arrivals, Inbound, NOBODY};
+use super::{Inbound, NOBODY};
 use crate::Error;
 use crate::peer::{Owed, PeerId, Peers};
 
@@ -151,7 +151,7 @@ impl Inbound {
 
     /// Ends what was arriving from a peer that has gone. A message that had come whole can still be received.
     pub fn remove_peer(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, error: Error) {
-        self.arrivals.get_mut(id as usize).map(std::mem::take::<Arrivals>);
+        self.arrivals.get_mut(id as usize).map(Option::take);
         self.scratch.remove(id);
         self.held_back.retain(|&(other, ..)| other != id);
         self.blocked_on_memory.retain(|&other| other != id);

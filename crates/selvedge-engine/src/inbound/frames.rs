@@ -74,8 +74,9 @@ impl Inbound {
             return Ok(());
         }
         let (mut nobody, mut in_place_reads) = (CompletionBatch::none(), IN_PLACE_READS_A_TURN);
+        let arrivals = self.arrivals[id as usize].as_mut();
         let (free, may_put_off) =
-            (batch.free(), !std::mem::take(&mut self.arrivals[id as usize].is_put_off));
+            (batch.free(), arrivals.is_none_or(|it| !std::mem::take(&mut it.is_put_off)));
         while peers[id].is_between_frames() {
             if in_place_reads > 0
                 && let Some(next) = peers.network().upcoming(id)
@@ -90,7 +91,7 @@ impl Inbound {
                     if self.read_messages_in_place(peers, id, batch, false) {
                         continue;
                     }
-                    self.arrivals[id as usize].is_put_off = true;
+                    self.arrivals(id).is_put_off = true;
                     break;
                 }
                 let to = if batch.is_full() { &mut nobody } else { &mut *batch };
@@ -175,14 +176,12 @@ impl Inbound {
             let opener = peers.resume_reading(id)?;
             operations.settle_accesses(peers, id);
             let Some(opener) = opener else { return Ok(false) };
-            if let Some(Cursor::Reply { last, left: 1.., .. }) =
-                &mut self.arrivals[id as usize].cursor
-            {
+            if let Some(Cursor::Reply { last, left: 1.., .. }) = &mut self.arrivals(id).cursor {
                 // If its region has closed since, the rest is zeroes and a failure follows.
                 *last &= opener.has(flag::LAST);
             }
         }
-        if let Some(cursor) = self.arrivals[id as usize].cursor.take() {
+        if let Some(cursor) = self.arrivals(id).cursor.take() {
             peers[id].set_missing(None);
             self.go_on(peers, operations, id, cursor)?;
         }
@@ -234,7 +233,7 @@ impl Inbound {
     /// Leaves a frame unfinished.
     pub(super) fn stop(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, cursor: Cursor) {
         peers[id].set_missing(Some(cursor.missing()));
-        self.arrivals[id as usize].cursor = Some(cursor);
+        self.arrivals(id).cursor = Some(cursor);
     }
 
     /// Stops reading a peer until there is memory for its next frame. Its sender soon stops too.

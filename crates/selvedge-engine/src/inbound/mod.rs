@@ -50,7 +50,8 @@ pub(crate) struct Inbound {
     /// Those that have early bytes to store, oldest first.
     storing: VecDeque<u32>,
     /// By peer.
-    arrivals: Vec<Arrivals>,
+    /// By peer, from when it first needs them.
+    arrivals: Vec<Option<Box<Arrivals>>>,
     /// Peers whose next message there was no memory for.
     blocked_on_memory: Vec<PeerId>,
     /// Answers that wait for a crowded queue to be read, each with its receive context.
@@ -96,8 +97,12 @@ impl Inbound {
 
     /// A peer's first lane has come up.
     pub fn add_peer(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) {
-        self.arrivals.resize_with(self.arrivals.len().max(id as usize + 1), Arrivals::default);
+        self.arrivals.resize_with(self.arrivals.len().max(id as usize + 1), Option::default);
         self.grant_credit(peers, id);
+    }
+
+    fn arrivals(&mut self, id: PeerId) -> &mut Arrivals {
+        self.arrivals[id as usize].get_or_insert_default()
     }
 
     /// While the endpoint is closing, no answer is held back and no context is made.

@@ -21,7 +21,7 @@ pub(super) struct OrderedWrites {
 
 impl Inbound {
     fn writes(&mut self, id: PeerId) -> &mut OrderedWrites {
-        &mut self.arrivals[id as usize].writes
+        &mut self.arrivals(id).writes
     }
 
     pub(super) fn queue_write(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId, token: u32) {
@@ -68,7 +68,7 @@ impl Inbound {
         id: PeerId,
         token: u32,
     ) -> bool {
-        let writes = &mut self.arrivals[id as usize].writes;
+        let writes = &mut self.arrivals[id as usize].get_or_insert_default().writes;
         let at = writes.tokens.iter().position(|&other| other == token).unwrap_or(0);
         let stopped = at.max(1)..std::mem::replace(&mut writes.started, at.max(1)).max(at.max(1));
         for &later in writes.tokens.range(stopped).rev() {

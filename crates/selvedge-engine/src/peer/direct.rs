@@ -73,8 +73,8 @@ pub(super) struct Direct {
     /// See [`Aftermath`].
     is_refused: bool,
     received: Mark,
-    /// One for each placeholder, in order.
-    fates: VecDeque<(u32, Fate)>,
+    /// One for each placeholder, the last first.
+    fates: Vec<(u32, Fate)>,
 }
 
 impl Direct {
@@ -167,14 +167,14 @@ impl Peer {
             };
             let place = (before.wrapping_sub(from) as i32).max(0) as usize;
             frames.insert(place.max(first).min(frames.len()), OutboundFrame::default());
-            direct.fates.push_front((token, fate));
+            direct.fates.push((token, fate));
         }
         (direct.posted, direct.completed, direct.is_in_doubt) = (0, 0, false);
     }
 
     /// The next access whose fate has been worked out. [`Peer::fill_place`] must follow.
     pub fn next_fate(&mut self) -> Option<(u32, Fate)> {
-        self.direct.fates.pop_front()
+        self.direct.fates.pop()
     }
 
     /// Puts a frame where that access was, or nothing.

@@ -23,7 +23,7 @@ pub(super) const LONG: usize = 16 << 10;
 /// The sizes of runs: the first is for frames that would fit in it four times, unless the peer is busy.
 const RUNS: (usize, usize) = (4 << 10, 32 << 10);
 /// The same for a peer's first frame and its next few, since many peers never carry more.
-const FIRST_RUNS: (usize, usize) = (128, 512);
+const FIRST_RUNS: (usize, usize) = (64, 512);
 /// An acknowledgement is asked for after this many frames, or bytes.
 const ASK_FRAMES: u32 = 1024;
 const ASK_BYTES: usize = 256 << 10;
@@ -175,7 +175,6 @@ impl Journal {
         self.close_run(pool);
         if len < LONG {
             let least = match self.sent.wrapping_sub(self.trimmed_at) {
-                _ if is_first => FIRST_RUNS.0,
                 _ if self.sent < 8 => FIRST_RUNS.1,
                 ..ASK_FRAMES => RUNS.0,
                 _ => RUNS.1,
@@ -184,7 +183,10 @@ impl Journal {
                 [least, RUNS.0].into_iter().find(|&size| 4 * needed <= size).unwrap_or(RUNS.1)
             };
             // Short of memory, a peer still gets one small run, without which it could not even answer.
-            let (size, small) = (fitting(least), fitting(least.min(RUNS.0)));
+            let (size, small) = match is_first && needed <= FIRST_RUNS.0 {
+                true => (FIRST_RUNS.0, FIRST_RUNS.0),
+                false => (fitting(least), fitting(least.min(RUNS.0))),
+            };
             let scrap = if self.older.is_empty() && small <= RUNS.0 { small } else { 0 };
             self.run = pool.take_memory(size).unwrap_or_else(|_| vec![0; scrap].into());
         }

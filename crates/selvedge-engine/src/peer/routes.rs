@@ -1,6 +1,8 @@
 //! From addresses to peers, and peers coming and going.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 use selvedge_protocol::{Fingerprint, Name};
@@ -12,6 +14,17 @@ use super::state::Phase;
 use super::{Peer, PeerId, Peers};
 use crate::address::{AddressCache, index_of};
 use crate::{ANY, Address, AddressVector, Error, Options, Result};
+
+/// Up to this many peers, their table grows sixteenfold.
+const MANY: PeerId = 256;
+
+static HAS_HAD_PEERS: AtomicBool = AtomicBool::new(false);
+
+/// Whether any endpoint of this process has ever dialled or been called. Until then a poll can find nothing.
+#[inline(always)]
+pub fn has_had_peers() -> bool {
+    HAS_HAD_PEERS.load(Relaxed)
+}
 
 /// Is told that a connected endpoint's lane is up, and later why it went down. It is called with the
 /// endpoint locked.
@@ -167,6 +180,11 @@ impl<T: Lanes> Peers<T> {
     }
 
     fn add(&mut self, id: PeerId, name: Name) {
+        HAS_HAD_PEERS.store(true, Relaxed);
+        if id as usize >= self.table.capacity() && id < MANY {
+            // Room that is never touched costs nothing, and each step would leave the last one's pages behind.
+            self.table.reserve(self.table.len() * 15);
+        }
         self.table.resize_with(self.table.len().max(id as usize + 1), Peer::default);
         self[id] = Peer::new(name);
     }

@@ -58,12 +58,15 @@ impl<T: Lanes> Peers<T> {
         let peer = &mut self.table[id as usize];
         let traffic = peer.counts.operations() + u64::from(peer.order.unanswered);
         let fresh = Refusals { traffic, since: now, patience: REFUSED_STALL };
-        let mut refusals = peer.refusals.filter(|it| it.traffic == traffic).unwrap_or(fresh);
-        if peer.has_lane() && now - refusals.since > refusals.patience {
+        let has_lane = peer.has_lane();
+        let refusals = peer.refusals.get_or_insert_with(|| Box::new(fresh));
+        if refusals.traffic != traffic {
+            **refusals = fresh;
+        }
+        if has_lane && now - refusals.since > refusals.patience {
             (refusals.since, refusals.patience) = (now, (2 * refusals.patience).min(40 * STALL));
             self.network.wake_peer(id);
         }
-        peer.refusals = Some(refusals);
         true
     }
 

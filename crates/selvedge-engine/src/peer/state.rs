@@ -66,7 +66,7 @@ pub(crate) struct Peer {
     pub(super) grant_misses: u8,
     pub(super) in_backlog: bool,
     pub(super) is_credit_withheld: bool,
-    pub(super) refusals: Option<Refusals>,
+    pub(super) refusals: Option<Box<Refusals>>,
     pub(super) counts: Counts,
     /// How many of our writes it has refused that had asked for no answer.
     pub(super) refused_writes: u64,

@@ -71,6 +71,7 @@ impl Paths {
             paths.all.retain(|path| path.way != home.way);
             paths.all.insert(0, home);
         }
+        paths.all.shrink_to_fit();
         paths
     }
 
