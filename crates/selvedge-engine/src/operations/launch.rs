@@ -119,12 +119,12 @@ impl Operations {
         }
     }
 
-    /// The last request whose bytes we must send when its peer calls for them, if it is new. It comes with
-    /// whether that call is worth waiting for.
-    pub fn take_announced(&mut self, peers: &Peers<impl Lanes>) -> Option<(u32, bool)> {
+    /// The last request whose bytes we must send when its peer calls for them, if it is new. Unless the peer
+    /// may copy them by itself, it comes with how many requests that peer has.
+    pub fn take_announced(&mut self, peers: &Peers<impl Lanes>) -> Option<(u32, Option<u32>)> {
         let token = self.announced.take()?;
         let request = self.requests.get(token as usize)?;
-        Some((token, peers[request.peer].requests() == 1 && !request.is_offered))
+        Some((token, (!request.is_offered).then(|| peers[request.peer].requests())))
     }
 
     pub fn awaits_call(&self, token: u32) -> bool {

@@ -109,11 +109,11 @@ impl Journal {
         self.asked != self.sent && !self.is_empty()
     }
 
-    /// The header that goes on the wire for the next frame, which may ask for an acknowledgement.
+    /// The header that goes on the wire for the next frame, of this [`weight`], which may ask for an acknowledgement.
     #[inline]
-    pub fn asking(&self, header: &Header) -> Header {
+    pub fn asking(&self, header: &Header, weight: usize) -> Header {
         let asks = self.sent.wrapping_sub(self.asked) >= ASK_FRAMES
-            || self.unasked + header.len as usize >= self.ask_bytes;
+            || self.unasked + weight >= self.ask_bytes;
         Header { kind: header.kind | (u8::from(asks) * kind::ASKING), ..*header }
     }
 
@@ -219,7 +219,8 @@ impl Journal {
 
     /// Keeps a long frame: a copy of its start, and whatever is lent of the rest.
     pub fn keep_long(&mut self, header: Header, lead: Bytes, body: Body) {
-        (self.sent, self.unasked) = (self.sent.wrapping_add(1), self.unasked + header.len as usize);
+        (self.sent, self.unasked) =
+            (self.sent.wrapping_add(1), self.unasked + weight(&header, &body));
         self.copied += lead.len();
         if let Lender::Request(token) = body.lender {
             let loans = self.loans.entry(token).or_default();
@@ -275,7 +276,7 @@ impl Journal {
                 }
                 Kept::Long(header, lead, body, _) => {
                     if !has_reached(self.asked, end) {
-                        self.unasked = self.unasked.saturating_sub(header.len as usize);
+                        self.unasked = self.unasked.saturating_sub(weight(&header, &body));
                     }
                     self.copied -= lead.len();
                     pool.give(lead);
@@ -376,6 +377,12 @@ impl Journal {
     pub fn acknowledged(&self) -> u32 {
         self.acknowledged
     }
+}
+
+/// How far a long frame brings on the next request for an acknowledgement. One that lies in a region holds
+/// nothing up, and counts only for its entry.
+pub(super) fn weight(header: &Header, body: &Body) -> usize {
+    if matches!(body.lender, Lender::Region(_)) { LONG / 4 } else { header.len as usize }
 }
 
 fn frames_of(mut run: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {

@@ -8,7 +8,7 @@ use selvedge_protocol::credit::FREE_BYTES;
 use selvedge_protocol::frame::{Header, flag, kind};
 use selvedge_transport::{Fault, Lanes, Mark};
 
-use super::journal::{Journal, LONG, Leaving, has_reached};
+use super::journal::{Journal, LONG, Leaving, has_reached, weight};
 use super::state::Phase;
 use super::{Body, Buffers, OutboundFrame, Peer, PeerId, Peers};
 use crate::error::check;
@@ -97,7 +97,7 @@ impl<T: Lanes> Peers<T> {
             return start(&mut self.network, header);
         };
         (payload.len() < LONG && journal.admits(payload.len(), &mut self.pool)).then_some(())?;
-        let sent = journal.asking(header);
+        let sent = journal.asking(header, header.len as usize);
         let started = start(&mut self.network, &sent)?;
         journal.room(payload.len()).copy_from(payload);
         journal.keep_short(header);
@@ -128,7 +128,8 @@ impl<T: Lanes> Peers<T> {
         };
         // The answer to such a write acknowledges it.
         if !(is_lent && header.kind == kind::PUT && header.has(flag::ACKNOWLEDGE)) {
-            frame.header = journal.asking(&header);
+            frame.header =
+                journal.asking(&header, if is_lent { weight(&header, &frame.body) } else { len });
         }
         // In two-way traffic the peer then keeps few copies, which stay in its cache.
         if len >= LONG && header.kind == kind::MESSAGE && !header.has(flag::ACKNOWLEDGE) {

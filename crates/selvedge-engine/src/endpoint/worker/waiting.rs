@@ -34,6 +34,8 @@ pub(super) struct Waiters {
     stands_in: bool,
     /// It does so until no operation is left, since a peer is to call for the bytes of one.
     is_sending: bool,
+    /// The last call that [`Worker::see_off`] waited for came in time.
+    was_called: bool,
     /// When it last found something to do, and whether that came close behind something else.
     last_move: Option<(Instant, bool)>,
     sleepers: Vec<Arc<Sleeper>>,
@@ -97,12 +99,15 @@ impl<T: Lanes> Worker<T> {
 
     /// Follows an operation of `len` bytes, so that they move even if the program makes no other call.
     pub fn see_off(&mut self, len: usize) {
-        let Some((token, is_alone)) = self.operations.take_announced(&self.peers) else { return };
+        let Some((token, requests)) = self.operations.take_announced(&self.peers) else { return };
         if !std::mem::replace(&mut self.waiters.is_sending, true) {
             self.peers.network().remind();
         }
-        if is_alone && len > HASTENED.0 {
-            let deadline = self.peers.network().now() + HASTENED.1;
+        let is_prompt = requests.is_some_and(|count| count == 1 || self.waiters.was_called);
+        if is_prompt && len > HASTENED.0 {
+            // Its announcement may be behind the last one's bytes.
+            let behind = if requests == Some(1) { 0 } else { len.min(4 << 20) as u64 / 16 };
+            let deadline = self.peers.network().now() + HASTENED.1 + Duration::from_nanos(behind);
             // Counted too, for a clock that stands still.
             for _ in 0..1000 {
                 self.step();
@@ -110,6 +115,7 @@ impl<T: Lanes> Worker<T> {
                     break;
                 }
             }
+            self.waiters.was_called = !self.operations.awaits_call(token);
             self.peers.note_work();
         }
     }
