@@ -36,6 +36,10 @@ TEST(a_sender_that_outruns_its_peer_is_refused)
 			CHECK(refusals != 1 || resident_bytes() < before + 64 * MIB);
 		}
 		process_kill(server.process);
+		/* The close tells of the injects that are lost, unless the queue has done so already. */
+		int closed = fi_close(&node->ep->fid);
+		node->ep = NULL;
+		CHECK(!closed || closed == -FI_ECONNRESET);
 	}
 }
 
