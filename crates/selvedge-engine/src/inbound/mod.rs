@@ -49,7 +49,6 @@ pub(crate) struct Inbound {
     transfers: Table<transfer::Transfer>,
     /// Those that have early bytes to store, oldest first.
     storing: VecDeque<u32>,
-    /// By peer.
     /// By peer, from when it first needs them.
     arrivals: Vec<Option<Box<Arrivals>>>,
     /// Peers whose next message there was no memory for.
