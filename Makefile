@@ -12,7 +12,7 @@ export PYTHONDONTWRITEBYTECODE := 1
 
 .PHONY: all library command install deb dist lint format clean bench soak fuzz test test-tools test-rust test-sanitizer test-c test-command \
 	test-mpi test-clients test-valgrind test-packages test-instructions test-rdma test-gpu test-vendor test-aarch64 test-crowd \
-	rust-tests c-tests test-conformance test-api test-networks test-hangs test-stock test-dist rdma-report gpu-report
+	rust-tests c-tests test-programs test-conformance test-api test-networks test-hangs test-stock test-dist rdma-report gpu-report
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -64,8 +64,11 @@ c_suites := test-conformance test-api test-robustness-selvedge test-robustness-s
 # Linking leaves a core idle, and most suites wait more than they work. No suite has to compete with a build.
 test: test-tools
 	$(CARGO) fetch --quiet
-	@scripts/side-by-side command rust-tests c-tests
-	@scripts/side-by-side test-rust test-vendor test-command test-mpi $(c_suites)
+	@scripts/side-by-side library rust-tests c-tests
+	@scripts/side-by-side test-rust $(c_suites)
+
+test-programs: test-tools command c-tests
+	@scripts/side-by-side test-command test-mpi test-vendor
 
 rust-tests:
 	$(CARGO) test --workspace --no-run
