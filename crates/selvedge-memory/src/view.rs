@@ -140,18 +140,24 @@ impl<'a> Target<'a> {
         count
     }
 
-    /// [`Target::copy_from`], with no call for up to 64 bytes.
+    /// [`Target::copy_from`], with no call for up to 160 bytes. The two must not overlap.
     #[inline(always)]
     pub fn copy_short(self, source: Source<'_>) -> usize {
-        let count @ 33..=64 = self.len.min(source.len) else { return self.copy_from(source) };
-        // SAFETY: both views are valid for `count` bytes.
-        unsafe {
-            let places = [0, 16, count - 32, count - 16];
-            let parts = places.map(|at| source.start.add(at).cast::<u128>().read_unaligned());
-            (0..4).for_each(|it| {
-                self.start.add(places[it]).cast::<u128>().write_unaligned(parts[it])
-            });
+        let count @ 33..=160 = self.len.min(source.len) else { return self.copy_from(source) };
+        let copy_block = |at: usize| {
+            // SAFETY: both views are valid for `count` bytes, and no block goes beyond them.
+            unsafe {
+                let block = source.start.add(at).cast::<[u128; 2]>().read_unaligned();
+                self.start.add(at).cast::<[u128; 2]>().write_unaligned(block);
+            }
+        };
+        copy_block(0);
+        if count > 64 {
+            copy_block(32);
+            copy_block(64.min(count - 32));
+            copy_block(96.min(count - 32));
         }
+        copy_block(count - 32);
         count
     }
 
@@ -247,15 +253,15 @@ mod tests {
 
     #[test]
     fn every_short_length_is_copied_exactly() {
-        let from: Vec<u8> = (1..=80).collect();
-        for len in 0..80 {
-            let (mut to, mut volatile, source) = ([0; 80], [0; 80], Source::from(&from[..len]));
+        let from: Vec<u8> = (1..=170).collect();
+        for len in 0..170 {
+            let (mut to, mut volatile, source) = ([0; 170], [0; 170], Source::from(&from[..len]));
             assert_eq!(Target::from(&mut to[..]).copy_from(source), len);
             assert_eq!(to[..len], from[..len]);
             assert!(to[len..].iter().all(|&byte| byte == 0));
             assert_eq!(Target::from(&mut volatile[..]).copy_volatile_from(source), len);
             assert_eq!(volatile, to);
-            let mut short = [0; 80];
+            let mut short = [0; 170];
             assert_eq!((Target::from(&mut short[..]).copy_short(source), short), (len, to));
         }
     }

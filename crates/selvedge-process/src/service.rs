@@ -30,8 +30,9 @@ use crate::{Descriptor, PerProcess, blocking, locked, sync};
 
 /// The longest wait for a requested callback: a millisecond, less the time that waking takes.
 pub const TICK: Duration = Duration::from_micros(800);
-/// Ticks go on this long after the last request, so that a busy client need not wake the thread.
-const LINGER: Duration = Duration::from_millis(20);
+/// Ticks go on this long after the last request, so that a busy client need not wake the thread. Each costs the
+/// program's core about as much as a wake-up does.
+const LINGER: Duration = TICK.saturating_mul(3);
 /// The wait before trying again what has failed.
 const RETRY: Duration = Duration::from_millis(100);
 const WAKE_TOKEN: u64 = 0;

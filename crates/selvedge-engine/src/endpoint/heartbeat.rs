@@ -107,6 +107,11 @@ impl Monitor {
         Some(self.due.map_or(Duration::MAX, |due| due - now).min(self.next_look()))
     }
 
+    /// A look has found nothing to stand in for.
+    pub fn slow_down(&mut self) {
+        (self.period, self.is_sparse) = ((2 * self.period).clamp(PERIODS.0, PERIODS.1), false);
+    }
+
     fn next_look(&self) -> Duration {
         match (self.is_asleep, self.is_sparse) {
             (true, _) => PERIODS.1,

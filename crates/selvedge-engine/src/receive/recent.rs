@@ -82,8 +82,7 @@ impl Recent {
 
     #[inline(always)]
     fn record_at(&self, at: usize) -> Option<(Envelope, u32, Source<'_>)> {
-        (at < self.end).then_some(())?;
-        let (head, rest) = self.blocks.get(at..)?.split_first()?;
+        let (head, rest) = self.blocks.get(at..self.end)?.split_first()?;
         let [source, tag, data, last] =
             std::array::from_fn(|at| u64::from_ne_bytes(head.as_chunks().0[at]));
         let (label, len) =

@@ -27,6 +27,8 @@ use crate::{Direction, Event, Events, LaneId, Offer, Outcome};
 const BREAK_EVEN: f64 = 4.5;
 /// The same, for a burst of payloads that are short enough to stay in the cache.
 const BREAK_EVEN_IN_BURSTS: f64 = 2.5;
+/// In an exchange neither core is idle, so from this size even a slow kernel's one copy beats the pool's two.
+const EXCHANGED_FROM: usize = 1 << 20;
 const _: () = assert!(4 + share::DESCRIPTION <= Offer::MAX);
 const LARGEST_PIECE: usize = 256 << 10;
 /// So that a huge copy does not starve other lanes.
@@ -440,7 +442,9 @@ impl Direct {
     /// Declines the spare offers that come next if their sender is polling. It says whether the oldest job can
     /// start. `cells` counts those that have been read.
     fn weigh_spares(&mut self, boards: Boards<'_>, cells: u32, events: &mut Events) -> bool {
-        if self.running.is_some() || !self.jobs.front().is_some_and(|job| job.is_spare) {
+        let suits_pool =
+            |job: &Job| job.is_spare && (self.offers == 0 || job.local.len < EXCHANGED_FROM);
+        if self.running.is_some() || !self.jobs.front().is_some_and(suits_pool) {
             return true;
         }
         let polls = boards.theirs.presence.0.polls.load(Relaxed);

@@ -105,7 +105,7 @@ impl Cursor {
     /// Whether `more` cells follow before the ring's end.
     #[inline(always)]
     fn is_followed_by(&self, more: u32) -> bool {
-        more < CELLS - self.offset / LINE
+        u64::from(self.offset) + u64::from(more) * u64::from(LINE) < u64::from(CELLS * LINE)
     }
 
     #[inline(always)]
@@ -147,17 +147,20 @@ impl Writer {
     /// Whether so many cells are free. It looks at the reader's count only if they seem not to be.
     #[inline(always)]
     pub fn has_room(&mut self, cells: u32) -> bool {
-        self.room() >= cells || self.look() && self.room() >= cells
+        self.had_room(cells) || self.look() && self.had_room(cells)
     }
 
     /// The body of a run that takes `more` further cells, if there is room for it before the ring's end.
     #[inline(always)]
     pub fn reserve_run(&mut self, more: u32) -> Option<*mut u8> {
-        (self.has_room(1 + more) && self.at.is_followed_by(more)).then_some(())?;
-        // The run may end within this stamp. What is left of it then cannot be mistaken.
-        let last = Cursor { offset: self.at.offset + more * LINE, ..self.at };
-        last.cell().stamp.store(!self.next_lap(more), Relaxed);
-        Some(self.at.body_at(self.at.offset))
+        (self.has_room(1 + more) && self.at.is_followed_by(more))
+            .then(|| self.at.body_at(self.at.offset))
+    }
+
+    /// For a reserved run that ends within the stamp that lies `ahead`: what is left of that then cannot be mistaken.
+    #[inline(always)]
+    pub fn spoil_stamp(&mut self, ahead: u32) {
+        self.at.plus(ahead).cell().stamp.store(!self.next_lap(ahead), Relaxed);
     }
 
     /// Whether a run may put these bytes over the stamp that lies `ahead`. The reader will poll that on its
@@ -219,15 +222,19 @@ impl Writer {
     }
 
     /// How many cells were free when we last looked.
-    #[inline(always)]
-    pub fn room(&self) -> u32 {
-        CELLS.saturating_sub(self.at.count.wrapping_sub(self.consumed))
+    fn room(&self) -> u32 {
+        CELLS.saturating_sub(self.used())
     }
 
-    /// Whether more than so many were.
+    /// Whether so many were.
     #[inline(always)]
-    pub fn has_more_room_than(&self, cells: u32) -> bool {
-        self.at.count.wrapping_sub(self.consumed) < CELLS - cells
+    pub fn had_room(&self, cells: u32) -> bool {
+        self.used() <= CELLS - cells
+    }
+
+    #[inline(always)]
+    fn used(&self) -> u32 {
+        self.at.count.wrapping_sub(self.consumed)
     }
 
     /// After publishing: whether the reader needs its doorbell rung.
@@ -270,7 +277,7 @@ impl Writer {
     /// Whether, when we last looked, the reader was done with the first `count` cells.
     #[inline(always)]
     pub fn has_consumed(&self, count: u32) -> bool {
-        self.at.count.wrapping_sub(self.consumed) <= self.at.count.wrapping_sub(count)
+        self.used() <= self.at.count.wrapping_sub(count)
     }
 }
 

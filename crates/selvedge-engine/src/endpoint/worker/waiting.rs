@@ -23,6 +23,9 @@ const RETURN: u8 = 16;
 /// A send of more than this many bytes waits this long for its peer to call for them, which is a small part
 /// of the time that they take.
 const HASTENED: (usize, Duration) = (1 << 20, Duration::from_micros(40));
+/// A peer that has been offered our bytes copies them by itself, and seldom calls for them. So the service thread only
+/// looks in, less and less often, and stops once it has found no operation so many times.
+const LOOKS_FOR_OFFERS: u8 = 12;
 const LONGEST_INTERVAL: Duration = Duration::from_millis(32);
 
 #[derive(Default)]
@@ -34,6 +37,8 @@ pub(super) struct Waiters {
     stands_in: bool,
     /// It does so until no operation is left, since a peer is to call for the bytes of one.
     is_sending: bool,
+    /// What is left of [`LOOKS_FOR_OFFERS`].
+    looks_left: u8,
     /// The last call that [`Worker::see_off`] waited for came in time.
     was_called: bool,
     /// When it last found something to do, and whether that came close behind something else.
@@ -100,13 +105,18 @@ impl<T: Lanes> Worker<T> {
     /// Follows an operation of `len` bytes, so that they move even if the program makes no other call.
     pub fn see_off(&mut self, len: usize) {
         let Some((token, requests)) = self.operations.take_announced(&self.peers) else { return };
+        let Some(requests) = requests else {
+            if std::mem::replace(&mut self.waiters.looks_left, LOOKS_FOR_OFFERS) == 0 {
+                self.peers.network().schedule_callback(GAP);
+            }
+            return;
+        };
         if !std::mem::replace(&mut self.waiters.is_sending, true) {
             self.peers.network().remind();
         }
-        let is_prompt = requests.is_some_and(|count| count == 1 || self.waiters.was_called);
-        if is_prompt && len > HASTENED.0 {
+        if (requests == 1 || self.waiters.was_called) && len > HASTENED.0 {
             // Its announcement may be behind the last one's bytes.
-            let behind = if requests == Some(1) { 0 } else { len.min(4 << 20) as u64 / 16 };
+            let behind = if requests == 1 { 0 } else { len.min(4 << 20) as u64 / 16 };
             let deadline = self.peers.network().now() + HASTENED.1 + Duration::from_nanos(behind);
             // Counted too, for a clock that stands still.
             for _ in 0..1000 {
@@ -242,9 +252,7 @@ impl<T: Lanes> Worker<T> {
     ) -> Option<Duration> {
         let is_away =
             monitor.look(heartbeat, self.peers.network().now()) || self.waiters.is_watched;
-        self.waiters.is_sending |= self.operations.take_announced(&self.peers).is_some();
-        self.waiters.is_sending &= self.operations.len() > 0;
-        let stands_in = self.waiters.stands_in || self.waiters.is_sending;
+        let stands_in = self.review_sends() || self.waiters.stands_in;
         let before = self.peers.replace_interval(Some(TICK));
         self.set_watched(stands_in && is_away);
         self.peers.network().force_poll();
@@ -292,6 +300,26 @@ impl<T: Lanes> Worker<T> {
             (is_away && self.is_staging()).then_some(SOON),
         ];
         let again = again.into_iter().chain(timers.into_iter().flatten()).min();
-        monitor.plan(now, again, stands_in && !is_away, moved && self.waiters.is_watched)
+        let is_in_vain = !stands_in && self.waiters.looks_left > 0;
+        if is_in_vain {
+            monitor.slow_down();
+        }
+        let looked_at = is_in_vain || stands_in && !is_away;
+        monitor.plan(now, again, looked_at, moved && self.waiters.is_watched)
+    }
+
+    /// Whether a peer may yet call for the bytes of an operation.
+    fn review_sends(&mut self) -> bool {
+        let waiters = &mut self.waiters;
+        match self.operations.take_announced(&self.peers) {
+            Some((_, None)) => waiters.looks_left = LOOKS_FOR_OFFERS,
+            Some(_) => waiters.is_sending = true,
+            None => {}
+        }
+        if self.operations.len() == 0 {
+            (waiters.is_sending, waiters.looks_left) = (false, waiters.looks_left.saturating_sub(1));
+            return false;
+        }
+        waiters.is_sending || waiters.looks_left > 0
     }
 }

@@ -48,21 +48,26 @@ impl Operations {
             || bindings.map_or_else(|| self.sent.has_room(), |bindings| !bindings.is_full());
         let is_watched =
             || asked & flags::COMPLETION != 0 || bindings.is_some_and(|it| it.messages.is_some());
-        let is_sent = peer.completes_at_once(asked, is_watched)
-            && can_report
-            && if LONG {
-                len > FREE_BYTES && peer.is_eager(len) && peers.start_whole(id, &header, source)
-            } else {
-                len <= FREE_BYTES
-                    && peer.start_short(
-                        (network, id),
-                        &header,
-                        #[inline(always)]
-                        |room| _ = room.copy_from(source),
-                    )
-            };
+        let fits = if LONG { len > FREE_BYTES && peer.is_eager(len) } else { len <= FREE_BYTES };
+        if !(peer.completes_at_once(asked, is_watched) && can_report && fits) {
+            return false;
+        }
+        let (is_sent, peer) = if !LONG {
+            let is_sent = peer.start_short(
+                (network, id),
+                &header,
+                #[inline(always)]
+                |room| _ = room.copy_from(source),
+            );
+            (is_sent, peer)
+        } else if peer.is_remote() {
+            selvedge_process::cold_path();
+            (peers.start_whole(id, &header, source), &mut peers[id])
+        } else {
+            (network.start_whole(id, &header, source), peer)
+        };
         if is_sent {
-            peers[id].note_message_sent(len);
+            peer.note_message_sent(len);
             match bindings {
                 Some(bindings) => {
                     bindings.succeed(Completion::new(context, send_kind(asked)), asked)

@@ -7,7 +7,7 @@ use rustix::net::SendFlags;
 use selvedge_memory::{Source, Target, prefetch_for_write};
 use selvedge_process::clock::{rough_nanos, settled_nanos};
 
-use super::{HEAD, HEAD_ROOM, LONGEST_INLINE, Lane, POOLED, RUN, more_cells};
+use super::{HEAD, HEAD_ROOM, LONGEST_INLINE, LONGEST_RUN, Lane, POOLED, RUN, more_cells};
 use crate::Header;
 use crate::shm::Common;
 use crate::shm::placement::{self, Placement, Trial};
@@ -75,21 +75,22 @@ impl Lane {
         (HEAD_ROOM + 1..=LONGEST_INLINE).contains(&source.len())
             && self.predictor.is_writing_burst(self.writer.count())
             && self.start_run(header, source)
-            || self.start_piece(common, header, source)
+            || self.start_piece(common, *header, source)
     }
 
     /// Sends a frame as a run of cells.
     #[inline(always)]
     fn start_run(&mut self, header: &Header, source: Source<'_>) -> bool {
         let more = more_cells(source.len() as u32);
-        let (mut rest, mut ahead) = (source.skip(HEAD_ROOM), 1);
-        while let Some(bytes) = rest.first() {
-            if !self.writer.may_cover(ahead, bytes) {
-                return false;
-            }
-            (rest, ahead) = (rest.skip(LINE as usize), ahead + 1);
-        }
         let Some(body) = self.writer.reserve_run(more) else { return false };
+        for ahead in 1..=LONGEST_RUN {
+            let rest = source.skip(HEAD_ROOM + (LINE * (ahead - 1)) as usize);
+            match rest.first() {
+                Some(bytes) if !self.writer.may_cover(ahead, bytes) => return false,
+                None if !rest.is_empty() => self.writer.spoil_stamp(ahead),
+                _ => {}
+            }
+        }
         // SAFETY: the run is ours, and is long enough.
         unsafe {
             body.cast::<[u8; Header::LEN]>().write(header.encode());
@@ -103,8 +104,8 @@ impl Lane {
     }
 
     /// Sends a frame whose payload is one piece of the pool, if there is room and it is no trial.
-    #[inline(always)]
-    fn start_piece(&mut self, common: &mut Common, header: &Header, source: Source<'_>) -> bool {
+    #[inline(never)]
+    fn start_piece(&mut self, common: &mut Common, header: Header, source: Source<'_>) -> bool {
         let len = source.len();
         let Placement { in_memory, is_trial } = self.placement_of(len);
         if len > pool::LONGEST || is_trial {
@@ -157,7 +158,7 @@ impl Lane {
                 return;
             }
             // A cell that is still unread is best left with the reader.
-            if written == 1 && self.writer.has_more_room_than(2 * WRITE_AHEAD) {
+            if written == 1 && self.writer.had_room(2 * WRITE_AHEAD + 1) {
                 self.writer.prefetch(2 * WRITE_AHEAD);
             }
             if (sent + written - 1) % WRITE_AHEAD < written {
