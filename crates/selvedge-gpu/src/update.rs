@@ -6,12 +6,12 @@
 use std::io;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, ready};
-use std::time::Duration;
 
 use selvedge_memory::{Buffer, Target};
-use selvedge_process::{blocking, locked};
+use selvedge_process::locked;
 
 use crate::runtime::Runtime;
+use crate::staging::await_end;
 use crate::{Download, Landing, Store};
 
 type Change = Box<dyn FnOnce(&mut [u8]) + Send>;
@@ -105,8 +105,6 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        while self.poll().is_pending() {
-            blocking::sleep(Duration::from_micros(20));
-        }
+        await_end(|| self.poll());
     }
 }

@@ -55,10 +55,7 @@ impl CompletionQueue {
     fn read<Entry: Zeroed>(&self, entries: &Room<Entry>, sources: Sources) -> Result<usize> {
         const { assert!(size_of::<Entry>() <= offset_of!(Completion, source)) };
         if sources.is_null() {
-            return match self.engine.read_into(entries.target()?, size_of::<Entry>()) {
-                Err(Error::Again) => Err(Code(FI_EAGAIN)),
-                read => Ok(read?),
-            };
+            return outcome(self.engine.read_into(entries.target()?, size_of::<Entry>()));
         }
         // SAFETY: both arrays have room for `index`, and an entry is a prefix of a completion.
         Ok(self.engine.read(entries.capacity()?, |index, completion| unsafe {
@@ -115,7 +112,13 @@ fn is_empty<Entry: Zeroed>(_: Own<CompletionQueue>, entries: Room<Entry>) -> boo
 /// A read of no entries, by which a program drives progress.
 #[inline(always)]
 fn only_progress<Entry: Zeroed>(Own(queue): Own<CompletionQueue>, _: Room<Entry>) -> Result<usize> {
-    match queue.engine.read(0, |_, _| {}) {
+    outcome(queue.engine.read(0, |_, _| {}))
+}
+
+/// The usual error is spared the search for its code.
+#[inline(always)]
+fn outcome(read: selvedge_engine::Result<usize>) -> Result<usize> {
+    match read {
         Err(Error::Again) => Err(Code(FI_EAGAIN)),
         read => Ok(read?),
     }

@@ -33,6 +33,18 @@ struct Errand {
     has_stalled: bool,
 }
 
+/// Why one has failed, and the kind of message that says so.
+struct Refusal {
+    answer: u64,
+    error: io::Error,
+}
+
+impl From<io::Error> for Refusal {
+    fn from(error: io::Error) -> Self {
+        Self { answer: kind::REFUSED, error }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Offering {
     /// By token.
@@ -86,13 +98,13 @@ impl State {
         let mut may_start = true;
         errands.retain_mut(|Errand { request, flight, has_stalled }| {
             let outcome = match flight {
-                Some(flight) => round.poll(flight),
+                Some(flight) => round.poll(flight).map_err(Refusal::from),
                 None if may_start => match self.start_errand(runtime, request) {
                     Ok(started) => {
                         (may_start, *flight) = (started.is_some(), started);
                         return true;
                     }
-                    Err(error) => Poll::Ready(Err(error)),
+                    Err(refusal) => Poll::Ready(Err(refusal)),
                 },
                 None => return true,
             };
@@ -108,15 +120,12 @@ impl State {
                     count(Path::Relayed, request.len);
                     kind::DONE
                 }
-                Poll::Ready(Err(error)) => {
+                Poll::Ready(Err(Refusal { answer, error })) => {
                     self.explain(
                         "the peer's relay cannot be used, so GPU bytes are staged",
                         &error,
                     );
-                    match error.kind() {
-                        io::ErrorKind::HostUnreachable => kind::UNREACHABLE,
-                        _ => kind::REFUSED,
-                    }
+                    answer
                 }
             };
             wire.send(Message::new(answer, request.number));
@@ -127,14 +136,18 @@ impl State {
     }
 
     /// `None` means that it is to be tried again.
-    fn start_errand(&mut self, runtime: &Runtime, request: &Message) -> io::Result<Option<Flight>> {
+    fn start_errand(
+        &mut self,
+        runtime: &Runtime,
+        request: &Message,
+    ) -> Result<Option<Flight>, Refusal> {
         let ended = || io::Error::other("the transfer has ended");
         let (Offered { site, is_pulled, .. }, own) =
             self.offering.find(request).ok_or_else(ended)?;
         let slot = self.imports.reach(runtime, site, request.address);
-        let slot = slot.map_err(|error| io::Error::new(io::ErrorKind::HostUnreachable, error))?;
+        let slot = slot.map_err(|error| Refusal { answer: kind::UNREACHABLE, error })?;
         if slot.len < request.len {
-            return Err(io::ErrorKind::InvalidData.into());
+            return Err(io::Error::from(io::ErrorKind::InvalidData).into());
         }
         let way = relay::way(slot.is_on_host, is_pulled);
         let queue = runtime.queue(site, way)?;

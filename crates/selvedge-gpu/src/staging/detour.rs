@@ -4,10 +4,9 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
-use std::time::Duration;
 
 use selvedge_memory::Buffer;
-use selvedge_process::{PerProcess, blocking};
+use selvedge_process::PerProcess;
 
 use crate::backlog::Backlog;
 use crate::transfer::{load, store};
@@ -60,8 +59,6 @@ impl Detour {
 
 impl Drop for Detour {
     fn drop(&mut self) {
-        while self.poll().is_pending() {
-            blocking::sleep(Duration::from_micros(20));
-        }
+        super::await_end(|| self.poll());
     }
 }

@@ -6,8 +6,8 @@ use std::task::{Poll, ready};
 use selvedge_memory::{Buffer, MAX_SEGMENTS, Segment, Source};
 use selvedge_process::locked;
 
-use super::Landing;
 use super::detour::Detour;
+use super::{Landing, place_of};
 use crate::address::Marked;
 use crate::device::{Host, Way};
 use crate::pinned::Bounce;
@@ -28,10 +28,9 @@ impl Flying {
     fn start(buffer: &Buffer) -> Option<Self> {
         let runtime = Runtime::current().ok()?;
         let locate = |piece: &Segment| {
-            let place = piece.is_device().then(|| Marked::decode(piece.address))?;
-            let registration =
-                place.policy.may_stage().then(|| runtime.register(place, piece.len, Use::Direct));
-            Some((place.address, registration?.ok()?.allocation.site))
+            let place = place_of(piece)?;
+            let registration = runtime.register(place, piece.len, Use::Direct).ok()?;
+            Some((place.address, registration.allocation.site))
         };
         let places: [_; MAX_SEGMENTS] =
             std::array::from_fn(|index| buffer.segments().get(index).and_then(locate));
@@ -80,11 +79,24 @@ impl Drop for Flying {
 enum Stage {
     #[default]
     Idle,
-    Flying(Flying),
-    Landed(Flying),
+    /// With whether it has landed.
+    Flying(Flying, bool),
     Detour(Detour),
     /// The CPU has read them.
     Read,
+}
+
+impl Stage {
+    fn flying(buffer: &Buffer) -> Option<Self> {
+        Some(Self::Flying(Flying::start(buffer)?, false))
+    }
+}
+
+fn is_for_gpu(buffer: &Buffer) -> bool {
+    buffer.segments().iter().filter(|it| it.is_device()).any(|it| {
+        let place = Marked::decode(it.address);
+        Runtime::current().is_ok_and(|runtime| is_staged(&runtime, place, it.len, Way::ToHost))
+    })
 }
 
 /// It never waits, but to be dropped or cleared with a copy in flight for which no [`Landing`] lasts.
@@ -99,35 +111,30 @@ pub struct Download {
 impl Download {
     /// Starts on `buffer` ahead of need, if that is work for the GPU and has not been started.
     pub fn start(&mut self, buffer: &Buffer) {
-        let is_for_gpu = |it: &Segment| {
-            let place = Marked::decode(it.address);
-            it.is_device()
-                && Runtime::current()
-                    .is_ok_and(|runtime| is_staged(&runtime, place, it.len, Way::ToHost))
-        };
-        if matches!(self.stage, Stage::Idle) && buffer.segments().iter().any(is_for_gpu) {
-            self.stage = Flying::start(buffer).map_or(Stage::Idle, Stage::Flying);
+        if matches!(self.stage, Stage::Idle) && is_for_gpu(buffer) {
+            self.stage = Stage::flying(buffer).unwrap_or_default();
         }
     }
 
     /// Goes on with `buffer`, by whichever way works, and says in the end whether one has.
     pub fn poll(&mut self, buffer: &Buffer) -> Poll<bool> {
-        self.start(buffer);
+        let detour = || Stage::Detour(Detour::load(buffer));
         if let Stage::Idle = self.stage {
-            self.read.resize(buffer.len().max(self.read.len()), 0);
-            self.stage =
-                match copy_at_once(buffer, Host::Into((&mut self.read[..buffer.len()]).into())) {
-                    Some(true) => Stage::Read,
-                    Some(false) => return Poll::Ready(false),
-                    None => Flying::start(buffer)
-                        .map_or_else(|| Stage::Detour(Detour::load(buffer)), Stage::Flying),
-                };
-        }
-        if let Stage::Flying(flying) = &self.stage {
-            self.stage = match (ready!(flying.poll()), std::mem::take(&mut self.stage)) {
-                (true, Stage::Flying(flying)) => Stage::Landed(flying),
-                _ => Stage::Detour(Detour::load(buffer)),
+            let read = || {
+                self.read.resize(buffer.len().max(self.read.len()), 0);
+                copy_at_once(buffer, Host::Into((&mut self.read[..buffer.len()]).into()))
             };
+            self.stage = match (!is_for_gpu(buffer)).then(read).flatten() {
+                Some(true) => Stage::Read,
+                Some(false) => return Poll::Ready(false),
+                None => Stage::flying(buffer).unwrap_or_else(detour),
+            };
+        }
+        if let Stage::Flying(flying, has_landed @ false) = &mut self.stage {
+            *has_landed = ready!(flying.poll());
+            if !*has_landed {
+                self.stage = detour();
+            }
         }
         match &self.stage {
             Stage::Detour(detour) => detour.poll().map(|bytes| bytes.is_some()),
@@ -138,13 +145,13 @@ impl Download {
     /// The bytes and perhaps more, once they have come.
     pub fn bytes(&self) -> Option<Source<'_>> {
         match &self.stage {
-            Stage::Landed(flying) => Some(flying.bounce.source()),
+            Stage::Flying(flying, true) => Some(flying.bounce.source()),
             Stage::Read => Some(self.read[..].into()),
             Stage::Detour(detour) => match detour.poll() {
                 Poll::Ready(bytes) => bytes.map(Source::from),
                 Poll::Pending => None,
             },
-            Stage::Idle | Stage::Flying(_) => None,
+            Stage::Idle | Stage::Flying(_, false) => None,
         }
     }
 
@@ -152,7 +159,7 @@ impl Download {
     pub fn landing(&mut self) -> Option<Landing> {
         let mut heir = || self.heir.get_or_insert_default().clone();
         match &self.stage {
-            Stage::Flying(flying) if flying.poll().is_pending() => {
+            Stage::Flying(flying, false) if flying.poll().is_pending() => {
                 let (flights, heir) = (flying.flights.clone(), heir());
                 Some(Landing::new(move || {
                     let _kept = &heir;

@@ -5,10 +5,15 @@ mod download;
 mod upload;
 
 use std::io::Result;
+use std::task::Poll;
+use std::time::Duration;
 
 pub use download::Download;
+use selvedge_memory::Segment;
+use selvedge_process::blocking;
 pub use upload::{Store, Upload};
 
+use crate::address::Marked;
 use crate::device::{Host, Site, Way};
 use crate::pinned::Bounce;
 use crate::queue::Flight;
@@ -70,6 +75,18 @@ impl Staged {
 impl Drop for Staged {
     fn drop(&mut self) {
         let _ = self.flight.wait();
+    }
+}
+
+/// Where a piece of a buffer is, if the driver may copy it.
+fn place_of(piece: &Segment) -> Option<Marked> {
+    piece.is_device().then(|| Marked::decode(piece.address)).filter(|it| it.policy.may_stage())
+}
+
+/// Sleeps until work that has nothing to block on has ended.
+pub(crate) fn await_end<T>(mut poll: impl FnMut() -> Poll<T>) {
+    while poll().is_pending() {
+        blocking::sleep(Duration::from_micros(20));
     }
 }
 

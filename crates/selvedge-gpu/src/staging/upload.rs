@@ -8,8 +8,7 @@ use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::locked;
 
 use super::detour::Detour;
-use super::{Landing, PART, Staged};
-use crate::address::Marked;
+use super::{Landing, PART, Staged, place_of};
 use crate::device::{Host, Site, Way};
 use crate::pinned::Bounce;
 use crate::runtime::{Runtime, Use};
@@ -29,7 +28,7 @@ struct Part {
 
 impl Part {
     fn begin(piece: &Buffer) -> Option<Self> {
-        let (runtime, place) = (Runtime::current().ok()?, place_of(piece)?);
+        let (runtime, place) = (Runtime::current().ok()?, place_of(piece.segments().first()?)?);
         let site = runtime.register(place, piece.len(), Use::Direct).ok()?.allocation.site;
         let bounce = runtime.pinned.take(&*runtime.device, site, piece.len(), false).ok()?;
         // SAFETY: an upload's buffer stays lent until its parts have ended.
@@ -45,7 +44,9 @@ impl Part {
         let Self { buffer, site, bounce, filled } = self;
         // SAFETY: as in `begin`.
         let buffer = unsafe { buffer.slice(0, filled).duplicate() };
-        let (Ok(runtime), Some(place)) = (Runtime::current(), place_of(&buffer)) else {
+        let (Ok(runtime), Some(place)) =
+            (Runtime::current(), buffer.segments().first().and_then(place_of))
+        else {
             return Copy::detour(&buffer, bounce.source());
         };
         match Staged::start(&runtime, (site, Way::ToDevice), (place.address, filled), bounce) {
@@ -56,12 +57,6 @@ impl Part {
             Err((_, bounce)) => Copy::detour(&buffer, bounce.source()),
         }
     }
-}
-
-/// Where a buffer of one piece is, if the driver may copy to it.
-fn place_of(piece: &Buffer) -> Option<Marked> {
-    let piece = piece.segments().first().filter(|it| it.is_device())?;
-    Some(Marked::decode(piece.address)).filter(|place| place.policy.may_stage())
 }
 
 enum Copy {
@@ -143,9 +138,10 @@ impl Upload {
         }
         let (copies, mut done) = (&mut *locked(&self.copies), 0);
         let (_, runtime) = (copies.reap(), Runtime::current());
-        let is_for_gpu = place_of(piece)
-            .zip(runtime.ok())
-            .is_some_and(|(place, runtime)| is_staged(&runtime, place, piece.len(), Way::ToDevice));
+        let is_for_gpu =
+            piece.segments().first().and_then(place_of).zip(runtime.ok()).is_some_and(
+                |(place, runtime)| is_staged(&runtime, place, piece.len(), Way::ToDevice),
+            );
         self.is_full = false;
         while done < piece.len() {
             let next = piece.slice(done, PART);

@@ -7,8 +7,9 @@
 
 use selvedge_process::clock::rough_nanos;
 
-/// The longest that one poll waits for an answer, and the turns to let pass after waiting in vain.
-const PATIENCE_NS: u64 = 1_200;
+/// The longest that one poll waits for an answer, and the turns to let pass after waiting in vain. It allows for
+/// a peer that makes a system call first, as some builds of MPICH yield after every poll.
+const PATIENCE_NS: u64 = 2_500;
 const TURNS_OFF: u8 = 32;
 /// An answer that takes longer than this comes from a core that shares no cache with ours.
 const FAR_NS: u64 = 350;

@@ -10,8 +10,6 @@ use crate::{Address, CompletionBatch, Error};
 /// Why a lane ends.
 #[derive(Clone, Copy)]
 pub(super) enum Ending {
-    /// It is down, but has input that waits for a GPU.
-    Draining(Fault),
     /// Its peer waits for another, if it can have one.
     Down(Fault),
     /// Everything that was under way with its peer fails.
@@ -20,16 +18,25 @@ pub(super) enum Ending {
     Release,
 }
 
+/// Why a lane has yet to end.
+#[derive(Clone, Copy)]
+pub(super) enum Delay {
+    /// It is down, but has input that waits for a GPU.
+    Draining(Fault),
+    /// It has not let go.
+    Halted(Ending),
+}
+
 impl<T: Lanes> Worker<T> {
     #[cold]
     pub(super) fn lane_down(&mut self, id: PeerId, fault: Fault) {
-        let ending = match self.endings.remove(&id).unwrap_or(Ending::Draining(fault)) {
-            Ending::Draining(fault) if !self.drain_staged(id) => {
-                self.endings.insert(id, Ending::Draining(fault));
+        let ending = match self.endings.remove(&id).unwrap_or(Delay::Draining(fault)) {
+            Delay::Draining(fault) if !self.drain_staged(id) => {
+                self.endings.insert(id, Delay::Draining(fault));
                 return self.peers.put_off(id);
             }
-            Ending::Draining(fault) => Ending::Down(fault),
-            earlier => earlier,
+            Delay::Draining(fault) => Ending::Down(fault),
+            Delay::Halted(earlier) => earlier,
         };
         if self.peers.get(id).is_some() {
             self.operations.settle_peer(&mut self.peers, id, true);
@@ -53,9 +60,9 @@ impl<T: Lanes> Worker<T> {
         self.endings.remove(&id);
         self.await_gpu(id);
         match ending {
-            _ if !self.peers.has_let_go(id) => _ = self.endings.insert(id, ending),
+            _ if !self.peers.has_let_go(id) => _ = self.endings.insert(id, Delay::Halted(ending)),
             Ending::Down(fault) if self.peers.get(id).is_some() && self.suspend(id, fault) => {}
-            Ending::Down(fault) | Ending::Draining(fault) => {
+            Ending::Down(fault) => {
                 self.cut(id, Error::Peer(fault));
                 if self.peers.is_connected() {
                     let watcher = self.peers.end_connection();
@@ -164,8 +171,9 @@ impl<T: Lanes> Worker<T> {
             self.peers.note_work();
             self.inbound.on_let_go(&mut self.peers, id);
             match self.endings.get(&id).copied() {
-                Some(Ending::Draining(fault)) => self.lane_down(id, fault),
-                ending => ending.into_iter().for_each(|ending| self.end_lane(id, ending)),
+                Some(Delay::Draining(fault)) => self.lane_down(id, fault),
+                Some(Delay::Halted(ending)) => self.end_lane(id, ending),
+                None => {}
             }
             self.abandon_marked(id);
         }

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 pub(super) use closing::Flush;
-use ending::Ending;
+use ending::{Delay, Ending};
 use selvedge_transport::{Event, Fault, Lanes};
 
 use crate::inbound::Inbound;
@@ -34,7 +34,7 @@ pub(super) struct Worker<T> {
     has_reported: bool,
     departures: Box<departures::Departures>,
     /// For lanes that have been halted, and have yet to let go.
-    endings: BTreeMap<PeerId, Ending>,
+    endings: BTreeMap<PeerId, Delay>,
 }
 
 impl<T: Lanes> Worker<T> {

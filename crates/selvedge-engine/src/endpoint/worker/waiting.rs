@@ -317,7 +317,8 @@ impl<T: Lanes> Worker<T> {
             None => {}
         }
         if self.operations.len() == 0 {
-            (waiters.is_sending, waiters.looks_left) = (false, waiters.looks_left.saturating_sub(1));
+            (waiters.is_sending, waiters.looks_left) =
+                (false, waiters.looks_left.saturating_sub(1));
             return false;
         }
         waiters.is_sending || waiters.looks_left > 0
