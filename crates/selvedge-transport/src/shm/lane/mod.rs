@@ -31,10 +31,8 @@ const POOLED: u32 = 2;
 /// A head whose payload goes on in the next cells.
 const RUN: u32 = HEAD | 4;
 const HEAD_ROOM: usize = BODY - Header::LEN;
-/// The most cells that we have a run take after its head.
+/// A payload that takes no more cells than this after its head may go in them, which spares it the pool.
 const LONGEST_RUN: u32 = 2;
-/// A payload up to this long goes in cells, which spares it the pool.
-const LONGEST_INLINE: usize = HEAD_ROOM + (LONGEST_RUN * LINE) as usize;
 const RINGS_LEN: usize = 2 * size_of::<Ring>();
 
 /// How many cells after its head a payload of `len` bytes runs into.

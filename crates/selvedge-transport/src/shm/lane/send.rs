@@ -7,7 +7,7 @@ use rustix::net::SendFlags;
 use selvedge_memory::{Source, Target, prefetch_for_write};
 use selvedge_process::clock::{rough_nanos, settled_nanos};
 
-use super::{HEAD, HEAD_ROOM, LONGEST_INLINE, LONGEST_RUN, Lane, POOLED, RUN, more_cells};
+use super::{HEAD, HEAD_ROOM, LONGEST_RUN, Lane, POOLED, RUN};
 use crate::Header;
 use crate::shm::Common;
 use crate::shm::placement::{self, Placement, Trial};
@@ -71,24 +71,30 @@ impl Lane {
         header: &Header,
         source: Source<'_>,
     ) -> bool {
-        // Alone, a frame arrives sooner from the pool, whose lines the reader watches too.
-        (HEAD_ROOM + 1..=LONGEST_INLINE).contains(&source.len())
-            && self.predictor.is_writing_burst(self.writer.count())
-            && self.start_run(header, source)
-            || self.start_piece(common, *header, source)
+        self.start_run::<1>(header, source) || self.start_longer(common, *header, source)
     }
 
-    /// Sends a frame as a run of cells.
+    #[inline(never)]
+    fn start_longer(&mut self, common: &mut Common, header: Header, source: Source<'_>) -> bool {
+        self.start_run::<LONGEST_RUN>(&header, source) || self.start_piece(common, &header, source)
+    }
+
+    /// Sends a frame of a burst as a run, if that takes `MORE` cells after its head. Alone, a frame arrives sooner
+    /// from the pool, whose lines the reader watches too.
     #[inline(always)]
-    fn start_run(&mut self, header: &Header, source: Source<'_>) -> bool {
-        let more = more_cells(source.len() as u32);
-        let Some(body) = self.writer.reserve_run(more) else { return false };
-        for ahead in 1..=LONGEST_RUN {
-            let rest = source.skip(HEAD_ROOM + (LINE * (ahead - 1)) as usize);
-            match rest.first() {
-                Some(bytes) if !self.writer.may_cover(ahead, bytes) => return false,
-                None if !rest.is_empty() => self.writer.spoil_stamp(ahead),
-                _ => {}
+    fn start_run<const MORE: u32>(&mut self, header: &Header, source: Source<'_>) -> bool {
+        let start_of = |ahead: u32| HEAD_ROOM + (LINE * (ahead - 1)) as usize;
+        if !(start_of(MORE) + 1..=start_of(MORE + 1)).contains(&source.len())
+            || !self.predictor.is_writing_burst(self.writer.count())
+        {
+            return false;
+        }
+        let Some(body) = self.writer.reserve_run(MORE) else { return false };
+        for ahead in 1..=MORE {
+            match source.skip(start_of(ahead)).first() {
+                Some(bytes) if self.writer.may_cover(ahead, bytes) => {}
+                Some(_) => return false,
+                None => self.writer.spoil_stamp(ahead),
             }
         }
         // SAFETY: the run is ours, and is long enough.
@@ -96,16 +102,16 @@ impl Lane {
             body.cast::<[u8; Header::LEN]>().write(header.encode());
             Target::from_raw(body.add(Header::LEN), source.len()).copy_short(source);
         }
-        self.writer.publish_run(RUN, more);
-        self.claim_cells(1 + more);
+        self.writer.publish_run(RUN, MORE);
+        self.claim_cells(1 + MORE);
         self.blocked = false;
         self.notify();
         true
     }
 
     /// Sends a frame whose payload is one piece of the pool, if there is room and it is no trial.
-    #[inline(never)]
-    fn start_piece(&mut self, common: &mut Common, header: Header, source: Source<'_>) -> bool {
+    #[inline(always)]
+    fn start_piece(&mut self, common: &mut Common, header: &Header, source: Source<'_>) -> bool {
         let len = source.len();
         let Placement { in_memory, is_trial } = self.placement_of(len);
         if len > pool::LONGEST || is_trial {

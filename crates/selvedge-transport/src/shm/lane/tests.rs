@@ -4,6 +4,8 @@ use super::*;
 use crate::FrameSource;
 use crate::shm::ring::CELLS;
 
+const LONGEST_INLINE: usize = HEAD_ROOM + (LONGEST_RUN * LINE) as usize;
+
 /// Sends `payload`, and checks that it comes out whole and alone.
 fn pass(
     common: &mut Common,
