@@ -207,6 +207,39 @@ TEST(sends_leave_for_receives_that_come_later)
 	command(END);
 }
 
+enum { INJECTED = 4096, BATCH = 16, BATCHES = 1024 };
+
+static void injector(struct process parent)
+{
+	struct node *node = node_open(OPTIONS(.caps = FI_TAGGED));
+	char message[INJECTED] = { 0 };
+	size_t before = 0;
+	introduce(node, parent);
+	for (int i = 0; i < BATCH * BATCHES; i++) {
+		POST(fi_tinject(node->ep, message, INJECTED, PEER, 0));
+		if (i % BATCH == BATCH - 1)
+			compute(parent);
+		if (i == BATCH)
+			before = resident_bytes();
+	}
+	CHECK(resident_bytes() < before + 6 * MIB);
+}
+
+TEST_ON(a_sender_that_only_injects_keeps_few_copies, "tcp")
+{
+	node = node_open(OPTIONS(.caps = FI_TAGGED));
+	child = process_start(injector);
+	introduce(node, child);
+	in = buffer_new(node, INJECTED, 0);
+	for (int i = 0; i < BATCH * BATCHES; i++) {
+		POST(fi_trecv(node->ep, in.data, INJECTED, in.desc, FI_ADDR_UNSPEC, 0, 0, CTX(1)));
+		await(node, CTX(1));
+		if (i % BATCH == BATCH - 1)
+			tell(child, "", 1);
+	}
+	process_join(child);
+}
+
 enum { FITFUL_SENDS = 600, LONGEST_PAUSE_NS = 6000 };
 
 static size_t fitful_size(int i) { return 65537 + i * 7919 % 500000; }

@@ -103,7 +103,14 @@ impl<T: Lanes> Core<T> {
     /// Starts an operation. If its peer has no room, this makes way for it, or else for the peer's process.
     #[inline(always)]
     pub fn start(&self, work: impl FnOnce(&mut Worker<T>) -> Result) -> Result {
-        let result = self.with(work)?;
+        let result = self.with(
+            #[inline(always)]
+            |worker| {
+                let result = work(worker);
+                worker.step_if_due();
+                result
+            },
+        )?;
         if result == Err(Error::Again) {
             self.make_way();
         }

@@ -29,6 +29,9 @@ const ASK_FRAMES: u32 = 1024;
 const ASK_BYTES: usize = 256 << 10;
 /// The same while long frames are being copied, so that no send waits for the answer.
 const ASK_BYTES_OF_COPIES: usize = 1 << 20;
+/// With copies of this many bytes kept, a sender looks for the last answers as it asks again, since its program
+/// may never poll.
+const MANY_COPIED: usize = 768 << 10;
 /// With copies of this many bytes kept, it takes no more. Credit keeps an honest peer below it.
 const MOST_COPIED: usize = 24 << 20;
 /// The room that [`Lanes::start_short`] gives a frame.
@@ -115,6 +118,12 @@ impl Journal {
         let asks = self.sent.wrapping_sub(self.asked) >= ASK_FRAMES
             || self.unasked + weight >= self.ask_bytes;
         Header { kind: header.kind | (u8::from(asks) * kind::ASKING), ..*header }
+    }
+
+    /// Whether acknowledgements may be lying unread, and it is time to look.
+    #[inline]
+    pub fn is_overdue(&self, sent_kind: u8) -> bool {
+        self.copied >= MANY_COPIED && sent_kind & kind::ASKING != 0
     }
 
     /// Whether `ACK` or `ASK` is due.

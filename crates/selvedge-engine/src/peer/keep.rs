@@ -79,10 +79,12 @@ impl<T: Lanes> Peers<T> {
 
     #[inline(never)]
     fn start_whole_remote(&mut self, id: PeerId, header: Header, payload: Source<'_>) -> bool {
+        let is_overdue = |it: &Journal| it.is_overdue(it.asking(&header, payload.len()).kind);
         let start = |network: &mut T, header: &Header| {
             network.start_whole(id, header, payload).then_some(())
         };
-        self.start_with(id, &header, payload, start).is_some()
+        !self[id].journal.as_deref().is_some_and(is_overdue)
+            && self.start_with(id, &header, payload, start).is_some()
     }
 
     #[inline(always)]
@@ -161,14 +163,21 @@ impl<T: Lanes> Peers<T> {
 
     #[inline]
     fn note_kept(&mut self, id: PeerId, sent_kind: u8) {
-        let Some(journal) = &mut self[id].journal else { return };
+        let Some(journal) = &mut self.table[id as usize].journal else { return };
         if sent_kind & kind::ASKING != 0 {
+            self.is_poll_due |= journal.is_overdue(sent_kind);
             journal.note_asked();
         }
         journal.ack_in.take_if(|_| sent_kind & kind::ACKING != 0);
         if !std::mem::replace(&mut journal.is_timed, true) {
             self.time_journal(id);
         }
+    }
+
+    /// Whether a journal has been found [overdue](Journal::is_overdue) since this was last asked.
+    #[inline(always)]
+    pub fn take_poll_due(&mut self) -> bool {
+        std::mem::take(&mut self.is_poll_due)
     }
 
     /// The journal that a peer's frame refers to.

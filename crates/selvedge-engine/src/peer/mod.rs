@@ -80,6 +80,8 @@ pub(crate) struct Peers<T> {
     stall: stall::Stall,
     /// Work has been started or done that those who sleep know nothing of.
     has_work: bool,
+    /// See [`Peers::take_poll_due`].
+    is_poll_due: bool,
     /// That of the receivers when they were last looked at.
     last_pressure: Pressure,
     window_pool: usize,
@@ -105,6 +107,7 @@ impl<T: Lanes> Peers<T> {
             timer: timer::Timer::default(),
             stall: stall::Stall::default(),
             has_work: false,
+            is_poll_due: false,
             last_pressure: Pressure::default(),
             window_pool: WINDOW_POOL,
             pool: BufferPool::default(),

@@ -56,7 +56,7 @@ pub(super) struct Lane {
     /// Frames gathered in this burst, and how many left at once when gathering last failed to pay.
     gathered: u32,
     penalty: u16,
-    /// The kernel has been told that more follows.
+    /// The kernel sends only full segments.
     pub is_corked: bool,
     /// Bytes that the socket has taken.
     written: Mark,
@@ -251,8 +251,13 @@ impl Lane {
             self.penalty /= 4;
         }
         self.flush(common);
-        if std::mem::take(&mut self.is_corked) {
-            socket::push(&self.socket);
+        self.set_corked(false);
+    }
+
+    #[inline(always)]
+    fn set_corked(&mut self, is_corked: bool) {
+        if std::mem::replace(&mut self.is_corked, is_corked) != is_corked {
+            socket::set_corked(&self.socket, is_corked);
         }
     }
 
@@ -272,17 +277,20 @@ impl Lane {
         if self.blocked || self.write_fault.is_some() {
             return 0;
         }
+        self.set_corked(self.is_corked || corks);
         let staged = self.output.bytes();
         let wanted = staged.len() + payload.iter().map(|source| source.len()).sum::<usize>();
-        let sent = socket::send_many(self.socket.as_fd(), (staged, payload), corks);
-        self.is_corked = corks || self.is_corked && sent.is_err();
-        self.sent(common, sent, wanted)
+        let sent = socket::send_many(self.socket.as_fd(), staged, payload);
+        let taken = self.sent(common, sent, wanted);
+        self.set_corked(corks && !self.blocked);
+        taken
     }
 
     pub fn flush(&mut self, common: &mut Common) {
         if self.has_output() && !self.blocked {
             let staged = self.output.bytes();
             self.sent(common, socket::send(self.socket.as_fd(), staged), staged.len());
+            self.set_corked(false);
         }
     }
 

@@ -38,9 +38,10 @@ pub(crate) fn configure(socket: impl AsFd, timeout: Duration) -> Result<()> {
     Ok(())
 }
 
-/// Sends the part of a segment that [`send_many`] was told to keep.
-pub(super) fn push(socket: impl AsFd) {
-    let _ = sockopt::set_tcp_nodelay(socket, true);
+/// Has the kernel send only full segments, or sends the rest. `MSG_MORE` would not do: each acknowledgement
+/// that comes sends what that has kept.
+pub(super) fn set_corked(socket: impl AsFd, is_corked: bool) {
+    let _ = sockopt::set_tcp_cork(socket, is_corked);
 }
 
 /// Has silence show within seconds even while the peer's window is closed.
@@ -135,14 +136,8 @@ pub(super) fn send(socket: impl AsRawFd, bytes: &[u8]) -> Result<usize> {
     })
 }
 
-/// Sends `first` and then `rest`, of which it may leave out the last pieces. If `more_follows`, the kernel may
-/// keep the end until the next call or a [`push`].
-pub(super) fn send_many(
-    socket: impl AsRawFd,
-    (first, rest): (&[u8], &[Source<'_>]),
-    more_follows: bool,
-) -> Result<usize> {
-    let flags = FLAGS | if more_follows { libc::MSG_MORE.into() } else { 0 };
+/// Sends `first` and then `rest`, of which it may leave out the last pieces.
+pub(super) fn send_many(socket: impl AsRawFd, first: &[u8], rest: &[Source<'_>]) -> Result<usize> {
     let mut vectors =
         [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; MAX_SEGMENTS + 2];
     let sources = [Source::from(first)].into_iter().chain(rest.iter().copied());
@@ -156,7 +151,7 @@ pub(super) fn send_many(
     outcome(unsafe {
         let mut message: libc::msghdr = std::mem::zeroed();
         (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), count);
-        libc::syscall(libc::SYS_sendmsg, socket.as_raw_fd(), &raw const message, flags)
+        libc::syscall(libc::SYS_sendmsg, socket.as_raw_fd(), &raw const message, FLAGS)
     })
 }
 

@@ -125,6 +125,15 @@ impl<T: Lanes> Worker<T> {
         self.advance(&mut CompletionBatch::none())
     }
 
+    /// Follows up an operation, so that a program that only sends still hears its peers' acknowledgements.
+    #[inline(always)]
+    pub fn step_if_due(&mut self) {
+        if self.peers.take_poll_due() {
+            selvedge_process::cold_path();
+            self.step();
+        }
+    }
+
     /// Follows up an operation that a peer had no room for, so that a caller who only retries gets through
     /// in the end. It says whether there was one, and nothing could be done about it.
     #[cold]
