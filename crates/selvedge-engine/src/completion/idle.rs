@@ -28,8 +28,18 @@ pub fn fruitful_spells() -> u32 {
     FRUITFUL.get()
 }
 
+static SHARES_ITS_CORE: AtomicBool = AtomicBool::new(false);
+
+/// Whether the program has shown that it takes turns on its core, by yielding by itself.
+pub(crate) fn shares_its_core() -> bool {
+    SHARES_ITS_CORE.load(Relaxed)
+}
+
 /// Runs the polls of a program that yields by itself. It knows better when to, and two yields cost it two turns.
 pub fn without_yielding<R>(poll: impl FnOnce() -> R) -> R {
+    if !shares_its_core() {
+        SHARES_ITS_CORE.store(true, Relaxed);
+    }
     let before = MAY_YIELD.replace(false);
     let result = poll();
     MAY_YIELD.set(before);

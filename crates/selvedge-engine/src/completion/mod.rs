@@ -18,6 +18,7 @@ pub use counter::{Counter, Place};
 pub(crate) use counter::{nap_when_unlocked, run_due_actions, run_when_unlocked};
 pub use drivers::{Attachment, Progress};
 pub use group::Group;
+pub(crate) use idle::shares_its_core;
 pub use idle::{fruitful_spells, without_yielding};
 pub use queue::CompletionQueue;
 pub use reservation::Reservation;

@@ -4,6 +4,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use crate::completion::shares_its_core;
+
 /// A program that makes no poll for this long is away. For shorter gaps, waking the service thread would cost
 /// more than it saves.
 pub(super) const GAP: Duration = Duration::from_micros(200);
@@ -12,6 +14,11 @@ pub(super) const GAP: Duration = Duration::from_micros(200);
 const PERIODS: (Duration, Duration) = (Duration::from_micros(400), Duration::from_micros(12_800));
 /// With polls this far apart on average, they may have come in bursts with long gaps between.
 const SPARSE: Duration = Duration::from_micros(20);
+
+/// How many times as long [`GAP`] and [`SPARSE`] are for a program that spends most of its time waiting for its turn on a core.
+fn crowding() -> u32 {
+    if shares_its_core() { 10 } else { 1 }
+}
 
 /// What the program shows of itself. Only the holder of the endpoint's lock writes it.
 pub(super) struct Heartbeat {
@@ -66,10 +73,10 @@ impl Monitor {
         self.has_polled = polls > 0;
         if self.has_polled {
             (self.last, self.is_sparse) =
-                (Some((count, now)), !self.is_sparse && SPARSE * polls < elapsed);
+                (Some((count, now)), !self.is_sparse && SPARSE * crowding() * polls < elapsed);
         }
         self.is_asleep = heartbeat.slept_at.load(Relaxed) == count;
-        polls == 0 && elapsed >= if self.is_asleep { PERIODS.1 } else { GAP }
+        polls == 0 && elapsed >= if self.is_asleep { PERIODS.1 } else { GAP * crowding() }
     }
 
     pub fn has_polled(&self) -> bool {
@@ -115,7 +122,7 @@ impl Monitor {
     fn next_look(&self) -> Duration {
         match (self.is_asleep, self.is_sparse) {
             (true, _) => PERIODS.1,
-            (_, true) => GAP,
+            (_, true) => GAP * crowding(),
             _ => self.period,
         }
     }
