@@ -10,8 +10,9 @@ use crate::completion::shares_its_core;
 /// more than it saves.
 pub(super) const GAP: Duration = Duration::from_micros(200);
 /// The shortest and the longest time between looks. It grows for as long as the program is found polling,
-/// which then loses about a thousandth of its core.
-const PERIODS: (Duration, Duration) = (Duration::from_micros(400), Duration::from_micros(12_800));
+/// which then loses about a five-hundredth of its core. One that leaves just after a look is missed at the next
+/// but one.
+const PERIODS: (Duration, Duration) = (Duration::from_micros(400), Duration::from_micros(6_400));
 /// With polls this far apart on average, they may have come in bursts with long gaps between.
 const SPARSE: Duration = Duration::from_micros(20);
 
@@ -110,13 +111,18 @@ impl Monitor {
             (self.last, self.is_sparse) = (Some((heartbeat.count(), now)), false);
         }
         (!self.look(heartbeat, now)).then_some(())?;
-        self.period = (2 * self.period).clamp(PERIODS.0, PERIODS.1);
+        self.lengthen_period();
         Some(self.due.map_or(Duration::MAX, |due| due - now).min(self.next_look()))
     }
 
     /// A look has found nothing to stand in for.
     pub fn slow_down(&mut self) {
-        (self.period, self.is_sparse) = ((2 * self.period).clamp(PERIODS.0, PERIODS.1), false);
+        self.is_sparse = false;
+        self.lengthen_period();
+    }
+
+    fn lengthen_period(&mut self) {
+        self.period = (2 * self.period).clamp(PERIODS.0, PERIODS.1);
     }
 
     fn next_look(&self) -> Duration {
@@ -144,6 +150,22 @@ mod tests {
         let (heartbeat, mut monitor, start) = after_a_poll();
         assert!(monitor.pass(&heartbeat, true, start + 10 * GAP).is_some());
         assert!(monitor.pass(&heartbeat, false, start + 12 * GAP).is_none());
+    }
+
+    #[test]
+    fn one_that_leaves_at_any_moment_is_missed_within_13_ms() {
+        let step = Duration::from_micros(5);
+        for polls in (10_000..14_000).step_by(37) {
+            let (heartbeat, mut monitor, start) = after_a_poll();
+            let (left, mut look) = (start + polls * step, start);
+            while let Some(pause) = monitor.pass(&heartbeat, false, look) {
+                let next = look + pause;
+                let polling = next.min(left).saturating_duration_since(look);
+                (0..polling.as_micros()).for_each(|_| heartbeat.beat());
+                look = next;
+            }
+            assert!(look > left && look - left <= Duration::from_millis(13), "{:?}", look - left);
+        }
     }
 
     #[test]
