@@ -404,7 +404,7 @@ impl Registration {
     }
 
     /// Asks for a callback within a [`TICK`] of the last such call. A client that keeps making them, or that does
-    /// the work itself, costs its core two system calls a tick, where waking the thread would cost ten times that.
+    /// the work itself, only has the alarm put off about once a tick, which costs its core less than waking the thread would.
     #[inline]
     pub fn defer(&self) {
         let Request { how, is_listed, deferred_at } = &*self.request;
@@ -413,7 +413,7 @@ impl Registration {
         }
         how.store(DEFERRED, SeqCst);
         let age = rough_nanos().wrapping_sub(deferred_at.load(Relaxed));
-        if !is_listed.load(SeqCst) || age > TICK.as_nanos() as u64 / 2 {
+        if !is_listed.load(SeqCst) || age > TICK.as_nanos() as u64 / 8 * 7 {
             self.set_alarm();
         }
     }

@@ -9,8 +9,7 @@ use crate::flags;
 /// of a [`Completion`].
 #[derive(Clone, Copy)]
 pub struct CompletionBatch<'a> {
-    /// The queue's address.
-    queue: usize,
+    queue: Option<&'a CompletionQueue>,
     /// The part of the array that is still free.
     pub(super) room: Target<'a>,
     entry_size: usize,
@@ -19,12 +18,12 @@ pub struct CompletionBatch<'a> {
 impl<'a> CompletionBatch<'a> {
     /// Nobody is reading.
     pub(crate) const fn none() -> Self {
-        Self { queue: 0, room: Target::EMPTY, entry_size: 0 }
+        Self { queue: None, room: Target::EMPTY, entry_size: 0 }
     }
 
     #[inline(always)]
     pub(super) fn new(queue: &'a CompletionQueue, room: Target<'a>, entry_size: usize) -> Self {
-        Self { queue: std::ptr::from_ref(queue).addr(), room, entry_size }
+        Self { queue: Some(queue), room, entry_size }
     }
 
     /// Runs `work` on a copy, so that a caller's own can stay in registers.
@@ -77,16 +76,29 @@ impl<'a> CompletionBatch<'a> {
         self.room.len() < self.entry_size
     }
 
+    /// Moves into the array what has been queued since the read began, which saves the reader a round of progress.
+    #[inline]
+    pub(crate) fn take_queued(&mut self) {
+        if let Some(queue) = self.queue.filter(|queue| !queue.is_empty() && !self.is_full()) {
+            self.room = queue.hand_over(self.room, self.entry_size);
+        }
+    }
+
+    #[inline(always)]
+    fn is_for(&self, queue: &CompletionQueue) -> bool {
+        std::ptr::eq(self.queue.map_or(std::ptr::null(), std::ptr::from_ref), queue)
+    }
+
     /// Whether an entry for `queue` can go in the array without overtaking another.
     #[inline(always)]
     pub(crate) fn is_next_for(&self, queue: &CompletionQueue) -> bool {
-        self.queue == std::ptr::from_ref(queue).addr() && queue.is_empty()
+        self.is_for(queue) && queue.is_empty()
     }
 
     /// Whether the reader is reading `queue`, and has entries waiting there.
     #[inline(always)]
     pub(crate) fn is_behind_on(&self, queue: &CompletionQueue) -> bool {
-        self.queue == std::ptr::from_ref(queue).addr() && !queue.is_empty()
+        self.is_for(queue) && !queue.is_empty()
     }
 
     /// [`CompletionBindings::succeed`], by way of the array if that keeps the order. It must not be

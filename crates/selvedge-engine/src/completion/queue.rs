@@ -226,7 +226,7 @@ impl CompletionQueue {
 
     /// Moves successes into `room` if that is quick, and returns what is left of it.
     #[inline(always)]
-    fn hand_over<'a>(&self, mut room: Target<'a>, entry_size: usize) -> Target<'a> {
+    pub(super) fn hand_over<'a>(&self, mut room: Target<'a>, entry_size: usize) -> Target<'a> {
         let Some(mut entries) = self.entries.enter_if_favoured() else {
             cold_path();
             return room;

@@ -56,11 +56,12 @@ impl Operations {
             && peers[id].is_eager(source.len())
         {
             header.len = source.len() as u32;
-            let taken = peers.start(id, &header, source);
+            let is_awaited = peers[id].is_remote() && is_watched();
+            let taken = peers.start(id, (&header, source), is_awaited);
             let taken = taken.or_else(|| start_again(peers, id, header, source));
             if taken == Some(source.len()) {
                 peers[id].note_message_sent(source.len());
-                if peers[id].is_remote() && is_watched() {
+                if is_awaited {
                     self.await_departure(peers, (id, sender), (context, asked), None);
                 } else if let Some(bindings) = self.senders.get(sender as usize) {
                     bindings.succeed(Completion::new(context, send_kind(asked)), asked);
@@ -131,5 +132,5 @@ fn start_again(
     header: Header,
     source: Source<'_>,
 ) -> Option<usize> {
-    peers.network().await_room(id).then(|| peers.start(id, &header, source))?
+    peers.network().await_room(id).then(|| peers.start(id, (&header, source), false))?
 }

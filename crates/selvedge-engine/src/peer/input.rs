@@ -146,12 +146,17 @@ impl<T: Lanes> Peers<T> {
         id: PeerId,
         header: &mut Header,
     ) -> Result<bool, Fault> {
-        if header.kind & kind::ASKING != 0 || header.kind == kind::ASK {
+        if header.kind & kind::ASKING != 0 {
             header.kind &= !kind::ASKING;
+            self.on_asking(id)?;
+        }
+        if header.kind == kind::ASK {
             self.on_ask(id)?;
         }
-        if header.kind & kind::ACKING != 0 || header.kind == kind::ACK {
+        if header.kind & kind::ACKING != 0 {
             header.kind &= !kind::ACKING;
+            self.acknowledge_in_passing(id, header.id)?;
+        } else if header.kind == kind::ACK {
             self.acknowledge(id, header.id)?;
         }
         let is_all = matches!(header.kind, kind::ASK | kind::ACK);

@@ -29,6 +29,12 @@ const ASK_FRAMES: u32 = 1024;
 const ASK_BYTES: usize = 256 << 10;
 /// The same while long frames are being copied, so that no send waits for the answer.
 const ASK_BYTES_OF_COPIES: usize = 1 << 20;
+/// No more messages than this are not yet a stream.
+pub(super) const FEW: usize = 4;
+/// From this size, copying one of a few messages costs their sender more than reading an acknowledgement does.
+const ASKED_ALONE: usize = 192 << 10;
+/// Traffic is one-way once this many such messages have been sent and the peer has sent no long one.
+const ONE_WAY: u8 = 8;
 /// With copies of this many bytes kept, a sender looks for the last answers as it asks again, since its program
 /// may never poll.
 const MANY_COPIED: usize = 768 << 10;
@@ -79,11 +85,15 @@ pub(super) struct Journal {
     /// Bytes sent since we last asked, and how many make us ask.
     unasked: usize,
     ask_bytes: usize,
+    /// Counts up to [`ONE_WAY`].
+    unreturned: u8,
     /// By request, how many frames may be sent again from its buffer, and the count that the last ends.
     loans: HashMap<u32, (u32, u32)>,
     pub leaving: VecDeque<Leaving>,
     /// The peer has asked for an acknowledgement, which goes when this many more rounds have passed.
     pub ack_in: Option<u8>,
+    /// It has asked with the frame that this count ends, which may not have been read whole.
+    pub asking_frame: Option<u32>,
     pub owes_ask: bool,
     /// `sent`, as the last round of progress found it.
     pub seen: u32,
@@ -118,6 +128,22 @@ impl Journal {
         let asks = self.sent.wrapping_sub(self.asked) >= ASK_FRAMES
             || self.unasked + weight >= self.ask_bytes;
         Header { kind: header.kind | (u8::from(asks) * kind::ASKING), ..*header }
+    }
+
+    /// Counts a message that is lent, and says whether it asks for an acknowledgement in any case.
+    pub fn asks_alone(&mut self, len: usize) -> bool {
+        self.unreturned = ONE_WAY.min(self.unreturned + u8::from(len >= ASKED_ALONE));
+        len >= ASKED_ALONE && self.unreturned == ONE_WAY && self.leaving.len() < FEW
+    }
+
+    /// The peer's own messages bring acknowledgements.
+    pub fn note_two_way(&mut self) {
+        self.unreturned = 0;
+    }
+
+    /// Whether an acknowledgement has been asked for, and has not come.
+    pub fn awaits_ack(&self) -> bool {
+        self.asked != self.acknowledged
     }
 
     /// Whether acknowledgements may be lying unread, and it is time to look.

@@ -8,7 +8,7 @@ use selvedge_protocol::credit::FREE_BYTES;
 use selvedge_protocol::frame::{Header, flag, kind};
 use selvedge_transport::{Fault, Lanes, Mark};
 
-use super::journal::{Journal, LONG, Leaving, has_reached, weight};
+use super::journal::{FEW, Journal, LONG, Leaving, has_reached, weight};
 use super::state::Phase;
 use super::{Body, Buffers, OutboundFrame, Peer, PeerId, Peers};
 use crate::error::check;
@@ -19,8 +19,6 @@ pub(crate) type End = (u32, Mark);
 
 /// Copying this many bytes takes about as long as another round of progress.
 const COPIED_IN_A_ROUND: usize = 128 << 10;
-/// No more messages than this are not yet a stream.
-const FEW: usize = 4;
 
 /// One look at which of a peer's messages have left.
 pub(crate) struct Settling {
@@ -51,10 +49,18 @@ impl Peer {
 
 impl<T: Lanes> Peers<T> {
     /// [`selvedge_transport::Transport::start`], for a peer that is clear and a payload that is ours only
-    /// for the call. It may decline a long one.
+    /// for the call. It may decline a long one. If it `is_awaited`, [`Peers::await_departure`] is to follow.
     #[inline(always)]
-    pub fn start(&mut self, id: PeerId, header: &Header, payload: Source<'_>) -> Option<usize> {
+    pub fn start(
+        &mut self,
+        id: PeerId,
+        (header, payload): (&Header, Source<'_>),
+        is_awaited: bool,
+    ) -> Option<usize> {
         self.start_with(id, header, payload, |network, header| {
+            if is_awaited {
+                network.note_awaited(id);
+            }
             network.start(id, header, &[payload])
         })
     }
@@ -135,7 +141,11 @@ impl<T: Lanes> Peers<T> {
         }
         // In two-way traffic the peer then keeps few copies, which stay in its cache.
         if len >= LONG && header.kind == kind::MESSAGE && !header.has(flag::ACKNOWLEDGE) {
+            frame.header.kind |= u8::from(is_lent && journal.asks_alone(len)) * kind::ASKING;
             (frame.header.kind, frame.header.id) = (frame.header.kind | kind::ACKING, read);
+        }
+        if is_lent && header.kind == kind::MESSAGE {
+            self.network.note_awaited(id);
         }
         let is_whole = frame.offer_to(&mut self.network, id, requests);
         let sent = std::mem::replace(&mut frame.header, header).kind;
@@ -193,10 +203,32 @@ impl<T: Lanes> Peers<T> {
         Ok(())
     }
 
+    /// The same by the frame that is about to be counted, which the answer should include.
+    pub(super) fn on_asking(&mut self, id: PeerId) -> Result<(), Fault> {
+        let end = self[id].heard.wrapping_add(1);
+        self.journal(id)?.asking_frame.replace(end).map_or(Ok(()), |_| self.on_ask(id))
+    }
+
+    /// Takes that up once the frame has been read.
+    #[inline(never)]
+    pub(super) fn review_asking(&mut self, id: PeerId) {
+        let read = self[id].frames_read();
+        let Ok(journal) = self.journal(id) else { return };
+        if journal.asking_frame.take_if(|end| has_reached(read, *end)).is_some() {
+            let _ = self.on_ask(id);
+        }
+    }
+
     /// The peer has read `count` frames whole.
     pub(super) fn acknowledge(&mut self, id: PeerId, count: u32) -> Result<(), Fault> {
         let journal = self.table[id as usize].journal.as_mut();
         check(journal.is_some_and(|journal| journal.acknowledge(count, &mut self.pool)))
+    }
+
+    /// The same, by a message of its own.
+    pub(super) fn acknowledge_in_passing(&mut self, id: PeerId, count: u32) -> Result<(), Fault> {
+        self.journal(id)?.note_two_way();
+        self.acknowledge(id, count)
     }
 
     /// The peer has answered the request `token`, which shows that it has all its frames.
@@ -256,6 +288,18 @@ impl<T: Lanes> Peers<T> {
     /// The peers that are waiting for [`Peers::begin_settling`].
     pub fn unsettled(&self) -> &[PeerId] {
         &self.unsettled
+    }
+
+    /// Whether all that waits is a few messages that may have left, and for which no input could save a copy.
+    pub fn are_few_leaving(&self) -> bool {
+        let has_few = |&id: &PeerId| {
+            let journal = self[id].journal.as_ref();
+            journal.is_some_and(|it| (1..=FEW).contains(&it.leaving.len()) && !it.awaits_ack())
+        };
+        self.backlog.is_empty()
+            && !self.withholds_credit()
+            && self.unsettled.len() <= FEW
+            && self.unsettled.iter().all(has_few)
     }
 
     /// Call once each has had it.

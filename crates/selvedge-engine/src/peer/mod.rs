@@ -167,6 +167,9 @@ impl<T: Lanes> Peers<T> {
     /// All that a lane gave has been read.
     #[inline(always)]
     pub fn finish_input(&mut self, id: PeerId) {
+        if self.get(id).is_some_and(Peer::is_remote) {
+            self.review_asking(id);
+        }
         self.network.finish(id, &mut self.events);
     }
 

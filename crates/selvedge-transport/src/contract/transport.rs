@@ -77,6 +77,10 @@ pub trait Transport: OneSided {
     /// how many of those. `None` means that nothing was taken; the engine tries again after a poll.
     fn start(&mut self, lane: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize>;
 
+    /// Comes just before [`Transport::start`] for a message that will not complete until it has departed. So it
+    /// may wait for a flush even if it is the first of a burst.
+    fn note_awaited(&mut self, lane: LaneId) {}
+
     /// Takes as much as fits of `payload`, which is all that is left of the frame.
     fn resume(&mut self, lane: LaneId, payload: &[Source<'_>]) -> usize;
 

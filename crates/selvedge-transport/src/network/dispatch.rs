@@ -539,6 +539,13 @@ impl Transport for Network {
         }
     }
 
+    #[inline]
+    fn note_awaited(&mut self, lane: LaneId) {
+        if let Slot::Up(Kind::Tcp) = self.transports.slot(lane) {
+            self.transports.tcp.note_awaited(lane);
+        }
+    }
+
     fn resume(&mut self, lane: LaneId, payload: &[Source<'_>]) -> usize {
         let taken = dispatch!(self.transports, lane, |it| it.resume(lane, payload), 0);
         self.after_write(lane);

@@ -8,6 +8,7 @@ use selvedge_memory::{Source, Target};
 use selvedge_process::Descriptor;
 use selvedge_process::clock::rough_nanos;
 
+use super::gather::{Gatherer, Place};
 use super::socket;
 use super::stage::{Common, STAGE, Stage};
 use crate::in_place::Runs;
@@ -25,19 +26,12 @@ const PADDING: usize = 3 * 64 - Header::LEN;
 const LONGEST_GATHERED: usize = STAGE / 3 - Header::LEN - PADDING;
 /// Up to this size, frames deep in a burst share segments. Alone, each would end in one that is nearly empty.
 const LONGEST_CORKED: usize = 128 << 10;
+/// About the most that the kernel passes down in one piece, which costs more than its bytes do.
+const SEGMENT: usize = 65_000;
 /// What is read ahead of a frame that may be long: its header, and little that must then be copied.
 const PREVIEW: usize = 1024;
 /// Reads in one turn, so that a fast writer cannot keep the reader from everything else.
 const READS_A_TURN: u8 = 16;
-/// After a pause this many frames leave at once, since the program may be about to `_exit`.
-const PROMPT_FRAMES: u16 = 8;
-const PAUSE_NS: u64 = 1_000_000;
-/// Gathering has not paid if no more than this many frames then waited this long.
-const FEW: u32 = 64;
-const LATE_NS: u64 = 100_000;
-/// After that, between this many frames leave at once. The most makes up for a wait of a millisecond
-/// many times over.
-const PENALTIES: (u16, u16) = (64, 1 << 14);
 
 pub(super) struct Lane {
     pub socket: Arc<Descriptor>,
@@ -46,16 +40,9 @@ pub(super) struct Lane {
     /// See [`crate::Socket::has_spare`].
     pub has_spare: bool,
     output: Stage,
-    /// The round of progress during which we last sent.
-    epoch: u32,
-    /// A round of progress, and how many long frames it has had.
-    long_frames: (u32, u8),
-    /// How many more frames leave at once, and when the socket was last written.
-    prompt: u16,
-    written_at: u64,
-    /// Frames gathered in this burst, and how many left at once when gathering last failed to pay.
-    gathered: u32,
-    penalty: u16,
+    gatherer: Gatherer,
+    /// See [`crate::Transport::note_awaited`].
+    pub is_next_awaited: bool,
     /// The kernel sends only full segments.
     pub is_corked: bool,
     /// Bytes that the socket has taken.
@@ -102,12 +89,8 @@ impl Lane {
             is_own,
             has_spare: false,
             output: Stage::default(),
-            epoch: u32::MAX,
-            long_frames: (0, 0),
-            prompt: 0,
-            written_at: 0,
-            gathered: 0,
-            penalty: 0,
+            gatherer: Gatherer::default(),
+            is_next_awaited: false,
             is_corked: false,
             written: 0,
             dropped: 0,
@@ -168,8 +151,11 @@ impl Lane {
         len: usize,
         payload: &[Source<'_>],
     ) -> Option<usize> {
-        let is_deep = (IN_PLACE..=LONGEST_CORKED).contains(&len) && self.is_deep_in_burst(common);
-        let is_staged = len < IN_PLACE || len <= LONGEST_GATHERED && is_deep;
+        let place = self.place(common);
+        let is_deep = (IN_PLACE..=LONGEST_CORKED).contains(&len)
+            && self.gatherer.is_deep_in_burst(common.epoch);
+        let shares_segment = matches!(place, Place::Within(count) if usize::from(count) * (len + PADDING) <= SEGMENT);
+        let is_staged = len < IN_PLACE || len <= LONGEST_GATHERED && is_deep || shares_segment;
         if !self.make_room(common, head.len() + padding + usize::from(is_staged) * len) {
             return None;
         }
@@ -180,32 +166,30 @@ impl Lane {
             self.output.end += room.skip(head.len()).copy_from([0; PADDING][..padding].into());
         }
         if !is_staged {
-            let corks = is_deep && self.prompt == 0;
-            self.prompt = self.prompt.saturating_sub(1);
-            self.gathered = self.gathered.saturating_add(corks.into());
+            let corks = self.gatherer.corks(is_deep);
             return Some(self.write(common, payload, corks));
         }
         self.output.end += room.skip(head.len() + padding).take(len).gather(payload);
-        self.flush_unless_in_burst(common);
+        self.flush_unless_in_burst(common, place);
         Some(len)
     }
 
-    /// Counts a long frame, and says whether enough have come before it in this round of progress.
-    fn is_deep_in_burst(&mut self, common: &Common) -> bool {
-        let (epoch, count) = self.long_frames;
-        self.long_frames =
-            (common.epoch, if epoch == common.epoch { count.saturating_add(1) } else { 1 });
-        u16::from(self.long_frames.1) > PROMPT_FRAMES
+    #[inline(always)]
+    fn place(&mut self, common: &Common) -> Place {
+        match std::mem::take(&mut self.is_next_awaited) {
+            true => self.gatherer.place(common.epoch, rough_nanos),
+            false => Place::Unknown,
+        }
     }
 
     /// Takes a short frame in its wire form, or nothing.
     #[inline]
     pub fn start_frame(&mut self, common: &mut Common, frame: Source<'_>) -> bool {
-        let has_room = self.make_room(common, frame.len());
+        let (place, has_room) = (self.place(common), self.make_room(common, frame.len()));
         if has_room {
             self.output.end +=
                 Target::from(&mut self.output.memory[self.output.end..]).copy_from(frame);
-            self.flush_unless_in_burst(common);
+            self.flush_unless_in_burst(common, place);
         }
         has_room
     }
@@ -220,36 +204,25 @@ impl Lane {
         }
         if self.output.memory.is_empty() {
             common.lend(&mut self.output);
-            if rough_nanos().wrapping_sub(self.written_at) > PAUSE_NS {
-                self.prompt = self.prompt.max(PROMPT_FRAMES);
-            }
+            self.gatherer.note_first(rough_nanos());
         }
         true
     }
 
     #[inline(always)]
-    fn flush_unless_in_burst(&mut self, common: &mut Common) {
+    fn flush_unless_in_burst(&mut self, common: &mut Common, place: Place) {
         // A reader that is behind on long frames answers them all at the end of its round.
         if self.reads_left > 0 && (IN_PLACE..=2 * LONGEST_CORKED).contains(&self.last_len) {
             return;
         }
-        if self.epoch != common.epoch || self.prompt > 0 {
-            (self.epoch, self.prompt) = (common.epoch, self.prompt.saturating_sub(1));
+        if !self.gatherer.gathers(common.epoch, place) {
             self.flush(common);
-        } else {
-            self.gathered = self.gathered.saturating_add(1);
         }
     }
 
-    /// Sends what has been gathered, and learns from how long that has waited.
+    /// Sends what has been gathered.
     pub fn end_burst(&mut self, common: &mut Common) {
-        let is_few = (1..=FEW).contains(&std::mem::take(&mut self.gathered));
-        if is_few && rough_nanos().wrapping_sub(self.written_at) > LATE_NS {
-            self.penalty = self.penalty.saturating_mul(4).clamp(PENALTIES.0, PENALTIES.1);
-            self.prompt = self.penalty;
-        } else {
-            self.penalty /= 4;
-        }
+        self.gatherer.end_burst(rough_nanos());
         self.flush(common);
         self.set_corked(false);
     }
@@ -308,7 +281,8 @@ impl Lane {
             }
         };
         self.blocked = count < wanted;
-        (self.written, self.written_at) = (self.written.wrapping_add(count as Mark), rough_nanos());
+        self.written = self.written.wrapping_add(count as Mark);
+        self.gatherer.note_write(rough_nanos());
         let staged = self.output.bytes().len();
         if count < staged {
             self.output.start += count;

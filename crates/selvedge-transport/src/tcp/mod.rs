@@ -1,10 +1,11 @@
 //! Lanes over TCP. System calls are nearly the whole cost, so the aim is to make few of them.
 //!
-//! The first frame of a burst leaves at once, or after a pause the first few, and the rest are gathered
-//! into one write, unless the program has been leaving them to the service thread. Input is read a buffer at a time, except that a long payload goes straight into place.
+//! The frames of a burst are gathered into one write where that has been seen to pay. Input is read a buffer at a
+//! time, except that a long payload goes straight into place.
 
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
+mod gather;
 mod lane;
 mod polling;
 pub(crate) mod socket;
@@ -136,6 +137,11 @@ impl Transport for Tcp {
         self.write(id, |lane, common| lane.start(common, header, payload))?
     }
 
+    #[inline]
+    fn note_awaited(&mut self, id: LaneId) {
+        self.lanes.get_mut(id).into_iter().for_each(|lane| lane.is_next_awaited = true);
+    }
+
     fn resume(&mut self, id: LaneId, payload: &[Source<'_>]) -> usize {
         self.write(id, |lane, common| lane.resume(common, payload)).unwrap_or(0)
     }
@@ -253,7 +259,10 @@ impl Transport for Tcp {
     }
 
     #[inline]
-    fn start_frame(&mut self, id: LaneId, frame: Source<'_>, _: bool) -> Option<Mark> {
-        self.write(id, |lane, common| lane.start_frame(common, frame).then(|| lane.taken()))?
+    fn start_frame(&mut self, id: LaneId, frame: Source<'_>, is_awaited: bool) -> Option<Mark> {
+        self.write(id, |lane, common| {
+            lane.is_next_awaited = is_awaited;
+            lane.start_frame(common, frame).then(|| lane.taken())
+        })?
     }
 }

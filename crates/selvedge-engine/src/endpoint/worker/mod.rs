@@ -29,6 +29,8 @@ pub(super) struct Worker<T> {
     pub operations: Operations,
     pub inbound: Inbound,
     waiters: waiting::Waiters,
+    /// Zero if the last poll found input.
+    unpolled_turns_left: u8,
     /// How often something that the program takes to be sent has been lost, and why it last was.
     losses: (u32, Option<Error>),
     has_reported: bool,
@@ -51,6 +53,7 @@ impl<T: Lanes> Worker<T> {
             operations: Operations::new(options.ordered_writes),
             inbound: Inbound::new(domain, &options, owner),
             waiters: waiting::Waiters::new(&options),
+            unpolled_turns_left: 0,
             losses: (0, None),
             has_reported: false,
             departures: Box::default(),

@@ -10,6 +10,9 @@ use crate::completion::nap_when_unlocked;
 use crate::inbound::NOBODY;
 use crate::peer::PeerId;
 
+/// In one-way traffic, this many reads in a row may be answered with completed sends alone.
+const UNPOLLED_TURNS: u8 = 4;
+
 impl<T: Lanes> Worker<T> {
     /// Progress on the program's own thread. It says whether anything moved.
     #[inline(always)]
@@ -174,7 +177,7 @@ impl<T: Lanes> Worker<T> {
     #[inline(never)]
     fn take_turn(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
         self.note_call();
-        let mut moved = false;
+        let (mut moved, free) = (false, batch.free());
         if self.operations.departures() > 0 {
             if self.arrears() == 0 {
                 self.peers.network().flush();
@@ -184,7 +187,22 @@ impl<T: Lanes> Worker<T> {
             }
             self.leave_fast_paths();
         }
-        self.advance(batch) | moved
+        // Looking for input costs a system call, which is as much as a sender has to spare.
+        if self.unpolled_turns_left > 0
+            && (moved || !self.peers.unsettled().is_empty())
+            && self.inbound.arrears() == 0
+            && self.peers.are_few_leaving()
+        {
+            moved |= self.operations.settle(&mut self.peers, false);
+            batch.take_queued();
+            if batch.free() < free {
+                self.unpolled_turns_left -= 1;
+                return true;
+            }
+        }
+        moved |= self.advance(batch);
+        batch.take_queued();
+        moved
     }
 
     #[cold]
@@ -192,6 +210,7 @@ impl<T: Lanes> Worker<T> {
         let moved = self.peers.is_any_held() && self.review_held();
         self.peers.poll();
         let first = self.peers.next_event();
+        self.unpolled_turns_left = if first.is_none() { UNPOLLED_TURNS } else { 0 };
         self.act(first, batch) | moved
     }
 
