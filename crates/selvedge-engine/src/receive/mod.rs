@@ -154,10 +154,7 @@ impl Receiver {
         if queues.recent.is_empty() {
             return queues.posted.push(pattern, entry);
         }
-        let is_done = state.collect_recent(tagged, &pattern, entry);
-        drop(state);
-        run_due_actions();
-        is_done
+        state.collect_recent_plainly(tagged, &pattern, entry)
     }
 
     #[inline(always)]

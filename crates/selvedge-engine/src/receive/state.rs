@@ -20,7 +20,7 @@ use super::{Body, Delivery, Entry, Envelope, HandOver, Holder, Matched, Message,
 use crate::address::AddressCache;
 use crate::bytes::{BufferPool, Bytes, NO_MEMORY, can_grow};
 use crate::{
-    ANY, Address, AddressVector, Completion, CompletionBindings, Error, Failure, Receive,
+    ANY, Address, AddressVector, Completion, CompletionBindings, CompletionQueue, Error, Failure, Receive,
     Reservation, Result, flags,
 };
 
@@ -71,6 +71,8 @@ pub(crate) struct State {
     pub(super) others: Slab<Waiting>,
     pub(super) shares: Slab<Share>,
     pub(super) members: Slab<Member>,
+    /// The key of a member that reports to this queue alone, and reports no sources.
+    plain_member: Option<(u32, Arc<CompletionQueue>)>,
     own_bindings: CompletionBindings,
     buffer_pool: BufferPool,
     pub(super) unexpected_bytes: usize,
@@ -102,13 +104,24 @@ impl State {
     pub fn join(&mut self, member: Member, addresses: Option<&Arc<AddressVector>>) -> Result<u32> {
         self.reservation.include(&member.bindings)?;
         self.addresses = self.addresses.take().or_else(|| addresses.cloned());
-        Ok(self.members.insert(member) as u32)
+        let key = self.members.insert(member) as u32;
+        self.find_plain_member();
+        Ok(key)
     }
 
     /// The member `key` has been enabled.
     pub fn introduce(&mut self, key: u32, member: &Member, addresses: &Arc<AddressVector>) {
         self.members[key as usize] = member.clone();
         self.addresses.get_or_insert_with(|| addresses.clone());
+        self.find_plain_member();
+    }
+
+    /// Call when the members have changed.
+    fn find_plain_member(&mut self) {
+        self.plain_member = self.members.iter().next().and_then(|(key, member)| {
+            let is_plain = member.sources.is_none() && member.bindings.messages.is_none();
+            Some((key as u32, member.bindings.queue.clone().filter(|_| is_plain)?))
+        });
     }
 
     pub fn member(&self, member: u32) -> Option<&Member> {
@@ -375,8 +388,21 @@ impl State {
     }
 
     /// Completes a plain receive with the oldest recent message, if it accepts that and has room.
+    fn collect_recent(&mut self, tagged: bool, pattern: &Pattern, receive: Entry) -> bool {
+        let recent = &mut self.queues[usize::from(tagged)].recent;
+        let Some((envelope, member, payload)) = recent.oldest() else { return false };
+        let fits = pattern.accepts(envelope.label) && receive.takes::<false>(envelope.len);
+        let Some(member) = self.members.get(member as usize).filter(|_| fits) else { return false };
+        let completion = receive.fill(&envelope, payload, member.source_of(envelope.label.source));
+        recent.pop(envelope.len);
+        member.bindings.succeed(completion, receive.asked());
+        self.is_wary |= member.bindings.is_full();
+        true
+    }
+
+    /// The same, for one that is reported and a message that came by the plain member.
     #[inline(always)]
-    pub(super) fn collect_recent(
+    pub(super) fn collect_recent_plainly(
         &mut self,
         tagged: bool,
         pattern: &Pattern,
@@ -384,19 +410,20 @@ impl State {
     ) -> bool {
         let recent = &mut self.queues[usize::from(tagged)].recent;
         let Some((envelope, member, payload)) = recent.oldest() else { return false };
-        if !(pattern.accepts(envelope.label) && receive.takes::<false>(envelope.len)) {
+        let is_plain = self.plain_member.as_ref().is_some_and(|(key, _)| *key == member);
+        if !(is_plain && pattern.accepts(envelope.label) && receive.takes::<true>(envelope.len)) {
             cold_path();
             return false;
         }
-        let Some(member) = self.members.get(member as usize) else { return false };
-        let mut completion = receive.fill(&envelope, payload, None);
+        let completion = receive.fill(&envelope, payload, None);
         recent.pop(envelope.len);
-        if member.sources.is_some() {
-            cold_path();
-            completion.source = member.source_of(envelope.label.source).unwrap_or(ANY);
+        if let Some((_, queue)) = &self.plain_member {
+            queue.push(completion);
+            if queue.is_full() {
+                cold_path();
+                self.is_wary = true;
+            }
         }
-        member.bindings.succeed(completion, receive.asked());
-        self.is_wary |= member.bindings.is_full();
         true
     }
 
@@ -518,6 +545,7 @@ impl State {
             message.member = u32::MAX;
         }
         self.members.try_remove(member as usize);
+        self.find_plain_member();
     }
 
     #[inline(always)]
