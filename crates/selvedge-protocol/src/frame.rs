@@ -119,6 +119,8 @@ pub mod flag {
 impl Header {
     /// A header's size on the wire.
     pub const LEN: usize = 28;
+    /// The same in its compact form.
+    pub const COMPACT_LEN: usize = 12;
 
     /// The frame that brings all the `len` bytes which the request `id` fetches.
     #[inline(always)]
@@ -160,6 +162,25 @@ impl Header {
             data: word(bytes, 16).unwrap_or(0),
             id: u32::from_le_bytes([bytes[24], bytes[25], bytes[26], bytes[27]]),
         }
+    }
+
+    /// A shorter form, for one that has only a kind, flags, a tag and a short length.
+    #[inline(always)]
+    pub fn encode_compact(&self) -> Option<[u8; Self::COMPACT_LEN]> {
+        (self.data == 0 && self.id == 0 && self.context == 0).then_some(())?;
+        let len = u16::try_from(self.len).ok()?;
+        let first = u32::from(self.kind) | u32::from(self.flags) << 8 | u32::from(len) << 16;
+        let mut bytes = [0; Self::COMPACT_LEN];
+        bytes[..4].copy_from_slice(&first.to_le_bytes());
+        bytes[4..].copy_from_slice(&self.tag.to_le_bytes());
+        Some(bytes)
+    }
+
+    /// The one whose compact form starts the bytes from which this was decoded.
+    #[inline(always)]
+    pub fn reread_as_compact(self) -> Self {
+        let (len, tag) = (self.context.into(), u64::from(self.len) | self.tag << 32);
+        Self { kind: self.kind, flags: self.flags, len, tag, ..Self::default() }
     }
 
     /// For a `PUT`: the `WRITE` that it stands for, apart from the length, and the span of that.

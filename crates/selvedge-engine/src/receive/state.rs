@@ -20,8 +20,8 @@ use super::{Body, Delivery, Entry, Envelope, HandOver, Holder, Matched, Message,
 use crate::address::AddressCache;
 use crate::bytes::{BufferPool, Bytes, NO_MEMORY, can_grow};
 use crate::{
-    ANY, Address, AddressVector, Completion, CompletionBindings, CompletionQueue, Error, Failure, Receive,
-    Reservation, Result, flags,
+    ANY, Address, AddressVector, Completion, CompletionBindings, CompletionQueue, Error, Failure,
+    Receive, Reservation, Result, flags,
 };
 
 /// Where an unexpected message was put: whether it is tagged, and its slot.

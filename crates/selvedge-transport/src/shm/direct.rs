@@ -516,6 +516,7 @@ impl Direct {
             posting.cursor.store(0, Relaxed);
             self.running = None;
             self.jobs.pop_front();
+            self.vigil.review(boards.theirs.presence.0.polls.load(Relaxed));
             let outcome = if failed { Outcome::Declined } else { Outcome::Done };
             events.push_back(Event::Copied(token, outcome));
         }

@@ -18,7 +18,9 @@ const FEW: u32 = 2;
 /// This many cells into a burst, a reader that keeps catching up gives the writer this long a lead.
 const LEAD: (u32, u64) = (8, 400);
 /// If that brings fewer than so many cells, the writer is not streaming, and is given none this many times.
-const LEAD_IN_VAIN: (u32, u8) = (8, 64);
+const LEAD_IN_VAIN: (u32, u16) = (8, 64);
+/// That doubles up to this many times, for as long as no lead pays.
+const DOUBLINGS: u8 = 4;
 /// Nor is it, if so many reads in a row come too far apart for a lead.
 const TRICKLE: u8 = 4;
 
@@ -41,7 +43,8 @@ pub(super) struct PingPongPredictor {
     slow_reads: u8,
     /// The reader's count at the last lead, until that has been judged, and the leads to leave out.
     led_at: Option<u32>,
-    leads_off: u8,
+    leads_off: u16,
+    doublings: u8,
     may_wait: bool,
     is_waiting: bool,
     turns_off: u8,
@@ -97,10 +100,13 @@ impl PingPongPredictor {
     #[inline(never)]
     fn give_lead(&mut self, read: u32) {
         let last = self.led_at.take_if(|before| *before != read);
-        if last.is_some_and(|before| read.wrapping_sub(before) < LEAD_IN_VAIN.0)
-            || self.slow_reads == TRICKLE
-        {
-            (self.leads_off, self.slow_reads) = (LEAD_IN_VAIN.1, 0);
+        let has_paid = last.map(|before| read.wrapping_sub(before) >= LEAD_IN_VAIN.0);
+        if has_paid == Some(true) {
+            self.doublings = 0;
+        }
+        if has_paid == Some(false) || self.slow_reads == TRICKLE {
+            (self.leads_off, self.slow_reads) = (LEAD_IN_VAIN.1 << self.doublings, 0);
+            self.doublings = DOUBLINGS.min(self.doublings + u8::from(has_paid.is_some()));
         } else if !self.is_behind && read.wrapping_sub(self.read) > LEAD.0 {
             let start = rough_nanos();
             if start.wrapping_sub(std::mem::replace(&mut self.followed_at, start)) < 4 * LEAD.1 {

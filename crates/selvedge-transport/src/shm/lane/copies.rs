@@ -32,7 +32,10 @@ impl Lane {
         let cells = self.reader.count();
         let (direct, boards) = self.split();
         direct.drive(boards, cells, events);
-        direct.help(&common.direct, lane, boards);
+        // A service thread shares its core with a program that computes, and could keep the peer waiting for a time slice.
+        if !common.pool.doorbell().is_away() {
+            direct.help(&common.direct, lane, boards);
+        }
     }
 
     pub fn offer(

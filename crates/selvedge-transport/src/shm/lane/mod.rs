@@ -30,7 +30,10 @@ const HEAD: u32 = 1;
 const POOLED: u32 = 2;
 /// A head whose payload goes on in the next cells.
 const RUN: u32 = HEAD | 4;
+/// A head with a [compact](Header::encode_compact) header, which leaves more room.
+const COMPACT: u32 = 4;
 const HEAD_ROOM: usize = BODY - Header::LEN;
+const COMPACT_ROOM: usize = BODY - Header::COMPACT_LEN;
 /// A payload that takes no more cells than this after its head may go in them, which spares it the pool.
 const LONGEST_RUN: u32 = 2;
 const RINGS_LEN: usize = 2 * size_of::<Ring>();

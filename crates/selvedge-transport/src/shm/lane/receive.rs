@@ -7,7 +7,7 @@ use selvedge_memory::{Source, Target, prefetch, prefetch_for_write};
 use selvedge_process::clock::settled_nanos;
 use selvedge_process::cold_path;
 
-use super::{HEAD, HEAD_ROOM, Lane, POOLED, RUN, more_cells};
+use super::{COMPACT, COMPACT_ROOM, HEAD, HEAD_ROOM, Lane, POOLED, RUN, more_cells};
 use crate::shm::Common;
 use crate::shm::placement::{self, Trial};
 use crate::shm::pool::{first_lines, lines_ahead};
@@ -49,6 +49,14 @@ impl Lane {
             (self.piece, self.more, self.left) = (piece?, more_cells(header.len), 0);
             return Some(header);
         }
+        if sort == COMPACT {
+            // SAFETY: as above.
+            let opened = unsafe { Self::open_compact(body, header) };
+            self.protocol_violation |= opened.is_none();
+            let (header, piece) = opened?;
+            (self.piece, self.left) = (piece, 0);
+            return Some(header);
+        }
         self.left = header.len as usize;
         self.open_cell(sort ^ HEAD, room).then_some(header)
     }
@@ -80,6 +88,19 @@ impl Lane {
             compiler_fence(SeqCst);
             (header, Source::from_raw(body.add(Header::LEN), HEAD_ROOM))
         }
+    }
+
+    /// The true header and the payload of a compact head, which [`Lane::open_head`] has taken for `header`.
+    ///
+    /// # Safety
+    /// `body` is a published cell's.
+    #[inline(always)]
+    unsafe fn open_compact(body: *const u8, header: Header) -> Option<(Header, Source<'static>)> {
+        let header = header.reread_as_compact();
+        let len =
+            Some(header.len as usize).filter(|it| (HEAD_ROOM + 1..=COMPACT_ROOM).contains(it))?;
+        // SAFETY: the caller's promise.
+        Some((header, unsafe { Source::from_raw(body.add(Header::COMPACT_LEN), len) }))
     }
 
     /// The bytes that a cell's reference names, and whether they are to be timed.
@@ -223,7 +244,7 @@ impl FrameSource for &mut Lane {
                 self.reader.prefetch(READ_AHEAD);
             }
             // SAFETY: a published body is readable for `BODY` bytes.
-            let (header, room) = unsafe { Lane::open_head(body) };
+            let (mut header, room) = unsafe { Lane::open_head(body) };
             let (len, mut more) = (header.len as usize, 0);
             let payload = if sort == HEAD && len <= HEAD_ROOM {
                 room.take(len)
@@ -237,6 +258,12 @@ impl FrameSource for &mut Lane {
                 let Some(run) = self.run(room, header.len) else { break };
                 more = more_cells(header.len);
                 run
+            } else if sort == COMPACT {
+                cold_path();
+                // SAFETY: as above.
+                let Some(opened) = (unsafe { Lane::open_compact(body, header) }) else { break };
+                header = opened.0;
+                opened.1
             } else {
                 cold_path();
                 match self.pooled(room).filter(|_| sort == HEAD | POOLED) {

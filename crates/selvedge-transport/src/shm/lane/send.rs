@@ -7,7 +7,7 @@ use rustix::net::SendFlags;
 use selvedge_memory::{Source, Target, prefetch_for_write};
 use selvedge_process::clock::{rough_nanos, settled_nanos};
 
-use super::{HEAD, HEAD_ROOM, LONGEST_RUN, Lane, POOLED, RUN};
+use super::{COMPACT, COMPACT_ROOM, HEAD, HEAD_ROOM, LONGEST_RUN, Lane, POOLED, RUN};
 use crate::Header;
 use crate::shm::Common;
 use crate::shm::placement::{self, Placement, Trial};
@@ -71,7 +71,26 @@ impl Lane {
         header: &Header,
         source: Source<'_>,
     ) -> bool {
-        self.start_run::<1>(header, source) || self.start_longer(common, *header, source)
+        self.start_compact(header, source)
+            || self.start_run::<1>(header, source)
+            || self.start_longer(common, *header, source)
+    }
+
+    #[inline(always)]
+    fn start_compact(&mut self, header: &Header, source: Source<'_>) -> bool {
+        let fits = (HEAD_ROOM + 1..=COMPACT_ROOM).contains(&source.len());
+        let Some(head) = fits.then(|| header.encode_compact()).flatten() else { return false };
+        let Some(body) = self.writer.reserve() else { return false };
+        // SAFETY: a reserved body is ours for `BODY` bytes.
+        unsafe {
+            body.cast::<[u8; Header::COMPACT_LEN]>().write(head);
+            Target::from_raw(body.add(Header::COMPACT_LEN), source.len()).copy_short(source);
+        }
+        self.writer.publish(COMPACT);
+        self.claim_cells(1);
+        self.blocked = false;
+        self.notify();
+        true
     }
 
     #[inline(never)]

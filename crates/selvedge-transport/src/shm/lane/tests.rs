@@ -13,12 +13,14 @@ fn pass(
     payload: &[u8],
     in_place: bool,
 ) {
-    let header = Header { len: payload.len() as u32, ..Header::default() };
+    let (len, count) = (payload.len() as u32, u64::from(writer.writer.count()));
+    let (tag, data) = (count.wrapping_mul(0x9e37_79b9_7f4a_7c15), count % 3);
+    let header = Header { kind: 1, flags: count as u8, len, tag, data, ..Header::default() };
     assert_eq!(writer.start(common, &header, &[payload.into()]), Some(payload.len()));
     let mut room = vec![0; payload.len()];
     if in_place {
-        let take = |_: &Header, bytes: Source<'_>| {
-            Target::from(&mut room[..]).copy_from(bytes) == payload.len()
+        let take = |read: &Header, bytes: Source<'_>| {
+            *read == header && Target::from(&mut room[..]).copy_from(bytes) == payload.len()
         };
         assert_eq!(reader.read_in_place(take), 1);
     } else {
@@ -56,5 +58,16 @@ fn a_payload_that_looks_like_a_stamp_of_the_next_lap_is_no_frame() {
             pass(&mut common, (&mut writer, &mut reader), &payload, true);
             (0..CELLS + 2).for_each(|_| pass(&mut common, (&mut writer, &mut reader), &[], true));
         }
+    }
+}
+
+#[test]
+fn a_frame_with_only_a_tag_takes_one_cell_for_up_to_48_bytes() {
+    let mut common = Common::new().unwrap();
+    let (mut writer, _reader) = Lane::pair(&common).unwrap();
+    for (count, len) in (1..).zip(0..=48) {
+        let header = Header { len, tag: u64::MAX, ..Header::default() };
+        assert!(writer.start(&mut common, &header, &[[7; 48][..len as usize].into()]).is_some());
+        assert_eq!((writer.writer.count(), writer.last_written.len()), (count, 0));
     }
 }
