@@ -207,6 +207,56 @@ TEST(sends_leave_for_receives_that_come_later)
 	command(END);
 }
 
+enum { STEPS = 100, SENDS_A_STEP = 3 };
+static size_t step_size;
+static bool ends_with_inject;
+
+/* Its last step is shorter than those before have led the library to expect. */
+static void stepper(struct process parent)
+{
+	struct node *node = node_open(OPTIONS(.caps = FI_TAGGED));
+	struct buffer out = buffer_new(node, step_size, OLD);
+	introduce(node, parent);
+	for (int step = 0; step < STEPS; step++) {
+		for (int i = 0; i < SENDS_A_STEP; i++)
+			POST(fi_tsend(node->ep, out.data, step_size, out.desc, PEER, 0, CTX(1)));
+		for (int i = 0; i < SENDS_A_STEP; i++)
+			await(node, CTX(1));
+	}
+	if (ends_with_inject) {
+		POST(fi_tinject(node->ep, out.data, step_size, PEER, 0));
+		_exit(0);
+	}
+	POST(fi_tsend(node->ep, out.data, step_size, out.desc, PEER, 0, CTX(1)));
+	compute(parent);
+}
+
+static void receive_steps(size_t size, bool injects)
+{
+	step_size = size, ends_with_inject = injects;
+	child = process_start(stepper);
+	node = node_open(OPTIONS(.caps = FI_TAGGED));
+	introduce(node, child);
+	in = buffer_new(node, size, 0);
+	for (int i = 0; i <= STEPS * SENDS_A_STEP; i++) {
+		POST(fi_trecv(node->ep, in.data, size, in.desc, FI_ADDR_UNSPEC, 0, 0, CTX(1)));
+		CHECK_EQ(await(node, CTX(1)).len, size);
+		CHECK_PATTERN(in.data, size, OLD);
+	}
+	if (!injects)
+		tell(child, "", 1);
+	process_join(child);
+	node_close(node);
+}
+
+TEST_ON(a_batch_that_ends_early_still_leaves, "tcp")
+{
+	receive_steps(8, false);
+	receive_steps(200, false);
+	receive_steps(20 * KIB, false);
+	receive_steps(8, true);
+}
+
 enum { INJECTED = 4096, BATCH = 16, BATCHES = 1024 };
 
 static void injector(struct process parent)

@@ -46,6 +46,13 @@ TEST(completed_sends_outlive_their_sender)
 		outlive_the_sender();
 }
 
+TEST_ON(a_long_send_that_fits_in_shared_memory_needs_no_receive, OVER_SHM)
+{
+	setenv("SELVEDGE_SHM_DIRECT", "never", 1);
+	size = 128 * KIB, count = 1;
+	outlive_the_sender();
+}
+
 TEST(first_injects_outlive_their_sender)
 {
 	injects = true;

@@ -219,6 +219,11 @@ impl ReceiveWindow {
         self.cramped = true;
     }
 
+    /// Whether a message of `len` bytes goes by rendezvous for no reason but the window's width.
+    pub fn is_too_narrow_for(&self, len: usize) -> bool {
+        len > self.window as usize / 2
+    }
+
     /// Keeps back the credit for the message just admitted.
     pub fn withhold(&mut self) {
         self.withheld += 1;

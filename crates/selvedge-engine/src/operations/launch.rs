@@ -47,7 +47,7 @@ impl Operations {
     ) {
         let id = request.peer;
         peers[id].accept(&request.demand, kind::MESSAGE);
-        peers[id].launch(&request.demand, false, false);
+        peers[id].launch(&request.demand, false, request.demand.len);
         let token = self.requests.insert(request);
         let request = &mut self.requests[token as usize];
         let lead = std::mem::take(&mut request.lead);
@@ -186,7 +186,12 @@ impl Operations {
     #[inline]
     fn launch(&mut self, peers: &mut Peers<impl Lanes>, token: u32) -> Option<OutboundFrame> {
         let request = &mut self.requests[token as usize];
-        let (peer, kind) = (&mut peers[request.peer], request.header.kind);
+        let (id, kind, len) = (request.peer, request.header.kind, request.demand.len);
+        let has_room = kind == kind::MESSAGE
+            && peers[id].is_eager_if_room(len)
+            && !request.buffer.has_device_memory()
+            && peers.network().has_room(id, len);
+        let peer = &mut peers[id];
         let is_long = (request.buffer.len() >= peer.limits().direct_from.min(LONGEST_WRITE)
             || request.is_long_on_device())
             && !peer.is_stock();
@@ -195,7 +200,12 @@ impl Operations {
             && request.goes_between_gpus(peer);
         let is_announced = is_offered || is_long && request.is_too_long_to_stage();
         let passes_barriers = is_long && kind == kind::WRITE && !peer.has_accesses();
-        let lead = match peer.launch(&request.demand, passes_barriers, is_announced) {
+        let eager_limit = match (is_announced, has_room) {
+            (true, _) => 0,
+            (_, true) => len,
+            _ => peer.limits().eager_limit,
+        };
+        let lead = match peer.launch(&request.demand, passes_barriers, eager_limit) {
             SendMode::Wait => return None,
             SendMode::Eager if !(is_long && matches!(kind, kind::READ | kind::WRITE)) => {
                 request.take_lead()

@@ -2,7 +2,7 @@
 
 use selvedge_protocol::credit::Pressure;
 use selvedge_protocol::frame::{Header, flag, kind};
-use selvedge_transport::{Fault, Lanes};
+use selvedge_transport::{Fault, LaneLimits, Lanes};
 
 use super::{MOST_UNANSWERED, Peer, PeerId, Peers};
 use crate::error::check;
@@ -72,7 +72,9 @@ impl Peer {
 
     /// Notes the length of a rendezvous message.
     pub fn note_rendezvous(&mut self, len: usize) {
-        if len <= self.limits.eager_limit {
+        let LaneLimits { eager_limit, eager_if_room, .. } = self.limits;
+        if len <= eager_limit || len <= eager_if_room && self.receive_window.is_too_narrow_for(len)
+        {
             self.receive_window.note_cramped();
         }
     }

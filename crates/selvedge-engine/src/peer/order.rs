@@ -112,6 +112,12 @@ impl Peer {
         self.send_credit.mode(len, self.limits.eager_limit) == SendMode::Eager
     }
 
+    /// Whether a longer one may, if the lane has room for it.
+    pub fn is_eager_if_room(&self, len: usize) -> bool {
+        len > self.limits.eager_limit
+            && self.send_credit.mode(len, self.limits.eager_if_room) == SendMode::Eager
+    }
+
     /// Accounts for a message that has gone straight out.
     #[inline(always)]
     pub fn note_message_sent(&mut self, len: usize) {
@@ -242,9 +248,14 @@ impl Peer {
     }
 
     /// Accounts for a request's leaving now, unless it has to wait. Only a rendezvous write `passes_barriers`,
-    /// since the peer keeps those in order among themselves.
+    /// since the peer keeps those in order among themselves. A message of over `eager_limit` bytes goes by rendezvous.
     #[inline]
-    pub fn launch(&mut self, demand: &Demand, passes_barriers: bool, is_offered: bool) -> SendMode {
+    pub fn launch(
+        &mut self,
+        demand: &Demand,
+        passes_barriers: bool,
+        eager_limit: usize,
+    ) -> SendMode {
         let (order, credit) = (&mut self.order, &mut self.send_credit);
         let mode = match demand.sort {
             _ if order.barriers > 0 && !passes_barriers => SendMode::Wait,
@@ -252,7 +263,7 @@ impl Peer {
             Sort::OneSided if order.unanswered < MOST_UNANSWERED => SendMode::Eager,
             Sort::Message if self.limits.is_stock => SendMode::Eager,
             Sort::Message if credit.is_open && !demand.is_inject() => {
-                credit.mode(demand.len, if is_offered { 0 } else { self.limits.eager_limit })
+                credit.mode(demand.len, eager_limit)
             }
             Sort::Message if credit.is_open && credit.covers(demand.len) => SendMode::Eager,
             _ => SendMode::Wait,

@@ -49,6 +49,8 @@ pub struct LaneLimits {
     pub name: &'static str,
     /// A longer message goes by rendezvous: its bytes wait for a matching receive. At least 4096.
     pub eager_limit: usize,
+    /// Up to this size it need not, when the lane [has room](crate::Transport::has_room) for all of it.
+    pub eager_if_room: usize,
     /// From this many bytes up, a buffer is worth a [`OneSided::offer`].
     pub direct_from: usize,
     /// Bytes that the lane has taken are already at the peer's host.

@@ -77,6 +77,11 @@ pub trait Transport: OneSided {
     /// how many of those. `None` means that nothing was taken; the engine tries again after a poll.
     fn start(&mut self, lane: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize>;
 
+    /// Whether a frame of `len` bytes would be taken whole. See [`LaneLimits::eager_if_room`].
+    fn has_room(&mut self, lane: LaneId, len: usize) -> bool {
+        false
+    }
+
     /// Comes just before [`Transport::start`] for a message that will not complete until it has departed. So it
     /// may wait for a flush even if it is the first of a burst.
     fn note_awaited(&mut self, lane: LaneId) {}

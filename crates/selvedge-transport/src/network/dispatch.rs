@@ -539,6 +539,10 @@ impl Transport for Network {
         }
     }
 
+    fn has_room(&mut self, lane: LaneId, len: usize) -> bool {
+        dispatch!(self.transports, lane, |it| it.has_room(lane, len), false)
+    }
+
     #[inline]
     fn note_awaited(&mut self, lane: LaneId) {
         if let Slot::Up(Kind::Tcp) = self.transports.slot(lane) {

@@ -173,6 +173,14 @@ impl Leases {
         Ok((offset as u32, target))
     }
 
+    /// Whether `len` more bytes would fit, and leave half of the pool to other lanes.
+    pub fn could_hold(&self, pool: &Pool, len: usize) -> bool {
+        let wanted = len.div_ceil(BLOCK);
+        self.blocks.len() + wanted <= BLOCKS_PER_LANE
+            && pool.grown - pool.free.len() + wanted <= BLOCKS / 2
+            && !pool.warned
+    }
+
     /// Takes into our cache the lines that the next piece will have, if it is `len` long. They are kept
     /// clear of the last piece, which the peer is reading.
     pub fn prepare(&mut self, pool: &mut Pool, ring: &mut Writer, len: usize) {

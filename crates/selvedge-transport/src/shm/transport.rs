@@ -17,6 +17,8 @@ use crate::{
 /// Up to this size, two copies through the pool beat a handshake and a system call, even for a message that
 /// is unexpected and so needs a third.
 const EAGER_LIMIT: usize = 64 << 10;
+/// The same where the kernel's copy is slow, as long as the sender has nothing left to do once its call returns.
+const EAGER_IF_ROOM: usize = 256 << 10;
 
 fn no_memory_sent() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "it sent no shared memory")
@@ -121,6 +123,7 @@ impl Transport for Shm {
         LaneLimits {
             name: SHM,
             eager_limit: EAGER_LIMIT,
+            eager_if_room: if copies_pay { 0 } else { EAGER_IF_ROOM },
             direct_from: if copies_pay { EAGER_LIMIT + 1 } else { usize::MAX },
             delivers_at_once: true,
             copies_in_order: true,
@@ -133,6 +136,10 @@ impl Transport for Shm {
     fn start(&mut self, id: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
         let (lane, common) = self.lane(id)?;
         lane.start(common, header, payload)
+    }
+
+    fn has_room(&mut self, id: LaneId, len: usize) -> bool {
+        self.lane(id).is_some_and(|(lane, common)| lane.has_room(common, len))
     }
 
     fn resume(&mut self, id: LaneId, payload: &[Source<'_>]) -> usize {

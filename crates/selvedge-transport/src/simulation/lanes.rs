@@ -153,6 +153,11 @@ impl Transport for Simulated {
         self.world.state().write((self.host, lane), Some(header), payload, false)
     }
 
+    /// It may be wrong, as shared memory is when it cannot get the pages.
+    fn has_room(&mut self, _: LaneId, _: usize) -> bool {
+        self.world.state().random.bool()
+    }
+
     fn resume(&mut self, lane: LaneId, payload: &[Source<'_>]) -> usize {
         self.world.state().write((self.host, lane), None, payload, false).unwrap_or(0)
     }

@@ -32,6 +32,7 @@ impl World {
         let limits = LaneLimits {
             name: "simulated",
             eager_limit: 4096 << random.usize(..9),
+            eager_if_room: if seed.is_multiple_of(3) { 256 << 10 } else { 0 },
             direct_from: [1000, 32 << 10, usize::MAX][random.usize(..3)],
             delivers_at_once: seed.is_multiple_of(4),
             copies_in_order: random.bool(),

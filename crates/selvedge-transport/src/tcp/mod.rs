@@ -124,6 +124,7 @@ impl Transport for Tcp {
         LaneLimits {
             name: TCP,
             eager_limit: 1 << 20,
+            eager_if_room: 0,
             direct_from: usize::MAX,
             delivers_at_once: false,
             copies_in_order: false,

@@ -259,6 +259,7 @@ impl Transport for Vendor {
         LaneLimits {
             name: "vendor",
             eager_limit: 32 * 1024,
+            eager_if_room: 0,
             direct_from: 32 * 1024,
             delivers_at_once: false,
             copies_in_order: false,

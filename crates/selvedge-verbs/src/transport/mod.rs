@@ -240,6 +240,7 @@ impl Transport for Verbs {
         LaneLimits {
             name: "verbs",
             eager_limit: 16 << 10,
+            eager_if_room: 0,
             direct_from: 16 << 10,
             delivers_at_once: false,
             copies_in_order: true,

@@ -230,6 +230,12 @@ impl Lane {
         }
     }
 
+    pub fn has_room(&mut self, common: &mut Common, len: usize) -> bool {
+        self.leases.reclaim(&mut common.pool, &mut self.writer);
+        self.leases.could_hold(&common.pool, len)
+            && self.writer.has_room(len.div_ceil(pool::LONGEST) as u32 + 1)
+    }
+
     #[cold]
     pub fn await_room(&mut self) -> bool {
         let start = rough_nanos();
