@@ -164,10 +164,11 @@ impl Header {
         }
     }
 
-    /// A shorter form, for one that has only a kind, flags, a tag and a short length.
+    /// A shorter form, for a message that has only flags, a tag and a short length.
     #[inline(always)]
     pub fn encode_compact(&self) -> Option<[u8; Self::COMPACT_LEN]> {
-        (self.data == 0 && self.id == 0 && self.context == 0).then_some(())?;
+        (self.kind == kind::MESSAGE && self.data == 0 && self.id == 0 && self.context == 0)
+            .then_some(())?;
         let len = u16::try_from(self.len).ok()?;
         let first = u32::from(self.kind) | u32::from(self.flags) << 8 | u32::from(len) << 16;
         let mut bytes = [0; Self::COMPACT_LEN];
@@ -176,11 +177,11 @@ impl Header {
         Some(bytes)
     }
 
-    /// The one whose compact form starts the bytes from which this was decoded.
+    /// [`Header::decode`], for that form.
     #[inline(always)]
-    pub fn reread_as_compact(self) -> Self {
-        let (len, tag) = (self.context.into(), u64::from(self.len) | self.tag << 32);
-        Self { kind: self.kind, flags: self.flags, len, tag, ..Self::default() }
+    pub fn decode_compact(bytes: &[u8; Self::COMPACT_LEN]) -> Self {
+        let (len, tag) = (u16::from_le_bytes([bytes[2], bytes[3]]), word(bytes, 4).unwrap_or(0));
+        Self { kind: bytes[0], flags: bytes[1], len: len.into(), tag, ..Self::default() }
     }
 
     /// For a `PUT`: the `WRITE` that it stands for, apart from the length, and the span of that.

@@ -306,7 +306,12 @@ impl Reader {
     pub fn peek(&self) -> Option<(u32, *const u8)> {
         let cell = self.0.cell();
         let sort = cell.stamp.load(Acquire) ^ self.0.stamp();
-        (sort < 1 << SORT_BITS).then_some((sort, self.0.body_at(self.0.offset).cast_const()))
+        (sort < 1 << SORT_BITS).then_some((sort, self.body()))
+    }
+
+    #[inline(always)]
+    pub fn body(&self) -> *const u8 {
+        self.0.body_at(self.0.offset)
     }
 
     /// Whether a run that starts there can take `more` further cells.

@@ -16,6 +16,8 @@ use crate::{FrameSource, Header};
 
 /// How many cells ahead lines are fetched during a burst.
 const READ_AHEAD: u32 = 4;
+/// Stands for a compact head whose header has been copied out in its usual form. No stamp can say so.
+const EXPANDED: u32 = u32::MAX;
 
 impl Lane {
     #[inline(always)]
@@ -50,11 +52,10 @@ impl Lane {
             return Some(header);
         }
         if sort == COMPACT {
-            // SAFETY: as above.
-            let opened = unsafe { Self::open_compact(body, header) };
+            let opened = self.open_compact();
             self.protocol_violation |= opened.is_none();
-            let (header, piece) = opened?;
-            (self.piece, self.left) = (piece, 0);
+            let header = opened?;
+            (self.piece, self.left) = (self.compact_room().take(header.len as usize), 0);
             return Some(header);
         }
         self.left = header.len as usize;
@@ -90,17 +91,22 @@ impl Lane {
         }
     }
 
-    /// The true header and the payload of a compact head, which [`Lane::open_head`] has taken for `header`.
-    ///
-    /// # Safety
-    /// `body` is a published cell's.
+    /// The header in the next cell, which is a compact head.
     #[inline(always)]
-    unsafe fn open_compact(body: *const u8, header: Header) -> Option<(Header, Source<'static>)> {
-        let header = header.reread_as_compact();
-        let len =
-            Some(header.len as usize).filter(|it| (HEAD_ROOM + 1..=COMPACT_ROOM).contains(it))?;
-        // SAFETY: the caller's promise.
-        Some((header, unsafe { Source::from_raw(body.add(Header::COMPACT_LEN), len) }))
+    fn open_compact(&self) -> Option<Header> {
+        // SAFETY: a published body is readable for `BODY` bytes.
+        let header = Header::decode_compact(&unsafe {
+            self.reader.body().cast::<[u8; Header::COMPACT_LEN]>().read()
+        });
+        // As in `open_head`.
+        compiler_fence(SeqCst);
+        (HEAD_ROOM + 1..=COMPACT_ROOM).contains(&(header.len as usize)).then_some(header)
+    }
+
+    #[inline(always)]
+    fn compact_room(&self) -> Source<'static> {
+        // SAFETY: it is the rest of a body, in the ring, which outlives the view.
+        unsafe { Source::from_raw(self.reader.body().add(Header::COMPACT_LEN), COMPACT_ROOM) }
     }
 
     /// The bytes that a cell's reference names, and whether they are to be timed.
@@ -237,14 +243,15 @@ impl FrameSource for &mut Lane {
         }
         // In an exchange the peer has claimed the next cell, and a look would take that back for nothing.
         let (mut frames, is_lone) = (0, is_answer && self.predictor.was_lone);
+        let mut expanded;
         // A ringful at most, since none of it is released until the end.
         loop {
             // Reading ahead would otherwise only take lines that the writer needs.
             if self.predictor.is_behind {
                 self.reader.prefetch(READ_AHEAD);
             }
-            // SAFETY: a published body is readable for `BODY` bytes.
-            let (mut header, room) = unsafe { Lane::open_head(body) };
+            // SAFETY: a published body is readable for `BODY` bytes, and so is the expanded one.
+            let (header, room) = unsafe { Lane::open_head(body) };
             let (len, mut more) = (header.len as usize, 0);
             let payload = if sort == HEAD && len <= HEAD_ROOM {
                 room.take(len)
@@ -260,10 +267,15 @@ impl FrameSource for &mut Lane {
                 run
             } else if sort == COMPACT {
                 cold_path();
-                // SAFETY: as above.
-                let Some(opened) = (unsafe { Lane::open_compact(body, header) }) else { break };
-                header = opened.0;
-                opened.1
+                // Going round again keeps the usual header in its registers.
+                let Some(header) = self.open_compact() else { break };
+                expanded = [0; BODY];
+                expanded[..Header::LEN].copy_from_slice(&header.encode());
+                (sort, body) = (EXPANDED, expanded.as_ptr());
+                continue;
+            } else if sort == EXPANDED {
+                cold_path();
+                self.compact_room().take(len)
             } else {
                 cold_path();
                 match self.pooled(room).filter(|_| sort == HEAD | POOLED) {

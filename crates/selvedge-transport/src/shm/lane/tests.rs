@@ -1,4 +1,5 @@
 use selvedge_memory::Target;
+use selvedge_protocol::frame::kind::MESSAGE;
 
 use super::*;
 use crate::FrameSource;
@@ -15,7 +16,7 @@ fn pass(
 ) {
     let (len, count) = (payload.len() as u32, u64::from(writer.writer.count()));
     let (tag, data) = (count.wrapping_mul(0x9e37_79b9_7f4a_7c15), count % 3);
-    let header = Header { kind: 1, flags: count as u8, len, tag, data, ..Header::default() };
+    let header = Header { kind: MESSAGE, flags: count as u8, len, tag, data, ..Header::default() };
     assert_eq!(writer.start(common, &header, &[payload.into()]), Some(payload.len()));
     let mut room = vec![0; payload.len()];
     if in_place {
@@ -62,11 +63,11 @@ fn a_payload_that_looks_like_a_stamp_of_the_next_lap_is_no_frame() {
 }
 
 #[test]
-fn a_frame_with_only_a_tag_takes_one_cell_for_up_to_48_bytes() {
+fn a_message_with_only_a_tag_takes_one_cell_for_up_to_48_bytes() {
     let mut common = Common::new().unwrap();
     let (mut writer, _reader) = Lane::pair(&common).unwrap();
     for (count, len) in (1..).zip(0..=48) {
-        let header = Header { len, tag: u64::MAX, ..Header::default() };
+        let header = Header { kind: MESSAGE, len, tag: u64::MAX, ..Header::default() };
         assert!(writer.start(&mut common, &header, &[[7; 48][..len as usize].into()]).is_some());
         assert_eq!((writer.writer.count(), writer.last_written.len()), (count, 0));
     }
