@@ -108,6 +108,7 @@ static void fetch_add(void)
 }
 
 TEST(message_8) { count(message, 8); }
+TEST(message_48) { count(message, 48); }
 TEST(message_64) { count(message, 64); }
 TEST(message_4096) { count(message, 4096); }
 TEST(described_plain) { count(described, 8); }

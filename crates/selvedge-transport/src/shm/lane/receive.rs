@@ -213,21 +213,19 @@ impl Lane {
 impl FrameSource for &mut Lane {
     #[inline(always)]
     fn read_in_place(self, mut take: impl FnMut(&Header, Source<'_>) -> bool) -> u32 {
-        let cell = self.reader.peek().or_else(
-            #[inline(always)]
-            || {
-                self.predictor.wait(
-                    #[inline(always)]
-                    || {
-                        if !self.last_read.is_empty() {
-                            cold_path();
-                            lines_ahead(self.last_read, 1).for_each(prefetch);
-                        }
-                        self.reader.peek()
-                    },
-                )
-            },
-        );
+        let mut cell = self.reader.peek();
+        if cell.is_none() {
+            cell = self.predictor.wait(
+                #[inline(always)]
+                || {
+                    if !self.last_read.is_empty() {
+                        cold_path();
+                        lines_ahead(self.last_read, 1).for_each(prefetch);
+                    }
+                    self.reader.peek()
+                },
+            );
+        }
         let Some((mut sort, mut body)) = cell else { return 0 };
         self.last_read = self.last_read.take(0);
         // The peer has answered, so we may well be about to answer it.
