@@ -154,7 +154,10 @@ impl Lane {
         let place = self.place(common);
         let is_deep = (IN_PLACE..=LONGEST_CORKED).contains(&len)
             && self.gatherer.is_deep_in_burst(common.epoch);
-        let shares_segment = matches!(place, Place::Within(count) if usize::from(count) * (len + PADDING) <= SEGMENT);
+        let shares_segment = match place {
+            Place::Within(count) => usize::from(count) * (len + PADDING) <= SEGMENT,
+            _ => false,
+        };
         let is_staged = len < IN_PLACE || len <= LONGEST_GATHERED && is_deep || shares_segment;
         if !self.make_room(common, head.len() + padding + usize::from(is_staged) * len) {
             return None;

@@ -29,7 +29,7 @@ pub(super) struct Worker<T> {
     pub operations: Operations,
     pub inbound: Inbound,
     waiters: waiting::Waiters,
-    /// Zero if the last poll found input.
+    /// How many more reads may go without a poll. It is zero if the last poll found input.
     unpolled_turns_left: u8,
     /// How often something that the program takes to be sent has been lost, and why it last was.
     losses: (u32, Option<Error>),

@@ -187,7 +187,7 @@ impl<T: Lanes> Worker<T> {
             }
             self.leave_fast_paths();
         }
-        // Looking for input costs a system call, which is as much as a sender has to spare.
+        // That spares a sender the system call that would look for input.
         if self.unpolled_turns_left > 0
             && (moved || !self.peers.unsettled().is_empty())
             && self.inbound.arrears() == 0
