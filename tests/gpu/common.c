@@ -140,6 +140,13 @@ void meet_without_progress(struct process other)
 	CHECK_EQ(read(other.channel, &token, 1), 1);
 }
 
+void transfer(struct node *node, struct process other, struct buffer data)
+{
+	POST(is_parent(other) ? fi_send(node->ep, data.data, data.size, data.desc, PEER, CTX(1))
+			      : fi_recv(node->ep, data.data, data.size, data.desc, FI_ADDR_UNSPEC, CTX(1)));
+	await(node, CTX(1));
+}
+
 void move_every_way(struct node *node, struct process other, struct buffer data)
 {
 	struct window w = buffer_expose(node, data, FI_REMOTE_READ | FI_REMOTE_WRITE);

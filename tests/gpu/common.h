@@ -39,6 +39,8 @@ bool is_parent(struct process other);
 /* Both processes call these. A host message has gone each way between the nodes. */
 struct node *connected_node(struct process other, struct options);
 void meet_without_progress(struct process other);
+/* The parent sends all of `data` to the child. A region's second transfer is the first that can go by IPC. */
+void transfer(struct node *, struct process other, struct buffer data);
 /* The parent sends, writes and reads all of the child's `data`, from and to its own. */
 void move_every_way(struct node *, struct process other, struct buffer data);
 

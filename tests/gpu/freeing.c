@@ -44,7 +44,7 @@ static void allocate_send_and_free(struct process other)
 		} else {
 			receive(node, in, round);
 			receive(node, in, round);
-			CHECK_EQ(driver_calls("an open"), round);
+			CHECK_EQ(driver_calls("cuIpcOpenMemHandle_v2"), round);
 		}
 		meet_without_progress(other);
 	}
@@ -62,6 +62,8 @@ static void send_from_a_huge_region(struct process other)
 	struct node *node = connected_node(other, OPTIONS(0));
 	struct buffer all = { memory->allocate(20 * GIB), 20 * GIB };
 	struct window kept = buffer_expose(node, all, FI_SEND | FI_RECV);
+	for (unsigned round = 0; round < 2; round++)
+		transfer(node, other, (struct buffer){ all.data, LONG, fi_mr_desc(kept.mr) });
 	for (unsigned round = 0; round < 8; round++) {
 		/* Another region of the same allocation comes and goes. */
 		struct buffer part = { all.data + 2 * round * GIB, LONG };
@@ -70,20 +72,24 @@ static void send_from_a_huge_region(struct process other)
 		(is_parent(other) ? send_from : receive)(node, part, round + 1);
 		window_close(node, passing);
 	}
-	CHECK_EQ(driver_calls("an open"), !is_parent(other));
+	CHECK_EQ(driver_calls("cuIpcOpenMemHandle_v2"), !is_parent(other));
 	meet(other);
+	if (!is_parent(other))
+		CHECK_EQ(bytes_by(close_for_statistics(), "ipc"), 9 * LONG);
 }
 
 TEST_ON(a_huge_allocation_is_opened_once_while_it_has_a_region, "shm")
 {
 	driver_calls(NULL);
-	in_two_processes(send_from_a_huge_region);
+	in_two_children(send_from_a_huge_region);
 }
 
 static void close_the_endpoint_first(struct process other)
 {
 	struct node *node = connected_node(other, OPTIONS(0));
-	(is_parent(other) ? send_from : receive)(node, buffer_new(node, LONG, 0), 1);
+	struct buffer data = buffer_new(node, LONG, 0);
+	transfer(node, other, data);
+	transfer(node, other, data);
 	if (is_parent(other))
 		close_for_statistics();
 	meet_without_progress(other);
@@ -119,9 +125,10 @@ static void leave_idle(struct process other)
 TEST_ON(what_has_no_region_is_closed_when_idle, "shm")
 {
 	driver_calls(NULL);
+	CHECK(choose_memory("cuda-virtual"));
 	in_two_children(leave_idle);
 	/* So is a relay, which is then freed. */
-	CHECK(choose_memory("cuda-pooled"));
+	CHECK(choose_memory("cuda"));
 	in_two_children(leave_idle);
 }
 
@@ -132,7 +139,7 @@ static void free_at_once(struct process other)
 	(is_parent(other) ? send_from : receive)(node, data, 1);
 	memory->release(data.data);
 	CHECK_EQ(driver_calls("a free under an importer"), 0);
-	CHECK_EQ(driver_calls("an open"), !is_parent(other));
+	CHECK_EQ(driver_calls("an open") > 0, !is_parent(other));
 	meet(other);
 }
 
@@ -140,6 +147,7 @@ TEST_ON(with_no_cache_it_is_closed_before_the_send_completes, "shm")
 {
 	driver_calls(NULL);
 	setenv("FI_MR_CACHE_MAX_COUNT", "0", 1);
+	CHECK(choose_memory("cuda-virtual"));
 	in_two_processes(free_at_once);
 }
 

@@ -33,11 +33,16 @@ static void join_kernel(void)
 	cuda_leave();
 }
 
-static void transfer(struct node *node, struct process other, struct buffer data)
+/* Ends a kernel that spins for `flag` to be as `raised` is. */
+static void raise_flag(struct buffer flag, struct buffer raised)
 {
-	POST(is_parent(other) ? fi_send(node->ep, data.data, data.size, data.desc, PEER, CTX(1))
-			      : fi_recv(node->ep, data.data, data.size, data.desc, FI_ADDR_UNSPEC, CTX(1)));
-	await(node, CTX(1));
+	uint64_t value;
+	CHECK(is_spinning());
+	cuda_enter();
+	CUDA(cuMemcpy, &value, raised.data, sizeof value);
+	CUDA(cuMemcpy, flag.data, &value, sizeof value);
+	cuda_leave();
+	join_kernel();
 }
 
 static void with_kinds(void (*body)(struct process))
@@ -56,19 +61,13 @@ static void complete_beside_kernels(struct process other)
 	struct node *node = connected_node(other, OPTIONS(0));
 	struct buffer data = buffer_new(node, LONG, 1), flag = buffer_new(node, 8, 0),
 		      raised = buffer_new(node, 8, 1);
-	uint64_t value;
-	memory->load(&value, raised.data, sizeof value);
 	transfer(node, other, data);
 	fill_pattern(data.data, LONG, 2 * is_parent(other));
 	spin_for(flag.data, 0, true, raised.data);
 	meet(other);
 	transfer(node, other, data);
-	CHECK(is_spinning());
 	meet(other);
-	cuda_enter();
-	CUDA(cuMemcpy, flag.data, &value, sizeof value);
-	cuda_leave();
-	join_kernel();
+	raise_flag(flag, raised);
 	CHECK_PATTERN(data.data, LONG, 2);
 	meet(other);
 }
@@ -81,7 +80,7 @@ static void be_caught(struct process other)
 {
 	struct node *node = connected_node(other, OPTIONS(0));
 	struct buffer data = buffer_new(node, LONG, is_parent(other)), expected = buffer_new(node, LONG, 1);
-	driver_fail("cuMemAlloc_v2", !strcmp(memory->name, "cuda-pooled"), 1000);
+	driver_fail("cuMemCreate", strcmp(memory->name, "cuda-virtual") != 0, 1000);
 	if (!is_parent(other))
 		spin_for(data.data, LONG - 8, true, expected.data);
 	meet(other);
@@ -112,7 +111,7 @@ static void be_caught_serving(struct process other)
 	uint64_t word;
 	if (is_parent(other)) {
 		window = buffer_expose(node, data, FI_REMOTE_READ);
-		driver_fail("cuMemAlloc_v2", !strcmp(memory->name, "cuda-pooled"), 1000);
+		driver_fail("cuMemCreate", strcmp(memory->name, "cuda-virtual") != 0, 1000);
 		spin_for(flag.data, 0, true, data.data);
 		tell(other, &window, sizeof window);
 		meet(other);
@@ -149,7 +148,7 @@ static void be_caught_sending(struct process other)
 	struct buffer data = buffer_new(node, LONG, is_parent(other)), flag = buffer_new(node, 8, 0);
 	uint64_t last;
 	if (is_parent(other)) {
-		driver_fail("cuMemAlloc_v2", 0, 1000);
+		driver_fail("cuMemCreate", 0, 1000);
 		spin_for(flag.data, 0, true, data.data);
 		POST(fi_send(node->ep, data.data, LONG, data.desc, PEER, CTX(1)));
 		meet(other);
@@ -176,25 +175,68 @@ TEST_ON(so_is_one_into_a_relay, "shm")
 	in_two_processes(be_caught_sending);
 }
 
-/* The receiver cannot close the old allocation while its kernel runs, and so cannot open the new one. */
+static bool registers_each;
+
+/* As an MPI library does that keeps no regions. */
+static void transfer_once(struct node *node, struct process other, struct buffer data)
+{
+	if (!registers_each)
+		return transfer(node, other, data);
+	struct window region = buffer_expose(node, data, FI_SEND | FI_RECV);
+	data.desc = fi_mr_desc(region.mr);
+	transfer(node, other, data);
+	window_close(node, region);
+}
+
+/* The sender frees what it has sent, and sends from new memory, while the receiver's kernel spins for that.
+ */
 static void reuse_an_address(struct process other)
 {
 	struct node *node = connected_node(other, OPTIONS(0));
 	struct buffer data = { memory->allocate(LONG), LONG }, expected = buffer_new(node, LONG, 2);
 	fill_pattern(data.data, LONG, 1);
-	transfer(node, other, data);
+	transfer_once(node, other, data);
 	if (!is_parent(other))
 		spin_for(data.data, LONG - 8, false, expected.data);
 	meet(other);
+	transfer_once(node, other, (struct buffer){ data.data, LONG / 2 });
 	if (is_parent(other)) {
 		memory->release(data.data);
 		fill_pattern(data.data = memory->allocate(LONG), LONG, 2);
 	}
-	transfer(node, other, data);
+	transfer_once(node, other, data);
 	if (!is_parent(other))
 		join_kernel();
 	CHECK_PATTERN(data.data, LONG, 2);
 	meet(other);
+	memory->release(data.data);
 }
 
-TEST_ON(closing_an_import_holds_up_no_message, "shm") { in_two_processes(reuse_an_address); }
+TEST_ON(closing_an_import_holds_up_no_message, "shm")
+{
+	with_kinds(reuse_an_address);
+	registers_each = true;
+	with_kinds(reuse_an_address);
+}
+
+/* Imports and relays, on the GPU and on the host, are let go while both processes' kernels run. */
+static void idle_beside_kernels(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	struct buffer flag = buffer_new(node, 8, 0), raised = buffer_new(node, 8, 1);
+	struct buffer data = { memory->allocate(LONG), LONG }, host = { malloc(LONG), LONG };
+	for (int round = 0; round < 2; round++) {
+		transfer(node, other, data);
+		transfer(node, other, is_parent(other) ? data : host);
+		if (round == 0) {
+			spin_for(flag.data, 0, false, raised.data);
+			progress_for(1.2);
+		}
+	}
+	raise_flag(flag, raised);
+	meet(other);
+	memory->release(data.data);
+	free(host.data);
+}
+
+TEST_ON(nor_does_letting_go_of_what_is_idle, "shm") { with_kinds(idle_beside_kernels); }

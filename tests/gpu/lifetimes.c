@@ -16,6 +16,7 @@ static void repeat(struct process other)
 	EACH(size, sizes) {
 		struct buffer out = buffer_new(node, *size, 0), in = buffer_new(node, *size, 0);
 		swap(node, other, out, in, 1);
+		swap(node, other, out, in, 1);
 		long before = costly_calls();
 		for (unsigned round = 0; round < 10; round++) {
 			out.desc = round % 2 ? NULL : out.desc;

@@ -8,18 +8,20 @@ static void swap_and_count(struct process other)
 	struct node *node = node_open(OPTIONS(0));
 	introduce(node, other);
 	swap(node, other, buffer_new(node, SHORT, 0), buffer_new(node, SHORT, 0), 1);
-	swap(node, other, buffer_new(node, LONG, 0), buffer_new(node, LONG, 0), 3);
+	struct buffer out = buffer_new(node, LONG, 0), in = buffer_new(node, LONG, 0);
+	swap(node, other, out, in, 3);
+	swap(node, other, out, in, 5);
 	meet(other);
 	const char *log = close_for_statistics();
 	bool has_gdrcopy = is_simulated() || !access("/dev/gdrdrv", R_OK | W_OK);
 	CHECK(bytes_by(log, has_gdrcopy ? "gdrcopy" : "staged") >= 2 * SHORT);
 	if (route() == BY_IPC)
-		CHECK_EQ(bytes_by(log, "ipc"), LONG);
+		CHECK(bytes_by(log, "relay") == 2 * LONG && bytes_by(log, "ipc") == LONG);
 	else if (route() == BY_ADAPTER)
-		CHECK(bytes_by(log, "gpudirect") == 2 * LONG &&
+		CHECK(bytes_by(log, "gpudirect") == 4 * LONG &&
 		      (!is_simulated() || driver_calls("cuFlushGPUDirectRDMAWrites")));
 	else
-		CHECK(bytes_by(log, "staged") >= LONG);
+		CHECK(bytes_by(log, "staged") >= 2 * LONG);
 }
 
 TEST(the_best_is_chosen_and_counted)

@@ -104,14 +104,16 @@ TEST_ON(a_program_that_sleeps_hears_of_its_copies, "shm,tcp")
 static const struct way {
 	const char *memory, *path;
 	size_t size;
+	int transfers; /* Of three. */
 } ways[] = {
-	{ "cuda", "ipc", LONG },
-	{ "cuda-undescribed", "ipc", LONG },
-	{ "cuda-virtual", "ipc", 5 * MIB },
-	{ "cuda-virtual-unshared", "relay", LONG },
-	{ "cuda-pooled", "relay", 17 * MIB },
-	{ "cuda-managed", "relay", LONG },
-	{ "cuda-virtual-host", "staged", LONG },
+	{ "cuda", "ipc", LONG, 2 },
+	{ "cuda", "relay", LONG, 1 },
+	{ "cuda-undescribed", "ipc", LONG, 2 },
+	{ "cuda-virtual", "ipc", 5 * MIB, 3 },
+	{ "cuda-virtual-unshared", "relay", LONG, 3 },
+	{ "cuda-pooled", "relay", 17 * MIB, 3 },
+	{ "cuda-managed", "relay", LONG, 3 },
+	{ "cuda-virtual-host", "staged", LONG, 3 },
 }, *way;
 
 static void take_the_way(struct process other)
@@ -120,7 +122,7 @@ static void take_the_way(struct process other)
 	move_every_way(node, other, buffer_new(node, way->size, 0));
 	const char *log = close_for_statistics();
 	if (!is_parent(other))
-		CHECK_EQ(bytes_by(log, way->path), 3 * way->size);
+		CHECK_EQ(bytes_by(log, way->path), way->transfers * way->size);
 }
 
 TEST_ON(each_kind_of_memory_has_its_way, "shm")
@@ -152,36 +154,41 @@ TEST_ON(a_slower_way_is_explained_once, "shm")
 }
 
 static bool is_pinned;
-static const char *host_path;
+/* Of two transfers. */
+static int relayed;
 
 static void receive_on_host(struct process other)
 {
 	struct node *node = connected_node(other, OPTIONS(0));
 	struct buffer data = buffer_new(node, size, 1);
 	if (is_parent(other)) {
-		POST(fi_send(node->ep, data.data, size, data.desc, PEER, CTX(1)));
-		await(node, CTX(1));
+		transfer(node, other, data);
+		transfer(node, other, data);
 		return;
 	}
-	char *in = aligned_alloc(4096, size);
+	char *pages = aligned_alloc(4096, size + 4096), *in = pages + 24;
 	cuda_enter();
 	if (is_pinned)
-		CUDA(cuMemHostRegister_v2, in, size, 0);
+		CUDA(cuMemHostRegister_v2, pages, size + 4096, 0);
 	cuda_leave();
-	POST(fi_recv(node->ep, in, size, NULL, FI_ADDR_UNSPEC, CTX(1)));
-	await(node, CTX(1));
-	CHECK_PATTERN(in, size, 1);
-	CHECK(!is_simulated() || (driver_calls("cuMemHostRegister_v2") == 1 && !driver_calls("a wait")));
-	CHECK_EQ(bytes_by(close_for_statistics(), host_path), size);
+	for (int round = 0; round < 2; round++) {
+		memset(in, 0, size);
+		transfer(node, other, (struct buffer){ in, size });
+		CHECK_PATTERN(in, size, 1);
+	}
+	CHECK(!is_simulated() || (driver_calls("cuMemHostRegister_v2") <= 1 && !driver_calls("a wait")));
+	const char *log = close_for_statistics();
+	CHECK_EQ(bytes_by(log, "relay"), relayed * size);
+	CHECK_EQ(bytes_by(log, "ipc"), (2 - relayed) * size);
 	cuda_enter();
 	if (is_pinned)
-		CUDA(cuMemHostUnregister, in);
+		CUDA(cuMemHostUnregister, pages);
 	cuda_leave();
 }
 
 TEST_ON(a_host_buffer_is_filled_straight_from_the_peer, "shm")
 {
-	size = 5 * MIB, host_path = "ipc";
+	size = 5 * MIB, relayed = 1;
 	in_two_children(receive_on_host);
 	is_pinned = true;
 	in_two_children(receive_on_host);
@@ -190,7 +197,7 @@ TEST_ON(a_host_buffer_is_filled_straight_from_the_peer, "shm")
 TEST_ON(a_host_buffer_is_filled_from_a_relay_if_need_be, "shm")
 {
 	CHECK(choose_memory("cuda-pooled"));
-	size = 21 * MIB, host_path = "relay";
+	size = 21 * MIB, relayed = 2;
 	in_two_children(receive_on_host);
 }
 
@@ -199,18 +206,20 @@ static void be_confined(struct process other)
 {
 	struct node *node = connected_node(other, OPTIONS(0));
 	struct buffer data = buffer_new(node, 21 * MIB, 0);
-	driver_fail("cuIpcOpenMemHandle_v2", 0, 1 << 30);
-	driver_fail("cuMemHostRegister_v2", 0, is_pinned ? 0 : 1 << 30);
 	move_every_way(node, other, data);
 	move_every_way(node, other, data);
-	CHECK_EQ(bytes_by(close_for_statistics(), "relay"), is_pinned ? 5 * data.size : 0);
+	CHECK_EQ(bytes_by(close_for_statistics(), "relay"), relayed * data.size);
 }
 
 TEST_ON(confined_gpus_share_pinned_pages_after_the_first_transfer, "shm")
 {
 	driver_calls(NULL);
+	setenv("SIMULATED_GPU_CONFINED", "1", 1);
+	relayed = 5;
 	in_two_children(be_confined);
-	is_pinned = true;
+	/* This driver has no host pages to share. */
+	setenv("SIMULATED_GPU_VERSION", "12010", 1);
+	relayed = 0;
 	in_two_children(be_confined);
 }
 
@@ -219,16 +228,16 @@ static const struct refusal {
 } refusals[] = {
 	{ "cuda", "cuIpcGetMemHandle", "relay" },
 	{ "cuda", "cuIpcOpenMemHandle_v2", "relay" },
-	{ "cuda", "cuMemAlloc_v2", "ipc" },
+	{ "cuda", "cuMemCreate", "ipc" },
 	{ "cuda", "cuEventRecord", "ipc" },
-	{ "cuda-pooled", "cuMemAlloc_v2", "relay" },
+	{ "cuda-pooled", "cuMemCreate", "staged" },
 	{ "cuda-pooled", "cuMemcpyAsync", "gdrcopy" },
-	{ "cuda-virtual", "cuMemRetainAllocationHandle", "relay" },
-	{ "cuda-virtual", "cuMemExportToShareableHandle", "relay" },
-	{ "cuda-virtual", "cuMemImportFromShareableHandle", "relay" },
-	{ "cuda-virtual", "cuMemAddressReserve", "relay" },
-	{ "cuda-virtual", "cuMemMap", "relay" },
-	{ "cuda-virtual", "cuMemSetAccess", "relay" },
+	{ "cuda-virtual", "cuMemRetainAllocationHandle", "staged" },
+	{ "cuda-virtual", "cuMemExportToShareableHandle", "staged" },
+	{ "cuda-virtual", "cuMemImportFromShareableHandle", "staged" },
+	{ "cuda-virtual", "cuMemAddressReserve", "staged" },
+	{ "cuda-virtual", "cuMemMap", "staged" },
+	{ "cuda-virtual", "cuMemSetAccess", "staged" },
 }, *refusal;
 
 static void be_refused(struct process other)

@@ -12,8 +12,11 @@ pub type Handle = [u8; 64];
 
 /// What another process opens memory with.
 pub enum Key {
+    /// What this opens cannot be closed without [draining](Block) the GPU.
     Handle(Handle),
     File(Descriptor),
+    /// A file for host pages that a GPU copies to and from by itself.
+    Pages(Descriptor),
 }
 
 /// Where work on some memory is done.
@@ -85,8 +88,17 @@ pub trait Device: Send + Sync {
 
     fn location(&self, site: Site) -> Option<PciAddress>;
 
-    /// Allocates `len` bytes, which is not 0.
+    /// Allocates `len` bytes for the program, which is not 0. Freeing them [drains](Block) the GPU.
     fn allocate(&self, site: Site, len: usize) -> io::Result<Box<dyn Block>>;
+
+    /// Allocates a multiple of 2 MiB for copies to pass through, with its key. Neither freeing it nor closing it
+    /// drains the GPU. If it is `on_host` the CPU can reach it too.
+    fn allocate_own(
+        &self,
+        site: Site,
+        len: usize,
+        on_host: bool,
+    ) -> io::Result<(Box<dyn Block>, Key)>;
 
     /// Waits until the blocking copies of an allocation's owner have landed, so no endpoint may be locked. It says
     /// whether later ones will have when they return. If not, each use of the memory must follow another call.
@@ -94,7 +106,7 @@ pub trait Device: Send + Sync {
 
     fn stream(&self, site: Site) -> io::Result<Box<dyn Stream>>;
 
-    /// Lets every GPU copy to and from host `pages` by itself.
+    /// Lets every GPU copy to and from host `pages` by itself. Unpinning them [drains](Block) the GPU.
     ///
     /// # Safety
     /// They stay mapped until the result has been dropped.
@@ -151,8 +163,11 @@ pub trait Window: Send + Sync {
     fn copy(&self, address: usize, host: Host<'_>) -> io::Result<()>;
 }
 
-/// Memory that we allocated, pinned or opened from another process. Dropping it undoes that, and may wait for
-/// every running kernel.
+/// Memory that we allocated, pinned or opened from another process. Dropping it undoes that.
+///
+/// Some kinds drain the GPU first: the driver waits for every kernel of the process, and meanwhile lets no thread start
+/// a copy or a kernel. One that spins for a message then never ends. The driver cannot be asked whether any is running
+/// without spoiling a graph that is being recorded. So those kinds go only when a program closes or frees something.
 pub trait Block: Send + Sync {
     /// Where it lies in this process.
     fn range(&self) -> Range<usize>;

@@ -11,7 +11,7 @@ use selvedge_process::{Descriptor, Generation, locked};
 use crate::adapter::whole_pages;
 use crate::address::{Marked, Policy};
 use crate::registration::Registration;
-use crate::runtime::{Runtime, Session, Use, outside, overlap};
+use crate::runtime::{Claimed, Runtime, Session, Use, outside, overlap};
 
 /// Keeps GPU support running. A forked child can neither use nor release its parent's.
 pub struct Gpu {
@@ -117,7 +117,8 @@ impl Gpu {
             Some(_) => Arc::new(Registration::new(device, allocation, range, supplied)),
             None => runtime.find_or_make(place, piece.len, Use::Direct)?,
         };
-        locked(&runtime.claims).push(registration.clone());
+        locked(&runtime.claims)
+            .push(Claimed { registration: registration.clone(), was_offered: false });
         Ok(Claim { registration, is_ordered, gpu: Self::holding(runtime.clone()) })
     }
 }
@@ -190,7 +191,7 @@ impl Drop for Claim {
     fn drop(&mut self) {
         let Ok(runtime) = self.gpu.runtime() else { return };
         let (ours, mut claims) = (&self.registration, locked(&runtime.claims));
-        if let Some(index) = claims.iter().position(|claim| Arc::ptr_eq(claim, ours)) {
+        if let Some(index) = claims.iter().rposition(|it| Arc::ptr_eq(&it.registration, ours)) {
             claims.remove(index);
         }
         drop(claims);

@@ -164,7 +164,8 @@ impl Queue {
             return Admission::Now;
         }
         if state.scratch.is_none() {
-            state.scratch = device.allocate(self.site, 2 * LONGEST_TRIAL).ok().map(Deferred::new);
+            let scratch = device.allocate_own(self.site, 2 * LONGEST_TRIAL, false);
+            state.scratch = scratch.ok().map(|(block, _)| Deferred::new(block));
         }
         let trial = state.scratch.as_ref().map(|it| it.range().start).and_then(|to| {
             let from = source.unwrap_or(to + LONGEST_TRIAL);

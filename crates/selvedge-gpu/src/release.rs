@@ -1,5 +1,4 @@
-//! Releasing on a thread of its own. The driver frees and closes memory only once every running kernel has
-//! ended, and one of those may be waiting for the very thread that lets go.
+//! Releasing on a thread of its own. It takes long, and may wait for a kernel that waits for the thread that lets go.
 
 use std::ops::Deref;
 

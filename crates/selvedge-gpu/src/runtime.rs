@@ -34,10 +34,17 @@ pub enum Use {
 
 type Shared = Arc<Registration>;
 
+/// An open region's memory.
+pub struct Claimed {
+    pub registration: Shared,
+    /// Some of it has been offered to another process.
+    pub was_offered: bool,
+}
+
 pub struct Runtime {
     caches: [Cache<Registration>; 2],
-    /// The registrations of open regions, oldest first.
-    pub claims: Mutex<Vec<Shared>>,
+    /// Oldest first.
+    pub claims: Mutex<Vec<Claimed>>,
     /// How many entries each cache may have.
     pub most_entries: usize,
     queues: Queues,
@@ -109,7 +116,7 @@ impl Runtime {
 
     /// Whether an open region has any of `range`.
     pub fn is_claimed(&self, range: &Range<usize>) -> bool {
-        locked(&self.claims).iter().any(|claim| overlap(&claim.range, range))
+        locked(&self.claims).iter().any(|claim| overlap(&claim.registration.range, range))
     }
 
     /// Whether the allocation with this `id` is still at `address`.
@@ -119,7 +126,14 @@ impl Runtime {
 
     /// The newest open region that holds `range`.
     pub fn claim_on(&self, range: &Range<usize>) -> Option<Shared> {
-        locked(&self.claims).iter().rfind(|claim| claim.holds(range)).cloned()
+        locked(&self.claims).iter().map(|it| &it.registration).rfind(|it| it.holds(range)).cloned()
+    }
+
+    /// Notes an offer from that region, and says whether it has had one before.
+    pub fn note_offer(&self, range: &Range<usize>) -> bool {
+        let mut claims = locked(&self.claims);
+        let claim = claims.iter_mut().rfind(|it| it.registration.holds(range));
+        claim.is_some_and(|it| std::mem::replace(&mut it.was_offered, true))
     }
 
     /// The allocation that holds all of `range`, and whether one id stands for all of it. Memory from
@@ -181,9 +195,10 @@ impl Runtime {
     pub fn sweep(&self) -> bool {
         let is_any_left = std::cell::Cell::new(false);
         self.evict(|known| {
-            let is_same = |claim: &Shared| claim.allocation.id == known.allocation.id;
-            if locked(&self.claims).iter().any(|it| is_same(it) && overlap(&it.range, &known.range))
-            {
+            let vouches = |Claimed { registration: it, .. }: &Claimed| {
+                it.allocation.id == known.allocation.id && overlap(&it.range, &known.range)
+            };
+            if locked(&self.claims).iter().any(vouches) {
                 return false;
             }
             let is_left = self.is_allocated(known.allocation.id, known.range.start);

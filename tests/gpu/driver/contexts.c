@@ -9,7 +9,8 @@ enum {
 	PCI_DOMAIN = 50,
 	FLUSH_OPTIONS = 117,
 	WRITES_ORDERING = 118,
-	DMA_BUF_SUPPORTED = 124
+	DMA_BUF_SUPPORTED = 124,
+	HOST_NODE = 134
 };
 
 static struct context primary[GPUS] = { { 0, 0, BLOCKING_SYNC }, { 1, 0, BLOCKING_SYNC } };
@@ -47,6 +48,10 @@ int cuDeviceGetAttribute(int *value, int attribute, int device)
 	}
 	if (attribute == PCI_DOMAIN || attribute == PCI_BUS || attribute == PCI_DEVICE) {
 		*value = attribute == PCI_BUS ? 0x80 + device : 0;
+		return SUCCESS;
+	}
+	if (attribute == HOST_NODE) {
+		*value = -1;
 		return SUCCESS;
 	}
 	REQUIRE(attribute == FLUSH_OPTIONS || attribute == WRITES_ORDERING || attribute == DMA_BUF_SUPPORTED);

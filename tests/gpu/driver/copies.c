@@ -27,7 +27,7 @@ static void check_access(const char *call, uintptr_t address)
 static int start_copy(const char *call, struct stream *stream, struct copy copy, bool to_device,
 		      bool from_device)
 {
-	if (is_device_address(copy.to) != to_device || is_device_address(copy.from) != from_device)
+	if (is_on_gpu(copy.to) != to_device || is_on_gpu(copy.from) != from_device)
 		simulated_breach(call, "the kinds of memory that its name says");
 	check_access(call, copy.to);
 	check_access(call, copy.from);
@@ -80,14 +80,14 @@ int cuStreamIsCapturing(struct stream *stream, int *status)
 int cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t size, struct stream *stream)
 {
 	BEGIN;
-	return start_copy(__func__, stream, (struct copy){ to, from, size }, is_device_address(to),
-			  is_device_address(from));
+	return start_copy(__func__, stream, (struct copy){ to, from, size }, is_on_gpu(to), is_on_gpu(from));
 }
 
 int cuMemcpy(uintptr_t to, uintptr_t from, size_t size)
 {
 	BEGIN;
 	REQUIRE(current_context(__func__));
+	await_drain();
 	finish_default_stream();
 	return perform(__func__, (struct copy){ to, from, size });
 }
@@ -134,7 +134,7 @@ int cuMemHostRegister_v2(uintptr_t start, size_t size, unsigned flags)
 int cuMemHostUnregister(uintptr_t start)
 {
 	BEGIN_RELEASE;
-	await_kernel();
+	drain_gpu();
 	struct pinned *pin = (struct pinned *)pinned_at(start);
 	REQUIRE(pin && pin->start == start && current_context(__func__));
 	simulated_hold("pinned host byte", -pin->size);

@@ -31,6 +31,8 @@ int cuIpcOpenMemHandle_v2(uintptr_t *address, struct handle handle, unsigned fla
 {
 	BEGIN;
 	REQUIRE(handle.check == check_of(handle) && handle.process != getpid() && flags == 1);
+	if (simulated_setting("SIMULATED_GPU_CONFINED", 0))
+		return INVALID_VALUE;
 	struct allocation **vacant = NULL;
 	for (struct allocation **slot = imports; slot < imports + 4096; slot++) {
 		struct allocation *one = *slot;
@@ -67,7 +69,7 @@ int cuIpcOpenMemHandle_v2(uintptr_t *address, struct handle handle, unsigned fla
 int cuIpcCloseMemHandle(uintptr_t address)
 {
 	BEGIN_RELEASE;
-	await_kernel();
+	drain_gpu();
 	struct allocation *one = simulated_find(address), **slot = imports;
 	REQUIRE(one && one->start == address && one->kind == IMPORTED);
 	REQUIRE(current_context(__func__) == one->context);

@@ -39,6 +39,21 @@ void await_kernel(void)
 		simulated_pause();
 }
 
+static int drains;
+
+void drain_gpu(void)
+{
+	drains++;
+	await_kernel();
+	drains--;
+}
+
+void await_drain(void)
+{
+	while (drains)
+		simulated_pause();
+}
+
 int cuModuleLoadData(void **module, const char *source)
 {
 	BEGIN;
@@ -58,6 +73,7 @@ int cuLaunchKernel(void *function, unsigned blocks, unsigned y, unsigned z, unsi
 		   uint64_t **arguments, void **extra)
 {
 	BEGIN;
+	await_drain();
 	REQUIRE(function == &kernel && current_context(__func__) && !is_running());
 	kernel.word = (uint64_t *)translate(__func__, *arguments[0], sizeof *kernel.word);
 	kernel.value = *arguments[1];

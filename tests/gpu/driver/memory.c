@@ -72,6 +72,12 @@ struct allocation *simulated_find(uintptr_t address)
 	return one;
 }
 
+bool is_on_gpu(uintptr_t address)
+{
+	const struct allocation *one = simulated_find(address);
+	return is_device_address(address) && !(one && one->open_to_cpu);
+}
+
 struct physical *physical_at(const struct allocation *one, uintptr_t address)
 {
 	return one->pieces && address - one->start < one->size ? one->pieces[(address - one->start) / PIECE]
@@ -215,7 +221,7 @@ int cuMemAllocManaged(uintptr_t *address, size_t size, unsigned flags)
 int cuMemFree_v2(uintptr_t address)
 {
 	BEGIN_RELEASE;
-	await_kernel();
+	drain_gpu();
 	struct allocation *one = holding(address);
 	REQUIRE(one && one->start == address && one->kind != IMPORTED && one->kind != VIRTUAL);
 	release(one);

@@ -7,6 +7,7 @@
  *	SIMULATED_GPU_FAIL=NAME,...   these calls always fail
  *	SIMULATED_GPU_VERSION=N       what cuDriverGetVersion says (12090); cuCtxSetFlags needs 12010
  *	SIMULATED_GPU_KERNEL=1        a kernel that never ends is on the default stream
+ *	SIMULATED_GPU_CONFINED=1      no other process's GPU memory can be opened
  *	SIMULATED_GPU_LOOKS=N         how often a stream is asked about before a copy lands (3)
  *	SIMULATED_GPU_MAY_LEAK=1      for programs that leave their own streams to the exit
  *	SIMULATED_GPU_PINS=N          how many pins of gdrcopy's there is room for
@@ -117,6 +118,10 @@ bool is_gpu_full(void);
 bool has_kernel(const struct stream *);
 /* Other threads may call meanwhile. */
 void await_kernel(void);
+/* The same, as a free, an unpin or a close by IPC waits. Until it returns, other threads can neither start
+ * nor ask about a copy or a kernel. */
+void drain_gpu(void);
+void await_drain(void);
 
 /* memory.c */
 
@@ -152,6 +157,7 @@ struct allocation {
 	bool synchronous; /* It was granted. */
 	bool in_host;     /* Of a reservation: its pages are the host's, though the CPU has no access. */
 	int open_to;      /* The GPU that has. */
+	bool open_to_cpu; /* It has after all. */
 	char *backing;    /* Where the bytes at `pages` really are. */
 	size_t offset;    /* The same, in the memory file. */
 	struct {
@@ -178,4 +184,6 @@ char *translate(const char *call, uintptr_t address, size_t size);
 /* The same for an adapter, in a call that is counted and may fail. `dma_buf` is its file for them, or -1. */
 char *simulated_reach(const char *call, uintptr_t address, size_t size, int dma_buf, uint64_t offset);
 bool is_device_address(uintptr_t address);
+/* The same, but for host pages that are open to the CPU. */
+bool is_on_gpu(uintptr_t address);
 static inline bool is_alive(const char *backing) { return ((const struct label *)(backing - GPU_PAGE))->id; }

@@ -30,6 +30,7 @@ long simulated_stall(const char *unused, long stalls)
 
 static void check_stream(const char *call, const struct stream *stream)
 {
+	await_drain();
 	if (stream < streams || stream >= streams + STREAMS || stream->context != current_context(call))
 		simulated_breach(call, "a live stream of the current context, and not the default one");
 }
@@ -38,8 +39,7 @@ static void check_stream(const char *call, const struct stream *stream)
 static bool land_one(const char *call, struct stream *stream)
 {
 	struct copy copy = stream->pending[stream->landed % PENDING].copy;
-	if (is_stalled || has_kernel(stream) ||
-	    (is_device_address(copy.to) && is_device_address(copy.from) && is_gpu_full()))
+	if (is_stalled || has_kernel(stream) || (is_on_gpu(copy.to) && is_on_gpu(copy.from) && is_gpu_full()))
 		return false;
 	perform(call, copy);
 	stream->landed++;
@@ -123,6 +123,7 @@ int cuStreamDestroy_v2(struct stream *stream)
 
 static void check_event(const char *call, const struct event *event)
 {
+	await_drain();
 	if (event < events || event >= events + EVENTS || event->context != current_context(call))
 		simulated_breach(call, "a live event of the current context");
 }

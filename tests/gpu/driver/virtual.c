@@ -4,10 +4,15 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { ON_DEVICE = 1, READ_WRITE = 3, AS_FILE = 1 };
+enum { ON_DEVICE = 1, ON_HOST_NODE = 3, READ_WRITE = 3, AS_FILE = 1 };
 
 struct location {
 	int kind, id;
+};
+
+struct access {
+	struct location location;
+	int rights;
 };
 
 struct properties {
@@ -19,6 +24,7 @@ struct properties {
 struct exported {
 	int process, file;
 	size_t label, offset, size;
+	bool in_host;
 };
 
 static struct physical **piece_at(uintptr_t address, size_t size)
@@ -90,6 +96,10 @@ int cuMemAddressFree(uintptr_t address, size_t size)
 int cuMemCreate(struct physical **handle, size_t size, const struct properties *properties, uint64_t flags)
 {
 	BEGIN;
+	REQUIRE(properties->location.id >= 0);
+	if (properties->location.kind != ON_DEVICE && properties->handle_types &&
+	    simulated_setting("SIMULATED_GPU_VERSION", 12090) < 12020)
+		return INVALID_VALUE;
 	*handle = new_physical(size);
 	(*handle)->in_host = properties->location.kind != ON_DEVICE;
 	(*handle)->handle_types = properties->handle_types;
@@ -122,9 +132,12 @@ int cuMemExportToShareableHandle(int *file, struct physical *handle, int type, u
 	REQUIRE(type == AS_FILE && !flags && handle->address);
 	if (!(handle->handle_types & AS_FILE))
 		return INVALID_VALUE;
-	struct exported exported = { getpid(), simulated_memory_file(),
+	struct exported exported = { getpid(),
+				     simulated_memory_file(),
 				     simulated_find(handle->address)->offset - GPU_PAGE,
-				     offset_of(handle->address), handle->size };
+				     offset_of(handle->address),
+				     handle->size,
+				     handle->in_host };
 	*file = memfd_create("simulated export", 0);
 	return write(*file, &exported, sizeof exported) == sizeof exported ? SUCCESS : OUT_OF_MEMORY;
 }
@@ -134,6 +147,8 @@ int cuMemImportFromShareableHandle(struct physical **handle, intptr_t file, int 
 	BEGIN;
 	struct exported exported;
 	REQUIRE(type == AS_FILE && pread(file, &exported, sizeof exported, 0) == sizeof exported);
+	if (!exported.in_host && simulated_setting("SIMULATED_GPU_CONFINED", 0))
+		return INVALID_VALUE;
 	int memory_file = open_memory_file(exported.process, exported.file);
 	if (memory_file < 0)
 		return INVALID_VALUE;
@@ -142,6 +157,7 @@ int cuMemImportFromShareableHandle(struct physical **handle, intptr_t file, int 
 		mmap(NULL, GPU_PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, memory_file, exported.label);
 	REQUIRE(physical->label != MAP_FAILED);
 	physical->label->importers++;
+	physical->in_host = exported.in_host;
 	physical->file = memory_file;
 	physical->offset = exported.offset;
 	simulated_count("an open");
@@ -150,11 +166,23 @@ int cuMemImportFromShareableHandle(struct physical **handle, intptr_t file, int 
 	return SUCCESS;
 }
 
-int cuMemSetAccess(uintptr_t address, size_t size, const struct location *to, size_t count)
+int cuMemSetAccess(uintptr_t address, size_t size, const struct access *users, size_t count)
 {
 	BEGIN;
-	REQUIRE(count == 1 && to->kind == ON_DEVICE && ((const int *)to)[2] == READ_WRITE);
-	simulated_find(address)->open_to = to->id;
+	struct allocation *one = simulated_find(address);
+	for (const struct access *user = users; user < users + count; user++) {
+		REQUIRE(user->rights == READ_WRITE);
+		if (user->location.kind == ON_DEVICE) {
+			one->open_to = user->location.id;
+			continue;
+		}
+		REQUIRE(user->location.kind == ON_HOST_NODE && one->in_host);
+		const struct physical *physical = *piece_at(address, size);
+		REQUIRE(mmap((void *)address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+			     physical->label ? physical->file : simulated_memory_file(),
+			     physical->label ? physical->offset : offset_of(address)) != MAP_FAILED);
+		one->open_to_cpu = true;
+	}
 	return SUCCESS;
 }
 
@@ -187,12 +215,14 @@ int cuMemMap(uintptr_t address, size_t size, size_t offset, struct physical *han
 int cuMemUnmap(uintptr_t address, size_t size)
 {
 	BEGIN_RELEASE;
-	await_kernel();
 	struct physical **pieces = piece_at(address, size), *physical = *pieces;
 	REQUIRE(physical && physical->address == address && physical->size == size);
 	memset(pieces, 0, size / PIECE * sizeof *pieces);
 	if (physical->label)
 		show(address, size, simulated_memory_file(), offset_of(address));
+	if (physical->in_host)
+		REQUIRE(mmap((void *)address, size, PROT_NONE,
+			     MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0) != MAP_FAILED);
 	physical->address = 0;
 	let_go(physical);
 	return RELEASED;

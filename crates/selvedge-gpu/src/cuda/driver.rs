@@ -33,6 +33,7 @@ pub const DEVICE_PCI: [c_int; 3] = [50, 33, 34];
 pub const DEVICE_FLUSH_OPTIONS: c_int = 117;
 pub const DEVICE_WRITES_ORDERING: c_int = 118;
 pub const DEVICE_DMA_BUF_SUPPORTED: c_int = 124;
+pub const DEVICE_HOST_NODE: c_int = 134;
 pub const FLUSH_OPTION_HOST: c_int = 1;
 /// As an ordering and as the scope of a flush.
 pub const TO_OWNER: c_int = 100;
@@ -45,6 +46,8 @@ pub const CAPTURE_MODE_RELAXED: c_int = 2;
 pub const CONTEXT_MAP_HOST: c_uint = 0x08;
 pub const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
 pub const LOCATION_DEVICE: c_int = 1;
+pub const LOCATION_HOST_NODE: c_int = 3;
+pub const ALLOCATION_PINNED: c_int = 1;
 /// The legacy one, which is the null stream of the names that we load.
 pub const DEFAULT_STREAM: Stream = 0;
 
@@ -62,6 +65,7 @@ pub type Event = usize;
 #[repr(C)]
 pub struct IpcHandle(pub [u8; 64]);
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Location {
     pub kind: c_int,
@@ -72,6 +76,15 @@ pub struct Location {
 pub struct Access {
     pub location: Location,
     pub rights: c_int,
+}
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+pub struct Properties {
+    pub kind: c_int,
+    pub handle_types: c_int,
+    pub location: Location,
+    pub unused: [u64; 2],
 }
 
 selvedge_process::library! {
@@ -112,6 +125,7 @@ selvedge_process::library! {
         cuMemHostUnregister(usize) -> Status;
         cuIpcGetMemHandle(*mut IpcHandle, usize) -> Status;
         cuIpcCloseMemHandle(usize) -> Status;
+        cuMemCreate(*mut u64, usize, *const Properties, u64) -> Status;
         cuMemRetainAllocationHandle(*mut u64, usize) -> Status;
         cuMemExportToShareableHandle(*mut c_int, u64, c_int, u64) -> Status;
         cuMemImportFromShareableHandle(*mut u64, usize, c_int) -> Status;

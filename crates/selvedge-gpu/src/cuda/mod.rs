@@ -23,6 +23,7 @@ use driver::{Driver, IpcHandle, call};
 use gdrcopy::Gdrcopy;
 use ordering::Ordering;
 use stream::CudaStream;
+use virtual_memory::Mapped;
 
 /// Whether this process can use GPU memory, and if not, why. It creates no context.
 pub fn availability() -> std::result::Result<(), String> {
@@ -58,8 +59,8 @@ impl Cuda {
         self.gdrcopy.get_or_init(|| wanted().then(Gdrcopy::open)?).as_ref()
     }
 
-    fn in_context<T>(&self, of: &Allocation, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let home = Home::of(self.driver, of.site)?;
+    fn in_context<T>(&self, site: Site, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let home = Home::of(self.driver, site)?;
         let _entered = home.enter()?;
         work()
     }
@@ -151,6 +152,13 @@ impl Device for Cuda {
         Ok(Box::new(Opened { home, start, len, release: self.driver.cuMemFree_v2 }))
     }
 
+    fn allocate_own(&self, site: Site, len: usize, on_host: bool) -> Result<(Box<dyn Block>, Key)> {
+        let block = Mapped::create(self.driver, site, len, on_host)?;
+        let file =
+            self.in_context(site, || virtual_memory::export(self.driver, block.range().start))?;
+        Ok((Box::new(block), if on_host { Key::Pages(file) } else { Key::File(file) }))
+    }
+
     fn order(&self, allocation: &Allocation) -> bool {
         self.ordering.order(self.driver, allocation)
     }
@@ -180,7 +188,7 @@ impl Device for Cuda {
     fn map(&self, within: &Allocation, range: Range<usize>) -> Result<Box<dyn Window>> {
         let gdrcopy = self.gdrcopy().ok_or(io::ErrorKind::Unsupported)?;
         Ok(Box::new(match gdrcopy.uses_dma_buf {
-            true => self.in_context(within, || gdrcopy.map(range)),
+            true => self.in_context(within.site, || gdrcopy.map(range)),
             false => gdrcopy.map(range),
         }?))
     }
@@ -189,7 +197,7 @@ impl Device for Cuda {
         if within.shareable {
             let mut handle = IpcHandle([0; _]);
             // SAFETY: the call writes one handle.
-            self.in_context(within, || unsafe {
+            self.in_context(within.site, || unsafe {
                 call!(self.driver, cuIpcGetMemHandle(&mut handle, within.range.start))
             })?;
             return Ok((within.range.clone(), Key::Handle(handle.0)));
@@ -198,18 +206,19 @@ impl Device for Cuda {
             within.resident.then(|| virtual_memory::exportable_mapping(self.driver, address));
         let reason = "it is pooled or managed, or is virtual memory that was not made to be shared";
         let mapping = mapping.flatten().ok_or_else(|| io::Error::other(reason))?;
-        let file = self.in_context(within, || virtual_memory::export(self.driver, address))?;
+        let file = self.in_context(within.site, || virtual_memory::export(self.driver, address))?;
         Ok((mapping, Key::File(file)))
     }
 
     fn import(&self, site: Site, key: &Key, len: usize) -> Result<Box<dyn Block>> {
-        let (home, mut start) = (Home::of(self.driver, site)?, 0);
         let handle = match key {
             Key::Handle(handle) => handle,
-            Key::File(file) => {
-                return Ok(Box::new(virtual_memory::Mapped::new(home, site.ordinal, file, len)?));
+            Key::File(file) | Key::Pages(file) => {
+                let on_host = matches!(key, Key::Pages(_));
+                return Ok(Box::new(Mapped::open(self.driver, site, file, (len, on_host))?));
             }
         };
+        let (home, mut start) = (Home::of(self.driver, site)?, 0);
         let open = self.driver.cuIpcOpenMemHandle_v2.ok_or(io::ErrorKind::Unsupported)?;
         let _entered = home.enter()?;
         // SAFETY: the calls write one value each, and the driver checks the handle.
@@ -239,7 +248,7 @@ impl Device for Cuda {
             // SAFETY: the descriptor is new, so nothing else owns it.
             Result::Ok(unsafe { OwnedFd::from_raw_fd(fd) })
         };
-        self.in_context(within, || Descriptor::open(open))
+        self.in_context(within.site, || Descriptor::open(open))
     }
 
     fn flush(&self, allocation: &Allocation) -> Result<bool> {
@@ -254,7 +263,9 @@ impl Device for Cuda {
         };
         // SAFETY: the call takes no pointer.
         let flush = || unsafe { flush(driver::FLUSH_CURRENT_CONTEXT, driver::TO_OWNER) };
-        self.in_context(allocation, || self.driver.check("cuFlushGPUDirectRDMAWrites", flush()))?;
+        self.in_context(allocation.site, || {
+            self.driver.check("cuFlushGPUDirectRDMAWrites", flush())
+        })?;
         Ok(true)
     }
 }

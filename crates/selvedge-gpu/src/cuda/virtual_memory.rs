@@ -1,6 +1,7 @@
-//! Sharing memory from the virtual-memory API, as one file for each of its mappings.
+//! Memory from the virtual-memory API, which is shared as one file for each of its mappings. Unmapping it waits for
+//! no kernel.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::io::{self, Result};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -8,8 +9,8 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use selvedge_process::Descriptor;
 
 use super::context::Home;
-use super::driver::{self, Access, Driver, Location, call};
-use crate::device::Block;
+use super::driver::{self, Access, Driver, Location, Properties, call};
+use crate::device::{Block, Site};
 
 /// The mapping that holds `address`, if it was made to be exported as a file.
 pub fn exportable_mapping(driver: &Driver, address: usize) -> Option<Range<usize>> {
@@ -47,7 +48,7 @@ pub fn export(driver: &Driver, address: usize) -> Result<Descriptor> {
     }
 }
 
-/// Another process's mapping, at addresses of our own.
+/// One mapping, of new memory or another process's.
 pub struct Mapped {
     home: Home,
     range: Range<usize>,
@@ -55,25 +56,66 @@ pub struct Mapped {
 }
 
 impl Mapped {
-    /// Maps the `len` bytes of `file` for GPU number `ordinal`.
-    pub fn new(home: Home, ordinal: i32, file: &Descriptor, len: usize) -> Result<Self> {
-        let (driver, _entered, mut start, mut handle) = (home.driver, home.enter()?, 0, 0);
-        let location = Location { kind: driver::LOCATION_DEVICE, id: ordinal };
-        let access = Access { location, rights: driver::ACCESS_READ_WRITE };
+    /// Makes `len` bytes that can be exported.
+    pub fn create(driver: &'static Driver, site: Site, len: usize, on_host: bool) -> Result<Self> {
+        Self::new(driver, site, (len, on_host), |handle, location| {
+            let (kind, handle_types) = (driver::ALLOCATION_PINNED, driver::SHARED_AS_FILE);
+            let properties = Properties { kind, handle_types, location, unused: [0; _] };
+            // SAFETY: the call writes one value.
+            unsafe { call!(driver, cuMemCreate(handle, len, &properties, 0)) }
+        })
+    }
+
+    /// Opens the `len` bytes of `file`.
+    pub fn open(
+        driver: &'static Driver,
+        site: Site,
+        file: &Descriptor,
+        (len, on_host): (usize, bool),
+    ) -> Result<Self> {
         let fd = file.as_raw_fd() as usize;
-        // SAFETY: two calls write one value each, and the driver checks the file and its length. `mapped`
-        // owns the addresses, and its mapping keeps the memory once the handle has been released.
+        // SAFETY: the call writes one value, and the driver checks the file.
+        Self::new(driver, site, (len, on_host), |handle, _| unsafe {
+            call!(driver, cuMemImportFromShareableHandle(handle, fd, driver::SHARED_AS_FILE))
+        })
+    }
+
+    /// Maps the handle that `obtain` stores, for the site's GPU, and if it is `on_host` for the CPU too. That is told
+    /// where new pages belong.
+    fn new(
+        driver: &'static Driver,
+        site: Site,
+        (len, on_host): (usize, bool),
+        obtain: impl FnOnce(&mut u64, Location) -> Result<()>,
+    ) -> Result<Self> {
+        let home = Home::of(driver, site)?;
+        let (_entered, mut start, mut handle) = (home.enter()?, 0, 0);
+        let gpu = Location { kind: driver::LOCATION_DEVICE, id: site.ordinal };
+        let place = if on_host { host_node(driver, site.ordinal) } else { gpu };
+        let access =
+            [gpu, place].map(|location| Access { location, rights: driver::ACCESS_READ_WRITE });
+        let users = 1 + usize::from(on_host);
+        // SAFETY: one call writes a value, and the driver checks the length. `mapped` owns the addresses, and its
+        // mapping keeps the memory once the handle has been released.
         unsafe {
             call!(driver, cuMemAddressReserve(&mut start, len, 0, 0, 0))?;
             let mut mapped = Self { home, range: start..start + len, is_mapped: false };
-            call!(driver, cuMemImportFromShareableHandle(&mut handle, fd, driver::SHARED_AS_FILE))?;
+            obtain(&mut handle, place)?;
             let result = call!(driver, cuMemMap(start, len, 0, handle, 0));
             (driver.cuMemRelease)(handle);
             mapped.is_mapped = result.is_ok();
-            result.and_then(|()| call!(driver, cuMemSetAccess(start, len, &access, 1)))?;
+            result
+                .and_then(|()| call!(driver, cuMemSetAccess(start, len, access.as_ptr(), users)))?;
             Ok(mapped)
         }
     }
+}
+
+/// The host's memory that is nearest a GPU. A host without NUMA has only node 0.
+fn host_node(driver: &Driver, ordinal: c_int) -> Location {
+    let gpu = super::gpu_numbered(driver, ordinal);
+    let node = gpu.and_then(|gpu| super::attribute(driver, gpu, driver::DEVICE_HOST_NODE));
+    Location { kind: driver::LOCATION_HOST_NODE, id: node.unwrap_or(0).max(0) }
 }
 
 impl Block for Mapped {

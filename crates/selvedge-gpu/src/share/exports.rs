@@ -5,8 +5,6 @@ use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use selvedge_process::Descriptor;
-
 use super::relay::Relay;
 use super::wire::{Message, Wire, kind};
 use crate::device::Key;
@@ -44,13 +42,7 @@ impl Exports {
     }
 
     /// Gives the peer the key to the memory at `address`, unless it has that.
-    pub fn add(
-        &mut self,
-        runtime: &Runtime,
-        wire: &Wire,
-        address: usize,
-        relay: Option<Relay>,
-    ) -> io::Result<()> {
+    pub fn add(&mut self, runtime: &Runtime, wire: &Wire, address: usize) -> io::Result<()> {
         let allocation = runtime.device.locate(address)?.ok_or(io::ErrorKind::NotFound)?;
         let is_known =
             |(_, it): (_, &Export)| it.range.contains(&address) && it.id == allocation.id;
@@ -58,39 +50,33 @@ impl Exports {
             return Ok(());
         }
         let (range, key) = runtime.device.export(&allocation, address)?;
-        self.recall(wire, |other| overlap(&other.range, &range));
         self.trim(wire, runtime.most_entries.saturating_sub(1));
-        self.count += 1;
-        let (number, is_claimed) = (self.count, runtime.is_claimed(&range));
-        let message =
-            Message { address: range.start, len: range.len(), ..Message::new(kind::FILE, number) };
-        match key {
-            Key::Handle(handle) => wire.send(Message { kind: kind::HANDLE, handle, ..message }),
-            Key::File(file) => wire.send_file(message, Some(file)),
-        }
-        let (id, is_fixed, used) =
-            (allocation.id, is_claimed && allocation.shareable, Instant::now());
-        self.open
-            .insert(range.start, Export { range, number, id, is_claimed, is_fixed, used, relay });
+        let is_claimed = runtime.is_claimed(&range);
+        let export = self.give(wire, range, key);
+        (export.id, export.is_claimed) = (allocation.id, is_claimed);
+        export.is_fixed = is_claimed && allocation.shareable;
         Ok(())
     }
 
-    /// The same for a relay on the host, whose pages the `file` opens.
-    pub fn add_pages(
-        &mut self,
-        wire: &Wire,
-        (range, file): (Range<usize>, Descriptor),
-        relay: Relay,
-    ) {
+    /// The same for a relay.
+    pub fn add_relay(&mut self, wire: &Wire, relay: Relay, key: Key) {
+        let export = self.give(wire, relay.range(), key);
+        export.relay = Some(relay);
+    }
+
+    fn give(&mut self, wire: &Wire, range: Range<usize>, key: Key) -> &mut Export {
+        self.recall(wire, |other| overlap(&other.range, &range));
         self.count += 1;
-        let (number, used, relay) = (self.count, Instant::now(), Some(relay));
-        let message =
-            Message { address: range.start, len: range.len(), ..Message::new(kind::PAGES, number) };
-        wire.send_file(message, Some(file));
-        self.open.insert(
-            range.start,
-            Export { range, number, id: 0, is_claimed: false, is_fixed: false, used, relay },
-        );
+        let (number, address, used) = (self.count, range.start, Instant::now());
+        let message = |kind| Message { address, len: range.len(), ..Message::new(kind, number) };
+        match key {
+            Key::Handle(handle) => wire.send(Message { handle, ..message(kind::HANDLE) }),
+            Key::File(file) => wire.send_file(message(kind::FILE), Some(file)),
+            Key::Pages(file) => wire.send_file(message(kind::PAGES), Some(file)),
+        }
+        let export =
+            Export { range, number, id: 0, is_claimed: false, is_fixed: false, used, relay: None };
+        self.open.entry(address).insert_entry(export).into_mut()
     }
 
     /// `range` is about to be offered. This takes back the keys to whatever lay there before.

@@ -5,9 +5,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use selvedge_process::Descriptor;
-
-use super::pages::Pages;
 use super::wire::{Message, Wire, kind};
 use crate::device::{Block, Key, Site};
 use crate::release::Deferred;
@@ -32,16 +29,12 @@ struct Open {
 #[derive(Clone)]
 pub struct Opened(Arc<Deferred<Open>>);
 
-/// The way into an export.
-pub enum Entry {
-    Device(Key),
-    Host(Descriptor),
-}
-
 struct Import {
     len: usize,
-    /// A GPU's file is closed once it has been used, since a program may have thousands of mappings.
-    key: Option<Entry>,
+    key: Option<Key>,
+    /// It serves for further sites. Otherwise a file is closed once it has been used.
+    keeps_key: bool,
+    is_on_host: bool,
     opened: Vec<(Site, Opened)>,
     refused: Option<Instant>,
     receipt: Arc<Receipt>,
@@ -62,12 +55,21 @@ pub struct Imports(BTreeMap<usize, Import>);
 impl Imports {
     /// Keys beyond this many are given back at once.
     const MOST: usize = 1 << 16;
+    /// A program may have thousands of mappings, and each of their keys is an open file.
+    const MOST_KEPT: usize = 16;
 
-    pub fn add(&mut self, wire: &Arc<Wire>, message: &Message, key: Option<Entry>) {
+    pub fn add(&mut self, wire: &Arc<Wire>, message: &Message, key: Option<Key>) {
         let receipt = Arc::new(Receipt(wire.clone(), message.number));
         if key.is_some() && self.0.len() < Self::MOST {
-            let import =
-                Import { len: message.len, key, opened: Vec::new(), refused: None, receipt };
+            let import = Import {
+                len: message.len,
+                keeps_key: matches!(key, Some(Key::Handle(_))) || self.0.len() < Self::MOST_KEPT,
+                is_on_host: matches!(key, Some(Key::Pages(_))),
+                key,
+                opened: Vec::new(),
+                refused: None,
+                receipt,
+            };
             self.0.insert(message.address, import);
         }
     }
@@ -95,13 +97,15 @@ impl Imports {
             let range = opened.0.block.range();
             let len = range.len().min(import.len).checked_sub(offset).filter(|&len| len > 0);
             let len = len.ok_or(io::ErrorKind::InvalidData)?;
-            let is_on_host = matches!(import.key, Some(Entry::Host(_)));
+            let is_on_host = import.is_on_host;
             Ok(Reach { address: range.start + offset, len, opened: Some(opened), is_on_host })
         });
         if result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::OutOfMemory) {
-            // The idle ones make way for the next attempt.
-            let is_busy = |(_, opened): &(_, Opened)| Arc::strong_count(&opened.0) > 1;
-            self.0.retain(|_, import| import.opened.iter().any(is_busy));
+            // The idle ones make way for the next attempt, but for those whose closing would drain the GPU.
+            self.0.retain(|_, import| {
+                let drains = matches!(import.key, Some(Key::Handle(_)));
+                import.opened.iter().any(|(_, opened)| drains || Arc::strong_count(&opened.0) > 1)
+            });
         }
         result
     }
@@ -116,12 +120,9 @@ impl Import {
         let may_try = self.refused.is_none_or(|at| at.elapsed() > REFUSAL_LASTS);
         let key = self.key.as_ref().filter(|_| may_try);
         let key = key.ok_or_else(|| io::Error::other("it cannot be opened here"))?;
-        let block = match key {
-            Entry::Device(key) => runtime.device.import(site, key, self.len),
-            Entry::Host(file) => Pages::open(&*runtime.device, site, file),
-        };
+        let block = runtime.device.import(site, key, self.len);
         let block = block.inspect_err(|_| self.refused = Some(Instant::now()))?;
-        self.key.take_if(|key| matches!(key, Entry::Device(Key::File(_))));
+        self.key.take_if(|_| !self.keeps_key);
         let opened =
             Opened(Arc::new(Deferred::new(Open { block, _receipt: self.receipt.clone() })));
         self.opened.push((site, opened.clone()));

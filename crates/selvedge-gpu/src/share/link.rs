@@ -12,7 +12,7 @@ use selvedge_process::blocking::Sleepless;
 use selvedge_process::{Descriptor, locked};
 
 use super::exports::Exports;
-use super::imports::{Entry, Imports, Opened};
+use super::imports::{Imports, Opened};
 use super::offers::Offering;
 use super::wire::{Message, Wire, kind};
 use crate::device::Key;
@@ -136,12 +136,12 @@ impl Link {
         match message.kind {
             kind::WANT => state.give_key(runtime, &self.wire, &message),
             kind::HANDLE | kind::FILE | kind::PAGES => {
-                let entry = match message.kind {
-                    kind::HANDLE => Some(Entry::Device(Key::Handle(message.handle))),
-                    kind::FILE => file.map(|file| Entry::Device(Key::File(file))),
-                    _ => file.map(Entry::Host),
+                let key = match message.kind {
+                    kind::HANDLE => Some(Key::Handle(message.handle)),
+                    kind::FILE => file.map(Key::File),
+                    _ => file.map(Key::Pages),
                 };
-                state.imports.add(&self.wire, &message, entry.filter(|_| !state.is_retired));
+                state.imports.add(&self.wire, &message, key.filter(|_| !state.is_retired));
             }
             kind::RECALL => state.imports.remove(message.address),
             kind::CLOSED => {

@@ -11,13 +11,11 @@
 //! | [`offers`] | The offering side, and its part in a relay |
 //! | [`visitor`] | The copying side |
 //! | [`relay`] | Memory of the visitor's, for buffers that it cannot open |
-//! | [`pages`] | A relay's memory on the host |
 
 mod exports;
 mod imports;
 mod link;
 mod offers;
-mod pages;
 mod relay;
 mod visitor;
 mod wire;
@@ -39,8 +37,11 @@ struct Description {
     /// Where the buffer lies in its own process.
     address: usize,
     len: usize,
-    /// The offer's place among those that are open, and a number that no other has had.
-    token: u64,
+    /// The offer's place among those that are open.
+    token: u32,
+    /// Nonzero if the visitor may ask for the key to it. Otherwise it uses one that it has, or a relay.
+    may_open: u32,
+    /// No other offer has had this one.
     number: u64,
     /// How many messages had been sent on the link. They may take back keys to what was at this address.
     messages: u64,

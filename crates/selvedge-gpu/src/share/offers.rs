@@ -79,7 +79,7 @@ impl State {
     pub(super) fn give_key(&mut self, runtime: &Runtime, wire: &Wire, want: &Message) {
         let mut answer = Message::new(kind::REFUSED, want.number);
         if let Some((_, address)) = self.offering.find(want) {
-            match self.exports.add(runtime, wire, address, None) {
+            match self.exports.add(runtime, wire, address) {
                 Ok(()) => answer.kind = kind::DONE,
                 Err(error) => {
                     self.explain("a GPU buffer cannot be shared, and goes through a relay", error);
@@ -209,6 +209,9 @@ impl Offers {
         }
         self.count += 1;
         let (number, range) = (self.count, place.address..place.address + piece.len);
+        // Closing a handle drains the peer's GPU. So it gets one only for a region that lasts, and not for memory
+        // that is registered for one transfer, or that may be freed without our hearing of it.
+        let may_open = !allocation.shareable || runtime.note_offer(&range);
         self.link.with(|State { is_ended, exports, offering: Offering { offers, .. }, .. }| {
             (!*is_ended).then_some(())?;
             exports.review(runtime, &self.link.wire, &range);
@@ -219,7 +222,8 @@ impl Offers {
             Some(zerocopy::transmute!(Description {
                 address,
                 len,
-                token: token.into(),
+                token,
+                may_open: may_open.into(),
                 number,
                 messages
             }))

@@ -2,6 +2,7 @@
 //! through it, with one copy by each process. It is on the GPU if both can reach that, and otherwise on the host.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use super::exports::Exports;
 use super::link::State;
-use super::pages::Pages;
 use super::wire::Wire;
 use crate::device::{Block, Site, Way};
 use crate::release::Deferred;
@@ -21,6 +21,8 @@ const DEPTH: usize = 8;
 const SIZES: (usize, usize) = (4 << 20, 128 << 20);
 /// Beyond this many bytes in a process, each has the least size.
 const BUDGET: usize = 256 << 20;
+/// The size of one on the host.
+const ON_HOST: usize = 8 << 20;
 /// How long the host stands in for a GPU that the peer cannot reach. Each new attempt has a transfer staged.
 const RETRY: Duration = Duration::from_secs(60);
 
@@ -49,6 +51,10 @@ pub struct Relay(Arc<Slab<Memory>>);
 pub type Slot = Loan<Memory>;
 
 impl Relay {
+    pub fn range(&self) -> Range<usize> {
+        self.0.range()
+    }
+
     pub fn is_in_use(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }
@@ -113,7 +119,7 @@ impl Relays {
                 .then_some(())
                 .ok_or_else(|| io::Error::other("the GPU has refused one"));
         }
-        let mut add = |len| add(runtime, (&mut *exports, wire), site, len);
+        let mut add = |len| add(runtime, (&mut *exports, wire), (site, false), len);
         let is_affordable = allocated().load(Relaxed) + wanted <= BUDGET;
         if !(is_affordable && add(wanted).is_ok()) {
             self.refused = Some(Instant::now());
@@ -131,13 +137,8 @@ impl Relays {
         if is_recent(self.refused_on_host) {
             return Err(io::Error::other("no relay can be had"));
         } else if largest(exports, (site, true)).is_none() {
-            let pages = Pages::create(&*runtime.device, site);
-            let (block, file) =
-                pages.inspect_err(|_| self.refused_on_host = Some(Instant::now()))?;
-            let (range, block) = (block.range(), Deferred::new(block));
-            let relay = Relay(Slab::new(range.clone(), Memory { site, is_on_host: true, block }));
-            exports.add_pages(wire, (range, file), relay);
-            runtime.keeper.wake();
+            add(runtime, (exports, wire), (site, true), ON_HOST)
+                .inspect_err(|_| self.refused_on_host = Some(Instant::now()))?;
         }
         Ok(())
     }
@@ -168,14 +169,15 @@ fn largest(
 fn add(
     runtime: &Runtime,
     (exports, wire): (&mut Exports, &Wire),
-    site: Site,
+    (site, is_on_host): (Site, bool),
     len: usize,
 ) -> io::Result<()> {
-    let block = Deferred::new(runtime.device.allocate(site, len)?);
-    let range = block.range();
-    allocated().fetch_add(len, Relaxed);
-    let relay = Relay(Slab::new(range.clone(), Memory { site, is_on_host: false, block }));
-    exports.add(runtime, wire, range.start, Some(relay))?;
+    let (block, key) = runtime.device.allocate_own(site, len, is_on_host)?;
+    if !is_on_host {
+        allocated().fetch_add(len, Relaxed);
+    }
+    let slab = Slab::new(block.range(), Memory { site, is_on_host, block: Deferred::new(block) });
+    exports.add_relay(wire, Relay(slab), key);
     runtime.keeper.wake();
     Ok(())
 }

@@ -26,6 +26,8 @@ use crate::statistics::{Path, count, explain};
 /// Bytes for pageable memory pass through pinned memory, in so many parts of this size at a time.
 const HOST_PART: usize = 512 << 10;
 const HOST_PARTS: usize = 4;
+/// A host buffer of this length would not stay in a core's cache, and is filled sooner around it.
+const UNCACHED: usize = 4 << 20;
 const STAGED: &str = "a peer's GPU buffer cannot be copied directly, and is staged";
 
 /// What has become of a copy.
@@ -73,7 +75,7 @@ impl Job {
 
     fn question(&self, kind: u64, number: u64, (offset, len): (usize, usize)) -> Message {
         Message {
-            offer: [self.theirs.token, self.theirs.number],
+            offer: [self.theirs.token.into(), self.theirs.number],
             offset,
             len,
             ..Message::new(kind, number)
@@ -380,6 +382,9 @@ impl Work {
         self.refusals.retain(|(_, at)| at.elapsed() < REFUSAL_LASTS);
         let is_refused = self.refusals.iter().any(|(range, _)| range.contains(&address));
         match turn.state.imports.is_open(job.site, address) {
+            None if job.theirs.may_open == 0 => {
+                return Err(io::Error::other("it is in no region that has been used before"));
+            }
             None if self.wanting.is_some() => return Ok(None),
             None if !is_refused && job.asked_at.replace(job.started) != Some(job.started) => {
                 self.questions += 1;
@@ -540,8 +545,11 @@ fn next_stage(
     let own = job.local.start + part.offset;
     let fill_host = |source: Source<'_>| {
         // SAFETY: the promise that came with the job, which has not been cancelled.
-        unsafe { Target::from_raw(std::ptr::with_exposed_provenance_mut(own), part.len) }
-            .copy_from(source);
+        let target =
+            unsafe { Target::from_raw(std::ptr::with_exposed_provenance_mut(own), part.len) };
+        let cached = if job.local.len() < UNCACHED { part.len } else { own.wrapping_neg() % 64 };
+        let head = target.take(cached).copy_from(source);
+        target.skip(head).stream_from(source.skip(head));
     };
     match (&part.stage, &part.slot) {
         _ if job.has_failed => return Ok(false),
