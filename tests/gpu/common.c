@@ -62,6 +62,7 @@ void swap(struct node *node, struct process other, struct buffer out, struct buf
 {
 	fill_pattern(out.data, out.size, seed + (getpid() < other.pid));
 	POST(fi_recv(node->ep, in.data, in.size, in.desc, FI_ADDR_UNSPEC, CTX(1)));
+	meet(other);
 	POST(fi_send(node->ep, out.data, out.size, out.desc, PEER, CTX(2)));
 	await(node, CTX(1));
 	await(node, CTX(2));

@@ -27,7 +27,7 @@ long costly_calls(void);
 /* Sends the pattern of `seed` from `out` to `in`, and checks it. */
 void exchange(struct pair, struct buffer out, struct buffer in, unsigned seed);
 void exchange_size(struct pair, size_t size);
-/* Both processes call it: each sends `out` to the other. */
+/* Both processes call it: each sends `out` to the other, which has posted `in`. */
 void swap(struct node *, struct process other, struct buffer out, struct buffer in, unsigned seed);
 /* Reads and writes all of a buffer of the peer's, and adds to its first word. */
 void access_remotely(struct pair, struct buffer local, struct buffer remote, unsigned seed);

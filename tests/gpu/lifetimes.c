@@ -25,7 +25,7 @@ static void repeat(struct process other)
 		/* TCP cuts a long message anywhere, and a short piece is the first to need a mapping. */
 		CHECK(costly_calls() - before <= (*size == LONG && on_provider("tcp") ? 2 : 0));
 	}
-	CHECK_EQ(driver_calls("cuIpcOpenMemHandle_v2"), route() == BY_IPC);
+	CHECK_EQ(driver_calls("cuIpcOpenMemHandle_v2"), route() == BY_IPC ? 2 : 0);
 	meet(other);
 }
 
@@ -53,6 +53,28 @@ static void reallocate(struct process other)
 }
 
 TEST(a_reused_address_is_never_stale) { in_two_processes(reallocate); }
+
+/* Open MPI keeps a region open when its memory is freed, and registers whatever comes to lie there. */
+static void outlive_memory(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	for (unsigned round = 0; round < 12; round++) {
+		size_t size = sizes[round / 4] + round % 4 / 2 * 7000;
+		struct buffer out = { memory->allocate(size), size }, in = { memory->allocate(size), size };
+		out.desc = fi_mr_desc(buffer_expose(node, out, FI_SEND).mr);
+		in.desc = fi_mr_desc(buffer_expose(node, in, FI_RECV).mr);
+		for (unsigned again = 0; again < 3; again++)
+			swap(node, other, out, in, 1 + 6 * round + 2 * again);
+		memory->release(out.data);
+		memory->release(in.data);
+	}
+	if (is_simulated())
+		UNTIL(!driver_holds("import"))
+	usleep(1000);
+	meet(other);
+}
+
+TEST(a_region_may_outlive_its_memory) { in_two_processes(outlive_memory); }
 
 TEST(caches_are_bounded_and_drop_what_was_freed)
 {

@@ -79,6 +79,28 @@ TEST_ON(a_burst_of_short_messages_needs_no_receive, "shm")
 	in_two_processes(send_unexpected);
 }
 
+static void send_one_at_a_time(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	struct buffer data = buffer_new(node, MIDDLING, 0);
+	for (unsigned round = 1; round <= 3; round++) {
+		fill_pattern(data.data, MIDDLING, is_parent(other) * round);
+		if (!is_parent(other))
+			POST(fi_recv(node->ep, data.data, MIDDLING, data.desc, FI_ADDR_UNSPEC, CTX(1)));
+		meet(other);
+		if (is_parent(other))
+			POST(fi_send(node->ep, data.data, MIDDLING, data.desc, PEER, CTX(1)));
+		await(node, CTX(1));
+		CHECK_PATTERN(data.data, MIDDLING, round);
+	}
+	meet(other);
+	const char *log = close_for_statistics();
+	CHECK_EQ(bytes_by(log, "relay"), 0);
+	CHECK(is_parent(other) || bytes_by(log, "ipc") == 2 * MIDDLING);
+}
+
+TEST_ON(a_lone_message_goes_by_ipc_once_its_region_is_reused, "shm") { in_two_children(send_one_at_a_time); }
+
 static void sleep_for_each(struct process other)
 {
 	struct node *node = connected_node(other, OPTIONS(.wait = FI_WAIT_UNSPEC));

@@ -16,6 +16,8 @@ pub(crate) const FRAME: usize = 512 << 10;
 pub(crate) const DIRECT_FROM: usize = 32 << 10;
 /// The same for a message behind others: a staged one must land before the next can, and direct copies overlap.
 pub(crate) const DIRECT_IN_BURSTS_FROM: usize = 1 << 10;
+/// The same for one from a region that is being used again. The CPU cannot read this much sooner than a GPU copies it.
+pub(crate) const DIRECT_REUSED_FROM: usize = 8 << 10;
 /// A longer message goes by rendezvous on any lane, so that its frames overlap and need not be kept.
 pub(crate) const LONGEST_EAGER: usize = 256 << 10;
 /// How an operation fails when the GPU's driver does.

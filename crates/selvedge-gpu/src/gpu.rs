@@ -118,7 +118,7 @@ impl Gpu {
             None => runtime.find_or_make(place, piece.len, Use::Direct)?,
         };
         locked(&runtime.claims)
-            .push(Claimed { registration: registration.clone(), was_offered: false });
+            .push(Claimed { registration: registration.clone(), was_sent: false });
         Ok(Claim { registration, is_ordered, gpu: Self::holding(runtime.clone()) })
     }
 }
@@ -162,7 +162,7 @@ fn mark(piece: Segment, policy: Policy, claimed: bool) -> Result<Segment> {
     Ok(Segment { address: address.ok_or(io::ErrorKind::InvalidInput)?, len: piece.len })
 }
 
-/// A region's reference to its registration. The program promises that the memory stays allocated.
+/// A region's reference to its registration. The program promises that the memory is allocated while it uses the region.
 pub struct Claim {
     /// The runtime has a reference too, which a forked child leaves there.
     registration: Arc<Registration>,

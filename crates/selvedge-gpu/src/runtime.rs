@@ -37,8 +37,8 @@ type Shared = Arc<Registration>;
 /// An open region's memory.
 pub struct Claimed {
     pub registration: Shared,
-    /// Some of it has been offered to another process.
-    pub was_offered: bool,
+    /// Some of it has been offered or staged.
+    pub was_sent: bool,
 }
 
 pub struct Runtime {
@@ -129,11 +129,13 @@ impl Runtime {
         locked(&self.claims).iter().map(|it| &it.registration).rfind(|it| it.holds(range)).cloned()
     }
 
-    /// Notes an offer from that region, and says whether it has had one before.
-    pub fn note_offer(&self, range: &Range<usize>) -> bool {
+    /// Whether that region has been the source of a transfer before, as it is to be now if it `is_sent`.
+    pub fn was_sent(&self, range: &Range<usize>, is_sent: bool) -> bool {
         let mut claims = locked(&self.claims);
         let claim = claims.iter_mut().rfind(|it| it.registration.holds(range));
-        claim.is_some_and(|it| std::mem::replace(&mut it.was_offered, true))
+        claim.is_some_and(|Claimed { was_sent, .. }| {
+            std::mem::replace(was_sent, *was_sent | is_sent)
+        })
     }
 
     /// The allocation that holds all of `range`, and whether one id stands for all of it. Memory from
@@ -164,7 +166,7 @@ impl Runtime {
         let range = place.address..place.address + len;
         let (allocation, uniform) = match place.claimed.then(|| self.claim_on(&range)).flatten() {
             Some(claim) if purpose == Use::Direct => return Ok(claim),
-            // An open region's memory cannot have been freed. But if it is several mappings, its id
+            // Older regions may have outlived their memory, but not the newest. If it is several mappings, its id
             // is only the first one's, and the rest must be checked unless that is forbidden.
             Some(claim) if claim.allocation.shareable || place.policy.no_api => {
                 (claim.allocation.clone(), true)

@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 
+use selvedge_gpu::share;
 use selvedge_protocol::credit::SendMode;
 use selvedge_protocol::frame::{Header, Span, flag, kind};
 use selvedge_transport::{Direction, Lanes, Posting};
@@ -228,12 +229,16 @@ impl Request {
 
     /// Whether it is in GPU memory that is worth offering to a peer on this host.
     fn goes_between_gpus(&self, peer: &Peer) -> bool {
-        let is_in_burst =
-            || self.demand.sort == Sort::Message && self.demand.is_watched && peer.is_in_burst();
+        let is_worth_it_sooner = || match peer.is_in_burst() {
+            true => share::is_allowed(&self.buffer),
+            false => {
+                self.buffer.len() >= staging::DIRECT_REUSED_FROM && share::is_reused(&self.buffer)
+            }
+        };
+        let is_awaited = self.demand.sort == Sort::Message && self.demand.is_watched;
         self.buffer.has_device_memory()
             && !peer.is_remote()
-            && (self.is_long_on_device()
-                || is_in_burst() && selvedge_gpu::share::is_allowed(&self.buffer))
+            && (self.is_long_on_device() || is_awaited && is_worth_it_sooner())
     }
 
     /// What goes before its buffer in a frame that makes no offer. A plain write of one span needs nothing, so

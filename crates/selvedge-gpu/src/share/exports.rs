@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use super::link::TICK;
 use super::relay::Relay;
 use super::wire::{Message, Wire, kind};
 use crate::device::Key;
@@ -18,13 +19,18 @@ pub struct Export {
     number: u64,
     /// Its allocation's.
     id: u64,
-    /// A region has it, and so it is not freed without our hearing of it.
+    /// A region has it, and so it stays open while it is idle. It may be freed all the same: Open MPI closes a region
+    /// only when it next meets the address.
     is_claimed: bool,
-    /// It cannot be replaced inside that region either.
-    is_fixed: bool,
     pub used: Instant,
     /// Present if it is ours, which must last until the peer has closed it.
     pub relay: Option<Relay>,
+}
+
+impl Export {
+    fn is_idle(&self) -> bool {
+        self.used.elapsed() > IDLE
+    }
 }
 
 #[derive(Default)]
@@ -34,6 +40,8 @@ pub struct Exports {
     /// Those that have been recalled, until the peer has closed them.
     closing: Vec<Export>,
     count: u64,
+    /// When they are next to be looked over.
+    expiry: Option<Instant>,
 }
 
 impl Exports {
@@ -54,7 +62,6 @@ impl Exports {
         let is_claimed = runtime.is_claimed(&range);
         let export = self.give(wire, range, key);
         (export.id, export.is_claimed) = (allocation.id, is_claimed);
-        export.is_fixed = is_claimed && allocation.shareable;
         Ok(())
     }
 
@@ -74,8 +81,8 @@ impl Exports {
             Key::File(file) => wire.send_file(message(kind::FILE), Some(file)),
             Key::Pages(file) => wire.send_file(message(kind::PAGES), Some(file)),
         }
-        let export =
-            Export { range, number, id: 0, is_claimed: false, is_fixed: false, used, relay: None };
+        let export = Export { range, number, id: 0, is_claimed: false, used, relay: None };
+        self.expiry = Some(used);
         self.open.entry(address).insert_entry(export).into_mut()
     }
 
@@ -85,11 +92,10 @@ impl Exports {
         for (_, export) in self.open.range_mut(..range.end).rev() {
             if export.range.end <= range.start {
                 break;
-            } else if !export.is_fixed {
-                export.used = Instant::now();
-                if !runtime.is_allocated(export.id, export.range.start.max(range.start)) {
-                    stale.push(export.number);
-                }
+            }
+            export.used = Instant::now();
+            if !runtime.is_allocated(export.id, export.range.start.max(range.start)) {
+                stale.push(export.number);
             }
         }
         if !stale.is_empty() {
@@ -116,19 +122,23 @@ impl Exports {
         }
     }
 
-    /// Takes back those in no region that are idle or have been freed, and says whether any such is left.
-    pub fn expire(&mut self, runtime: &Runtime, wire: &Wire) -> bool {
+    /// Takes back those that have been freed, or are idle and in no region. Returns how soon it must be called again.
+    pub fn expire(&mut self, runtime: &Runtime, wire: &Wire) -> Option<Duration> {
+        if let Some(left) = self.expiry?.checked_duration_since(Instant::now()) {
+            return Some(left);
+        }
         self.recall(wire, |export| match &export.relay {
-            _ if export.is_claimed => false,
-            Some(relay) => export.used.elapsed() > IDLE && !relay.is_in_use(),
+            Some(relay) => export.is_idle() && !relay.is_in_use(),
             None if !runtime.is_allocated(export.id, export.range.start) => true,
-            None if export.used.elapsed() > IDLE => {
+            None if export.is_idle() && !export.is_claimed => {
                 export.is_claimed = runtime.is_claimed(&export.range);
                 !export.is_claimed
             }
             None => false,
         });
-        self.open.values().any(|export| !export.is_claimed)
+        let pause = self.open.values().map(|it| if it.is_claimed { IDLE } else { TICK }).min();
+        self.expiry = pause.map(|pause| Instant::now() + pause);
+        pause
     }
 
     /// The peer has closed one, perhaps unasked.

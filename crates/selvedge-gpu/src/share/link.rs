@@ -24,7 +24,7 @@ use crate::statistics::explain;
 const RECALL_PATIENCE: Duration = Duration::from_secs(1);
 /// How often the keeper looks at copies that the peer waits for, and at whatever else it must watch.
 const SOON: Duration = Duration::from_micros(20);
-const TICK: Duration = Duration::from_millis(10);
+pub const TICK: Duration = Duration::from_millis(10);
 /// Questions or answers beyond this many end the link.
 pub const MOST_QUESTIONS: usize = 1 << 16;
 
@@ -60,7 +60,6 @@ pub(super) struct State {
     is_retired: bool,
     /// The peer has outlasted our patience, and has yet to catch up.
     is_overdue: bool,
-    expired: Option<Instant>,
     /// Lines for the log, which is not called under the lock.
     reasons: Vec<(&'static str, String)>,
 }
@@ -184,14 +183,10 @@ impl Link {
             {
                 self.wire.send(Message::new(kind::DONE, number));
             }
-            if state.expired.is_none_or(|at| at.elapsed() >= TICK) {
-                state.expired = state.exports.expire(runtime, &self.wire).then(Instant::now);
-            }
-            let is_watching =
-                !self.wire.flush() || state.expired.is_some() || !state.holds.is_empty();
-            (is_relaying || state.settling.is_some())
-                .then_some(SOON)
-                .or(is_watching.then_some(TICK))
+            let expiry = state.exports.expire(runtime, &self.wire);
+            let is_watching = !self.wire.flush() || !state.holds.is_empty();
+            let soon = (is_relaying || state.settling.is_some()).then_some(SOON);
+            [soon, is_watching.then_some(TICK), expiry].into_iter().flatten().min()
         })
     }
 

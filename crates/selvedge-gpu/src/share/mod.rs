@@ -27,6 +27,7 @@ pub use visitor::{Progress, Visitor};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::address::Marked;
+use crate::runtime::Runtime;
 
 /// The length of what describes an offer.
 pub const DESCRIPTION: usize = size_of::<Description>();
@@ -55,4 +56,10 @@ fn allowed(piece: Segment) -> Option<Marked> {
 /// Whether a buffer is one piece of GPU memory that another process is allowed to reach.
 pub fn is_allowed(buffer: &Buffer) -> bool {
     matches!(*buffer.segments(), [piece] if allowed(piece).is_some())
+}
+
+/// The same, and whether it lies in a region that is being used again, and so is worth opening.
+pub fn is_reused(buffer: &Buffer) -> bool {
+    let ([piece], Ok(runtime)) = (buffer.segments(), Runtime::current()) else { return false };
+    allowed(*piece).is_some_and(|it| runtime.was_sent(&(it.address..it.address + piece.len), false))
 }
