@@ -1,8 +1,8 @@
 /* A strict stand-in for NVIDIA's driver, built as libcuda.so.1 and libgdrapi.so.2, for tests only.
  *
- * Its device memory faults when the CPU touches it, its copies take time, and its kernels run until they see
- *a word. Memory that another process has open stays taken after a free. A breach of the driver's contract
- *aborts the process, and so does a leak at exit.
+ * Its device memory faults when the CPU touches it, its copies take time, and its kernels run until they
+ * see a word. Memory that another process has open stays taken after a free. A breach of the driver's
+ * contract aborts the process, and so does a leak at exit.
  *
  *	SIMULATED_GPU_FAIL=NAME,...   these calls always fail
  *	SIMULATED_GPU_VERSION=N       what cuDriverGetVersion says (12090); cuCtxSetFlags needs 12010
