@@ -170,7 +170,10 @@ impl Lane {
         }
         if !is_staged {
             let corks = self.gatherer.corks(is_deep);
-            return Some(self.write(common, payload, corks));
+            return Some(match (place, payload) {
+                (Place::Within(_), &[whole]) if !corks => self.write_segments(common, whole),
+                _ => self.write(common, payload, corks),
+            });
         }
         self.output.end += room.skip(head.len() + padding).take(len).gather(payload);
         self.flush_unless_in_burst(common, place);
@@ -260,6 +263,20 @@ impl Lane {
         let taken = self.sent(common, sent, wanted);
         self.set_corked(corks && !self.blocked);
         taken
+    }
+
+    /// [`Lane::write`], before another frame that is expected. An end that would leave a segment nearly empty is
+    /// staged, and shares that frame's.
+    fn write_segments(&mut self, common: &mut Common, payload: Source<'_>) -> usize {
+        let end = (self.output.bytes().len() + payload.len()) % SEGMENT;
+        let first = payload.len() - if end < IN_PLACE.min(payload.len()) { end } else { 0 };
+        let taken = self.write(common, &[payload.take(first)], false);
+        if taken < first || first == payload.len() {
+            return taken;
+        }
+        common.lend(&mut self.output);
+        self.output.end += Target::from(&mut self.output.memory[..]).copy_from(payload.skip(first));
+        payload.len()
     }
 
     pub fn flush(&mut self, common: &mut Common) {
