@@ -89,6 +89,49 @@ TEST_ON(seen_by_one_end, "tcp")
 	work_through_resets();
 }
 
+enum { STEPS = 400, SENDS_A_STEP = 2 };
+static const size_t step_sizes[] = { 20000, 64 * KIB, 130 * KIB };
+
+static void receive_steps(struct process parent)
+{
+	struct node *node = node_open(OPTIONS(0));
+	struct buffer in = buffer_new(node, LARGEST, 0);
+	introduce(node, parent);
+	EACH(size, step_sizes)
+		for (int count = 0; count < STEPS * SENDS_A_STEP; count++) {
+			POST(fi_trecv(node->ep, in.data, LARGEST, NULL, PEER, 0, ~0ull, CTX(1)));
+			struct completion got = await(node, CTX(1));
+			CHECK(got.tag == count && got.len == *size);
+			CHECK_PATTERN(in.data, got.len, SEED + count);
+			if (count % 61 == 60)
+				reset_connections();
+		}
+	meet(parent);
+	CHECK_QUIET(node);
+}
+
+/* Each buffer is written over as soon as its send has completed, so what is sent again must be a copy. */
+TEST_ON(after_long_sends_have_completed, "tcp")
+{
+	struct process child = process_start(receive_steps);
+	struct node *node = node_open(OPTIONS(0));
+	struct buffer out = buffer_new(node, SENDS_A_STEP * LARGEST, 0);
+	introduce(node, child);
+	EACH(size, step_sizes)
+		for (int first = 0; first < STEPS * SENDS_A_STEP; first += SENDS_A_STEP) {
+			for (int i = 0; i < SENDS_A_STEP; i++)
+				fill_pattern(out.data + i * LARGEST, *size, SEED + first + i);
+			for (int i = 0; i < SENDS_A_STEP; i++)
+				POST(fi_tsend(node->ep, out.data + i * LARGEST, *size, NULL, PEER, first + i,
+					      CTX(1)));
+			for (int i = 0; i < SENDS_A_STEP; i++)
+				await(node, CTX(1));
+		}
+	meet(child);
+	CHECK_QUIET(node);
+	process_join(child);
+}
+
 static void inject_and_compute(struct process parent)
 {
 	struct node *node = node_open(OPTIONS(0));

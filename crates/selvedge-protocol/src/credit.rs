@@ -124,7 +124,7 @@ impl SendCredit {
     pub fn mode(&self, len: usize, eager_limit: usize) -> SendMode {
         if len <= FREE_BYTES {
             SendMode::Eager
-        } else if len > eager_limit || self.throttled || len > self.window as usize / 2 {
+        } else if len > eager_limit || self.throttled || outgrows(len, self.window) {
             SendMode::Rendezvous
         } else if len <= self.bytes as usize {
             SendMode::Eager
@@ -221,7 +221,7 @@ impl ReceiveWindow {
 
     /// Whether a message of `len` bytes goes by rendezvous for no reason but the window's width.
     pub fn is_too_narrow_for(&self, len: usize) -> bool {
-        len > self.window as usize / 2
+        outgrows(len, self.window)
     }
 
     /// Keeps back the credit for the message just admitted.
@@ -278,6 +278,12 @@ impl ReceiveWindow {
     pub fn borrowed(&self) -> usize {
         (self.window - FIRST_WINDOW) as usize
     }
+}
+
+/// Whether a message of `len` bytes is too long to go unasked within a `window`.
+#[inline(always)]
+fn outgrows(len: usize, window: u32) -> bool {
+    len > window as usize / 2
 }
 
 #[cfg(test)]

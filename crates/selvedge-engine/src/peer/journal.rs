@@ -33,6 +33,8 @@ const ASK_BYTES_OF_COPIES: usize = 1 << 20;
 pub(super) const FEW: usize = 4;
 /// From this size, copying one of a few messages costs their sender more than reading an acknowledgement does.
 const ASKED_ALONE: usize = 192 << 10;
+/// Below this size, lending a buffer and copying it later costs noticeably more than copying it at once.
+const COPIED_AT_ONCE: usize = 96 << 10;
 /// Traffic is one-way once this many such messages have been sent and the peer has sent no long one.
 const ONE_WAY: u8 = 8;
 /// With copies of this many bytes kept, a sender looks for the last answers as it asks again, since its program
@@ -134,6 +136,11 @@ impl Journal {
     pub fn asks_alone(&mut self, len: usize) -> bool {
         self.unreturned = ONE_WAY.min(self.unreturned + u8::from(len >= ASKED_ALONE));
         len >= ASKED_ALONE && self.unreturned == ONE_WAY && self.leaving.len() < FEW
+    }
+
+    /// Whether a long message will have to be copied in order to complete, as the last one was.
+    pub fn expects_copy(&self, len: usize) -> bool {
+        self.ask_bytes == ASK_BYTES_OF_COPIES && self.leaving.len() < FEW && len < COPIED_AT_ONCE
     }
 
     /// The peer's own messages bring acknowledgements.

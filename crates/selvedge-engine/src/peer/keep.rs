@@ -28,6 +28,12 @@ pub(crate) struct Settling {
     copies: usize,
 }
 
+/// Has a long message that needs no answer say how many frames we have `read`. In two-way traffic the peer then
+/// keeps few copies, which stay in its cache.
+fn acking(header: Header, read: u32) -> Header {
+    Header { kind: header.kind | kind::ACKING, id: read, ..header }
+}
+
 impl Peer {
     /// [`Peer::start_short`], for a message to another host whose leaving is awaited.
     #[inline(always)]
@@ -38,6 +44,10 @@ impl Peer {
         fill: impl FnOnce(Target<'_>),
     ) -> Option<End> {
         self.journal.as_mut()?.start_short::<true>((network, id), header, fill)
+    }
+
+    fn expects_copy(&self, len: usize) -> bool {
+        self.journal.as_ref().is_some_and(|journal| journal.expects_copy(len))
     }
 
     /// Whether any frame may be sent again from a request's buffer.
@@ -57,6 +67,9 @@ impl<T: Lanes> Peers<T> {
         (header, payload): (&Header, Source<'_>),
         is_awaited: bool,
     ) -> Option<usize> {
+        if payload.len() >= LONG && is_awaited && self[id].expects_copy(payload.len()) {
+            return self.start_and_copy(id, *header, payload);
+        }
         self.start_with(id, header, payload, |network, header| {
             if is_awaited {
                 network.note_awaited(id);
@@ -65,7 +78,26 @@ impl<T: Lanes> Peers<T> {
         })
     }
 
-    /// The same, for all of the payload or nothing.
+    /// Spares a long message the loan of its buffer, which would only be copied later.
+    #[inline(never)]
+    fn start_and_copy(&mut self, id: PeerId, header: Header, payload: Source<'_>) -> Option<usize> {
+        let read = self[id].frames_read();
+        let journal = self.table[id as usize].journal.as_mut()?;
+        journal.admits(payload.len(), &mut self.pool).then_some(())?;
+        let mut copy = self.pool.take(payload.len()).ok()?;
+        let sent = acking(journal.asking(&header, payload.len()), read);
+        self.network.note_awaited(id);
+        let Some(taken) = self.network.start(id, &sent, &[payload]) else {
+            self.pool.give(copy);
+            return None;
+        };
+        Target::from(&mut copy[..]).copy_from(payload);
+        journal.keep_long(header, copy, Body::default());
+        self.note_kept(id, sent.kind);
+        Some(taken)
+    }
+
+    /// [`Peers::start`], for all of the payload or nothing.
     #[inline(always)]
     pub fn start_whole(&mut self, id: PeerId, header: &Header, payload: Source<'_>) -> bool {
         let Some((peer, network)) = self.split(id) else { return false };
@@ -139,10 +171,9 @@ impl<T: Lanes> Peers<T> {
             frame.header =
                 journal.asking(&header, if is_lent { weight(&header, &frame.body) } else { len });
         }
-        // In two-way traffic the peer then keeps few copies, which stay in its cache.
         if len >= LONG && header.kind == kind::MESSAGE && !header.has(flag::ACKNOWLEDGE) {
             frame.header.kind |= u8::from(is_lent && journal.asks_alone(len)) * kind::ASKING;
-            (frame.header.kind, frame.header.id) = (frame.header.kind | kind::ACKING, read);
+            frame.header = acking(frame.header, read);
         }
         if is_lent && header.kind == kind::MESSAGE {
             self.network.note_awaited(id);
@@ -296,8 +327,7 @@ impl<T: Lanes> Peers<T> {
             let journal = self[id].journal.as_ref();
             journal.is_some_and(|it| (1..=FEW).contains(&it.leaving.len()) && !it.awaits_ack())
         };
-        self.backlog.is_empty()
-            && !self.withholds_credit()
+        self.arrears_of_output() == 0
             && self.unsettled.len() <= FEW
             && self.unsettled.iter().all(has_few)
     }

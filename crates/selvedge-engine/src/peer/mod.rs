@@ -151,7 +151,13 @@ impl<T: Lanes> Peers<T> {
     /// Zero if no peer waits for anything but input.
     #[inline(always)]
     pub fn arrears(&self) -> usize {
-        self.backlog.len() | self.credit_withheld.len() | self.unsettled.len()
+        self.arrears_of_output() | self.unsettled.len()
+    }
+
+    /// The same, but for what waits only to leave or to be acknowledged.
+    #[inline(always)]
+    fn arrears_of_output(&self) -> usize {
+        self.backlog.len() | self.credit_withheld.len()
     }
 
     #[inline(always)]

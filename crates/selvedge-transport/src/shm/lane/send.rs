@@ -87,10 +87,16 @@ impl Lane {
             Target::from_raw(body.add(Header::COMPACT_LEN), source.len()).copy_short(source);
         }
         self.writer.publish(COMPACT);
-        self.claim_cells(1);
+        self.follow_cells(1);
+        true
+    }
+
+    /// Comes after a frame of so many `cells` has been published.
+    #[inline(always)]
+    fn follow_cells(&mut self, cells: u32) {
+        self.claim_cells(cells);
         self.blocked = false;
         self.notify();
-        true
     }
 
     #[inline(never)]
@@ -122,9 +128,7 @@ impl Lane {
             Target::from_raw(body.add(Header::LEN), source.len()).copy_short(source);
         }
         self.writer.publish_run(RUN, MORE);
-        self.claim_cells(1 + MORE);
-        self.blocked = false;
-        self.notify();
+        self.follow_cells(1 + MORE);
         true
     }
 
