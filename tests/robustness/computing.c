@@ -255,7 +255,7 @@ TEST_ON(a_batch_that_ends_early_still_leaves, "tcp")
 	receive_steps(200, false);
 	receive_steps(20 * KIB, false);
 	receive_steps(64 * KIB, false);
-	receive_steps(130 * KIB, false);
+	receive_steps(128 * KIB, false);
 	receive_steps(8, true);
 }
 

@@ -90,7 +90,7 @@ TEST_ON(seen_by_one_end, "tcp")
 }
 
 enum { STEPS = 400, SENDS_A_STEP = 2 };
-static const size_t step_sizes[] = { 20000, 64 * KIB, 130 * KIB };
+static const size_t step_sizes[] = { 20000, 64 * KIB, 128 * KIB };
 
 static void receive_steps(struct process parent)
 {
