@@ -22,6 +22,7 @@ pub struct Export {
     /// A region has it, and so it stays open while it is idle. It may be freed all the same: Open MPI closes a region
     /// only when it next meets the address.
     is_claimed: bool,
+    /// When it was last offered, or found to be still in a region.
     pub used: Instant,
     /// Present if it is ours, which must last until the peer has closed it.
     pub relay: Option<Relay>,
@@ -82,8 +83,8 @@ impl Exports {
             Key::Pages(file) => wire.send_file(message(kind::PAGES), Some(file)),
         }
         let export = Export { range, number, id: 0, is_claimed: false, used, relay: None };
-        self.expiry = Some(used);
-        self.open.entry(address).insert_entry(export).into_mut()
+        self.expiry = Some(self.expiry.map_or(used + TICK, |at| at.min(used + TICK)));
+        self.open.entry(address).or_insert(export)
     }
 
     /// `range` is about to be offered. This takes back the keys to whatever lay there before.
@@ -129,9 +130,11 @@ impl Exports {
         }
         self.recall(wire, |export| match &export.relay {
             Some(relay) => export.is_idle() && !relay.is_in_use(),
+            None if export.is_claimed && !export.is_idle() => false,
             None if !runtime.is_allocated(export.id, export.range.start) => true,
-            None if export.is_idle() && !export.is_claimed => {
-                export.is_claimed = runtime.is_claimed(&export.range);
+            None if export.is_idle() => {
+                export.is_claimed = export.is_claimed || runtime.is_claimed(&export.range);
+                export.used = Instant::now();
                 !export.is_claimed
             }
             None => false,

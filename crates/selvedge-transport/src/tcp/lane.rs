@@ -24,7 +24,8 @@ pub(super) const IN_PLACE: usize = 16 << 10;
 const PADDING: usize = 3 * 64 - Header::LEN;
 /// Deep in a burst, one system call for three frames pays for copying even these.
 const LONGEST_GATHERED: usize = STAGE / 3 - Header::LEN - PADDING;
-/// Up to this size, frames deep in a burst, or in a batch, share segments. Alone, each would end in one that is nearly empty.
+/// Up to this size, frames in a batch or deep in a burst share segments. Alone, each would end in one that is
+/// nearly empty.
 const LONGEST_CORKED: usize = 128 << 10;
 /// About the most that the kernel passes down in one piece, which costs more than its bytes do.
 const SEGMENT: usize = 65_000;
