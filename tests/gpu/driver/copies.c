@@ -27,7 +27,7 @@ static void check_access(const char *call, uintptr_t address)
 static int start_copy(const char *call, struct stream *stream, struct copy copy, bool to_device,
 		      bool from_device)
 {
-	if (is_on_gpu(copy.to) != to_device || is_on_gpu(copy.from) != from_device)
+	if (is_gpu_only(copy.to) != to_device || is_gpu_only(copy.from) != from_device)
 		simulated_breach(call, "the kinds of memory that its name says");
 	check_access(call, copy.to);
 	check_access(call, copy.from);
@@ -80,7 +80,8 @@ int cuStreamIsCapturing(struct stream *stream, int *status)
 int cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t size, struct stream *stream)
 {
 	BEGIN;
-	return start_copy(__func__, stream, (struct copy){ to, from, size }, is_on_gpu(to), is_on_gpu(from));
+	return start_copy(__func__, stream, (struct copy){ to, from, size }, is_gpu_only(to),
+			  is_gpu_only(from));
 }
 
 int cuMemcpy(uintptr_t to, uintptr_t from, size_t size)

@@ -72,7 +72,7 @@ struct allocation *simulated_find(uintptr_t address)
 	return one;
 }
 
-bool is_on_gpu(uintptr_t address)
+bool is_gpu_only(uintptr_t address)
 {
 	const struct allocation *one = simulated_find(address);
 	return is_device_address(address) && !(one && one->open_to_cpu);

@@ -185,5 +185,5 @@ char *translate(const char *call, uintptr_t address, size_t size);
 char *simulated_reach(const char *call, uintptr_t address, size_t size, int dma_buf, uint64_t offset);
 bool is_device_address(uintptr_t address);
 /* The same, but for host pages that are open to the CPU. */
-bool is_on_gpu(uintptr_t address);
+bool is_gpu_only(uintptr_t address);
 static inline bool is_alive(const char *backing) { return ((const struct label *)(backing - GPU_PAGE))->id; }

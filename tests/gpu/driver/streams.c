@@ -39,7 +39,8 @@ static void check_stream(const char *call, const struct stream *stream)
 static bool land_one(const char *call, struct stream *stream)
 {
 	struct copy copy = stream->pending[stream->landed % PENDING].copy;
-	if (is_stalled || has_kernel(stream) || (is_on_gpu(copy.to) && is_on_gpu(copy.from) && is_gpu_full()))
+	if (is_stalled || has_kernel(stream) ||
+	    (is_gpu_only(copy.to) && is_gpu_only(copy.from) && is_gpu_full()))
 		return false;
 	perform(call, copy);
 	stream->landed++;
