@@ -139,7 +139,8 @@ static void free_at_once(struct process other)
 	(is_parent(other) ? send_from : receive)(node, data, 1);
 	memory->release(data.data);
 	CHECK_EQ(driver_calls("a free under an importer"), 0);
-	CHECK_EQ(driver_calls("an open") > 0, !is_parent(other));
+	/* The buffer lies across two mappings. */
+	CHECK_EQ(driver_calls("an open"), is_parent(other) ? 0 : 2);
 	meet(other);
 }
 

@@ -68,8 +68,7 @@ static void outlive_memory(struct process other)
 		memory->release(out.data);
 		memory->release(in.data);
 	}
-	if (is_simulated())
-		UNTIL(!driver_holds("import"))
+	UNTIL(!is_simulated() || !driver_holds("import"))
 	usleep(1000);
 	meet(other);
 }

@@ -176,7 +176,7 @@ TEST_ON(a_slower_way_is_explained_once, "shm")
 }
 
 static bool is_pinned;
-/* Of two transfers. */
+/* How many of a case's transfers go through a relay. */
 static int relayed;
 
 static void receive_on_host(struct process other)
@@ -198,7 +198,9 @@ static void receive_on_host(struct process other)
 		transfer(node, other, (struct buffer){ in, size });
 		CHECK_PATTERN(in, size, 1);
 	}
-	CHECK(!is_simulated() || (driver_calls("cuMemHostRegister_v2") <= 1 && !driver_calls("a wait")));
+	/* A direct copy takes the program's pin or one of ours, and a relay takes none. */
+	CHECK(!is_simulated() ||
+	      (driver_calls("cuMemHostRegister_v2") == (relayed < 2) && !driver_calls("a wait")));
 	const char *log = close_for_statistics();
 	CHECK_EQ(bytes_by(log, "relay"), relayed * size);
 	CHECK_EQ(bytes_by(log, "ipc"), (2 - relayed) * size);

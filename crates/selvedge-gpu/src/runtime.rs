@@ -126,16 +126,26 @@ impl Runtime {
 
     /// The newest open region that holds `range`.
     pub fn claim_on(&self, range: &Range<usize>) -> Option<Shared> {
-        locked(&self.claims).iter().map(|it| &it.registration).rfind(|it| it.holds(range)).cloned()
+        self.with_claim_on(range, |claim| claim.registration.clone())
     }
 
-    /// Whether that region has been the source of a transfer before, as it is to be now if it `is_sent`.
-    pub fn was_sent(&self, range: &Range<usize>, is_sent: bool) -> bool {
-        let mut claims = locked(&self.claims);
-        let claim = claims.iter_mut().rfind(|it| it.registration.holds(range));
-        claim.is_some_and(|Claimed { was_sent, .. }| {
-            std::mem::replace(was_sent, *was_sent | is_sent)
-        })
+    /// Whether that region has been the source of a transfer.
+    pub fn was_sent(&self, range: &Range<usize>) -> bool {
+        self.with_claim_on(range, |claim| claim.was_sent).unwrap_or(false)
+    }
+
+    /// The same, just before it becomes the source of another.
+    pub fn note_sent(&self, range: &Range<usize>) -> bool {
+        self.with_claim_on(range, |claim| std::mem::replace(&mut claim.was_sent, true))
+            .unwrap_or(false)
+    }
+
+    fn with_claim_on<R>(
+        &self,
+        range: &Range<usize>,
+        work: impl FnOnce(&mut Claimed) -> R,
+    ) -> Option<R> {
+        locked(&self.claims).iter_mut().rfind(|claim| claim.registration.holds(range)).map(work)
     }
 
     /// The allocation that holds all of `range`, and whether one id stands for all of it. Memory from
