@@ -15,6 +15,8 @@ pub(super) const GAP: Duration = Duration::from_micros(200);
 const PERIODS: (Duration, Duration) = (Duration::from_micros(400), Duration::from_micros(6_400));
 /// With polls this far apart on average, they may have come in bursts with long gaps between.
 const SPARSE: Duration = Duration::from_micros(20);
+/// A program that posts a byte in every so many nanoseconds is doing little else.
+const POSTING_NS: u64 = 4;
 
 /// How many times as long [`GAP`] and [`SPARSE`] are for a program that spends most of its time waiting for its turn on a core.
 fn crowding() -> u32 {
@@ -48,6 +50,22 @@ impl Heartbeat {
     }
 }
 
+/// What a program does in the library other than polling.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Activity {
+    /// It has made many calls in quick succession.
+    pub has_returned: bool,
+    /// For how long its operations show it to have been here.
+    posting: Duration,
+}
+
+impl Activity {
+    /// It has posted a long operation, whose `len` bytes the call has moved or queued.
+    pub fn note_post(&mut self, len: usize) {
+        self.posting = self.posting.saturating_add(Duration::from_nanos(POSTING_NS * len as u64));
+    }
+}
+
 /// What the service thread knows of a heartbeat.
 #[derive(Default)]
 pub(super) struct Monitor {
@@ -60,6 +78,7 @@ pub(super) struct Monitor {
     /// The program's last call was to get ready to block, so input will wake it. It is given the longest period,
     /// and no more, since it need not have blocked after all.
     is_asleep: bool,
+    looked_closely: Option<Instant>,
     period: Duration,
     /// When the worker next needs a callback for a reason of its own.
     due: Option<Instant>,
@@ -78,6 +97,25 @@ impl Monitor {
         }
         self.is_asleep = heartbeat.slept_at.load(Relaxed) == count;
         polls == 0 && elapsed >= if self.is_asleep { PERIODS.1 } else { GAP * crowding() }
+    }
+
+    /// The same under the endpoint's lock, which tells of its `activity` since the last such look. A burst of long
+    /// operations leaves it no time to poll, and standing in would only take its core.
+    pub fn look_closely(
+        &mut self,
+        heartbeat: &Heartbeat,
+        activity: Activity,
+        was_away: bool,
+        now: Instant,
+    ) -> bool {
+        let since = self.looked_closely.replace(now).unwrap_or(now);
+        let is_busy =
+            activity.has_returned || activity.posting > now.saturating_duration_since(since);
+        let seems_away = self.look(heartbeat, now) || was_away;
+        if seems_away && is_busy {
+            (self.last, self.is_sparse) = (Some((heartbeat.count(), now)), true);
+        }
+        seems_away && !is_busy
     }
 
     pub fn has_polled(&self) -> bool {
@@ -165,6 +203,23 @@ mod tests {
                 look = next;
             }
             assert!(look > left && look - left <= Duration::from_millis(13), "{:?}", look - left);
+        }
+    }
+
+    #[test]
+    fn one_that_only_posts_is_away_unless_that_fills_its_time() {
+        for (len, was_away, is_away) in
+            [(1 << 20, false, false), (1 << 20, true, false), (16 << 10, false, true)]
+        {
+            let (heartbeat, mut monitor, start) = after_a_poll();
+            let mut activity = Activity::default();
+            assert!(!monitor.look_closely(&heartbeat, activity, false, start));
+            activity.note_post(len);
+            let later = start + 5 * GAP;
+            assert_eq!(monitor.look_closely(&heartbeat, activity, was_away, later), is_away);
+            // It is missed as soon as one that had polled.
+            assert!(is_away || monitor.plan(later, None, true, false) == Some(GAP));
+            assert!(monitor.look_closely(&heartbeat, Activity::default(), false, later + GAP));
         }
     }
 

@@ -93,7 +93,7 @@ impl<T: Lanes> Peers<T> {
         };
         Target::from(&mut copy[..]).copy_from(payload);
         journal.keep_long(header, copy, Body::default());
-        self.note_kept(id, sent.kind);
+        self.note_kept(id, sent.kind, true);
         Some(taken)
     }
 
@@ -141,7 +141,7 @@ impl<T: Lanes> Peers<T> {
         let started = start(&mut self.network, &sent)?;
         journal.room(payload.len()).copy_from(payload);
         journal.keep_short(header);
-        self.note_kept(id, sent.kind);
+        self.note_kept(id, sent.kind, false);
         Some(started)
     }
 
@@ -175,7 +175,8 @@ impl<T: Lanes> Peers<T> {
             frame.header.kind |= u8::from(is_lent && journal.asks_alone(len)) * kind::ASKING;
             frame.header = acking(frame.header, read);
         }
-        if is_lent && header.kind == kind::MESSAGE {
+        let is_awaited = is_lent && header.kind == kind::MESSAGE;
+        if is_awaited {
             self.network.note_awaited(id);
         }
         let is_whole = frame.offer_to(&mut self.network, id, requests);
@@ -198,15 +199,16 @@ impl<T: Lanes> Peers<T> {
                 if is_lent { frame.body.slice(0, frame.body_len()) } else { Body::default() };
             journal.keep_long(header, lead, body);
         }
-        self.note_kept(id, sent);
+        self.note_kept(id, sent, is_awaited);
         is_whole
     }
 
     #[inline]
-    fn note_kept(&mut self, id: PeerId, sent_kind: u8) {
+    fn note_kept(&mut self, id: PeerId, sent_kind: u8, is_awaited: bool) {
         let Some(journal) = &mut self.table[id as usize].journal else { return };
         if sent_kind & kind::ASKING != 0 {
-            self.is_poll_due |= journal.is_overdue(sent_kind);
+            // A program that awaits a completion will poll.
+            self.is_poll_due |= !is_awaited && journal.is_overdue(sent_kind);
             journal.note_asked();
         }
         journal.ack_in.take_if(|_| sent_kind & kind::ACKING != 0);
@@ -353,7 +355,9 @@ impl<T: Lanes> Peers<T> {
         };
         // A copy takes long, and is wasted if the acknowledgement comes first, as it does in a stream.
         let is_last = std::mem::replace(&mut journal.seen, journal.sent) == journal.sent;
-        let is_idle = (is_last || journal.leaving.len() <= FEW) && peer.frames.is_empty();
+        let is_idle = (is_last || journal.leaving.len() <= FEW)
+            && peer.frames.is_empty()
+            && !journal.is_ack_near();
         journal.ack_in = journal.ack_in.map(|rounds| if is_urgent { 0 } else { rounds });
         if journal.is_ack_due() || peer.phase == Phase::Greeting {
             self.send_acknowledgements(id);

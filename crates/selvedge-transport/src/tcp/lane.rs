@@ -8,6 +8,7 @@ use selvedge_memory::{Source, Target};
 use selvedge_process::Descriptor;
 use selvedge_process::clock::rough_nanos;
 
+use super::acker::Acker;
 use super::gather::{Gatherer, Place};
 use super::socket;
 use super::stage::{Common, STAGE, Stage};
@@ -31,6 +32,9 @@ const LONGEST_CORKED: usize = 128 << 10;
 const SEGMENT: usize = 65_000;
 /// What is read ahead of a frame that may be long: its header, and little that must then be copied.
 const PREVIEW: usize = 1024;
+/// From this length that saves more than its system call costs. A reader that has had to wait makes the copy while
+/// the frame's second segment is on its way, so the length is greater for it.
+const PREVIEWED: (usize, usize) = (56 << 10, 96 << 10);
 /// Reads in one turn, so that a fast writer cannot keep the reader from everything else.
 const READS_A_TURN: u8 = 16;
 
@@ -48,6 +52,8 @@ pub(super) struct Lane {
     pub is_corked: bool,
     /// Bytes that the socket has taken.
     written: Mark,
+    /// Those that it is known to have sent.
+    departed: Mark,
     /// Bytes that a failed write cost.
     dropped: Mark,
     /// The socket is reported writable only once it has sent everything.
@@ -69,6 +75,9 @@ pub(super) struct Lane {
     /// The length of the last payload. If that was long, the next may be too.
     last_len: usize,
     reads_left: u8,
+    /// The last read found nothing.
+    was_empty: bool,
+    acker: Acker,
     pub fault: Option<Fault>,
     pub listed: Listed,
 }
@@ -94,6 +103,7 @@ impl Lane {
             is_next_awaited: false,
             is_corked: false,
             written: 0,
+            departed: 0,
             dropped: 0,
             awaits_departure: false,
             blocked: false,
@@ -106,6 +116,8 @@ impl Lane {
             left: 0,
             last_len: 0,
             reads_left: 0,
+            was_empty: false,
+            acker: Acker::default(),
             fault: None,
             listed: Listed::default(),
         }
@@ -171,12 +183,17 @@ impl Lane {
         }
         if !is_staged {
             let corks = self.gatherer.corks(is_deep);
-            return Some(match (place, payload) {
+            let taken = match (place, payload) {
                 (Place::Within(_), &[whole]) if !corks && len <= LONGEST_CORKED => {
                     self.write_segments(common, whole)
                 }
                 _ => self.write(common, payload, corks),
-            });
+            };
+            // While the peer reads, rather than when the program comes back for its completions.
+            if place == Place::Last && len <= LONGEST_CORKED {
+                self.departed();
+            }
+            return Some(taken);
         }
         self.output.end += room.skip(head.len() + padding).take(len).gather(payload);
         self.flush_unless_in_burst(common, place);
@@ -247,8 +264,11 @@ impl Lane {
         self.written.wrapping_add(self.dropped).wrapping_add(self.output.bytes().len() as Mark)
     }
 
-    pub fn departed(&self) -> Mark {
-        self.written.wrapping_sub(socket::unsent(&self.socket) as Mark)
+    pub fn departed(&mut self) -> Mark {
+        if self.departed != self.written {
+            self.departed = self.written.wrapping_sub(socket::unsent(&self.socket) as Mark);
+        }
+        self.departed
     }
 
     pub fn resume(&mut self, common: &mut Common, payload: &[Source<'_>]) -> usize {
@@ -304,6 +324,7 @@ impl Lane {
             }
         };
         self.blocked = count < wanted;
+        self.acker.note_write(count);
         self.written = self.written.wrapping_add(count as Mark);
         self.gatherer.note_write(rough_nanos());
         let staged = self.output.bytes().len();
@@ -340,6 +361,9 @@ impl Lane {
         {
             return true;
         }
+        if self.left == 0 && self.acker.take_due() {
+            socket::acknowledge_now(&self.socket);
+        }
         self.finish(common);
         false
     }
@@ -364,6 +388,7 @@ impl Lane {
                 0
             }
         };
+        self.was_empty = count == 0;
         self.reads_left = if count < target.len() + rest.len() { 0 } else { reads_left };
         count
     }
@@ -379,7 +404,8 @@ impl Lane {
             (input.start, input.end) = (0, count);
         }
         input.compact();
-        let reach = if self.last_len >= 2 * IN_PLACE { self.left + PREVIEW } else { STAGE };
+        let previewed = if self.was_empty { PREVIEWED.1 } else { PREVIEWED.0 };
+        let reach = if self.last_len >= previewed { self.left + PREVIEW } else { STAGE };
         let room = Target::from(&mut input.memory[input.end..]).take(reach);
         let count = self.receive(room, Target::EMPTY);
         input.end += count;
@@ -413,6 +439,9 @@ impl Lane {
     #[inline(always)]
     pub fn expect(&mut self, len: usize) {
         (self.left, self.last_len) = (len, len);
+        if len >= IN_PLACE {
+            self.acker.note_long_frame(len);
+        }
     }
 
     /// So many bytes of it have come another way.

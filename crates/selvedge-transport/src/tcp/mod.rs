@@ -3,6 +3,7 @@
 //! The frames of a burst are gathered into one write where that has been seen to pay. Input is read a buffer at a
 //! time, except that a long payload goes straight into place.
 
+mod acker;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod gather;

@@ -44,6 +44,11 @@ pub(super) fn set_corked(socket: impl AsFd, is_corked: bool) {
     let _ = sockopt::set_tcp_cork(socket, is_corked);
 }
 
+/// Sends the acknowledgement that the kernel owes, if any. An even value has it go on delaying later ones.
+pub(super) fn acknowledge_now(socket: impl AsFd) {
+    set_option(socket, libc::TCP_QUICKACK, 2);
+}
+
 /// Has silence show within seconds even while the peer's window is closed.
 pub(crate) fn probe_often(socket: impl AsFd) {
     set_option(socket, TCP_RTO_MAX_MS, 1000);

@@ -8,7 +8,7 @@ use selvedge_process::service::{Client, TICK};
 use selvedge_transport::Lanes;
 
 use super::Worker;
-use crate::endpoint::heartbeat::{GAP, Heartbeat, Monitor};
+use crate::endpoint::heartbeat::{Activity, GAP, Heartbeat, Monitor};
 use crate::{AddressVector, Error, Options, Result, Sleeper};
 
 const SOON: Duration = Duration::from_micros(100);
@@ -41,6 +41,8 @@ pub(super) struct Waiters {
     looks_left: u8,
     /// The last call that [`Worker::see_off`] waited for came in time.
     was_called: bool,
+    /// What the program has done since its last callback.
+    activity: Activity,
     /// When it last found something to do, and whether that came close behind something else.
     last_move: Option<(Instant, bool)>,
     sleepers: Vec<Arc<Sleeper>>,
@@ -104,7 +106,10 @@ impl<T: Lanes> Worker<T> {
 
     /// Follows an operation of `len` bytes, so that they move even if the program makes no other call.
     pub fn see_off(&mut self, len: usize) {
-        let Some((token, requests)) = self.operations.take_announced(&self.peers) else { return };
+        let Some((token, requests)) = self.operations.take_announced(&self.peers) else {
+            self.waiters.activity.note_post(len);
+            return;
+        };
         let Some(requests) = requests else {
             if std::mem::replace(&mut self.waiters.looks_left, LOOKS_FOR_OFFERS) == 0 {
                 self.peers.network().schedule_callback(GAP);
@@ -142,6 +147,7 @@ impl<T: Lanes> Worker<T> {
     fn relieve(&mut self) {
         if self.waiters.is_watched {
             self.set_watched(false);
+            self.waiters.activity.has_returned = true;
             self.peers.network().schedule_callback(Duration::ZERO);
         }
     }
@@ -250,8 +256,10 @@ impl<T: Lanes> Worker<T> {
         heartbeat: &Heartbeat,
         has_input: bool,
     ) -> Option<Duration> {
+        let activity = std::mem::take(&mut self.waiters.activity);
+        let was_away = self.waiters.is_watched;
         let is_away =
-            monitor.look(heartbeat, self.peers.network().now()) || self.waiters.is_watched;
+            monitor.look_closely(heartbeat, activity, was_away, self.peers.network().now());
         let stands_in = self.review_sends() || self.waiters.stands_in;
         let before = self.peers.replace_interval(Some(TICK));
         self.set_watched(stands_in && is_away);
