@@ -140,7 +140,7 @@ impl<'a> Target<'a> {
         count
     }
 
-    /// [`Target::copy_from`], with no call for up to 160 bytes. The two must not overlap.
+    /// [`Target::copy_from`], with no call for up to 160 bytes, which it writes from the end. The two must not overlap.
     #[inline(always)]
     pub fn copy_short(self, source: Source<'_>) -> usize {
         let count @ 33..=160 = self.len.min(source.len) else { return self.copy_from(source) };
@@ -151,13 +151,13 @@ impl<'a> Target<'a> {
                 self.start.add(at).cast::<[u128; 2]>().write_unaligned(block);
             }
         };
-        copy_block(0);
-        if count > 64 {
-            copy_block(32);
-            copy_block(64.min(count - 32));
-            copy_block(96.min(count - 32));
-        }
         copy_block(count - 32);
+        if count > 64 {
+            copy_block(96.min(count - 32));
+            copy_block(64.min(count - 32));
+            copy_block(32);
+        }
+        copy_block(0);
         count
     }
 

@@ -255,6 +255,11 @@ impl FrameSource for &mut Lane {
                 room.take(len)
             } else if sort == RUN {
                 cold_path();
+                // Its second line, and at first another run's, can be on their way while it is matched.
+                self.reader.prefetch(1);
+                if frames == 0 {
+                    (2..4).for_each(|ahead| self.reader.prefetch(ahead));
+                }
                 // Runs soon fill the ring, and its writer should not have to wait until it is empty.
                 if self.reader.count().wrapping_sub(first) >= CELLS / 3 {
                     self.predictor.is_behind = true;

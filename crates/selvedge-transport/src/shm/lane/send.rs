@@ -122,10 +122,11 @@ impl Lane {
                 None => self.writer.spoil_stamp(ahead),
             }
         }
+        // The head comes last, so that the reader cannot take back its line while the others are on their way.
         // SAFETY: the run is ours, and is long enough.
         unsafe {
-            body.cast::<[u8; Header::LEN]>().write(header.encode());
             Target::from_raw(body.add(Header::LEN), source.len()).copy_short(source);
+            body.cast::<[u8; Header::LEN]>().write(header.encode());
         }
         self.writer.publish_run(RUN, MORE);
         self.follow_cells(1 + MORE);
