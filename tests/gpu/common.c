@@ -150,8 +150,11 @@ void transfer(struct node *node, struct process other, struct buffer data)
 
 void move_every_way(struct node *node, struct process other, struct buffer data)
 {
-	struct window w = buffer_expose(node, data, FI_REMOTE_READ | FI_REMOTE_WRITE);
+	struct window w = { 0 };
 	bool is_initiator = is_parent(other);
+	/* The initiator's bytes lie in one region, whether or not it has the descriptor. */
+	if (!is_initiator || !data.desc)
+		w = buffer_expose(node, data, FI_REMOTE_READ | FI_REMOTE_WRITE);
 	tell(other, &w, sizeof w);
 	hear(other, &w, sizeof w);
 	for (unsigned seed = 1; seed <= 3; seed++) {

@@ -101,6 +101,35 @@ static void send_one_at_a_time(struct process other)
 
 TEST_ON(a_lone_message_goes_by_ipc_once_its_region_is_reused, "shm") { in_two_children(send_one_at_a_time); }
 
+/* Two neighbours, the second again, and one that holds both. */
+static void send_each_region_once(struct process other)
+{
+	struct node *node = connected_node(other, OPTIONS(0));
+	char *data = memory->allocate(2 * MIDDLING);
+	struct buffer parts[] = { { data, MIDDLING },
+				  { data + MIDDLING, MIDDLING },
+				  { data + MIDDLING, MIDDLING },
+				  { data, 2 * MIDDLING } };
+	struct window regions[4];
+	for (size_t i = 0; i < 4; i++)
+		regions[i] = buffer_expose(node, parts[i], FI_SEND | FI_RECV);
+	for (unsigned i = 0; i < 4; i++) {
+		fill_pattern(parts[i].data, MIDDLING, is_parent(other) * (i + 1));
+		transfer(node, other, (struct buffer){ parts[i].data, MIDDLING, fi_mr_desc(regions[i].mr) });
+		CHECK_PATTERN(parts[i].data, MIDDLING, i + 1);
+	}
+	meet(other);
+	for (size_t i = 0; i < 4; i++)
+		window_close(node, regions[i]);
+	CHECK_EQ(bytes_by(close_for_statistics(), "ipc"), 0);
+	memory->release(data);
+}
+
+TEST_ON(regions_that_are_open_together_are_not_taken_for_one_that_is_reused, "shm")
+{
+	in_two_children(send_each_region_once);
+}
+
 static void sleep_for_each(struct process other)
 {
 	struct node *node = connected_node(other, OPTIONS(.wait = FI_WAIT_UNSPEC));

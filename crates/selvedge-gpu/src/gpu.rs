@@ -6,12 +6,12 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use selvedge_memory::Segment;
-use selvedge_process::{Descriptor, Generation, locked};
+use selvedge_process::{Descriptor, Generation};
 
 use crate::adapter::whole_pages;
 use crate::address::{Marked, Policy};
 use crate::registration::Registration;
-use crate::runtime::{Claimed, Runtime, Session, Use, outside, overlap};
+use crate::runtime::{Runtime, Session, Use, outside, overlap};
 
 /// Keeps GPU support running. A forked child can neither use nor release its parent's.
 pub struct Gpu {
@@ -50,7 +50,7 @@ impl Gpu {
         let runtime = self.runtime()?;
         let on_device = match policy.no_api {
             _ if piece.len == 0 => false,
-            true => runtime.claim_on(&range_of(piece)?).is_some(),
+            true => runtime.claims.find(&range_of(piece)?).is_some(),
             false => match runtime.device.locate(piece.address)? {
                 Some(first) => {
                     if range_of(piece)?.end > first.range.end {
@@ -114,12 +114,11 @@ impl Gpu {
         };
         let device = runtime.device.clone();
         let registration = match supplied {
-            Some(_) => Arc::new(Registration::new(device, allocation, range, supplied)),
+            Some(_) => Arc::new(Registration::new(device, allocation, range.clone(), supplied)),
             None => runtime.find_or_make(place, piece.len, Use::Direct)?,
         };
-        locked(&runtime.claims)
-            .push(Claimed { registration: registration.clone(), was_sent: false });
-        Ok(Claim { registration, is_ordered, gpu: Self::holding(runtime.clone()) })
+        runtime.claims.add(registration.clone(), range.clone());
+        Ok(Claim { registration, range, is_ordered, gpu: Self::holding(runtime.clone()) })
     }
 }
 
@@ -166,6 +165,7 @@ fn mark(piece: Segment, policy: Policy, claimed: bool) -> Result<Segment> {
 pub struct Claim {
     /// The runtime has a reference too, which a forked child leaves there.
     registration: Arc<Registration>,
+    range: Range<usize>,
     is_ordered: bool,
     gpu: Gpu,
 }
@@ -190,17 +190,14 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         let Ok(runtime) = self.gpu.runtime() else { return };
-        let (ours, mut claims) = (&self.registration, locked(&runtime.claims));
-        if let Some(index) = claims.iter().rposition(|it| Arc::ptr_eq(&it.registration, ours)) {
-            claims.remove(index);
-        }
-        drop(claims);
+        let ours = &self.registration;
+        runtime.claims.remove(ours, &self.range);
         // Mappings made on the claim's word alone cannot be checked once it has gone.
         if !ours.allocation.shareable {
             runtime.forget(&ours.range);
         }
         // The program may free the memory next, and gets it back only if nothing of ours holds it.
-        let is_unclaimed = |range: &_| overlap(range, &ours.range) && !runtime.is_claimed(range);
+        let is_unclaimed = |range: &_| overlap(range, &ours.range) && !runtime.claims.touch(range);
         runtime.evict(|known| is_unclaimed(&known.range));
         crate::share::recall(runtime, is_unclaimed);
     }

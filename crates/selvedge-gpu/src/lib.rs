@@ -12,6 +12,7 @@ mod adapter;
 mod address;
 mod backlog;
 mod cache;
+mod claims;
 mod copier;
 mod cuda;
 mod device;

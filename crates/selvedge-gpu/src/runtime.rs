@@ -10,6 +10,7 @@ use selvedge_process::{PerProcess, locked, settings, stdio};
 
 use crate::address::Marked;
 use crate::cache::Cache;
+use crate::claims::Claims;
 use crate::device::{Allocation, Device, Site, Way};
 use crate::keeper::Keeper;
 use crate::queue::{Queue, Queues};
@@ -34,17 +35,9 @@ pub enum Use {
 
 type Shared = Arc<Registration>;
 
-/// An open region's memory.
-pub struct Claimed {
-    pub registration: Shared,
-    /// Some of it has been offered or staged.
-    pub was_sent: bool,
-}
-
 pub struct Runtime {
     caches: [Cache<Registration>; 2],
-    /// Oldest first.
-    pub claims: Mutex<Vec<Claimed>>,
+    pub claims: Claims,
     /// How many entries each cache may have.
     pub most_entries: usize,
     queues: Queues,
@@ -90,7 +83,7 @@ impl Runtime {
         let device = Arc::new(cuda::Cuda::new()?);
         let runtime = Arc::new_cyclic(|this| Self {
             caches: [bytes.min(MOST_MAPPED), bytes].map(|bytes| Cache::new(entries, bytes)),
-            claims: Mutex::default(),
+            claims: Claims::default(),
             most_entries: entries,
             queues: Queues::default(),
             pinned: pinned::Pool::default(),
@@ -114,38 +107,9 @@ impl Runtime {
         self.queues.get(&*self.device, site, way)
     }
 
-    /// Whether an open region has any of `range`.
-    pub fn is_claimed(&self, range: &Range<usize>) -> bool {
-        locked(&self.claims).iter().any(|claim| overlap(&claim.registration.range, range))
-    }
-
     /// Whether the allocation with this `id` is still at `address`.
     pub fn is_allocated(&self, id: u64, address: usize) -> bool {
         self.device.locate(address).ok().flatten().is_some_and(|now| now.id == id)
-    }
-
-    /// The newest open region that holds `range`.
-    pub fn claim_on(&self, range: &Range<usize>) -> Option<Shared> {
-        self.with_claim_on(range, |claim| claim.registration.clone())
-    }
-
-    /// Whether that region has been the source of a transfer.
-    pub fn was_sent(&self, range: &Range<usize>) -> bool {
-        self.with_claim_on(range, |claim| claim.was_sent).unwrap_or(false)
-    }
-
-    /// The same, just before it becomes the source of another.
-    pub fn note_sent(&self, range: &Range<usize>) -> bool {
-        self.with_claim_on(range, |claim| std::mem::replace(&mut claim.was_sent, true))
-            .unwrap_or(false)
-    }
-
-    fn with_claim_on<R>(
-        &self,
-        range: &Range<usize>,
-        work: impl FnOnce(&mut Claimed) -> R,
-    ) -> Option<R> {
-        locked(&self.claims).iter_mut().rfind(|claim| claim.registration.holds(range)).map(work)
     }
 
     /// The allocation that holds all of `range`, and whether one id stands for all of it. Memory from
@@ -174,7 +138,8 @@ impl Runtime {
     /// A registration of the memory that is at `place` now.
     pub fn find_or_make(&self, place: Marked, len: usize, purpose: Use) -> io::Result<Shared> {
         let range = place.address..place.address + len;
-        let (allocation, uniform) = match place.claimed.then(|| self.claim_on(&range)).flatten() {
+        let (allocation, uniform) = match place.claimed.then(|| self.claims.find(&range)).flatten()
+        {
             Some(claim) if purpose == Use::Direct => return Ok(claim),
             // Older regions may have outlived their memory, but not the newest. If it is several mappings, its id
             // is only the first one's, and the rest must be checked unless that is forbidden.
@@ -207,10 +172,10 @@ impl Runtime {
     pub fn sweep(&self) -> bool {
         let is_any_left = std::cell::Cell::new(false);
         self.evict(|known| {
-            let vouches = |Claimed { registration: it, .. }: &Claimed| {
+            let vouches = |it: &Registration| {
                 it.allocation.id == known.allocation.id && overlap(&it.range, &known.range)
             };
-            if locked(&self.claims).iter().any(vouches) {
+            if self.claims.any(vouches) {
                 return false;
             }
             let is_left = self.is_allocated(known.allocation.id, known.range.start);

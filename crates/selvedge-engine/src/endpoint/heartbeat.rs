@@ -16,7 +16,7 @@ const PERIODS: (Duration, Duration) = (Duration::from_micros(400), Duration::fro
 /// With polls this far apart on average, they may have come in bursts with long gaps between.
 const SPARSE: Duration = Duration::from_micros(20);
 /// A program that posts a byte in every so many nanoseconds is doing little else.
-const POSTING_NS: u64 = 4;
+const POSTING_NS: u128 = 4;
 
 /// How many times as long [`GAP`] and [`SPARSE`] are for a program that spends most of its time waiting for its turn on a core.
 fn crowding() -> u32 {
@@ -55,15 +55,8 @@ impl Heartbeat {
 pub(super) struct Activity {
     /// It has made many calls in quick succession.
     pub has_returned: bool,
-    /// For how long its operations show it to have been here.
-    posting: Duration,
-}
-
-impl Activity {
-    /// It has posted a long operation, whose `len` bytes the call has moved or queued.
-    pub fn note_post(&mut self, len: usize) {
-        self.posting = self.posting.saturating_add(Duration::from_nanos(POSTING_NS * len as u64));
-    }
+    /// The bytes of its long operations that the calls have moved or queued.
+    pub posted: usize,
 }
 
 /// What the service thread knows of a heartbeat.
@@ -109,8 +102,9 @@ impl Monitor {
         now: Instant,
     ) -> bool {
         let since = self.looked_closely.replace(now).unwrap_or(now);
-        let is_busy =
-            activity.has_returned || activity.posting > now.saturating_duration_since(since);
+        let is_busy = activity.has_returned
+            || POSTING_NS * activity.posted as u128
+                > now.saturating_duration_since(since).as_nanos();
         let seems_away = self.look(heartbeat, now) || was_away;
         if seems_away && is_busy {
             (self.last, self.is_sparse) = (Some((heartbeat.count(), now)), true);
@@ -214,7 +208,7 @@ mod tests {
             let (heartbeat, mut monitor, start) = after_a_poll();
             let mut activity = Activity::default();
             assert!(!monitor.look_closely(&heartbeat, activity, false, start));
-            activity.note_post(len);
+            activity.posted = len;
             let later = start + 5 * GAP;
             assert_eq!(monitor.look_closely(&heartbeat, activity, was_away, later), is_away);
             // It is missed as soon as one that had polled.

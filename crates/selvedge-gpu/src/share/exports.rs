@@ -60,7 +60,7 @@ impl Exports {
         }
         let (range, key) = runtime.device.export(&allocation, address)?;
         self.trim(wire, runtime.most_entries.saturating_sub(1));
-        let is_claimed = runtime.is_claimed(&range);
+        let is_claimed = runtime.claims.touch(&range);
         let export = self.give(wire, range, key);
         (export.id, export.is_claimed) = (allocation.id, is_claimed);
         Ok(())
@@ -133,7 +133,7 @@ impl Exports {
             None if export.is_claimed && !export.is_idle() => false,
             None if !runtime.is_allocated(export.id, export.range.start) => true,
             None if export.is_idle() => {
-                export.is_claimed = export.is_claimed || runtime.is_claimed(&export.range);
+                export.is_claimed = export.is_claimed || runtime.claims.touch(&export.range);
                 export.used = Instant::now();
                 !export.is_claimed
             }

@@ -61,5 +61,6 @@ pub fn is_allowed(buffer: &Buffer) -> bool {
 /// The same, and whether it lies in a region that is being used again, and so is worth opening.
 pub fn is_reused(buffer: &Buffer) -> bool {
     let ([piece], Ok(runtime)) = (buffer.segments(), Runtime::current()) else { return false };
-    allowed(*piece).is_some_and(|it| runtime.was_sent(&(it.address..it.address + piece.len)))
+    allowed(*piece)
+        .is_some_and(|it| runtime.claims.is_reused(&(it.address..it.address + piece.len)))
 }

@@ -211,7 +211,7 @@ impl Offers {
         let (number, range) = (self.count, place.address..place.address + piece.len);
         // Closing a handle drains the peer's GPU. So it gets one only for a region that lasts, and not for memory
         // that is registered for one transfer, or that may be freed without our hearing of it.
-        let may_open = !allocation.shareable || runtime.note_sent(&range);
+        let may_open = !allocation.shareable || runtime.claims.note_sent(&range);
         self.link.with(|State { is_ended, exports, offering: Offering { offers, .. }, .. }| {
             (!*is_ended).then_some(())?;
             exports.review(runtime, &self.link.wire, &range);

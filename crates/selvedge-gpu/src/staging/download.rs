@@ -30,7 +30,7 @@ impl Flying {
         let locate = |piece: &Segment| {
             let place = place_of(piece)?;
             let registration = runtime.register(place, piece.len, Use::Direct).ok()?;
-            runtime.note_sent(&(place.address..place.address + piece.len));
+            runtime.claims.note_sent(&(place.address..place.address + piece.len));
             Some((place.address, registration.allocation.site))
         };
         let places: [_; MAX_SEGMENTS] =

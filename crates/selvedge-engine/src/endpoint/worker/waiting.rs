@@ -107,7 +107,7 @@ impl<T: Lanes> Worker<T> {
     /// Follows an operation of `len` bytes, so that they move even if the program makes no other call.
     pub fn see_off(&mut self, len: usize) {
         let Some((token, requests)) = self.operations.take_announced(&self.peers) else {
-            self.waiters.activity.note_post(len);
+            self.waiters.activity.posted = self.waiters.activity.posted.saturating_add(len);
             return;
         };
         let Some(requests) = requests else {
