@@ -31,7 +31,9 @@ __attribute__((noipa)) void batch(void (*operation)(void))
 static void count(void (*operation)(void), size_t bytes)
 {
 	p = pair_open(OPTIONS(.caps = FI_TAGGED | FI_RMA | FI_ATOMIC | more_caps));
-	size = bytes, out = buffer_new(p.a, size + 8, 1), in = buffer_new(p.b, size, 0);
+	size = bytes, out = buffer_new(p.a, size + 8, 1), in = buffer_new(p.b, size + 4096, 0);
+	/* A long copy takes its way by where its target lies in a page, which must not depend on the heap. */
+	in.data += -(uintptr_t)in.data % 4096, in.size = size;
 	window = buffer_expose(p.b, in, FI_REMOTE_READ | FI_REMOTE_WRITE);
 	out.desc = fi_mr_desc(buffer_expose(p.a, out, FI_SEND).mr), in.desc = fi_mr_desc(window.mr);
 	pair_connect(p);
