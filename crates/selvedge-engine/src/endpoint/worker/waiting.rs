@@ -20,6 +20,8 @@ const SPIN: Duration = Duration::from_micros(30);
 const LINGER: Duration = Duration::from_millis(4);
 /// Calls in quick succession that show a program to be back.
 const RETURN: u8 = 16;
+/// So does an operation that follows this many bytes of others, with no callback in between.
+const RETURN_BYTES: usize = 256 << 10;
 /// A send of more than this many bytes waits this long for its peer to call for them, which is a small part
 /// of the time that they take.
 const HASTENED: (usize, Duration) = (1 << 20, Duration::from_micros(40));
@@ -107,8 +109,7 @@ impl<T: Lanes> Worker<T> {
     /// Follows an operation of `len` bytes, so that they move even if the program makes no other call.
     pub fn see_off(&mut self, len: usize) {
         let Some((token, requests)) = self.operations.take_announced(&self.peers) else {
-            self.waiters.activity.posted = self.waiters.activity.posted.saturating_add(len);
-            return;
+            return self.note_post(len);
         };
         let Some(requests) = requests else {
             if std::mem::replace(&mut self.waiters.looks_left, LOOKS_FOR_OFFERS) == 0 {
@@ -132,6 +133,15 @@ impl<T: Lanes> Worker<T> {
             }
             self.waiters.was_called = !self.operations.awaits_call(token);
             self.peers.note_work();
+        }
+    }
+
+    /// In a burst of long operations the lock is seldom free, so the service thread could not find out for itself.
+    fn note_post(&mut self, len: usize) {
+        let before = self.waiters.activity.posted;
+        self.waiters.activity.posted = before.saturating_add(len);
+        if before >= RETURN_BYTES {
+            self.relieve();
         }
     }
 
