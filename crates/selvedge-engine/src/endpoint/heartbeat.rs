@@ -71,6 +71,7 @@ pub(super) struct Monitor {
     /// The program's last call was to get ready to block, so input will wake it. It is given the longest period,
     /// and no more, since it need not have blocked after all.
     is_asleep: bool,
+    /// See [`Monitor::look_closely`].
     looked_closely: Option<Instant>,
     period: Duration,
     /// When the worker next needs a callback for a reason of its own.

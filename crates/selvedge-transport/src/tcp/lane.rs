@@ -52,8 +52,8 @@ pub(super) struct Lane {
     pub is_corked: bool,
     /// Bytes that the socket has taken.
     written: Mark,
-    /// Those that it is known to have sent.
-    departed: Mark,
+    /// It is known to have sent them all.
+    has_sent_all: bool,
     /// Bytes that a failed write cost.
     dropped: Mark,
     /// The socket is reported writable only once it has sent everything.
@@ -103,7 +103,7 @@ impl Lane {
             is_next_awaited: false,
             is_corked: false,
             written: 0,
-            departed: 0,
+            has_sent_all: true,
             dropped: 0,
             awaits_departure: false,
             blocked: false,
@@ -265,10 +265,9 @@ impl Lane {
     }
 
     pub fn departed(&mut self) -> Mark {
-        if self.departed != self.written {
-            self.departed = self.written.wrapping_sub(socket::unsent(&self.socket) as Mark);
-        }
-        self.departed
+        let unsent = if self.has_sent_all { 0 } else { socket::unsent(&self.socket) };
+        self.has_sent_all = unsent == 0;
+        self.written.wrapping_sub(unsent as Mark)
     }
 
     pub fn resume(&mut self, common: &mut Common, payload: &[Source<'_>]) -> usize {
@@ -323,7 +322,7 @@ impl Lane {
                 return 0;
             }
         };
-        self.blocked = count < wanted;
+        (self.blocked, self.has_sent_all) = (count < wanted, false);
         self.acker.note_write(count);
         self.written = self.written.wrapping_add(count as Mark);
         self.gatherer.note_write(rough_nanos());
