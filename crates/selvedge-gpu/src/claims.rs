@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use selvedge_process::locked;
 
 use crate::registration::Registration;
-use crate::runtime::overlap;
+use crate::runtime::{covers, overlap};
 
 struct Claimed {
     /// It reaches beyond the region's own `range`, and may be shared with others.
@@ -14,12 +14,6 @@ struct Claimed {
     range: Range<usize>,
     /// Some of it has been offered or staged.
     was_sent: bool,
-}
-
-impl Claimed {
-    fn holds(&self, range: &Range<usize>) -> bool {
-        self.range.start <= range.start && range.end <= self.range.end
-    }
 }
 
 /// Oldest first.
@@ -61,13 +55,18 @@ impl Claims {
     /// Whether `range` lies in a region, and each that it may have been sent from has been sent before.
     pub fn is_reused(&self, range: &Range<usize>) -> bool {
         let claims = locked(&self.0);
-        claims.iter().filter(|it| it.holds(range)).map(|it| it.was_sent).min().unwrap_or(false)
+        claims
+            .iter()
+            .filter(|it| covers(&it.range, range))
+            .map(|it| it.was_sent)
+            .min()
+            .unwrap_or(false)
     }
 
     /// The same, just before it is sent. That counts for the smallest such region that has not been.
     pub fn note_sent(&self, range: &Range<usize>) -> bool {
         let mut claims = locked(&self.0);
-        let holders = claims.iter_mut().filter(|it| it.holds(range));
+        let holders = claims.iter_mut().filter(|it| covers(&it.range, range));
         let first = holders.min_by_key(|it| (it.was_sent, it.range.len()));
         first.is_some_and(|it| std::mem::replace(&mut it.was_sent, true))
     }

@@ -72,7 +72,7 @@ impl Registration {
     }
 
     pub(crate) fn holds(&self, range: &Range<usize>) -> bool {
-        self.range.start <= range.start && range.end <= self.range.end
+        crate::runtime::covers(&self.range, range)
     }
 
     pub(crate) fn window(&self, runtime: &Runtime) -> Option<&dyn Window> {

@@ -67,6 +67,10 @@ pub fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
     one.start < other.end && other.start < one.end
 }
 
+pub fn covers(outer: &Range<usize>, inner: &Range<usize>) -> bool {
+    outer.start <= inner.start && inner.end <= outer.end
+}
+
 pub fn outside() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, "not inside one GPU allocation")
 }
