@@ -30,16 +30,20 @@ pub fn fruitful_spells() -> u32 {
 
 static SHARES_ITS_CORE: AtomicBool = AtomicBool::new(false);
 
-/// Whether the program has shown that it takes turns on its core, by yielding by itself.
+/// Whether the program takes turns on its core: it yields by itself, or our yields for it have lately let others run.
 pub(crate) fn shares_its_core() -> bool {
     SHARES_ITS_CORE.load(Relaxed)
 }
 
+fn note_sharing(is_shared: bool) {
+    if shares_its_core() != is_shared {
+        SHARES_ITS_CORE.store(is_shared, Relaxed);
+    }
+}
+
 /// Runs the polls of a program that yields by itself. It knows better when to, and two yields cost it two turns.
 pub fn without_yielding<R>(poll: impl FnOnce() -> R) -> R {
-    if !shares_its_core() {
-        SHARES_ITS_CORE.store(true, Relaxed);
-    }
+    note_sharing(true);
     let before = MAY_YIELD.replace(false);
     let result = poll();
     MAY_YIELD.set(before);
@@ -94,7 +98,7 @@ impl Idle {
     #[cold]
     fn review(&self) {
         let Some(mut patience) = self.patience.try_lock() else { return };
-        self.countdown.store(if patience.nanoseconds < 2_000 { 3 } else { 127 }, Relaxed);
+        self.countdown.store(if patience.takes_turns() { 3 } else { 127 }, Relaxed);
         self.count_work();
         if MAY_YIELD.get() && patience.has_run_out() {
             drop(patience);
@@ -103,6 +107,7 @@ impl Idle {
             if let Some(mut patience) = self.patience.try_lock() {
                 patience.learn(rough_nanos().wrapping_sub(before));
                 patience.note_quiet(before, true);
+                note_sharing(patience.takes_turns());
             }
         }
     }
@@ -138,6 +143,10 @@ impl Quiet {
 }
 
 impl Patience {
+    fn takes_turns(&self) -> bool {
+        self.nanoseconds < 2_000
+    }
+
     fn note_quiet(&mut self, now: u64, is_polling: bool) {
         let fruitful = FRUITFUL.get();
         let ongoing = self.quiet.filter(|it| it.fruitful == fruitful && it.lasts_until(now));

@@ -29,7 +29,6 @@ pub(super) struct Core<T> {
     /// The service thread has news for whoever holds the lock.
     must_poll: AtomicBool,
     heartbeat: Heartbeat,
-    /// Only the service thread takes it.
     monitor: Mutex<Monitor>,
     /// Callbacks in a row that found the lock taken.
     misses: AtomicU32,
@@ -147,11 +146,26 @@ impl<T: Lanes> Core<T> {
                     self.must_poll.store(false, Relaxed);
                     worker.peers.network().force_poll();
                 }
-                self.heartbeat.beat();
+                if self.heartbeat.beat() {
+                    self.put_off_look(worker);
+                }
                 worker.progress(batch)
             },
         );
         moved.unwrap_or(false)
+    }
+
+    /// Spares a program that polls steadily the service thread's wake-ups.
+    #[cold]
+    #[inline(never)]
+    fn put_off_look(&self, worker: &mut Worker<T>) {
+        if self.heartbeat.is_time_to_put_off() {
+            worker.peers.network().postpone_callback(|| {
+                let is_retry = self.misses.load(Relaxed) > 0;
+                (!is_retry)
+                    .then(|| locked(&self.monitor).put_off(&self.heartbeat, Instant::now()))?
+            });
+        }
     }
 
     /// Sends what was injected. Between its steps it sleeps, with the lock released.

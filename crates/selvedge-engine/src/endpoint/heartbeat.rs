@@ -1,20 +1,24 @@
 //! Telling whether a program is polling, without taking its endpoint's lock.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
+
+use selvedge_process::clock::rough_nanos;
 
 use crate::completion::shares_its_core;
 
 /// A program that makes no poll for this long is away. For shorter gaps, waking the service thread would cost
 /// more than it saves.
-pub(super) const GAP: Duration = Duration::from_micros(200);
-/// The shortest and the longest time between looks. It grows for as long as the program is found polling,
-/// which then loses about a five-hundredth of its core. One that leaves just after a look is missed at the next
-/// but one.
+const GAP: Duration = Duration::from_micros(200);
+/// The shortest and the longest time between looks. It grows for as long as the program is found polling.
+/// One that leaves just after a look is missed at the next but one.
 const PERIODS: (Duration, Duration) = (Duration::from_micros(400), Duration::from_micros(6_400));
 /// With polls this far apart on average, they may have come in bursts with long gaps between.
 const SPARSE: Duration = Duration::from_micros(20);
+/// A program checks the time once in so many polls, and [puts off](Monitor::put_off) a look once in so many
+/// rough nanoseconds. Those are a half to a whole of a true one, so that comes well within the longest period.
+const PUTTING_OFF: (u32, u64) = (128, 4_000_000);
 /// A program that posts a byte in every so many nanoseconds is doing little else.
 const POSTING_NS: u128 = 4;
 
@@ -23,21 +27,44 @@ fn crowding() -> u32 {
     if shares_its_core() { 10 } else { 1 }
 }
 
+/// [`GAP`], for this program.
+pub(super) fn gap() -> Duration {
+    GAP * crowding()
+}
+
+fn are_sparse(polls: u32, elapsed: Duration) -> bool {
+    SPARSE * crowding() * polls < elapsed
+}
+
 /// What the program shows of itself. Only the holder of the endpoint's lock writes it.
 pub(super) struct Heartbeat {
     polls: AtomicU32,
     /// Their count when it last got ready to block.
     slept_at: AtomicU32,
+    /// When it last tried to put off a look, in rough nanoseconds.
+    put_off_at: AtomicU64,
 }
 
 impl Heartbeat {
     pub fn new() -> Self {
-        Self { polls: AtomicU32::new(0), slept_at: AtomicU32::new(u32::MAX) }
+        Self { polls: 0.into(), slept_at: u32::MAX.into(), put_off_at: 0.into() }
     }
 
+    /// Counts a poll. Now and then it says to ask [`Heartbeat::is_time_to_put_off`].
     #[inline(always)]
-    pub fn beat(&self) {
-        self.polls.store(self.count().wrapping_add(1), Relaxed);
+    pub fn beat(&self) -> bool {
+        let count = self.count().wrapping_add(1);
+        self.polls.store(count, Relaxed);
+        count.is_multiple_of(PUTTING_OFF.0)
+    }
+
+    pub fn is_time_to_put_off(&self) -> bool {
+        let now = rough_nanos();
+        let is_time = now.wrapping_sub(self.put_off_at.load(Relaxed)) > PUTTING_OFF.1;
+        if is_time {
+            self.put_off_at.store(now, Relaxed);
+        }
+        is_time
     }
 
     pub fn note_sleep(&self) {
@@ -73,6 +100,8 @@ pub(super) struct Monitor {
     is_asleep: bool,
     /// See [`Monitor::look_closely`].
     looked_closely: Option<Instant>,
+    /// Looks are planned, at this period.
+    is_looking: bool,
     period: Duration,
     /// When the worker next needs a callback for a reason of its own.
     due: Option<Instant>,
@@ -87,10 +116,10 @@ impl Monitor {
         self.has_polled = polls > 0;
         if self.has_polled {
             (self.last, self.is_sparse) =
-                (Some((count, now)), !self.is_sparse && SPARSE * crowding() * polls < elapsed);
+                (Some((count, now)), !self.is_sparse && are_sparse(polls, elapsed));
         }
         self.is_asleep = heartbeat.slept_at.load(Relaxed) == count;
-        polls == 0 && elapsed >= if self.is_asleep { PERIODS.1 } else { GAP * crowding() }
+        polls == 0 && elapsed >= if self.is_asleep { PERIODS.1 } else { gap() }
     }
 
     /// The same under the endpoint's lock, which tells of its `activity` since the last such look. A burst of long
@@ -126,7 +155,7 @@ impl Monitor {
         looked_at: bool,
         has_served: bool,
     ) -> Option<Duration> {
-        self.due = again.map(|again| now + again);
+        (self.due, self.is_looking) = (again.map(|again| now + again), looked_at);
         self.period = if has_served { PERIODS.0 } else { self.period.max(PERIODS.0) };
         again.into_iter().chain(looked_at.then(|| self.next_look())).min()
     }
@@ -145,7 +174,26 @@ impl Monitor {
         }
         (!self.look(heartbeat, now)).then_some(())?;
         self.lengthen_period();
-        Some(self.due.map_or(Duration::MAX, |due| due - now).min(self.next_look()))
+        Some(self.next_callback(now))
+    }
+
+    /// A look that a program makes at itself, since the service thread's would take its core for longer. It gives
+    /// the time to the next callback, unless the polls have not been steady and that is to stay as it is.
+    pub fn put_off(&mut self, heartbeat: &Heartbeat, now: Instant) -> Option<Duration> {
+        let (before, since) = self.last?;
+        let polls = heartbeat.count().wrapping_sub(before);
+        let is_steady = self.period == PERIODS.1
+            && !self.is_sparse
+            && !are_sparse(polls, now.saturating_duration_since(since));
+        (self.is_looking && is_steady).then(|| {
+            self.look(heartbeat, now);
+            self.next_callback(now)
+        })
+    }
+
+    fn next_callback(&self, now: Instant) -> Duration {
+        let own = self.due.map_or(Duration::MAX, |due| due.saturating_duration_since(now));
+        own.min(self.next_look())
     }
 
     /// A look has found nothing to stand in for.
@@ -161,7 +209,7 @@ impl Monitor {
     fn next_look(&self) -> Duration {
         match (self.is_asleep, self.is_sparse) {
             (true, _) => PERIODS.1,
-            (_, true) => GAP * crowding(),
+            (_, true) => gap(),
             _ => self.period,
         }
     }
@@ -194,7 +242,7 @@ mod tests {
             while let Some(pause) = monitor.pass(&heartbeat, false, look) {
                 let next = look + pause;
                 let polling = next.min(left).saturating_duration_since(look);
-                (0..polling.as_micros()).for_each(|_| heartbeat.beat());
+                (0..polling.as_micros()).for_each(|_| _ = heartbeat.beat());
                 look = next;
             }
             assert!(look > left && look - left <= Duration::from_millis(13), "{:?}", look - left);

@@ -220,6 +220,9 @@ pub trait Lanes: Transport + Sized {
     /// Asks the service thread for one callback, `within` this long at the latest.
     fn schedule_callback(&mut self, within: Duration);
 
+    /// See [`selvedge_process::service::Registration::postpone`].
+    fn postpone_callback(&mut self, delay: impl FnOnce() -> Option<Duration>);
+
     /// Has the service thread call back whenever [`Lanes::wait_descriptor`] turns readable, or not. It
     /// is for a program that is away, and peers may be told so.
     fn set_watched(&mut self, watched: bool);

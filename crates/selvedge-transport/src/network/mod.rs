@@ -270,6 +270,10 @@ impl Lanes for Network {
         self.poller.wake_at(Instant::now() + within);
     }
 
+    fn postpone_callback(&mut self, delay: impl FnOnce() -> Option<Duration>) {
+        self.poller.registration.get().inspect(|registration| registration.postpone(delay));
+    }
+
     fn on_callback(&mut self) -> Option<Duration> {
         let retries = self.listeners.sockets.iter().filter_map(|listener| listener.retry);
         // What a poll has left unfinished cannot count on the program's polling again.

@@ -326,6 +326,8 @@ impl Lanes for Simulated {
 
     fn schedule_callback(&mut self, _: Duration) {}
 
+    fn postpone_callback(&mut self, _: impl FnOnce() -> Option<Duration>) {}
+
     fn set_watched(&mut self, _: bool) {}
 
     fn wait_descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -8,7 +8,7 @@ use selvedge_process::service::{Client, TICK};
 use selvedge_transport::Lanes;
 
 use super::Worker;
-use crate::endpoint::heartbeat::{Activity, GAP, Heartbeat, Monitor};
+use crate::endpoint::heartbeat::{Activity, Heartbeat, Monitor, gap};
 use crate::{AddressVector, Error, Options, Result, Sleeper};
 
 const SOON: Duration = Duration::from_micros(100);
@@ -113,7 +113,7 @@ impl<T: Lanes> Worker<T> {
         };
         let Some(requests) = requests else {
             if std::mem::replace(&mut self.waiters.looks_left, LOOKS_FOR_OFFERS) == 0 {
-                self.peers.network().schedule_callback(GAP);
+                self.peers.network().schedule_callback(gap());
             }
             return;
         };
@@ -178,7 +178,7 @@ impl<T: Lanes> Worker<T> {
             let began =
                 self.waiters.call_began.take().unwrap_or_else(|| self.peers.network().now());
             self.waiters.calls.1 =
-                if ended.is_some_and(|it| began - it < GAP) { count + 1 } else { 0 };
+                if ended.is_some_and(|it| began - it < gap()) { count + 1 } else { 0 };
             if self.waiters.calls.1 == RETURN {
                 self.relieve();
             }
@@ -300,7 +300,7 @@ impl<T: Lanes> Worker<T> {
                     Some(quiet.max(SOON))
                 }
                 // The program may only just have gone.
-                None if moved && !monitor.has_polled() => Some(GAP),
+                None if moved && !monitor.has_polled() => Some(gap()),
                 _ => is_waiting.then_some(longer),
             };
         // Peers need not ring for a service thread that is about to look anyway.
