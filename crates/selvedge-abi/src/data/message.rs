@@ -56,9 +56,7 @@ fn kind<Tag: Optional>() -> u64 {
 /// The flags of a send that takes none. Those that the call's own name gives are constants.
 #[inline(always)]
 fn send_flags<Data: Optional, Tag: Optional>(ep: &Endpoint) -> u64 {
-    let is_plain = !Data::IS_GIVEN && !Tag::IS_GIVEN;
-    let defaults = if is_plain { ep.transmit.of_send() } else { ep.transmit.flags() };
-    defaults & !(FI_MSG | FI_TAGGED | FI_REMOTE_CQ_DATA) | named_flags::<Data, Tag>()
+    ep.transmit.of_send() & !(FI_MSG | FI_TAGGED | FI_REMOTE_CQ_DATA) | named_flags::<Data, Tag>()
 }
 
 #[inline(always)]

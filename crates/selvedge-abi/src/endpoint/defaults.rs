@@ -16,7 +16,7 @@ pub struct Defaults {
     /// `FI_COMPLETION`, unless the queue is bound for selective completion.
     forced: AtomicU64,
     both: AtomicU64,
-    /// What `fi_send` does without.
+    /// What a send that takes no flags does without.
     spared: u64,
     of_send: AtomicU64,
 }

@@ -80,7 +80,7 @@ pub struct Endpoint {
     pub datagrams: OnceLock<Arc<Datagrams>>,
     pub collectives: OnceLock<Arc<Collectives>>,
     setup: Lock<Setup>,
-    mpi: Option<selvedge_engine::Mpi>,
+    pub mpi: Option<selvedge_engine::Mpi>,
     pub role: Role,
     pub info: Info,
     pub domain: Held<Domain>,

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use selvedge_process::clock::rough_nanos;
 
-use super::open_mpi::{Component, Progress, symbol};
+use super::opal::{Component, Progress, symbol};
 
 /// After this many polls in vain the btl is idle.
 const PATIENCE: u32 = 1024;

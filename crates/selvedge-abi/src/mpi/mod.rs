@@ -3,16 +3,18 @@
 //! A rank may also hold a storage client or server, whose peers are no part of the job. So this goes
 //! by the code that opens the endpoint, and not by the process or the provider.
 
+pub mod btl_frags;
 mod btl_module;
 mod btl_polling;
 mod caller;
+mod opal;
 pub mod open_mpi;
 
 use std::env;
 
 use caller::Caller;
 use selvedge_engine::Mpi;
-use selvedge_ffi::FI_TAGGED;
+use selvedge_ffi::{FI_DELIVERY_COMPLETE, FI_TAGGED};
 use selvedge_process::launcher::Placement;
 use selvedge_process::limits;
 
@@ -24,7 +26,7 @@ const OPEN_MPI_MARKS: [&str; 2] = [open_mpi::BTL_MARK, "mtl_ofi_"];
 const MPICH_MARKS: [&str; 2] = ["MPIR_CVAR_CH4_OFI_", "MPIR_CVAR_OFI_"];
 
 /// Fits an endpoint to its job, if an MPI is opening it. Gives that MPI, and the default flags that its
-/// `fi_send` is to do without.
+/// sends are to do without.
 pub fn prepare(domain: &Info, info: &mut Info) -> (Option<Mpi>, u64) {
     let secret = |name| env::var_os(name).filter(|value| !value.is_empty());
     let (own_key, job_key) = (secret("SELVEDGE_AUTH_KEY"), secret("SELVEDGE_JOB_KEY"));
@@ -39,7 +41,10 @@ pub fn prepare(domain: &Info, info: &mut Info) -> (Option<Mpi>, u64) {
         info.endpoint_key = job_key.unwrap_or_default().into_encoded_bytes();
     }
     limits::raise();
-    (mpi, open_mpi::prepare(&caller))
+    // They ask for it for the sake of their writes. On a send it makes `MPI_Send` wait for a round trip, which
+    // their other transports do not, and which they avoid themselves by injecting short messages.
+    let is_spared = open_mpi::prepare(&caller) || mpi == Some(Mpi::Mpich);
+    (mpi, if is_spared { FI_DELIVERY_COMPLETE } else { 0 })
 }
 
 fn identify(caller: &Caller, info: &Info) -> Option<Mpi> {

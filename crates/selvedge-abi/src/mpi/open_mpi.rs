@@ -1,16 +1,15 @@
 //! Habits of Open MPI's `ofi` transport (its btl) that no setting changes.
 
-use std::ffi::{CStr, c_int};
-use std::ptr::NonNull;
+use std::ffi::CStr;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicI32};
 
 use selvedge_engine::{Error, Fault};
-use selvedge_ffi::FI_DELIVERY_COMPLETE;
 
 use super::caller::Caller;
-use super::{btl_module, btl_polling};
+use super::opal::{replace, symbol};
+use super::{btl_frags, btl_module, btl_polling};
 
 pub(super) const BTL_MARK: &str = "btl_ofi_";
 
@@ -21,76 +20,28 @@ static HAS_BTL: AtomicBool = AtomicBool::new(false);
 static AWAITS_PEERS: AtomicBool = AtomicBool::new(false);
 static SKIPS_SLEEP: AtomicBool = AtomicBool::new(false);
 
-pub(super) fn prepare(caller: &Caller) -> u64 {
+/// False if the caller is not the btl.
+pub(super) fn prepare(caller: &Caller) -> bool {
     if !BTL_FILES.iter().any(|file| caller.path.to_string_lossy().contains(file))
         || !caller.holds(&[BTL_MARK])
     {
-        return 0;
+        return false;
     }
     HAS_BTL.store(true, Relaxed);
+    btl_frags::widen(caller);
     if !SKIPS_SLEEP.swap(true, Relaxed) {
         shorten_finalize(caller);
         btl_polling::install();
         AWAITS_PEERS.store(true, Relaxed);
     }
-    // It asks for this for the sake of its writes. On a send it makes MPI_Send wait for a round trip,
-    // which Open MPI's other transports do not, and which version 5 avoids by injecting.
-    FI_DELIVERY_COMPLETE
+    true
 }
 
 /// Open MPI loads the layers above the btl after the btl has started, and before it names any peer.
 pub fn note_peers() {
     if AWAITS_PEERS.load(Relaxed) && AWAITS_PEERS.swap(false, Relaxed) {
         allow_nested_sends();
-        btl_module::drop_atomics();
-    }
-}
-
-pub(super) type Progress = extern "C-unwind" fn() -> c_int;
-
-/// The start of `mca_btl_base_component_t`, in version 2.1 of the component architecture.
-#[repr(C)]
-pub(super) struct Component {
-    architecture: [c_int; 3],
-    project: [u8; 16],
-    /// Open MPI's.
-    pub version: [c_int; 3],
-    names: [u8; 120],
-    life_cycle: [usize; 4],
-    reserved: [u8; 68],
-    init: usize,
-    pub progress: Option<Progress>,
-}
-
-impl Component {
-    pub fn of_btl() -> Option<NonNull<Self>> {
-        // SAFETY: every version of the architecture starts with its number.
-        let is_known = |it: &NonNull<Self>| unsafe { it.cast::<[c_int; 2]>().read() } == [2, 1];
-        symbol(c"mca_btl_ofi_component").filter(is_known)
-    }
-}
-
-/// The address of one of Open MPI's symbols, if it has it.
-pub(super) fn symbol<T>(name: &CStr) -> Option<NonNull<T>> {
-    // SAFETY: the name is a C string.
-    NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }.cast())
-}
-
-/// Points one import of a loaded object at a function of ours, which is never unloaded.
-///
-/// # Safety
-/// `function` has the import's type, and no other thread is calling the import.
-unsafe fn replace(object: &CStr, import: &CStr, function: *const ()) {
-    // SAFETY: the caller's promise, and the handle is open while it is used.
-    unsafe {
-        let handle = libc::dlopen(object.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        if handle.is_null() {
-            return;
-        }
-        if let Err(error) = selvedge_vendor::rebind(handle, &[(import, function as usize)]) {
-            log::warn!("cannot replace {import:?} in {object:?}: {error}");
-        }
-        libc::dlclose(handle);
+        btl_module::adjust();
     }
 }
 

@@ -1,5 +1,6 @@
 //! Opens a domain's endpoints and shared contexts, and gives them their function tables.
 
+use selvedge_engine::Mpi;
 use selvedge_ffi::*;
 
 use crate::boundary::*;
@@ -10,6 +11,7 @@ use crate::domain::Domain;
 use crate::endpoint::calls::{self, ContextAttributes};
 use crate::endpoint::{Endpoint, Role};
 use crate::info::Info;
+use crate::mpi::btl_frags;
 use crate::provider::Path;
 use crate::provider::offer::MAX_CONTEXTS;
 
@@ -18,11 +20,12 @@ fn publish<Head>(endpoint: Endpoint, class: usize, result: New<Head>) -> Result 
     let is_verbs = endpoint.domain.fabric.provider.path == Path::Verbs;
     let is_direct = is_verbs && endpoint.domain.regions.is_some();
     let memory = usize::from(endpoint.gpu.is_some());
+    let is_btl = endpoint.mpi == Some(Mpi::OpenMpiBtl);
     let head = |fid| fid_ep {
         fid,
         ops: &calls::OPS,
         cm: &cm::OPS,
-        msg: &message::UNTAGGED[memory],
+        msg: if is_btl { &btl_frags::MESSAGES[memory] } else { &message::UNTAGGED[memory] },
         rma: if is_direct { &rma::DIRECT_OPS[memory] } else { &rma::OPS[memory] },
         tagged: &message::TAGGED[memory],
         atomic: &atomic::OPS[memory],

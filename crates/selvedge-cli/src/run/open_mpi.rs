@@ -141,8 +141,8 @@ impl Parameters<'_> {
         }
         self.suggest("btl_ofi_mode", if has_windows || lacks_atomics { "2" } else { "1" });
         if lacks_atomics || self.chosen("btl_ofi_mode").is_some_and(|mode| mode == "1") {
-            // Without RMA a long message goes in pieces of 4 KiB, and by default only three at a time.
-            self.suggest("pml_ob1_send_pipeline_depth", "64");
+            // Without RMA a long message goes in pieces, and by default only three at a time.
+            self.suggest("pml_ob1_send_pipeline_depth", if is_known { "8" } else { "64" });
             // Windows between hosts go as messages. With more receives than one, a compare-and-swap
             // starts the next request while it waits for this btl, and they wait for each other.
             self.suggest("osc_pt2pt_receive_count", "1");

@@ -19,6 +19,8 @@ const SPARSE: Duration = Duration::from_micros(20);
 /// A program checks the time once in so many polls, and [puts off](Monitor::put_off) a look once in so many
 /// rough nanoseconds. Those are a half to a whole of a true one, so that comes well within the longest period.
 const PUTTING_OFF: (u32, u64) = (128, 4_000_000);
+/// After standing in has been in vain so many times in a row, it waits for the longest period.
+const IN_VAIN: u8 = 4;
 /// A program that posts a byte in every so many nanoseconds is doing little else.
 const POSTING_NS: u128 = 4;
 
@@ -100,6 +102,8 @@ pub(super) struct Monitor {
     is_asleep: bool,
     /// See [`Monitor::look_closely`].
     looked_closely: Option<Instant>,
+    /// See [`IN_VAIN`].
+    in_vain: u8,
     /// Looks are planned, at this period.
     is_looking: bool,
     period: Duration,
@@ -140,6 +144,18 @@ impl Monitor {
             (self.last, self.is_sparse) = (Some((heartbeat.count(), now)), true);
         }
         seems_away && !is_busy
+    }
+
+    /// Learns from a callback while standing in, or just after, whether that `is_needed`. If not, and the program
+    /// has polled, it would have done as well by itself. True means that it is left to.
+    pub fn stands_down(&mut self, is_needed: bool) -> bool {
+        self.in_vain =
+            if is_needed { 0 } else { IN_VAIN.min(self.in_vain + u8::from(self.has_polled)) };
+        let stands_down = self.has_polled && self.in_vain == IN_VAIN;
+        if stands_down {
+            (self.period, self.is_sparse) = (PERIODS.1, false);
+        }
+        stands_down
     }
 
     pub fn has_polled(&self) -> bool {

@@ -11,6 +11,9 @@ use crate::peer::{Owed, PeerId, Peers};
 use crate::receive::{Body, Envelope, Matched, NOWHERE};
 use crate::{Result, staging};
 
+/// About what a socket takes without its reader's help.
+const BUFFERED: u32 = 128 << 10;
+
 impl Inbound {
     /// [`Inbound::place`], for a rendezvous message whose frame has this payload.
     pub(super) fn on_rts(
@@ -81,6 +84,7 @@ impl Inbound {
             Some(Destination::Discard { status: Status::Failed, owed: Owed::Receipt })
         };
         let answer = (header.has(flag::ACKNOWLEDGE) || offer.is_some()).then_some(header.id);
+        self.has_held_up |= answer.is_some() || header.len > BUFFERED;
         let Some(destination) = destination else {
             answer.inspect(|&request| peers.answer(id, request, Status::Done, Owed::Receipt));
             return Ok(());

@@ -60,6 +60,8 @@ pub(crate) struct Inbound {
     is_closing: bool,
     /// The service thread is standing in for the program.
     is_away: bool,
+    /// A message that holds up its sender has come since this was last cleared.
+    has_held_up: bool,
 }
 
 /// What is under way from one peer.
@@ -91,6 +93,7 @@ impl Inbound {
             scratch: Scratch::default(),
             is_closing: false,
             is_away: false,
+            has_held_up: false,
         }
     }
 
@@ -112,6 +115,11 @@ impl Inbound {
 
     pub fn set_away(&mut self, is_away: bool) {
         self.is_away = is_away;
+    }
+
+    /// Whether anything that a peer waits on has come since this was last asked.
+    pub fn take_awaited(&mut self) -> bool {
+        self.regions.was_asked.take() | std::mem::take(&mut self.has_held_up)
     }
 
     pub fn is_closing(&self) -> bool {

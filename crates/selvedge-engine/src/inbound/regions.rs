@@ -1,5 +1,6 @@
 //! What a peer's read, write or atomic asks for, and the one check of what it may touch.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 
@@ -58,16 +59,20 @@ pub(super) struct Regions {
     pub allowed: u64,
     pub domain: Arc<Domain>,
     user: Weak<dyn Revoke>,
+    /// A request has come since this was last cleared.
+    pub was_asked: Cell<bool>,
 }
 
 impl Regions {
     pub fn new(domain: Arc<Domain>, user: Weak<dyn Revoke>, allowed: u64) -> Self {
-        Self { leases: HashMap::default(), grantees: BTreeSet::new(), allowed, domain, user }
+        let (leases, grantees, was_asked) = Default::default();
+        Self { leases, grantees, allowed, domain, user, was_asked }
     }
 
     /// What a frame asks for, if that is a one-sided request of a sort that this endpoint serves.
     #[inline(always)]
     pub fn decode(&self, header: &Header) -> Result<Ask, Status> {
+        self.was_asked.set(true);
         let access = Access::decode(header.tag).ok_or(Status::Unsupported)?;
         let (update, rights) = match header.kind {
             kind::READ => (None, flags::REMOTE_READ),

@@ -268,13 +268,22 @@ impl<T: Lanes> Worker<T> {
     ) -> Option<Duration> {
         let activity = std::mem::take(&mut self.waiters.activity);
         let was_away = self.waiters.is_watched;
-        let is_away =
+        let mut is_away =
             monitor.look_closely(heartbeat, activity, was_away, self.peers.network().now());
-        let stands_in = self.review_sends() || self.waiters.stands_in;
+        let is_sending = self.review_sends();
+        let stands_in = is_sending || self.waiters.stands_in;
         let before = self.peers.replace_interval(Some(TICK));
         self.set_watched(stands_in && is_away);
         self.peers.network().force_poll();
+        self.inbound.take_awaited();
         let moved = self.step() | (is_away && self.operations.settle(&mut self.peers, true));
+        let is_needed = self.inbound.take_awaited() || is_sending;
+        let has_stood_in = activity.has_returned || was_away && has_input || is_away && is_needed;
+        let stands_down = has_stood_in && monitor.stands_down(is_needed);
+        if stands_down {
+            is_away = false;
+            self.set_watched(false);
+        }
         let now = self.peers.network().now();
         if self.peers.run_timer(now) {
             self.operations.settle(&mut self.peers, true);

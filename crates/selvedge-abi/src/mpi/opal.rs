@@ -1,0 +1,67 @@
+//! Ways into the Open MPI that is loaded.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr::NonNull;
+
+pub(super) type Progress = extern "C-unwind" fn() -> c_int;
+
+/// The start of `mca_btl_base_component_t`, in version 2.1 of the component architecture.
+#[repr(C)]
+pub(super) struct Component {
+    architecture: [c_int; 3],
+    project: [u8; 16],
+    /// Open MPI's.
+    version: [c_int; 3],
+    names: [u8; 120],
+    life_cycle: [usize; 4],
+    reserved: [u8; 68],
+    init: usize,
+    pub progress: Option<Progress>,
+}
+
+impl Component {
+    /// Whether it is of a version whose other structures are known.
+    pub fn is_known(&self) -> bool {
+        (4..=6).contains(&self.version[0])
+    }
+
+    pub fn of_btl() -> Option<NonNull<Self>> {
+        // SAFETY: every version of the architecture starts with its number.
+        let is_known = |it: &NonNull<Self>| unsafe { it.cast::<[c_int; 2]>().read() } == [2, 1];
+        symbol(c"mca_btl_ofi_component").filter(is_known)
+    }
+}
+
+/// `opal_class_t`.
+#[repr(C)]
+pub(super) struct Class {
+    pub name: *const c_char,
+    pointers: [usize; 3],
+    numbers: [i32; 2],
+    arrays: [usize; 2],
+    pub size: usize,
+}
+
+/// The address of one of Open MPI's symbols, if it has it.
+pub(super) fn symbol<T>(name: &CStr) -> Option<NonNull<T>> {
+    // SAFETY: the name is a C string.
+    NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }.cast())
+}
+
+/// Points one import of a loaded object at a function of ours, which is never unloaded.
+///
+/// # Safety
+/// `function` has the import's type, and no other thread is calling the import.
+pub(super) unsafe fn replace(object: &CStr, import: &CStr, function: *const ()) {
+    // SAFETY: the caller's promise, and the handle is open while it is used.
+    unsafe {
+        let handle = libc::dlopen(object.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        if handle.is_null() {
+            return;
+        }
+        if let Err(error) = selvedge_vendor::rebind(handle, &[(import, function as usize)]) {
+            log::warn!("cannot replace {import:?} in {object:?}: {error}");
+        }
+        libc::dlclose(handle);
+    }
+}
