@@ -15,6 +15,8 @@ use super::opal::{Component, Progress, symbol};
 const PATIENCE: u32 = 1024;
 /// It is then left out of as many loops as take this long, up to this many.
 const PAUSE: (u64, u32) = (1_000, 31);
+/// It is not polled again for a nanosecond more with each poll in vain, up to this many.
+const LONGEST_REST: u32 = 8_000;
 /// Until it has had a peer it is left out of this many. The service thread takes its first call.
 const UNUSED: u32 = 4095;
 
@@ -27,6 +29,7 @@ static LOOPS: AtomicU32 = AtomicU32::new(0);
 static SKIPPED: AtomicU32 = AtomicU32::new(0);
 static IN_VAIN: AtomicU32 = AtomicU32::new(0);
 static FRUITFUL: AtomicU32 = AtomicU32::new(0);
+static LOOKED_AT: AtomicU64 = AtomicU64::new(0);
 static POLLED_AT: AtomicU64 = AtomicU64::new(0);
 
 /// Call while the btl starts, which is before Open MPI takes note of its function.
@@ -64,20 +67,34 @@ fn poll() -> c_int {
     if YIELDS.get().is_some_and(|yields| yields.load(Relaxed)) {
         return selvedge_engine::without_yielding(theirs);
     }
+    if IN_VAIN.load(Relaxed) >= PATIENCE && rests() {
+        return 0;
+    }
     let events = theirs();
     // Serving a peer's read or write is no event of the btl's.
     let fruitful = selvedge_engine::fruitful_spells();
     let is_busy = events != 0 || FRUITFUL.load(Relaxed) != fruitful;
-    let in_vain = if is_busy { 0 } else { PATIENCE.min(IN_VAIN.load(Relaxed) + 1) };
+    let in_vain = if is_busy { 0 } else { LONGEST_REST.min(IN_VAIN.load(Relaxed) + 1) };
     FRUITFUL.store(fruitful, Relaxed);
     IN_VAIN.store(in_vain, Relaxed);
-    if in_vain == PATIENCE {
-        let (now, loops) = (rough_nanos(), u64::from(SKIPPED.load(Relaxed)) + 1);
-        let each = now.wrapping_sub(POLLED_AT.load(Relaxed)) / loops;
-        let count = (PAUSE.0 / each.max(1)).min(PAUSE.1.into()) as u32;
-        POLLED_AT.store(now, Relaxed);
-        SKIPPED.store(count, Relaxed);
-        TO_SKIP.store(count, Relaxed);
+    if is_busy {
+        TO_SKIP.store(0, Relaxed);
     }
     events
+}
+
+/// Plans the next look at the clock for an idle btl, and says whether to leave it out until then.
+fn rests() -> bool {
+    let (now, loops) = (rough_nanos(), u64::from(SKIPPED.load(Relaxed)) + 1);
+    let each = now.wrapping_sub(LOOKED_AT.load(Relaxed)) / loops;
+    let count = (PAUSE.0 / each.max(1)).min(PAUSE.1.into()) as u32;
+    LOOKED_AT.store(now, Relaxed);
+    SKIPPED.store(count, Relaxed);
+    TO_SKIP.store(count, Relaxed);
+    let rests = now.wrapping_sub(POLLED_AT.load(Relaxed))
+        < IN_VAIN.load(Relaxed).saturating_sub(PATIENCE).into();
+    if !rests {
+        POLLED_AT.store(now, Relaxed);
+    }
+    rests
 }

@@ -13,6 +13,8 @@ const PENALTIES: (u16, u16) = (64, 1 << 14);
 const CLOSE_NS: u64 = 3_000;
 /// How many batches in a row must be equally long before the next is expected to be, and the most that count.
 const REPEATS: (u16, u16) = (8, 24);
+/// Batches this far apart each pay for setting the timer, and for its ringing. That takes this many frames to make up.
+const SLOW: (u64, u8) = (300_000, 5);
 /// A longer gap within a batch undoes so many of them. Setting the timer for its first frame now and then makes one.
 const DOUBT: u16 = 8;
 /// So many right predictions make up for one that kept a frame waiting.
@@ -80,7 +82,8 @@ impl Batches {
         }
         self.unpredicted = self.unpredicted.saturating_sub(1);
         let count = std::mem::take(&mut self.count);
-        let is_repeat = count == self.usual && u16::from(count) <= PROMPT_FRAMES;
+        let would_pay = count >= SLOW.1 || now.wrapping_sub(self.at) < SLOW.0;
+        let is_repeat = would_pay && count == self.usual && u16::from(count) <= PROMPT_FRAMES;
         (self.usual, self.repeats) =
             (count, if is_repeat { REPEATS.1.min(self.repeats + 1) } else { 0 });
     }
@@ -229,6 +232,15 @@ mod tests {
             let mut program = Program::default();
             let mut places = (0..50).flat_map(|_| program.step(count, gap, 5_000));
             assert!(places.all(|place| place == Place::Unknown), "{count} frames");
+        }
+    }
+
+    #[test]
+    fn a_batch_between_long_spells_of_computing_waits_only_if_it_is_long() {
+        for (count, first) in [(2, Place::Unknown), (SLOW.1, Place::Within(SLOW.1))] {
+            let mut program = Program::default();
+            let steps: Vec<_> = (0..50).map(|_| program.step(count.into(), 100, SLOW.0)).collect();
+            assert_eq!(steps[49][0], first);
         }
     }
 

@@ -20,7 +20,10 @@ const SPIN: Duration = Duration::from_micros(30);
 const LINGER: Duration = Duration::from_millis(4);
 /// Calls in quick succession that show a program to be back.
 const RETURN: u8 = 16;
-/// So does an operation that follows this many bytes of others, with no callback in between.
+/// So do this many polls that find work, however far apart, if the service thread has not been needed meanwhile.
+/// Their input has woken it for nothing.
+const RETURN_FRUITFUL: u8 = 4;
+/// And so does an operation that follows this many bytes of others, with no callback in between.
 const RETURN_BYTES: usize = 256 << 10;
 /// A send of more than this many bytes waits this long for its peer to call for them, which is a small part
 /// of the time that they take.
@@ -54,6 +57,8 @@ pub(super) struct Waiters {
     is_watched: bool,
     /// Meanwhile: when the program's last call ended, and how many have come in quick succession.
     calls: (Option<Instant>, u8),
+    /// See [`RETURN_FRUITFUL`].
+    fruitful: u8,
     /// When the call that is under way began, if it may be a long one.
     call_began: Option<Instant>,
 }
@@ -147,7 +152,7 @@ impl<T: Lanes> Worker<T> {
 
     fn set_watched(&mut self, is_watched: bool) {
         if std::mem::replace(&mut self.waiters.is_watched, is_watched) != is_watched {
-            self.waiters.calls = Default::default();
+            (self.waiters.calls, self.waiters.fruitful) = Default::default();
             self.inbound.set_away(is_watched);
             self.peers.network().set_watched(is_watched);
         }
@@ -170,9 +175,19 @@ impl<T: Lanes> Worker<T> {
         }
     }
 
+    /// [`Worker::restore_wakeups`], after a poll.
+    #[cold]
+    pub(super) fn follow_poll(&mut self, has_moved: bool) {
+        self.waiters.fruitful += u8::from(has_moved && self.waiters.is_watched);
+        if self.waiters.fruitful == RETURN_FRUITFUL {
+            self.relieve();
+        }
+        self.restore_wakeups();
+    }
+
     /// A call has undone the arming. One now and then leaves the service thread in the program's place.
     #[cold]
-    pub(super) fn restore_wakeups(&mut self) {
+    fn restore_wakeups(&mut self) {
         if self.waiters.is_watched {
             let (ended, count) = self.waiters.calls;
             let began =
@@ -278,6 +293,9 @@ impl<T: Lanes> Worker<T> {
         self.inbound.take_awaited();
         let moved = self.step() | (is_away && self.operations.settle(&mut self.peers, true));
         let is_needed = self.inbound.take_awaited() || is_sending;
+        if is_needed {
+            self.waiters.fruitful = 0;
+        }
         let has_stood_in = activity.has_returned || was_away && has_input || is_away && is_needed;
         let stands_down = has_stood_in && monitor.stands_down(is_needed);
         if stands_down {
@@ -297,7 +315,10 @@ impl<T: Lanes> Worker<T> {
         let longer = before.map_or(TICK, |before| (2 * before).min(LONGEST_INTERVAL));
         let last_move = &mut self.waiters.last_move;
         if moved && is_away {
-            *last_move = Some((now, last_move.is_some_and(|(at, _)| now - at < CLOSE)));
+            // A program that has just polled may be waiting for its core.
+            let is_close =
+                !monitor.has_polled() && last_move.is_some_and(|(at, _)| now - at < CLOSE);
+            *last_move = Some((now, is_close));
         }
         let mut again =
             match last_move.filter(|_| is_away).map(|(at, is_close)| (now - at, is_close)) {
