@@ -16,11 +16,13 @@ use crate::data::message::UNTAGGED;
 
 /// What a fragment holds, as compiled and once widened.
 pub(super) const NARROW: usize = 4 << 10;
-pub(super) const WIDE: usize = 64 << 10;
+/// That has room for 64 KiB and their headers. More would be quicker still, but nothing bounds what `ob1` holds of
+/// messages that come unasked.
+pub(super) const WIDE: usize = 65 << 10;
 /// The btl's own header, which precedes that.
 const HEADER: usize = 16;
 /// Its list grows by this many, and not by 1,024.
-const AT_A_TIME: c_int = 32;
+const AT_A_TIME: c_int = 16;
 
 static ARE_WIDE: AtomicBool = AtomicBool::new(false);
 

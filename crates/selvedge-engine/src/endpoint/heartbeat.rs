@@ -146,16 +146,12 @@ impl Monitor {
         seems_away && !is_busy
     }
 
-    /// Learns from a callback while standing in, or just after, whether that `is_needed`. If not, and the program
-    /// has polled, it would have done as well by itself. True means that it is left to.
-    pub fn stands_down(&mut self, is_needed: bool) -> bool {
-        self.in_vain =
-            if is_needed { 0 } else { IN_VAIN.min(self.in_vain + u8::from(self.has_polled)) };
-        let stands_down = self.has_polled && self.in_vain == IN_VAIN;
-        if stands_down {
+    /// Learns whether standing in `was_needed`. If it seldom is, the looks that lead to it become rare.
+    pub fn review_worth(&mut self, was_needed: bool) {
+        self.in_vain = if was_needed { 0 } else { IN_VAIN.min(self.in_vain + 1) };
+        if self.in_vain == IN_VAIN {
             (self.period, self.is_sparse) = (PERIODS.1, false);
         }
-        stands_down
     }
 
     pub fn has_polled(&self) -> bool {

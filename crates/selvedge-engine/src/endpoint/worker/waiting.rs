@@ -59,6 +59,10 @@ pub(super) struct Waiters {
     calls: (Option<Instant>, u8),
     /// See [`RETURN_FRUITFUL`].
     fruitful: u8,
+    /// When it first did what a peer was waiting for since the program's last call, and whether that has lately
+    /// spared a peer a gap.
+    served_at: Option<Instant>,
+    has_helped: bool,
     /// When the call that is under way began, if it may be a long one.
     call_began: Option<Instant>,
 }
@@ -76,6 +80,13 @@ impl Waiters {
     /// Whether a thread is blocked, or a queue that `is_read` has parked the endpoint.
     pub fn are_waiting(&self, is_read: bool) -> bool {
         self.sleepers.iter().any(|it| it.is_waiting() && (is_read || !it.is_parking()))
+    }
+
+    /// The program is back at `now`, or is still away.
+    fn review_help(&mut self, now: Instant) {
+        if self.served_at.is_some_and(|at| now.saturating_duration_since(at) >= gap()) {
+            (self.has_helped, self.fruitful) = (true, 0);
+        }
     }
 
     pub fn wake_all(&mut self) {
@@ -152,7 +163,8 @@ impl<T: Lanes> Worker<T> {
 
     fn set_watched(&mut self, is_watched: bool) {
         if std::mem::replace(&mut self.waiters.is_watched, is_watched) != is_watched {
-            (self.waiters.calls, self.waiters.fruitful) = Default::default();
+            let Waiters { calls, fruitful, served_at, .. } = &mut self.waiters;
+            (*calls, *fruitful, *served_at) = Default::default();
             self.inbound.set_away(is_watched);
             self.peers.network().set_watched(is_watched);
         }
@@ -178,11 +190,11 @@ impl<T: Lanes> Worker<T> {
     /// [`Worker::restore_wakeups`], after a poll.
     #[cold]
     pub(super) fn follow_poll(&mut self, has_moved: bool) {
+        self.restore_wakeups();
         self.waiters.fruitful += u8::from(has_moved && self.waiters.is_watched);
         if self.waiters.fruitful == RETURN_FRUITFUL {
             self.relieve();
         }
-        self.restore_wakeups();
     }
 
     /// A call has undone the arming. One now and then leaves the service thread in the program's place.
@@ -192,6 +204,8 @@ impl<T: Lanes> Worker<T> {
             let (ended, count) = self.waiters.calls;
             let began =
                 self.waiters.call_began.take().unwrap_or_else(|| self.peers.network().now());
+            self.waiters.review_help(began);
+            self.waiters.served_at = None;
             self.waiters.calls.1 =
                 if ended.is_some_and(|it| began - it < gap()) { count + 1 } else { 0 };
             if self.waiters.calls.1 == RETURN {
@@ -283,7 +297,7 @@ impl<T: Lanes> Worker<T> {
     ) -> Option<Duration> {
         let activity = std::mem::take(&mut self.waiters.activity);
         let was_away = self.waiters.is_watched;
-        let mut is_away =
+        let is_away =
             monitor.look_closely(heartbeat, activity, was_away, self.peers.network().now());
         let is_sending = self.review_sends();
         let stands_in = is_sending || self.waiters.stands_in;
@@ -292,17 +306,15 @@ impl<T: Lanes> Worker<T> {
         self.peers.network().force_poll();
         self.inbound.take_awaited();
         let moved = self.step() | (is_away && self.operations.settle(&mut self.peers, true));
-        let is_needed = self.inbound.take_awaited() || is_sending;
-        if is_needed {
-            self.waiters.fruitful = 0;
-        }
-        let has_stood_in = activity.has_returned || was_away && has_input || is_away && is_needed;
-        let stands_down = has_stood_in && monitor.stands_down(is_needed);
-        if stands_down {
-            is_away = false;
-            self.set_watched(false);
-        }
         let now = self.peers.network().now();
+        if self.inbound.take_awaited() && self.waiters.is_watched {
+            self.waiters.served_at.get_or_insert(now);
+        }
+        self.waiters.review_help(now);
+        let is_needed = std::mem::take(&mut self.waiters.has_helped) || is_sending;
+        if activity.has_returned || is_needed {
+            monitor.review_worth(is_needed);
+        }
         if self.peers.run_timer(now) {
             self.operations.settle(&mut self.peers, true);
             self.peers.network().flush();
