@@ -56,6 +56,29 @@ static void matched(void)
 	}
 }
 
+/* Between hosts, a send of up to 64 KiB needs nothing of its receiver, as on the MPI's own TCP transport. */
+static void eager(void)
+{
+	enum { MOST = 60 << 10 };
+	static char data[MOST];
+	int pid = getpid();
+	for (int size = MOST / 12; (rank == 0 || rank == last) && size <= MOST; size *= 12) {
+		memset(data, rank ? 0 : size / 1024, size);
+		if (rank == 0) {
+			MPI_Send(NULL, 0, MPI_BYTE, last, 0, WORLD);
+			MPI_Recv(&pid, 1, MPI_INT, last, 0, WORLD, MPI_STATUS_IGNORE);
+			CHECK(!kill(pid, SIGSTOP));
+			MPI_Send(data, size, MPI_BYTE, last, 0, WORLD);
+			CHECK(!kill(pid, SIGCONT));
+		} else {
+			MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
+			MPI_Send(&pid, 1, MPI_INT, 0, 0, WORLD);
+			MPI_Recv(data, size, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
+			CHECK(data[0] == size / 1024 && data[size - 1] == size / 1024);
+		}
+	}
+}
+
 static long peak_kib(void)
 {
 	struct rusage usage;
@@ -295,17 +318,12 @@ int main(int argc, char **argv)
 		const char *name;
 		void (*run)(void);
 	} sections[] = {
-		{ "matched", matched },
-		{ "cancel", cancel },
-		{ "lean", lean },
-		{ "dynamic", dynamic },
-		{ "swap", swap },
-		{ "passive", passive },
-		{ "passive-on-host", passive_on_host },
-		{ "port", port },
-		{ "join", join },
-		{ "limits", limits },
-		{ "cuts", cuts },
+		{ "matched", matched }, { "eager", eager },
+		{ "cancel", cancel },   { "lean", lean },
+		{ "dynamic", dynamic }, { "swap", swap },
+		{ "passive", passive }, { "passive-on-host", passive_on_host },
+		{ "port", port },       { "join", join },
+		{ "limits", limits },   { "cuts", cuts },
 		{ "survive", survive },
 	};
 	MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &(int){ 0 });

@@ -95,7 +95,9 @@ static void exchange(int distance, int size, int tag, int synchronous)
 
 static void point_to_point(void)
 {
-	const int sizes[] = { 0, 1, 8, 100, 4096, 4097, 16 * KIB + 1, 64 * KIB, MIB + 1, 16 * MIB };
+	const int sizes[] = {
+		0, 1, 8, 100, 4096, 4097, 16 * KIB + 1, 64 * KIB, 65 * KIB - 64, 65 * KIB, MIB + 1, 16 * MIB
+	};
 	for (size_t i = 0; i < COUNT(sizes); i++)
 		for (int distance = 0; distance < ranks; distance++)
 			exchange(distance, sizes[i], i, distance == 1);

@@ -65,3 +65,22 @@ fn a_client_that_keeps_deferring_does_not_put_off_another() {
         busy.defer();
     }
 }
+
+#[test]
+fn a_postponed_callback_comes_at_its_new_time_and_holds_up_no_other() {
+    let ((_late, late, too_soon), (_early, early, reported)) = (client(false), client(false));
+    let postpone = |registration: &Registration, delay| {
+        let mut is_done = false;
+        while !is_done {
+            registration.postpone(|| {
+                is_done = true;
+                Some(delay)
+            });
+        }
+    };
+    postpone(&late, PATIENCE);
+    postpone(&early, 2 * PATIENCE);
+    postpone(&early, Duration::from_millis(1));
+    assert_eq!(reported.recv_timeout(PATIENCE / 2), Ok("called"));
+    assert!(too_soon.try_recv().is_err());
+}

@@ -261,6 +261,36 @@ mod tests {
         }
     }
 
+    /// After `polls` in the longest period, at which the service thread has been `looking` or not.
+    fn put_off(polls: u32, is_looking: bool, own: Option<Duration>) -> Option<Duration> {
+        let (heartbeat, mut monitor, start) = after_a_poll();
+        (0..5).for_each(|_| monitor.slow_down());
+        monitor.plan(start, own, is_looking, false);
+        (0..polls).for_each(|_| _ = heartbeat.beat());
+        monitor.put_off(&heartbeat, start + PERIODS.1 / 2)
+    }
+
+    #[test]
+    fn steady_polls_put_off_a_look_but_no_other_callback() {
+        assert_eq!(put_off(1000, true, None), Some(PERIODS.1));
+        assert_eq!(put_off(1000, true, Some(PERIODS.1)), Some(PERIODS.1 / 2));
+        assert_eq!(put_off(10, true, None), None);
+        assert_eq!(put_off(1000, false, None), None);
+    }
+
+    #[test]
+    fn looks_are_rare_while_standing_in_is_in_vain() {
+        let (_, mut monitor, now) = after_a_poll();
+        let mut next_look = |was_needed| {
+            monitor.plan(now, None, true, true);
+            monitor.review_worth(was_needed);
+            monitor.plan(now, None, true, false)
+        };
+        let looks = [false, false, false, false, false, true, false].map(&mut next_look);
+        let [short, long] = [PERIODS.0, PERIODS.1].map(Some);
+        assert_eq!(looks, [short, short, short, long, long, short, short]);
+    }
+
     #[test]
     fn one_that_only_posts_is_away_unless_that_fills_its_time() {
         for (len, was_away, is_away) in

@@ -8,6 +8,7 @@ mod ending;
 mod inspect;
 mod progress;
 mod recall;
+mod shift;
 mod waiting;
 
 use std::collections::BTreeMap;

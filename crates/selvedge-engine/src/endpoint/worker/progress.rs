@@ -86,7 +86,7 @@ impl<T: Lanes> Worker<T> {
         self.operations.report_departures(&mut self.peers, batch);
         credit_due.inspect(|&id| self.inbound.grant_credit(&mut self.peers, id));
         if self.waiters.are_armed() {
-            self.follow_poll(true);
+            self.restore_wakeups(true);
         }
         true
     }
@@ -116,7 +116,7 @@ impl<T: Lanes> Worker<T> {
             Readiness::Quiet => return false,
         };
         if self.waiters.are_armed() {
-            self.follow_poll(moved);
+            self.restore_wakeups(moved);
         }
         moved
     }

@@ -8,6 +8,7 @@ use selvedge_process::service::{Client, TICK};
 use selvedge_transport::Lanes;
 
 use super::Worker;
+use super::shift::Shift;
 use crate::endpoint::heartbeat::{Activity, Heartbeat, Monitor, gap};
 use crate::{AddressVector, Error, Options, Result, Sleeper};
 
@@ -18,12 +19,7 @@ const CLOSE: Duration = Duration::from_micros(300);
 const SPIN: Duration = Duration::from_micros(30);
 /// How long it keeps looking for the rest of such traffic, where it has no other reason to stand in.
 const LINGER: Duration = Duration::from_millis(4);
-/// Calls in quick succession that show a program to be back.
-const RETURN: u8 = 16;
-/// So do this many polls that find work, however far apart, if the service thread has not been needed meanwhile.
-/// Their input has woken it for nothing.
-const RETURN_FRUITFUL: u8 = 4;
-/// And so does an operation that follows this many bytes of others, with no callback in between.
+/// An operation that follows this many bytes of others, with no callback in between, shows a program to be back.
 const RETURN_BYTES: usize = 256 << 10;
 /// A send of more than this many bytes waits this long for its peer to call for them, which is a small part
 /// of the time that they take.
@@ -55,16 +51,8 @@ pub(super) struct Waiters {
     watchers: Vec<Arc<Sleeper>>,
     /// It sleeps on the network.
     is_watched: bool,
-    /// Meanwhile: when the program's last call ended, and how many have come in quick succession.
-    calls: (Option<Instant>, u8),
-    /// See [`RETURN_FRUITFUL`].
-    fruitful: u8,
-    /// When it first did what a peer was waiting for since the program's last call, and whether that has lately
-    /// spared a peer a gap.
-    served_at: Option<Instant>,
-    has_helped: bool,
-    /// When the call that is under way began, if it may be a long one.
-    call_began: Option<Instant>,
+    /// The latest spell of that.
+    shift: Shift,
 }
 
 impl Waiters {
@@ -80,13 +68,6 @@ impl Waiters {
     /// Whether a thread is blocked, or a queue that `is_read` has parked the endpoint.
     pub fn are_waiting(&self, is_read: bool) -> bool {
         self.sleepers.iter().any(|it| it.is_waiting() && (is_read || !it.is_parking()))
-    }
-
-    /// The program is back at `now`, or is still away.
-    fn review_help(&mut self, now: Instant) {
-        if self.served_at.is_some_and(|at| now.saturating_duration_since(at) >= gap()) {
-            (self.has_helped, self.fruitful) = (true, 0);
-        }
     }
 
     pub fn wake_all(&mut self) {
@@ -163,8 +144,9 @@ impl<T: Lanes> Worker<T> {
 
     fn set_watched(&mut self, is_watched: bool) {
         if std::mem::replace(&mut self.waiters.is_watched, is_watched) != is_watched {
-            let Waiters { calls, fruitful, served_at, .. } = &mut self.waiters;
-            (*calls, *fruitful, *served_at) = Default::default();
+            if is_watched {
+                self.waiters.shift = Shift::default();
+            }
             self.inbound.set_away(is_watched);
             self.peers.network().set_watched(is_watched);
         }
@@ -183,39 +165,22 @@ impl<T: Lanes> Worker<T> {
     #[inline(always)]
     pub(super) fn note_call(&mut self) {
         if self.waiters.is_watched {
-            self.waiters.call_began = Some(self.peers.network().now());
+            self.waiters.shift.begin_call(self.peers.network().now());
         }
     }
 
-    /// [`Worker::restore_wakeups`], after a poll.
+    /// A call has undone the arming, and `has_moved` something or not. One now and then leaves the service thread in
+    /// the program's place.
     #[cold]
-    pub(super) fn follow_poll(&mut self, has_moved: bool) {
-        self.restore_wakeups();
-        self.waiters.fruitful += u8::from(has_moved && self.waiters.is_watched);
-        if self.waiters.fruitful == RETURN_FRUITFUL {
-            self.relieve();
-        }
-    }
-
-    /// A call has undone the arming. One now and then leaves the service thread in the program's place.
-    #[cold]
-    fn restore_wakeups(&mut self) {
-        if self.waiters.is_watched {
-            let (ended, count) = self.waiters.calls;
-            let began =
-                self.waiters.call_began.take().unwrap_or_else(|| self.peers.network().now());
-            self.waiters.review_help(began);
-            self.waiters.served_at = None;
-            self.waiters.calls.1 =
-                if ended.is_some_and(|it| began - it < gap()) { count + 1 } else { 0 };
-            if self.waiters.calls.1 == RETURN {
-                self.relieve();
-            }
-        }
+    pub(super) fn restore_wakeups(&mut self, has_moved: bool) {
         if !self.rearm() {
             self.peers.network().schedule_callback(Duration::ZERO);
         }
-        self.waiters.calls.0 = self.waiters.is_watched.then(|| self.peers.network().now());
+        if self.waiters.is_watched
+            && self.waiters.shift.end_call(has_moved, self.peers.network().now(), gap())
+        {
+            self.relieve();
+        }
     }
 
     /// One thread has polled while another may be asleep. False means that the service thread must not.
@@ -283,7 +248,7 @@ impl<T: Lanes> Worker<T> {
         if self.waiters.are_armed {
             self.waiters.unpark();
             if self.peers.take_work() {
-                self.restore_wakeups();
+                self.restore_wakeups(false);
             }
         }
     }
@@ -308,10 +273,9 @@ impl<T: Lanes> Worker<T> {
         let moved = self.step() | (is_away && self.operations.settle(&mut self.peers, true));
         let now = self.peers.network().now();
         if self.inbound.take_awaited() && self.waiters.is_watched {
-            self.waiters.served_at.get_or_insert(now);
+            self.waiters.shift.note_served(now);
         }
-        self.waiters.review_help(now);
-        let is_needed = std::mem::take(&mut self.waiters.has_helped) || is_sending;
+        let is_needed = self.waiters.shift.take_help(now, gap()) || is_sending;
         if activity.has_returned || is_needed {
             monitor.review_worth(is_needed);
         }
