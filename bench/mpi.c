@@ -7,6 +7,10 @@
  *   alltoall   1 KiB to each rank
  *   halo       128 KiB each way, with 100 us of computing between MPI_Isend and MPI_Waitall
  *   passive    a lock, an 8-byte put and get, and an unlock, by rank 0 at rank 1
+ *   step       300 us of computing, and then an allreduce
+ *
+ * Ping-pong and halo take another size after a colon. Each slice of time follows a pause, as it would in a
+ * program.
  */
 #define _GNU_SOURCE
 #include <mpi.h>
@@ -14,23 +18,25 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define WORLD MPI_COMM_WORLD
 
-enum { MIB = 1 << 20, WARM_UP = 4, SLICES = 9, MAX_WINDOW = 64 };
+enum { MIB = 1 << 20, WARM_UP = 4, SLICES = 9, PAUSE_US = 8000, MAX_WINDOW = 64 };
 
-static int rank;
+static int rank, asked_size;
 static char out[8 * MIB], in[8 * MIB];
 static MPI_Win window = MPI_WIN_NULL;
 
 /* Each returns how many operations it stands for. */
 static int ping_pong(void)
 {
+	int size = asked_size ? asked_size : 8;
 	for (int turn = 0; rank < 2 && turn < 2; turn++)
 		if (turn == rank)
-			MPI_Send(out, 8, MPI_BYTE, !rank, 0, WORLD);
+			MPI_Send(out, size, MPI_BYTE, !rank, 0, WORLD);
 		else
-			MPI_Recv(in, 8, MPI_BYTE, !rank, 0, WORLD, MPI_STATUS_IGNORE);
+			MPI_Recv(in, size, MPI_BYTE, !rank, 0, WORLD, MPI_STATUS_IGNORE);
 	return 2;
 }
 
@@ -61,16 +67,24 @@ static int allreduce(void)
 }
 static int alltoall(void) { return MPI_Alltoall(out, 1024, MPI_BYTE, in, 1024, MPI_BYTE, WORLD), 1; }
 
+static void compute(double seconds)
+{
+	for (double end = MPI_Wtime() + seconds; MPI_Wtime() < end;)
+		;
+}
+
+static int step(void) { return compute(300e-6), allreduce(); }
+
 static int halo(void)
 {
+	int size = asked_size ? asked_size : MIB / 8;
 	MPI_Request requests[2];
 	MPI_Status statuses[2];
 	if (rank > 1)
 		return 1;
-	MPI_Irecv(in, MIB / 8, MPI_BYTE, !rank, 0, WORLD, &requests[0]);
-	MPI_Isend(out, MIB / 8, MPI_BYTE, !rank, 0, WORLD, &requests[1]);
-	for (double end = MPI_Wtime() + 100e-6; MPI_Wtime() < end;)
-		;
+	MPI_Irecv(in, size, MPI_BYTE, !rank, 0, WORLD, &requests[0]);
+	MPI_Isend(out, size, MPI_BYTE, !rank, 0, WORLD, &requests[1]);
+	compute(100e-6);
 	MPI_Waitall(2, requests, statuses);
 	return 1;
 }
@@ -99,6 +113,7 @@ static double nanoseconds(int (*round)(void))
 	long rounds = 1;
 	for (int slice = 0; slice < WARM_UP + SLICES; slice++) {
 		long operations = 0;
+		usleep(PAUSE_US);
 		MPI_Barrier(WORLD);
 		double start = MPI_Wtime();
 		for (long i = 0; i < rounds; i++)
@@ -133,18 +148,22 @@ int main(int argc, char **argv)
 		int (*round)(void);
 	} tests[] = { { "ping-pong", ping_pong }, { "rate", rate },         { "bandwidth", bandwidth },
 		      { "allreduce", allreduce }, { "alltoall", alltoall }, { "halo", halo },
-		      { "passive", passive } };
+		      { "passive", passive },     { "step", step } };
 	MPI_Init(&argc, &argv);
 	MPI_Comm_rank(WORLD, &rank);
 	pin();
 	memset(out, 1, sizeof out);
-	for (int word = 1; word < argc; word++)
+	for (int word = 1; word < argc; word++) {
+		char name[16] = "";
+		asked_size = 0;
+		sscanf(argv[word], "%15[^:]:%d", name, &asked_size);
 		for (size_t i = 0; i < sizeof tests / sizeof *tests; i++)
-			if (!strcmp(argv[word], tests[i].name)) {
+			if (!strcmp(name, tests[i].name) && (size_t)asked_size <= sizeof in) {
 				double time = nanoseconds(tests[i].round);
 				if (!rank)
-					printf("%s %.1f\n", tests[i].name, time);
+					printf("%s %.1f\n", argv[word], time);
 			}
+	}
 	if (window != MPI_WIN_NULL)
 		MPI_Win_free(&window);
 	return MPI_Finalize();

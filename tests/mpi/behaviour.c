@@ -130,6 +130,13 @@ static void cancel(void)
 	}
 }
 
+/* MPI_Finalize does not mind a window that was never freed. */
+static void forget(void)
+{
+	static long word;
+	MPI_Win_create(&word, sizeof word, 1, MPI_INFO_NULL, WORLD, &(MPI_Win){ MPI_WIN_NULL });
+}
+
 static long fetch(MPI_Win window, int target, MPI_Aint place)
 {
 	long seen = 0;
@@ -324,7 +331,7 @@ int main(int argc, char **argv)
 		{ "passive", passive }, { "passive-on-host", passive_on_host },
 		{ "port", port },       { "join", join },
 		{ "limits", limits },   { "cuts", cuts },
-		{ "survive", survive },
+		{ "survive", survive }, { "forget", forget },
 	};
 	MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &(int){ 0 });
 	MPI_Comm_rank(WORLD, &rank);

@@ -5,7 +5,7 @@ use selvedge_ffi::*;
 use crate::boundary::*;
 use crate::info::Info;
 use crate::provider::Provider;
-use crate::request;
+use crate::{mpi, request};
 
 pub struct Fabric {
     pub provider: &'static Provider,
@@ -17,6 +17,11 @@ identity!(Fabric, fid_fabric);
 impl Kind for Fabric {
     /// Mercury keeps one fabric for the whole process, and opens a child's domains on it.
     const SERVES_CHILDREN: bool = true;
+
+    /// MPICH aborts in `MPI_Finalize` otherwise, if the program has not freed a window. On UCX it does not.
+    fn overlooks_use() -> bool {
+        mpi::is_mpich_calling()
+    }
 
     fn closing(this: &Object<Self>) {
         request::refuse_all_of(this.address());

@@ -27,6 +27,11 @@ pub trait Kind: Identity + Send + Sync + Sized + 'static {
         false
     }
 
+    /// Whether `fi_close` leaves one that is in use open without saying so.
+    fn overlooks_use() -> bool {
+        false
+    }
+
     /// `fi_close` has been granted. Nothing else refers to the object, and it is about to be dropped.
     fn closing(_this: &Object<Self>) {}
 
@@ -255,7 +260,9 @@ fn close<K: Kind>(head: Raw<fid>) -> Result {
         }
         return Ok(());
     }
-    require(Arc::strong_count(&object) == 1 && !K::is_calling_back(&object), FI_EBUSY)?;
+    if Arc::strong_count(&object) > 1 || K::is_calling_back(&object) {
+        return require(K::overlooks_use(), FI_EBUSY);
+    }
     K::closing(&object);
     let flushed = K::flush(&object);
     if flushed.is_err() {

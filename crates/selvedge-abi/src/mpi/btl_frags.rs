@@ -4,15 +4,12 @@
 //! trips and not one, and `MPI_Send` would wait for a receive where it does not by default.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{LazyLock, OnceLock};
-
-use selvedge_ffi::{fi_addr_t, fi_ops_msg, fid_ep};
 
 use super::caller::Caller;
 use super::opal::{Class, Component, replace, symbol};
-use crate::data::message::UNTAGGED;
 
 /// What a fragment holds, as compiled and once widened.
 pub(super) const NARROW: usize = 4 << 10;
@@ -73,23 +70,7 @@ unsafe extern "C" fn list_init(
     }
 }
 
-/// [`UNTAGGED`], for the btl's endpoints.
-pub static MESSAGES: LazyLock<[fi_ops_msg; 2]> = LazyLock::new(|| {
-    [
-        fi_ops_msg { recv: receive::<0>, ..UNTAGGED[0] },
-        fi_ops_msg { recv: receive::<1>, ..UNTAGGED[1] },
-    ]
-});
-
-unsafe extern "C" fn receive<const MEMORY: usize>(
-    ep: *mut fid_ep,
-    buffer: *mut c_void,
-    len: usize,
-    descriptor: *mut c_void,
-    from: fi_addr_t,
-    context: *mut c_void,
-) -> isize {
-    let len = if len == HEADER + NARROW && are_wide() { HEADER + WIDE } else { len };
-    // SAFETY: the caller's promises are those of `fi_recv`, and the buffer is a fragment.
-    unsafe { (UNTAGGED[MEMORY].recv)(ep, buffer, len, descriptor, from, context) }
+/// What the buffer of one of the btl's receives holds, if the btl says `len`.
+pub fn room(len: usize) -> usize {
+    if len == HEADER + NARROW && are_wide() { HEADER + WIDE } else { len }
 }

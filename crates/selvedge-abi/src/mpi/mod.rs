@@ -11,6 +11,7 @@ mod opal;
 pub mod open_mpi;
 
 use std::env;
+use std::ffi::OsString;
 
 use caller::Caller;
 use selvedge_engine::Mpi;
@@ -25,11 +26,20 @@ const OPEN_MPI_MARKS: [&str; 2] = [open_mpi::BTL_MARK, "mtl_ofi_"];
 /// These are also in MPICH's derivatives.
 const MPICH_MARKS: [&str; 2] = ["MPIR_CVAR_CH4_OFI_", "MPIR_CVAR_OFI_"];
 
+/// The user's own key, and the job's. A rank under `selvedge run` has one or both.
+fn keys() -> [Option<OsString>; 2] {
+    ["SELVEDGE_AUTH_KEY", "SELVEDGE_JOB_KEY"]
+        .map(|name| env::var_os(name).filter(|it| !it.is_empty()))
+}
+
+pub fn is_mpich_calling() -> bool {
+    keys().iter().any(Option::is_some) && Caller::find().is_some_and(|it| it.holds(&MPICH_MARKS))
+}
+
 /// Fits an endpoint to its job, if an MPI is opening it. Gives that MPI, and the default flags that its
 /// sends are to do without.
 pub fn prepare(domain: &Info, info: &mut Info) -> (Option<Mpi>, u64) {
-    let secret = |name| env::var_os(name).filter(|value| !value.is_empty());
-    let (own_key, job_key) = (secret("SELVEDGE_AUTH_KEY"), secret("SELVEDGE_JOB_KEY"));
+    let [own_key, job_key] = keys();
     let has_key = own_key.is_some() || job_key.is_some();
     let caller = (has_key || Placement::current().is_some()).then(Caller::find).flatten();
     let Some(caller) = caller else { return (None, 0) };

@@ -3,6 +3,7 @@
 use selvedge_engine::Mpi;
 use selvedge_ffi::*;
 
+use super::btl;
 use crate::boundary::*;
 use crate::cm;
 use crate::connection::active::Connection;
@@ -11,7 +12,6 @@ use crate::domain::Domain;
 use crate::endpoint::calls::{self, ContextAttributes};
 use crate::endpoint::{Endpoint, Role};
 use crate::info::Info;
-use crate::mpi::btl_frags;
 use crate::provider::Path;
 use crate::provider::offer::MAX_CONTEXTS;
 
@@ -25,7 +25,7 @@ fn publish<Head>(endpoint: Endpoint, class: usize, result: New<Head>) -> Result 
         fid,
         ops: &calls::OPS,
         cm: &cm::OPS,
-        msg: if is_btl { &btl_frags::MESSAGES[memory] } else { &message::UNTAGGED[memory] },
+        msg: if is_btl { &btl::UNTAGGED[memory] } else { &message::UNTAGGED[memory] },
         rma: if is_direct { &rma::DIRECT_OPS[memory] } else { &rma::OPS[memory] },
         tagged: &message::TAGGED[memory],
         atomic: &atomic::OPS[memory],

@@ -1,5 +1,6 @@
 //! Opens fabrics and domains, whose function tables lead to everything else.
 
+mod btl;
 mod endpoint;
 
 use std::sync::Arc;
