@@ -29,6 +29,8 @@ const ASK_FRAMES: u32 = 1024;
 const ASK_BYTES: usize = 256 << 10;
 /// The same while long frames are being copied, so that no send waits for the answer.
 const ASK_BYTES_OF_COPIES: usize = 1 << 20;
+/// A short message acknowledges the peer's frames once in this many bytes. Its reader then takes a slower path.
+const ACKING_BYTES: u32 = 8 << 10;
 /// No more messages than this are not yet a stream.
 pub(super) const FEW: usize = 4;
 /// From this size, copying one of a few messages costs their sender more than reading an acknowledgement does.
@@ -90,6 +92,8 @@ pub(super) struct Journal {
     /// Bytes sent since we last asked, and how many make us ask.
     unasked: usize,
     ask_bytes: usize,
+    /// Bytes of short messages since the last that acknowledged the peer's frames, and how many of those there were.
+    acking: (u32, u32),
     /// Counts up to [`ONE_WAY`].
     unreturned: u8,
     /// How many more polls may wait for the acknowledgement of a message that asked alone.
@@ -135,6 +139,15 @@ impl Journal {
         let asks = self.sent.wrapping_sub(self.asked) >= ASK_FRAMES
             || self.unasked + weight >= self.ask_bytes;
         Header { kind: header.kind | (u8::from(asks) * kind::ASKING), ..*header }
+    }
+
+    /// Counts a short message, and says whether it is to tell the peer that we have `read` so many frames.
+    #[inline]
+    pub fn acks_in_passing(&mut self, len: usize, read: u32) -> bool {
+        let (bytes, told) = (self.acking.0.saturating_add(len as u32), self.acking.1);
+        let acks = bytes >= ACKING_BYTES && read != told;
+        self.acking = if acks { (0, read) } else { (bytes, told) };
+        acks
     }
 
     /// Counts a message that is lent, and says whether it asks for an acknowledgement in any case.
@@ -343,6 +356,9 @@ impl Journal {
         }
         if has_reached(count, self.asked) {
             self.asked = count;
+        }
+        if self.loans.is_empty() {
+            self.unasked = self.unasked.min(self.copied + self.filled);
         }
         true
     }

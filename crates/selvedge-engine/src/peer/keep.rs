@@ -28,10 +28,14 @@ pub(crate) struct Settling {
     copies: usize,
 }
 
-/// Has a long message that needs no answer say how many frames we have `read`. In two-way traffic the peer then
+/// Has a message that needs no answer say how many frames we have `read`. In two-way traffic the peer then
 /// keeps few copies, which stay in its cache.
 fn acking(header: Header, read: u32) -> Header {
     Header { kind: header.kind | kind::ACKING, id: read, ..header }
+}
+
+fn is_unanswered(header: &Header) -> bool {
+    header.kind == kind::MESSAGE && !header.has(flag::ACKNOWLEDGE)
 }
 
 impl Peer {
@@ -133,11 +137,16 @@ impl<T: Lanes> Peers<T> {
         payload: Source<'_>,
         start: impl FnOnce(&mut T, &Header) -> Option<R>,
     ) -> Option<R> {
-        let Some(journal) = self.table[id as usize].journal.as_mut().filter(|it| it.keeps) else {
+        let peer = &mut self.table[id as usize];
+        let read = peer.frames_read();
+        let Some(journal) = peer.journal.as_mut().filter(|it| it.keeps) else {
             return start(&mut self.network, header);
         };
         (payload.len() < LONG && journal.admits(payload.len(), &mut self.pool)).then_some(())?;
-        let sent = journal.asking(header, header.len as usize);
+        let mut sent = journal.asking(header, header.len as usize);
+        if is_unanswered(header) && journal.acks_in_passing(payload.len(), read) {
+            sent = acking(sent, read);
+        }
         let started = start(&mut self.network, &sent)?;
         journal.room(payload.len()).copy_from(payload);
         journal.keep_short(header);
@@ -171,7 +180,7 @@ impl<T: Lanes> Peers<T> {
             frame.header =
                 journal.asking(&header, if is_lent { weight(&header, &frame.body) } else { len });
         }
-        if len >= LONG && header.kind == kind::MESSAGE && !header.has(flag::ACKNOWLEDGE) {
+        if len >= LONG && is_unanswered(&header) {
             frame.header.kind |= u8::from(is_lent && journal.asks_alone(len)) * kind::ASKING;
             frame.header = acking(frame.header, read);
         }
