@@ -45,6 +45,12 @@ pub fn host() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
 }
 
+/// How many CPUs it has, whichever of them this process is bound to.
+pub fn host_cpus() -> usize {
+    // SAFETY: it only reads a setting.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
+}
+
 #[cfg(test)]
 mod tests {
     use super::Placement;

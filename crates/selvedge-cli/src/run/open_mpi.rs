@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
+use selvedge_process::launcher::{self, Placement};
 use selvedge_process::settings::List;
 
 use super::job::{Job, Mpi};
@@ -150,7 +151,7 @@ impl Parameters<'_> {
             self.tune_rma();
             // On one host Open MPI is the faster for short messages, and Selvedge for long ones.
             // Version 4 has no `smsc`, and lets the two take turns.
-            if providers::have_shared_memory(self.plan) {
+            if providers::have_shared_memory(self.plan) && self.is_rank_with_own_cpu() {
                 self.suggest("pml_ob1_use_all_rdma", "1");
                 self.suggest("smsc", "^cma");
             }
@@ -165,6 +166,15 @@ impl Parameters<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Where ranks take turns, Open MPI's receiver copies a long message at once, and ours would wait for the
+    /// sender's turn. Only a rank can tell, and all of a host's agree.
+    fn is_rank_with_own_cpu(&self) -> bool {
+        let neighbours =
+            self.plan.text("OMPI_COMM_WORLD_LOCAL_SIZE").and_then(|it| it.parse().ok());
+        Placement::from_variables(|name| self.plan.text(name)).is_some()
+            && neighbours.is_none_or(|ranks: usize| ranks <= launcher::host_cpus())
     }
 
     fn take_mtl(&mut self) -> Result<(), String> {
