@@ -44,8 +44,7 @@ pub(super) fn widen(btl: &Caller) -> Option<()> {
     // is in MPI.
     unsafe {
         component.as_ref().is_known().then_some(())?;
-        let theirs = std::mem::transmute::<*mut c_void, ListInit>(theirs.as_ptr());
-        std::ptr::fn_addr_eq(*LIST_INIT.get_or_init(|| theirs), theirs).then_some(())?;
+        LIST_INIT.get_or_init(|| std::mem::transmute::<*mut c_void, ListInit>(theirs.as_ptr()));
         replace(&btl.path, c"opal_free_list_init", list_init as ListInit as _);
     }
     Some(())

@@ -1,7 +1,9 @@
 //! Ways into the Open MPI that is loaded.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub(super) type Progress = extern "C-unwind" fn() -> c_int;
 
@@ -42,10 +44,21 @@ pub(super) struct Class {
     pub size: usize,
 }
 
-/// The address of one of Open MPI's symbols, if it has it.
+/// The loader's handle for the btl's file, which is never closed.
+static BTL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+
+/// Call first, with the file that holds the btl.
+pub(super) fn attach(btl: &CStr) {
+    // SAFETY: the path is a C string, and nothing is loaded.
+    BTL.store(unsafe { libc::dlopen(btl.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }, Relaxed);
+}
+
+/// The address of one of Open MPI's symbols, if it has it. Those of the btl and below are found even if an
+/// interpreter has loaded MPI privately, so that its ranks are treated as the others are.
 pub(super) fn symbol<T>(name: &CStr) -> Option<NonNull<T>> {
-    // SAFETY: the name is a C string.
-    NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }.cast())
+    // SAFETY: the name is a C string, and a null handle is `RTLD_DEFAULT`.
+    let find = |scope| NonNull::new(unsafe { libc::dlsym(scope, name.as_ptr()) }.cast());
+    find(libc::RTLD_DEFAULT).or_else(|| find(BTL.load(Relaxed)))
 }
 
 /// Points one import of a loaded object at a function of ours, which is never unloaded.

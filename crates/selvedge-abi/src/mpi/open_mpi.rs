@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32};
 use selvedge_engine::{Error, Fault};
 
 use super::caller::Caller;
-use super::opal::{replace, symbol};
+use super::opal::{attach, replace, symbol};
 use super::{btl_frags, btl_module, btl_polling};
 
 pub(super) const BTL_MARK: &str = "btl_ofi_";
@@ -28,6 +28,7 @@ pub(super) fn prepare(caller: &Caller) -> bool {
         return false;
     }
     HAS_BTL.store(true, Relaxed);
+    attach(&caller.path);
     btl_frags::widen(caller);
     if !SKIPS_SLEEP.swap(true, Relaxed) {
         shorten_finalize(caller);
