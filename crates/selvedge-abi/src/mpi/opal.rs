@@ -29,8 +29,8 @@ impl Component {
 
     pub fn of_btl() -> Option<NonNull<Self>> {
         // SAFETY: every version of the architecture starts with its number.
-        let is_known = |it: &NonNull<Self>| unsafe { it.cast::<[c_int; 2]>().read() } == [2, 1];
-        symbol(c"mca_btl_ofi_component").filter(is_known)
+        let fits = |it: &NonNull<Self>| unsafe { it.cast::<[c_int; 2]>().read() } == [2, 1];
+        symbol(c"mca_btl_ofi_component").filter(fits)
     }
 }
 
@@ -47,10 +47,15 @@ pub(super) struct Class {
 /// The loader's handle for the btl's file, which is never closed.
 static BTL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
+/// A new handle for an object that is loaded already, or null.
+fn handle_of(object: &CStr) -> *mut c_void {
+    // SAFETY: the path is a C string, and nothing is loaded.
+    unsafe { libc::dlopen(object.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
+}
+
 /// Call first, with the file that holds the btl.
 pub(super) fn attach(btl: &CStr) {
-    // SAFETY: the path is a C string, and nothing is loaded.
-    BTL.store(unsafe { libc::dlopen(btl.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }, Relaxed);
+    BTL.store(handle_of(btl), Relaxed);
 }
 
 /// The address of one of Open MPI's symbols, if it has it. Those of the btl and below are found even if an
@@ -68,7 +73,7 @@ pub(super) fn symbol<T>(name: &CStr) -> Option<NonNull<T>> {
 pub(super) unsafe fn replace(object: &CStr, import: &CStr, function: *const ()) {
     // SAFETY: the caller's promise, and the handle is open while it is used.
     unsafe {
-        let handle = libc::dlopen(object.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        let handle = handle_of(object);
         if handle.is_null() {
             return;
         }
