@@ -14,7 +14,10 @@ struct Reporter {
 impl Client for Reporter {
     fn on_ready(&self, _: bool) -> Option<Duration> {
         let _ = self.reports.send("called");
-        assert!(!self.panics, "a callback panics");
+        if self.panics {
+            // With no message, which would read as a failure in the log.
+            std::panic::resume_unwind(Box::new(()));
+        }
         None
     }
 }

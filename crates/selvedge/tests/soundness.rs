@@ -2,6 +2,7 @@
 
 mod common;
 
+use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Wake, Waker};
 
@@ -63,7 +64,7 @@ fn a_logger_may_take_back_exposed_memory_and_may_panic() {
         JOBS.lock().unwrap().push(Box::new(move || {
             let readable = exposed.read_at(0, &mut [0]).is_ok();
             taken.send((readable, exposed.into_inner())).unwrap();
-            panic!("as a logger may");
+            resume_unwind(Box::new("as a logger may"));
         }));
         // A caller that is no peer is worth a line, which the endpoint raises with its lock held.
         let mut caller = std::net::TcpStream::connect(there.address()).unwrap();
@@ -100,7 +101,8 @@ fn a_waker_that_panics_leaves_no_other_task_asleep() {
     struct Task(Option<std::sync::mpsc::Sender<()>>);
     impl Wake for Task {
         fn wake(self: Arc<Self>) {
-            self.0.as_ref().expect("as a waker may").send(()).unwrap();
+            let Some(woken) = &self.0 else { resume_unwind(Box::new("as a waker may")) };
+            woken.send(()).unwrap();
         }
     }
     let (here, there) = (local().open().unwrap(), local().open().unwrap());
