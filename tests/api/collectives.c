@@ -308,12 +308,14 @@ TEST(a_join_that_was_given_up_can_be_done_again)
 
 TEST_ON(cancelled_ones_leave_nothing, "shm")
 {
-	enum { CROWD = 5000 };
+	/* Pools grow at each new peak, by up to a round's worth. What is left behind grows in every round. */
+	enum { CROWD = 2000, WARM_UP = 3, ROUNDS = 20 };
 	struct member *m = members;
-	size_t before;
+	size_t before = 0;
 	form_group(3);
-	for (int round = 0; round < 3; round++) {
-		before = allocated_bytes();
+	for (int round = -WARM_UP; round < ROUNDS; round++) {
+		if (!round)
+			before = allocated_bytes();
 		for (int i = 1; i <= CROWD; i++)
 			POST(fi_barrier(m->node->ep, m->address, CTX(i)));
 		for (int i = CROWD; i; i--) {
@@ -324,7 +326,7 @@ TEST_ON(cancelled_ones_leave_nothing, "shm")
 		SUM_AT_ALL;
 	}
 	note("%zu bytes, and then %zu", before, allocated_bytes());
-	CHECK(allocated_bytes() < before + 25 * CROWD);
+	CHECK(allocated_bytes() < before + 10 * CROWD * ROUNDS);
 	disband();
 }
 

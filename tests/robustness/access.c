@@ -90,8 +90,7 @@ static void only_the_key_opens(bool in_environment)
 		}
 		server_stop(server);
 	}
-	const char *log = logged();
-	CHECK(strstr(log, "key") && !strstr(log, "sesame"));
+	CHECK(!strstr(await_log("key"), "sesame"));
 }
 
 TEST(auth_key) { only_the_key_opens(false); }

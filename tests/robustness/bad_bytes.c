@@ -93,11 +93,11 @@ TEST(in_the_handshake)
 				shutdown(caller, SHUT_WR);
 			UNTIL(hung_up(caller));
 			close(caller);
-			const char *log = logged();
-			if (input->reason && !strstr(log, input->reason))
-				FAIL("the log does not say why: %s", log);
+			if (input->reason)
+				await_log(input->reason);
 			still_serves(node);
 			node_close(node);
+			logged();
 		}
 }
 
@@ -115,7 +115,7 @@ TEST_ON(stalled_callers_block_nobody_and_are_dropped, "selvedge")
 	EACH(caller, callers)
 		UNTIL(hung_up(*caller))
 	usleep(1000);
-	CHECK(*logged());
+	await_log("");
 }
 
 static unsigned noise_seed;
@@ -212,6 +212,6 @@ TEST(on_an_open_connection)
 	}
 	server_exercise(node, bystander);
 	CHECK(resident_bytes() < before + 64 * MIB);
-	CHECK(*logged());
+	await_log("");
 	server_stop(bystander);
 }

@@ -117,7 +117,7 @@ TEST_ON(a_claimed_name_serves_only_while_one_caller_claims_it, BOTH)
 	struct process second = client_behind_nat(server, hosts[1], 'x', &name);
 	meet(second);
 	FAILS(RETRY(try_send(server, claimed, "?", 1, SINK, CTX(1), 0)), FI_EADDRINUSE);
-	CHECK(strstr(logged(), "several peers behind NAT"));
+	await_log("several peers behind NAT");
 	dismiss(first);
 	dismiss(second);
 }

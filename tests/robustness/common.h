@@ -46,3 +46,5 @@ int mappings_named(const char *part);
 /* From here on, what the library logs is kept for logged(), which returns what is new since it last did. */
 void capture_log(void);
 const char *logged(void);
+/* The same, once that holds `part`. The service thread writes a line after the effect that it tells of. */
+const char *await_log(const char *part);

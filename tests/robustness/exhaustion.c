@@ -76,7 +76,7 @@ TEST(descriptors_when_accepting)
 	CHECK(cpu_seconds() - cpu < 0.2);
 	set_limit(RLIMIT_NOFILE, old);
 	await(node, CTX(1));
-	const char *log = logged();
+	const char *log = await_log("");
 	note("%s", log);
 	CHECK(lines_in(log) < 10 && (strstr(log, "descriptor") || strstr(log, "open files")));
 	process_join(child);
@@ -131,9 +131,8 @@ TEST_ON(shared_memory, "shm")
 		error = server_read(node, server, MIB);
 	}
 	set_limit(RLIMIT_FSIZE, old);
-	const char *log = logged();
-	note("%s", log);
-	CHECK(error && strstr(log, "shared memory"));
+	CHECK(error);
+	await_log("shared memory");
 	if (!node)
 		server.address = node_insert(node = node_open(OPTIONS(0)), server.name);
 	server_exercise(node, server);
@@ -177,12 +176,10 @@ TEST(memory_when_receiving)
 	await(node, CTX(1));
 	size_t old = limit_memory();
 	meet(child);
-	const char *log = "";
-	UNTIL(*(log = logged()));
+	await_log("memory");
 	progress_for(0.1);
 	set_limit(RLIMIT_DATA, old);
-	note("%s", log);
-	CHECK(strstr(log, "memory") && lines_in(logged()) < 10);
+	CHECK(lines_in(logged()) < 10);
 	for (int i = 0; i < MESSAGES; i++) {
 		POST(fi_trecv(node->ep, in, SIZE, NULL, PEER, 0, ~0ull, CTX(1)));
 		CHECK_EQ(await(node, CTX(1)).tag, i);

@@ -87,3 +87,16 @@ const char *logged(void)
 	text[size > 0 ? size : 0] = 0;
 	return text;
 }
+
+const char *await_log(const char *part)
+{
+	static char text[1 << 16];
+	*text = 0;
+	for (double deadline = now() + patience;; progress()) {
+		strncat(text, logged(), sizeof text - 1 - strlen(text));
+		if (*text && strstr(text, part))
+			return text;
+		if (now() > deadline)
+			FAIL("the log does not say \"%s\": %s", part, text);
+	}
+}

@@ -203,7 +203,7 @@ TEST_ON(one_warning_tells_of_an_outage_and_the_rail_is_used_again, "selvedge")
 	transfer(node, server, 's', 8);
 	drop(there, "iifname eth0");
 	server_exercise(node, server);
-	const char *log = logged();
+	const char *log = await_log("from eth0 has failed");
 	note("%s", log);
 	CHECK(count(log, "\n") == 1 && count(log, "from eth0 has failed") == 1);
 	stop_dropping(there);

@@ -45,8 +45,8 @@ TEST_ON(with_no_way_the_error_names_each_address, "selvedge")
 	struct server server;
 	struct node *node = client_of(&server, OPTIONS(0), OPTIONS(0));
 	CHECK_EQ(server_read(node, server, 8), FI_EHOSTUNREACH);
-	const char *log = strstr(logged(), "tried");
-	CHECK(log && strstr(log, "10.0.0.2:") && strstr(log, "10.1.0.2:") && strstr(log, "from eth1"));
+	const char *log = strstr(await_log("tried"), "tried");
+	CHECK(strstr(log, "10.0.0.2:") && strstr(log, "10.1.0.2:") && strstr(log, "from eth1"));
 	server_stop(server);
 }
 
@@ -167,7 +167,7 @@ TEST_ON(a_rail_that_is_ruled_out_is_never_used, BOTH)
 		server_exercise(node, server);
 	} else {
 		CHECK_EQ(server_read(node, server, 8), FI_ENETUNREACH);
-		CHECK(strstr(logged(), "FI_TCP_IFACE"));
+		await_log("FI_TCP_IFACE");
 	}
 	server_stop(server);
 	CHECK_EQ(bytes_sent("eth0") + bytes_received("eth0"), 0);
