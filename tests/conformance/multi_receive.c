@@ -75,6 +75,45 @@ TEST(released_after_a_slow_message)
 	CHECK_PATTERN(in.data + MIB, 8, 1);
 }
 
+/* Long enough for the fast paths. Tagged messages come between, and now and then one waits for a buffer. */
+TEST(a_steady_stream_fills_buffers_end_to_end)
+{
+	enum { MINIMUM = 5000, ROOM = 40000, ROUNDS = 600, AT_ONCE = 3 };
+	static const size_t sizes[] = { 8, 120, 0, 33, 5000, 48, 700 };
+	struct pair p = open_with_minimum(MINIMUM);
+	struct buffer out = buffer_new(p.a, MINIMUM, 1), in = buffer_new(p.b, ROOM, 0);
+	struct buffer aside = buffer_new(p.b, 8, 0);
+	size_t places[AT_ONCE], used = 0, filled = 0;
+	post_multi(p.b, in, CTX(1));
+	for (int first = 0; first < ROUNDS * AT_ONCE; first += AT_ONCE) {
+		receive_tagged(p.b, aside, 1, CTX(2));
+		for (int i = 0; i < AT_ONCE; i++) {
+			size_t size = sizes[(first + i) % COUNT(sizes)];
+			POST(fi_senddata(p.a->ep, out.data, size, out.desc, i, PEER, CTX(1)));
+			places[i] = used;
+			used = ROOM - used - size < MINIMUM ? 0 : used + size;
+		}
+		send_tagged(p.a, part_of(out, 0, 8), PEER, 1, CTX(1));
+		for (int i = 0; i < AT_ONCE; i++) {
+			struct completion got = await(p.b, CTX(1));
+			note("message %lu", first + got.data);
+			CHECK(got.data < AT_ONCE && got.buf == in.data + places[got.data]);
+			CHECK_EQ(got.len, sizes[(first + got.data) % COUNT(sizes)]);
+			CHECK_PATTERN(got.buf, got.len, 1);
+			filled += got.len;
+			if (got.flags & FI_MULTI_RECV) {
+				CHECK(ROOM - filled < MINIMUM);
+				fill_pattern(in.data, ROOM, 0);
+				post_multi(p.b, in, CTX(1));
+				filled = 0;
+			}
+		}
+		await(p.b, CTX(2));
+		for (int i = 0; i <= AT_ONCE; i++)
+			await(p.a, CTX(1));
+	}
+}
+
 /* Mercury counts a cancelled buffer as finished only if the entry has FI_MULTI_RECV. */
 TEST(cancel_releases)
 {

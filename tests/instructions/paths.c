@@ -79,6 +79,19 @@ static void unexpected(void)
 	fi_cq_read(p.a->cq, NULL, 0);
 }
 
+/* One buffer takes them all. */
+static void multi_receive(void)
+{
+	static char shared[BATCHES * OPERATIONS * 256];
+	static bool is_posted;
+	struct fi_msg all = { &(struct iovec){ shared, sizeof shared }, NULL, 1, FI_ADDR_UNSPEC };
+	CHECK(is_posted || !fi_recvmsg(p.b->ep, &all, FI_MULTI_RECV | FI_COMPLETION));
+	is_posted = true;
+	CHECK(!fi_inject(p.a->ep, out.data, size, PEER));
+	fi_cq_read(p.a->cq, NULL, 0);
+	complete(p.b, p.a, 1);
+}
+
 static void inject_write(void)
 {
 	CHECK(!fi_inject_write(p.a->ep, out.data, size, PEER, window.address, window.key));
@@ -117,6 +130,7 @@ TEST(described_plain) { count(described, 8); }
 TEST(described_hmem) { more_caps = FI_HMEM, count(described, 8); }
 TEST(unexpected_64) { count(unexpected, 64); }
 TEST(burst_64) { count(burst, 64); }
+TEST(multi_receive_128) { more_caps = FI_MSG | FI_MULTI_RECV, count(multi_receive, 128); }
 TEST(inject_write_8) { count(inject_write, 8); }
 TEST(write_200) { count(write_bytes, 200); }
 TEST(read_8) { count(read_bytes, 8); }

@@ -32,6 +32,16 @@ impl Run {
         is_taken
     }
 
+    /// Takes the first `len` bytes off `buffer`, if that is a run and has so many.
+    #[inline]
+    pub fn split_from(buffer: &mut Buffer, len: usize) -> Option<Self> {
+        let whole = Self { address: buffer.address(), len: buffer.as_source()?.len() };
+        (len <= whole.len).then(|| {
+            *buffer = whole.skip(len).into();
+            Self { len, ..whole }
+        })
+    }
+
     /// The first byte's address.
     #[inline(always)]
     pub fn address(&self) -> usize {

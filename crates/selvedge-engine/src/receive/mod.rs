@@ -10,6 +10,7 @@ mod posted;
 mod probe;
 mod recent;
 mod reversible;
+mod share;
 mod state;
 mod tether;
 mod unexpected;
@@ -18,7 +19,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 pub(crate) use matched::{Envelope, Matched};
-pub(crate) use posted::Delivery;
+pub(crate) use posted::{Delivery, Reach};
 use posted::{Entry, Sort, Waiting};
 pub use reversible::Withdrawal;
 use scopeguard::ScopeGuard;

@@ -60,6 +60,17 @@ impl Entry {
     }
 }
 
+/// Which receives a message may be given straight to. Each costs the code that has it some instructions.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reach {
+    /// The oldest of all, if it is plain.
+    Oldest,
+    /// Any plain one.
+    Plain,
+    /// Multi-receive buffers too.
+    Shares,
+}
+
 /// What came of giving a whole message straight to a receive.
 pub(crate) enum Delivery {
     /// It is in place, and this is to be reported as these flags ask.

@@ -15,8 +15,11 @@ use slab::Slab;
 use super::cancel::ByContext;
 use super::recent::Recent;
 use super::reversible::Reversible;
+use super::share::{Share, carve};
 use super::unexpected::cost_of;
-use super::{Body, Delivery, Entry, Envelope, HandOver, Holder, Matched, Message, Sort, Waiting};
+use super::{
+    Body, Delivery, Entry, Envelope, HandOver, Holder, Matched, Message, Reach, Sort, Waiting,
+};
 use crate::address::AddressCache;
 use crate::bytes::{BufferPool, Bytes, NO_MEMORY, can_grow};
 use crate::{
@@ -42,14 +45,6 @@ impl Member {
     pub fn source_of(&self, source: Fingerprint) -> Option<Address> {
         self.sources.as_ref()?.source_of(source)
     }
-}
-
-/// A multi-receive buffer. Whichever of its messages ends last says that it is free.
-pub(super) struct Share {
-    min_room: usize,
-    pub unfinished: usize,
-    pub full: bool,
-    pub cancellation: Option<(Failure, Option<Arc<CompletionBindings>>)>,
 }
 
 #[derive(Default)]
@@ -163,12 +158,6 @@ impl State {
         Ok(fingerprint)
     }
 
-    pub fn open_share(&mut self) -> u32 {
-        let min_room = self.min_multi_receive.max(1);
-        self.shares.insert(Share { min_room, unfinished: 0, full: false, cancellation: None })
-            as u32
-    }
-
     /// Gives a message its buffer, and says whether the receive has room for more.
     #[inline]
     pub(super) fn carve(&mut self, waiting: &mut Waiting, envelope: Envelope) -> (Matched, bool) {
@@ -213,10 +202,10 @@ impl State {
     }
 
     /// Gives a whole message from `source` to the oldest receive that accepts it, if that takes only a copy.
-    /// Unless it `SEARCHES`, it knows only of the oldest of all.
     #[inline(always)]
-    pub fn deliver<const ONLY_REPORTED: bool, const SEARCHES: bool>(
+    pub fn deliver<const ONLY_REPORTED: bool>(
         &mut self,
+        reach: Reach,
         envelope: &Envelope,
         payload: Source<'_>,
         source: Option<Address>,
@@ -224,13 +213,19 @@ impl State {
         let is_accepted = Cell::new(false);
         let taken = self.queues(envelope.is_tagged()).posted.take(
             envelope.label,
-            SEARCHES,
+            reach > Reach::Oldest,
             #[inline(always)]
             |entry| {
                 is_accepted.set(true);
                 entry.takes::<ONLY_REPORTED>(envelope.len).then_some(*entry)
             },
         );
+        let taken = match taken {
+            None if reach == Reach::Shares && is_accepted.get() => {
+                self.take_from_share(envelope.is_tagged(), envelope.label, envelope.len)
+            }
+            taken => taken,
+        };
         match taken {
             Some(entry) => Delivery::Done(entry.fill(envelope, payload, source), entry.asked()),
             None if is_accepted.get() => Delivery::Declined,
@@ -303,7 +298,7 @@ impl State {
 
     /// Gets the memory for the result of one more match.
     #[inline]
-    fn make_room_to_match(&mut self) -> bool {
+    pub(super) fn make_room_to_match(&mut self) -> bool {
         let posted: usize = self.queues.iter().map(|queues| queues.posted.capacity()).sum();
         self.reservation.cover(posted + (self.unfinished | 15) + 1).is_ok()
     }
@@ -654,27 +649,4 @@ impl State {
         }
         self.is_wary |= self.bindings(member).is_full();
     }
-}
-
-/// A multi-receive buffer is given back early if a queue is full, since it could take any number of
-/// empty messages.
-#[inline]
-fn carve(
-    shares: &mut Slab<Share>,
-    waiting: &mut Waiting,
-    envelope: Envelope,
-    reservation: &Reservation,
-) -> (Matched, bool) {
-    let &mut Waiting { context, flags, share, .. } = waiting;
-    let buffer = waiting.buffer.split_to(if share.is_some() { envelope.len } else { usize::MAX });
-    let mut has_room = false;
-    if let Some(share) = share.map(|key| &mut shares[key as usize]) {
-        has_room = waiting.buffer.len() >= share.min_room && !reservation.is_full();
-        share.unfinished += 1;
-        share.full = !has_room;
-    }
-    (
-        Matched { buffer, envelope, context, flags, share, bindings: waiting.bindings.clone() },
-        has_room,
-    )
 }

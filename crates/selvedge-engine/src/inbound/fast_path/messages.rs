@@ -7,7 +7,7 @@ use selvedge_transport::{Arrivals, FrameSink, FrameSource, Header, Lanes};
 use crate::inbound::Inbound;
 use crate::inbound::contexts::Reader;
 use crate::peer::{Peer, PeerId, Peers};
-use crate::receive::{Delivery, Envelope, State};
+use crate::receive::{Delivery, Envelope, Reach, State};
 use crate::{Address, Completion, CompletionBatch};
 
 impl Inbound {
@@ -51,7 +51,13 @@ impl Inbound {
         let (header, payload) = arrivals.frame().filter(|(it, _)| it.is_plain_message())?;
         let mut state = reader.receiver.enter_if_favoured()?;
         let address = address_of::<WORDS>(peer, reader);
-        batch.put(fill_entry::<WORDS, false>(&mut state, (peer, address), &header, payload)?);
+        batch.put(fill_entry::<WORDS>(
+            &mut state,
+            Reach::Oldest,
+            (peer, address),
+            &header,
+            payload,
+        )?);
         let len = payload.len();
         arrivals.input = Run::EMPTY;
         if len > FREE_BYTES {
@@ -74,12 +80,17 @@ impl Inbound {
         let (Some((peer, network)), Some(context)) = (peers.split(id), self.contexts.get(0)) else {
             return false;
         };
-        if !peer.is_between_frames() || self.contexts.reports_strangers {
+        if !peer.is_between_frames() {
             return false;
         }
         let Ok(mut state) = context.receiver.lock() else { return false };
         let address = context.member.sources.as_ref().and_then(|vector| peer.known_as(vector));
-        let may_keep = may_keep && self.memory_reserve.hold();
+        // A message needs its sender's name if that is a stranger, or may be one by the time that it is received.
+        let needs_names = self.contexts.reports_strangers;
+        if needs_names && address.is_none() {
+            return false;
+        }
+        let may_keep = may_keep && !needs_names && self.memory_reserve.hold();
         let (bindings, free) = (&context.member.bindings, batch.free());
         let count = network.read_in_place(
             id,
@@ -90,7 +101,7 @@ impl Inbound {
                     return false;
                 }
                 let envelope = state.numbered(Envelope::of(header, peer.source(), payload.len()));
-                match state.deliver::<false, true>(&envelope, payload, address) {
+                match state.deliver::<false>(Reach::Shares, &envelope, payload, address) {
                     Delivery::Done(completion, asked) => batch.succeed(bindings, completion, asked),
                     // If the reader has something to see first, it may then post a receive for this one.
                     Delivery::Unexpected if may_keep && batch.free() == free => {
@@ -144,10 +155,36 @@ impl FrameSink for ToReader<'_> {
 fn read_entries<const WORDS: usize>(
     peer: &mut Peer,
     reader: &Reader,
-    mut room: Target<'_>,
+    room: Target<'_>,
     source: impl FrameSource,
 ) -> (u32, bool) {
     let Some(mut state) = reader.receiver.enter_if_favoured() else { return (0, false) };
+    if state.has_shares() {
+        selvedge_process::cold_path();
+        return fill_entries_from_shares::<WORDS>(&mut state, peer, reader, room, source);
+    }
+    fill_entries::<WORDS>(&mut state, Reach::Plain, (peer, reader), room, source)
+}
+
+#[inline(never)]
+fn fill_entries_from_shares<const WORDS: usize>(
+    state: &mut State,
+    peer: &mut Peer,
+    reader: &Reader,
+    room: Target<'_>,
+    source: impl FrameSource,
+) -> (u32, bool) {
+    fill_entries::<WORDS>(state, Reach::Shares, (peer, reader), room, source)
+}
+
+#[inline(always)]
+fn fill_entries<const WORDS: usize>(
+    state: &mut State,
+    reach: Reach,
+    (peer, reader): (&mut Peer, &Reader),
+    mut room: Target<'_>,
+    source: impl FrameSource,
+) -> (u32, bool) {
     let (address, mut bytes) = (address_of::<WORDS>(peer, reader), 0);
     let count = source.read_in_place(
         #[inline(always)]
@@ -157,7 +194,7 @@ fn read_entries<const WORDS: usize>(
                 return false;
             }
             let Some(completion) =
-                fill_entry::<WORDS, true>(&mut state, (peer, address), header, payload)
+                fill_entry::<WORDS>(state, reach, (peer, address), header, payload)
             else {
                 return false;
             };
@@ -180,8 +217,9 @@ fn address_of<const WORDS: usize>(peer: &mut Peer, reader: &Reader) -> Option<Ad
 
 /// Delivers a message to a receive that is reported, and gives its completion.
 #[inline(always)]
-fn fill_entry<const WORDS: usize, const SEARCHES: bool>(
+fn fill_entry<const WORDS: usize>(
     state: &mut State,
+    reach: Reach,
     (peer, address): (&Peer, Option<Address>),
     header: &Header,
     payload: Source<'_>,
@@ -191,7 +229,7 @@ fn fill_entry<const WORDS: usize, const SEARCHES: bool>(
     if 8 * WORDS == size_of::<Completion>() {
         envelope = state.numbered(envelope);
     }
-    match state.deliver::<true, SEARCHES>(&envelope, payload, address) {
+    match state.deliver::<true>(reach, &envelope, payload, address) {
         Delivery::Done(completion, _) => Some(completion),
         _ => None,
     }
