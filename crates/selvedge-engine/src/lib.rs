@@ -42,7 +42,7 @@ pub use error::{Error, Result};
 pub use operation::{Atomic, INJECT_SIZE, MAX_ATOMIC_BYTES, Receive, Rma, Send, flags};
 pub use operations::Short;
 pub use options::Options;
-pub use peer::{Watcher, has_had_peers};
+pub use peer::{Watcher, has_had_remote_peers};
 pub use receive::{Receiver, Withdrawal};
 pub use region::{Domain, Region};
 pub use selvedge_inspect::Mpi;

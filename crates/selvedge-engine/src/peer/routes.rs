@@ -18,12 +18,11 @@ use crate::{ANY, Address, AddressVector, Error, Options, Result};
 /// Up to this many peers, their table grows sixteenfold.
 const MANY: PeerId = 256;
 
-static HAS_HAD_PEERS: AtomicBool = AtomicBool::new(false);
+static HAS_HAD_REMOTE_PEERS: AtomicBool = AtomicBool::new(false);
 
-/// Whether any endpoint of this process has ever dialled or been called. Until then a poll can find nothing.
-#[inline(always)]
-pub fn has_had_peers() -> bool {
-    HAS_HAD_PEERS.load(Relaxed)
+/// Whether any endpoint of this process has ever had a lane to another host.
+pub fn has_had_remote_peers() -> bool {
+    HAS_HAD_REMOTE_PEERS.load(Relaxed)
 }
 
 /// Is told that a connected endpoint's lane is up, and later why it went down. It is called with the
@@ -180,7 +179,6 @@ impl<T: Lanes> Peers<T> {
     }
 
     fn add(&mut self, id: PeerId, name: Name) {
-        HAS_HAD_PEERS.store(true, Relaxed);
         if id as usize >= self.table.capacity() && id < MANY {
             // Room that is never touched costs nothing, and each step would leave the last one's pages behind.
             self.table.reserve(self.table.len() * 15);
@@ -220,6 +218,7 @@ impl<T: Lanes> Peers<T> {
             return false;
         }
         peer.journal = (!info.limits.delivers_at_once).then(|| Journal::new(info.can_resume));
+        HAS_HAD_REMOTE_PEERS.fetch_or(peer.is_remote(), Relaxed);
         (peer.phase, peer.is_reading) = (Phase::Open, !info.is_resumed);
         (peer.is_dialled, peer.is_firewalled) = (info.is_dialled, info.is_firewalled);
         peer.renew_credit_if_stock();
