@@ -461,3 +461,21 @@ fn frames_of(mut run: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
         Some((header, run.split_off(..header.len as usize)?))
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Which of 20 messages of 1 KiB acknowledge the peer's frames, if so many had been `read` before each.
+    fn acking(read: impl Fn(u32) -> u32) -> Vec<u32> {
+        let mut journal = Journal::new(true);
+        (1..=20).filter(|&count| journal.acks_in_passing(1 << 10, read(count))).collect()
+    }
+
+    #[test]
+    fn short_messages_acknowledge_now_and_then_and_only_what_is_new() {
+        assert_eq!(acking(|count| count), [8, 16]);
+        assert_eq!(acking(|_| 0), []);
+        assert_eq!(acking(|count| u32::from(count > 10)), [11]);
+    }
+}
