@@ -79,6 +79,52 @@ static void eager(void)
 	}
 }
 
+static volatile sig_atomic_t is_signalled;
+static void note_signal(int number) { is_signalled = number; }
+
+/* The last step has one send where the others had two, and its sender then stays out of MPI until that has
+ * arrived. */
+static void steps(void)
+{
+	enum { STEPS = 200 };
+	int pid = getpid(), number;
+	signal(SIGUSR1, note_signal);
+	MPI_Bcast(&pid, 1, MPI_INT, 0, WORLD);
+	for (int i = 0; i <= 2 * STEPS; i++)
+		if (rank == 0) {
+			MPI_Send(&i, 1, MPI_INT, last, 0, WORLD);
+			if (i % 2)
+				MPI_Recv(NULL, 0, MPI_BYTE, last, 0, WORLD, MPI_STATUS_IGNORE);
+		} else if (rank == last) {
+			MPI_Recv(&number, 1, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+			CHECK(number == i);
+			if (i % 2)
+				MPI_Send(NULL, 0, MPI_BYTE, 0, 0, WORLD);
+		}
+	CHECK(rank != last || !kill(pid, SIGUSR1));
+	while (rank == 0 && !is_signalled)
+		usleep(1000);
+}
+
+/* A long message follows each spell of polling in vain, and is then tested for only now and then. */
+static void lulls(void)
+{
+	enum { LONG = 1 << 20 };
+	static char data[LONG];
+	for (int round = 1; (rank == 0 || rank == last) && round <= 3; round++) {
+		MPI_Request request;
+		for (double end = MPI_Wtime() + 0.1; MPI_Wtime() < end;)
+			MPI_Iprobe(MPI_ANY_SOURCE, 99, WORLD, &(int){ 0 }, MPI_STATUS_IGNORE);
+		if (rank == 0)
+			MPI_Isend(memset(data, round, LONG), LONG, MPI_BYTE, last, 0, WORLD, &request);
+		else
+			MPI_Irecv(data, LONG, MPI_BYTE, 0, 0, WORLD, &request);
+		for (int is_done = 0; !is_done; usleep(1000))
+			MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
+		CHECK(data[0] == round && data[LONG - 1] == round);
+	}
+}
+
 static long peak_kib(void)
 {
 	struct rusage usage;
@@ -332,6 +378,7 @@ int main(int argc, char **argv)
 		{ "port", port },       { "join", join },
 		{ "limits", limits },   { "cuts", cuts },
 		{ "survive", survive }, { "forget", forget },
+		{ "steps", steps },     { "lulls", lulls },
 	};
 	MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &(int){ 0 });
 	MPI_Comm_rank(WORLD, &rank);

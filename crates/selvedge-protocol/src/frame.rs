@@ -88,6 +88,11 @@ pub mod kind {
     pub const ACKING: u8 = 64;
     /// Added to a kind, it does the work of `ASK` too.
     pub const ASKING: u8 = 128;
+
+    /// Whether a kind as it is on the wire is `MESSAGE`.
+    pub fn is_message(kind: u8) -> bool {
+        kind & !(ACKING | ASKING) == MESSAGE
+    }
 }
 
 /// The bits of [`Header::flags`].

@@ -7,7 +7,7 @@ use selvedge_process::settings;
 use selvedge_transport::Settings;
 pub use selvedge_transport::{RailChoice, Transports};
 
-use crate::{Name, Options};
+use crate::{Mpi, Name, Options};
 
 /// How to open an endpoint.
 pub struct Config {
@@ -49,7 +49,14 @@ impl Config {
     /// Also gives the transports' names.
     pub(super) fn into_settings(self) -> (Settings, Vec<&'static str>) {
         let Self {
-            name, listen, ports, transports, auth_key: mut key, rails, traffic_class, ..
+            name,
+            listen,
+            ports,
+            transports,
+            auth_key: mut key,
+            rails,
+            traffic_class,
+            options,
         } = self;
         let names = transports.names();
         if key.is_empty() {
@@ -67,6 +74,8 @@ impl Config {
                 rails,
                 traffic_class,
                 is_firewalled,
+                // That btl exits when a peer dies.
+                shares_fate: options.mpi == Some(Mpi::OpenMpiBtl),
             },
             names,
         )

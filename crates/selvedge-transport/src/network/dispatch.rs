@@ -4,8 +4,7 @@
 //! compiled for each. Every other transport is an *adapter*, and is called through its vtable.
 
 use std::io;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 use selvedge_memory::{Buffer, Source, Target};
@@ -16,7 +15,7 @@ use selvedge_protocol::handshake::{Remote, SHM, STOCK, TCP};
 
 use super::Network;
 use crate::in_place::Stream;
-use crate::poller::{Poller, Token};
+use crate::poller::Token;
 use crate::shm::Shm;
 use crate::stripe::{Stripes, Twins};
 use crate::tcp::{Stock, Tcp};
@@ -126,14 +125,10 @@ macro_rules! dispatch {
 }
 
 impl Dispatch {
-    pub fn new(
-        wanted: Transports,
-        poller: Arc<Poller>,
-        peer_timeout: Duration,
-    ) -> io::Result<Self> {
+    pub fn new(wanted: Transports, tcp: Tcp) -> io::Result<Self> {
         Ok(Self {
             shm: if wanted.shm { Shm::new()? } else { Shm::default() },
-            tcp: Tcp::new(poller, peer_timeout),
+            tcp,
             stripes: Stripes::default(),
             twins: Twins::default(),
             twin_ports: wanted.twins,

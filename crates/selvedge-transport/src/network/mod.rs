@@ -25,6 +25,7 @@ use selvedge_protocol::rails::Rails;
 
 use crate::connect::{Channels, Listeners, socket};
 use crate::poller::{Poller, Token};
+use crate::tcp::Tcp;
 use crate::{
     Arrivals, Event, Fault, LaneId, Lanes, PeerInfo, RailChoice, RailTraffic, Role, Transport,
 };
@@ -49,6 +50,9 @@ pub struct Settings {
     pub traffic_class: Option<u8>,
     /// Whether peers are told that no call can reach it.
     pub is_firewalled: bool,
+    /// Whether its peers end if its process dies, so that no message need outlive that. On TCP an inject may then
+    /// wait for the rest of its batch, and what the kernel has taken counts as having left.
+    pub shares_fate: bool,
 }
 
 /// One endpoint's lanes of every kind, behind one set of numbers.
@@ -78,12 +82,14 @@ impl Network {
             rails,
             traffic_class,
             is_firewalled,
+            shares_fate,
         } = settings;
         let (poller, remote) = (Arc::new(Poller::new()?), transports.remote_names());
         let (is_local, twins) = (transports.has_local(), transports.twins.clone());
+        let tcp = Tcp::new(poller.clone(), peer_timeout, shares_fate);
         let mut network = Self {
             channels: Channels::new(poller.clone(), is_local, !remote.is_empty(), peer_timeout),
-            transports: Dispatch::new(transports, poller.clone(), peer_timeout)?,
+            transports: Dispatch::new(transports, tcp)?,
             schedule: PollSchedule::default(),
             handshakes: Handshakes::new(Identity {
                 name: name.clone(),

@@ -194,7 +194,7 @@ impl Lane {
             };
             // While the peer reads, rather than when the program comes back for its completions.
             if place == Place::Last && len <= LONGEST_CORKED {
-                self.departed();
+                self.departed(common);
             }
             return Some(taken);
         }
@@ -267,8 +267,9 @@ impl Lane {
         self.written.wrapping_add(self.dropped).wrapping_add(self.output.bytes().len() as Mark)
     }
 
-    pub fn departed(&mut self) -> Mark {
-        let unsent = if self.has_sent_all { 0 } else { socket::unsent(&self.socket) };
+    pub fn departed(&mut self, common: &Common) -> Mark {
+        let unsent =
+            if self.has_sent_all || common.shares_fate { 0 } else { socket::unsent(&self.socket) };
         self.has_sent_all = unsent == 0;
         self.written.wrapping_sub(unsent as Mark)
     }

@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 use lane::Lane;
 use rustix::event::epoll::EventFlags;
 use selvedge_memory::{Source, Target};
+use selvedge_protocol::frame::kind;
 use selvedge_protocol::handshake::TCP;
 use selvedge_protocol::stock::Translator;
 use stage::Common;
@@ -67,12 +68,12 @@ pub(crate) struct Tcp {
 }
 
 impl Tcp {
-    pub fn new(poller: Arc<Poller>, peer_timeout: Duration) -> Self {
+    pub fn new(poller: Arc<Poller>, peer_timeout: Duration, shares_fate: bool) -> Self {
         Self {
             lanes: LaneTable::default(),
             translators: LaneTable::default(),
             count: 0,
-            common: Common::default(),
+            common: Common::new(shares_fate),
             hot: Vec::with_capacity(8),
             own: Vec::new(),
             wrote_to_itself: false,
@@ -136,6 +137,9 @@ impl Transport for Tcp {
 
     #[inline]
     fn start(&mut self, id: LaneId, header: &Header, payload: &[Source<'_>]) -> Option<usize> {
+        if self.common.shares_fate && kind::is_message(header.kind) {
+            self.note_awaited(id);
+        }
         self.write(id, |lane, common| lane.start(common, header, payload))?
     }
 
@@ -170,7 +174,7 @@ impl Transport for Tcp {
     #[inline(never)]
     fn departed(&mut self, id: LaneId) -> Mark {
         let Some(lane) = self.lanes.get_mut(id) else { return 0 };
-        let departed = lane.departed();
+        let departed = lane.departed(&self.common);
         if departed != lane.taken() && !std::mem::replace(&mut lane.listed.departing, true) {
             self.departing.push(id);
         }
@@ -262,6 +266,8 @@ impl Transport for Tcp {
 
     #[inline]
     fn start_frame(&mut self, id: LaneId, frame: Source<'_>, is_awaited: bool) -> Option<Mark> {
+        let is_message = || frame.first().is_some_and(|[kind]| kind::is_message(kind));
+        let is_awaited = is_awaited || self.common.shares_fate && is_message();
         self.write(id, |lane, common| {
             lane.is_next_awaited = is_awaited;
             lane.start_frame(common, frame).then(|| lane.taken())

@@ -36,9 +36,15 @@ pub(super) struct Common {
     spares: Vec<Box<[u8]>>,
     /// Counts rounds of progress, so that a lane can tell the first frame of a burst.
     pub epoch: u32,
+    /// See [`crate::Settings::shares_fate`].
+    pub shares_fate: bool,
 }
 
 impl Common {
+    pub fn new(shares_fate: bool) -> Self {
+        Self { shares_fate, ..Self::default() }
+    }
+
     #[inline(always)]
     pub fn lend(&mut self, stage: &mut Stage) {
         if stage.memory.is_empty() {
