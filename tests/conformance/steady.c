@@ -58,6 +58,34 @@ TEST(messages_of_every_kind_in_every_format)
 	}
 }
 
+/* Each piece is followed by a byte that belongs to neither end. */
+TEST(messages_in_pieces)
+{
+	static const size_t sizes[] = { 8, 33, 600, 2048, 2049 };
+	struct pair p = pair_open(OPTIONS(0));
+	struct buffer out = buffer_new(p.a, 4096, 1), in = buffer_new(p.b, 4096, 0);
+	for (int round = 0; round < ROUNDS; round++) {
+		size_t size = sizes[round % COUNT(sizes)], cut = 1 + round % 7,
+		       room = size - (round % 11 == 0);
+		note("round %d, %zu bytes", round, size);
+		fill_pattern(out.data, size + 1, round + 1);
+		fill_pattern(in.data, size + 2, 0);
+		struct iovec from[] = { { out.data, cut }, { out.data + cut + 1, size - cut } };
+		struct iovec to[] = { { in.data, cut }, { in.data + cut + 1, room - cut } };
+		POST(fi_trecvv(p.b->ep, to, (void *[]){ in.desc, in.desc }, 2, FI_ADDR_UNSPEC, 1, 0, CTX(2)));
+		POST(fi_tsendv(p.a->ep, from, (void *[]){ out.desc, out.desc }, 2, PEER, 1, CTX(1)));
+		await(p.a, CTX(1));
+		if (room < size)
+			await_error(p.b, CTX(2), FI_ETRUNC);
+		else
+			CHECK_EQ(await(p.b, CTX(2)).len, size);
+		CHECK_PATTERN(in.data, cut, round + 1);
+		CHECK_PATTERN_AT(in.data + cut + 1, room - cut, round + 1, cut + 1);
+		CHECK_PATTERN(in.data + cut, 1, 0);
+		CHECK_PATTERN(in.data + room + 1, 1, 0);
+	}
+}
+
 TEST(receives_taken_in_any_order_behind_one_that_waits)
 {
 	enum { WINDOW = 48 };

@@ -79,6 +79,16 @@ static void unexpected(void)
 	fi_cq_read(p.a->cq, NULL, 0);
 }
 
+static void in_pieces(void)
+{
+	struct iovec to[] = { { in.data, 8 }, { in.data + 16, size - 16 } };
+	struct iovec from[] = { { out.data, 8 }, { out.data + 16, size - 16 } };
+	CHECK(!fi_trecvv(p.b->ep, to, NULL, 2, FI_ADDR_UNSPEC, 1, 0, NULL));
+	CHECK(!fi_tsendv(p.a->ep, from, NULL, 2, PEER, 1, NULL));
+	complete(p.a, p.b, 1);
+	complete(p.b, p.a, 1);
+}
+
 /* One buffer takes them all. */
 static void multi_receive(void)
 {
@@ -131,6 +141,7 @@ TEST(described_hmem) { more_caps = FI_HMEM, count(described, 8); }
 TEST(unexpected_64) { count(unexpected, 64); }
 TEST(burst_64) { count(burst, 64); }
 TEST(multi_receive_128) { more_caps = FI_MSG | FI_MULTI_RECV, count(multi_receive, 128); }
+TEST(in_pieces_128) { count(in_pieces, 128); }
 TEST(inject_write_8) { count(inject_write, 8); }
 TEST(write_200) { count(write_bytes, 200); }
 TEST(read_8) { count(read_bytes, 8); }

@@ -1,5 +1,7 @@
 //! Accepting messages to send.
 
+use std::ops::ControlFlow::{self, Break, Continue};
+
 use selvedge_memory::{Buffer, Source};
 use selvedge_protocol::frame::{Header, flag, kind};
 use selvedge_transport::Lanes;
@@ -9,6 +11,12 @@ use super::request::{Request, Stage, header_for, send_kind};
 use crate::bytes::{BufferPool, Bytes};
 use crate::peer::{Demand, End, LEVELS, PeerId, Peers, Sort};
 use crate::{Address, Completion, Result, flags};
+
+/// The longest message in pieces that is copied into one.
+const GATHERED: usize = 2 << 10;
+
+/// The peer whose lane has taken a part of a message, and how much.
+type Begun = Option<(PeerId, usize)>;
 
 /// A message's bytes.
 pub(crate) enum Payload<'a> {
@@ -50,15 +58,55 @@ impl Operations {
     ) -> Result {
         self.make_room(sender)?;
         let mut header = header_for(kind::MESSAGE, to, tag, data, asked);
-        let (is_watched, mut begun) = (|| self.is_watched(sender, flags::SEND, asked), None);
-        if let (Some(source), Some(id)) = (payload.as_source(), peers.known_route(to))
+        let begun = match (payload.as_source(), &payload) {
+            (Some(source), _) => {
+                self.send_now(peers, (sender, source), (to, &mut header), (context, asked))
+            }
+            (None, Payload::Lent(buffer)) => {
+                self.gather_and_send(peers, (sender, buffer), (to, &mut header), (context, asked))
+            }
+            (None, Payload::Passing(_)) => Continue(None),
+        };
+        let Continue(begun) = begun else { return Ok(()) };
+        self.send_later(peers, (sender, payload), (to, header), (context, asked), begun)
+    }
+
+    /// [`Operations::send_now`], for a message in pieces. If it is short, a copy costs less than a request.
+    #[inline(never)]
+    fn gather_and_send(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        (sender, buffer): (u32, &Buffer),
+        destination: (Address, &mut Header),
+        report: (usize, u64),
+    ) -> ControlFlow<(), Begun> {
+        let is_worth_it = buffer.len() <= GATHERED && !buffer.has_device_memory();
+        let Some(Ok(whole)) = is_worth_it.then(|| peers.pool().copy_behind(&[], buffer)) else {
+            return Continue(None);
+        };
+        let begun = self.send_now(peers, (sender, whole[..].into()), destination, report);
+        peers.pool().give(whole);
+        begun
+    }
+
+    /// Gives a message to its lane, if that is ready for it. It breaks if the lane has taken it all.
+    #[inline(always)]
+    fn send_now(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        (sender, source): (u32, Source<'_>),
+        (to, header): (Address, &mut Header),
+        (context, asked): (usize, u64),
+    ) -> ControlFlow<(), Begun> {
+        let is_watched = || self.is_watched(sender, flags::SEND, asked);
+        if let Some(id) = peers.known_route(to)
             && peers[id].leaves_at_once(asked, is_watched)
             && peers[id].is_eager(source.len())
         {
             header.len = source.len() as u32;
             let is_awaited = peers[id].is_remote() && is_watched();
-            let taken = peers.start(id, (&header, source), is_awaited);
-            let taken = taken.or_else(|| start_again(peers, id, header, source));
+            let taken = peers.start(id, (header, source), is_awaited);
+            let taken = taken.or_else(|| start_again(peers, id, *header, source));
             if taken == Some(source.len()) {
                 peers[id].note_message_sent(source.len());
                 if is_awaited {
@@ -66,11 +114,11 @@ impl Operations {
                 } else if let Some(bindings) = self.senders.get(sender as usize) {
                     bindings.succeed(Completion::new(context, send_kind(asked)), asked);
                 }
-                return Ok(());
+                return Break(());
             }
-            begun = taken.map(|taken| (id, taken));
+            return Continue(taken.map(|taken| (id, taken)));
         }
-        self.send_later(peers, (sender, payload), (to, header), (context, asked), begun)
+        Continue(None)
     }
 
     /// Makes a request for a message that a lane to another host has taken whole, and that ends at `end`.
@@ -91,7 +139,7 @@ impl Operations {
         peers.await_departure(id, token, end);
     }
 
-    /// Accepts a message as a request. If it has been `begun`, that peer's lane has taken so much of it.
+    /// Accepts a message as a request.
     #[inline(never)]
     fn send_later(
         &mut self,
@@ -99,7 +147,7 @@ impl Operations {
         (sender, payload): (u32, Payload<'_>),
         (to, mut header): (Address, Header),
         (context, asked): (usize, u64),
-        begun: Option<(PeerId, usize)>,
+        begun: Begun,
     ) -> Result {
         let (len, is_copied) = match &payload {
             Payload::Lent(buffer) => (buffer.len(), asked & flags::INJECT != 0),

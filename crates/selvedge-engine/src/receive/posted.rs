@@ -67,8 +67,8 @@ pub(crate) enum Reach {
     Oldest,
     /// Any plain one.
     Plain,
-    /// Multi-receive buffers too.
-    Shares,
+    /// Multi-receive buffers too, and receives in several pieces.
+    Others,
 }
 
 /// What came of giving a whole message straight to a receive.

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use selvedge_memory::{Run, prefetch_for_write};
-use selvedge_protocol::matching::Label;
+use selvedge_memory::{Buffer, Run, Source, prefetch_for_write};
 use slab::Slab;
 
-use super::{Entry, Envelope, Matched, Sort, State, Waiting};
-use crate::{CompletionBindings, Failure, Reservation, flags};
+use super::{Envelope, Matched, State, Waiting};
+use crate::{CompletionBindings, Failure, Reservation};
 
 /// The most bytes that are fetched for the next message.
 const AHEAD: usize = 1024;
@@ -26,6 +25,26 @@ impl Share {
     fn stays_with(&self, room: usize, reservation: &Reservation) -> bool {
         room >= self.min_room && !reservation.is_full()
     }
+
+    /// Copies a message to the start of what is left of its `buffer`, if that is one piece and then has room for more.
+    #[inline]
+    pub fn append(
+        &self,
+        buffer: &mut Buffer,
+        payload: Source<'_>,
+        reservation: &Reservation,
+    ) -> Option<()> {
+        let len = payload.len();
+        self.stays_with(buffer.len().checked_sub(len)?, reservation).then_some(())?;
+        Run::split_from(buffer, len)?.target().copy_short(payload);
+        // Such a buffer is seldom in the cache, and the next message is likely to be as long.
+        for offset in (0..=len.min(AHEAD)).step_by(64) {
+            prefetch_for_write(std::ptr::without_provenance(
+                buffer.address().wrapping_add(offset + 63),
+            ));
+        }
+        Some(())
+    }
 }
 
 impl State {
@@ -33,39 +52,6 @@ impl State {
         let min_room = self.min_multi_receive.max(1);
         self.shares.insert(Share { min_room, unfinished: 0, full: false, cancellation: None })
             as u32
-    }
-
-    #[inline(always)]
-    pub fn has_shares(&self) -> bool {
-        !self.shares.is_empty()
-    }
-
-    /// Makes a plain receive for a message out of the multi-receive buffer that accepts it, if that is reported in the
-    /// usual way and then has room for more.
-    #[inline(never)]
-    pub(super) fn take_from_share(
-        &mut self,
-        tagged: bool,
-        label: Label,
-        len: usize,
-    ) -> Option<Entry> {
-        (self.reversible.is_none() && self.make_room_to_match()).then_some(())?;
-        let posted = &mut self.queues[usize::from(tagged)].posted;
-        let slot = posted.find(label)?;
-        let &Entry { context: key, sort: Sort::Other, .. } = posted.get(slot)? else { return None };
-        let Waiting { buffer, context, flags: asked, share, bindings } =
-            self.others.get_mut(key)?;
-        let share = self.shares.get((*share)? as usize)?;
-        let is_usual = bindings.is_none() && *asked & flags::COMPLETION != 0;
-        let stays = share.stays_with(buffer.len().checked_sub(len)?, &self.reservation);
-        let run = (is_usual && stays).then(|| Run::split_from(buffer, len))??;
-        // Such a buffer is seldom in the cache, and the next message is likely to be as long.
-        for offset in (0..=len.min(AHEAD)).step_by(64) {
-            prefetch_for_write(std::ptr::without_provenance(
-                buffer.address().wrapping_add(offset + 63),
-            ));
-        }
-        Some(Entry::plain(run, *context, *asked))
     }
 }
 

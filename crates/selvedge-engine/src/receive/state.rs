@@ -220,17 +220,49 @@ impl State {
                 entry.takes::<ONLY_REPORTED>(envelope.len).then_some(*entry)
             },
         );
-        let taken = match taken {
-            None if reach == Reach::Shares && is_accepted.get() => {
-                self.take_from_share(envelope.is_tagged(), envelope.label, envelope.len)
-            }
-            taken => taken,
-        };
         match taken {
             Some(entry) => Delivery::Done(entry.fill(envelope, payload, source), entry.asked()),
-            None if is_accepted.get() => Delivery::Declined,
-            None => Delivery::Unexpected,
+            None if !is_accepted.get() => Delivery::Unexpected,
+            None if reach == Reach::Others => {
+                let completion = self.deliver_to_other(envelope, payload, source);
+                completion.map_or(Delivery::Declined, |it| Delivery::Done(it, flags::COMPLETION))
+            }
+            None => Delivery::Declined,
         }
+    }
+
+    /// Whether any receive is not plain.
+    #[inline(always)]
+    pub fn has_others(&self) -> bool {
+        !self.others.is_empty()
+    }
+
+    /// [`State::deliver`], for a receive that is reported as a plain one is, but is in pieces or takes many messages.
+    #[inline(never)]
+    fn deliver_to_other(
+        &mut self,
+        envelope: &Envelope,
+        payload: Source<'_>,
+        source: Option<Address>,
+    ) -> Option<Completion> {
+        (self.reversible.is_none() && self.make_room_to_match()).then_some(())?;
+        let posted = &mut self.queues[usize::from(envelope.is_tagged())].posted;
+        let slot = posted.find(envelope.label)?;
+        let &Entry { context: key, sort: Sort::Other, .. } = posted.get(slot)? else { return None };
+        let Waiting { buffer, context, flags: asked, share, bindings } =
+            self.others.get_mut(key)?;
+        let is_usual = bindings.is_none() && *asked & flags::COMPLETION != 0;
+        (is_usual && envelope.len <= buffer.len() && !buffer.has_device_memory()).then_some(())?;
+        let completion =
+            Completion { buf: buffer.address(), ..envelope.completion(*context, source) };
+        if let Some(share) = *share {
+            self.shares.get(share as usize)?.append(buffer, payload, &self.reservation)?;
+        } else {
+            buffer.write(0, payload);
+            posted.remove(slot);
+            self.others.remove(key);
+        }
+        Some(completion)
     }
 
     /// Matches a message with the oldest receive that accepts it, which is taken out if that uses it up. It
@@ -298,7 +330,7 @@ impl State {
 
     /// Gets the memory for the result of one more match.
     #[inline]
-    pub(super) fn make_room_to_match(&mut self) -> bool {
+    fn make_room_to_match(&mut self) -> bool {
         let posted: usize = self.queues.iter().map(|queues| queues.posted.capacity()).sum();
         self.reservation.cover(posted + (self.unfinished | 15) + 1).is_ok()
     }

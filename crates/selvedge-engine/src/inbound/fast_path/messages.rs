@@ -101,7 +101,7 @@ impl Inbound {
                     return false;
                 }
                 let envelope = state.numbered(Envelope::of(header, peer.source(), payload.len()));
-                match state.deliver::<false>(Reach::Shares, &envelope, payload, address) {
+                match state.deliver::<false>(Reach::Others, &envelope, payload, address) {
                     Delivery::Done(completion, asked) => batch.succeed(bindings, completion, asked),
                     // If the reader has something to see first, it may then post a receive for this one.
                     Delivery::Unexpected if may_keep && batch.free() == free => {
@@ -159,22 +159,22 @@ fn read_entries<const WORDS: usize>(
     source: impl FrameSource,
 ) -> (u32, bool) {
     let Some(mut state) = reader.receiver.enter_if_favoured() else { return (0, false) };
-    if state.has_shares() {
+    if state.has_others() {
         selvedge_process::cold_path();
-        return fill_entries_from_shares::<WORDS>(&mut state, peer, reader, room, source);
+        return fill_entries_among_others::<WORDS>(&mut state, peer, reader, room, source);
     }
     fill_entries::<WORDS>(&mut state, Reach::Plain, (peer, reader), room, source)
 }
 
 #[inline(never)]
-fn fill_entries_from_shares<const WORDS: usize>(
+fn fill_entries_among_others<const WORDS: usize>(
     state: &mut State,
     peer: &mut Peer,
     reader: &Reader,
     room: Target<'_>,
     source: impl FrameSource,
 ) -> (u32, bool) {
-    fill_entries::<WORDS>(state, Reach::Shares, (peer, reader), room, source)
+    fill_entries::<WORDS>(state, Reach::Others, (peer, reader), room, source)
 }
 
 #[inline(always)]
