@@ -79,6 +79,15 @@ static void unexpected(void)
 	fi_cq_read(p.a->cq, NULL, 0);
 }
 
+static void delivered(void)
+{
+	struct fi_msg_tagged all = { &(struct iovec){ out.data, size }, NULL, 1, PEER, 1 };
+	CHECK(!fi_trecv(p.b->ep, in.data, size, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+	CHECK(!fi_tsendmsg(p.a->ep, &all, FI_DELIVERY_COMPLETE | FI_COMPLETION));
+	complete(p.b, p.a, 1);
+	complete(p.a, p.b, 1);
+}
+
 static void in_pieces(void)
 {
 	struct iovec to[] = { { in.data, 8 }, { in.data + 16, size - 16 } };
@@ -142,6 +151,7 @@ TEST(unexpected_64) { count(unexpected, 64); }
 TEST(burst_64) { count(burst, 64); }
 TEST(multi_receive_128) { more_caps = FI_MSG | FI_MULTI_RECV, count(multi_receive, 128); }
 TEST(in_pieces_128) { count(in_pieces, 128); }
+TEST(delivered_8) { count(delivered, 8); }
 TEST(inject_write_8) { count(inject_write, 8); }
 TEST(write_200) { count(write_bytes, 200); }
 TEST(read_8) { count(read_bytes, 8); }

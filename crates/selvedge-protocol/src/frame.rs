@@ -203,6 +203,13 @@ impl Header {
         self.kind == kind::MESSAGE && !self.has(!(flag::TAGGED | flag::DATA)) && self.context == 0
     }
 
+    /// The same, or one that wants an answer.
+    #[inline(always)]
+    pub fn is_whole_message(&self) -> bool {
+        let flags = self.flags & !(flag::ACKNOWLEDGE | flag::ON_MATCH);
+        Self { flags, ..*self }.is_plain_message()
+    }
+
     /// Whether any of `flags` is set.
     #[inline(always)]
     pub fn has(&self, flags: u8) -> bool {

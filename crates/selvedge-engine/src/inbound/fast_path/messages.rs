@@ -2,11 +2,12 @@
 
 use selvedge_memory::{Run, Source, Target};
 use selvedge_protocol::credit::FREE_BYTES;
+use selvedge_protocol::frame::{Status, flag};
 use selvedge_transport::{Arrivals, FrameSink, FrameSource, Header, Lanes};
 
 use crate::inbound::Inbound;
 use crate::inbound::contexts::Reader;
-use crate::peer::{Peer, PeerId, Peers};
+use crate::peer::{Owed, Peer, PeerId, Peers};
 use crate::receive::{Delivery, Envelope, Reach, State};
 use crate::{Address, Completion, CompletionBatch};
 
@@ -92,19 +93,23 @@ impl Inbound {
         }
         let may_keep = may_keep && !needs_names && self.memory_reserve.hold();
         let (bindings, free) = (&context.member.bindings, batch.free());
+        // One that wants an answer is the last that is read.
+        let mut answer = None;
         let count = network.read_in_place(
             id,
             #[inline(always)]
             |header, payload| {
-                if !header.is_plain_message() || !peer.has_credit_for(header.len) || batch.is_full()
-                {
+                let has_room = answer.is_none() && !batch.is_full();
+                if !(header.is_whole_message() && peer.has_credit_for(header.len) && has_room) {
                     return false;
                 }
                 let envelope = state.numbered(Envelope::of(header, peer.source(), payload.len()));
                 match state.deliver::<false>(Reach::Others, &envelope, payload, address) {
                     Delivery::Done(completion, asked) => batch.succeed(bindings, completion, asked),
                     // If the reader has something to see first, it may then post a receive for this one.
-                    Delivery::Unexpected if may_keep && batch.free() == free => {
+                    Delivery::Unexpected
+                        if may_keep && header.is_plain_message() && batch.free() == free =>
+                    {
                         let (key, mut withhold) = (context.key, || peer.withhold_credit());
                         if !(state.hold_recent(&envelope, key, payload)
                             || state.hold_copy(envelope, key, payload, &mut withhold))
@@ -115,11 +120,16 @@ impl Inbound {
                     _ => return false,
                 }
                 peer.note_admitted(header.len);
+                answer = header.has(flag::ACKNOWLEDGE).then_some(header.id);
                 true
             },
         );
         state.note_results(bindings);
         drop(state);
+        if let Some(request) = answer {
+            self.has_held_up = true;
+            peers.answer(id, request, Status::Done, Owed::Receipt);
+        }
         self.update_window(peers, id);
         count > 0
     }
