@@ -35,14 +35,14 @@ pub use address::{ANY, Address, AddressVector, CONTEXT_SHIFT};
 pub use bytes::{NO_MEMORY, can_grow};
 pub use completion::{
     Attachment, Completion, CompletionBatch, CompletionBindings, CompletionQueue, Counter, Failure,
-    Group, Place, Progress, Reservation, Sleeper, fruitful_spells, without_yielding,
+    Group, Manner, Place, Progress, Reservation, Sleeper, fruitful_spells,
 };
 pub use endpoint::{Closing, Config, Endpoint, FastPath, Gate, RailChoice, Sender, Transports};
 pub use error::{Error, Result};
 pub use operation::{Atomic, INJECT_SIZE, MAX_ATOMIC_BYTES, Receive, Rma, Send, flags};
 pub use operations::Short;
 pub use options::Options;
-pub use peer::{Watcher, has_had_remote_peers};
+pub use peer::{Contact, Watcher};
 pub use receive::{Receiver, Withdrawal};
 pub use region::{Domain, Region};
 pub use selvedge_inspect::Mpi;

@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
+use selvedge_engine::{Contact, Manner};
 use selvedge_process::clock::rough_nanos;
 
 use super::opal::{Component, Progress, symbol};
@@ -16,11 +17,8 @@ use super::opal::{Component, Progress, symbol};
 const PATIENCE: u32 = 1024;
 /// It then rests between polls for this part of the time that it has been polled in vain.
 const PART: u64 = 128;
-/// The longest rest, in rough nanoseconds. On one host any poll upsets the pace of Open MPI's short messages, and with
-/// these the service thread stays in the program's place.
-const LONGEST_REST: u64 = 600_000;
-/// The same once short messages may come this way too.
-const LONGEST_BETWEEN_HOSTS: u64 = 8_000;
+/// A rest of more rough nanoseconds than this is long.
+const SHORT_REST: u64 = 8_000;
 
 /// `opal_progress_register` and its like. Each also takes the function off the other's list, and may be called from it.
 type Register = extern "C" fn(Progress) -> c_int;
@@ -75,8 +73,13 @@ extern "C-unwind" fn progress() -> c_int {
 impl Hooks {
     #[inline(never)]
     fn poll(&self, rest: u64) -> c_int {
-        let (yields, theirs) = (self.yields.load(Relaxed), || (self.theirs)());
-        let events = if yields { selvedge_engine::without_yielding(theirs) } else { theirs() };
+        let yields = self.yields.load(Relaxed);
+        let manner = match rest {
+            _ if yields => Manner::Yielding,
+            ..=SHORT_REST => Manner::Usual,
+            _ => Manner::Seldom,
+        };
+        let events = manner.poll(|| (self.theirs)());
         // Serving a peer's read or write is no event of the btl's.
         let fruitful = selvedge_engine::fruitful_spells();
         let is_busy = yields || events != 0 || FRUITFUL.load(Relaxed) != fruitful;
@@ -97,8 +100,15 @@ impl Hooks {
     }
 }
 
+/// Any poll upsets the pace of Open MPI's short messages on one host, so rests are as long as they can be.
 fn longer_rest(rest: u64) -> u64 {
-    let is_between_hosts = selvedge_engine::has_had_remote_peers();
-    let longest = if is_between_hosts { LONGEST_BETWEEN_HOSTS } else { LONGEST_REST };
+    let longest = match Contact::so_far() {
+        // The service thread then stays in the program's place, and has no need to look at it.
+        Contact::None => 600_000,
+        // With more it would seem away, and a peer that reads a window would never ask it again.
+        Contact::Local => 150_000,
+        // Short messages come this way too.
+        Contact::Remote => SHORT_REST,
+    };
     longest.min(rest + rest / PART + 1)
 }

@@ -20,7 +20,18 @@ const ABSENCE_NS: u64 = 2_000_000_000;
 thread_local! {
     /// This thread's reviews that found work, on any queue. One idle queue does not make an idle thread.
     static FRUITFUL: Cell<u32> = const { Cell::new(0) };
-    static MAY_YIELD: Cell<bool> = const { Cell::new(true) };
+    static MANNER: Cell<Manner> = const { Cell::new(Manner::Usual) };
+}
+
+/// How a program polls.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    /// It may be doing nothing else.
+    Usual,
+    /// It yields by itself. It knows better when to, and two yields cost it two turns.
+    Yielding,
+    /// It is busy with other traffic between polls. So none yields, and each that finds work is a [spell](fruitful_spells).
+    Seldom,
 }
 
 /// A count that goes up now and then for as long as this thread's polls find work.
@@ -41,13 +52,17 @@ fn note_sharing(is_shared: bool) {
     }
 }
 
-/// Runs the polls of a program that yields by itself. It knows better when to, and two yields cost it two turns.
-pub fn without_yielding<R>(poll: impl FnOnce() -> R) -> R {
-    note_sharing(true);
-    let before = MAY_YIELD.replace(false);
-    let result = poll();
-    MAY_YIELD.set(before);
-    result
+impl Manner {
+    /// Runs polls that are made in this manner.
+    pub fn poll<R>(self, poll: impl FnOnce() -> R) -> R {
+        if self == Self::Yielding {
+            note_sharing(true);
+        }
+        let before = MANNER.replace(self);
+        let result = poll();
+        MANNER.set(before);
+        result
+    }
 }
 
 /// Threads that poll at once may lose each other's notes, which only shifts a yield.
@@ -98,9 +113,10 @@ impl Idle {
     #[cold]
     fn review(&self) {
         let Some(mut patience) = self.patience.try_lock() else { return };
-        self.countdown.store(if patience.takes_turns() { 3 } else { 127 }, Relaxed);
+        let (manner, countdown) = (MANNER.get(), if patience.takes_turns() { 3 } else { 127 });
+        self.countdown.store(if manner == Manner::Seldom { 0 } else { countdown }, Relaxed);
         self.count_work();
-        if MAY_YIELD.get() && patience.has_run_out() {
+        if manner == Manner::Usual && patience.has_run_out() {
             drop(patience);
             let before = rough_nanos();
             std::thread::yield_now();
@@ -172,5 +188,19 @@ impl Patience {
             _ => (4 * before + 2_000).min(LONGEST_PATIENCE_NS),
         };
         self.since = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_that_a_seldom_poll_finds_counts_at_once() {
+        for (manner, spells) in [(Manner::Usual, 0), (Manner::Seldom, 1)] {
+            let (idle, before) = (Idle::default(), fruitful_spells());
+            manner.poll(|| [false, true].map(|found_work| idle.note(found_work)));
+            assert_eq!(fruitful_spells() - before, spells);
+        }
     }
 }

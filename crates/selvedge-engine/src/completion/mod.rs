@@ -19,7 +19,7 @@ pub(crate) use counter::{nap_when_unlocked, run_due_actions, run_when_unlocked};
 pub use drivers::{Attachment, Progress};
 pub use group::Group;
 pub(crate) use idle::shares_its_core;
-pub use idle::{fruitful_spells, without_yielding};
+pub use idle::{Manner, fruitful_spells};
 pub use queue::CompletionQueue;
 pub use reservation::Reservation;
 use selvedge_memory::Target;

@@ -48,7 +48,7 @@ pub(crate) use journal::has_reached;
 pub(crate) use keep::End;
 pub(crate) use order::{Demand, LEVELS, MOST_UNANSWERED, Sort};
 pub(crate) use output::Owed;
-pub use routes::{Watcher, has_had_remote_peers};
+pub use routes::{Contact, Watcher};
 use selvedge_protocol::credit::{Pressure, WINDOW_POOL};
 use selvedge_transport::{Arrivals, Event, Events, Fault, LaneId, Lanes};
 pub(crate) use state::Peer;

@@ -1,7 +1,7 @@
 //! From addresses to peers, and peers coming and going.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
@@ -18,11 +18,24 @@ use crate::{ANY, Address, AddressVector, Error, Options, Result};
 /// Up to this many peers, their table grows sixteenfold.
 const MANY: PeerId = 256;
 
-static HAS_HAD_REMOTE_PEERS: AtomicBool = AtomicBool::new(false);
+/// How far the lanes of a process have reached.
+#[derive(Clone, Copy)]
+pub enum Contact {
+    /// It has had none.
+    None,
+    /// To peers on its own host.
+    Local,
+    /// To another host.
+    Remote,
+}
 
-/// Whether any endpoint of this process has ever had a lane to another host.
-pub fn has_had_remote_peers() -> bool {
-    HAS_HAD_REMOTE_PEERS.load(Relaxed)
+static FARTHEST: AtomicU8 = AtomicU8::new(0);
+
+impl Contact {
+    /// That of this process, by any endpoint that it has had.
+    pub fn so_far() -> Self {
+        [Self::None, Self::Local, Self::Remote][usize::from(FARTHEST.load(Relaxed))]
+    }
 }
 
 /// Is told that a connected endpoint's lane is up, and later why it went down. It is called with the
@@ -218,7 +231,8 @@ impl<T: Lanes> Peers<T> {
             return false;
         }
         peer.journal = (!info.limits.delivers_at_once).then(|| Journal::new(info.can_resume));
-        HAS_HAD_REMOTE_PEERS.fetch_or(peer.is_remote(), Relaxed);
+        let contact = if peer.is_remote() { Contact::Remote } else { Contact::Local };
+        FARTHEST.fetch_max(contact as u8, Relaxed);
         (peer.phase, peer.is_reading) = (Phase::Open, !info.is_resumed);
         (peer.is_dialled, peer.is_firewalled) = (info.is_dialled, info.is_firewalled);
         peer.renew_credit_if_stock();
