@@ -40,8 +40,12 @@ impl Default for Source {
     }
 }
 
+/// A short message's cost grows with each cache line that it writes, so the first has all that a send changes.
 #[derive(Default)]
+#[repr(C, align(64))]
 pub(crate) struct Peer {
+    pub(super) send_credit: SendCredit,
+    pub(super) counts: Counts,
     pub(super) phase: Phase,
     /// It is open and nothing waits to be sent, so a frame may go straight out.
     pub(super) is_clear: bool,
@@ -54,7 +58,6 @@ pub(crate) struct Peer {
     /// Present for a peer on another host, once it has been open.
     pub(super) journal: Option<Box<Journal>>,
     pub(super) limits: LaneLimits,
-    pub(super) send_credit: SendCredit,
     pub(super) receive_window: ReceiveWindow,
     pub(super) order: Order,
     /// Frames that are ready to go. Only the first can be partly sent.
@@ -67,7 +70,6 @@ pub(crate) struct Peer {
     pub(super) in_backlog: bool,
     pub(super) is_credit_withheld: bool,
     pub(super) refusals: Option<Box<Refusals>>,
-    pub(super) counts: Counts,
     /// How many of our writes it has refused that had asked for no answer.
     pub(super) refused_writes: u64,
     /// Present once its address has been removed, and the number of our last proposal to part.

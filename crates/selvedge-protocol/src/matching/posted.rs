@@ -35,19 +35,20 @@ impl<T> Node<T> {
 ///
 /// They lie in a ring, so that adding one and taking the oldest touch a single cache line. Taking any
 /// other leaves a gap, and gaps are closed when the ring fills.
+#[repr(C, align(32))]
 pub struct Posted<T> {
-    /// As many as a power of two.
-    nodes: Vec<Node<T>>,
     /// The oldest entry's number, and one more than the newest's. Neither entry is a gap.
     head: usize,
     tail: usize,
+    /// See [`Posted::changes`].
+    changes: usize,
+    /// As many as a power of two.
+    nodes: Vec<Node<T>>,
     /// The oldest and the newest entry of each bucket. The index always holds the oldest entries.
     buckets: Vec<(Slot, Slot)>,
     /// By slot, the entry before it in its bucket. It means nothing for a bucket's oldest.
     before: Vec<Slot>,
     scatter: Scatter,
-    /// See [`Posted::changes`].
-    changes: usize,
     /// The classes in the index, and some that have left it.
     classes: Vec<Class>,
     /// A copy of it, if there is just one.

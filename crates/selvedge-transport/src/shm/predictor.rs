@@ -33,6 +33,8 @@ pub(super) struct PingPongPredictor {
     opening: u8,
     /// Many frames have come in this turn, or did in the last.
     pub in_burst: bool,
+    /// Our own last turn had many.
+    wrote_burst: bool,
     /// The last turn had one cell.
     pub was_lone: bool,
     /// We last left frames of a burst unread.
@@ -71,6 +73,11 @@ impl PingPongPredictor {
         self.written_since(written) > FEW
     }
 
+    /// The same, or whether a burst is likely to be starting.
+    pub fn expects_to_write_burst(&self, written: u32) -> bool {
+        self.is_writing_burst(written) || self.wrote_burst
+    }
+
     /// Notes that frames have come, of which the first is of this `kind`.
     #[inline(always)]
     pub fn note_input(&mut self, written: u32, read: u32, kind: u8) {
@@ -79,6 +86,7 @@ impl PingPongPredictor {
             self.in_burst |= is_burst;
         } else {
             self.was_lone = read.wrapping_sub(self.read) == 1;
+            self.wrote_burst = self.written_since(written) > 4 * FEW;
             (self.written, self.read, self.opening, self.in_burst) =
                 (written, read, kind, is_burst);
             // A lead at the end of a burst brings little, and says nothing of the next.

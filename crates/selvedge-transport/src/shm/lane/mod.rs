@@ -44,21 +44,22 @@ fn more_cells(len: u32) -> u32 {
     ((u64::from(len) + u64::from(LINE - 1) - HEAD_ROOM as u64) / u64::from(LINE)) as u32
 }
 
+/// A short frame's cost grows with each cache line that it writes, so the first has all that a send changes.
+#[repr(C, align(64))]
 pub(super) struct Lane {
     writer: Writer,
     peer_may_sleep: bool,
+    /// The ring or the pool refused bytes, and has taken none since.
+    blocked: bool,
+    distance: Distance,
     /// The poll during which we last sent a long frame.
     epoch: u32,
-    predictor: PingPongPredictor,
-    distance: Distance,
     /// Long pieces written so far.
     pieces: u32,
     /// The length of the last one, if another like it is worth making ready for.
     to_prepare: u32,
     /// How far ahead lie the cells that a burst like the last would need, and that have not been claimed.
     to_claim: Range<u32>,
-    /// The writer's count at the last poll that found nothing.
-    idle_at: u32,
     /// The pool pieces of the last turn each way, as hints that the next turn's will follow them. Their
     /// lines then travel together with the cell's, and not after it.
     last_written: Source<'static>,
@@ -66,6 +67,9 @@ pub(super) struct Lane {
     reader: Reader,
     /// The reader's count when it last found the ring empty.
     drained_at: u32,
+    /// The writer's count at the last poll that found nothing.
+    idle_at: u32,
+    predictor: PingPongPredictor,
     /// What is unread of the current cell's payload.
     piece: Source<'static>,
     /// How many more cells that takes.
@@ -77,8 +81,6 @@ pub(super) struct Lane {
     left: usize,
     pub protocol_violation: bool,
     pub hung_up: bool,
-    /// The ring or the pool refused bytes, and has taken none since.
-    blocked: bool,
     /// How many sweeps in a row have found nothing new.
     idle_sweeps: u8,
     swept_at: u32,

@@ -110,7 +110,7 @@ impl Lane {
     fn start_run<const MORE: u32>(&mut self, header: &Header, source: Source<'_>) -> bool {
         let start_of = |ahead: u32| HEAD_ROOM + (LINE * (ahead - 1)) as usize;
         if !(start_of(MORE) + 1..=start_of(MORE + 1)).contains(&source.len())
-            || !self.predictor.is_writing_burst(self.writer.count())
+            || !self.predictor.expects_to_write_burst(self.writer.count())
         {
             return false;
         }
