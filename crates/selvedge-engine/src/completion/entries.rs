@@ -11,6 +11,7 @@ pub(super) const KEPT: usize = 1 << 16;
 /// Room that is always kept, for results that follow their admission at once or in a short batch.
 const SLACK: usize = 72;
 
+#[repr(C)]
 pub(super) struct Entries {
     pub completions: Vec<Completion>,
     /// How many of them have been read.

@@ -25,18 +25,20 @@ const FULL: usize = 1 << 19;
 const CROWDED: usize = 1 << 16;
 
 /// Successes and failures, in the order in which they happened.
+// The first cache line has all that adding an entry changes.
+#[repr(C, align(64))]
 pub struct CompletionQueue {
     /// A copy of the length, which saves taking the lock to find it empty.
     len: AtomicUsize,
     /// The length at which it is full, which is 0 while it has no memory to grow.
     most: AtomicUsize,
+    entries: Lock<Entries>,
     /// What the program asked for. It raises the thresholds.
     size: usize,
     /// Reads in a row that were answered without progress.
     skipped: AtomicU32,
     signalled: AtomicBool,
     drivers: Arc<Drivers>,
-    entries: Lock<Entries>,
 }
 
 impl CompletionQueue {

@@ -39,12 +39,18 @@ impl Peer {
         self.heard = self.heard.wrapping_add(count);
     }
 
+    /// The same for messages.
+    #[inline(always)]
+    pub fn note_messages(&mut self, count: u32) {
+        self.note_frames(count);
+        self.counts.received += u64::from(count);
+    }
+
     /// Counts messages that have gone straight into receives, and says whether credit is due. `bytes`
     /// leaves out those that need no byte credit.
     #[inline(always)]
     pub fn note_matched(&mut self, count: u32, bytes: usize) -> bool {
-        self.note_frames(count);
-        self.counts.received += u64::from(count);
+        self.note_messages(count);
         self.receive_window.admit_matched(count, bytes)
     }
 
@@ -62,11 +68,9 @@ impl Peer {
         self.receive_window.would_admit(len)
     }
 
-    /// Counts such a message, which has been read in place.
+    /// Takes that credit.
     #[inline(always)]
     pub fn note_admitted(&mut self, len: u32) {
-        self.note_frames(1);
-        self.counts.received += 1;
         let _ = self.receive_window.admit(len);
     }
 

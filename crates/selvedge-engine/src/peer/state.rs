@@ -57,8 +57,9 @@ pub(crate) struct Peer {
     pub(super) heard: u32,
     /// Present for a peer on another host, once it has been open.
     pub(super) journal: Option<Box<Journal>>,
-    pub(super) limits: LaneLimits,
+    source: Source,
     pub(super) receive_window: ReceiveWindow,
+    pub(super) limits: LaneLimits,
     pub(super) order: Order,
     /// Frames that are ready to go. Only the first can be partly sent.
     pub(super) frames: VecDeque<OutboundFrame>,
@@ -86,7 +87,6 @@ pub(crate) struct Peer {
     /// Present if the name that it gave may be another's too, as behind NAT.
     pub(super) claim: Option<Fingerprint>,
     pub(super) is_firewalled: bool,
-    source: Source,
     /// What completions call it, as of one version of the address vector.
     address: Option<(u32, Address)>,
 }

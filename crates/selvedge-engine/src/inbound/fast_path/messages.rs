@@ -124,6 +124,7 @@ impl Inbound {
                 true
             },
         );
+        peer.note_messages(count);
         state.note_results(bindings);
         drop(state);
         if let Some(request) = answer {

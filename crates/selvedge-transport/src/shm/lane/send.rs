@@ -58,8 +58,7 @@ impl Lane {
             fill(Target::from_raw(body.add(Header::LEN), HEAD_ROOM));
         }
         self.writer.publish(HEAD);
-        self.claim_cells(1);
-        self.notify();
+        self.follow_cells(1);
         true
     }
 
@@ -87,16 +86,22 @@ impl Lane {
             Target::from_raw(body.add(Header::COMPACT_LEN), source.len()).copy_short(source);
         }
         self.writer.publish(COMPACT);
+        self.blocked = false;
         self.follow_cells(1);
         true
     }
 
-    /// Comes after a frame of so many `cells` has been published.
+    /// Comes after a frame of so many `cells` has been published. Each branch ends in its only call, so that the
+    /// usual one need keep nothing on the stack.
     #[inline(always)]
     fn follow_cells(&mut self, cells: u32) {
-        self.claim_cells(cells);
-        self.blocked = false;
-        self.notify();
+        let count = self.writer.count();
+        match self.predictor.written_beyond_few(count.wrapping_sub(cells - 1)) {
+            Some(sent) if self.distance.is_far() || count % SAMPLED < cells => {
+                self.claim_cells(sent, cells)
+            }
+            _ => self.notify(),
+        }
     }
 
     #[inline(never)]
@@ -129,6 +134,7 @@ impl Lane {
             body.cast::<[u8; Header::LEN]>().write(header.encode());
         }
         self.writer.publish_run(RUN, MORE);
+        self.blocked = false;
         self.follow_cells(1 + MORE);
         true
     }
@@ -175,18 +181,14 @@ impl Lane {
         }
     }
 
-    /// In a burst to a far core, each frame would wait for its cell's line in turn. This takes several at once.
-    #[inline(always)]
-    fn claim_cells(&mut self, written: u32) {
-        if let Some(sent) =
-            self.predictor.written_beyond_few(self.writer.count().wrapping_sub(written - 1))
-        {
-            if self.writer.count() % SAMPLED < written {
-                self.sample_distance();
-            }
-            if !self.distance.is_far() {
-                return;
-            }
+    /// In a burst to a far core, each frame would wait for its cell's line in turn. This takes several at once, after
+    /// one that was `written` as so many cells, and then tells the reader.
+    #[inline(never)]
+    fn claim_cells(&mut self, sent: u32, written: u32) {
+        if self.writer.count() % SAMPLED < written {
+            self.sample_distance();
+        }
+        if self.distance.is_far() {
             // A cell that is still unread is best left with the reader.
             if written == 1 && self.writer.had_room(2 * WRITE_AHEAD + 1) {
                 self.writer.prefetch(2 * WRITE_AHEAD);
@@ -197,6 +199,7 @@ impl Lane {
                 self.to_claim = 2..self.writer.count().wrapping_sub(self.idle_at).min(CELLS);
             }
         }
+        self.notify();
     }
 
     #[cold]
