@@ -11,6 +11,7 @@ mod doorbell;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod gpu;
+mod hint;
 mod lane;
 mod placement;
 mod polling;

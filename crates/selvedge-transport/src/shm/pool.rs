@@ -25,26 +25,8 @@ const CYCLE: usize = (2 << 20) / BLOCK;
 /// New pages are dear, so the cycle gains a block only once in this many turns.
 const TURNS_TO_GROW: usize = 16;
 
-/// The processor fetches a longer piece ahead by itself.
-pub(super) const LONGEST_HINTED: usize = 512;
-/// It also fetches about this far past the end.
+/// The processor fetches about this far past the end of a long piece.
 const OVERSHOOT: usize = 1024;
-
-/// The lines of the piece that lies `pieces` further on, if all are as long as this one. There are none
-/// for a long piece.
-#[inline(always)]
-pub(super) fn lines_ahead(piece: Source<'_>, pieces: u32) -> impl Iterator<Item = *const u8> {
-    let (start, len) = (piece.as_ptr(), piece.len());
-    let lines = if len <= LONGEST_HINTED { len.div_ceil(64) } else { 0 };
-    (0..lines).map(move |line| start.wrapping_add(64 * (lines * pieces as usize + line)))
-}
-
-/// The lines of a piece's first page.
-#[inline(always)]
-pub(super) fn first_lines(piece: Source<'_>) -> impl Iterator<Item = *const u8> {
-    let start = piece.as_ptr();
-    (0..piece.len().min(4096).div_ceil(64)).map(move |line| start.wrapping_add(64 * line))
-}
 
 /// A pool's memory: ours, or a peer's.
 pub(super) struct Mapping(SharedMapping);

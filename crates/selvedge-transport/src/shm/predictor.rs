@@ -16,7 +16,7 @@ const FAR_NS: u64 = 350;
 /// More frames than this in one turn are a burst.
 const FEW: u32 = 2;
 /// This many cells into a burst, a reader that keeps catching up gives the writer this long a lead.
-const LEAD: (u32, u64) = (8, 400);
+const LEAD: (i32, u64) = (8, 400);
 /// If that brings fewer than so many cells, the writer is not streaming, and is given none this many times.
 const LEAD_IN_VAIN: (u32, u16) = (8, 64);
 /// That doubles up to this many times, for as long as no lead pays.
@@ -26,16 +26,15 @@ const TRICKLE: u8 = 4;
 
 #[derive(Default)]
 pub(super) struct PingPongPredictor {
-    /// The writer's count and the reader's, when the peer's turn last began.
+    /// The writer's count and the reader's, when the peer's turn last began. A run that opens a turn moves one on, so
+    /// that it counts as one cell.
     written: u32,
     read: u32,
     /// The kind of the frame that it began with.
     opening: u8,
     /// Many frames have come in this turn, or did in the last.
     pub in_burst: bool,
-    /// Our own last turn had many.
-    wrote_burst: bool,
-    /// The last turn had one cell.
+    /// The last turn had one frame.
     pub was_lone: bool,
     /// We last left frames of a burst unread.
     pub is_behind: bool,
@@ -73,20 +72,32 @@ impl PingPongPredictor {
         self.written_since(written) > FEW
     }
 
-    /// The same, or whether a burst is likely to be starting.
-    pub fn expects_to_write_burst(&self, written: u32) -> bool {
-        self.is_writing_burst(written) || self.wrote_burst
+    /// How many cells the peer's turn has had. That is below zero while a run that opens it is unread.
+    #[inline(always)]
+    fn read_since(&self, read: u32) -> i32 {
+        read.wrapping_sub(self.read) as i32
+    }
+
+    /// Our turn has opened with a run of `more` further cells.
+    #[inline(always)]
+    pub fn note_run_written(&mut self, more: u32) {
+        self.written = self.written.wrapping_add(more);
+    }
+
+    /// The same for the peer's.
+    #[inline(always)]
+    pub fn note_run_read(&mut self, more: u32) {
+        self.read = self.read.wrapping_add(more);
     }
 
     /// Notes that frames have come, of which the first is of this `kind`.
     #[inline(always)]
     pub fn note_input(&mut self, written: u32, read: u32, kind: u8) {
-        let is_burst = read.wrapping_sub(self.read) > FEW;
+        let is_burst = self.read_since(read) > FEW as i32;
         if self.written == written {
             self.in_burst |= is_burst;
         } else {
-            self.was_lone = read.wrapping_sub(self.read) == 1;
-            self.wrote_burst = self.written_since(written) > 4 * FEW;
+            self.was_lone = self.read_since(read) == 1;
             (self.written, self.read, self.opening, self.in_burst) =
                 (written, read, kind, is_burst);
             // A lead at the end of a burst brings little, and says nothing of the next.
@@ -115,7 +126,7 @@ impl PingPongPredictor {
         if has_paid == Some(false) || self.slow_reads == TRICKLE {
             (self.leads_off, self.slow_reads) = (LEAD_IN_VAIN.1 << self.doublings, 0);
             self.doublings = DOUBLINGS.min(self.doublings + u8::from(has_paid.is_some()));
-        } else if !self.is_behind && read.wrapping_sub(self.read) > LEAD.0 {
+        } else if !self.is_behind && self.read_since(read) > LEAD.0 {
             let start = rough_nanos();
             if start.wrapping_sub(std::mem::replace(&mut self.followed_at, start)) < 4 * LEAD.1 {
                 (self.led_at, self.slow_reads) = (Some(read), 0);

@@ -108,6 +108,12 @@ impl Cursor {
         u64::from(self.offset) + u64::from(more) * u64::from(LINE) < u64::from(CELLS * LINE)
     }
 
+    /// The second cell of a run that would start here, if it would fit.
+    #[inline(always)]
+    fn rest_of_run(&self, more: u32) -> Option<*const u8> {
+        self.is_followed_by(more).then(|| self.body_at(self.offset + LINE).cast_const())
+    }
+
     #[inline(always)]
     fn stamp(&self) -> u32 {
         self.count.wrapping_add(1) << SORT_BITS
@@ -200,6 +206,12 @@ impl Writer {
     #[inline(always)]
     pub fn prefetch_next(&self) {
         selvedge_memory::prefetch_for_write(std::ptr::from_ref(self.at.cell()).cast());
+    }
+
+    /// Where the next frame would go on, if it took `more` further cells.
+    #[inline(always)]
+    pub fn next_run(&self, more: u32) -> Option<*const u8> {
+        self.at.rest_of_run(more)
     }
 
     /// Takes the lines of the cells that lie so far `ahead` from the reader, all at once, as far as there is room.
@@ -318,6 +330,12 @@ impl Reader {
     #[inline(always)]
     pub fn has_run(&self, more: u32) -> bool {
         self.0.is_followed_by(more)
+    }
+
+    /// Where the frame after such a run would go on, if it were as long.
+    #[inline(always)]
+    pub fn next_run(&self, more: u32) -> Option<*const u8> {
+        self.0.plus(1 + more).rest_of_run(more)
     }
 
     #[inline(always)]

@@ -17,6 +17,7 @@ use selvedge_protocol::handshake::Role;
 
 use super::direct::Direct;
 use super::distance::Distance;
+use super::hint::Hint;
 use super::placement::{Timings, Trial};
 use super::pool::{self, Leases};
 use super::predictor::PingPongPredictor;
@@ -60,10 +61,10 @@ pub(super) struct Lane {
     to_prepare: u32,
     /// How far ahead lie the cells that a burst like the last would need, and that have not been claimed.
     to_claim: Range<u32>,
-    /// The pool pieces of the last turn each way, as hints that the next turn's will follow them. Their
-    /// lines then travel together with the cell's, and not after it.
-    last_written: Source<'static>,
-    last_read: Source<'static>,
+    /// Where the next turn's payload will be each way, if it is like the last. Its lines then travel together with
+    /// the head's, and not after it.
+    next_written: Hint,
+    next_read: Hint,
     reader: Reader,
     /// The reader's count when it last found the ring empty.
     drained_at: u32,
@@ -146,8 +147,8 @@ impl Lane {
             to_prepare: 0,
             to_claim: 0..0,
             idle_at: 0,
-            last_written: Source::EMPTY,
-            last_read: Source::EMPTY,
+            next_written: Hint::default(),
+            next_read: Hint::default(),
             more: 0,
             trial: None,
             timings: Timings::default(),

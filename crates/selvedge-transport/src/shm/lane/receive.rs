@@ -3,14 +3,14 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
-use selvedge_memory::{Source, Target, prefetch, prefetch_for_write};
+use selvedge_memory::{Source, Target};
 use selvedge_process::clock::settled_nanos;
 use selvedge_process::cold_path;
 
-use super::{COMPACT, COMPACT_ROOM, HEAD, HEAD_ROOM, Lane, POOLED, RUN, more_cells};
+use super::{COMPACT, COMPACT_ROOM, HEAD, HEAD_ROOM, LONGEST_RUN, Lane, POOLED, RUN, more_cells};
 use crate::shm::Common;
+use crate::shm::hint::Hint;
 use crate::shm::placement::{self, Trial};
-use crate::shm::pool::{first_lines, lines_ahead};
 use crate::shm::ring::{BODY, CELLS};
 use crate::{FrameSource, Header};
 
@@ -126,6 +126,15 @@ impl Lane {
         is_sound.then(|| unsafe { Source::from_raw(room.as_ptr(), len as usize) })
     }
 
+    /// The peer's turn opens with a run that claims `more` further cells.
+    #[inline(always)]
+    fn note_opening_run(&mut self, more: u32) {
+        let more = more.min(LONGEST_RUN);
+        self.reader.prefetch(more);
+        self.predictor.note_run_read(more);
+        self.next_read = Hint::of_run(self.reader.next_run(more), more);
+    }
+
     /// Makes a cell's payload the current piece. `sort` has been cleared of what was expected.
     #[inline(always)]
     fn open_cell(&mut self, sort: u32, room: Source<'static>) -> bool {
@@ -218,16 +227,16 @@ impl FrameSource for &mut Lane {
             cell = self.predictor.wait(
                 #[inline(always)]
                 || {
-                    if !self.last_read.is_empty() {
+                    if !self.next_read.is_empty() {
                         cold_path();
-                        lines_ahead(self.last_read, 1).for_each(prefetch);
+                        self.next_read.fetch();
                     }
                     self.reader.peek()
                 },
             );
         }
         let Some((mut sort, mut body)) = cell else { return 0 };
-        self.last_read = self.last_read.take(0);
+        self.next_read.clear();
         // The peer has answered, so we may well be about to answer it.
         let (first, is_answer) =
             (self.reader.count(), self.predictor.written_since(self.writer.count()) > 0);
@@ -255,10 +264,16 @@ impl FrameSource for &mut Lane {
                 room.take(len)
             } else if sort == RUN {
                 cold_path();
-                // Its second line, and at first another run's, can be on their way while it is matched.
+                // Its second line can be on its way while it is matched.
                 self.reader.prefetch(1);
                 if frames == 0 {
-                    (2..4).for_each(|ahead| self.reader.prefetch(ahead));
+                    // So can another run's, if one may follow.
+                    if !is_lone {
+                        (2..4).for_each(|ahead| self.reader.prefetch(ahead));
+                    }
+                    if is_answer {
+                        self.note_opening_run(more_cells(header.len));
+                    }
                 }
                 // Runs soon fill the ring, and its writer should not have to wait until it is empty.
                 if self.reader.count().wrapping_sub(first) >= CELLS / 3 {
@@ -284,11 +299,11 @@ impl FrameSource for &mut Lane {
                 match self.pooled(room).filter(|_| sort == HEAD | POOLED) {
                     Some((piece, None)) if piece.len() == len => {
                         if self.predictor.in_burst {
-                            lines_ahead(piece, READ_AHEAD).for_each(prefetch);
+                            Hint::after(piece).later(READ_AHEAD - 1).fetch();
                         } else {
                             // These can be on their way while the frame is matched.
-                            first_lines(piece).for_each(prefetch);
-                            self.last_read = piece;
+                            Hint::start_of(piece).fetch();
+                            self.next_read = Hint::after(piece);
                         }
                         piece
                     }
@@ -311,10 +326,10 @@ impl FrameSource for &mut Lane {
             self.finish();
             if is_answer {
                 self.writer.prefetch_next();
-                if !self.last_written.is_empty() {
+                if !self.next_written.is_empty() {
                     cold_path();
-                    lines_ahead(self.last_written, 1).for_each(prefetch_for_write);
-                    self.last_written = Source::EMPTY;
+                    self.next_written.claim();
+                    self.next_written.clear();
                 }
             }
         }

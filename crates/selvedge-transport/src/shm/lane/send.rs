@@ -4,12 +4,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
 use rustix::net::SendFlags;
-use selvedge_memory::{Source, Target, prefetch_for_write};
+use selvedge_memory::{Source, Target};
 use selvedge_process::clock::{rough_nanos, settled_nanos};
 
 use super::{COMPACT, COMPACT_ROOM, HEAD, HEAD_ROOM, LONGEST_RUN, Lane, POOLED, RUN};
 use crate::Header;
 use crate::shm::Common;
+use crate::shm::hint::{Hint, LONGEST_HINTED};
 use crate::shm::placement::{self, Placement, Trial};
 use crate::shm::pool::{self, Shortage};
 use crate::shm::ring::{BODY, CELLS, LINE};
@@ -100,8 +101,17 @@ impl Lane {
             Some(sent) if self.distance.is_far() || count % SAMPLED < cells => {
                 self.claim_cells(sent, cells)
             }
+            None if cells > 1 => self.open_turn(cells - 1),
             _ => self.notify(),
         }
+    }
+
+    /// Comes after a run of `more` further cells that is no part of a burst.
+    #[inline(always)]
+    fn open_turn(&mut self, more: u32) {
+        self.predictor.note_run_written(more);
+        self.next_written = Hint::of_run(self.writer.next_run(more), more);
+        self.notify();
     }
 
     #[inline(never)]
@@ -109,14 +119,11 @@ impl Lane {
         self.start_run::<LONGEST_RUN>(&header, source) || self.start_piece(common, &header, source)
     }
 
-    /// Sends a frame of a burst as a run, if that takes `MORE` cells after its head. Alone, a frame arrives sooner
-    /// from the pool, whose lines the reader watches too.
+    /// Sends a frame as a run, if that takes `MORE` cells after its head.
     #[inline(always)]
     fn start_run<const MORE: u32>(&mut self, header: &Header, source: Source<'_>) -> bool {
         let start_of = |ahead: u32| HEAD_ROOM + (LINE * (ahead - 1)) as usize;
-        if !(start_of(MORE) + 1..=start_of(MORE + 1)).contains(&source.len())
-            || !self.predictor.expects_to_write_burst(self.writer.count())
-        {
+        if !(start_of(MORE) + 1..=start_of(MORE + 1)).contains(&source.len()) {
             return false;
         }
         let Some(body) = self.writer.reserve_run(MORE) else { return false };
@@ -159,9 +166,8 @@ impl Lane {
             body.add(Header::LEN).cast::<[u32; 2]>().write([offset, len as u32]);
         }
         self.writer.publish(HEAD | POOLED);
-        if len <= pool::LONGEST_HINTED {
-            // SAFETY: the pool outlasts its lanes.
-            self.last_written = unsafe { Source::from_raw(target.as_ptr(), len) };
+        if len <= LONGEST_HINTED {
+            self.next_written = Hint::after(target.as_source());
             self.prefetch_pieces();
         } else if target.suits_strings() && !in_memory {
             self.to_prepare = len as u32;
@@ -225,7 +231,7 @@ impl Lane {
     fn prefetch_pieces(&self) {
         let prefetch = |ahead| {
             self.writer.prefetch(ahead);
-            pool::lines_ahead(self.last_written, ahead + 1).for_each(prefetch_for_write);
+            self.next_written.later(ahead).claim();
         };
         match self.predictor.written_beyond_few(self.writer.count()) {
             None => {}

@@ -69,6 +69,22 @@ fn a_message_with_only_a_tag_takes_one_cell_for_up_to_48_bytes() {
     for (count, len) in (1..).zip(0..=48) {
         let header = Header { kind: MESSAGE, len, tag: u64::MAX, ..Header::default() };
         assert!(writer.start(&mut common, &header, &[[7; 48][..len as usize].into()]).is_some());
-        assert_eq!((writer.writer.count(), writer.last_written.len()), (count, 0));
+        assert_eq!((writer.writer.count(), writer.next_written.is_empty()), (count, true));
+    }
+}
+
+#[test]
+fn a_run_in_each_turn_is_no_burst_and_the_next_is_watched_for() {
+    let mut common = Common::new().unwrap();
+    let (mut near, mut far) = Lane::pair(&common).unwrap();
+    for payload in [&[7; 64][..], &[7; LONGEST_INLINE]] {
+        let before = near.writer.count();
+        for _ in 0..4 {
+            pass(&mut common, (&mut near, &mut far), payload, true);
+            assert!(!near.predictor.is_writing_burst(near.writer.count()));
+            pass(&mut common, (&mut far, &mut near), payload, true);
+        }
+        assert_eq!(near.writer.count() - before, 4 * (1 + more_cells(payload.len() as u32)));
+        assert!(near.predictor.was_lone && !near.predictor.in_burst && !near.next_read.is_empty());
     }
 }
