@@ -4,6 +4,9 @@
 //! with its sender, is *held* by the worker that it came to, and the receiver keeps only its place.
 
 mod cancel;
+mod collect;
+mod deliver;
+mod hold;
 mod inspect;
 mod matched;
 mod posted;

@@ -1,0 +1,149 @@
+//! Giving a new receive a message that has already come.
+
+use selvedge_memory::Source;
+use selvedge_process::cold_path;
+use selvedge_protocol::matching::{Label, Pattern, Slot};
+
+use super::unexpected::cost_of;
+use super::{Body, Entry, Envelope, HandOver, Matched, Message, State, Waiting};
+use crate::bytes::Bytes;
+
+impl State {
+    /// Gives an unexpected message to a receive, and says whether that has room for more.
+    pub(super) fn give(
+        &mut self,
+        waiting: &mut Waiting,
+        (label, message): (Label, Message),
+    ) -> (bool, Option<HandOver>) {
+        let envelope = message.envelope(label);
+        if self.reversible.is_some() && envelope.len > waiting.buffer.len() {
+            self.set_aside(waiting.context, label, message);
+            return (false, None);
+        }
+        let (matched, has_room) = self.carve(waiting, envelope);
+        (has_room, self.consume(message, Some(matched)))
+    }
+
+    /// Completes a plain receive with the oldest recent message, if it accepts that and has room.
+    fn collect_recent(&mut self, tagged: bool, pattern: &Pattern, receive: Entry) -> bool {
+        let recent = &mut self.queues[usize::from(tagged)].recent;
+        let Some((envelope, member, payload)) = recent.oldest() else { return false };
+        let fits = pattern.accepts(envelope.label) && receive.takes::<false>(envelope.len);
+        let Some(member) = self.members.get(member as usize).filter(|_| fits) else { return false };
+        let completion = receive.fill(&envelope, payload, member.source_of(envelope.label.source));
+        recent.pop(envelope.len);
+        member.bindings.succeed(completion, receive.asked());
+        self.is_wary |= member.bindings.is_full();
+        true
+    }
+
+    /// The same, for one that is reported and a message that came by the plain member.
+    #[inline(always)]
+    pub(super) fn collect_recent_plainly(
+        &mut self,
+        tagged: bool,
+        pattern: &Pattern,
+        receive: Entry,
+    ) -> bool {
+        let recent = &mut self.queues[usize::from(tagged)].recent;
+        let Some((envelope, member, payload)) = recent.oldest() else { return false };
+        let is_plain = self.plain_member.as_ref().is_some_and(|(key, _)| *key == member);
+        if !(is_plain && pattern.accepts(envelope.label) && receive.takes::<true>(envelope.len)) {
+            cold_path();
+            return false;
+        }
+        let completion = receive.fill(&envelope, payload, None);
+        recent.pop(envelope.len);
+        if let Some((_, queue)) = &self.plain_member {
+            queue.push(completion);
+            if queue.is_full() {
+                cold_path();
+                self.is_wary = true;
+            }
+        }
+        true
+    }
+
+    /// Posts a plain receive, or gives it a whole message that has already come. It returns false if it
+    /// takes more than that.
+    #[inline(always)]
+    pub(super) fn post_plain(&mut self, tagged: bool, pattern: Pattern, receive: Entry) -> bool {
+        match self.queues(tagged).unexpected.find(&pattern) {
+            Some(slot) => self.collect(tagged, slot, receive),
+            None if self.queues(tagged).recent.is_empty() => {
+                self.queues(tagged).posted.push(pattern, receive)
+            }
+            None => self.collect_recent(tagged, &pattern, receive),
+        }
+    }
+
+    /// Completes a plain receive with the unexpected message in `slot`, if that is whole and fits.
+    #[inline(always)]
+    fn collect(&mut self, tagged: bool, slot: Slot, receive: Entry) -> bool {
+        let unexpected = &mut self.queues[usize::from(tagged)].unexpected;
+        let Some(&(label, Message { data, member, flags, body: Body::Whole(ref bytes) })) =
+            unexpected.get(slot)
+        else {
+            return false;
+        };
+        let (payload, len) = (Source::from(&bytes[..]), bytes.len());
+        let Some(member) =
+            self.members.get(member as usize).filter(|_| receive.takes::<false>(len))
+        else {
+            return false;
+        };
+        let source = member.source_of(label.source);
+        let completion = receive.fill(&Envelope { label, len, data, flags }, payload, source);
+        self.unexpected_bytes -= cost_of(len);
+        if let Some((_, Message { body: Body::Whole(bytes), .. })) = unexpected.remove(slot) {
+            self.buffer_pool.give(bytes);
+        }
+        member.bindings.succeed(completion, receive.asked());
+        self.is_wary |= member.bindings.is_full();
+        true
+    }
+
+    #[inline]
+    pub(super) fn take_unexpected(
+        &mut self,
+        tagged: bool,
+        pattern: &Pattern,
+    ) -> Option<(Label, Message)> {
+        let unexpected = &mut self.queues(tagged).unexpected;
+        unexpected.find(pattern).and_then(|slot| unexpected.remove(slot))
+    }
+
+    /// Gives an unexpected message to a receive, or drops it. A held one, or one for a GPU, is left to the
+    /// caller, to hand over once this lock is released.
+    #[inline]
+    pub(super) fn consume(
+        &mut self,
+        message: Message,
+        matched: Option<Matched>,
+    ) -> Option<HandOver> {
+        self.unexpected_bytes -= message.cost();
+        let Message { member, body, .. } = message;
+        match body {
+            Body::Whole(bytes)
+                if !matched.as_ref().is_some_and(|it| it.buffer.has_device_memory()) =>
+            {
+                self.fill(member, matched, bytes);
+                None
+            }
+            body => {
+                let holder = self.member(member).and_then(|member| member.holder.upgrade());
+                Some(HandOver { holder, member, body, matched })
+            }
+        }
+    }
+
+    /// Completes a receive with a whole message.
+    #[inline]
+    pub(super) fn fill(&mut self, member: u32, matched: Option<Matched>, bytes: Bytes) {
+        if let Some(matched) = matched {
+            let written = crate::staging::write(&matched.buffer, 0, bytes[..].into());
+            self.finish(Some(member), matched, written.map(|_| None));
+        }
+        self.buffer_pool.give(bytes);
+    }
+}
