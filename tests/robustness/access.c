@@ -91,6 +91,7 @@ static void only_the_key_opens(bool in_environment)
 		server_stop(server);
 	}
 	CHECK(!strstr(await_log("key"), "sesame"));
+	CHECK(!strstr(logged(), "sesame"));
 }
 
 TEST(auth_key) { only_the_key_opens(false); }

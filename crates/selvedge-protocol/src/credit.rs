@@ -91,8 +91,8 @@ pub struct SendCredit {
     /// Whether the first `CREDIT` has come. No message leaves before.
     pub is_open: bool,
     bytes: u32,
-    window: u32,
-    throttled: bool,
+    /// A longer message goes by rendezvous.
+    longest: u32,
 }
 
 impl Default for SendCredit {
@@ -101,8 +101,7 @@ impl Default for SendCredit {
             messages: MESSAGE_WINDOW,
             is_open: false,
             bytes: 0,
-            window: FIRST_WINDOW,
-            throttled: false,
+            longest: longest_in(FIRST_WINDOW),
         }
     }
 }
@@ -110,13 +109,7 @@ impl Default for SendCredit {
 impl SendCredit {
     /// Plenty, for a peer that grants none. It is to be renewed before it is found short.
     pub fn unmetered() -> Self {
-        Self {
-            messages: 1 << 30,
-            is_open: true,
-            bytes: 1 << 30,
-            window: u32::MAX,
-            throttled: false,
-        }
+        Self { messages: 1 << 30, is_open: true, bytes: 1 << 30, longest: u32::MAX }
     }
 
     /// How to send `len` bytes on a lane that takes up to `eager_limit` unasked.
@@ -124,7 +117,7 @@ impl SendCredit {
     pub fn mode(&self, len: usize, eager_limit: usize) -> SendMode {
         if len <= FREE_BYTES {
             SendMode::Eager
-        } else if len > eager_limit || self.throttled || outgrows(len, self.window) {
+        } else if len > eager_limit || len > self.longest as usize {
             SendMode::Rendezvous
         } else if len <= self.bytes as usize {
             SendMode::Eager
@@ -149,10 +142,11 @@ impl SendCredit {
 
     /// Takes in a `CREDIT` frame.
     pub fn refill(&mut self, credit: &Header) {
-        self.window = credit.id.clamp(FIRST_WINDOW, WIDEST_WINDOW);
-        self.bytes = self.bytes.saturating_add(credit.tag as u32).min(self.window);
+        let window = credit.id.clamp(FIRST_WINDOW, WIDEST_WINDOW);
+        self.bytes = self.bytes.saturating_add(credit.tag as u32).min(window);
         self.messages = self.messages.saturating_add(credit.data as u32).min(MESSAGE_WINDOW);
-        (self.throttled, self.is_open) = (credit.has(flag::THROTTLED), true);
+        self.longest = if credit.has(flag::THROTTLED) { 0 } else { longest_in(window) };
+        self.is_open = true;
     }
 }
 
@@ -221,7 +215,7 @@ impl ReceiveWindow {
 
     /// Whether a message of `len` bytes goes by rendezvous for no reason but the window's width.
     pub fn is_too_narrow_for(&self, len: usize) -> bool {
-        outgrows(len, self.window)
+        len > longest_in(self.window) as usize
     }
 
     /// Keeps back the credit for the message just admitted.
@@ -280,10 +274,9 @@ impl ReceiveWindow {
     }
 }
 
-/// Whether a message of `len` bytes is too long to go unasked within a `window`.
-#[inline(always)]
-fn outgrows(len: usize, window: u32) -> bool {
-    len > window as usize / 2
+/// The longest message that may go unasked within a `window`.
+fn longest_in(window: u32) -> u32 {
+    window / 2
 }
 
 #[cfg(test)]

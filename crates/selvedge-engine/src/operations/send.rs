@@ -27,11 +27,12 @@ pub(crate) enum Payload<'a> {
 }
 
 impl Payload<'_> {
+    /// Its bytes if they are one piece of host memory, and otherwise its buffer.
     #[inline(always)]
-    fn as_source(&self) -> Option<Source<'_>> {
+    fn as_source(&self) -> std::result::Result<Source<'_>, &Buffer> {
         match self {
-            Self::Lent(buffer) => buffer.as_source(),
-            Self::Passing(source) => Some(*source),
+            Self::Lent(buffer) => buffer.as_source().ok_or(buffer),
+            Self::Passing(source) => Ok(*source),
         }
     }
 
@@ -58,14 +59,10 @@ impl Operations {
     ) -> Result {
         self.make_room(sender)?;
         let mut header = header_for(kind::MESSAGE, to, tag, data, asked);
-        let begun = match (payload.as_source(), &payload) {
-            (Some(source), _) => {
-                self.send_now(peers, (sender, source), (to, &mut header), (context, asked))
-            }
-            (None, Payload::Lent(buffer)) => {
-                self.gather_and_send(peers, (sender, buffer), (to, &mut header), (context, asked))
-            }
-            (None, Payload::Passing(_)) => Continue(None),
+        let (destination, report) = ((to, &mut header), (context, asked));
+        let begun = match payload.as_source() {
+            Ok(source) => self.send_now(peers, (sender, source), destination, report),
+            Err(pieces) => self.gather_and_send(peers, (sender, pieces), destination, report),
         };
         let Continue(begun) = begun else { return Ok(()) };
         self.send_later(peers, (sender, payload), (to, header), (context, asked), begun)
@@ -80,7 +77,9 @@ impl Operations {
         destination: (Address, &mut Header),
         report: (usize, u64),
     ) -> ControlFlow<(), Begun> {
-        let is_worth_it = buffer.len() <= GATHERED && !buffer.has_device_memory();
+        let is_worth_it = buffer.len() <= GATHERED
+            && !buffer.has_device_memory()
+            && peers.known_route(destination.0).is_some_and(|id| peers[id].is_clear());
         let Some(Ok(whole)) = is_worth_it.then(|| peers.pool().copy_behind(&[], buffer)) else {
             return Continue(None);
         };

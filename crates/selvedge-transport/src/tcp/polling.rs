@@ -38,7 +38,9 @@ impl Tcp {
         let longest = if in_use && self.hot.is_empty() { 8 } else { 1 } * QUIET_EPOLL_NS;
         let interval = (now.wrapping_sub(self.news) / 64).min(longest);
         let waited = now.wrapping_sub(self.asked);
-        waited >= interval && (!has_input || waited >= 4 * QUIET_EPOLL_NS)
+        // With every lane hot, it could only tell of a caller or of room.
+        let put_off = || if self.count as usize > self.hot.len() { 4 } else { 16 } * QUIET_EPOLL_NS;
+        waited >= interval && (!has_input || waited >= put_off())
     }
 
     #[inline]

@@ -48,8 +48,8 @@ impl Operations {
             || bindings.map_or_else(|| self.sent.has_room(), |bindings| !bindings.is_full());
         let is_watched =
             || asked & flags::COMPLETION != 0 || bindings.is_some_and(|it| it.messages.is_some());
-        let fits = if LONG { len > FREE_BYTES && peer.is_eager(len) } else { len <= FREE_BYTES };
-        if !(peer.completes_at_once(asked, is_watched) && can_report && fits) {
+        let fits = || if LONG { len > FREE_BYTES && peer.is_eager(len) } else { len <= FREE_BYTES };
+        if !(peer.completes_at_once(asked, is_watched) && can_report && fits()) {
             return false;
         }
         let (is_sent, peer) = if !LONG {
