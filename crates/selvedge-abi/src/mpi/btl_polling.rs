@@ -59,21 +59,24 @@ pub(super) fn install() -> Option<()> {
 }
 
 extern "C-unwind" fn progress() -> c_int {
-    let rest = RESTS_FOR.load(Relaxed);
+    let Some(hooks) = HOOKS.get() else { return 0 };
+    let yields = hooks.yields.load(Relaxed);
+    let (rest, longest) = (RESTS_FOR.load(Relaxed), longest_rest(yields));
     if rest > 0 {
         let now = rough_nanos();
-        if now.wrapping_sub(POLLED_AT.load(Relaxed)) < rest {
+        if now.wrapping_sub(POLLED_AT.load(Relaxed)) < rest.min(longest) {
             return 0;
         }
         POLLED_AT.store(now, Relaxed);
+    } else if longest == 0 {
+        return Manner::Yielding.poll(|| (hooks.theirs)());
     }
-    HOOKS.get().map_or(0, |hooks| hooks.poll(rest))
+    hooks.poll(yields, rest, longest)
 }
 
 impl Hooks {
     #[inline(never)]
-    fn poll(&self, rest: u64) -> c_int {
-        let yields = self.yields.load(Relaxed);
+    fn poll(&self, yields: bool, rest: u64, longest: u64) -> c_int {
         let manner = match rest {
             _ if yields => Manner::Yielding,
             ..=SHORT_REST => Manner::Usual,
@@ -82,12 +85,13 @@ impl Hooks {
         let events = manner.poll(|| (self.theirs)());
         // Serving a peer's read or write is no event of the btl's.
         let fruitful = selvedge_engine::fruitful_spells();
-        let is_busy = yields || events != 0 || FRUITFUL.load(Relaxed) != fruitful;
+        let is_busy = longest == 0 || events != 0 || FRUITFUL.load(Relaxed) != fruitful;
         let in_vain = if is_busy { 0 } else { IN_VAIN.load(Relaxed).wrapping_add(1) };
         FRUITFUL.store(fruitful, Relaxed);
         IN_VAIN.store(in_vain, Relaxed);
         if in_vain >= PATIENCE {
-            RESTS_FOR.store(longer_rest(rest), Relaxed);
+            // With no peer, a rank that takes turns has nothing to lose by the longest rest at once.
+            RESTS_FOR.store(if yields { longest } else { longest.min(rest + rest / PART + 1) }, Relaxed);
             // Again and again, since Open MPI undoes it for each new peer.
             if in_vain.is_multiple_of(PATIENCE) {
                 (self.in_every_eighth_loop)(progress);
@@ -101,14 +105,17 @@ impl Hooks {
 }
 
 /// Any poll upsets the pace of Open MPI's short messages on one host, so rests are as long as they can be.
-fn longer_rest(rest: u64) -> u64 {
-    let longest = match Contact::so_far() {
+fn longest_rest(yields: bool) -> u64 {
+    match (Contact::so_far(), yields) {
         // The service thread then stays in the program's place, and has no need to look at it.
-        Contact::None => 600_000,
+        (Contact::None, false) => 600_000,
+        // It gives a rank that takes turns longer.
+        (Contact::None, true) => 20_000_000,
+        // A rest would cost a peer's message many turns of the other ranks.
+        (_, true) => 0,
         // With more it would seem away, and a peer that reads a window would never ask it again.
-        Contact::Local => 150_000,
+        (Contact::Local, false) => 150_000,
         // Short messages come this way too.
-        Contact::Remote => SHORT_REST,
-    };
-    longest.min(rest + rest / PART + 1)
+        (Contact::Remote, false) => SHORT_REST,
+    }
 }
