@@ -34,6 +34,7 @@ struct Hooks {
 static HOOKS: OnceLock<Hooks> = OnceLock::new();
 /// Threads that poll at once may lose each other's notes, which only shifts a poll.
 static IN_VAIN: AtomicU32 = AtomicU32::new(0);
+static CALLS: AtomicU32 = AtomicU32::new(0);
 static FRUITFUL: AtomicU32 = AtomicU32::new(0);
 /// Zero unless the btl is idle.
 static RESTS_FOR: AtomicU64 = AtomicU64::new(0);
@@ -63,6 +64,9 @@ extern "C-unwind" fn progress() -> c_int {
     let yields = hooks.yields.load(Relaxed);
     let (rest, longest) = (RESTS_FOR.load(Relaxed), longest_rest(yields));
     if rest > 0 {
+        if matches!(Contact::so_far(), Contact::None) && !is_time_for_clock() {
+            return 0;
+        }
         let now = rough_nanos();
         if now.wrapping_sub(POLLED_AT.load(Relaxed)) < rest.min(longest) {
             return 0;
@@ -72,6 +76,13 @@ extern "C-unwind" fn progress() -> c_int {
         return Manner::Yielding.poll(|| (hooks.theirs)());
     }
     hooks.poll(yields, rest, longest)
+}
+
+/// With no lane, a poll could find only a failed dial. Even reading the clock costs short messages 2%.
+fn is_time_for_clock() -> bool {
+    let calls = CALLS.load(Relaxed).wrapping_add(1);
+    CALLS.store(calls, Relaxed);
+    calls.is_multiple_of(16)
 }
 
 impl Hooks {
