@@ -149,6 +149,7 @@ TEST(described_plain) { count(described, 8); }
 TEST(described_hmem) { more_caps = FI_HMEM, count(described, 8); }
 TEST(unexpected_64) { count(unexpected, 64); }
 TEST(burst_64) { count(burst, 64); }
+TEST(burst_512) { count(burst, 512); }
 TEST(multi_receive_128) { more_caps = FI_MSG | FI_MULTI_RECV, count(multi_receive, 128); }
 TEST(in_pieces_128) { count(in_pieces, 128); }
 TEST(delivered_8) { count(delivered, 8); }

@@ -19,5 +19,5 @@ pub use mapping::{Mapping, SharedMapping};
 pub use prefetch::{prefetch, prefetch_for_write};
 pub use registrar::{Access, Registrar};
 pub use run::Run;
-pub use stream::CAN_STREAM;
+pub use stream::{CAN_STREAM, has_fast_strings};
 pub use view::{Source, Target};

@@ -9,34 +9,47 @@ pub const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
 /// ordinary stores must. From this length on, that repays its slow start.
 const SHORTEST_STRING: usize = 1024;
 
+/// Whether this processor copies quickly by a string instruction.
+#[inline(always)]
+pub fn has_fast_strings() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::is_x86_feature_detected!("ermsb");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 impl Target<'_> {
     /// Whether string instructions are the quick way to fill this.
     #[inline(always)]
     pub fn suits_strings(self) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        let are_fast = || std::arch::is_x86_feature_detected!("ermsb");
-        #[cfg(not(target_arch = "x86_64"))]
-        let are_fast = || false;
-        self.len() >= SHORTEST_STRING && are_fast()
+        self.len() >= SHORTEST_STRING && has_fast_strings()
     }
 
     /// [`Target::copy_from`], into lines that another core may hold. The two must not overlap.
     #[inline(always)]
     pub fn overwrite_from(self, source: Source<'_>) -> usize {
-        #[cfg(target_arch = "x86_64")]
-        if self.take(source.len()).suits_strings() {
-            let count = self.len().min(source.len());
-            // SAFETY: both views hold `count` bytes.
-            unsafe {
-                std::arch::asm!(
-                    "rep movsb",
-                    inout("rdi") self.as_ptr() => _, inout("rsi") source.as_ptr() => _,
-                    inout("rcx") count => _, options(nostack, preserves_flags),
-                );
-            }
-            return count;
+        match self.take(source.len()).suits_strings() {
+            true => self.string_from(source),
+            false => self.copy_from(source),
         }
-        self.copy_from(source)
+    }
+
+    /// The same by a string instruction at any length, where there is one.
+    #[inline(always)]
+    pub fn string_from(self, source: Source<'_>) -> usize {
+        let count = self.len().min(source.len());
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: both views hold `count` bytes.
+        unsafe {
+            std::arch::asm!(
+                "rep movsb",
+                inout("rdi") self.as_ptr() => _, inout("rsi") source.as_ptr() => _,
+                inout("rcx") count => _, options(nostack, preserves_flags),
+            );
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        self.copy_from(source);
+        count
     }
 
     /// Takes these lines from other cores, so that a later copy need not. Their bytes may be lost.

@@ -102,7 +102,8 @@ impl Hooks {
         IN_VAIN.store(in_vain, Relaxed);
         if in_vain >= PATIENCE {
             // With no peer, a rank that takes turns has nothing to lose by the longest rest at once.
-            RESTS_FOR.store(if yields { longest } else { longest.min(rest + rest / PART + 1) }, Relaxed);
+            RESTS_FOR
+                .store(if yields { longest } else { longest.min(rest + rest / PART + 1) }, Relaxed);
             // Again and again, since Open MPI undoes it for each new peer.
             if in_vain.is_multiple_of(PATIENCE) {
                 (self.in_every_eighth_loop)(progress);

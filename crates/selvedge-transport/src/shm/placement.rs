@@ -7,8 +7,10 @@
 
 /// Shorter pieces are always left in the cache.
 pub(super) const SHORTEST: usize = 1024;
-/// One piece in this many is tried each way, after the first few.
+/// One piece in this many is tried each way, after the first few. Until there have been so many it is more, since
+/// the first found nothing in any cache.
 const PERIOD: u32 = 1024;
+const EARLY_PERIOD: u32 = 64;
 const FIRST_FEW: u32 = 12;
 
 /// How one piece was written.
@@ -22,11 +24,18 @@ impl Placement {
     /// The placement of the writer's piece number `count`, given what the reader prefers.
     #[inline]
     pub fn of(count: u32, in_memory: bool) -> Self {
-        match selvedge_memory::CAN_STREAM && (count < FIRST_FEW || count % PERIOD < 2) {
+        let phase = if count < PERIOD { count % EARLY_PERIOD } else { count % PERIOD };
+        match selvedge_memory::CAN_STREAM && (count < FIRST_FEW || phase < 2) {
             true => Self { in_memory: count % 2 == 1, is_trial: true },
             false => Self { in_memory, is_trial: false },
         }
     }
+}
+
+/// An offset in each page of a piece of `len` bytes. They are touched before it is timed, since faults would fall on
+/// every second or fourth piece of a new block, and so always on the same way.
+pub(super) fn pages(len: usize) -> impl Iterator<Item = usize> {
+    (0..len).step_by(4096).chain(len.checked_sub(1))
 }
 
 /// A piece whose copies are timed.
@@ -87,6 +96,15 @@ mod tests {
         assert!([900, 900, 900].map(|time| trial(false, time)) == [false; 3]);
         assert_eq!([400, 400, 1 << 40].map(|time| trial(true, time)), [false, true, true]);
         assert_eq!([200, 200].map(|time| trial(false, time)), [true, false]);
+    }
+
+    #[test]
+    fn a_new_lane_soon_tries_again() {
+        let trials = |pieces: std::ops::Range<u32>| {
+            pieces.filter(|&count| Placement::of(count, true).is_trial).count()
+        };
+        let expected = if selvedge_memory::CAN_STREAM { [12, 6, 2] } else { [0; 3] };
+        assert_eq!([0..64, 64..256, PERIOD..2 * PERIOD].map(trials), expected);
     }
 
     #[test]

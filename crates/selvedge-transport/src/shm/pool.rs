@@ -26,7 +26,7 @@ const CYCLE: usize = (2 << 20) / BLOCK;
 const TURNS_TO_GROW: usize = 16;
 
 /// The processor fetches about this far past the end of a long piece.
-const OVERSHOOT: usize = 1024;
+pub(super) const OVERSHOOT: usize = 1024;
 
 /// A pool's memory: ours, or a peer's.
 pub(super) struct Mapping(SharedMapping);

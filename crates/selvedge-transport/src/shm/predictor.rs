@@ -15,8 +15,11 @@ const TURNS_OFF: u8 = 32;
 const FAR_NS: u64 = 350;
 /// More frames than this in one turn are a burst.
 const FEW: u32 = 2;
-/// This many cells into a burst, a reader that keeps catching up gives the writer this long a lead.
-const LEAD: (i32, u64) = (8, 400);
+/// This many cells into a burst, a reader that keeps catching up gives the writer a lead.
+const LEAD_FROM: i32 = 8;
+/// That lasts as long as so many cells have been taking, which between far cores is longer, within these bounds.
+const LEAD_CELLS: u64 = 20;
+const LEAD_NS: (u64, u64) = (400, 1_600);
 /// If that brings fewer than so many cells, the writer is not streaming, and is given none this many times.
 const LEAD_IN_VAIN: (u32, u16) = (8, 64);
 /// That doubles up to this many times, for as long as no lead pays.
@@ -39,8 +42,8 @@ pub(super) struct PingPongPredictor {
     /// We last left frames of a burst unread.
     pub is_behind: bool,
     pub is_far: bool,
-    /// When we last began to read close behind the writer of a burst.
-    followed_at: u64,
+    /// When we last began to read close behind the writer of a burst, and at what count.
+    followed_at: (u64, u32),
     slow_reads: u8,
     /// The reader's count at the last lead, until that has been judged, and the leads to leave out.
     led_at: Option<u32>,
@@ -126,11 +129,14 @@ impl PingPongPredictor {
         if has_paid == Some(false) || self.slow_reads == TRICKLE {
             (self.leads_off, self.slow_reads) = (LEAD_IN_VAIN.1 << self.doublings, 0);
             self.doublings = DOUBLINGS.min(self.doublings + u8::from(has_paid.is_some()));
-        } else if !self.is_behind && self.read_since(read) > LEAD.0 {
+        } else if !self.is_behind && self.read_since(read) > LEAD_FROM {
             let start = rough_nanos();
-            if start.wrapping_sub(std::mem::replace(&mut self.followed_at, start)) < 4 * LEAD.1 {
+            let (then, before) = std::mem::replace(&mut self.followed_at, (start, read));
+            let (took, cells) = (start.wrapping_sub(then), read.wrapping_sub(before).max(1));
+            if took < LEAD_NS.1 {
                 (self.led_at, self.slow_reads) = (Some(read), 0);
-                while rough_nanos().wrapping_sub(start) < LEAD.1 {}
+                let lead = (LEAD_CELLS * took / u64::from(cells)).clamp(LEAD_NS.0, LEAD_NS.1);
+                while rough_nanos().wrapping_sub(start) < lead {}
                 self.is_behind = true;
             } else {
                 self.slow_reads += 1;

@@ -37,6 +37,9 @@ const HEAD_ROOM: usize = BODY - Header::LEN;
 const COMPACT_ROOM: usize = BODY - Header::COMPACT_LEN;
 /// A payload that takes no more cells than this after its head may go in them, which spares it the pool.
 const LONGEST_RUN: u32 = 2;
+/// In a burst, pieces of these lengths are too long to claim ahead. They are written as long ones are, and so far
+/// apart that a reader of one does not fetch the next while that is being written.
+const SPACED: Range<usize> = 385..1024;
 const RINGS_LEN: usize = 2 * size_of::<Ring>();
 
 /// How many cells after its head a payload of `len` bytes runs into.

@@ -7,7 +7,9 @@ use selvedge_memory::{Source, Target};
 use selvedge_process::clock::settled_nanos;
 use selvedge_process::cold_path;
 
-use super::{COMPACT, COMPACT_ROOM, HEAD, HEAD_ROOM, LONGEST_RUN, Lane, POOLED, RUN, more_cells};
+use super::{
+    COMPACT, COMPACT_ROOM, HEAD, HEAD_ROOM, LONGEST_RUN, Lane, POOLED, RUN, SPACED, more_cells,
+};
 use crate::shm::Common;
 use crate::shm::hint::Hint;
 use crate::shm::placement::{self, Trial};
@@ -179,6 +181,9 @@ impl Lane {
 
     #[cold]
     fn time_copy(&mut self, trial: Trial, target: Target<'_>) -> usize {
+        for at in placement::pages(self.piece.len()) {
+            target.skip(at).copy_volatile_from(self.piece.skip(at).take(1));
+        }
         let start = settled_nanos();
         let count = target.copy_from(self.piece);
         if self.trial.take().is_some() && count >= placement::SHORTEST {
@@ -298,12 +303,14 @@ impl FrameSource for &mut Lane {
                 cold_path();
                 match self.pooled(room).filter(|_| sort == HEAD | POOLED) {
                     Some((piece, None)) if piece.len() == len => {
-                        if self.predictor.in_burst {
-                            Hint::after(piece).later(READ_AHEAD - 1).fetch();
-                        } else {
+                        if !self.predictor.in_burst {
                             // These can be on their way while the frame is matched.
                             Hint::start_of(piece).fetch();
                             self.next_read = Hint::after(piece);
+                        } else if self.predictor.is_behind {
+                            Hint::after(piece).later(READ_AHEAD - 1).fetch();
+                        } else if len < SPACED.end {
+                            Hint::start_of(piece).fetch();
                         }
                         piece
                     }

@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
 use rustix::net::SendFlags;
-use selvedge_memory::{Source, Target};
+use selvedge_memory::{Source, Target, has_fast_strings};
 use selvedge_process::clock::{rough_nanos, settled_nanos};
 
-use super::{COMPACT, COMPACT_ROOM, HEAD, HEAD_ROOM, LONGEST_RUN, Lane, POOLED, RUN};
+use super::{COMPACT, COMPACT_ROOM, HEAD, HEAD_ROOM, LONGEST_RUN, Lane, POOLED, RUN, SPACED};
 use crate::Header;
 use crate::shm::Common;
 use crate::shm::hint::{Hint, LONGEST_HINTED};
@@ -116,7 +116,19 @@ impl Lane {
 
     #[inline(never)]
     fn start_longer(&mut self, common: &mut Common, header: Header, source: Source<'_>) -> bool {
-        self.start_run::<LONGEST_RUN>(&header, source) || self.start_piece(common, &header, source)
+        if SPACED.contains(&source.len())
+            && self.predictor.is_writing_burst(self.writer.count())
+            && has_fast_strings()
+        {
+            return self.start_spaced(common, header, source);
+        }
+        self.start_run::<LONGEST_RUN>(&header, source)
+            || self.start_piece::<false>(common, &header, source)
+    }
+
+    #[inline(never)]
+    fn start_spaced(&mut self, common: &mut Common, header: Header, source: Source<'_>) -> bool {
+        self.start_piece::<true>(common, &header, source)
     }
 
     /// Sends a frame as a run, if that takes `MORE` cells after its head.
@@ -148,28 +160,37 @@ impl Lane {
 
     /// Sends a frame whose payload is one piece of the pool, if there is room and it is no trial.
     #[inline(always)]
-    fn start_piece(&mut self, common: &mut Common, header: &Header, source: Source<'_>) -> bool {
+    fn start_piece<const IS_SPACED: bool>(
+        &mut self,
+        common: &mut Common,
+        header: &Header,
+        source: Source<'_>,
+    ) -> bool {
         let len = source.len();
         let Placement { in_memory, is_trial } = self.placement_of(len);
         if len > pool::LONGEST || is_trial {
             return false;
         }
         let Some(body) = self.writer.reserve() else { return false };
-        let Ok((offset, target)) = self.leases.allocate(&mut common.pool, &mut self.writer, len)
+        let room = if IS_SPACED { len + pool::OVERSHOOT + LINE as usize } else { len };
+        let Ok((offset, target)) = self.leases.allocate(&mut common.pool, &mut self.writer, room)
         else {
             return false;
         };
-        copy(target, source, in_memory);
+        match IS_SPACED {
+            true => target.string_from(source),
+            false => copy(target, source, in_memory),
+        };
         // SAFETY: a reserved body is ours for `BODY` bytes.
         unsafe {
             body.cast::<[u8; Header::LEN]>().write(header.encode());
             body.add(Header::LEN).cast::<[u32; 2]>().write([offset, len as u32]);
         }
         self.writer.publish(HEAD | POOLED);
-        if len <= LONGEST_HINTED {
+        if room <= LONGEST_HINTED {
             self.next_written = Hint::after(target.as_source());
             self.prefetch_pieces();
-        } else if target.suits_strings() && !in_memory {
+        } else if !IS_SPACED && target.suits_strings() && !in_memory {
             self.to_prepare = len as u32;
         }
         self.pieces = self.pieces.wrapping_add((len >= placement::SHORTEST).into());
@@ -316,7 +337,7 @@ impl Lane {
             match lease {
                 Ok((offset, target)) => {
                     let (start, in_memory) =
-                        (placement.is_trial.then(drained_nanos), placement.in_memory);
+                        (placement.is_trial.then(|| begin_trial(target)), placement.in_memory);
                     let count = gather_from(target, payload, done, in_memory);
                     let trial = start.map(|start| {
                         let took = drained_nanos().wrapping_sub(start).try_into();
@@ -387,6 +408,14 @@ fn copy(target: Target<'_>, source: Source<'_>, stream: bool) -> usize {
     } else {
         target.overwrite_from(source)
     }
+}
+
+#[cold]
+fn begin_trial(piece: Target<'_>) -> u64 {
+    for at in placement::pages(piece.len()) {
+        piece.skip(at).copy_volatile_from([0][..].into());
+    }
+    drained_nanos()
 }
 
 /// The time, once every earlier store has been made.

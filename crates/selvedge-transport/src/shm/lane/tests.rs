@@ -88,3 +88,14 @@ fn a_run_in_each_turn_is_no_burst_and_the_next_is_watched_for() {
         assert!(near.predictor.was_lone && !near.predictor.in_burst && !near.next_read.is_empty());
     }
 }
+
+#[test]
+fn a_burst_of_pieces_arrives_whole_whether_spaced_timed_or_neither() {
+    let mut common = Common::new().unwrap();
+    let (mut writer, mut reader) = Lane::pair(&common).unwrap();
+    for len in (LONGEST_INLINE..1200).chain([4095, 4096, 4097, 9000]) {
+        let payload = Vec::from_iter((0..len).map(|at| (at + len) as u8 | 1));
+        // A piece that is timed is never read in place.
+        pass(&mut common, (&mut writer, &mut reader), &payload, len < 1024 && len % 2 == 0);
+    }
+}
