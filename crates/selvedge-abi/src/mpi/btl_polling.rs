@@ -78,7 +78,7 @@ extern "C-unwind" fn progress() -> c_int {
     hooks.poll(yields, rest, longest)
 }
 
-/// With no lane, a poll could find only a failed dial. Even reading the clock costs short messages 2%.
+/// With no lane, a poll could find only a failed dial. Even reading the clock slows Open MPI's short messages.
 fn is_time_for_clock() -> bool {
     let calls = CALLS.load(Relaxed).wrapping_add(1);
     CALLS.store(calls, Relaxed);
@@ -102,8 +102,8 @@ impl Hooks {
         IN_VAIN.store(in_vain, Relaxed);
         if in_vain >= PATIENCE {
             // With no peer, a rank that takes turns has nothing to lose by the longest rest at once.
-            RESTS_FOR
-                .store(if yields { longest } else { longest.min(rest + rest / PART + 1) }, Relaxed);
+            let longer = if yields { longest } else { longest.min(rest + rest / PART + 1) };
+            RESTS_FOR.store(longer, Relaxed);
             // Again and again, since Open MPI undoes it for each new peer.
             if in_vain.is_multiple_of(PATIENCE) {
                 (self.in_every_eighth_loop)(progress);

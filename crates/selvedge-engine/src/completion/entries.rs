@@ -11,6 +11,7 @@ pub(super) const KEPT: usize = 1 << 16;
 /// Room that is always kept, for results that follow their admission at once or in a short batch.
 const SLACK: usize = 72;
 
+/// Its first field shares a cache line with the lock.
 #[repr(C)]
 pub(super) struct Entries {
     pub completions: Vec<Completion>,

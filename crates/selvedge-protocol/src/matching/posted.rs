@@ -35,6 +35,7 @@ impl<T> Node<T> {
 ///
 /// They lie in a ring, so that adding one and taking the oldest touch a single cache line. Taking any
 /// other leaves a gap, and gaps are closed when the ring fills.
+// The counts that a push changes share a cache line.
 #[repr(C, align(32))]
 pub struct Posted<T> {
     /// The oldest entry's number, and one more than the newest's. Neither entry is a gap.

@@ -92,8 +92,8 @@ impl Lane {
         true
     }
 
-    /// Comes after a frame of so many `cells` has been published. Each branch ends in its only call, so that the
-    /// usual one need keep nothing on the stack.
+    /// Comes after a frame of so many `cells` has been published. Each branch ends in its only call, which leaves
+    /// the usual one more registers.
     #[inline(always)]
     fn follow_cells(&mut self, cells: u32) {
         let count = self.writer.count();
