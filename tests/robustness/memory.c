@@ -104,7 +104,7 @@ TEST(large_unexpected_messages_wait_at_the_sender)
 	process_kill(child);
 }
 
-enum { CLIENTS = 10000, WARM_UP = 200 };
+enum { CLIENTS = 10000, WARM_UP = 200, STRETCH = 1000 };
 static struct name server_name;
 
 static void come_and_go(struct process parent)
@@ -131,12 +131,18 @@ TEST_ON(ten_thousand_clients_leave_nothing, "selvedge,tcp")
 	server_name = node_name(node);
 	struct process child = process_start(come_and_go);
 	int descriptors = open_descriptors(), mappings = mappings_named("/memfd:");
-	size_t heap = 0, resident = 0;
+	size_t heap = 0, resident = 0, last_heap = 0;
+	/* A leak shows in every stretch. Tables grow only when more clients overlap than before, and malloc's
+	 * cache of free chunks, which it counts as in use, only until that is full. */
+	int level_stretches = 0;
 	for (int i = 0; i < WARM_UP + CLIENTS; i++) {
 		if (i == WARM_UP) {
 			meet(child);
-			heap = heap_bytes(), resident = resident_bytes();
+			heap = last_heap = heap_bytes(), resident = resident_bytes();
 			meet(child);
+		} else if (i > WARM_UP && (i - WARM_UP) % STRETCH == 0) {
+			level_stretches += heap_bytes() < last_heap + 12 * STRETCH;
+			last_heap = heap_bytes();
 		}
 		struct name name;
 		POST(fi_trecv(node->ep, &name, sizeof name, NULL, FI_ADDR_UNSPEC, SINK, 0, CTX(1)));
@@ -153,5 +159,6 @@ TEST_ON(ten_thousand_clients_leave_nothing, "selvedge,tcp")
 	     resident_bytes() - resident);
 	/* TCP keeps up to 16 buffers of 64 KiB, as many as it has once needed together. */
 	size_t spares = on_provider("tcp") ? MIB : 0;
-	CHECK(heap_bytes() < heap + spares + 128 * KIB && resident_bytes() < resident + 2 * MIB);
+	CHECK(level_stretches >= 2);
+	CHECK(heap_bytes() < heap + spares + 512 * KIB && resident_bytes() < resident + 2 * MIB);
 }
