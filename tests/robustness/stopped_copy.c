@@ -13,6 +13,8 @@ enum { LONG = 32 << 20 };
 #define SHARED OPTIONS(.threading = FI_THREAD_SAFE)
 
 static bool stops_in_copy;
+/* Otherwise this process could make the whole copy before its peer has had a turn to help. */
+static atomic_bool copies_slowly;
 
 /* The library's calls come here, since the program's symbols are found first. */
 #define STOPPING(name)                                                                                       \
@@ -23,6 +25,8 @@ static bool stops_in_copy;
 			stops_in_copy = false;                                                               \
 			raise(SIGSTOP);                                                                      \
 		}                                                                                            \
+		if (copies_slowly)                                                                           \
+			usleep(10000);                                                                       \
 		return syscall(SYS_##name, pid, ours, our_count, theirs, their_count, flags);                \
 	}
 STOPPING(process_vm_readv)
@@ -31,7 +35,10 @@ STOPPING(process_vm_writev)
 /* Polls seldom, which leaves the copying to the peer. */
 static void await_stop(struct process peer)
 {
-	UNTIL(OK(waitpid(peer.pid, NULL, WUNTRACED | WNOHANG)) || usleep(20000));
+	int status = 0;
+	UNTIL(OK(waitpid(peer.pid, &status, WUNTRACED | WNOHANG)) || usleep(20000));
+	CHECK(WIFSTOPPED(status));
+	copies_slowly = false;
 }
 
 struct closer {
@@ -81,6 +88,7 @@ TEST_ON(closing_a_region_waits_alone, OVER_SHM)
 	OK(fi_mr_reg(node->domain, exposed.data, LONG, FI_REMOTE_WRITE, 0, 99, 0, &region, NULL));
 	bool is_virtual = node->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
 	struct window window = { is_virtual ? (uintptr_t)exposed.data : 0, fi_mr_key(region) };
+	copies_slowly = true;
 	tell(peer, &window, sizeof window);
 	await_stop(peer);
 
