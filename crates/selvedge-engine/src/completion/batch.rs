@@ -12,18 +12,25 @@ pub struct CompletionBatch<'a> {
     queue: Option<&'a CompletionQueue>,
     /// The part of the array that is still free.
     pub(super) room: Target<'a>,
+    /// How much that was at first.
+    whole: usize,
     entry_size: usize,
 }
 
 impl<'a> CompletionBatch<'a> {
     /// Nobody is reading.
     pub(crate) const fn none() -> Self {
-        Self { queue: None, room: Target::EMPTY, entry_size: 0 }
+        Self { queue: None, room: Target::EMPTY, whole: 0, entry_size: 0 }
+    }
+
+    /// The reader has all that it asked for already.
+    pub(super) const fn served() -> Self {
+        Self { whole: 1, ..Self::none() }
     }
 
     #[inline(always)]
     pub(super) fn new(queue: &'a CompletionQueue, room: Target<'a>, entry_size: usize) -> Self {
-        Self { queue: Some(queue), room, entry_size }
+        Self { queue: Some(queue), room, whole: room.len(), entry_size }
     }
 
     /// Runs `work` on a copy, so that a caller's own can stay in registers.
@@ -95,10 +102,10 @@ impl<'a> CompletionBatch<'a> {
         self.is_for(queue) && queue.is_empty()
     }
 
-    /// Whether the reader is reading `queue`, and has entries waiting there.
+    /// Whether the reader will get something, even if no more is found.
     #[inline(always)]
-    pub(crate) fn is_behind_on(&self, queue: &CompletionQueue) -> bool {
-        self.is_for(queue) && !queue.is_empty()
+    pub(crate) fn has_results(&self) -> bool {
+        self.room.len() < self.whole || self.queue.is_some_and(|queue| !queue.is_empty())
     }
 
     /// [`CompletionBindings::succeed`], by way of the array if that keeps the order. It must not be

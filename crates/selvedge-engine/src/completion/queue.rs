@@ -217,13 +217,20 @@ impl CompletionQueue {
         if !batch.is_full() {
             self.drivers.progress_into(&mut batch, || !self.is_empty());
         } else if !self.can_skip_progress(room.len()) {
-            self.drivers.progress(&|| true);
+            self.progress_when_served(!room.is_empty());
         }
         match room.len() - batch.room.len() {
             0 if self.is_empty() => self.drivers.check_process().and(Err(Error::Again)),
             0 => self.take_into(room, entry_size),
             filled => Ok(filled / entry_size),
         }
+    }
+
+    #[inline(never)]
+    fn progress_when_served(&self, has_results: bool) {
+        let mut batch =
+            if has_results { CompletionBatch::served() } else { CompletionBatch::none() };
+        self.drivers.progress_into(&mut batch, || true);
     }
 
     /// Moves successes into `room` if that is quick, and returns what is left of it.

@@ -12,8 +12,8 @@ use super::transfer::Destination;
 use crate::peer::Peers;
 use crate::receive::{Holder, Member, State};
 use crate::{
-    AddressVector, CONTEXT_SHIFT, CompletionBatch, CompletionBindings, CompletionQueue, Error,
-    Options, Receiver, Result,
+    AddressVector, CONTEXT_SHIFT, CompletionBindings, CompletionQueue, Error, Options, Receiver,
+    Result,
 };
 
 const MOST: usize = 1 << (64 - CONTEXT_SHIFT);
@@ -72,12 +72,6 @@ impl Contexts {
     pub fn lock(&self, index: u16) -> Option<(Guard<'_, State>, u32)> {
         let context = self.get(index)?;
         Some((context.receiver.lock().ok()?, context.key))
-    }
-
-    /// Whether the first one has results waiting for the reader of `batch`.
-    #[inline]
-    pub fn have_results_for(&self, batch: &CompletionBatch<'_>) -> bool {
-        self.queue(0).is_some_and(|queue| batch.is_behind_on(queue))
     }
 
     pub fn count_reads(&self) -> bool {

@@ -74,25 +74,15 @@ impl Inbound {
             return Ok(());
         }
         let (mut nobody, mut in_place_reads) = (CompletionBatch::none(), IN_PLACE_READS_A_TURN);
-        let arrivals = self.arrivals[id as usize].as_mut();
-        let (free, may_put_off) =
-            (batch.free(), arrivals.is_none_or(|it| !std::mem::take(&mut it.is_put_off)));
+        let mut may_leave = true;
         while peers[id].is_between_frames() {
             if in_place_reads > 0
                 && let Some(next) = peers.network().upcoming(id)
             {
-                // The reader may post a receive for it once it has seen what it has been given.
-                if may_put_off
-                    && next == kind::MESSAGE
-                    && !batch.is_full()
-                    && (batch.free() < free || self.contexts.have_results_for(batch))
-                    && peers.network().can_leave_input(id)
-                {
-                    if self.read_messages_in_place(peers, id, batch, false) {
-                        continue;
-                    }
-                    self.arrivals(id).is_put_off = true;
-                    break;
+                match may_leave.then(|| self.leaves_message(peers, (id, next), batch)).flatten() {
+                    Some(true) => break,
+                    Some(false) => may_leave = false,
+                    None => {}
                 }
                 let to = if batch.is_full() { &mut nobody } else { &mut *batch };
                 if next == kind::MESSAGE && self.read_for_reader(peers, id, to)

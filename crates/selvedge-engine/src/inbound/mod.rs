@@ -5,6 +5,7 @@
 //! | [`frames`] | Taking frames off a lane, which may give them in any number of pieces |
 //! | [`contexts`] | The receive contexts that messages go to |
 //! | [`message`] | Matching messages as they come |
+//! | [`backpressure`] | Leaving unexpected ones in their lane for a while |
 //! | [`regions`] | The one check of what a request may touch |
 //! | [`serve`], [`atomic`], [`ordered`] | Carrying out reads, writes and atomics |
 //! | [`grants`] | Letting peers carry those out by themselves |
@@ -14,6 +15,7 @@
 //! | [`fast_path`] | Bypassing all of the above, for frames that are whole and plain |
 
 mod atomic;
+mod backpressure;
 mod cancel;
 mod contexts;
 mod early;
@@ -70,8 +72,7 @@ struct Arrivals {
     /// Present in the middle of a frame.
     cursor: Option<frames::Cursor>,
     writes: ordered::OrderedWrites,
-    /// Its last turn left a message unread.
-    is_put_off: bool,
+    wait: backpressure::Wait,
 }
 
 impl Inbound {

@@ -29,7 +29,7 @@ impl Peer {
     }
 
     /// How many of its frames have been read whole.
-    pub(super) fn frames_read(&self) -> u32 {
+    pub fn frames_read(&self) -> u32 {
         self.heard.wrapping_sub(u32::from(self.missing.is_some()))
     }
 
@@ -70,7 +70,7 @@ impl Peer {
 
     /// Takes that credit.
     #[inline(always)]
-    pub fn note_admitted(&mut self, len: u32) {
+    pub fn take_credit(&mut self, len: u32) {
         let _ = self.receive_window.admit(len);
     }
 

@@ -9,6 +9,11 @@ use super::{Body, Entry, Envelope, HandOver, Matched, Message, State, Waiting};
 use crate::bytes::Bytes;
 
 impl State {
+    /// A wrapping count of the unexpected messages that the program has taken.
+    pub fn collected(&self) -> u32 {
+        self.collected
+    }
+
     /// Gives an unexpected message to a receive, and says whether that has room for more.
     pub(super) fn give(
         &mut self,
@@ -32,6 +37,7 @@ impl State {
         let Some(member) = self.members.get(member as usize).filter(|_| fits) else { return false };
         let completion = receive.fill(&envelope, payload, member.source_of(envelope.label.source));
         recent.pop(envelope.len);
+        self.collected = self.collected.wrapping_add(1);
         member.bindings.succeed(completion, receive.asked());
         self.is_wary |= member.bindings.is_full();
         true
@@ -54,6 +60,7 @@ impl State {
         }
         let completion = receive.fill(&envelope, payload, None);
         recent.pop(envelope.len);
+        self.collected = self.collected.wrapping_add(1);
         if let Some((_, queue)) = &self.plain_member {
             queue.push(completion);
             if queue.is_full() {
@@ -95,6 +102,7 @@ impl State {
         let source = member.source_of(label.source);
         let completion = receive.fill(&Envelope { label, len, data, flags }, payload, source);
         self.unexpected_bytes -= cost_of(len);
+        self.collected = self.collected.wrapping_add(1);
         if let Some((_, Message { body: Body::Whole(bytes), .. })) = unexpected.remove(slot) {
             self.buffer_pool.give(bytes);
         }
@@ -122,6 +130,7 @@ impl State {
         matched: Option<Matched>,
     ) -> Option<HandOver> {
         self.unexpected_bytes -= message.cost();
+        self.collected = self.collected.wrapping_add(1);
         let Message { member, body, .. } = message;
         match body {
             Body::Whole(bytes)

@@ -24,6 +24,12 @@ impl State {
         (self.reversible.is_none() || room(posted.get(slot)?) >= envelope.len).then_some(slot)
     }
 
+    /// Whether any receive accepts a message.
+    #[inline]
+    pub fn expects(&mut self, envelope: &Envelope) -> bool {
+        self.queues(envelope.is_tagged()).posted.find(envelope.label).is_some()
+    }
+
     /// Gives a whole message from `source` to the oldest receive that accepts it, if that takes only a copy.
     #[inline(always)]
     pub fn deliver<const ONLY_REPORTED: bool>(

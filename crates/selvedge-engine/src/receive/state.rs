@@ -63,6 +63,8 @@ pub(crate) struct State {
     own_bindings: CompletionBindings,
     pub(super) buffer_pool: BufferPool,
     pub(super) unexpected_bytes: usize,
+    /// See [`State::collected`].
+    pub(super) collected: u32,
     pub(super) min_multi_receive: usize,
     /// No more messages will come.
     pub(super) is_shut: bool,

@@ -204,9 +204,10 @@ pub trait Transport: OneSided {
         false
     }
 
-    /// Whether the next poll would report such input again, even if at some cost.
-    fn can_leave_input(&self, lane: LaneId) -> bool {
-        self.keeps_input(lane)
+    /// The header of a lane's next frame, if the next poll would report that again, even at some cost. It is called
+    /// between frames, and is only a hint: the header has yet to be read and checked.
+    fn preview(&mut self, lane: LaneId) -> Option<Header> {
+        None
     }
 
     /// Spins for some microseconds until a full lane has room, which costs less than queueing if the peer

@@ -236,6 +236,11 @@ impl Transport for Shm {
         self.has(id)
     }
 
+    #[inline]
+    fn preview(&mut self, id: LaneId) -> Option<Header> {
+        self.lanes.get(id)?.preview()
+    }
+
     fn await_room(&mut self, id: LaneId) -> bool {
         self.lanes.get_mut(id).is_some_and(Lane::await_room)
     }

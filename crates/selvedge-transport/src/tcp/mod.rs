@@ -255,8 +255,10 @@ impl Transport for Tcp {
         sink.run(Stream(lane))
     }
 
-    fn can_leave_input(&self, id: LaneId) -> bool {
-        self.lanes.get(id).is_some_and(|it| it.fault.is_none() && !it.is_own && it.listed.hot)
+    fn preview(&mut self, id: LaneId) -> Option<Header> {
+        let lane = self.lanes.get_mut(id)?;
+        (lane.fault.is_none() && !lane.is_own && lane.listed.hot).then_some(())?;
+        Some(Header::decode(&lane.arrived(0).first()?))
     }
 
     #[inline]

@@ -169,6 +169,10 @@ impl<T: Lanes> Worker<T> {
             cold_path();
             return self.take_turn(batch);
         }
+        if has_come && self.inbound.leaves_message(&mut self.peers, (id, next), batch) == Some(true)
+        {
+            return true;
+        }
         let parts = (&mut self.peers, &mut self.operations);
         (has_come || next != kind::MESSAGE) && self.inbound.read_in_place(parts, id, next, batch)
             || has_come && self.act(Some(Event::Readable(id)), batch)

@@ -68,15 +68,14 @@ impl Inbound {
         Some(peer.note_matched(1, 0))
     }
 
-    /// Puts messages into the receives that wait for them, or if it `may_keep` them keeps them for later
-    /// ones, and says whether there were any.
+    /// Puts messages into the receives that wait for them, or keeps them for later ones, and says whether there
+    /// were any.
     #[inline(never)]
     pub(in crate::inbound) fn read_messages_in_place(
         &mut self,
         peers: &mut Peers<impl Lanes>,
         id: PeerId,
         batch: &mut CompletionBatch<'_>,
-        may_keep: bool,
     ) -> bool {
         let (Some((peer, network)), Some(context)) = (peers.split(id), self.contexts.get(0)) else {
             return false;
@@ -91,7 +90,7 @@ impl Inbound {
         if needs_names && address.is_none() {
             return false;
         }
-        let may_keep = may_keep && !needs_names && self.memory_reserve.hold();
+        let may_keep = !needs_names && self.memory_reserve.hold();
         let (bindings, free) = (&context.member.bindings, batch.free());
         // One that wants an answer is the last that is read.
         let mut answer = None;
@@ -119,7 +118,7 @@ impl Inbound {
                     }
                     _ => return false,
                 }
-                peer.note_admitted(header.len);
+                peer.take_credit(header.len);
                 answer = header.has(flag::ACKNOWLEDGE).then_some(header.id);
                 true
             },

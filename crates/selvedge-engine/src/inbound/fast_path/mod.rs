@@ -24,7 +24,7 @@ impl Inbound {
         batch: &mut CompletionBatch<'_>,
     ) -> bool {
         match next {
-            kind::MESSAGE => self.read_messages_in_place(peers, id, batch, true),
+            kind::MESSAGE => self.read_messages_in_place(peers, id, batch),
             kind::REPLY | kind::DONE => operations.read_answers_in_place(peers, id, batch),
             kind::PUT => self.write_in_place(peers, id),
             kind::READ => self.reply_in_place(peers, id),

@@ -336,8 +336,9 @@ impl Transport for Network {
         self.transports.shm.keeps_input(lane)
     }
 
-    fn can_leave_input(&self, lane: LaneId) -> bool {
-        self.keeps_input(lane) || self.transports.tcp.can_leave_input(lane)
+    #[inline]
+    fn preview(&mut self, lane: LaneId) -> Option<Header> {
+        dispatch!(self.transports, lane, |it| it.preview(lane), None)
     }
 
     fn await_room(&mut self, lane: LaneId) -> bool {

@@ -35,6 +35,15 @@ impl Lane {
     }
 
     #[inline(always)]
+    pub fn preview(&self) -> Option<Header> {
+        match self.reader.peek().filter(|_| !self.hung_up)? {
+            (COMPACT, _) => self.open_compact(),
+            // SAFETY: the cell has been published.
+            (_, body) => Some(unsafe { Self::open_head(body) }.0),
+        }
+    }
+
+    #[inline(always)]
     pub fn header(&mut self) -> Option<Header> {
         let (sort, body) = self.reader.peek()?;
         let read = self.reader.count().wrapping_sub(self.drained_at);
