@@ -140,6 +140,29 @@ TEST(agrees_with_a_list)
 	CHECK_QUIET(t.receiver);
 }
 
+/* Every read here has a result of its own, which lets an unexpected message stay where it is for a while. */
+TEST_ON(a_message_behind_an_unexpected_one_reaches_a_busy_receiver, "selvedge,shm,tcp")
+{
+	enum { BACKLOG = 3000, EARLY = 1, STRAY, URGENT };
+	struct pair p = pair_open(OPTIONS(.caps = FI_TAGGED));
+	for (int i = 0; i < BACKLOG; i++)
+		POST(fi_tinject(p.a->ep, NULL, 0, PEER, EARLY));
+	flush(p.a, PEER, p.b);
+	receive_tagged(p.b, nothing, URGENT, CTX(URGENT));
+	p.b->paused = true;
+	POST(fi_tinject(p.a->ep, NULL, 0, PEER, STRAY));
+	send_tagged(p.a, nothing, PEER, URGENT, CTX(URGENT));
+	await(p.a, CTX(URGENT));
+	for (int i = 0; i < BACKLOG; i++) {
+		struct fi_cq_tagged_entry entries[4];
+		receive_tagged(p.b, nothing, EARLY, CTX(EARLY));
+		for (ssize_t count = OK(fi_cq_read(p.b->cq, entries, COUNT(entries))); count--;)
+			if (entries[count].op_context == CTX(URGENT))
+				return;
+	}
+	FAIL("it waited for the whole backlog");
+}
+
 TEST(sender_is_inserted_after_its_message)
 {
 	struct options options = OPTIONS(.caps = FI_TAGGED | FI_DIRECTED_RECV | FI_SOURCE);

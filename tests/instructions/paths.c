@@ -79,6 +79,30 @@ static void unexpected(void)
 	fi_cq_read(p.a->cq, NULL, 0);
 }
 
+/* Eight such, which are received last first. */
+static void reversed(void)
+{
+	for (int i = 0; i < 8; i++)
+		CHECK(!fi_tinject(p.a->ep, out.data, size, PEER, i));
+	fi_cq_read(p.b->cq, &(struct fi_cq_tagged_entry){ 0 }, 1);
+	for (int i = 8; i--;)
+		CHECK(!fi_trecv(p.b->ep, in.data, size, NULL, FI_ADDR_UNSPEC, i, 0, NULL));
+	complete(p.b, p.a, 8);
+	fi_cq_read(p.a->cq, NULL, 0);
+}
+
+/* Eight messages wait in the lane, and the receiver asks for one at a time. */
+static void one_by_one(void)
+{
+	for (int i = 0; i < 8; i++)
+		CHECK(!fi_tinject(p.a->ep, out.data, size, PEER, 1));
+	for (int i = 0; i < 8; i++) {
+		CHECK(!fi_trecv(p.b->ep, in.data, size, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+		complete(p.b, p.a, 1);
+	}
+	fi_cq_read(p.a->cq, NULL, 0);
+}
+
 static void delivered(void)
 {
 	struct fi_msg_tagged all = { &(struct iovec){ out.data, size }, NULL, 1, PEER, 1 };
@@ -150,6 +174,8 @@ TEST(described_hmem) { more_caps = FI_HMEM, count(described, 8); }
 TEST(unexpected_64) { count(unexpected, 64); }
 TEST(burst_64) { count(burst, 64); }
 TEST(burst_512) { count(burst, 512); }
+TEST(reversed_64) { count(reversed, 64); }
+TEST(one_by_one_512) { count(one_by_one, 512); }
 TEST(multi_receive_128) { more_caps = FI_MSG | FI_MULTI_RECV, count(multi_receive, 128); }
 TEST(in_pieces_128) { count(in_pieces, 128); }
 TEST(delivered_8) { count(delivered, 8); }

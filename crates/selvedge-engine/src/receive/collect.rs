@@ -4,6 +4,8 @@ use selvedge_memory::Source;
 use selvedge_process::cold_path;
 use selvedge_protocol::matching::{Label, Pattern, Slot};
 
+use super::recent::Found;
+use super::state::Queues;
 use super::unexpected::cost_of;
 use super::{Body, Entry, Envelope, HandOver, Matched, Message, State, Waiting};
 use crate::bytes::Bytes;
@@ -29,21 +31,27 @@ impl State {
         (has_room, self.consume(message, Some(matched)))
     }
 
-    /// Completes a plain receive with the oldest recent message, if it accepts that and has room.
-    fn collect_recent(&mut self, tagged: bool, pattern: &Pattern, receive: Entry) -> bool {
-        let recent = &mut self.queues[usize::from(tagged)].recent;
-        let Some((envelope, member, payload)) = recent.oldest() else { return false };
-        let fits = pattern.accepts(envelope.label) && receive.takes::<false>(envelope.len);
+    /// Completes a plain receive with a recent message, or posts it if it accepts none, unless that takes more.
+    #[inline(never)]
+    fn post_among_recent(&mut self, tagged: bool, pattern: Pattern, receive: Entry) -> bool {
+        let Queues { posted, recent, .. } = &mut self.queues[usize::from(tagged)];
+        let at = match recent.find(&pattern) {
+            Found::At(at) => at,
+            Found::Nothing => return posted.push(pattern, receive),
+            Found::Unsure => return false,
+        };
+        let Some((envelope, member, payload)) = recent.record_at(at) else { return false };
+        let fits = receive.takes::<false>(envelope.len);
         let Some(member) = self.members.get(member as usize).filter(|_| fits) else { return false };
         let completion = receive.fill(&envelope, payload, member.source_of(envelope.label.source));
-        recent.pop(envelope.len);
+        recent.remove(at);
         self.collected = self.collected.wrapping_add(1);
         member.bindings.succeed(completion, receive.asked());
         self.is_wary |= member.bindings.is_full();
         true
     }
 
-    /// The same, for one that is reported and a message that came by the plain member.
+    /// The same for the oldest message, if that came by the plain member and the receive is reported.
     #[inline(always)]
     pub(super) fn collect_recent_plainly(
         &mut self,
@@ -80,7 +88,7 @@ impl State {
             None if self.queues(tagged).recent.is_empty() => {
                 self.queues(tagged).posted.push(pattern, receive)
             }
-            None => self.collect_recent(tagged, &pattern, receive),
+            None => self.post_among_recent(tagged, pattern, receive),
         }
     }
 

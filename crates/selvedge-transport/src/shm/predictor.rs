@@ -37,8 +37,8 @@ pub(super) struct PingPongPredictor {
     opening: u8,
     /// Many frames have come in this turn, or did in the last.
     pub in_burst: bool,
-    /// The last turn had one frame.
-    pub was_lone: bool,
+    /// How many cells the last turn had.
+    last_turn: i32,
     /// We last left frames of a burst unread.
     pub is_behind: bool,
     pub is_far: bool,
@@ -81,6 +81,12 @@ impl PingPongPredictor {
         read.wrapping_sub(self.read) as i32
     }
 
+    /// Whether its last one had a single frame.
+    #[inline(always)]
+    pub fn was_lone(&self) -> bool {
+        self.last_turn == 1
+    }
+
     /// Our turn has opened with a run of `more` further cells.
     #[inline(always)]
     pub fn note_run_written(&mut self, more: u32) {
@@ -100,7 +106,7 @@ impl PingPongPredictor {
         if self.written == written {
             self.in_burst |= is_burst;
         } else {
-            self.was_lone = self.read_since(read) == 1;
+            self.last_turn = self.read_since(read);
             (self.written, self.read, self.opening, self.in_burst) =
                 (written, read, kind, is_burst);
             // A lead at the end of a burst brings little, and says nothing of the next.
@@ -129,7 +135,7 @@ impl PingPongPredictor {
         if has_paid == Some(false) || self.slow_reads == TRICKLE {
             (self.leads_off, self.slow_reads) = (LEAD_IN_VAIN.1 << self.doublings, 0);
             self.doublings = DOUBLINGS.min(self.doublings + u8::from(has_paid.is_some()));
-        } else if !self.is_behind && self.read_since(read) > LEAD_FROM {
+        } else if !self.is_behind && self.has_far_to_go(read) {
             let start = rough_nanos();
             let (then, before) = std::mem::replace(&mut self.followed_at, (start, read));
             let (took, cells) = (start.wrapping_sub(then), read.wrapping_sub(before).max(1));
@@ -142,6 +148,12 @@ impl PingPongPredictor {
                 self.slow_reads += 1;
             }
         }
+    }
+
+    /// Whether the peer's burst is well under way, and not about to end where its last one did.
+    fn has_far_to_go(&self, read: u32) -> bool {
+        let so_far = self.read_since(read);
+        so_far > LEAD_FROM && so_far.abs_diff(self.last_turn) > LEAD_IN_VAIN.0
     }
 
     /// Notes a buffer that could be offered, and says whether it seems to be one of a burst.

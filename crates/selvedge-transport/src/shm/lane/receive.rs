@@ -18,6 +18,8 @@ use crate::{FrameSource, Header};
 
 /// How many cells ahead lines are fetched during a burst.
 const READ_AHEAD: u32 = 4;
+/// A reader that is behind releases so many cells at once, since its writer is waiting on the line that tells of it.
+const RELEASED_TOGETHER: u32 = 8;
 /// Stands for a compact head whose header has been copied out in its usual form. No stamp can say so.
 const EXPANDED: u32 = u32::MAX;
 
@@ -46,7 +48,7 @@ impl Lane {
     #[inline(always)]
     pub fn header(&mut self) -> Option<Header> {
         let (sort, body) = self.reader.peek()?;
-        let read = self.reader.count().wrapping_sub(self.drained_at);
+        let read = self.unreleased();
         if read % 32 == 31 {
             self.reader.release();
         }
@@ -223,6 +225,12 @@ impl Lane {
         done
     }
 
+    /// How many cells have been passed in this turn.
+    #[inline(always)]
+    fn unreleased(&self) -> u32 {
+        self.reader.count().wrapping_sub(self.drained_at)
+    }
+
     #[inline(always)]
     pub fn finish(&mut self) {
         self.drained_at = self.reader.count();
@@ -263,7 +271,7 @@ impl FrameSource for &mut Lane {
             self.predictor.keep_distance(first);
         }
         // In an exchange the peer has claimed the next cell, and a look would take that back for nothing.
-        let (mut frames, is_lone) = (0, is_answer && self.predictor.was_lone);
+        let (mut frames, is_lone) = (0, is_answer && self.predictor.was_lone());
         let mut expanded;
         // A ringful at most, since none of it is released until the end.
         loop {
@@ -339,7 +347,9 @@ impl FrameSource for &mut Lane {
             (sort, body) = next;
         }
         if frames > 0 {
-            self.finish();
+            if !self.predictor.is_behind || self.unreleased() >= RELEASED_TOGETHER {
+                self.finish();
+            }
             if is_answer {
                 self.writer.prefetch_next();
                 if !self.next_written.is_empty() {
