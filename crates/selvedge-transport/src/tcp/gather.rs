@@ -89,6 +89,30 @@ impl Batches {
     }
 }
 
+/// Tells the last frame of a burst of any kind, if the two before were equally long. To wait would gain it nothing.
+#[derive(Default)]
+struct Bursts {
+    epoch: u32,
+    count: u16,
+    /// The length of the last that had several frames, and whether the one before had the same.
+    last: u16,
+    is_repeated: bool,
+}
+
+impl Bursts {
+    /// Counts a frame.
+    #[inline(always)]
+    fn is_last(&mut self, epoch: u32) -> bool {
+        if std::mem::replace(&mut self.epoch, epoch) != epoch
+            && let count @ 2.. = std::mem::take(&mut self.count)
+        {
+            self.is_repeated = std::mem::replace(&mut self.last, count) == count;
+        }
+        self.count = self.count.wrapping_add(1);
+        self.count == self.last && self.is_repeated
+    }
+}
+
 /// What a lane remembers of its program's sends. An *epoch* is a round of progress.
 #[derive(Default)]
 pub(super) struct Gatherer {
@@ -103,6 +127,7 @@ pub(super) struct Gatherer {
     gathered: u32,
     penalty: u16,
     batches: Batches,
+    bursts: Bursts,
 }
 
 impl Gatherer {
@@ -149,6 +174,7 @@ impl Gatherer {
     /// Whether a frame that has been staged is to wait for others.
     #[inline(always)]
     pub fn gathers(&mut self, epoch: u32, place: Place) -> bool {
+        let is_last = self.bursts.is_last(epoch);
         match place {
             Place::Within(_) => true,
             Place::Last => {
@@ -156,8 +182,8 @@ impl Gatherer {
                 false
             }
             Place::Unknown if self.epoch == Some(epoch) && self.prompt == 0 => {
-                self.gathered = self.gathered.saturating_add(1);
-                true
+                self.gathered = if is_last { 0 } else { self.gathered.saturating_add(1) };
+                !is_last
             }
             Place::Unknown => {
                 (self.epoch, self.prompt) = (Some(epoch), self.prompt.saturating_sub(1));
@@ -224,6 +250,17 @@ mod tests {
         assert_eq!(program.learn(), Some(9));
         assert_eq!(program.step(3, 100, 5_000), [Place::Within(2), Place::Last, Place::Unknown]);
         assert_eq!(program.step(2, 100, 5_000), [Place::Unknown; 2]);
+    }
+
+    #[test]
+    fn the_last_frame_of_a_repeated_burst_does_not_wait() {
+        let (mut gatherer, mut epoch) = (Gatherer::default(), 0);
+        let waits = [3, 3, 1, 3, 4, 3].map(|count| {
+            epoch += 1;
+            let wait = |_| if gatherer.gathers(epoch, Place::Unknown) { 'w' } else { '-' };
+            (0..count).map(wait).collect::<String>()
+        });
+        assert_eq!(waits, ["-ww", "-ww", "-", "-w-", "-w-w", "-ww"]);
     }
 
     #[test]
