@@ -12,6 +12,7 @@ use selvedge_memory::Target;
 use selvedge_protocol::frame::{Header, kind};
 use selvedge_transport::{Lanes, Mark};
 
+use super::bet::Bet;
 use super::frame::Lender;
 use super::{Body, Buffers, End, OnSent, OutboundFrame, PeerId};
 use crate::Result;
@@ -33,15 +34,8 @@ const ASK_BYTES_OF_COPIES: usize = 1 << 20;
 const ACKING_BYTES: u32 = 8 << 10;
 /// No more messages than this are not yet a stream.
 pub(super) const FEW: usize = 4;
-/// From this size, copying one of a few messages costs their sender more than reading an acknowledgement does.
-const ASKED_ALONE: usize = 192 << 10;
-/// That is waited for about as long as the copy would take: one poll for so many bytes, up to a limit.
-const COPIED_IN_A_POLL: usize = 16 << 10;
-const MOST_POLLS: usize = 32;
 /// Below this size, lending a buffer and copying it later costs noticeably more than copying it at once.
 const COPIED_AT_ONCE: usize = 96 << 10;
-/// Traffic is one-way once this many such messages have been sent and the peer has sent no long one.
-const ONE_WAY: u8 = 8;
 /// With copies of this many bytes kept, a sender looks for the last answers as it asks again, since its program
 /// may never poll.
 const MANY_COPIED: usize = 768 << 10;
@@ -94,10 +88,7 @@ pub(super) struct Journal {
     ask_bytes: usize,
     /// Bytes of short messages since the last that acknowledged the peer's frames, and how many of those there were.
     acking: (u32, u32),
-    /// Counts up to [`ONE_WAY`].
-    unreturned: u8,
-    /// How many more polls may wait for the acknowledgement of a message that asked alone.
-    patience: u8,
+    pub bet: Bet,
     /// By request, how many frames may be sent again from its buffer, and the count that the last ends.
     loans: HashMap<u32, (u32, u32)>,
     pub leaving: VecDeque<Leaving>,
@@ -152,25 +143,12 @@ impl Journal {
 
     /// Counts a message that is lent, and says whether it asks for an acknowledgement in any case.
     pub fn asks_alone(&mut self, len: usize) -> bool {
-        self.unreturned = ONE_WAY.min(self.unreturned + u8::from(len >= ASKED_ALONE));
-        let asks = len >= ASKED_ALONE && self.unreturned == ONE_WAY && self.leaving.len() < FEW;
-        self.patience = if asks { (len / COPIED_IN_A_POLL).min(MOST_POLLS) as u8 } else { 0 };
-        asks
-    }
-
-    /// Counts a poll, and says whether the last message's acknowledgement is still a better bet than a copy.
-    pub fn is_ack_near(&mut self) -> bool {
-        self.patience.checked_sub(1).inspect(|&left| self.patience = left).is_some()
+        self.bet.place(len, self.leaving.len() >= FEW)
     }
 
     /// Whether a long message will have to be copied in order to complete, as the last one was.
     pub fn expects_copy(&self, len: usize) -> bool {
         self.ask_bytes == ASK_BYTES_OF_COPIES && self.leaving.len() < FEW && len < COPIED_AT_ONCE
-    }
-
-    /// The peer's own messages bring acknowledgements.
-    pub fn note_two_way(&mut self) {
-        self.unreturned = 0;
     }
 
     /// Whether an acknowledgement has been asked for, and has not come.

@@ -269,7 +269,7 @@ impl<T: Lanes> Peers<T> {
 
     /// The same, by a message of its own.
     pub(super) fn acknowledge_in_passing(&mut self, id: PeerId, count: u32) -> Result<(), Fault> {
-        self.journal(id)?.note_two_way();
+        self.journal(id)?.bet.note_two_way();
         self.acknowledge(id, count)
     }
 
@@ -366,7 +366,7 @@ impl<T: Lanes> Peers<T> {
         let is_last = std::mem::replace(&mut journal.seen, journal.sent) == journal.sent;
         let is_idle = (is_last || journal.leaving.len() <= FEW)
             && peer.frames.is_empty()
-            && !journal.is_ack_near();
+            && !journal.bet.is_open();
         journal.ack_in = journal.ack_in.map(|rounds| if is_urgent { 0 } else { rounds });
         if journal.is_ack_due() || peer.phase == Phase::Greeting {
             self.send_acknowledgements(id);

@@ -8,6 +8,7 @@
 //! | [`frame`], [`output`] | Getting frames onto a lane when it has room |
 //! | [`input`] | The frames that concern only the stream, and credit |
 //! | [`journal`], [`keep`] | Keeping the frames for another host until the peer has them |
+//! | [`bet`] | Whether a long message waits for that, or is copied |
 //! | [`resume`] | Carrying on over a new lane |
 //! | [`retire`] | Parting from a peer whose address has been removed |
 //! | [`direct`] | Accesses that an adapter carries out, and their place among the frames |
@@ -18,6 +19,7 @@
 //! | [`owed`] | What a flush must wait for |
 //! | [`inspect`] | What is shown of them from outside |
 
+mod bet;
 mod claims;
 mod direct;
 mod frame;

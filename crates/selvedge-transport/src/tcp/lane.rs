@@ -187,9 +187,6 @@ impl Lane {
                 (Place::Within(_), &[whole]) if !corks && len <= LONGEST_CORKED => {
                     self.write_segments(common, whole)
                 }
-                (Place::Unknown, &[whole]) if !corks && self.would_end_in_third_segment(len) => {
-                    self.write_with_longer_end(common, whole)
-                }
                 _ => self.write(common, payload, corks),
             };
             // While the peer reads, rather than when the program comes back for its completions.
@@ -303,20 +300,6 @@ impl Lane {
         common.lend(&mut self.output);
         self.output.end += Target::from(&mut self.output.memory[..]).copy_from(payload.skip(first));
         payload.len()
-    }
-
-    /// Whether the staged bytes and `len` more would just overflow two segments of the longest kind.
-    fn would_end_in_third_segment(&self, len: usize) -> bool {
-        (2 * SEGMENT..2 * SEGMENT + IN_PLACE).contains(&(self.output.bytes().len() + len))
-            && socket::longest_segment(&self.socket) >= SEGMENT
-    }
-
-    /// [`Lane::write`], for such a payload. The reader acknowledges the second segment once it has copied it, and
-    /// a very short third would by then be waiting behind that. This one is still on its way.
-    fn write_with_longer_end(&mut self, common: &mut Common, payload: Source<'_>) -> usize {
-        let first = payload.len() - SEGMENT / 3;
-        let taken = self.write(common, &[payload.take(first)], false);
-        taken + self.write(common, &[payload.skip(taken)], false)
     }
 
     pub fn flush(&mut self, common: &mut Common) {

@@ -49,11 +49,6 @@ pub(super) fn acknowledge_now(socket: impl AsFd) {
     set_option(socket, libc::TCP_QUICKACK, 2);
 }
 
-/// What the connection may put in one packet.
-pub(super) fn longest_segment(socket: impl AsFd) -> usize {
-    info(socket).tcpi_snd_mss as usize
-}
-
 /// Has silence show within seconds even while the peer's window is closed.
 pub(crate) fn probe_often(socket: impl AsFd) {
     set_option(socket, TCP_RTO_MAX_MS, 1000);
