@@ -15,7 +15,10 @@ use crate::provider::offer::ATOMIC_SIZE;
 
 macro_rules! fetch {
     () => {
-        OrElse(try_fetch::<false>, OrElse(try_fetch::<true>, update::<Piece, (), Twin, Context>))
+        OrElse(
+            try_update::<true, Twin, Context, false>,
+            OrElse(try_update::<true, Twin, Context, true>, update::<Piece, (), Twin, Context>),
+        )
     };
 }
 
@@ -24,15 +27,17 @@ pub static OPS: [fi_ops_atomic; 2] = [
     HOST_OPS,
     fi_ops_atomic {
         readwrite: slot(Either(are_on_host, fetch!(), update::<Piece, (), Twin, Context>)),
+        write: slot(update::<Piece, (), (), Context>),
+        inject: slot(update::<Bare, (), (), ()>),
         ..HOST_OPS
     },
 ];
 
 const HOST_OPS: fi_ops_atomic = table!(fi_ops_atomic {
-    write: update::<Piece, (), (), Context>,
+    write: OrElse(try_update::<true, (), Context, false>, update::<Piece, (), (), Context>),
     writev: update::<Pieces, (), (), Context>,
     writemsg: described::<(), ()>,
-    inject: update::<Bare, (), (), ()>,
+    inject: OrElse(try_update::<false, (), (), false>, update::<Bare, (), (), ()>),
     readwrite: fetch!(),
     readwritev: update::<Pieces, (), Pieces, Context>,
     readwritemsg: described::<(), Pieces>,
@@ -120,31 +125,40 @@ fn are_on_host<'a>(
 
 /// The fast path for one element.
 #[inline(always)]
-fn try_fetch<'a, const DIRECT: bool>(
+fn try_update<
+    'a,
+    const IS_DESCRIBED: bool,
+    Fetch: Beside<Piece<'a, IS_DESCRIBED>>,
+    C: Optional,
+    const DIRECT: bool,
+>(
     Own(ep): Own<Endpoint>,
-    operand: Piece<'a>,
-    result: Twin<'a>,
+    operand: Piece<'a, IS_DESCRIBED>,
+    result: Fetch,
     to: fi_addr_t,
     address: u64,
     key: u64,
     datatype: u32,
     op: u32,
-    context: Context,
+    context: C,
 ) -> bool {
     let (flags, update) =
-        (ep.transmit.flags(), Update::from_number(op).zip(Datatype::from_number(datatype)));
+        (ep.implied_flags::<C>(), Update::from_number(op).zip(Datatype::from_number(datatype)));
     let is_plain = operand.len() == 1 && to >> 32 == 0;
     let (Some(sender), Some((_, datatype)), true) = (ep.sender.get(), update, is_plain) else {
         return false;
     };
     // SAFETY: the buffers of an atomic count elements of its datatype.
-    let run = |piece: Piece| unsafe { piece.in_elements(datatype.size()) }.plain(flags);
-    let (result @ Some(_), Some(operand)) = (result.beside(&operand).and_then(run), run(operand))
-    else {
-        return false;
+    let run =
+        |piece: Piece<IS_DESCRIBED>| unsafe { piece.in_elements(datatype.size()) }.plain(flags);
+    let result = match result.beside(&operand).map(run) {
+        Some(None) => return false,
+        result => result.flatten(),
     };
+    let Some(operand) = run(operand) else { return false };
     let operand = if op == FI_ATOMIC_READ { Run::EMPTY } else { operand };
-    let (span, context) = (Span { address, len: datatype.size() as u64, key }, context.address());
+    let (span, context) =
+        (Span { address, len: datatype.size() as u64, key }, context.value() as usize);
     sender.try_short::<DIRECT>(&Short {
         update,
         operand: operand.source(),

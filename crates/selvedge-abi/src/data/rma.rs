@@ -36,8 +36,11 @@ const fn operations<const FIRST: bool, const SECOND: bool>() -> [fi_ops_rma; 2] 
         writev: access::<FI_WRITE, Pieces, (), Context>,
         writemsg: described::<fi_msg_rma, FI_WRITE>,
         inject: access!(FI_WRITE, false, Bare, ()),
-        writedata: access::<FI_WRITE, Piece, u64, Context>,
-        injectdata: access::<FI_WRITE, Bare, u64, ()>,
+        writedata: OrElse(
+            try_write_with_data::<true, Context>,
+            access::<FI_WRITE, Piece, u64, Context>
+        ),
+        injectdata: OrElse(try_write_with_data::<false, ()>, access::<FI_WRITE, Bare, u64, ()>),
     });
     let any = fi_ops_rma {
         read: slot(host_first!(
@@ -55,6 +58,8 @@ const fn operations<const FIRST: bool, const SECOND: bool>() -> [fi_ops_rma; 2] 
             access!(FI_WRITE, false, Bare, ()),
             access::<FI_WRITE, Bare, (), ()>
         )),
+        writedata: slot(access::<FI_WRITE, Piece, u64, Context>),
+        injectdata: slot(access::<FI_WRITE, Bare, u64, ()>),
         ..host
     };
     [host, any]
@@ -95,6 +100,25 @@ fn try_access<
     let (span, context) =
         (Span { address, len: piece.len() as u64, key }, context.value() as usize);
     sender.try_short::<DIRECT>(&Short { update: None, operand, result, to, span, context, flags })
+}
+
+#[inline(always)]
+fn try_write_with_data<const IS_DESCRIBED: bool, C: Optional>(
+    Own(ep): Own<Endpoint>,
+    piece: Piece<IS_DESCRIBED>,
+    data: u64,
+    to: fi_addr_t,
+    address: u64,
+    key: u64,
+    context: C,
+) -> bool {
+    let flags = ep.implied_flags::<C>() | FI_REMOTE_CQ_DATA;
+    let Some(sender) = ep.sender.get() else { return false };
+    let Some(run) = piece.plain(flags).filter(|_| to >> 32 == 0) else { return false };
+    let (span, context) =
+        (Span { address, len: piece.len() as u64, key }, context.value() as usize);
+    let (update, operand, result) = (None, run.source(), None);
+    sender.try_write_with_data(&Short { update, operand, result, to, span, context, flags }, data)
 }
 
 #[inline(always)]

@@ -57,12 +57,21 @@ impl CompletionQueue {
         if sources.is_null() {
             return outcome(self.engine.read_into(entries.target()?, size_of::<Entry>()));
         }
+        self.read_with_sources(entries, sources)
+    }
+
+    #[inline(never)]
+    fn read_with_sources<Entry: Zeroed>(
+        &self,
+        entries: &Room<Entry>,
+        sources: Sources,
+    ) -> Result<usize> {
         // SAFETY: both arrays have room for `index`, and an entry is a prefix of a completion.
-        Ok(self.engine.read(entries.capacity()?, |index, completion| unsafe {
+        outcome(self.engine.read(entries.capacity()?, |index, completion| unsafe {
             let entry = (&raw const *completion).cast::<Entry>().read();
             entries.as_ptr().add(index).write_unaligned(entry);
             sources.as_ptr().add(index).write(completion.source);
-        })?)
+        }))
     }
 }
 
@@ -144,8 +153,17 @@ fn wait_and_read<'a, Entry: Zeroed, S: Into<Sources<'a>> + Copy>(
     // Some programs pass the threshold and some a pointer to it. It is only a hint, so any will do.
     let is_threshold = queue.has_threshold && condition.address() <= entries.capacity()?;
     let threshold = if is_threshold { condition.address().max(1) } else { 1 };
-    let mut waiting = queue.engine.waiting(threshold, wait::timeout(timeout));
+    let mut waiting = None;
     Ok(move |was_interrupted| {
+        // A read has fast paths that a wait lacks.
+        if waiting.is_none() && threshold == 1 && !entries.is_empty() {
+            match queue.read(&entries, sources.into()) {
+                Err(Code(FI_EAGAIN)) => {}
+                read => return Step::Break(read),
+            }
+        }
+        let waiting =
+            waiting.get_or_insert_with(|| queue.engine.waiting(threshold, wait::timeout(timeout)));
         let has_ended = match waiting(was_interrupted) {
             Step::Continue(sleep) => return Step::Continue(sleep),
             Step::Break(Ok(())) => was_interrupted,

@@ -23,6 +23,8 @@ use crate::{Error, Result};
 const FULL: usize = 1 << 19;
 /// With this many, peers that write with completion data are held back.
 const CROWDED: usize = 1 << 16;
+/// So many whole entries pass through the stack at a time.
+const READ_AT_ONCE: usize = 8;
 
 /// Successes and failures, in the order in which they happened.
 // The first cache line has all that adding an entry changes.
@@ -199,11 +201,27 @@ impl CompletionQueue {
     ///
     /// With none, it gives [`Error::Again`], or [`Error::Available`] if a failure comes next.
     #[inline(always)]
-    pub fn read(&self, most: usize, take: impl FnMut(usize, &Completion)) -> Result<usize> {
-        if self.len() <= most || !self.can_skip_progress(most) {
+    pub fn read(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> Result<usize> {
+        if most == 0 {
             self.progress();
+            return self.take(0, take);
         }
-        self.take(most, take)
+        let (mut entries, mut count) = ([[[0; 8]; 7]; READ_AT_ONCE], 0);
+        loop {
+            let entries = &mut entries[..READ_AT_ONCE.min(most - count)];
+            let room = entries.as_flattened_mut().as_flattened_mut().into();
+            let read = match self.read_into(room, size_of::<Completion>()) {
+                Err(_) if count > 0 => 0,
+                read => read?,
+            };
+            for words in &entries[..read] {
+                take(count, &Completion::from_words(words.map(u64::from_ne_bytes)));
+                count += 1;
+            }
+            if read < READ_AT_ONCE || count == most {
+                return Ok(count);
+            }
+        }
     }
 
     /// [`CompletionQueue::read`], into an array of entries as [`CompletionBatch`] describes them.

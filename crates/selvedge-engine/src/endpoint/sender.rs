@@ -70,6 +70,17 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
         )
     }
 
+    /// [`Sender::try_short`], for a write that brings `data` to a peer that takes frames.
+    #[inline(always)]
+    pub fn try_write_with_data(&self, write: &Short<'_>, data: u64) -> bool {
+        self.core.try_fast(
+            #[inline(always)]
+            |Worker { operations, peers, .. }| {
+                operations.start_joined(peers, self.key, write, (Source::EMPTY, data))
+            },
+        )
+    }
+
     /// Sends a copy of `bytes`, with no completion. It heeds `TAGGED` and `REMOTE_CQ_DATA`.
     #[inline(never)]
     pub fn inject(

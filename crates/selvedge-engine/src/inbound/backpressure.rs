@@ -58,6 +58,9 @@ impl Inbound {
         if state.expects(&Envelope::of(&header, peer.source(), header.len as usize)) {
             return None;
         }
+        if state.take_vain_peek() {
+            return Some(false);
+        }
         let (frame, collected) = (peer.frames_read().wrapping_add(1), state.collected());
         drop(state);
         Some(self.arrivals(id).wait.goes_on(frame, collected))

@@ -68,17 +68,21 @@ impl Operations {
     fn try_short(
         &mut self,
         peers: &mut Peers<impl Lanes>,
-        Call { sender, to, spans, context, asked: flags, .. }: Call<'_>,
+        Call { sender, to, spans, data, context, asked: flags, .. }: Call<'_>,
         update: Option<(Operation, Datatype)>,
-        (operand, result): (&Buffer, Option<&mut Buffer>),
+        ([operand, compare], result): ([&Buffer; 2], Option<&mut Buffer>),
     ) -> bool {
-        let (&[span], Some(operand)) = (spans, operand.as_source()) else {
+        let (&[span], Some(operand), Some(compare)) =
+            (spans, operand.as_source(), compare.as_source())
+        else {
             return false;
         };
         let short = Short { update, operand, result: None, to, span, context, flags };
         let mut start = |result| {
             let short = Short { result, ..short };
-            self.start_short(peers, sender, &short) || self.start_brief(peers, sender, &short)
+            self.start_short(peers, sender, &short)
+                || self.start_brief(peers, sender, &short)
+                || self.start_joined(peers, sender, &short, (compare, data))
         };
         match result {
             None => start(None),
@@ -103,7 +107,7 @@ impl Operations {
             asked: flags & !flags::REMOTE_CQ_DATA,
             descriptor,
         };
-        if self.try_short(peers, call, None, (&Buffer::default(), Some(buffer))) {
+        if self.try_short(peers, call, None, ([&Buffer::default(); 2], Some(buffer))) {
             return Ok(());
         }
         let (header, len) = (call.header(kind::READ, Access::default()), buffer.len());
@@ -121,7 +125,7 @@ impl Operations {
         let &mut Rma { ref mut buffer, to, data, context, flags: asked, descriptor } = rma;
         let call = Call { sender, to, spans, data, context, asked, descriptor };
         let source = copy.unwrap_or(buffer);
-        if self.try_short(peers, call, None, (source, None)) {
+        if self.try_short(peers, call, None, ([source, &Buffer::default()], None)) {
             return Ok(());
         }
         let header = call.header(kind::WRITE, Access::default());
@@ -142,7 +146,7 @@ impl Operations {
         arrays @ [operand, _]: [&Buffer; 2],
         result: &mut Option<Buffer>,
     ) -> Result {
-        if self.try_short(peers, call, Some((operation, datatype)), (operand, result.as_mut())) {
+        if self.try_short(peers, call, Some((operation, datatype)), (arrays, result.as_mut())) {
             return Ok(());
         }
         let needs_result = operation == Operation::Read || operation.compares();

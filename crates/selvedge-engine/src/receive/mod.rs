@@ -266,6 +266,7 @@ impl Receiver {
         state.file_recent(tagged)?;
         let unexpected = &mut state.queues(tagged).unexpected;
         let Some(slot) = unexpected.find(&pattern) else {
+            state.has_peeked_in_vain = true;
             state.refuse(receive, &pattern);
             return Ok(());
         };

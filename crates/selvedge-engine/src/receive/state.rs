@@ -65,6 +65,7 @@ pub(crate) struct State {
     pub(super) unexpected_bytes: usize,
     /// See [`State::collected`].
     pub(super) collected: u32,
+    pub(super) has_peeked_in_vain: bool,
     pub(super) min_multi_receive: usize,
     /// No more messages will come.
     pub(super) is_shut: bool,
@@ -174,6 +175,11 @@ impl State {
     pub(super) fn make_room_to_match(&mut self) -> bool {
         let posted: usize = self.queues.iter().map(|queues| queues.posted.capacity()).sum();
         self.reservation.cover(posted + (self.unfinished | 15) + 1).is_ok()
+    }
+
+    /// Whether a peek has found nothing since this was last asked. Its program wants to see what has come.
+    pub fn take_vain_peek(&mut self) -> bool {
+        std::mem::take(&mut self.has_peeked_in_vain)
     }
 
     /// Call after reporting to `bindings`.

@@ -140,15 +140,16 @@ impl Operation {
         with_element!(datatype, each(self, target, operand, compare));
     }
 
-    /// [`Operation::apply`] to one element, which is the first bytes of `target` and of `operand`. The
+    /// [`Operation::apply`] to one element, which is the first bytes of each of the three. The
     /// result's other bytes mean nothing, and an element wider than a word is left as it is.
     #[inline(always)]
-    pub fn combine(self, datatype: Datatype, target: u64, operand: u64) -> u64 {
+    pub fn combine(self, datatype: Datatype, target: u64, operand: u64, compare: u64) -> u64 {
         #[inline(never)]
-        fn one<T: Element>(how: Operation, target: u64, operand: u64) -> u64 {
-            let (mut target, operand) = (target.to_ne_bytes(), operand.to_ne_bytes());
-            if let Some((target, operand)) = target.get_mut(..T::SIZE).zip(operand.get(..T::SIZE)) {
-                how.update::<T>(target, operand, operand);
+        fn one<T: Element>(how: Operation, target: u64, operand: u64, compare: u64) -> u64 {
+            let [mut target, operand, compare] = [target, operand, compare].map(u64::to_ne_bytes);
+            if T::SIZE <= size_of::<u64>() {
+                let size = T::SIZE;
+                how.update::<T>(&mut target[..size], &operand[..size], &compare[..size]);
             }
             u64::from_ne_bytes(target)
         }
@@ -157,7 +158,7 @@ impl Operation {
         if is_integer_sum && cfg!(target_endian = "little") {
             return target.wrapping_add(operand);
         }
-        with_element!(datatype, one(self, target, operand))
+        with_element!(datatype, one(self, target, operand, compare))
     }
 
     #[inline(always)]

@@ -7,8 +7,8 @@ use selvedge_transport::Lanes;
 use crate::inbound::Inbound;
 use crate::inbound::regions::{Ask, Piece, Regions};
 use crate::inbound::serve::CheckedRange;
-use crate::operation::updates_word;
 use crate::peer::{Body, OnSent, OutboundFrame, Owed, Peer, PeerId, Peers};
+use crate::{ANY, Completion, CompletionBatch, flags};
 
 /// How many writes are carried out before they are answered.
 const BATCH: usize = 16;
@@ -70,6 +70,44 @@ impl Inbound {
             self.grant_credit(peers, id);
         }
         for &request in &requests[..answered] {
+            peers.answer(id, request, Status::Done, Owed::Receipt);
+        }
+        count > 0
+    }
+
+    /// The same for writes that bring queue data.
+    #[inline(never)]
+    pub(super) fn write_and_report_in_place(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        id: PeerId,
+        batch: &mut CompletionBatch<'_>,
+    ) -> bool {
+        let Some((peer, network)) = peers.split(id).filter(|(it, _)| it.can_serve_at_once()) else {
+            return false;
+        };
+        let (mut requests, mut count) = ([0; BATCH], 0);
+        let mut write = |header: &Header, payload: Source<'_>| {
+            let is_plain = (header.kind, header.flags) == (kind::WRITE, flag::DATA);
+            (is_plain && count < BATCH && !batch.is_full()).then_some(())?;
+            let (span, bytes) = split(payload).filter(|(it, rest)| it.len == rest.len() as u64)?;
+            let member = &self.contexts.get(header.context)?.member;
+            member.bindings.queue.as_ref().filter(|it| it.has_memory() && !it.is_crowded())?;
+            let (ask, _, memory) = self.regions.resolve(&Header { flags: 0, ..*header }, &span)?;
+            memory.copy_from(bytes);
+            let completion = Completion {
+                len: bytes.len(),
+                data: header.data,
+                source: member.sources.as_ref().and_then(|it| peer.known_as(it)).unwrap_or(ANY),
+                ..Completion::new(0, ask.kind() | flags::REMOTE_CQ_DATA)
+            };
+            batch.succeed(&member.bindings, completion, flags::COMPLETION);
+            (requests[count], count) = (header.id, count + 1);
+            Some(())
+        };
+        network.read_in_place(id, |header, payload| write(header, payload).is_some());
+        peer.note_frames(count as u32);
+        for &request in &requests[..count] {
             peers.answer(id, request, Status::Done, Owed::Receipt);
         }
         count > 0
@@ -151,12 +189,13 @@ impl Inbound {
     fn update(&self, header: &Header, payload: Source<'_>) -> Option<(Header, u64)> {
         let (span, operand) = split(payload)?;
         let (ask, _, memory) = self.regions.resolve(header, &span)?;
-        let (operation, datatype) = ask.update.filter(|&it| updates_word(it, memory.len()))?;
-        (operand.len() == usize::from(ask.writes()) * memory.len()).then_some(())?;
-        let operand = operand.to_word();
+        let (operation, datatype) = ask.update.filter(|(_, it)| it.size() == memory.len())?;
+        (operand.len() == operation.arrays() * memory.len()).then_some(())?;
+        let compare = operation.compares().then(|| operand.skip(memory.len()).to_word());
+        let operand = operand.take(memory.len()).to_word();
         let old = memory.update_word(
             #[inline(always)]
-            move |old| operation.combine(datatype, old, operand),
+            move |old| operation.combine(datatype, old, operand, compare.unwrap_or(operand)),
         )?;
         self.count(header.context, &ask);
         // The word goes where the peer can see it, even when the answer leaves it out.

@@ -27,6 +27,7 @@ impl Inbound {
             kind::MESSAGE => self.read_messages_in_place(peers, id, batch),
             kind::REPLY | kind::DONE => operations.read_answers_in_place(peers, id, batch),
             kind::PUT => self.write_in_place(peers, id),
+            kind::WRITE => self.write_and_report_in_place(peers, id, batch),
             kind::READ => self.reply_in_place(peers, id),
             kind::ATOMIC => self.update_in_place(peers, id),
             Readiness::ACCESSED => operations.reap_accesses(peers, id, batch),

@@ -14,10 +14,10 @@ use crate::{Address, Completion, INJECT_SIZE, flags};
 /// The longest read that is copied within its call.
 const LONGEST_GRANTED: usize = 16 << 20;
 
-/// A read or write of one span, or an atomic of one word.
+/// A read, write or atomic of one span.
 #[derive(Clone, Copy)]
 pub struct Short<'a> {
-    /// For an atomic that takes no `compare`.
+    /// For an atomic.
     pub update: Option<(Operation, Datatype)>,
     /// What is written, or the operand. It is empty if nothing is.
     pub operand: Source<'a>,
@@ -61,8 +61,6 @@ impl Operations {
         }
         let is_ready = peer.takes_access_at_once() && self.has_room();
         let token = self.requests.vacant_key() as u32;
-        let class = if update.is_some() { flags::ATOMIC } else { flags::RMA };
-        let kind = class | if fetches { flags::READ } else { flags::WRITE };
         let frame = match (update, result) {
             (None, None) => {
                 let is_inject = asked & flags::INJECT != 0;
@@ -124,7 +122,23 @@ impl Operations {
                 frame
             }
         };
+        self.await_answer(peers, (id, sender), frame, short);
+        true
+    }
+
+    /// Makes a request for an access that has gone out as a `frame` of this kind.
+    #[inline(always)]
+    pub(super) fn await_answer(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        (id, sender): (PeerId, u32),
+        frame: u8,
+        &Short { update, result, span, context, flags: asked, .. }: &Short<'_>,
+    ) {
         peers[id].note_access_sent(frame);
+        let class = if update.is_some() { flags::ATOMIC } else { flags::RMA };
+        let kind = class | if result.is_some() { flags::READ } else { flags::WRITE };
+        let len = span.len as usize;
         let demand =
             Demand { sort: Sort::OneSided, len, asked, is_copied: false, is_watched: false };
         self.requests.insert(Request {
@@ -132,7 +146,6 @@ impl Operations {
             buffer: result.map_or_else(Buffer::default, Into::into),
             ..Request::new((id, sender), Header::default(), demand, (context, kind))
         });
-        true
     }
 
     /// Carries out a read without the peer's help, or else leaves it to the general path.

@@ -7,6 +7,7 @@
 mod access;
 mod answers;
 mod departures;
+mod joined;
 mod sent;
 
 pub use access::Short;
