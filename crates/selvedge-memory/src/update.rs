@@ -32,6 +32,20 @@ impl Target<'_> {
         true
     }
 
+    /// If this is an aligned word of 8 bytes, stores `new` there if it holds `old`, and returns what it held. It is not
+    /// written if the two are the same.
+    #[inline(always)]
+    pub fn swap_if_equal(self, old: u64, new: u64) -> Option<u64> {
+        let start = self.as_ptr().cast::<u64>();
+        (self.len() == size_of::<u64>() && start.is_aligned()).then_some(())?;
+        // SAFETY: the target is valid and aligned for this word.
+        let word = unsafe { AtomicU64::from_ptr(start) };
+        Some(match old == new {
+            true => word.load(Acquire),
+            false => word.compare_exchange(old, new, AcqRel, Acquire).unwrap_or_else(|held| held),
+        })
+    }
+
     /// [`Target::update`], with each value as [`Source::to_word`] gives it. Returns the old one.
     #[inline(always)]
     pub fn update_word(self, change: impl Fn(u64) -> u64) -> Option<u64> {

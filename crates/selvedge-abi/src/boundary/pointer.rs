@@ -237,8 +237,11 @@ impl Room<'_> {
         if self.len > 0 && !self.start.is_null() && self.as_ptr() != lent.as_mut_ptr() {
             return (self.as_ptr().cast(), self.put(0, data));
         }
+        if data.is_empty() {
+            return (null_mut(), 0);
+        }
         data.clone_into(lent);
-        (if data.is_empty() { null_mut() } else { lent.as_mut_ptr().cast() }, data.len())
+        (lent.as_mut_ptr().cast(), data.len())
     }
 }
 

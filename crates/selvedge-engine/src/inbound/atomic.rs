@@ -176,14 +176,13 @@ fn update_words(
         new.copy_from_slice(old);
         apply(first, new.as_flattened_mut());
         for (at, (old, new)) in (first..).step_by(WORD).zip(old.iter_mut().zip(new)) {
-            memory.skip(at).take(WORD).update(|value| {
-                if *value != *old {
-                    old.copy_from_slice(value);
-                    *new = *old;
-                    apply(at, new);
-                }
-                value.copy_from_slice(new);
-            });
+            let word = memory.skip(at).take(WORD);
+            while let [guess, result] = [*old, *new].map(u64::from_ne_bytes)
+                && let Some(held) = word.swap_if_equal(guess, result).filter(|&held| held != guess)
+            {
+                (*old, *new) = (held.to_ne_bytes(), held.to_ne_bytes());
+                apply(at, new);
+            }
         }
     }
     size_of_val(old)

@@ -24,11 +24,13 @@ use std::sync::Arc;
 pub(crate) use matched::{Envelope, Matched};
 pub(crate) use posted::{Delivery, Reach};
 use posted::{Entry, Sort, Waiting};
+use recent::Found;
 pub use reversible::Withdrawal;
 use scopeguard::ScopeGuard;
 use selvedge_memory::Run;
 use selvedge_process::{Guard, Lock};
 use selvedge_protocol::matching::{Label, Pattern};
+use state::Queues;
 pub(crate) use state::{Member, NOWHERE, Place, State};
 pub(crate) use unexpected::Body;
 use unexpected::Message;
@@ -263,6 +265,16 @@ impl Receiver {
             return Err(Error::Flags);
         }
         state.reservation.admit()?;
+        let takes = receive.flags & (flags::CLAIM | flags::DISCARD) != 0;
+        let Queues { unexpected, recent, .. } = state.queues(tagged);
+        if unexpected.is_empty()
+            && !takes
+            && let Found::At(at) = recent.find(&pattern)
+            && let Some((envelope, member, _)) = recent.record_at(at)
+        {
+            state.describe(receive, &envelope, member);
+            return Ok(());
+        }
         state.file_recent(tagged)?;
         let unexpected = &mut state.queues(tagged).unexpected;
         let Some(slot) = unexpected.find(&pattern) else {
@@ -272,8 +284,7 @@ impl Receiver {
         };
         let found =
             unexpected.get(slot).map(|(label, message)| (message.envelope(*label), message.member));
-        let taken = receive.flags & (flags::CLAIM | flags::DISCARD) != 0;
-        let taken = taken.then(|| unexpected.remove(slot)).flatten();
+        let taken = takes.then(|| unexpected.remove(slot)).flatten();
         if let Some((envelope, member)) = found {
             state.describe(receive, &envelope, member);
         }

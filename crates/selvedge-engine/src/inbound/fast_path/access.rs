@@ -8,7 +8,8 @@ use crate::inbound::Inbound;
 use crate::inbound::regions::{Ask, Piece, Regions};
 use crate::inbound::serve::CheckedRange;
 use crate::peer::{Body, OnSent, OutboundFrame, Owed, Peer, PeerId, Peers};
-use crate::{ANY, Completion, CompletionBatch, flags};
+use crate::receive::Member;
+use crate::{ANY, Completion, CompletionBatch, CompletionBindings, flags};
 
 /// How many writes are carried out before they are answered.
 const BATCH: usize = 16;
@@ -87,30 +88,45 @@ impl Inbound {
             return false;
         };
         let (mut requests, mut count) = ([0; BATCH], 0);
-        let mut write = |header: &Header, payload: Source<'_>| {
-            let is_plain = (header.kind, header.flags) == (kind::WRITE, flag::DATA);
-            (is_plain && count < BATCH && !batch.is_full()).then_some(())?;
-            let (span, bytes) = split(payload).filter(|(it, rest)| it.len == rest.len() as u64)?;
-            let member = &self.contexts.get(header.context)?.member;
-            member.bindings.queue.as_ref().filter(|it| it.has_memory() && !it.is_crowded())?;
-            let (ask, _, memory) = self.regions.resolve(&Header { flags: 0, ..*header }, &span)?;
-            memory.copy_from(bytes);
-            let completion = Completion {
-                len: bytes.len(),
-                data: header.data,
-                source: member.sources.as_ref().and_then(|it| peer.known_as(it)).unwrap_or(ANY),
-                ..Completion::new(0, ask.kind() | flags::REMOTE_CQ_DATA)
-            };
-            batch.succeed(&member.bindings, completion, flags::COMPLETION);
-            (requests[count], count) = (header.id, count + 1);
-            Some(())
-        };
-        network.read_in_place(id, |header, payload| write(header, payload).is_some());
+        network.read_in_place(
+            id,
+            #[inline(always)]
+            |header, payload| {
+                let has_room = count < BATCH && !batch.is_full();
+                let Some((bindings, completion)) =
+                    has_room.then(|| self.write_with_data(peer, header, payload)).flatten()
+                else {
+                    return false;
+                };
+                batch.succeed(bindings, completion, flags::COMPLETION);
+                (requests[count], count) = (header.id, count + 1);
+                true
+            },
+        );
         peer.note_frames(count as u32);
         for &request in &requests[..count] {
             peers.answer(id, request, Status::Done, Owed::Receipt);
         }
         count > 0
+    }
+
+    /// Gives what is to be reported, and where. `None` means that nothing was done.
+    #[inline(always)]
+    fn write_with_data(
+        &self,
+        peer: &mut Peer,
+        header: &Header,
+        payload: Source<'_>,
+    ) -> Option<(&CompletionBindings, Completion)> {
+        ((header.kind, header.flags) == (kind::WRITE, flag::DATA)).then_some(())?;
+        let (span, bytes) = split(payload).filter(|(it, rest)| it.len == rest.len() as u64)?;
+        let Member { bindings, sources, .. } = &self.contexts.get(header.context)?.member;
+        bindings.queue.as_ref().filter(|queue| !(queue.is_full() || queue.is_crowded()))?;
+        let (ask, _, memory) = self.regions.resolve(&Header { flags: 0, ..*header }, &span)?;
+        memory.copy_from(bytes);
+        let source = sources.as_ref().and_then(|vector| peer.known_as(vector)).unwrap_or(ANY);
+        let completion = Completion::new(0, ask.kind() | flags::REMOTE_CQ_DATA);
+        Some((bindings, Completion { len: bytes.len(), data: header.data, source, ..completion }))
     }
 
     /// Answers one read, and says whether it did.
