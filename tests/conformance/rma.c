@@ -276,6 +276,30 @@ TEST(every_short_size_in_a_burst)
 	}
 }
 
+/* More than may go without an answer, and in every way of packing a frame. */
+TEST(a_burst_of_injected_writes_with_data_is_reported_in_order)
+{
+	enum { WRITES = 600 };
+	struct pair p = pair_open(OPTIONS(.order = FI_ORDER_WAW));
+	size_t longest = p.a->info->tx_attr->inject_size < 300 ? p.a->info->tx_attr->inject_size : 300;
+	struct buffer remote = buffer_new(p.b, WRITES * longest, 0);
+	struct window w = buffer_expose(p.b, remote, FI_REMOTE_WRITE);
+	char out[longest];
+	fill_pattern(out, longest, 1);
+	pair_connect(p);
+	for (size_t i = 0; i < WRITES; i++)
+		POST(fi_inject_writedata(p.a->ep, out, i % longest, ~i, PEER, w.address + i * longest,
+					 w.key));
+	for (size_t i = 0; i < WRITES; i++) {
+		note("write %zu", i);
+		struct completion got = await(p.b, NULL);
+		CHECK(got.data == ~i && got.len == i % longest);
+		CHECK_PATTERN(remote.data + i * longest, got.len, 1);
+		CHECK_PATTERN(remote.data + i * longest + got.len, longest - got.len, 0);
+	}
+	CHECK_QUIET(p.a);
+}
+
 TEST(a_refused_inject_is_reported)
 {
 	struct pair p = pair_open(OPTIONS(0));
@@ -283,9 +307,11 @@ TEST(a_refused_inject_is_reported)
 	struct window w = buffer_expose(p.b, remote, FI_REMOTE_READ);
 	pair_connect(p);
 	for (int i = 0; i < 3000; i++) {
-		POST(fi_inject_write(p.a->ep, "refused", 8, PEER, w.address, w.key));
+		POST(i % 2 ? fi_inject_write(p.a->ep, "refused", 8, PEER, w.address, w.key)
+			   : fi_inject_writedata(p.a->ep, "refused", 8, i, PEER, w.address, w.key));
 		await_error(p.a, NULL, ANY_ERROR);
 	}
 	CHECK_PATTERN(remote.data, 8, 2);
 	CHECK_QUIET(p.a);
+	CHECK_QUIET(p.b);
 }

@@ -41,6 +41,31 @@ static void *own_pair(void *index)
 
 TEST(each_with_its_own_endpoints) { run_threads(own_pair); }
 
+static _Alignas(8) uint16_t sums[1001];
+
+static void *add_to_all(void *unused)
+{
+	struct pair p = pair_open(OPTIONS(0));
+	struct window w = buffer_expose(p.b, (struct buffer){ (char *)sums, sizeof sums }, FI_REMOTE_WRITE);
+	uint16_t ones[COUNT(sums)];
+	EACH(one, ones)
+		*one = 1;
+	for (int i = 0; i < 10 * ROUNDS; i++) {
+		POST(fi_atomic(p.a->ep, ones, COUNT(ones), NULL, PEER, w.address, w.key, FI_UINT16, FI_SUM,
+			       CTX(1)));
+		await(p.a, CTX(1));
+	}
+	node_close_all();
+	return NULL;
+}
+
+TEST(long_atomics_by_separate_domains_lose_no_update)
+{
+	run_threads(add_to_all);
+	EACH(sum, sums)
+		CHECK_EQ(*sum, THREADS * 10 * ROUNDS);
+}
+
 static struct pair shared;
 static struct buffer outs[THREADS], ins[THREADS];
 static uint64_t total;

@@ -148,6 +148,13 @@ static void write_bytes(void)
 	complete(p.a, p.b, 1);
 }
 
+static void write_with_data(void)
+{
+	CHECK(!fi_inject_writedata(p.a->ep, out.data, size, 1, PEER, window.address, window.key));
+	fi_cq_read(p.a->cq, NULL, 0);
+	complete(p.b, p.a, 1);
+}
+
 /* The target polls whatever happens: one that never did would have its memory read directly. */
 static void read_bytes(void)
 {
@@ -162,6 +169,20 @@ static void fetch_add(void)
 {
 	CHECK(!fi_fetch_atomic(p.a->ep, out.data, 1, NULL, out.data + 8, NULL, PEER, window.address,
 			       window.key, FI_UINT64, FI_SUM, NULL));
+	complete(p.a, p.b, 1);
+}
+
+static void compare_swap(void)
+{
+	CHECK(!fi_compare_atomic(p.a->ep, out.data, 1, NULL, out.data, NULL, out.data + 8, NULL, PEER,
+				 window.address, window.key, FI_UINT64, FI_CSWAP, NULL));
+	complete(p.a, p.b, 1);
+}
+
+static void accumulate(void)
+{
+	CHECK(!fi_atomic(p.a->ep, out.data, size / 8, NULL, PEER, window.address, window.key, FI_UINT64,
+			 FI_SUM, NULL));
 	complete(p.a, p.b, 1);
 }
 
@@ -181,6 +202,9 @@ TEST(in_pieces_128) { count(in_pieces, 128); }
 TEST(delivered_8) { count(delivered, 8); }
 TEST(inject_write_8) { count(inject_write, 8); }
 TEST(write_200) { count(write_bytes, 200); }
+TEST(write_data_8) { count(write_with_data, 8); }
 TEST(read_8) { count(read_bytes, 8); }
 TEST(read_200) { count(read_bytes, 200); }
 TEST(fetch_add) { count(fetch_add, 8); }
+TEST(compare_swap) { count(compare_swap, 8); }
+TEST(accumulate_1024) { count(accumulate, 1024); }

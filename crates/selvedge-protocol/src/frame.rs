@@ -9,7 +9,7 @@
 //! | `REPLY` | the request | offset | | part of what was read or fetched |
 //! | `DONE` | the request | a [`Status`] | | |
 //! | `CREDIT` | the byte window | bytes | messages | |
-//! | `WRITE`, `READ`, `ATOMIC` | the request | | queue data | [`Access`], then operands or an offer |
+//! | `WRITE`, `READ`, `ATOMIC` | the request, or if `UNASKED` its sender | | queue data | [`Access`], then operands or an offer |
 //! | `PUT` | the request if `ACKNOWLEDGE`, or else its sender | address | key | what is written |
 //! | `GRANT` | | key | the region's first address | its length (8 bytes), then an offer |
 //! | `GRANT`, empty | | key | a [`Granting`] | |
@@ -115,7 +115,7 @@ pub mod flag {
     pub const LAST: u8 = 32;
     /// An atomic that returns the old values.
     pub const FETCH: u8 = 64;
-    /// A `DONE` for a `PUT` that failed, and had asked for none.
+    /// A `WRITE` with `DATA` that asks for no answer, as a `PUT` may. It is also on the `DONE` for either, if that fails.
     pub const UNASKED: u8 = 8;
     /// A `CREDIT` that asks for messages to go by rendezvous until the next one.
     pub const THROTTLED: u8 = 128;
@@ -208,6 +208,16 @@ impl Header {
     pub fn is_whole_message(&self) -> bool {
         let flags = self.flags & !(flag::ACKNOWLEDGE | flag::ON_MATCH);
         Self { flags, ..*self }.is_plain_message()
+    }
+
+    /// Whether it is a write that costs a message's credit, and is answered only if it fails.
+    #[inline(always)]
+    pub fn is_silent_write(&self) -> bool {
+        match self.kind {
+            kind::PUT => !self.has(flag::ACKNOWLEDGE),
+            kind::WRITE => self.has(flag::UNASKED),
+            _ => false,
+        }
     }
 
     /// Whether any of `flags` is set.

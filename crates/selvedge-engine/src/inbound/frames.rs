@@ -209,7 +209,8 @@ impl Inbound {
                 if header.kind == kind::GRANT {
                     peers.on_grant(id, &header, &bytes);
                 } else if header.kind != kind::RTS {
-                    self.serve(peers, id, (&header, Owed::Answer), &bytes)?;
+                    let owed = if header.is_silent_write() { Owed::Refusal } else { Owed::Answer };
+                    self.serve(peers, id, (&header, owed), &bytes)?;
                 } else if self.on_rts(peers, id, &header, &bytes).is_err() {
                     self.block_on_memory(peers, id, Cursor::Prefix { header, bytes, have });
                     return Ok(());

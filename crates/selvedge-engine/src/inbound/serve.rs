@@ -235,7 +235,9 @@ impl Inbound {
         }
         self.report_access(peers, id, range);
         let header = match fetched {
-            None if !is_crowded => return peers.answer(id, request, Status::Done, range.owed),
+            None if !is_crowded || range.owed == Owed::Refusal => {
+                return peers.answer(id, request, Status::Done, range.owed);
+            }
             None => Header::done(request, Status::Done),
             Some(_) => Header::whole_reply(request, 0),
         };

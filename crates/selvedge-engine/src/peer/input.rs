@@ -62,6 +62,19 @@ impl Peer {
         self.receive_window.admit_matched(unanswered, 0)
     }
 
+    /// Counts a `WRITE` with these flags, if it may send one. Only so many with data come between two that ask for
+    /// an answer, since it is by keeping answers back that a crowded queue stops them.
+    #[inline(always)]
+    pub fn admits_write(&mut self, flags: u8) -> bool {
+        if flags & flag::UNASKED == 0 {
+            self.unasked_writes.1 *= u8::from(flags & flag::DATA == 0);
+            return true;
+        }
+        let count = self.unasked_writes.1.checked_add(1);
+        let count = count.filter(|_| flags == flag::UNASKED | flag::DATA);
+        count.inspect(|&count| self.unasked_writes.1 = count).is_some()
+    }
+
     /// Whether it had the credit for a message that brings `len` bytes.
     #[inline(always)]
     pub fn has_credit_for(&self, len: u32) -> bool {
@@ -131,8 +144,10 @@ impl<T: Lanes> Peers<T> {
                 }
                 return Ok(false);
             }
-            kind::PUT if !header.has(flag::ACKNOWLEDGE) => {
-                return check(peer.receive_window.admit(0)).map(|()| false);
+            kind::PUT | kind::WRITE => {
+                let has_credit = !header.is_silent_write() || peer.receive_window.admit(0);
+                let is_sound = header.kind == kind::PUT || peer.admits_write(header.flags);
+                return check(has_credit && is_sound).map(|()| false);
             }
             kind::CREDIT if header.len == 0 => {
                 peer.send_credit.refill(header);

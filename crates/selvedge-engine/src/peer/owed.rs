@@ -30,7 +30,8 @@ impl Peer {
             return false;
         };
         let is_plain = |it: &Header| {
-            matches!(original_kind(it), kind::MESSAGE | kind::PUT) && !it.has(flag::ACKNOWLEDGE)
+            let it = Header { kind: original_kind(it), ..*it };
+            it.kind == kind::MESSAGE && !it.has(flag::ACKNOWLEDGE) || it.is_silent_write()
         };
         let replays = self.frames.iter().filter(|it| it.is_replay()).map(|it| it.header);
         journal.headers().chain(replays).filter(is_plain).count() > journal.leaving.len()

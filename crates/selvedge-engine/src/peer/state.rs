@@ -68,6 +68,8 @@ pub(crate) struct Peer {
     pub(super) direct: Direct,
     pub(super) grants: Vec<Grant>,
     pub(super) grant_misses: u8,
+    /// Writes with data since the last that asked for an answer: ours, and its.
+    pub(super) unasked_writes: (u8, u8),
     pub(super) in_backlog: bool,
     pub(super) is_credit_withheld: bool,
     pub(super) refusals: Option<Box<Refusals>>,

@@ -45,7 +45,7 @@ impl Inbound {
     /// Carries out a run of writes, and says whether there were any.
     #[inline(never)]
     pub(super) fn write_in_place(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) -> bool {
-        let Some((peer, network)) = peers.split(id).filter(|(it, _)| it.can_serve_at_once()) else {
+        let Some((_, network)) = peers.split(id).filter(|(it, _)| it.can_serve_at_once()) else {
             return false;
         };
         let (mut requests, mut answered) = ([0; BATCH], 0);
@@ -67,16 +67,28 @@ impl Inbound {
                 true
             },
         );
-        if peer.note_puts(count, count - answered as u32) {
+        self.end_writes(peers, id, count, &requests[..answered])
+    }
+
+    /// Follows a run of so many writes, of which these `requests` want an answer, and says whether there were any.
+    #[inline(always)]
+    fn end_writes(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        id: PeerId,
+        count: u32,
+        requests: &[u32],
+    ) -> bool {
+        if peers[id].note_puts(count, count - requests.len() as u32) {
             self.grant_credit(peers, id);
         }
-        for &request in &requests[..answered] {
+        for &request in requests {
             peers.answer(id, request, Status::Done, Owed::Receipt);
         }
         count > 0
     }
 
-    /// The same for writes that bring queue data.
+    /// [`Inbound::write_in_place`], for writes that bring queue data.
     #[inline(never)]
     pub(super) fn write_and_report_in_place(
         &mut self,
@@ -87,27 +99,25 @@ impl Inbound {
         let Some((peer, network)) = peers.split(id).filter(|(it, _)| it.can_serve_at_once()) else {
             return false;
         };
-        let (mut requests, mut count) = ([0; BATCH], 0);
-        network.read_in_place(
+        let (mut requests, mut answered) = ([0; BATCH], 0);
+        let count = network.read_in_place(
             id,
             #[inline(always)]
             |header, payload| {
-                let has_room = count < BATCH && !batch.is_full();
-                let Some((bindings, completion)) =
-                    has_room.then(|| self.write_with_data(peer, header, payload)).flatten()
+                if answered == BATCH || batch.is_full() {
+                    return false;
+                }
+                let Some((bindings, completion)) = self.write_with_data(peer, header, payload)
                 else {
                     return false;
                 };
                 batch.succeed(bindings, completion, flags::COMPLETION);
-                (requests[count], count) = (header.id, count + 1);
+                requests[answered] = header.id;
+                answered += usize::from(!header.has(flag::UNASKED));
                 true
             },
         );
-        peer.note_frames(count as u32);
-        for &request in &requests[..count] {
-            peers.answer(id, request, Status::Done, Owed::Receipt);
-        }
-        count > 0
+        self.end_writes(peers, id, count, &requests[..answered])
     }
 
     /// Gives what is to be reported, and where. `None` means that nothing was done.
@@ -118,11 +128,12 @@ impl Inbound {
         header: &Header,
         payload: Source<'_>,
     ) -> Option<(&CompletionBindings, Completion)> {
-        ((header.kind, header.flags) == (kind::WRITE, flag::DATA)).then_some(())?;
+        ((header.kind, header.flags & !flag::UNASKED) == (kind::WRITE, flag::DATA)).then_some(())?;
         let (span, bytes) = split(payload).filter(|(it, rest)| it.len == rest.len() as u64)?;
         let Member { bindings, sources, .. } = &self.contexts.get(header.context)?.member;
         bindings.queue.as_ref().filter(|queue| !(queue.is_full() || queue.is_crowded()))?;
         let (ask, _, memory) = self.regions.resolve(&Header { flags: 0, ..*header }, &span)?;
+        peer.admits_write(header.flags).then_some(())?;
         memory.copy_from(bytes);
         let source = sources.as_ref().and_then(|vector| peer.known_as(vector)).unwrap_or(ANY);
         let completion = Completion::new(0, ask.kind() | flags::REMOTE_CQ_DATA);

@@ -9,7 +9,7 @@ use crate::operation::updates_word;
 use crate::operations::Operations;
 use crate::operations::request::{Request, Stage, header_for};
 use crate::peer::{Demand, PeerId, Peers, Sort};
-use crate::{Address, Completion, INJECT_SIZE, flags};
+use crate::{Address, Completion, CompletionBindings, INJECT_SIZE, flags};
 
 /// The longest read that is copied within its call.
 const LONGEST_GRANTED: usize = 16 << 20;
@@ -30,6 +30,13 @@ pub struct Short<'a> {
 }
 
 impl Short<'_> {
+    /// Whether it is an injected write whose success nobody hears of.
+    #[inline(always)]
+    pub(super) fn is_unwatched(&self, bindings: &CompletionBindings) -> bool {
+        self.flags & (flags::INJECT | flags::COMPLETION) == flags::INJECT
+            && bindings.writes.is_none()
+    }
+
     /// Whether its parts agree, and it asks for nothing that a fast path lacks.
     #[inline(always)]
     pub(in crate::operations) fn is_plain(&self) -> bool {
@@ -64,8 +71,7 @@ impl Operations {
         let frame = match (update, result) {
             (None, None) => {
                 let is_inject = asked & flags::INJECT != 0;
-                let is_silent =
-                    is_inject && asked & flags::COMPLETION == 0 && bindings.writes.is_none();
+                let is_silent = short.is_unwatched(bindings);
                 let (may_start, request, answer) = match is_silent {
                     true => (peer.takes_put_at_once(), sender, 0),
                     false => (is_ready, token, flag::ACKNOWLEDGE),

@@ -50,19 +50,23 @@ impl Operations {
         };
         let Some(id) = peers.known_route(to) else { return false };
         let Some((peer, network)) = peers.split(id) else { return false };
+        let Some(bindings) = self.senders.get(sender as usize) else { return false };
         let can = peer.takes_access_at_once()
             && !(peer.is_one_sided() || peer.is_stock())
-            && self.senders.get(sender as usize).is_some_and(|it| !it.is_full())
+            && !bindings.is_full()
             && self.has_room();
         if !can {
             return false;
         }
+        let is_silent =
+            frame == kind::WRITE && short.is_unwatched(bindings) && peer.takes_unasked_write();
         let mut header = Header {
             len: (Span::LEN + operand.len() + compare.len()) as u32,
-            id: self.requests.vacant_key() as u32,
+            id: if is_silent { sender } else { self.requests.vacant_key() as u32 },
             ..header_for(frame, to, access.encode(), data, asked)
         };
-        header.flags |= u8::from(result.is_some()) * flag::FETCH;
+        header.flags |=
+            (u8::from(result.is_some()) * flag::FETCH) | (u8::from(is_silent) * flag::UNASKED);
         let is_sent = if operand.len() <= 8 && compare.is_empty() {
             let [address, len, key] = span.to_words();
             let payload = [address, len, key, operand.to_word()];
@@ -70,14 +74,21 @@ impl Operations {
         } else {
             join_and_start(peers, id, header, (span, [operand, compare]))
         };
-        if is_sent {
-            self.await_answer(peers, (id, sender), frame, short);
+        if !is_sent {
+            return false;
         }
-        is_sent
+        if frame == kind::WRITE {
+            peers[id].note_write_with_data(is_silent);
+        }
+        match is_silent {
+            true => peers[id].note_put_sent(),
+            false => self.await_answer(peers, (id, sender), frame, short),
+        }
+        true
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn join_and_start(
     peers: &mut Peers<impl Lanes>,
     id: PeerId,
@@ -87,7 +98,8 @@ fn join_and_start(
     let Ok(mut payload) = peers.pool().take(header.len as usize) else { return false };
     let room = Target::from(&mut payload[..]);
     room.put_words(span.to_words());
-    room.skip(Span::LEN).gather(&arrays);
+    let [first, second] = arrays;
+    room.skip(Span::LEN + room.skip(Span::LEN).copy_from(first)).copy_from(second);
     let is_sent = peers.start_whole(id, &header, payload[..].into());
     peers.pool().give(payload);
     is_sent

@@ -85,7 +85,9 @@ fn a_run_in_each_turn_is_no_burst_and_the_next_is_watched_for() {
             pass(&mut common, (&mut far, &mut near), payload, true);
         }
         assert_eq!(near.writer.count() - before, 4 * (1 + more_cells(payload.len() as u32)));
-        assert!(near.predictor.was_lone && !near.predictor.in_burst && !near.next_read.is_empty());
+        assert!(
+            near.predictor.was_lone() && !near.predictor.in_burst && !near.next_read.is_empty()
+        );
     }
 }
 
