@@ -189,6 +189,17 @@ argument!(['a, P: Pointer] Pieces<'a> = |pieces: P, descriptors: *mut *mut c_voi
     Self { pieces: pieces.cast(), descriptors, count, element_size: 1, call: PhantomData }
 });
 
+impl<'a> Pieces<'a> {
+    /// Its one piece, for a fast path, if the endpoint takes only host memory.
+    #[inline(always)]
+    pub fn only(&self, ep: &Endpoint) -> Option<Piece<'a>> {
+        (self.count == 1 && ep.gpu.is_none()).then_some(())?;
+        // SAFETY: the type's rule.
+        let &Segment { address, len } = unsafe { array(self.pieces, 1) }.ok()?.first()?;
+        Some(Piece { start: address as _, len, descriptor: null_mut(), call: self.call })
+    }
+}
+
 impl Local for Pieces<'_> {
     #[inline(always)]
     fn descriptor(&self, ep: &Endpoint) -> usize {

@@ -1,23 +1,26 @@
 //! Messages, with and without tags: fi_msg(3) and fi_tagged(3).
 
-use selvedge_engine::{Buffer, FREE_BYTES, Receive, Run, Send};
+use selvedge_engine::{Buffer, FREE_BYTES, INJECT_SIZE, Receive, Run, Send};
 use selvedge_ffi::*;
 
 use super::buffer::{Bare, Local, Piece, Pieces, host_first};
-use super::post::{Described, INJECTED, described, flag_for};
+use super::post::{Described, INJECTED, described, flag_for, try_described};
 use crate::boundary::{Context, Either, Given, Ignored, Optional, OrElse, Own, Result};
 use crate::endpoint::Endpoint;
 use crate::operation::Operation;
+
+/// A peek or a discard fills no buffer, and programs leave rubbish in its place.
+const UNUSED_BUFFER: u64 = FI_PEEK | FI_DISCARD;
 
 macro_rules! messages {
     ($table:ident, $message:ty, $tag:ty, $memory:ident) => {
         table!($table {
             recv: messages!($memory true, OrElse(try_receive::<$tag>, receive::<Piece, $tag>), receive::<Piece, $tag>),
             recvv: receive::<Pieces, $tag>,
-            recvmsg: described::<$message, FI_RECV>,
+            recvmsg: OrElse(try_described::<$message, FI_RECV>, described::<$message, FI_RECV>),
             send: messages!(@ $memory true, (), $tag, Context => send::<Piece, (), $tag>, send::<Piece, (), $tag>),
             sendv: send::<Pieces, (), $tag>,
-            sendmsg: described::<$message, FI_SEND>,
+            sendmsg: OrElse(try_described::<$message, FI_SEND>, described::<$message, FI_SEND>),
             inject: messages!(@ $memory false, (), $tag, () => inject::<(), $tag>, inject_any::<(), $tag>),
             senddata: messages!(@ $memory true, u64, $tag, Context => send::<Piece, u64, $tag>, send::<Piece, u64, $tag>),
             injectdata: messages!(@ $memory false, u64, $tag, () => inject::<u64, $tag>, inject_any::<u64, $tag>),
@@ -158,7 +161,18 @@ fn try_receive<Tag: Optional>(
     ignore: Tag,
     context: Context,
 ) -> bool {
-    let flags = receive_flags::<Tag>(ep) | kind::<Tag>();
+    let label = (from, tag.value(), ignore.value());
+    try_post(ep, piece, label, context.address(), receive_flags::<Tag>(ep) | kind::<Tag>())
+}
+
+#[inline(always)]
+fn try_post(
+    ep: &Endpoint,
+    piece: Piece,
+    (from, tag, ignore): (fi_addr_t, u64, u64),
+    context: usize,
+    flags: u64,
+) -> bool {
     let Some(receiver) = ep.receiver.get() else { return false };
     let Some(run) = piece.plain(flags) else { return false };
     let from = match from {
@@ -167,7 +181,7 @@ fn try_receive<Tag: Optional>(
         ..=0xffff_ffff => Some(from),
         _ => return false,
     };
-    receiver.try_post(run, (from, tag.value(), ignore.value()), context.address(), flags)
+    receiver.try_post(run, (from, tag, ignore), context, flags)
 }
 
 #[inline(always)]
@@ -213,6 +227,36 @@ fn operation<Tag: Optional>(
     })
 }
 
+#[inline(always)]
+fn try_start<Tag: Optional>(
+    ep: &Endpoint,
+    pieces: Pieces,
+    message: &fi_msg_tagged,
+    direction: u64,
+    flags: u64,
+) -> Option<()> {
+    let fi_msg_tagged { addr, tag, ignore, data, .. } = *message;
+    let piece = (flags & UNUSED_BUFFER == 0).then(|| pieces.only(ep))??;
+    let context = message.context as usize;
+    if direction == FI_RECV {
+        let flags = ep.receive_flags(flags).ok()? | kind::<Tag>();
+        return try_post(ep, piece, (addr, tag, ignore), context, flags).then_some(());
+    }
+    let flags = ep.transmit_flags(flags).ok()? | kind::<Tag>();
+    let fits = addr >> 32 == 0 && (flags & FI_INJECT == 0 || piece.len() <= INJECT_SIZE);
+    let (sender, run) = (ep.sender.get().filter(|_| fits)?, piece.plain(flags)?);
+    let is_sent = match piece.len() {
+        ..=FREE_BYTES => sender.try_send::<false>(run.source(), (addr, tag, data), context, flags),
+        _ => sender.try_send::<true>(run.source(), (addr, tag, data), context, flags),
+    };
+    is_sent.then_some(())
+}
+
+#[inline(always)]
+fn as_tagged(&fi_msg { addr, context, data, .. }: &fi_msg) -> fi_msg_tagged {
+    fi_msg_tagged { addr, context, data, ..Zeroed::ZERO }
+}
+
 impl Described for fi_msg {
     #[inline(always)]
     fn operation(
@@ -221,9 +265,12 @@ impl Described for fi_msg {
         direction: u64,
         flags: u64,
     ) -> Result<Operation> {
-        let Self { addr, context, data, .. } = **message;
-        let tagged = fi_msg_tagged { addr, context, data, ..Zeroed::ZERO };
-        operation::<()>(ep, message.pieces()?.buffer(ep)?, &tagged, direction, flags)
+        operation::<()>(ep, message.pieces()?.buffer(ep)?, &as_tagged(message), direction, flags)
+    }
+
+    #[inline(always)]
+    fn try_start(message: &Given<Self>, ep: &Endpoint, direction: u64, flags: u64) -> Option<()> {
+        try_start::<()>(ep, message.pieces().ok()?, &as_tagged(message), direction, flags)
     }
 }
 
@@ -235,9 +282,13 @@ impl Described for fi_msg_tagged {
         direction: u64,
         flags: u64,
     ) -> Result<Operation> {
-        // A peek or a discard fills no buffer, and programs leave rubbish in its place.
-        let is_unused = direction == FI_RECV && flags & (FI_PEEK | FI_DISCARD) != 0;
+        let is_unused = direction == FI_RECV && flags & UNUSED_BUFFER != 0;
         let buffer = if is_unused { Buffer::default() } else { message.pieces()?.buffer(ep)? };
         operation::<u64>(ep, buffer, message, direction, flags)
+    }
+
+    #[inline(always)]
+    fn try_start(message: &Given<Self>, ep: &Endpoint, direction: u64, flags: u64) -> Option<()> {
+        try_start::<u64>(ep, message.pieces().ok()?, message, direction, flags)
     }
 }

@@ -58,9 +58,22 @@ pub trait Described: Sized {
         direction: u64,
         flags: u64,
     ) -> Result<Operation>;
+
+    /// Starts it by a fast path, or else does nothing.
+    fn try_start(message: &Given<Self>, ep: &Endpoint, direction: u64, flags: u64) -> Option<()>;
 }
 
-/// The entry point of a `fi_*msg` call.
+/// The fast path of a `fi_*msg` call.
+#[inline(always)]
+pub fn try_described<M: Described, const DIRECTION: u64>(
+    Own(ep): Own<Endpoint>,
+    message: Given<M>,
+    flags: u64,
+) -> bool {
+    M::try_start(&message, ep, DIRECTION, flags).is_some()
+}
+
+/// Its general path.
 #[inline(always)]
 pub fn described<M: Described, const DIRECTION: u64>(
     Own(ep): Own<Endpoint>,

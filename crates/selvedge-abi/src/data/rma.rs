@@ -1,10 +1,10 @@
 //! Reads and writes of a peer's memory: fi_rma(3).
 
-use selvedge_engine::{Rma, Short, Source, Span};
+use selvedge_engine::{Rma, Run, Short, Source, Span};
 use selvedge_ffi::*;
 
 use super::buffer::{Bare, Local, Piece, Pieces, host_first};
-use super::post::{Described, described, flag_for};
+use super::post::{Described, described, flag_for, try_described};
 use crate::boundary::{Context, Given, Optional, OrElse, Own, Result, slot};
 use crate::endpoint::Endpoint;
 use crate::operation::{Operation, Spans};
@@ -31,10 +31,10 @@ const fn operations<const FIRST: bool, const SECOND: bool>() -> [fi_ops_rma; 2] 
     let host = table!(fi_ops_rma {
         read: access!(FI_READ, true, Piece, Context),
         readv: access::<FI_READ, Pieces, (), Context>,
-        readmsg: described::<fi_msg_rma, FI_READ>,
+        readmsg: OrElse(try_described::<fi_msg_rma, FI_READ>, described::<fi_msg_rma, FI_READ>),
         write: access!(FI_WRITE, true, Piece, Context),
         writev: access::<FI_WRITE, Pieces, (), Context>,
-        writemsg: described::<fi_msg_rma, FI_WRITE>,
+        writemsg: OrElse(try_described::<fi_msg_rma, FI_WRITE>, described::<fi_msg_rma, FI_WRITE>),
         inject: access!(FI_WRITE, false, Bare, ()),
         writedata: OrElse(
             try_write_with_data::<true, Context>,
@@ -90,16 +90,26 @@ fn try_access<
     key: u64,
     context: C,
 ) -> bool {
-    let flags = ep.implied_flags::<C>();
+    let call = (context.value() as usize, ep.implied_flags::<C>());
     let Some(sender) = ep.sender.get() else { return false };
-    let Some(run) = piece.plain(flags).filter(|_| to >> 32 == 0) else { return false };
-    let (operand, result) = match DIRECTION {
+    let Some(run) = piece.plain(call.1).filter(|_| to >> 32 == 0) else { return false };
+    sender.try_short::<DIRECT>(&short(DIRECTION, &run, (to, address, key), call))
+}
+
+/// An access as the fast paths take it.
+#[inline(always)]
+fn short(
+    direction: u64,
+    run: &Run,
+    (to, address, key): (fi_addr_t, u64, u64),
+    (context, flags): (usize, u64),
+) -> Short<'_> {
+    let (operand, result) = match direction {
         FI_WRITE => (run.source(), None),
-        _ => (Source::EMPTY, Some(run)),
+        _ => (Source::EMPTY, Some(*run)),
     };
-    let (span, context) =
-        (Span { address, len: piece.len() as u64, key }, context.value() as usize);
-    sender.try_short::<DIRECT>(&Short { update: None, operand, result, to, span, context, flags })
+    let span = Span { address, len: run.source().len() as u64, key };
+    Short { update: None, operand, result, to, span, context, flags }
 }
 
 #[inline(always)]
@@ -112,13 +122,10 @@ fn try_write_with_data<const IS_DESCRIBED: bool, C: Optional>(
     key: u64,
     context: C,
 ) -> bool {
-    let flags = ep.implied_flags::<C>() | FI_REMOTE_CQ_DATA;
+    let call = (context.value() as usize, ep.implied_flags::<C>() | FI_REMOTE_CQ_DATA);
     let Some(sender) = ep.sender.get() else { return false };
-    let Some(run) = piece.plain(flags).filter(|_| to >> 32 == 0) else { return false };
-    let (span, context) =
-        (Span { address, len: piece.len() as u64, key }, context.value() as usize);
-    let (update, operand, result) = (None, run.source(), None);
-    sender.try_write_with_data(&Short { update, operand, result, to, span, context, flags }, data)
+    let Some(run) = piece.plain(call.1).filter(|_| to >> 32 == 0) else { return false };
+    sender.try_write_with_data(&short(FI_WRITE, &run, (to, address, key), call), data)
 }
 
 #[inline(always)]
@@ -157,5 +164,20 @@ impl Described for fi_msg_rma {
         let (to, context) = (ep.route.to(message.addr), message.context as usize);
         let (data, flags) = (message.data, ep.transmit_flags(flags)?);
         Ok(operation(direction, Rma { buffer, descriptor, to, data, context, flags }, spans))
+    }
+
+    #[inline(always)]
+    fn try_start(message: &Given<Self>, ep: &Endpoint, direction: u64, flags: u64) -> Option<()> {
+        let (sender, piece) = (ep.sender.get()?, message.pieces().ok()?.only(ep)?);
+        let &[fi_rma_iov { addr, len, key }] = message.ranges().ok()? else { return None };
+        let call = (message.context as usize, ep.transmit_flags(flags).ok()?);
+        let run = piece.plain(call.1).filter(|_| message.addr >> 32 == 0)?;
+        let short = short(direction, &run, (message.addr, addr, key), call);
+        let is_started = len == piece.len()
+            && match direction == FI_WRITE && flags & FI_REMOTE_CQ_DATA != 0 {
+                true => sender.try_write_with_data(&short, message.data),
+                false => sender.try_short::<false>(&short),
+            };
+        is_started.then_some(())
     }
 }

@@ -108,6 +108,12 @@ impl<'a> CompletionBatch<'a> {
         self.room.len() < self.whole || self.queue.is_some_and(|queue| !queue.is_empty())
     }
 
+    /// Spares the reader's next few reads their progress, if they have results.
+    #[inline]
+    pub(crate) fn note_catching_up(&self) {
+        self.queue.inspect(|queue| queue.note_catching_up());
+    }
+
     /// [`CompletionBindings::succeed`], by way of the array if that keeps the order. It must not be
     /// full.
     #[inline(always)]

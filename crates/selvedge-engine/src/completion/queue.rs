@@ -39,6 +39,8 @@ pub struct CompletionQueue {
     size: usize,
     /// Reads in a row that were answered without progress.
     skipped: AtomicU32,
+    /// The last progress left messages in their lanes, since the reader is busy with earlier ones.
+    is_catching_up: AtomicBool,
     signalled: AtomicBool,
     drivers: Arc<Drivers>,
 }
@@ -56,6 +58,7 @@ impl CompletionQueue {
             most: AtomicUsize::new(FULL.max(size)),
             size,
             skipped: AtomicU32::new(0),
+            is_catching_up: AtomicBool::new(false),
             signalled: AtomicBool::new(false),
             drivers: Drivers::new(waitable),
             entries: Lock::new(Entries::new()),
@@ -231,6 +234,9 @@ impl CompletionQueue {
         // What is queued goes first, so that progress can put what it finds straight behind.
         if !self.is_empty() {
             batch.room = self.hand_over(room, entry_size);
+            if self.is_catching_up.load(Relaxed) && self.rests(batch.room.len() < room.len()) {
+                return Ok((room.len() - batch.room.len()) / entry_size);
+            }
         }
         if !batch.is_full() {
             self.drivers.progress_into(&mut batch, || !self.is_empty());
@@ -298,9 +304,23 @@ impl CompletionQueue {
     /// A reader that is behind gains nothing from progress, but must not put it off for ever.
     #[inline(always)]
     fn can_skip_progress(&self, wanted: usize) -> bool {
-        if self.is_empty() || wanted == 0 {
-            return false;
-        }
+        !self.is_empty() && wanted > 0 && self.skips()
+    }
+
+    pub(super) fn note_catching_up(&self) {
+        self.is_catching_up.store(true, Relaxed);
+    }
+
+    /// The same for one that is catching up with unexpected messages.
+    #[cold]
+    fn rests(&self, has_results: bool) -> bool {
+        let rests = has_results && self.skips();
+        self.is_catching_up.store(rests, Relaxed);
+        rests
+    }
+
+    #[inline(always)]
+    fn skips(&self) -> bool {
         let skipped = self.skipped.load(Relaxed) + 1;
         self.skipped.store(skipped % 8, Relaxed);
         skipped < 8

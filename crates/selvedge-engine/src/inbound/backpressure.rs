@@ -12,7 +12,7 @@ use crate::peer::{PeerId, Peers};
 use crate::receive::Envelope;
 
 /// The most polls for which one message holds up the frames behind it.
-const LONGEST_WAIT: u16 = 1024;
+const LONGEST_WAIT: u16 = 256;
 /// A program that is catching up may poll this many times for each message that it collects.
 const POLLS_A_MESSAGE: u8 = 3;
 
@@ -47,11 +47,17 @@ impl Inbound {
         (id, next): (PeerId, u8),
         batch: &CompletionBatch<'_>,
     ) -> Option<bool> {
-        (next == kind::MESSAGE && batch.has_results()).then(|| self.leaves_unexpected(peers, id))?
+        let could = next == kind::MESSAGE && batch.has_results();
+        could.then(|| self.leaves_unexpected(peers, id, batch))?
     }
 
     #[inline(never)]
-    fn leaves_unexpected(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) -> Option<bool> {
+    fn leaves_unexpected(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        id: PeerId,
+        batch: &CompletionBatch<'_>,
+    ) -> Option<bool> {
         let (peer, network) = peers.split(id).filter(|(peer, _)| peer.is_between_frames())?;
         let header = network.preview(id)?;
         let (mut state, _) = self.contexts.lock(header.context)?;
@@ -63,7 +69,12 @@ impl Inbound {
         }
         let (frame, collected) = (peer.frames_read().wrapping_add(1), state.collected());
         drop(state);
-        Some(self.arrivals(id).wait.goes_on(frame, collected))
+        let wait = &mut self.arrivals(id).wait;
+        let leaves = wait.goes_on(frame, collected);
+        if leaves && wait.grace > 0 {
+            batch.note_catching_up();
+        }
+        Some(leaves)
     }
 }
 
