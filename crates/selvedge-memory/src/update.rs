@@ -32,18 +32,39 @@ impl Target<'_> {
         true
     }
 
-    /// If this is an aligned word of 8 bytes, stores `new` there if it holds `old`, and returns what it held. It is not
-    /// written if the two are the same.
-    #[inline(always)]
-    pub fn swap_if_equal(self, old: u64, new: u64) -> Option<u64> {
-        let start = self.as_ptr().cast::<u64>();
-        (self.len() == size_of::<u64>() && start.is_aligned()).then_some(())?;
-        // SAFETY: the target is valid and aligned for this word.
-        let word = unsafe { AtomicU64::from_ptr(start) };
-        Some(match old == new {
-            true => word.load(Acquire),
-            false => word.compare_exchange(old, new, AcqRel, Acquire).unwrap_or_else(|held| held),
-        })
+    /// [`Target::update`] for each whole word of 8 bytes, if it starts with one. It puts their old values in `old`, and
+    /// returns how many bytes that was.
+    ///
+    /// `change` is given a copy of many words at once, and their offset. Only one that has changed since is given again.
+    pub fn update_words(self, old: &mut [u8], change: impl Fn(usize, &mut [u8])) -> usize {
+        const WORD: usize = size_of::<u64>();
+        const AT_ONCE: usize = 32;
+        let (start, old) = (self.as_ptr().cast::<AtomicU64>(), old.as_chunks_mut::<WORD>().0);
+        if !start.is_aligned() || self.len() < WORD {
+            return 0;
+        }
+        // SAFETY: the target is valid and aligned for so many words.
+        let words = unsafe { std::slice::from_raw_parts(start, old.len().min(self.len() / WORD)) };
+        let mut new = [[0; WORD]; AT_ONCE];
+        for (index, (words, old)) in words.chunks(AT_ONCE).zip(old.chunks_mut(AT_ONCE)).enumerate()
+        {
+            let (first, new) = (index * AT_ONCE * WORD, &mut new[..words.len()]);
+            for ((word, old), new) in words.iter().zip(&mut *old).zip(&mut *new) {
+                *old = word.load(Acquire).to_ne_bytes();
+                *new = *old;
+            }
+            change(first, new.as_flattened_mut());
+            for (index, ((word, old), new)) in words.iter().zip(old).zip(new).enumerate() {
+                while let (from, to) = (u64::from_ne_bytes(*old), u64::from_ne_bytes(*new))
+                    && from != to
+                    && let Err(held) = word.compare_exchange(from, to, AcqRel, Acquire)
+                {
+                    (*old, *new) = (held.to_ne_bytes(), held.to_ne_bytes());
+                    change(first + index * WORD, new);
+                }
+            }
+        }
+        size_of_val(words)
     }
 
     /// [`Target::update`], with each value as [`Source::to_word`] gives it. Returns the old one.

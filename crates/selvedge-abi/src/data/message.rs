@@ -243,7 +243,9 @@ fn try_start<Tag: Optional>(
         return try_post(ep, piece, (addr, tag, ignore), context, flags).then_some(());
     }
     let flags = ep.transmit_flags(flags).ok()? | kind::<Tag>();
-    let fits = addr >> 32 == 0 && (flags & FI_INJECT == 0 || piece.len() <= INJECT_SIZE);
+    let fits = addr >> 32 == 0
+        && flags & FI_DELIVERY_COMPLETE == 0
+        && (flags & FI_INJECT == 0 || piece.len() <= INJECT_SIZE);
     let (sender, run) = (ep.sender.get().filter(|_| fits)?, piece.plain(flags)?);
     let is_sent = match piece.len() {
         ..=FREE_BYTES => sender.try_send::<false>(run.source(), (addr, tag, data), context, flags),

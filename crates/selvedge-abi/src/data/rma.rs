@@ -90,9 +90,10 @@ fn try_access<
     key: u64,
     context: C,
 ) -> bool {
-    let call = (context.value() as usize, ep.implied_flags::<C>());
+    let flags = ep.implied_flags::<C>();
     let Some(sender) = ep.sender.get() else { return false };
-    let Some(run) = piece.plain(call.1).filter(|_| to >> 32 == 0) else { return false };
+    let Some(run) = piece.plain(flags).filter(|_| to >> 32 == 0) else { return false };
+    let call = (context.value() as usize, flags);
     sender.try_short::<DIRECT>(&short(DIRECTION, &run, (to, address, key), call))
 }
 

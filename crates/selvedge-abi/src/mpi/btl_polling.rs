@@ -19,6 +19,7 @@ const PATIENCE: u32 = 1024;
 const PART: u64 = 128;
 /// A rest of more rough nanoseconds than this is long.
 const SHORT_REST: u64 = 8_000;
+const NO_REST: u64 = 0;
 
 /// `opal_progress_register` and its like. Each also takes the function off the other's list, and may be called from it.
 type Register = extern "C" fn(Progress) -> c_int;
@@ -61,10 +62,10 @@ pub(super) fn install() -> Option<()> {
 
 extern "C-unwind" fn progress() -> c_int {
     let Some(hooks) = HOOKS.get() else { return 0 };
-    let yields = hooks.yields.load(Relaxed);
-    let (rest, longest) = (RESTS_FOR.load(Relaxed), longest_rest(yields));
+    let (yields, contact) = (hooks.yields.load(Relaxed), Contact::so_far());
+    let (rest, longest) = (RESTS_FOR.load(Relaxed), longest_rest(contact, yields));
     if rest > 0 {
-        if matches!(Contact::so_far(), Contact::None) && !is_time_for_clock() {
+        if matches!(contact, Contact::None) && !is_time_for_clock() {
             return 0;
         }
         let now = rough_nanos();
@@ -72,7 +73,7 @@ extern "C-unwind" fn progress() -> c_int {
             return 0;
         }
         POLLED_AT.store(now, Relaxed);
-    } else if longest == 0 {
+    } else if longest == NO_REST {
         return Manner::Yielding.poll(|| (hooks.theirs)());
     }
     hooks.poll(yields, rest, longest)
@@ -96,7 +97,7 @@ impl Hooks {
         let events = manner.poll(|| (self.theirs)());
         // Serving a peer's read or write is no event of the btl's.
         let fruitful = selvedge_engine::fruitful_spells();
-        let is_busy = longest == 0 || events != 0 || FRUITFUL.load(Relaxed) != fruitful;
+        let is_busy = longest == NO_REST || events != 0 || FRUITFUL.load(Relaxed) != fruitful;
         let in_vain = if is_busy { 0 } else { IN_VAIN.load(Relaxed).wrapping_add(1) };
         FRUITFUL.store(fruitful, Relaxed);
         IN_VAIN.store(in_vain, Relaxed);
@@ -117,14 +118,14 @@ impl Hooks {
 }
 
 /// Any poll upsets the pace of Open MPI's short messages on one host, so rests are as long as they can be.
-fn longest_rest(yields: bool) -> u64 {
-    match (Contact::so_far(), yields) {
+fn longest_rest(contact: Contact, yields: bool) -> u64 {
+    match (contact, yields) {
         // The service thread then stays in the program's place, and has no need to look at it.
         (Contact::None, false) => 600_000,
         // It gives a rank that takes turns longer.
         (Contact::None, true) => 20_000_000,
         // A rest would cost a peer's message many turns of the other ranks.
-        (_, true) => 0,
+        (_, true) => NO_REST,
         // With more it would seem away, and a peer that reads a window would never ask it again.
         (Contact::Local, false) => 150_000,
         // Short messages come this way too.

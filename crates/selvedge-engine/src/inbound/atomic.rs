@@ -44,13 +44,15 @@ impl Inbound {
         let mut old = peers.pool().take(range.len).map_err(Error::into_fault)?;
         let mut has_failed = false;
         let mut apply = |buffer: &Buffer, start: usize, adapter: Option<(&dyn Words, usize)>| {
-            let done = match adapter {
-                Some(_) => 0,
-                None => {
-                    let arrays = (arrays, range.len, start);
-                    update_words(buffer.target_at(0), (operation, datatype), arrays, &mut old)
-                }
-            };
+            let words = buffer.target_at(0).take(if adapter.is_none() && size <= 8 {
+                usize::MAX
+            } else {
+                0
+            });
+            let done = words.update_words(&mut old[start..], |at, values| {
+                let [operands, compares] = elements(arrays, range.len, (start + at, values.len()));
+                operation.apply(datatype, values, operands, compares);
+            });
             for offset in (done..buffer.len()).step_by(size) {
                 let at = start + offset;
                 let [operand, compare] = elements(arrays, range.len, (at, size));
@@ -149,43 +151,6 @@ impl Inbound {
 #[inline(always)]
 fn elements(arrays: &[u8], len: usize, (at, size): (usize, usize)) -> [&[u8]; 2] {
     [at, len + at].map(|at| arrays.get(at..at + size).unwrap_or_default())
-}
-
-/// Updates the whole words with which `memory` starts, and says how many bytes that was. Its place in `old` and in the
-/// arrays is `start`.
-///
-/// The results are worked out for many elements at once, from a copy. Only a word that has changed since is done again.
-fn update_words(
-    memory: Target<'_>,
-    (operation, datatype): (Operation, Datatype),
-    (arrays, len, start): (&[u8], usize, usize),
-    old: &mut [u8],
-) -> usize {
-    const WORD: usize = size_of::<u64>();
-    if datatype.size() > WORD || !memory.as_ptr().cast::<u64>().is_aligned() {
-        return 0;
-    }
-    let apply = |at, values: &mut [u8]| {
-        let [operands, compares] = elements(arrays, len, (start + at, values.len()));
-        operation.apply(datatype, values, operands, compares);
-    };
-    let (old, mut new) = (old[start..][..memory.len()].as_chunks_mut().0, [[0; WORD]; 32]);
-    for (first, old) in (0..).step_by(size_of_val(&new)).zip(old.chunks_mut(new.len())) {
-        let new = &mut new[..old.len()];
-        Target::from(old.as_flattened_mut()).copy_from(memory.skip(first).as_source());
-        new.copy_from_slice(old);
-        apply(first, new.as_flattened_mut());
-        for (at, (old, new)) in (first..).step_by(WORD).zip(old.iter_mut().zip(new)) {
-            let word = memory.skip(at).take(WORD);
-            while let [guess, result] = [*old, *new].map(u64::from_ne_bytes)
-                && let Some(held) = word.swap_if_equal(guess, result).filter(|&held| held != guess)
-            {
-                (*old, *new) = (held.to_ne_bytes(), held.to_ne_bytes());
-                apply(at, new);
-            }
-        }
-    }
-    size_of_val(old)
 }
 
 /// Starts on `memory`, whose operands begin at byte `start` of the arrays.

@@ -133,8 +133,14 @@ impl Operation {
     pub fn apply(self, datatype: Datatype, target: &mut [u8], operand: &[u8], compare: &[u8]) {
         fn each<T: Element>(how: Operation, target: &mut [u8], operand: &[u8], compare: &[u8]) {
             let [operands, mut compares] = [operand, compare].map(|all| all.chunks_exact(T::SIZE));
-            for (target, operand) in target.chunks_exact_mut(T::SIZE).zip(operands) {
-                how.update::<T>(target, operand, compares.next().unwrap_or(operand));
+            let pairs = target.chunks_exact_mut(T::SIZE).zip(operands);
+            match how {
+                // By itself, this loop is vectorized.
+                Operation::Sum => {
+                    pairs.for_each(|(it, new)| Operation::Sum.update::<T>(it, new, new))
+                }
+                _ => pairs
+                    .for_each(|(it, new)| how.update::<T>(it, new, compares.next().unwrap_or(new))),
             }
         }
         with_element!(datatype, each(self, target, operand, compare));

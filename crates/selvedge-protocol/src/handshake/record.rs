@@ -14,7 +14,7 @@ use crate::rails::RailAddress;
 
 const MAGIC: [u8; 4] = *b"SLVG";
 /// The version of the handshake, the frames and the shared-memory layout together.
-pub const VERSION: u8 = 4;
+pub const VERSION: u8 = 5;
 /// The bytes before a record's body.
 const PREFIX_LEN: usize = 8;
 const MAX_BODY: usize = 8192;
