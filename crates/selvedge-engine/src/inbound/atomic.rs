@@ -44,15 +44,14 @@ impl Inbound {
         let mut old = peers.pool().take(range.len).map_err(Error::into_fault)?;
         let mut has_failed = false;
         let mut apply = |buffer: &Buffer, start: usize, adapter: Option<(&dyn Words, usize)>| {
-            let words = buffer.target_at(0).take(if adapter.is_none() && size <= 8 {
-                usize::MAX
-            } else {
-                0
-            });
-            let done = words.update_words(&mut old[start..], |at, values| {
-                let [operands, compares] = elements(arrays, range.len, (start + at, values.len()));
-                operation.apply(datatype, values, operands, compares);
-            });
+            let mut done = 0;
+            if adapter.is_none() && size <= size_of::<u64>() {
+                done = buffer.target_at(0).update_words(&mut old[start..], |at, values| {
+                    let place = (start + at, values.len());
+                    let [operands, compares] = elements(arrays, range.len, place);
+                    operation.apply(datatype, values, operands, compares);
+                });
+            }
             for offset in (done..buffer.len()).step_by(size) {
                 let at = start + offset;
                 let [operand, compare] = elements(arrays, range.len, (at, size));

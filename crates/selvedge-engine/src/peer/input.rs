@@ -67,12 +67,14 @@ impl Peer {
     #[inline(always)]
     pub fn admits_write(&mut self, flags: u8) -> bool {
         if flags & flag::UNASKED == 0 {
-            self.unasked_writes.1 *= u8::from(flags & flag::DATA == 0);
+            if flags & flag::DATA != 0 {
+                self.unasked_writes.heard = 0;
+            }
             return true;
         }
-        let count = self.unasked_writes.1.checked_add(1);
+        let count = self.unasked_writes.heard.checked_add(1);
         let count = count.filter(|_| flags == flag::UNASKED | flag::DATA);
-        count.inspect(|&count| self.unasked_writes.1 = count).is_some()
+        count.inspect(|&count| self.unasked_writes.heard = count).is_some()
     }
 
     /// Whether it had the credit for a message that brings `len` bytes.
@@ -221,5 +223,15 @@ impl<T: Lanes> Peers<T> {
             self[id].is_credit_withheld
         });
         self.credit_withheld = withheld;
+    }
+}
+
+#[test]
+fn a_peer_must_ask_for_an_answer_to_one_write_with_data_in_256() {
+    let mut peer = Peer::default();
+    for _ in 0..2 {
+        assert_eq!((0..300).filter(|_| peer.admits_write(flag::DATA | flag::UNASKED)).count(), 255);
+        assert!(peer.admits_write(0) && !peer.admits_write(flag::DATA | flag::UNASKED));
+        assert!(peer.admits_write(flag::DATA) && !peer.admits_write(flag::UNASKED));
     }
 }

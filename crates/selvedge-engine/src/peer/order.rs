@@ -165,13 +165,13 @@ impl Peer {
     /// The same for one with data. See [`Peer::admits_write`]. While it may be keeping an answer back, all ask for one.
     #[inline(always)]
     pub fn takes_unasked_write(&self) -> bool {
-        self.takes_put_at_once() && self.order.unanswered == 0 && self.unasked_writes.0 < u8::MAX
+        self.takes_put_at_once() && self.order.unanswered == 0 && self.unasked_writes.sent < u8::MAX
     }
 
     /// Counts a write with data that has gone straight out.
     #[inline(always)]
     pub fn note_write_with_data(&mut self, is_unasked: bool) {
-        self.unasked_writes.0 = if is_unasked { self.unasked_writes.0 + 1 } else { 0 };
+        self.unasked_writes.sent = if is_unasked { self.unasked_writes.sent + 1 } else { 0 };
     }
 
     /// Counts its refusal of one of those. False if there have not been so many.

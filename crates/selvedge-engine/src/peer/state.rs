@@ -32,6 +32,13 @@ pub(super) enum Phase {
     Doomed,
 }
 
+/// Writes with data each way, since the last that asked for an answer.
+#[derive(Default)]
+pub(super) struct UnaskedWrites {
+    pub sent: u8,
+    pub heard: u8,
+}
+
 struct Source(Fingerprint);
 
 impl Default for Source {
@@ -68,8 +75,7 @@ pub(crate) struct Peer {
     pub(super) direct: Direct,
     pub(super) grants: Vec<Grant>,
     pub(super) grant_misses: u8,
-    /// Writes with data since the last that asked for an answer: ours, and its.
-    pub(super) unasked_writes: (u8, u8),
+    pub(super) unasked_writes: UnaskedWrites,
     pub(super) in_backlog: bool,
     pub(super) is_credit_withheld: bool,
     pub(super) refusals: Option<Box<Refusals>>,

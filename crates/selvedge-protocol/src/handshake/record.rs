@@ -259,7 +259,7 @@ mod tests {
     fn strangers_and_other_versions_are_told_apart() {
         assert_eq!(Record::missing(b"G"), Err(Malformed::Stranger));
         assert_eq!(Record::missing(b"SLVG\x09\0\0\0"), Err(Malformed::Version(9)));
-        assert_eq!(Record::missing(b"SLVG\x04\0\xff\xff"), Err(Malformed::Body));
+        assert_eq!(Record::missing(b"SLVG\x05\0\xff\xff"), Err(Malformed::Body));
     }
 
     #[test]

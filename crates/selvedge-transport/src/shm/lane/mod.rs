@@ -69,7 +69,7 @@ pub(super) struct Lane {
     next_written: Hint,
     next_read: Hint,
     reader: Reader,
-    /// The reader's count when it last found the ring empty.
+    /// The reader's count when it last ended a turn, and released its cells.
     drained_at: u32,
     /// The writer's count at the last poll that found nothing.
     idle_at: u32,
