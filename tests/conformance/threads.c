@@ -46,20 +46,22 @@ static _Alignas(8) uint16_t sums[1001];
 static void *add_to_all(void *unused)
 {
 	struct pair p = pair_open(OPTIONS(0));
-	struct window w = buffer_expose(p.b, (struct buffer){ (char *)sums, sizeof sums }, FI_REMOTE_WRITE);
+	struct fid_mr *mr;
+	OK(fi_mr_reg(p.b->domain, sums, sizeof sums, FI_REMOTE_WRITE, 0, 7, 0, &mr, NULL));
 	uint16_t ones[COUNT(sums)];
 	EACH(one, ones)
 		*one = 1;
 	for (int i = 0; i < 10 * ROUNDS; i++) {
-		POST(fi_atomic(p.a->ep, ones, COUNT(ones), NULL, PEER, w.address, w.key, FI_UINT16, FI_SUM,
+		POST(fi_atomic(p.a->ep, ones, COUNT(ones), NULL, PEER, 0, fi_mr_key(mr), FI_UINT16, FI_SUM,
 			       CTX(1)));
 		await(p.a, CTX(1));
 	}
+	OK(fi_close(&mr->fid));
 	node_close_all();
 	return NULL;
 }
 
-TEST(long_atomics_by_separate_domains_lose_no_update)
+TEST_ON(long_atomics_by_separate_domains_lose_no_update, "shm,tcp")
 {
 	run_threads(add_to_all);
 	EACH(sum, sums)
