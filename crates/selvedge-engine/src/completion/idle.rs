@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use selvedge_process::Lock;
 use selvedge_process::clock::rough_nanos;
@@ -39,16 +39,42 @@ pub fn fruitful_spells() -> u32 {
     FRUITFUL.get()
 }
 
-static SHARES_ITS_CORE: AtomicBool = AtomicBool::new(false);
+static SHARING: Sharing = Sharing::new();
 
 /// Whether the program takes turns on its core: it yields by itself, or our yields for it have lately let others run.
 pub(crate) fn shares_its_core() -> bool {
-    SHARES_ITS_CORE.load(Relaxed)
+    SHARING.holds(rough_nanos())
 }
 
-fn note_sharing(is_shared: bool) {
-    if shares_its_core() != is_shared {
-        SHARES_ITS_CORE.store(is_shared, Relaxed);
+/// That verdict. It lapses, since a program that has stopped polling in vain makes no yield that could undo it.
+struct Sharing {
+    /// It has been given again since it was last asked for. Whoever asks reads the clock.
+    is_renewed: AtomicBool,
+    until: AtomicU64,
+}
+
+impl Sharing {
+    const LASTS_NS: u64 = 40_000_000;
+
+    const fn new() -> Self {
+        Self { is_renewed: AtomicBool::new(false), until: AtomicU64::new(0) }
+    }
+
+    fn note(&self, is_shared: bool) {
+        if self.is_renewed.load(Relaxed) != is_shared {
+            self.is_renewed.store(is_shared, Relaxed);
+        }
+        if !is_shared {
+            self.until.store(0, Relaxed);
+        }
+    }
+
+    fn holds(&self, now: u64) -> bool {
+        if self.is_renewed.load(Relaxed) {
+            self.is_renewed.store(false, Relaxed);
+            self.until.store(now.wrapping_add(Self::LASTS_NS), Relaxed);
+        }
+        now < self.until.load(Relaxed)
     }
 }
 
@@ -56,7 +82,7 @@ impl Manner {
     /// Runs polls that are made in this manner.
     pub fn poll<R>(self, poll: impl FnOnce() -> R) -> R {
         if self == Self::Yielding {
-            note_sharing(true);
+            SHARING.note(true);
         }
         let before = MANNER.replace(self);
         let result = poll();
@@ -123,7 +149,7 @@ impl Idle {
             if let Some(mut patience) = self.patience.try_lock() {
                 patience.learn(rough_nanos().wrapping_sub(before));
                 patience.note_quiet(before, true);
-                note_sharing(patience.takes_turns());
+                SHARING.note(patience.takes_turns());
             }
         }
     }
@@ -202,5 +228,16 @@ mod tests {
             manner.poll(|| [false, true].map(|found_work| idle.note(found_work)));
             assert_eq!(fruitful_spells() - before, spells);
         }
+    }
+
+    #[test]
+    fn a_shared_core_is_forgotten_unless_it_is_seen_again() {
+        let (sharing, lasts) = (Sharing::new(), Sharing::LASTS_NS);
+        sharing.note(true);
+        assert_eq!([1, lasts, lasts + 1].map(|now| sharing.holds(now)), [true, true, false]);
+        sharing.note(true);
+        assert!(sharing.holds(2 * lasts));
+        sharing.note(false);
+        assert!(!sharing.holds(2 * lasts));
     }
 }

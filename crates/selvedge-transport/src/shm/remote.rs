@@ -3,6 +3,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
 use selvedge_memory::Segment;
 
 use crate::Direction;
@@ -21,7 +22,7 @@ pub(super) struct Process {
     /// Zero if the peer is in a pid namespace that we cannot see into.
     pid: i32,
     cookie: Cookie,
-    proven: Option<Instant>,
+    proven: Option<Duration>,
 }
 
 impl Process {
@@ -35,8 +36,10 @@ impl Process {
 
     /// Checks that we may reach into the process, and that it is the peer.
     pub fn prove(&mut self) -> io::Result<()> {
-        if self.proven.is_none_or(|at| at.elapsed() > PROOF_LASTS) {
-            let (mut found, now) = (0_u64, Instant::now());
+        // The fine clock would add 2% to a short read.
+        let now = Duration::try_from(clock_gettime(ClockId::MonotonicCoarse)).unwrap_or_default();
+        if self.proven.is_none_or(|at| now.saturating_sub(at) > PROOF_LASTS) {
+            let mut found = 0_u64;
             let local = Segment { address: (&raw mut found).expose_provenance(), len: 8 };
             // SAFETY: `found` is ours to write.
             unsafe { transfer(self.pid, local, self.cookie.address, Direction::Pull)? };
