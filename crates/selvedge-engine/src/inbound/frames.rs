@@ -6,10 +6,11 @@ use selvedge_transport::{Fault, Lanes, Offer};
 
 use super::Inbound;
 use super::atomic::Serving;
+use super::serve::owed_to;
 use crate::bytes::Bytes;
 use crate::error::check;
 use crate::operations::Operations;
-use crate::peer::{Owed, PeerId, Peers};
+use crate::peer::{PeerId, Peers};
 use crate::{CompletionBatch, Error, MAX_ATOMIC_BYTES};
 
 /// With the number of its lane.
@@ -209,8 +210,7 @@ impl Inbound {
                 if header.kind == kind::GRANT {
                     peers.on_grant(id, &header, &bytes);
                 } else if header.kind != kind::RTS {
-                    let owed = if header.is_silent_write() { Owed::Refusal } else { Owed::Answer };
-                    self.serve(peers, id, (&header, owed), &bytes)?;
+                    self.serve(peers, id, (&header, owed_to(&header)), &bytes)?;
                 } else if self.on_rts(peers, id, &header, &bytes).is_err() {
                     self.block_on_memory(peers, id, Cursor::Prefix { header, bytes, have });
                     return Ok(());

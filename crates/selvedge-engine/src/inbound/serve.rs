@@ -54,6 +54,11 @@ impl CheckedRange {
     }
 }
 
+/// What a peer is owed for a one-sided `request`.
+pub(super) fn owed_to(request: &Header) -> Owed {
+    if request.is_silent_write() { Owed::Refusal } else { Owed::Answer }
+}
+
 impl Inbound {
     /// Starts on a `PUT`, as the `WRITE` that it stands for.
     pub(super) fn serve_put(
@@ -63,9 +68,8 @@ impl Inbound {
         put: &Header,
     ) -> Result<(), Fault> {
         let len = put.len.checked_add(Span::LEN as u32).ok_or(Fault::ProtocolViolation)?;
-        let owed = if put.has(flag::ACKNOWLEDGE) { Owed::Answer } else { Owed::Refusal };
         let (write, span) = put.as_write();
-        self.serve(peers, id, (&Header { len, ..write }, owed), &span.encode())
+        self.serve(peers, id, (&Header { len, ..write }, owed_to(put)), &span.encode())
     }
 
     /// Starts on a one-sided request, of whose payload `prefix` has been read.
