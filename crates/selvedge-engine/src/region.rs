@@ -86,12 +86,36 @@ struct Listing {
     users: Vec<Weak<dyn Revoke>>,
 }
 
+/// Keys that cannot be guessed. They are drawn many at a time, since a system call costs more than a registration.
+#[derive(Default)]
+struct Keys(Vec<u64>);
+
+impl Keys {
+    /// The top bit stays clear, because all ones means "no key" and some callers use signed keys.
+    fn draw(&mut self) -> Result<u64> {
+        loop {
+            if let Some(key) = self.0.pop() {
+                return Ok(key >> 1);
+            }
+            let bytes = selvedge_process::random::<512>()?;
+            self.0.extend(bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes));
+        }
+    }
+}
+
+#[derive(Default)]
+struct Regions {
+    listings: HashMap<u64, Listing>,
+    keys: Keys,
+    /// Whether there has been a region that peers may reach, and until then the endpoints that wait to hear so.
+    has_exposed: bool,
+    waiting: Vec<Weak<dyn Revoke>>,
+}
+
 /// A set of regions, each known to peers by a key.
 #[derive(Default)]
 pub struct Domain {
-    regions: Lock<HashMap<u64, Listing>>,
-    /// Whether it has had a region that peers may reach, and until then the endpoints that wait to hear so.
-    exposure: Lock<(bool, Vec<Weak<dyn Revoke>>)>,
+    regions: Lock<Regions>,
     wide_atomics: Lock<()>,
 }
 
@@ -114,29 +138,28 @@ impl Domain {
         if access & (flags::REMOTE_READ | flags::REMOTE_WRITE) == 0 {
             return Ok(Region { domain: self.clone(), key: key.unwrap_or(0), exposed: None });
         }
-        // The top bit stays clear, because all ones means "no key" and some callers use signed keys.
-        let random = || selvedge_process::random().map(|bytes| u64::from_ne_bytes(bytes) >> 1);
-        let key = key.map_or_else(random, Ok)?;
-        let Entry::Vacant(place) = regions.entry(key) else { return Err(Error::KeyInUse) };
+        let key = key.map_or_else(|| regions.keys.draw(), Ok)?;
+        let Entry::Vacant(place) = regions.listings.entry(key) else { return Err(Error::KeyInUse) };
         let (counter, words, is_plain) = (OnceLock::new(), OnceLock::new(), true.into());
         let exposed = Arc::new(Exposed { buffer, base, access, counter, words, is_plain });
         place.insert(Listing { exposed: exposed.clone(), users: Vec::new() });
+        regions.has_exposed = true;
+        let waiting = std::mem::take(&mut regions.waiting);
         drop(regions);
         let region = Region { domain: self.clone(), key, exposed: Some(exposed) };
-        let (_, waiting) = std::mem::replace(&mut *self.exposure.lock()?, (true, Vec::new()));
         waiting.iter().filter_map(Weak::upgrade).for_each(|user| user.expect_requests());
         Ok(region)
     }
 
     /// Has `user` expect requests, now or once there is a region for them.
     pub(crate) fn announce_to(&self, user: &Arc<impl Revoke + 'static>) -> Result {
-        let mut exposure = self.exposure.lock()?;
-        if exposure.0 {
-            drop(exposure);
+        let mut regions = self.regions.lock()?;
+        if regions.has_exposed {
+            drop(regions);
             user.expect_requests();
         } else {
-            exposure.1.retain(|user| user.strong_count() > 0);
-            exposure.1.push(Arc::downgrade(user) as _);
+            regions.waiting.retain(|user| user.strong_count() > 0);
+            regions.waiting.push(Arc::downgrade(user) as _);
         }
         Ok(())
     }
@@ -150,7 +173,7 @@ impl Domain {
     /// `user` may keep the answer until it is told to revoke the key.
     pub(crate) fn lend(&self, key: u64, user: &Weak<dyn Revoke>) -> Option<Lease> {
         let mut regions = self.regions.lock().ok()?;
-        let listing = regions.get_mut(&key)?;
+        let listing = regions.listings.get_mut(&key)?;
         listing.users.retain(|user| user.strong_count() > 0);
         listing.users.push(user.clone());
         Some(Lease(listing.exposed.clone()))
@@ -174,7 +197,8 @@ impl Region {
     /// Whether the caller is a callback of an endpoint that serves the region. Dropping it then would
     /// leave it open to peers.
     pub fn is_calling_back(&self) -> bool {
-        let users = |_| Some(self.domain.regions.lock().ok()?.get(&self.key)?.users.clone());
+        let users =
+            |_| Some(self.domain.regions.lock().ok()?.listings.get(&self.key)?.users.clone());
         let users = self.exposed.as_ref().and_then(users).unwrap_or_default();
         users.iter().filter_map(Weak::upgrade).any(|user| user.is_held_here())
     }
@@ -199,7 +223,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let unlist = |_| self.domain.regions.lock().ok()?.remove(&self.key);
+        let unlist = |_| self.domain.regions.lock().ok()?.listings.remove(&self.key);
         if let Some(listing) = self.exposed.take().and_then(unlist) {
             listing.users.iter().filter_map(Weak::upgrade).for_each(|user| user.revoke(self.key));
         }

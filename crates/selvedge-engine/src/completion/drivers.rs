@@ -14,7 +14,7 @@ use super::sleeper::{Berths, Taken};
 use super::{CompletionBatch, Group, Sleeper, run_due_actions};
 use crate::{Error, FastPath, Result};
 
-/// A wait polls for this long before it sleeps, since waking costs about as much.
+/// A wait polls in vain for this long before it sleeps, since waking costs about as much.
 const SPIN: Duration = Duration::from_micros(15);
 const NAP: Duration = Duration::from_millis(10);
 
@@ -101,14 +101,18 @@ impl Drivers {
     }
 
     /// Polls every driver, unless another thread is doing so. `satisfied` says whether the caller has
-    /// what it came for.
+    /// what it came for, and the result whether there was anything to do.
     #[inline(never)]
-    pub fn progress(&self, satisfied: &dyn Fn() -> bool) {
-        self.progress_into(&mut CompletionBatch::none(), satisfied);
+    pub fn progress(&self, satisfied: &dyn Fn() -> bool) -> bool {
+        self.progress_into(&mut CompletionBatch::none(), satisfied)
     }
 
     #[inline(always)]
-    pub fn progress_into(&self, batch: &mut CompletionBatch<'_>, satisfied: impl FnOnce() -> bool) {
+    pub fn progress_into(
+        &self,
+        batch: &mut CompletionBatch<'_>,
+        satisfied: impl FnOnce() -> bool,
+    ) -> bool {
         let fast_path = self.fast_path.get().filter(|_| self.is_alone.load(Relaxed));
         let busy = fast_path.and_then(
             #[inline(always)]
@@ -120,6 +124,7 @@ impl Drivers {
         );
         self.idle.note(busy || satisfied());
         run_due_actions();
+        busy
     }
 
     #[cold]
@@ -212,6 +217,7 @@ impl Drivers {
     ) -> impl FnMut(bool) -> Step<Result> {
         let start = Instant::now();
         let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
+        let mut last_move = start;
         let mut berth: Option<Taken<'_>> = None;
         move |was_interrupted| {
             if let Err(error) = self.check_process() {
@@ -219,7 +225,7 @@ impl Drivers {
             }
             drop(berth.take());
             let now = loop {
-                self.progress(&ready);
+                let has_moved = self.progress(&ready);
                 if ready() {
                     return Step::Break(Ok(()));
                 }
@@ -228,7 +234,8 @@ impl Drivers {
                     now if deadline.is_some_and(|deadline| deadline <= now) => {
                         return Step::Break(Err(Error::TimedOut));
                     }
-                    now if now - start > SPIN => break now,
+                    now if has_moved => last_move = now,
+                    now if now - last_move > SPIN => break now,
                     _ => {}
                 }
             };
