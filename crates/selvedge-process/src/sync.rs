@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, futex, membarrier};
 
+pub use crate::clock::rough_nanos;
+pub use crate::thread::is_own_thread;
 use crate::{Generation, PerProcess, blocking};
 
-/// Acquisitions in a row that earn the bias. Withdrawing it takes microseconds, so threads that
-/// take turns lose at most a few nanoseconds an acquisition.
+/// Acquisitions in a row that first earn the bias.
 pub const STREAK: u32 = 1024;
 /// The pauses of a wait that keep the CPU.
 pub const SPINS: u32 = 200;

@@ -1,5 +1,6 @@
 //! Threads of our own, inside someone else's program.
 
+use std::cell::Cell;
 use std::ffi::{CString, c_void};
 use std::io;
 use std::mem::MaybeUninit;
@@ -12,6 +13,13 @@ use std::time::Duration;
 const STACK: usize = 1 << 20;
 
 type Start = (CString, Box<dyn FnOnce() + Send>);
+
+thread_local!(static IS_OWN: Cell<bool> = const { Cell::new(false) });
+
+/// Whether [`spawn`] started this thread.
+pub fn is_own_thread() -> bool {
+    IS_OWN.get()
+}
 
 /// Starts a detached thread that receives none of the program's signals.
 ///
@@ -47,6 +55,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()>
 extern "C" fn run(start: *mut c_void) -> *mut c_void {
     // SAFETY: `spawn` gave the box to this thread.
     let (name, work) = *unsafe { Box::from_raw(start.cast::<Start>()) };
+    IS_OWN.set(true);
     let _ = rustix::thread::set_name(&name);
     let _ = catch_unwind(AssertUnwindSafe(work));
     null_mut()

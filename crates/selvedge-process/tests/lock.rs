@@ -57,3 +57,17 @@ fn taking_it_twice_is_refused_in_both_modes() {
         bias_to_this_thread(&lock);
     }
 }
+
+#[test]
+fn a_thread_that_polls_is_not_favoured_between_the_visits_of_another() {
+    let lock = Lock::new(());
+    bias_to_this_thread(&lock);
+    let was_favoured = |_: &u32| {
+        std::thread::scope(|scope| _ = scope.spawn(|| drop(lock.lock())));
+        (0..5000).for_each(|_| drop(lock.lock()));
+        lock.enter_if_favoured().is_some()
+    };
+    // A bias that happens to last, as on a crowded host, makes the next one easy again.
+    assert!((0..200).filter(was_favoured).count() < 100);
+    bias_to_this_thread(&lock);
+}

@@ -61,6 +61,15 @@ mod sync {
 
     pub fn wake_one(_: &AtomicU32) {}
 
+    pub fn rough_nanos() -> u64 {
+        0
+    }
+
+    /// So the streak never grows.
+    pub fn is_own_thread() -> bool {
+        true
+    }
+
     pub fn exiting_thread() -> Option<u64> {
         None
     }

@@ -6,6 +6,7 @@
 //! mutex, withdraws the bias, and pays for both with one process-wide barrier. Every threading level
 //! therefore gets the same code, and the service thread can drive an endpoint at any time.
 
+mod history;
 mod mutex;
 
 use std::cell::UnsafeCell;
@@ -14,7 +15,9 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use crate::sync::{self, AtomicBool, AtomicU64, STREAK, thread_pointer};
+use history::{Event, History};
+
+use crate::sync::{self, AtomicBool, AtomicU64, thread_pointer};
 use crate::{Generation, cold_path};
 
 /// Each thread that was ever favoured keeps a slot: it may be about to write its `inside` flag when
@@ -44,15 +47,9 @@ pub struct Lock<T> {
     mutex: mutex::Mutex,
     /// The thread that holds the mutex.
     holder: AtomicU64,
+    history: UnsafeCell<History>,
     /// The thread that each of the `inside` flags belongs to. Written under the mutex.
     slots: [AtomicU64; SLOTS],
-    history: UnsafeCell<History>,
-}
-
-#[derive(Default)]
-struct History {
-    last: u64,
-    streak: u32,
 }
 
 // SAFETY: the lock hands `T` to one thread at a time, and `history` is guarded by the mutex.
@@ -174,7 +171,7 @@ impl<T> Lock<T> {
     fn is_held_by(&self, thread: u64) -> bool {
         let mut slots = self.slots.iter().zip(&self.inside);
         self.holder.load(Relaxed) == thread
-            || slots.any(|(slot, inside)| slot.load(Relaxed) == thread && inside.load(Relaxed))
+            || slots.any(|(slot, inside)| inside.load(Relaxed) && slot.load(Relaxed) == thread)
     }
 
     /// With the mutex just taken, waits for the favoured thread to leave. If `gives_up` first, the
@@ -200,6 +197,8 @@ impl<T> Lock<T> {
             sync::pause(pauses);
             pauses = pauses.saturating_add(1);
         }
+        // SAFETY: this thread holds the mutex.
+        unsafe { &mut *self.history.get() }.note_withdrawal(event());
         true
     }
 
@@ -208,13 +207,11 @@ impl<T> Lock<T> {
         let me = self.holder.load(Relaxed);
         // SAFETY: this thread holds the mutex.
         let history = unsafe { &mut *self.history.get() };
-        history.streak = if history.last == me { history.streak + 1 } else { 1 };
-        history.last = me;
-        if history.streak == STREAK {
-            history.streak = 0;
+        if history.note_holder(me) {
             let slot =
                 self.slots.iter().position(|slot| [me, NOBODY].contains(&slot.load(Relaxed)));
             if let Some(slot) = slot.filter(|_| sync::has_heavy_fence()) {
+                history.note_grant(event());
                 self.slots[slot].store(me, Relaxed);
                 self.favoured.store(me | slot as u64, Release);
             }
@@ -222,6 +219,10 @@ impl<T> Lock<T> {
         self.holder.store(NOBODY, Relaxed);
         self.mutex.unlock();
     }
+}
+
+fn event() -> Event {
+    Event { at: sync::rough_nanos(), is_by_program: !sync::is_own_thread() }
 }
 
 impl<T: Default> Default for Lock<T> {
