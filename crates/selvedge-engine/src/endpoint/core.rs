@@ -257,7 +257,7 @@ impl<T: Lanes + Send + 'static> Progress for Core<T> {
     }
 
     fn progress_into(&self, batch: &mut CompletionBatch<'_>) -> bool {
-        self.worker.lock().is_ok_and(|mut worker| self.drive(&mut worker, batch))
+        self.worker.lock_after_others().is_ok_and(|mut worker| self.drive(&mut worker, batch))
     }
 
     fn fast_path(self: Arc<Self>) -> Option<FastPath> {

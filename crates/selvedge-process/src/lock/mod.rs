@@ -79,6 +79,13 @@ impl<T> Lock<T> {
         }
     }
 
+    /// [`Lock::lock`], for a poller. That comes straight back for the lock, and would keep others out.
+    #[inline(always)]
+    pub fn lock_after_others(&self) -> Result<Guard<'_, T>, Refused> {
+        self.mutex.give_way();
+        self.lock()
+    }
+
     /// Takes the lock unless some thread holds it. It never waits for longer than a moment.
     #[inline(always)]
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {

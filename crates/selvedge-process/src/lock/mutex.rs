@@ -8,29 +8,60 @@ const FREE: u32 = 0;
 const HELD: u32 = 1;
 const CONTENDED: u32 = 2;
 
+/// The pauses that a holder's system call may take. A sleep would take longer.
+const PATIENCE: u32 = 4 * sync::SPINS;
+const LONG_HOLD: u32 = 64;
+/// The pauses within which a thread that is posting a burst comes back.
+const COURTESY: u32 = 12;
+
 #[derive(Default)]
-pub(super) struct Mutex(AtomicU32);
+pub(super) struct Mutex {
+    state: AtomicU32,
+    /// Threads that wait for it awake.
+    spinners: AtomicU32,
+}
 
 impl Mutex {
     pub fn try_lock(&self) -> bool {
-        self.0.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
+        self.state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
     }
 
     pub fn lock(&self) {
-        for pauses in 0..sync::SPINS / 2 {
-            if self.0.load(Relaxed) == FREE && self.try_lock() {
+        if self.try_lock() || self.spin() {
+            return;
+        }
+        while self.state.swap(CONTENDED, Acquire) != FREE {
+            sync::sleep_while(&self.state, CONTENDED);
+        }
+    }
+
+    fn spin(&self) -> bool {
+        self.spinners.fetch_add(1, Relaxed);
+        let is_taken = (0..PATIENCE).any(|_| {
+            sync::pause(0);
+            self.state.load(Relaxed) == FREE && self.try_lock()
+        });
+        self.spinners.fetch_sub(1, Relaxed);
+        is_taken
+    }
+
+    /// Stands back, for a limited time, while others want it. One that kept it for long has made a system call,
+    /// and is given time to come back, so that the rest of its burst can share the next one.
+    pub fn give_way(&self) {
+        let mut last_wanted = 0;
+        for pauses in 0..PATIENCE {
+            if self.spinners.load(Relaxed) != 0 || self.state.load(Relaxed) != FREE {
+                last_wanted = pauses;
+            } else if last_wanted < LONG_HOLD || pauses > last_wanted + COURTESY {
                 return;
             }
-            sync::pause(pauses);
-        }
-        while self.0.swap(CONTENDED, Acquire) != FREE {
-            sync::sleep_while(&self.0, CONTENDED);
+            sync::pause(0);
         }
     }
 
     pub fn unlock(&self) {
-        if self.0.swap(FREE, Release) == CONTENDED {
-            sync::wake_one(&self.0);
+        if self.state.swap(FREE, Release) == CONTENDED {
+            sync::wake_one(&self.state);
         }
     }
 }
