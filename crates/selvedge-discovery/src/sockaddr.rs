@@ -29,14 +29,28 @@ pub fn decode(bytes: &[u8]) -> Option<SocketAddr> {
 
 /// The bytes of `address`, with all padding zeroed so that they can be compared.
 pub fn encode(address: SocketAddr) -> Vec<u8> {
+    let len = if address.is_ipv4() { size_of::<libc::sockaddr_in>() } else { LONGEST };
+    encode_padded(address)[..len].to_vec()
+}
+
+/// The length of a `sockaddr_in6`.
+pub const LONGEST: usize = size_of::<libc::sockaddr_in6>();
+
+/// The same bytes, with zeros after those of an IPv4 address.
+pub fn encode_padded(address: SocketAddr) -> [u8; LONGEST] {
     let family = if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u16;
-    let head = [family.to_ne_bytes(), address.port().to_be_bytes()].concat();
+    let mut bytes = [0; LONGEST];
+    let mut put = |at: usize, field: &[u8]| bytes[at..][..field.len()].copy_from_slice(field);
+    put(0, &family.to_ne_bytes());
+    put(2, &address.port().to_be_bytes());
     match address {
-        SocketAddr::V4(v4) => [&head[..], &v4.ip().octets(), &[0; 8]].concat(),
+        SocketAddr::V4(v4) => put(4, &v4.ip().octets()),
         SocketAddr::V6(v6) => {
-            [&head[..], &[0; 4], &v6.ip().octets(), &v6.scope_id().to_ne_bytes()].concat()
+            put(8, &v6.ip().octets());
+            put(24, &v6.scope_id().to_ne_bytes());
         }
     }
+    bytes
 }
 
 /// The two more addresses that a `sockaddr_in` has in its padding, if it has any.
