@@ -61,11 +61,11 @@ TEST(messages_of_every_kind_in_every_format)
 /* Each piece is followed by a byte that belongs to neither end. */
 TEST(messages_in_pieces)
 {
-	static const size_t sizes[] = { 8, 33, 600, 2048, 2049 };
+	static const size_t sizes[] = { 8, 33, 600, 1024, 1025, 2048, 2049 };
 	struct pair p = pair_open(OPTIONS(0));
 	struct buffer out = buffer_new(p.a, 4096, 1), in = buffer_new(p.b, 4096, 0);
 	for (int round = 0; round < ROUNDS; round++) {
-		size_t size = sizes[round % COUNT(sizes)], cut = 1 + round % 7,
+		size_t size = sizes[round % COUNT(sizes)], cut = 1 + round % 6,
 		       room = size - (round % 11 == 0);
 		note("round %d, %zu bytes", round, size);
 		fill_pattern(out.data, size + 1, round + 1);
@@ -73,7 +73,10 @@ TEST(messages_in_pieces)
 		struct iovec from[] = { { out.data, cut }, { out.data + cut + 1, size - cut } };
 		struct iovec to[] = { { in.data, cut }, { in.data + cut + 1, room - cut } };
 		POST(fi_trecvv(p.b->ep, to, (void *[]){ in.desc, in.desc }, 2, FI_ADDR_UNSPEC, 1, 0, CTX(2)));
-		POST(fi_tsendv(p.a->ep, from, (void *[]){ out.desc, out.desc }, 2, PEER, 1, CTX(1)));
+		void *descs[] = { out.desc, out.desc };
+		struct fi_msg_tagged message = { from, descs, 2, PEER, 1, 0, CTX(1) };
+		POST(round % 5 < 3 ? fi_tsendv(p.a->ep, from, descs, 2, PEER, 1, CTX(1))
+				   : fi_tsendmsg(p.a->ep, &message, FI_COMPLETION));
 		await(p.a, CTX(1));
 		if (room < size)
 			await_error(p.b, CTX(2), FI_ETRUNC);
@@ -83,6 +86,65 @@ TEST(messages_in_pieces)
 		CHECK_PATTERN_AT(in.data + cut + 1, room - cut, round + 1, cut + 1);
 		CHECK_PATTERN(in.data + cut, 1, 0);
 		CHECK_PATTERN(in.data + room + 1, 1, 0);
+	}
+}
+
+/* The first piece is sometimes empty, and sometimes left out. */
+TEST(writes_in_pieces)
+{
+	static const size_t sizes[] = { 8, 33, 600, 1024, 1025 };
+	struct pair p = pair_open(OPTIONS(0));
+	struct buffer out = buffer_new(p.a, 2048, 1), back = buffer_new(p.a, 2048, 0);
+	struct window window = buffer_expose(p.b, buffer_new(p.b, 2048, 0), FI_REMOTE_READ | FI_REMOTE_WRITE);
+	for (int round = 0; round < ROUNDS; round++) {
+		size_t size = sizes[round % COUNT(sizes)], cut = round % 7, skipped = round % 21 == 0;
+		note("round %d, %zu bytes", round, size);
+		fill_pattern(out.data, size + 1, round + 1);
+		struct iovec from[] = { { out.data, cut }, { out.data + cut + 1, size - cut } };
+		void *descs[] = { out.desc, out.desc };
+		struct fi_rma_iov range = { window.address, size, window.key };
+		struct fi_msg_rma message = { from + skipped, descs, 2 - skipped, PEER, &range, 1, CTX(1) };
+		POST(round % 2 ? fi_writemsg(p.a->ep, &message, FI_COMPLETION)
+			       : fi_writev(p.a->ep, from + skipped, descs, 2 - skipped, PEER, window.address,
+					   window.key, CTX(1)));
+		await(p.a, CTX(1));
+		POST(fi_readv(p.a->ep, &(struct iovec){ back.data, size }, &back.desc, 1, PEER,
+			      window.address, window.key, CTX(2)));
+		await(p.a, CTX(2));
+		CHECK_PATTERN(back.data, cut, round + 1);
+		CHECK_PATTERN_AT(back.data + cut, size - cut, round + 1, cut + 1);
+	}
+}
+
+/* The later of two is claimed, and every fifth is too long for its receive. */
+TEST(claimed_messages_are_kept_from_other_receives)
+{
+	static const size_t sizes[] = { 8, 39, 600, 3000 };
+	struct pair p = pair_open(OPTIONS(0));
+	struct buffer out = buffer_new(p.a, 3000, 1), in = buffer_new(p.b, 3000, 0), none = { 0 };
+	for (int round = 0; round < ROUNDS / 3; round++) {
+		size_t size = sizes[round % COUNT(sizes)], room = size - (round % 5 == 0);
+		note("round %d, %zu bytes", round, size);
+		for (int tag = 1; tag <= 3; tag++) {
+			fill_pattern(out.data, size, round + tag);
+			send_tagged(p.a, part_of(out, 0, size), PEER, 1 + (tag > 1), CTX(1));
+			await(p.a, CTX(1));
+		}
+		flush(p.a, PEER, p.b);
+		OK(receive_with(p.b, none, FI_ADDR_UNSPEC, 2, CTX(2), FI_PEEK | FI_CLAIM | FI_COMPLETION));
+		CHECK_EQ(await(p.b, CTX(2)).len, size);
+		for (int tag = 1; tag <= 3; tag += 2) {
+			receive_tagged(p.b, in, 1 + (tag > 1), CTX(3));
+			await(p.b, CTX(3));
+			CHECK_PATTERN(in.data, size, round + tag);
+		}
+		OK(receive_with(p.b, part_of(in, 0, room), FI_ADDR_UNSPEC, 2, CTX(2),
+				FI_CLAIM | FI_COMPLETION));
+		if (room < size)
+			await_error(p.b, CTX(2), FI_ETRUNC);
+		else
+			CHECK_EQ(await(p.b, CTX(2)).len, size);
+		CHECK_PATTERN(in.data, room, round + 2);
 	}
 }
 
@@ -156,4 +218,56 @@ TEST(a_narrow_sum_wraps_and_leaves_its_neighbours_alone)
 	}
 	memory->load(got, target.data, 24);
 	CHECK(!memcmp(got, expected, 24));
+}
+
+enum { SPAN = 1024 };
+
+/* By each kind of call that fetches nothing. */
+static void update_many(struct node *node, struct buffer operands, size_t count, struct window at,
+			enum fi_datatype type, enum fi_op op, int call)
+{
+	struct fi_ioc piece = { operands.data, count };
+	struct fi_rma_ioc range = { at.address, count, at.key };
+	struct fi_msg_atomic message = { &piece, &operands.desc, 1, PEER, &range, 1, type, op, CTX(1) };
+	if (call == 0)
+		POST(fi_atomic(node->ep, operands.data, count, operands.desc, PEER, at.address, at.key, type,
+			       op, CTX(1)));
+	else if (call == 1)
+		POST(fi_atomicv(node->ep, &piece, &operands.desc, 1, PEER, at.address, at.key, type, op,
+				CTX(1)));
+	else
+		POST(fi_atomicmsg(node->ep, &message, FI_COMPLETION));
+	await(node, CTX(1));
+}
+
+/* They start and end both on and off the borders of words. */
+TEST(atomics_of_many_elements_change_those_alone)
+{
+	static const enum fi_datatype types[] = { FI_UINT8, FI_UINT16, FI_UINT32, FI_UINT64 };
+	static const size_t counts[] = { 2, 3, 8, 33, 64, 1, 100 };
+	struct pair p = pair_open(OPTIONS(0));
+	struct buffer target = buffer_new(p.b, SPAN, 3), local = buffer_new(p.a, SPAN, 0);
+	struct window window = buffer_expose(p.b, target, FI_REMOTE_READ | FI_REMOTE_WRITE);
+	char expected[SPAN], operands[SPAN], got[SPAN];
+	memory->load(expected, target.data, SPAN);
+	for (int round = 0; round < ROUNDS; round++) {
+		size_t size = 1 << round % 4, count = counts[round % COUNT(counts)],
+		       start = round % 5 ? 8 : size;
+		enum fi_op op = round % 11 < 7 ? FI_SUM : FI_BXOR;
+		note("round %d, %zu elements of %zu bytes", round, count, size);
+		fill_pattern(local.data, SPAN, round + 1);
+		memory->load(operands, local.data, SPAN);
+		struct window at = window;
+		at.address += start;
+		update_many(p.a, local, count, at, types[round % 4], op, round % 3);
+		for (size_t offset = 0; offset < count * size; offset += size) {
+			uint64_t value = 0, operand = 0;
+			memcpy(&value, expected + start + offset, size);
+			memcpy(&operand, operands + offset, size);
+			value = op == FI_SUM ? value + operand : value ^ operand;
+			memcpy(expected + start + offset, &value, size);
+		}
+		memory->load(got, target.data, SPAN);
+		CHECK(!memcmp(got, expected, SPAN));
+	}
 }

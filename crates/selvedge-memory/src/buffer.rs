@@ -83,14 +83,16 @@ impl Buffer {
     ///
     /// # Safety
     /// As for [`Buffer::new`], for each piece.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn from_segments(segments: impl IntoIterator<Item = Segment>) -> Option<Self> {
-        let mut buffer = Self::default();
-        for (index, segment) in segments.into_iter().filter(|piece| piece.len > 0).enumerate() {
-            *buffer.segments.get_mut(index)? = segment;
-            buffer.len = buffer.len.checked_add(segment.len)?;
-        }
-        Some(buffer)
+        let mut pieces = segments.into_iter().filter(|piece| piece.len > 0);
+        // With no index that varies, the pieces stay in registers. A copy through the stack would stall.
+        let segments: [_; MAX_SEGMENTS] = std::array::from_fn(
+            #[inline(always)]
+            |_| pieces.next().unwrap_or_default(),
+        );
+        let len = segments.iter().try_fold(0, |len, piece| piece.len.checked_add(len))?;
+        pieces.next().is_none().then_some(Self { segments, len })
     }
 
     /// A second buffer for the same memory.

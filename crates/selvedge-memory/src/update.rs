@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use crate::{Source, Target};
 
+const WORD: usize = size_of::<u64>();
+
 impl Target<'_> {
     /// If this is an aligned word of up to 8 bytes, lets `change` rewrite it and returns true.
     /// `change` may be called again with a newer value. A word that it leaves alone is not written.
@@ -32,19 +34,37 @@ impl Target<'_> {
         true
     }
 
+    /// Its whole words of 8 bytes, if it starts with one.
+    fn words(&self) -> &[AtomicU64] {
+        let start = self.as_ptr().cast::<AtomicU64>();
+        if !start.is_aligned() || self.len() < WORD {
+            return &[];
+        }
+        // SAFETY: the target is valid and aligned for so many words.
+        unsafe { std::slice::from_raw_parts(start, self.len() / WORD) }
+    }
+
+    /// Whether it is whole, aligned words of 8 bytes.
+    pub fn is_words(self) -> bool {
+        size_of_val(self.words()) == self.len()
+    }
+
+    /// Adds integers to its words, each at one stroke.
+    pub fn add_words(self, addends: Source<'_>) {
+        for (index, word) in self.words().iter().enumerate() {
+            let Some(addend) = addends.skip(index * WORD).first() else { return };
+            word.fetch_add(u64::from_ne_bytes(addend), AcqRel);
+        }
+    }
+
     /// [`Target::update`] for each whole word of 8 bytes, if it starts with one. It puts their old values in `old`, and
     /// returns how many bytes that was.
     ///
     /// `change` is given a copy of many words at once, and their offset. Only one that has changed since is given again.
     pub fn update_words(self, old: &mut [u8], change: impl Fn(usize, &mut [u8])) -> usize {
-        const WORD: usize = size_of::<u64>();
         const AT_ONCE: usize = 32;
-        let (start, old) = (self.as_ptr().cast::<AtomicU64>(), old.as_chunks_mut::<WORD>().0);
-        if !start.is_aligned() || self.len() < WORD {
-            return 0;
-        }
-        // SAFETY: the target is valid and aligned for so many words.
-        let words = unsafe { std::slice::from_raw_parts(start, old.len().min(self.len() / WORD)) };
+        let (words, old) = (self.words(), old.as_chunks_mut::<WORD>().0);
+        let words = &words[..old.len().min(words.len())];
         let mut new = [[0; WORD]; AT_ONCE];
         for (index, (words, old)) in words.chunks(AT_ONCE).zip(old.chunks_mut(AT_ONCE)).enumerate()
         {

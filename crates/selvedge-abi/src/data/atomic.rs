@@ -13,11 +13,18 @@ use crate::endpoint::Endpoint;
 use crate::operation::{Operation, Spans};
 use crate::provider::offer::ATOMIC_SIZE;
 
+/// The fast path for any number of elements, and then the general path.
+macro_rules! any {
+    ($($parameter:ty),*) => {
+        OrElse(try_any::<$($parameter),*>, update::<$($parameter),*>)
+    };
+}
+
 macro_rules! fetch {
     () => {
         OrElse(
             try_update::<true, Twin, Context, false>,
-            OrElse(try_update::<true, Twin, Context, true>, update::<Piece, (), Twin, Context>),
+            OrElse(try_update::<true, Twin, Context, true>, any!(Piece, (), Twin, Context)),
         )
     };
 }
@@ -34,16 +41,16 @@ pub static OPS: [fi_ops_atomic; 2] = [
 ];
 
 const HOST_OPS: fi_ops_atomic = table!(fi_ops_atomic {
-    write: OrElse(try_update::<true, (), Context, false>, update::<Piece, (), (), Context>),
-    writev: update::<Pieces, (), (), Context>,
-    writemsg: described::<(), ()>,
-    inject: OrElse(try_update::<false, (), (), false>, update::<Bare, (), (), ()>),
+    write: OrElse(try_update::<true, (), Context, false>, any!(Piece, (), (), Context)),
+    writev: any!(Pieces, (), (), Context),
+    writemsg: OrElse(try_described::<(), ()>, described::<(), ()>),
+    inject: OrElse(try_update::<false, (), (), false>, any!(Bare, (), (), ())),
     readwrite: fetch!(),
-    readwritev: update::<Pieces, (), Pieces, Context>,
-    readwritemsg: described::<(), Pieces>,
-    compwrite: update::<Piece, Twin, Twin, Context>,
-    compwritev: update::<Pieces, Pieces, Pieces, Context>,
-    compwritemsg: described::<Pieces, Pieces>,
+    readwritev: any!(Pieces, (), Pieces, Context),
+    readwritemsg: OrElse(try_described::<(), Pieces>, described::<(), Pieces>),
+    compwrite: any!(Piece, Twin, Twin, Context),
+    compwritev: any!(Pieces, Pieces, Pieces, Context),
+    compwritemsg: OrElse(try_described::<Pieces, Pieces>, described::<Pieces, Pieces>),
     writevalid: valid::<0>,
     readwritevalid: valid::<FI_FETCH_ATOMIC>,
     compwritevalid: valid::<FI_COMPARE_ATOMIC>,
@@ -61,6 +68,15 @@ pub fn supported(form: u64, datatype: u32, op: u32) -> Result<(Update, Datatype)
         .ok_or(Code(FI_EOPNOTSUPP))
 }
 
+#[inline(always)]
+fn form_of<L>(compare: &Option<L>, result: &Option<L>) -> u64 {
+    match (compare, result) {
+        (Some(_), _) => FI_COMPARE_ATOMIC,
+        (_, Some(_)) => FI_FETCH_ATOMIC,
+        _ => 0,
+    }
+}
+
 /// An atomic's buffers and arithmetic, for the caller to address. `datatype` is the buffers' own.
 #[inline(always)]
 fn prepare<L: Local>(
@@ -70,12 +86,7 @@ fn prepare<L: Local>(
     op: u32,
 ) -> Result<Atomic> {
     let (compare, result) = (compare.beside(&operands), result.beside(&operands));
-    let form = match (&compare, &result) {
-        (Some(_), _) => FI_COMPARE_ATOMIC,
-        (_, Some(_)) => FI_FETCH_ATOMIC,
-        _ => 0,
-    };
-    let (operation, datatype) = supported(form, datatype, op)?;
+    let (operation, datatype) = supported(form_of(&compare, &result), datatype, op)?;
     // SAFETY: the buffers of an atomic count elements of its datatype.
     let buffer = |local: L| unsafe { local.in_elements(datatype.size()) }.buffer(ep);
     Ok(Atomic {
@@ -110,6 +121,69 @@ fn update<L: Local, Compare: Beside<L>, Fetch: Beside<L>, C: Optional>(
     let atomic = Atomic { to: ep.route.to(to), context, flags: ep.implied_flags::<C>(), ..atomic };
     // SAFETY: the flags and the context are the program's.
     unsafe { ep.post(Operation::Atomic(atomic, spans)) }
+}
+
+#[inline(always)]
+fn try_any<L: Local, Compare: Beside<L>, Fetch: Beside<L>, C: Optional>(
+    Own(ep): Own<Endpoint>,
+    operands: L,
+    compare: Compare,
+    result: Fetch,
+    to: fi_addr_t,
+    address: u64,
+    key: u64,
+    datatype: u32,
+    op: u32,
+    context: C,
+) -> bool {
+    let call = (context.value() as usize, ep.implied_flags::<C>());
+    try_runs(ep, (operands, compare, result), (datatype, op), (to, address, None, key), call)
+        .is_some()
+}
+
+#[inline(always)]
+fn try_described<'a, Compare: Beside<Pieces<'a>>, Fetch: Beside<Pieces<'a>>>(
+    Own(ep): Own<Endpoint>,
+    message: Given<'a, fi_msg_atomic>,
+    compare: Compare,
+    result: Fetch,
+    flags: u64,
+) -> bool {
+    let fi_msg_atomic { addr: to, datatype, op, context, .. } = *message;
+    let (Ok(operands), Ok(&[fi_rma_iov { addr, len, key }]), Ok(flags)) =
+        (message.operands(), message.ranges(), ep.transmit_flags(flags))
+    else {
+        return false;
+    };
+    let (target, call) = ((to, addr, Some(len), key), (context as usize, flags));
+    flags & FI_REMOTE_CQ_DATA == 0
+        && try_runs(ep, (operands, compare, result), (datatype, op), target, call).is_some()
+}
+
+/// Starts an atomic whose buffers are each one piece of host memory. The peer's range has `count` elements, or else
+/// as many as they have.
+#[inline(always)]
+fn try_runs<L: Local>(
+    ep: &Endpoint,
+    (operands, compare, result): (L, impl Beside<L>, impl Beside<L>),
+    (datatype, op): (u32, u32),
+    (to, address, count, key): (fi_addr_t, u64, Option<usize>, u64),
+    (context, flags): (usize, u64),
+) -> Option<()> {
+    let (compare, result) = (compare.beside(&operands), result.beside(&operands));
+    let update @ (_, datatype) = supported(form_of(&compare, &result), datatype, op).ok()?;
+    // SAFETY: the buffers of an atomic count elements of its datatype.
+    let run = |local: L| unsafe { local.in_elements(datatype.size()) }.run(ep, flags);
+    let operand = if op == FI_ATOMIC_READ { Run::EMPTY } else { run(operands)? };
+    let compare = compare.map_or(Some(Run::EMPTY), run)?;
+    let result = result.map_or(Some(None), |result| run(result).map(Some))?;
+    let len = count.map_or(result.unwrap_or(operand).source().len(), |count| {
+        count.saturating_mul(datatype.size())
+    });
+    let span = Span { address, len: len as u64, key };
+    let short =
+        Short { update: Some(update), operand: operand.source(), result, to, span, context, flags };
+    ep.sender.get().filter(|_| to >> 32 == 0)?.try_joined(&short, compare.source(), 0).then_some(())
 }
 
 /// An element is short, so its first byte speaks for it.

@@ -5,10 +5,11 @@
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use selvedge_engine::{Buffer, Run, Segment};
+use selvedge_engine::{Buffer, Run, Segment, Source, Target};
 use selvedge_ffi::*;
 
 use crate::boundary::*;
@@ -17,9 +18,15 @@ use crate::hmem::EndpointMemory;
 use crate::provider::offer::IOV_LIMIT;
 use crate::region::Region;
 
+/// The most bytes in several pieces that are joined on the caller's stack, for a fast path.
+const JOINED: usize = 1 << 10;
+
 /// The memory of one operation.
 pub trait Local: Sized {
     fn buffer(self, ep: &Endpoint) -> Result<Buffer>;
+
+    /// Its one piece, if a fast path may take it with these flags and the endpoint takes only host memory.
+    fn run(self, ep: &Endpoint, flags: u64) -> Option<Run>;
 
     /// The descriptor of its one piece, as a number that may be any.
     fn descriptor(&self, ep: &Endpoint) -> usize;
@@ -160,6 +167,11 @@ impl<const IS_DESCRIBED: bool> Local for Piece<'_, IS_DESCRIBED> {
     }
 
     #[inline(always)]
+    fn run(self, ep: &Endpoint, flags: u64) -> Option<Run> {
+        self.plain(flags).filter(|_| ep.gpu.is_none())
+    }
+
+    #[inline(always)]
     fn descriptor(&self, _: &Endpoint) -> usize {
         self.descriptor.addr()
     }
@@ -198,9 +210,39 @@ impl<'a> Pieces<'a> {
         let &Segment { address, len } = unsafe { array(self.pieces, 1) }.ok()?.first()?;
         Some(Piece { start: address as _, len, descriptor: null_mut(), call: self.call })
     }
+
+    /// Offers its bytes to a fast path with these flags, as one piece or a short copy of several.
+    #[inline(always)]
+    pub fn offer(&self, ep: &Endpoint, flags: u64, start: impl FnOnce(Source) -> bool) -> bool {
+        let mut copy = MaybeUninit::<[u8; JOINED]>::uninit();
+        let run = self.only(ep).and_then(|piece| piece.plain(flags));
+        let bytes = run.as_ref().map(Run::source).or_else(
+            #[inline(always)]
+            || {
+                (self.count <= IOV_LIMIT && ep.gpu.is_none() && flags & FI_TRIGGER == 0)
+                    .then_some(())?;
+                // SAFETY: the type's rule. Only what has been written to the copy is read.
+                unsafe {
+                    let (room, mut done) = (Target::from_raw(copy.as_mut_ptr().cast(), JOINED), 0);
+                    for &Segment { address, len } in array(self.pieces, self.count).ok()? {
+                        (address != 0 && len <= JOINED - done).then_some(())?;
+                        done += room.skip(done).copy_short(Source::from_raw(address as _, len));
+                    }
+                    Some(room.as_source().take(done))
+                }
+            },
+        );
+        bytes.is_some_and(start)
+    }
 }
 
 impl Local for Pieces<'_> {
+    #[inline(always)]
+    fn run(self, ep: &Endpoint, flags: u64) -> Option<Run> {
+        // SAFETY: the size is the one that these pieces were given.
+        unsafe { self.only(ep)?.in_elements(self.element_size) }.plain(flags)
+    }
+
     #[inline(always)]
     fn descriptor(&self, ep: &Endpoint) -> usize {
         let is_given =
@@ -230,10 +272,14 @@ impl Local for Pieces<'_> {
                 return only.in_elements(size).buffer(ep);
             }
             require(pieces.iter().all(|piece| piece.address != 0 || piece.len == 0), FI_EINVAL)?;
-            let mut in_bytes = [Segment::default(); IOV_LIMIT];
-            for (index, (piece, given)) in in_bytes.iter_mut().zip(pieces).enumerate() {
-                *piece = Segment { len: given.len.saturating_mul(size), ..*given };
-                if let Some(gpu) = &ep.gpu {
+            let mut in_bytes: [_; IOV_LIMIT] = std::array::from_fn(|index| {
+                let given = pieces.get(index).copied().unwrap_or_default();
+                Segment { len: given.len.saturating_mul(size), ..given }
+            });
+            if let Some(gpu) = &ep.gpu {
+                for (index, piece) in
+                    in_bytes.iter_mut().enumerate().filter(|(index, _)| *index < self.count)
+                {
                     piece.address = mark(gpu, *piece, convert(descriptor(index))?)?;
                 }
             }

@@ -1,6 +1,6 @@
 //! Messages, with and without tags: fi_msg(3) and fi_tagged(3).
 
-use selvedge_engine::{Buffer, FREE_BYTES, INJECT_SIZE, Receive, Run, Send};
+use selvedge_engine::{Buffer, FREE_BYTES, INJECT_SIZE, Receive, Run, Send, Source};
 use selvedge_ffi::*;
 
 use super::buffer::{Bare, Local, Piece, Pieces, host_first};
@@ -16,10 +16,10 @@ macro_rules! messages {
     ($table:ident, $message:ty, $tag:ty, $memory:ident) => {
         table!($table {
             recv: messages!($memory true, OrElse(try_receive::<$tag>, receive::<Piece, $tag>), receive::<Piece, $tag>),
-            recvv: receive::<Pieces, $tag>,
+            recvv: OrElse(try_receive_pieces::<$tag>, receive::<Pieces, $tag>),
             recvmsg: OrElse(try_described::<$message, FI_RECV>, described::<$message, FI_RECV>),
             send: messages!(@ $memory true, (), $tag, Context => send::<Piece, (), $tag>, send::<Piece, (), $tag>),
-            sendv: send::<Pieces, (), $tag>,
+            sendv: OrElse(try_send_pieces::<$tag>, send::<Pieces, (), $tag>),
             sendmsg: OrElse(try_described::<$message, FI_SEND>, described::<$message, FI_SEND>),
             inject: messages!(@ $memory false, (), $tag, () => inject::<(), $tag>, inject_any::<(), $tag>),
             senddata: messages!(@ $memory true, u64, $tag, Context => send::<Piece, u64, $tag>, send::<Piece, u64, $tag>),
@@ -107,6 +107,51 @@ fn try_send<
 }
 
 #[inline(always)]
+fn try_send_pieces<Tag: Optional>(
+    Own(ep): Own<Endpoint>,
+    pieces: Pieces,
+    to: fi_addr_t,
+    tag: Tag,
+    context: Context,
+) -> bool {
+    let call = (context.address(), send_flags::<(), Tag>(ep) | kind::<Tag>());
+    try_join_and_send(ep, &pieces, (to, tag.value(), 0), call)
+}
+
+#[inline(never)]
+fn try_join_and_send(
+    ep: &Endpoint,
+    pieces: &Pieces,
+    label: (fi_addr_t, u64, u64),
+    call: (usize, u64),
+) -> bool {
+    pieces.offer(
+        ep,
+        call.1,
+        #[inline(always)]
+        |bytes| try_send_bytes(ep, bytes, label, call),
+    )
+}
+
+/// [`try_send`], for any length and flags.
+#[inline(always)]
+fn try_send_bytes(
+    ep: &Endpoint,
+    bytes: Source,
+    label: (fi_addr_t, u64, u64),
+    (context, flags): (usize, u64),
+) -> bool {
+    let fits = label.0 >> 32 == 0
+        && flags & FI_DELIVERY_COMPLETE == 0
+        && (flags & FI_INJECT == 0 || bytes.len() <= INJECT_SIZE);
+    let Some(sender) = ep.sender.get().filter(|_| fits) else { return false };
+    match bytes.len() {
+        ..=FREE_BYTES => sender.try_send::<false>(bytes, label, context, flags),
+        _ => sender.try_send::<true>(bytes, label, context, flags),
+    }
+}
+
+#[inline(always)]
 fn send<L: Local, Data: Optional, Tag: Optional>(
     Own(ep): Own<Endpoint>,
     local: L,
@@ -163,6 +208,18 @@ fn try_receive<Tag: Optional>(
 ) -> bool {
     let label = (from, tag.value(), ignore.value());
     try_post(ep, piece, label, context.address(), receive_flags::<Tag>(ep) | kind::<Tag>())
+}
+
+#[inline(always)]
+fn try_receive_pieces<Tag: Optional>(
+    own: Own<Endpoint>,
+    pieces: Pieces,
+    from: fi_addr_t,
+    tag: Tag,
+    ignore: Tag,
+    context: Context,
+) -> bool {
+    pieces.only(own.0).is_some_and(|piece| try_receive(own, piece, from, tag, ignore, context))
 }
 
 #[inline(always)]
@@ -236,20 +293,17 @@ fn try_start<Tag: Optional>(
     flags: u64,
 ) -> Option<()> {
     let fi_msg_tagged { addr, tag, ignore, data, .. } = *message;
-    let piece = (flags & UNUSED_BUFFER == 0).then(|| pieces.only(ep))??;
     let context = message.context as usize;
     if direction == FI_RECV {
+        let piece = (flags & UNUSED_BUFFER == 0).then(|| pieces.only(ep))??;
         let flags = ep.receive_flags(flags).ok()? | kind::<Tag>();
         return try_post(ep, piece, (addr, tag, ignore), context, flags).then_some(());
     }
-    let flags = ep.transmit_flags(flags).ok()? | kind::<Tag>();
-    let fits = addr >> 32 == 0
-        && flags & FI_DELIVERY_COMPLETE == 0
-        && (flags & FI_INJECT == 0 || piece.len() <= INJECT_SIZE);
-    let (sender, run) = (ep.sender.get().filter(|_| fits)?, piece.plain(flags)?);
-    let is_sent = match piece.len() {
-        ..=FREE_BYTES => sender.try_send::<false>(run.source(), (addr, tag, data), context, flags),
-        _ => sender.try_send::<true>(run.source(), (addr, tag, data), context, flags),
+    let (label, call) =
+        ((addr, tag, data), (context, ep.transmit_flags(flags).ok()? | kind::<Tag>()));
+    let is_sent = match pieces.only(ep) {
+        Some(piece) => try_send_bytes(ep, piece.plain(call.1)?.source(), label, call),
+        None => try_join_and_send(ep, &pieces, label, call),
     };
     is_sent.then_some(())
 }

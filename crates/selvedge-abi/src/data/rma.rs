@@ -30,10 +30,10 @@ pub static DIRECT_OPS: [fi_ops_rma; 2] = operations::<true, false>();
 const fn operations<const FIRST: bool, const SECOND: bool>() -> [fi_ops_rma; 2] {
     let host = table!(fi_ops_rma {
         read: access!(FI_READ, true, Piece, Context),
-        readv: access::<FI_READ, Pieces, (), Context>,
+        readv: OrElse(try_read_pieces, access::<FI_READ, Pieces, (), Context>),
         readmsg: OrElse(try_described::<fi_msg_rma, FI_READ>, described::<fi_msg_rma, FI_READ>),
         write: access!(FI_WRITE, true, Piece, Context),
-        writev: access::<FI_WRITE, Pieces, (), Context>,
+        writev: OrElse(try_write_pieces, access::<FI_WRITE, Pieces, (), Context>),
         writemsg: OrElse(try_described::<fi_msg_rma, FI_WRITE>, described::<fi_msg_rma, FI_WRITE>),
         inject: access!(FI_WRITE, false, Bare, ()),
         writedata: OrElse(
@@ -114,6 +114,67 @@ fn short(
 }
 
 #[inline(always)]
+fn try_read_pieces(
+    own: Own<Endpoint>,
+    pieces: Pieces,
+    to: fi_addr_t,
+    address: u64,
+    key: u64,
+    context: Context,
+) -> bool {
+    pieces.only(own.0).is_some_and(|piece| {
+        try_access::<FI_READ, true, _, false, 0>(own, piece, to, address, key, context)
+    })
+}
+
+#[inline(always)]
+fn try_write_pieces(
+    Own(ep): Own<Endpoint>,
+    pieces: Pieces,
+    to: fi_addr_t,
+    address: u64,
+    key: u64,
+    context: Context,
+) -> bool {
+    try_join_and_write(
+        ep,
+        &pieces,
+        (to, address, key),
+        None,
+        (context.address(), ep.transmit.flags()),
+    )
+}
+
+/// The peer's range is as long as the pieces, or has a `len` that must agree with them.
+#[inline(never)]
+fn try_join_and_write(
+    ep: &Endpoint,
+    pieces: &Pieces,
+    (to, address, key): (fi_addr_t, u64, u64),
+    len: Option<usize>,
+    (context, flags): (usize, u64),
+) -> bool {
+    let Some(sender) = ep.sender.get().filter(|_| to >> 32 == 0) else { return false };
+    pieces.offer(
+        ep,
+        flags,
+        #[inline(always)]
+        |operand| {
+            let span = Span { address, len: len.unwrap_or(operand.len()) as u64, key };
+            sender.try_short::<false>(&Short {
+                update: None,
+                operand,
+                result: None,
+                to,
+                span,
+                context,
+                flags,
+            })
+        },
+    )
+}
+
+#[inline(always)]
 fn try_write_with_data<const IS_DESCRIBED: bool, C: Optional>(
     Own(ep): Own<Endpoint>,
     piece: Piece<IS_DESCRIBED>,
@@ -126,7 +187,7 @@ fn try_write_with_data<const IS_DESCRIBED: bool, C: Optional>(
     let call = (context.value() as usize, ep.implied_flags::<C>() | FI_REMOTE_CQ_DATA);
     let Some(sender) = ep.sender.get() else { return false };
     let Some(run) = piece.plain(call.1).filter(|_| to >> 32 == 0) else { return false };
-    sender.try_write_with_data(&short(FI_WRITE, &run, (to, address, key), call), data)
+    sender.try_joined(&short(FI_WRITE, &run, (to, address, key), call), Source::EMPTY, data)
 }
 
 #[inline(always)]
@@ -169,14 +230,20 @@ impl Described for fi_msg_rma {
 
     #[inline(always)]
     fn try_start(message: &Given<Self>, ep: &Endpoint, direction: u64, flags: u64) -> Option<()> {
-        let (sender, piece) = (ep.sender.get()?, message.pieces().ok()?.only(ep)?);
+        let (sender, pieces) = (ep.sender.get()?, message.pieces().ok()?);
         let &[fi_rma_iov { addr, len, key }] = message.ranges().ok()? else { return None };
         let call = (message.context as usize, ep.transmit_flags(flags).ok()?);
+        let Some(piece) = pieces.only(ep) else {
+            let target = (message.addr, addr, key);
+            return (direction == FI_WRITE
+                && try_join_and_write(ep, &pieces, target, Some(len), call))
+            .then_some(());
+        };
         let run = piece.plain(call.1).filter(|_| message.addr >> 32 == 0)?;
         let short = short(direction, &run, (message.addr, addr, key), call);
         let is_started = len == piece.len()
             && match direction == FI_WRITE && flags & FI_REMOTE_CQ_DATA != 0 {
-                true => sender.try_write_with_data(&short, message.data),
+                true => sender.try_joined(&short, Source::EMPTY, message.data),
                 false => sender.try_short::<false>(&short),
             };
         is_started.then_some(())

@@ -70,13 +70,14 @@ impl<T: Lanes + std::marker::Send + 'static> Sender<T> {
         )
     }
 
-    /// [`Sender::try_short`], for a write that brings `data` to a peer that takes frames.
+    /// [`Sender::try_short`], for a peer that takes frames: a write that brings `data`, or any atomic, with what it
+    /// is to `compare`.
     #[inline(always)]
-    pub fn try_write_with_data(&self, write: &Short<'_>, data: u64) -> bool {
+    pub fn try_joined(&self, short: &Short<'_>, compare: Source<'_>, data: u64) -> bool {
         self.core.try_fast(
             #[inline(always)]
             |Worker { operations, peers, .. }| {
-                operations.start_joined(peers, self.key, write, (Source::EMPTY, data))
+                operations.start_joined(peers, self.key, short, (compare, data))
             },
         )
     }

@@ -1,19 +1,23 @@
 //! Giving a new receive a message that has already come.
 
-use selvedge_memory::Source;
 use selvedge_process::cold_path;
 use selvedge_protocol::matching::{Label, Pattern, Slot};
+use slab::Slab;
 
 use super::recent::Found;
 use super::state::Queues;
-use super::unexpected::cost_of;
-use super::{Body, Entry, Envelope, HandOver, Matched, Message, State, Waiting};
+use super::{Body, Entry, HandOver, Matched, Member, Message, State, Waiting};
 use crate::bytes::Bytes;
 
 impl State {
     /// A wrapping count of the unexpected messages that the program has taken.
     pub fn collected(&self) -> u32 {
         self.collected
+    }
+
+    #[inline(always)]
+    fn note_collected(&mut self) {
+        self.collected = self.collected.wrapping_add(1);
     }
 
     /// Gives an unexpected message to a receive, and says whether that has room for more.
@@ -45,9 +49,9 @@ impl State {
         let Some(member) = self.members.get(member as usize).filter(|_| fits) else { return false };
         let completion = receive.fill(&envelope, payload, member.source_of(envelope.label.source));
         recent.remove(at);
-        self.collected = self.collected.wrapping_add(1);
         member.bindings.succeed(completion, receive.asked());
         self.is_wary |= member.bindings.is_full();
+        self.note_collected();
         true
     }
 
@@ -68,7 +72,7 @@ impl State {
         }
         let completion = receive.fill(&envelope, payload, None);
         recent.pop(envelope.len);
-        self.collected = self.collected.wrapping_add(1);
+        self.note_collected();
         if let Some((_, queue)) = &self.plain_member {
             queue.push(completion);
             if queue.is_full() {
@@ -96,27 +100,33 @@ impl State {
     #[inline(always)]
     fn collect(&mut self, tagged: bool, slot: Slot, receive: Entry) -> bool {
         let unexpected = &mut self.queues[usize::from(tagged)].unexpected;
-        let Some(&(label, Message { data, member, flags, body: Body::Whole(ref bytes) })) =
-            unexpected.get(slot)
-        else {
+        let Some((label, message)) = unexpected.get(slot) else { return false };
+        let Some(is_full) = fill_plainly(&self.members, (*label, message), receive) else {
             return false;
         };
-        let (payload, len) = (Source::from(&bytes[..]), bytes.len());
-        let Some(member) =
-            self.members.get(member as usize).filter(|_| receive.takes::<false>(len))
-        else {
-            return false;
-        };
-        let source = member.source_of(label.source);
-        let completion = receive.fill(&Envelope { label, len, data, flags }, payload, source);
-        self.unexpected_bytes -= cost_of(len);
-        self.collected = self.collected.wrapping_add(1);
-        if let Some((_, Message { body: Body::Whole(bytes), .. })) = unexpected.remove(slot) {
+        self.is_wary |= is_full;
+        if let Some((_, message)) = unexpected.remove(slot) {
+            self.release(message);
+        }
+        true
+    }
+
+    /// The same for one that has been taken out. [`State::release`] follows.
+    #[inline]
+    pub(super) fn fill_plainly(&mut self, message: (Label, &Message), receive: Entry) -> bool {
+        fill_plainly(&self.members, message, receive)
+            .map(|is_full| self.is_wary |= is_full)
+            .is_some()
+    }
+
+    /// Lets go of a whole message that the program has taken.
+    #[inline(always)]
+    pub(super) fn release(&mut self, message: Message) {
+        self.unexpected_bytes -= message.cost();
+        self.note_collected();
+        if let Body::Whole(bytes) = message.body {
             self.buffer_pool.give(bytes);
         }
-        member.bindings.succeed(completion, receive.asked());
-        self.is_wary |= member.bindings.is_full();
-        true
     }
 
     #[inline]
@@ -138,7 +148,7 @@ impl State {
         matched: Option<Matched>,
     ) -> Option<HandOver> {
         self.unexpected_bytes -= message.cost();
-        self.collected = self.collected.wrapping_add(1);
+        self.note_collected();
         let Message { member, body, .. } = message;
         match body {
             Body::Whole(bytes)
@@ -163,4 +173,20 @@ impl State {
         }
         self.buffer_pool.give(bytes);
     }
+}
+
+/// Completes a plain receive with a message, if that is whole and fits, and says whether its queue is then full.
+#[inline(always)]
+fn fill_plainly(
+    members: &Slab<Member>,
+    (label, message): (Label, &Message),
+    receive: Entry,
+) -> Option<bool> {
+    let Body::Whole(bytes) = &message.body else { return None };
+    let member =
+        members.get(message.member as usize).filter(|_| receive.takes::<false>(bytes.len()))?;
+    let completion =
+        receive.fill(&message.envelope(label), bytes[..].into(), member.source_of(label.source));
+    member.bindings.succeed(completion, receive.asked());
+    Some(member.bindings.is_full())
 }

@@ -9,6 +9,7 @@ mod deliver;
 mod hold;
 mod inspect;
 mod matched;
+mod peek;
 mod posted;
 mod probe;
 mod recent;
@@ -24,13 +25,11 @@ use std::sync::Arc;
 pub(crate) use matched::{Envelope, Matched};
 pub(crate) use posted::{Delivery, Reach};
 use posted::{Entry, Sort, Waiting};
-use recent::Found;
 pub use reversible::Withdrawal;
 use scopeguard::ScopeGuard;
 use selvedge_memory::Run;
 use selvedge_process::{Guard, Lock};
-use selvedge_protocol::matching::{Label, Pattern};
-use state::Queues;
+use selvedge_protocol::matching::Pattern;
 pub(crate) use state::{Member, NOWHERE, Place, State};
 pub(crate) use unexpected::Body;
 use unexpected::Message;
@@ -38,9 +37,7 @@ use unexpected::Message;
 use crate::bytes::Bytes;
 use crate::completion::run_due_actions;
 use crate::logging::{self, Locked};
-use crate::{
-    Address, Completion, CompletionBindings, Error, Failure, Receive, Result, flags, staging,
-};
+use crate::{Address, CompletionBindings, Error, Receive, Result, flags, staging};
 
 const SPECIAL: u64 = flags::MULTI_RECV | flags::PEEK | flags::CLAIM | flags::DISCARD;
 
@@ -176,12 +173,15 @@ impl Receiver {
     /// Posts a receive, or with `PEEK` or `CLAIM` looks for a message that has already come.
     #[inline(never)]
     pub fn post(&self, receive: &mut Receive) -> Result {
-        let mut buffer = std::mem::take(&mut receive.buffer);
-        let post = |run| self.enter(|| self.post_plain(run, receive)) == Ok(true);
-        if receive.flags & SPECIAL == 0 && Run::offer(&mut buffer, post) {
-            return Ok(());
+        if receive.flags & SPECIAL == 0 && receive.buffer.is_contiguous() {
+            let mut buffer = std::mem::take(&mut receive.buffer);
+            if Run::offer(&mut buffer, |run| {
+                self.enter(|| self.post_plain(run, receive)) == Ok(true)
+            }) {
+                return Ok(());
+            }
+            receive.buffer = buffer;
         }
-        receive.buffer = buffer;
         self.post_reporting(receive, None)
     }
 
@@ -257,75 +257,6 @@ impl Receiver {
         }
     }
 
-    fn peek(&self, receive: &Receive) -> Result {
-        let mut state = self.state.lock()?;
-        let (pattern, tagged) = (state.pattern(receive)?, receive.flags & flags::TAGGED != 0);
-        let claims = receive.flags & (flags::CLAIM | flags::DISCARD) == flags::CLAIM;
-        if claims && state.claimed.contains_key(&receive.context) {
-            return Err(Error::Flags);
-        }
-        state.reservation.admit()?;
-        let takes = receive.flags & (flags::CLAIM | flags::DISCARD) != 0;
-        let Queues { unexpected, recent, .. } = state.queues(tagged);
-        if unexpected.is_empty()
-            && !takes
-            && let Found::At(at) = recent.find(&pattern)
-            && let Some((envelope, member, _)) = recent.record_at(at)
-        {
-            state.describe(receive, &envelope, member);
-            return Ok(());
-        }
-        state.file_recent(tagged)?;
-        let unexpected = &mut state.queues(tagged).unexpected;
-        let Some(slot) = unexpected.find(&pattern) else {
-            state.has_peeked_in_vain = true;
-            state.refuse(receive, &pattern);
-            return Ok(());
-        };
-        let found =
-            unexpected.get(slot).map(|(label, message)| (message.envelope(*label), message.member));
-        let taken = takes.then(|| unexpected.remove(slot)).flatten();
-        if let Some((envelope, member)) = found {
-            state.describe(receive, &envelope, member);
-        }
-        match taken {
-            Some(entry) if claims => drop(state.claimed.insert(receive.context, entry)),
-            Some((_, message)) => {
-                if let Some(held) = state.consume(message, None) {
-                    drop(state);
-                    self.hand_over(held);
-                }
-            }
-            None => {}
-        }
-        Ok(())
-    }
-
-    /// A claimed message is found by its context alone: callers do not repeat its source or tag.
-    fn collect_claimed(
-        &self,
-        claim: usize,
-        receive: &mut Receive,
-        bindings: Option<Arc<CompletionBindings>>,
-    ) -> Result {
-        let mut state = self.state.lock()?;
-        state.admit(receive.flags & flags::TAGGED != 0)?;
-        let (label, message): (Label, Message) =
-            state.claimed.remove(&claim).ok_or(Error::NoMessage)?;
-        let envelope = message.envelope(label);
-        let matched = if receive.flags & flags::DISCARD == 0 {
-            Some(state.carve(&mut Waiting::new(receive, bindings), envelope).0)
-        } else {
-            state.describe(receive, &envelope, message.member);
-            None
-        };
-        if let Some(held) = state.consume(message, matched) {
-            drop(state);
-            self.hand_over(held);
-        }
-        Ok(())
-    }
-
     /// Fails the oldest waiting receive that has this context, or gives [`Error::NoMessage`].
     pub fn cancel(&self, context: usize) -> Result {
         self.enter(|| self.state.lock()?.cancel(context).then_some(()).ok_or(Error::NoMessage))
@@ -367,25 +298,5 @@ impl Receiver {
 impl Locked for Receiver {
     fn is_held_here(&self) -> bool {
         self.state.is_held_here()
-    }
-}
-
-impl State {
-    /// Reports a peek that found nothing. Peeks move no counter.
-    fn refuse(&self, receive: &Receive, pattern: &Pattern) {
-        let kind = matched::kind_of(receive.flags & flags::TAGGED != 0);
-        let completion = Completion { tag: pattern.tag, ..Completion::new(receive.context, kind) };
-        if let Some(queue) = &self.bindings(None).queue {
-            queue.push_failure(Failure::new(completion, Error::NoMessage));
-        }
-    }
-
-    /// Reports what a peek or a discard found, whether or not it asked: that is all that it is for.
-    fn describe(&self, receive: &Receive, envelope: &Envelope, member: u32) {
-        let source = self.member(member).and_then(|member| member.source_of(envelope.label.source));
-        let completion = envelope.completion(receive.context, source);
-        if let Some(queue) = &self.bindings(Some(member)).queue {
-            queue.push(completion);
-        }
     }
 }

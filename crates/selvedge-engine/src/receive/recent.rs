@@ -148,10 +148,9 @@ impl Recent {
 
     #[cold]
     fn pass_gaps(&mut self) {
-        let is_gap = |&at: &usize| self.record_at(at).is_none();
-        let passed = self.places().take_while(is_gap).count();
-        let oldest = self.places().nth(passed);
-        (self.start, self.end) = oldest.map_or((0, 0), |at| (at, self.end));
+        let oldest = self.places().enumerate().find(|&(_, at)| self.record_at(at).is_some());
+        let passed = oldest.map_or(self.gaps, |(passed, _)| passed);
+        (self.start, self.end) = oldest.map_or((0, 0), |(_, at)| (at, self.end));
         self.gaps -= passed;
     }
 }

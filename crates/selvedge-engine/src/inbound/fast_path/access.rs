@@ -1,6 +1,7 @@
-//! Fast paths for a peer's read or write of one span, and its atomic of one word.
+//! Fast paths for a peer's read or write of one span, and its atomic of one element or one that fetches nothing.
 
-use selvedge_memory::{Source, Target};
+use selvedge_memory::{Source, Target, prefetch};
+use selvedge_protocol::atomic::{Datatype, Operation};
 use selvedge_protocol::frame::{Header, Span, Status, flag, kind};
 use selvedge_transport::Lanes;
 
@@ -9,7 +10,7 @@ use crate::inbound::regions::{Ask, Piece, Regions};
 use crate::inbound::serve::CheckedRange;
 use crate::peer::{Body, OnSent, OutboundFrame, Owed, Peer, PeerId, Peers};
 use crate::receive::Member;
-use crate::{ANY, Completion, CompletionBatch, CompletionBindings, flags};
+use crate::{ANY, Completion, CompletionBatch, CompletionBindings, MAX_ATOMIC_BYTES, flags};
 
 /// How many writes are carried out before they are answered.
 const BATCH: usize = 16;
@@ -186,7 +187,7 @@ impl Inbound {
         self.reply(peers, id, request, &CheckedRange::of(piece, context));
     }
 
-    /// Carries out one atomic of one word, and says whether it did.
+    /// Carries out one atomic, and says whether it did.
     #[inline(never)]
     pub(super) fn update_in_place(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) -> bool {
         let Some((peer, network)) = peers.split(id).filter(|(it, _)| it.can_serve_at_once()) else {
@@ -216,8 +217,14 @@ impl Inbound {
     fn update(&self, header: &Header, payload: Source<'_>) -> Option<(Header, u64)> {
         let (span, operand) = split(payload)?;
         let (ask, _, memory) = self.regions.resolve(header, &span)?;
-        let (operation, datatype) = ask.update.filter(|(_, it)| it.size() == memory.len())?;
+        let (operation, datatype) = ask.update?;
         (operand.len() == operation.arrays() * memory.len()).then_some(())?;
+        if datatype.size() != memory.len() {
+            selvedge_process::cold_path();
+            (!ask.fetches() && accumulate(memory, (operation, datatype), operand)).then_some(())?;
+            self.count(header.context, &ask);
+            return Some((Header::done(header.id, Status::Done), 0));
+        }
         let compare = operation.compares().then(|| operand.skip(memory.len()).to_word());
         let operand = operand.take(memory.len()).to_word();
         let old = memory.update_word(
@@ -231,6 +238,35 @@ impl Inbound {
             false => (Header::done(header.id, Status::Done), 0),
         })
     }
+}
+
+/// Updates each element of `memory` with its operand, if they make whole words, and otherwise does nothing.
+#[inline(never)]
+fn accumulate(
+    memory: Target<'_>,
+    (operation, datatype): (Operation, Datatype),
+    operands: Source<'_>,
+) -> bool {
+    const AT_ONCE: usize = 256;
+    let is_plain =
+        memory.is_words() && datatype.size() <= size_of::<u64>() && !operation.compares();
+    if !(is_plain && memory.len() <= MAX_ATOMIC_BYTES) {
+        return false;
+    }
+    // No load gets ahead of an atomic instruction, so each line would be waited for in turn.
+    (0..operands.len()).step_by(64).for_each(|at| prefetch(operands.skip(at).as_ptr()));
+    if operation == Operation::Sum && datatype.is_adapter_word() {
+        memory.add_words(operands);
+        return true;
+    }
+    let [mut old, mut copy] = [[0; AT_ONCE]; 2];
+    for start in (0..memory.len()).step_by(AT_ONCE) {
+        Target::from(&mut copy[..]).copy_from(operands.skip(start));
+        memory.skip(start).update_words(&mut old, |at, values| {
+            operation.apply(datatype, values, &copy[at..], &[]);
+        });
+    }
+    true
 }
 
 #[inline(never)]

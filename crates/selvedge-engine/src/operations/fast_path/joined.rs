@@ -95,12 +95,18 @@ fn join_and_start(
     header: Header,
     (span, arrays): (Span, [Source<'_>; 2]),
 ) -> bool {
-    let Ok(mut payload) = peers.pool().take(header.len as usize) else { return false };
-    let room = Target::from(&mut payload[..]);
-    room.put_words(span.to_words());
-    let [first, second] = arrays;
-    room.skip(Span::LEN + room.skip(Span::LEN).copy_from(first)).copy_from(second);
-    let is_sent = peers.start_whole(id, &header, payload[..].into());
-    peers.pool().give(payload);
+    let join = |room: Target<'_>| {
+        room.put_words(span.to_words());
+        let [first, second] = arrays;
+        room.skip(Span::LEN + room.skip(Span::LEN).copy_from(first)).copy_from(second);
+    };
+    if let Some(payload) = [0; 64].get_mut(..header.len as usize) {
+        join(payload.into());
+        return peers.start_whole(id, &header, (&*payload).into());
+    }
+    let Ok(mut payload) = peers.pool().take_memory(header.len as usize) else { return false };
+    join((&mut payload[..]).into());
+    let is_sent = peers.start_whole(id, &header, payload[..header.len as usize].into());
+    peers.pool().keep(payload);
     is_sent
 }
