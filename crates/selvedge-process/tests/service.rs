@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use selvedge_process::service::{Client, Registration};
+use selvedge_process::service::{Client, Registration, sleeps_through};
 
 struct Reporter {
     panics: bool,
@@ -40,6 +40,15 @@ fn a_panic_costs_only_its_own_client() {
     assert_eq!(bad.recv_timeout(PATIENCE), Ok("called"), "it is tried again");
     good_registration.summon();
     assert_eq!(good.recv_timeout(PATIENCE), Ok("called"));
+}
+
+#[test]
+fn a_turn_of_the_thread_is_noticed() {
+    let (_client, registration, reported) = client(false);
+    assert!(!sleeps_through(|| {
+        registration.summon();
+        assert_eq!(reported.recv_timeout(PATIENCE), Ok("called"));
+    }));
 }
 
 #[test]

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use selvedge_process::Lock;
 use selvedge_process::clock::rough_nanos;
+use selvedge_process::{Lock, service};
 
 /// How long polling is in vain before the CPU is offered to others: usually, and when those others
 /// have been seen to keep it for a whole time slice.
@@ -145,9 +145,13 @@ impl Idle {
         if manner == Manner::Usual && patience.has_run_out() {
             drop(patience);
             let before = rough_nanos();
-            std::thread::yield_now();
+            let is_telling = service::sleeps_through(std::thread::yield_now);
             if let Some(mut patience) = self.patience.try_lock() {
-                patience.learn(rough_nanos().wrapping_sub(before));
+                // A turn of our own thread's is no sign of a crowd.
+                if is_telling {
+                    patience.learn(rough_nanos().wrapping_sub(before));
+                }
+                patience.since = None;
                 patience.note_quiet(before, true);
                 SHARING.note(patience.takes_turns());
             }
@@ -213,7 +217,6 @@ impl Patience {
             SWITCH_NS..SLICE_NS => before / 8,
             _ => (4 * before + 2_000).min(LONGEST_PATIENCE_NS),
         };
-        self.since = None;
     }
 }
 

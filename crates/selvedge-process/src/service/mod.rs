@@ -200,6 +200,14 @@ extern "C" fn at_exit() {
     sync::while_exiting(|| _ = service.exit_thread.wait_while_it_runs(is_done));
 }
 
+/// Runs `work`, and says whether the service thread has been asleep throughout.
+pub fn sleeps_through(work: impl FnOnce()) -> bool {
+    let round = || SERVICE.get().map_or(0, |service| service.rounds.load(SeqCst));
+    let before = round();
+    work();
+    before % 2 == 0 && round() == before
+}
+
 /// Waits until the service thread has let go of the clients that it is calling, which may be all
 /// that keeps their descriptors open. Call it with no lock held.
 pub fn settle() {
