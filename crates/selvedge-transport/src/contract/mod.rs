@@ -118,7 +118,7 @@ pub enum Readiness {
         /// The frame's kind, or [`Readiness::ACCESSED`].
         kind: u8,
         /// If not, the frame is only likely to come soon, and a read in place that follows at once
-        /// waits up to a microsecond for it.
+        /// waits a moment for it.
         has_come: bool,
     },
     /// It takes a poll to tell.
@@ -196,6 +196,11 @@ pub trait Lanes: Transport + Sized {
     /// What each rail has carried, if there are several.
     fn rail_traffic(&mut self) -> Vec<RailTraffic> {
         Vec::new()
+    }
+
+    /// The answer that is likely to come soon, once [`Transport::poll_ready`] has found nothing.
+    fn predict_ready(&mut self) -> Option<Readiness> {
+        None
     }
 
     /// Follows [`Readiness::Elsewhere`].

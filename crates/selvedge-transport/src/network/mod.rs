@@ -27,7 +27,8 @@ use crate::connect::{Channels, Listeners, socket};
 use crate::poller::{Poller, Token};
 use crate::tcp::Tcp;
 use crate::{
-    Arrivals, Event, Fault, LaneId, Lanes, PeerInfo, RailChoice, RailTraffic, Role, Transport,
+    Arrivals, Event, Fault, LaneId, Lanes, PeerInfo, RailChoice, RailTraffic, Readiness, Role,
+    Transport,
 };
 
 /// How an endpoint meets its peers.
@@ -186,6 +187,11 @@ impl Network {
 }
 
 impl Lanes for Network {
+    #[inline(always)]
+    fn predict_ready(&mut self) -> Option<Readiness> {
+        self.transports.predict_ready()
+    }
+
     #[inline(always)]
     fn poll_adapter(&mut self) -> Option<&mut Arrivals> {
         self.transports.poll_adapter()

@@ -57,14 +57,10 @@ impl Shm {
     /// The answer that is about to come, when nothing else has. Waiting for one ring would keep the others
     /// waiting, so it is done only for a sole busy one.
     #[inline(always)]
-    pub fn predict_ready(&mut self) -> Readiness {
-        if let [id] = self.hot[..]
-            && let Some((lane, common)) = self.lane(id)
-            && let Some(kind) = lane.expect_answer(common)
-        {
-            return Readiness::Next { lane: id, kind, has_come: false };
-        }
-        Readiness::Quiet
+    pub fn predict_ready(&mut self) -> Option<Readiness> {
+        let [id] = self.hot[..] else { return None };
+        let (lane, common) = self.lane(id)?;
+        Some(Readiness::Next { lane: id, kind: lane.expect_answer(common)?, has_come: false })
     }
 
     #[inline(always)]

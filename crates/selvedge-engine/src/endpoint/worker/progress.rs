@@ -18,8 +18,12 @@ impl<T: Lanes> Worker<T> {
     #[inline(always)]
     pub fn progress(&mut self, batch: &mut CompletionBatch<'_>) -> bool {
         self.operations.report_sent(batch);
-        let found =
+        let mut found =
             if self.arrears() == 0 { self.peers.network().poll_ready() } else { Readiness::Unsure };
+        // A reader that has results can work on those while the answer is on its way.
+        if matches!(found, Readiness::Quiet | Readiness::Elsewhere) && !batch.has_results() {
+            found = self.peers.network().predict_ready().unwrap_or(found);
+        }
         if found == Readiness::Elsewhere {
             cold_path();
             let (_, entry_size) = batch.room();

@@ -300,15 +300,12 @@ impl Transport for Network {
                     return Readiness::Unsure;
                 }
                 if *adapter_lanes == 0 {
-                    return shm.predict_ready();
+                    return Readiness::Quiet;
                 }
             }
-            return match shm.predict_ready() {
-                Readiness::Quiet => Readiness::Elsewhere,
-                expected => expected,
-            };
+            return Readiness::Elsewhere;
         }
-        shm.predict_ready()
+        Readiness::Quiet
     }
 
     #[inline(always)]

@@ -12,7 +12,7 @@ use selvedge_protocol::handshake::{Remote, SHM, STOCK, TCP};
 use crate::shm::Shm;
 use crate::stripe::{Stripes, Twins};
 use crate::tcp::{Stock, Tcp};
-use crate::{Arrivals, LaneId, Mark, RailTraffic, Role, Socket, Transport};
+use crate::{Arrivals, LaneId, Mark, RailTraffic, Readiness, Role, Socket, Transport};
 
 /// The ways in which an endpoint may reach its peers.
 #[derive(Default)]
@@ -249,6 +249,11 @@ impl Dispatch {
     pub fn set_away(&mut self, is_away: bool) {
         self.is_away = is_away;
         self.shm.set_away(is_away);
+    }
+
+    #[inline(always)]
+    pub fn predict_ready(&mut self) -> Option<Readiness> {
+        self.shm.predict_ready()
     }
 
     #[inline(always)]
