@@ -215,16 +215,21 @@ impl<T> Lock<T> {
         // SAFETY: this thread holds the mutex.
         let history = unsafe { &mut *self.history.get() };
         if history.note_holder(me) {
-            let slot =
-                self.slots.iter().position(|slot| [me, NOBODY].contains(&slot.load(Relaxed)));
-            if let Some(slot) = slot.filter(|_| sync::has_heavy_fence()) {
-                history.note_grant(event());
-                self.slots[slot].store(me, Relaxed);
-                self.favoured.store(me | slot as u64, Release);
-            }
+            self.give_bias(me, history);
         }
         self.holder.store(NOBODY, Relaxed);
         self.mutex.unlock();
+    }
+
+    #[inline(never)]
+    fn give_bias(&self, thread: u64, history: &mut History) {
+        let slot =
+            self.slots.iter().position(|slot| [thread, NOBODY].contains(&slot.load(Relaxed)));
+        if let Some(slot) = slot.filter(|_| sync::has_heavy_fence()) {
+            history.note_grant(event());
+            self.slots[slot].store(thread, Relaxed);
+            self.favoured.store(thread | slot as u64, Release);
+        }
     }
 }
 

@@ -22,12 +22,21 @@ pub(super) struct Mutex {
 }
 
 impl Mutex {
+    #[inline]
     pub fn try_lock(&self) -> bool {
         self.state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
     }
 
+    #[inline]
     pub fn lock(&self) {
-        if self.try_lock() || self.spin() {
+        if !self.try_lock() {
+            self.wait();
+        }
+    }
+
+    #[cold]
+    fn wait(&self) {
+        if self.spin() {
             return;
         }
         while self.state.swap(CONTENDED, Acquire) != FREE {

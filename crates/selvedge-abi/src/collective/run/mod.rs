@@ -4,12 +4,13 @@
 mod joins;
 mod notices;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use selvedge_engine::{
     Completion, CompletionBindings, CompletionQueue, Counter, Error, Receiver, Reservation, Sender,
 };
