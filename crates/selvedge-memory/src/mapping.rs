@@ -83,6 +83,13 @@ impl SharedMapping {
         }
     }
 
+    /// Maps `len` reserved bytes from `offset` now. That is quicker than a fault for each page, here and at the peer.
+    pub fn populate(&self, offset: usize, len: usize) {
+        let start = self.start().as_ptr().wrapping_add(offset).cast();
+        // SAFETY: the advice changes no byte. A kernel before 5.14 refuses it, and takes the faults.
+        let _ = unsafe { mm::madvise(start, len, Advice::LinuxPopulateWrite) };
+    }
+
     /// Maps a peer's file, which must be sealed at `len` bytes.
     pub fn map(file: impl AsFd, len: usize) -> io::Result<Self> {
         let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 
 use selvedge_memory::{SharedMapping, Source, Target};
 use selvedge_process::Descriptor;
+use selvedge_process::clock::rough_nanos;
 
 use super::doorbell::Doorbell;
 use super::ring::Writer;
@@ -22,8 +23,9 @@ const BLOCKS_PER_LANE: usize = 16;
 /// of this length or more cycles through 2 MiB, which is more than most cores keep to themselves.
 const SHORTEST_CYCLED: usize = 1024;
 const CYCLE: usize = (2 << 20) / BLOCK;
-/// New pages are dear, so the cycle gains a block only once in this many turns.
-const TURNS_TO_GROW: usize = 16;
+/// New pages are dear, most of all in a virtual machine. So the cycle rests this many times as long as its last block
+/// took, before it gains another.
+const REST: u64 = 16;
 
 /// The processor fetches about this far past the end of a long piece.
 pub(super) const OVERSHOOT: usize = 1024;
@@ -58,7 +60,9 @@ pub(super) struct Pool {
     /// Offsets of blocks that have pages and no user, the longest idle first.
     free: VecDeque<u32>,
     grown: usize,
-    turns: usize,
+    /// When it last grew, and how long it is to rest.
+    grown_at: u64,
+    rest: u64,
     /// The block that was leased last.
     latest: u32,
     warned: bool,
@@ -74,7 +78,8 @@ impl Pool {
             file,
             free,
             grown: 1,
-            turns: 0,
+            grown_at: 0,
+            rest: 0,
             latest: 0,
             warned: false,
         })
@@ -94,9 +99,8 @@ impl Pool {
     }
 
     fn take_oldest(&mut self) -> Option<u32> {
-        self.turns = self.turns.wrapping_add(1);
         if self.free.len() < CYCLE
-            && self.turns.is_multiple_of(TURNS_TO_GROW)
+            && rough_nanos().wrapping_sub(self.grown_at) >= self.rest
             && let Some(block) = self.grow()
         {
             return Some(block);
@@ -106,13 +110,16 @@ impl Pool {
 
     fn grow(&mut self) -> Option<u32> {
         let offset = Some(self.grown * BLOCK).filter(|&offset| offset < LEN)?;
+        let start = rough_nanos();
         if let Err(error) = SharedMapping::reserve(&self.file, offset, BLOCK) {
             if !std::mem::replace(&mut self.warned, true) {
                 log::warn!("{error}; long messages will be slow until there is more");
             }
             return None;
         }
-        self.grown += 1;
+        self.mapping.0.populate(offset, BLOCK);
+        (self.grown, self.grown_at) = (self.grown + 1, rough_nanos());
+        self.rest = REST.saturating_mul(self.grown_at.saturating_sub(start));
         Some(offset as u32)
     }
 }
@@ -144,7 +151,7 @@ impl Leases {
     ) -> Result<(u32, Target<'a>), Shortage> {
         let len = want.min(LONGEST);
         if self.room < len {
-            self.add_block(pool, ring, len)?;
+            self.add_block(pool, ring, len >= SHORTEST_CYCLED)?;
         }
         let (block, freed_by) = self.blocks.back_mut().ok_or(Shortage::Pool)?;
         *freed_by = ring.count().wrapping_add(1);
@@ -167,7 +174,8 @@ impl Leases {
     /// clear of the last piece, which the peer is reading.
     pub fn prepare(&mut self, pool: &mut Pool, ring: &mut Writer, len: usize) {
         self.room = self.room.saturating_sub(OVERSHOOT);
-        if self.room < len && self.add_block(pool, ring, len).is_err() {
+        // There is time to take the lines back, so they need not have left the reader's cache.
+        if self.room < len && self.add_block(pool, ring, false).is_err() {
             return;
         }
         let Some(&(block, _)) = self.blocks.back() else { return };
@@ -182,11 +190,11 @@ impl Leases {
         &mut self,
         pool: &mut Pool,
         ring: &mut Writer,
-        len: usize,
+        may_cycle: bool,
     ) -> Result<(), Shortage> {
         // Lanes that take turns are better off with blocks that are still in the cache.
-        let is_run = len >= SHORTEST_CYCLED
-            && self.blocks.back().is_some_and(|&(block, _)| block == pool.latest);
+        let is_run =
+            may_cycle && self.blocks.back().is_some_and(|&(block, _)| block == pool.latest);
         self.reclaim(pool, ring);
         if self.blocks.len() == BLOCKS_PER_LANE {
             return Err(Shortage::Lane);
@@ -233,12 +241,19 @@ mod tests {
         (0..count).map(turn).collect::<BTreeSet<_>>().len()
     }
 
+    fn take_oldest_after_rest(pool: &mut Pool) -> Option<u32> {
+        pool.rest = 0;
+        pool.take_oldest()
+    }
+
     #[test]
     fn only_a_long_run_grows_the_pool_and_only_to_its_cycle() {
         let mut pool = Pool::new().unwrap();
         assert_eq!(used(&mut pool, Pool::take_newest, 5000), 1);
-        assert_eq!(used(&mut pool, Pool::take_oldest, TURNS_TO_GROW - 1), 1);
-        assert_eq!(used(&mut pool, Pool::take_oldest, 5000), CYCLE);
+        assert!(pool.rest > 0);
+        pool.rest = u64::MAX;
+        assert_eq!(used(&mut pool, Pool::take_oldest, 5000), 1);
+        assert_eq!(used(&mut pool, take_oldest_after_rest, 5000), CYCLE);
         assert_eq!(used(&mut pool, Pool::take_oldest, CYCLE), CYCLE);
     }
 
@@ -253,6 +268,7 @@ mod tests {
             let mut pool = Pool::new().unwrap();
             let mut leases: Vec<_> = (0..lanes).map(|_| Leases::default()).collect();
             for turn in 0..5000 {
+                pool.rest = 0;
                 assert!(leases[turn % lanes].allocate(&mut pool, &mut writer, LONGEST).is_ok());
                 writer.publish(0);
                 reader.advance();
@@ -266,7 +282,7 @@ mod tests {
     #[test]
     fn no_block_is_given_twice_and_none_is_the_doorbell() {
         let mut pool = Pool::new().unwrap();
-        used(&mut pool, Pool::take_oldest, 100);
+        used(&mut pool, take_oldest_after_rest, 100);
         let blocks: Vec<_> = std::iter::from_fn(|| pool.take_oldest()).collect();
         assert_eq!((blocks.len(), pool.take_newest()), (BLOCKS - 1, None));
         assert!(
