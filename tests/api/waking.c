@@ -140,6 +140,41 @@ static void end_each_read(void (*end)(struct reader *, int code))
 TEST(a_signal_ends_the_read_of_the_thread_that_it_reaches) { end_each_read(interrupt); }
 TEST(a_blocked_thread_can_be_cancelled) { end_each_read(cancel); }
 
+static struct window flooded;
+static atomic_bool is_flooding;
+static atomic_long writes;
+
+static void *flood(void *node)
+{
+	while (is_flooding)
+		writes += !fi_inject_write(((struct node *)node)->ep, "", 1, PEER, flooded.address,
+					   flooded.key);
+	return NULL;
+}
+
+TEST(a_read_that_is_busy_serving_a_peer_can_be_interrupted_or_cancelled)
+{
+	void (*const ends[])(struct reader *, int) = { interrupt, cancel };
+	struct pair p = pair_open(OPTIONS(.wait = FI_WAIT_UNSPEC, .threading = FI_THREAD_SAFE));
+	flooded = buffer_expose(p.a, buffer_new(p.a, 8, 0), FI_REMOTE_WRITE);
+	pair_connect(p);
+	p.a->paused = is_flooding = true;
+	queue = p.a->cq;
+	OK(sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = ignore }, NULL));
+	pthread_t writer;
+	CHECK_EQ(pthread_create(&writer, NULL, flood, p.b), 0);
+	EACH(end, ends) {
+		struct reader reader = { read_queue };
+		CHECK_EQ(pthread_create(&reader.thread, NULL, run_reader, &reader), 0);
+		UNTIL(reader.id);
+		long before = writes;
+		UNTIL(writes > before + 10000);
+		(*end)(&reader, FI_EAGAIN);
+	}
+	is_flooding = p.a->paused = false;
+	CHECK_EQ(pthread_join(writer, NULL), 0);
+}
+
 enum operation { SEND, RECEIVE_WHAT_HAS_COME, WRITE, READ, FETCH_ATOMIC, OPERATIONS };
 
 /* One thread sleeps, and another starts an operation and makes no further call on that endpoint. */

@@ -116,6 +116,26 @@ TEST(writes_in_pieces)
 	}
 }
 
+TEST(writes_with_data_of_middling_sizes)
+{
+	static const size_t sizes[] = { 40, 41, 1023, 1024, 1025, 4096 };
+	struct pair p = pair_open(OPTIONS(0));
+	struct buffer out = buffer_new(p.a, 4096, 1), in = buffer_new(p.b, 4097, 0);
+	struct window window = buffer_expose(p.b, in, FI_REMOTE_WRITE);
+	for (int round = 0; round < ROUNDS; round++) {
+		size_t size = sizes[round % COUNT(sizes)];
+		note("round %d, %zu bytes", round, size);
+		fill_pattern(out.data, size, round + 1);
+		fill_pattern(in.data, size + 1, 0);
+		POST(fi_writedata(p.a->ep, out.data, size, out.desc, round, PEER, window.address, window.key,
+				  CTX(1)));
+		CHECK_EQ(await(p.b, NULL).data, round);
+		CHECK_PATTERN(in.data, size, round + 1);
+		CHECK_PATTERN(in.data + size, 1, 0);
+		await(p.a, CTX(1));
+	}
+}
+
 /* The later of two is claimed, and every fifth is too long for its receive. */
 TEST(claimed_messages_are_kept_from_other_receives)
 {

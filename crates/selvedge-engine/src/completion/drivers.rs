@@ -217,7 +217,7 @@ impl Drivers {
     ) -> impl FnMut(bool) -> Step<Result> {
         let start = Instant::now();
         let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
-        let mut last_move = start;
+        let (mut last_move, mut last_pause) = (start, start);
         let mut berth: Option<Taken<'_>> = None;
         move |was_interrupted| {
             if let Err(error) = self.check_process() {
@@ -229,14 +229,18 @@ impl Drivers {
                 if ready() {
                     return Step::Break(Ok(()));
                 }
-                match Instant::now() {
-                    _ if was_interrupted => return Step::Break(Err(Error::Interrupted)),
-                    now if deadline.is_some_and(|deadline| deadline <= now) => {
-                        return Step::Break(Err(Error::TimedOut));
-                    }
-                    now if has_moved => last_move = now,
-                    now if now - last_move > SPIN => break now,
-                    _ => {}
+                let now = Instant::now();
+                last_move = if has_moved { now } else { last_move };
+                if was_interrupted {
+                    return Step::Break(Err(Error::Interrupted));
+                } else if deadline.is_some_and(|deadline| deadline <= now) {
+                    return Step::Break(Err(Error::TimedOut));
+                } else if now - last_move > SPIN {
+                    break now;
+                } else if now - last_pause > SPIN {
+                    // However busy peers keep it, a signal or a cancellation must get in.
+                    last_pause = now;
+                    return Step::Continue(Sleep::NONE);
                 }
             };
             let left = deadline.map(|deadline| deadline - now);
@@ -245,7 +249,10 @@ impl Drivers {
                 Some(sleeper) if self.arm_for(sleeper, &ready) => {
                     Sleep::on(sleeper.descriptor(), left)
                 }
-                Some(_) => Sleep::NONE,
+                Some(_) => {
+                    (last_move, last_pause) = (now, now);
+                    Sleep::NONE
+                }
                 // With no descriptor to sleep on, it looks now and then.
                 None => Sleep::time(((now - start) / 4).min(NAP).min(left.unwrap_or(NAP))),
             })

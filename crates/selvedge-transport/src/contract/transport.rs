@@ -230,6 +230,18 @@ pub trait Transport: OneSided {
         false
     }
 
+    /// [`Transport::start_whole`], for a payload that is a few words and then a `body`. It spares the caller a copy, and
+    /// only shared memory has it.
+    fn start_behind(
+        &mut self,
+        lane: LaneId,
+        header: &Header,
+        lead: [u64; 3],
+        body: Source<'_>,
+    ) -> bool {
+        false
+    }
+
     /// [`Transport::start_short`] on any other lane, for the frame in its wire form. It gives the mark behind
     /// the frame. If that `is_awaited`, [`Transport::departed`] will soon be asked about it.
     fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, is_awaited: bool) -> Option<Mark> {

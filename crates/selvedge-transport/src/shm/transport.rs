@@ -256,4 +256,16 @@ impl Transport for Shm {
         let Some((lane, common)) = self.lane(id) else { return false };
         lane.start_whole(common, header, payload)
     }
+
+    #[inline(never)]
+    fn start_behind(
+        &mut self,
+        id: LaneId,
+        header: &Header,
+        lead: [u64; 3],
+        body: Source<'_>,
+    ) -> bool {
+        let Some((lane, common)) = self.lane(id) else { return false };
+        lane.start_behind(common, header, lead, body)
+    }
 }

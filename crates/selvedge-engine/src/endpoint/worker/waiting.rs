@@ -27,6 +27,9 @@ const HASTENED: (usize, Duration) = (1 << 20, Duration::from_micros(40));
 /// A peer that has been offered our bytes copies them by itself, and seldom calls for them. So the service thread only
 /// looks in, less and less often, and stops once it has found no operation so many times.
 const LOOKS_FOR_OFFERS: u8 = 12;
+/// A thread does not sleep for this long after an offer, in which a peer that was asleep can wake. If that found us
+/// asleep, it would make the whole copy alone, and then each would wake the other at every turn.
+const AWAKE_AFTER_OFFER: Duration = Duration::from_micros(100);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(32);
 
 #[derive(Default)]
@@ -40,6 +43,8 @@ pub(super) struct Waiters {
     is_sending: bool,
     /// What is left of [`LOOKS_FOR_OFFERS`].
     looks_left: u8,
+    /// When the last offer was made, if threads may sleep.
+    offered_at: Option<Instant>,
     /// The last call that [`Worker::see_off`] waited for came in time.
     was_called: bool,
     /// What the program has done since its last callback.
@@ -109,6 +114,7 @@ impl<T: Lanes> Worker<T> {
             return self.note_post(len);
         };
         let Some(requests) = requests else {
+            self.waiters.offered_at = self.waiters.may_sleep.then(|| self.peers.network().now());
             if std::mem::replace(&mut self.waiters.looks_left, LOOKS_FOR_OFFERS) == 0 {
                 self.peers.network().schedule_callback(gap());
             }
@@ -211,6 +217,9 @@ impl<T: Lanes> Worker<T> {
         if !sleeper.is_parking() {
             self.relieve();
         }
+        if !sleeper.is_parking() && self.has_just_offered() {
+            return false;
+        }
         let is_among = |others: &[Arc<Sleeper>]| others.iter().any(|it| Arc::ptr_eq(it, sleeper));
         if !is_among(&self.waiters.watchers) {
             if self.peers.network().wait_descriptor().is_none_or(|fd| sleeper.watch(fd).is_err()) {
@@ -234,6 +243,12 @@ impl<T: Lanes> Worker<T> {
             && self.inbound.blocked() == 0
             && !self.is_staging()
             && self.peers.network().arm()
+    }
+
+    fn has_just_offered(&mut self) -> bool {
+        let (network, is_open) = (self.peers.network(), self.operations.len() > 0);
+        self.waiters.offered_at.take_if(|at| !is_open || network.now() - *at > AWAKE_AFTER_OFFER);
+        self.waiters.offered_at.is_some()
     }
 
     pub fn forget_sleeper(&mut self, sleeper: &Arc<Sleeper>) {

@@ -46,16 +46,18 @@ impl Inbound {
     /// Carries out a run of writes, and says whether there were any.
     #[inline(never)]
     pub(super) fn write_in_place(&mut self, peers: &mut Peers<impl Lanes>, id: PeerId) -> bool {
-        let Some((_, network)) = peers.split(id).filter(|(it, _)| it.can_serve_at_once()) else {
+        let Some((peer, network)) = peers.split(id).filter(|(it, _)| it.is_between_frames()) else {
             return false;
         };
+        // Those that want no answer need not wait for room in the other direction.
+        let awkward = if peer.can_serve_at_once() { 0 } else { flag::ACKNOWLEDGE };
         let (mut requests, mut answered) = ([0; BATCH], 0);
         let count = network.read_in_place(
             id,
             #[inline(always)]
             |put, payload| {
                 let (write, span) = put.as_write();
-                let is_plain = put.kind == kind::PUT && answered < BATCH;
+                let is_plain = put.kind == kind::PUT && answered < BATCH && !put.has(awkward);
                 let Some((ask, _, memory)) =
                     is_plain.then(|| self.regions.resolve(&write, &span)).flatten()
                 else {

@@ -72,7 +72,8 @@ impl Operations {
             let payload = [address, len, key, operand.to_word()];
             peer.start_short((network, id), &header, |room| room.put_words(payload))
         } else {
-            join_and_start(peers, id, header, (span, [operand, compare]))
+            compare.is_empty() && network.start_behind(id, &header, span.to_words(), operand)
+                || join_and_start(peers, id, header, (span, [operand, compare]))
         };
         if !is_sent {
             return false;

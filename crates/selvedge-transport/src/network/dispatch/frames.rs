@@ -361,6 +361,17 @@ impl Transport for Network {
     }
 
     #[inline(always)]
+    fn start_behind(
+        &mut self,
+        lane: LaneId,
+        header: &Header,
+        lead: [u64; 3],
+        body: Source<'_>,
+    ) -> bool {
+        self.transports.shm.start_behind(lane, header, lead, body)
+    }
+
+    #[inline(always)]
     fn start_frame(&mut self, lane: LaneId, frame: Source<'_>, is_awaited: bool) -> Option<Mark> {
         // An adapter sends all of it at once, or nothing. The first declines a lane that is not its own.
         let first = self.transports.adapters.first_mut();

@@ -123,12 +123,25 @@ impl Lane {
             return self.start_spaced(common, header, source);
         }
         self.start_run::<LONGEST_RUN>(&header, source)
-            || self.start_piece::<false>(common, &header, source)
+            || self.start_piece::<false, 0>(common, &header, [], source)
     }
 
     #[inline(never)]
     fn start_spaced(&mut self, common: &mut Common, header: Header, source: Source<'_>) -> bool {
-        self.start_piece::<true>(common, &header, source)
+        self.start_piece::<true, 0>(common, &header, [], source)
+    }
+
+    /// A short body is declined, since it has better ways once it is joined to its lead.
+    #[inline(always)]
+    pub fn start_behind(
+        &mut self,
+        common: &mut Common,
+        header: &Header,
+        lead: [u64; 3],
+        body: Source<'_>,
+    ) -> bool {
+        body.len() >= placement::SHORTEST
+            && self.start_piece::<false, 3>(common, header, lead, body)
     }
 
     /// Sends a frame as a run, if that takes `MORE` cells after its head.
@@ -158,15 +171,18 @@ impl Lane {
         true
     }
 
-    /// Sends a frame whose payload is one piece of the pool, if there is room and it is no trial.
+    /// Sends a frame whose payload is one piece of the pool, if there is room and it is no trial. Any `lead` ends a
+    /// line, so that `source` starts one.
     #[inline(always)]
-    fn start_piece<const IS_SPACED: bool>(
+    fn start_piece<const IS_SPACED: bool, const WORDS: usize>(
         &mut self,
         common: &mut Common,
         header: &Header,
+        lead: [u64; WORDS],
         source: Source<'_>,
     ) -> bool {
-        let len = source.len();
+        let front = size_of_val(&lead).next_multiple_of(LINE as usize);
+        let (gap, len) = (front - size_of_val(&lead), front + source.len());
         let Placement { in_memory, is_trial } = self.placement_of(len);
         if len > pool::LONGEST || is_trial {
             return false;
@@ -177,14 +193,17 @@ impl Lane {
         else {
             return false;
         };
+        target.skip(gap).put_words(lead);
         match IS_SPACED {
-            true => target.string_from(source),
-            false => copy(target, source, in_memory),
+            true => target.skip(front).string_from(source),
+            false => copy(target.skip(front), source, in_memory),
         };
         // SAFETY: a reserved body is ours for `BODY` bytes.
         unsafe {
             body.cast::<[u8; Header::LEN]>().write(header.encode());
-            body.add(Header::LEN).cast::<[u32; 2]>().write([offset, len as u32]);
+            body.add(Header::LEN)
+                .cast::<[u32; 2]>()
+                .write([offset + gap as u32, (len - gap) as u32]);
         }
         self.writer.publish(HEAD | POOLED);
         if room <= LONGEST_HINTED {
