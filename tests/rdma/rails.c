@@ -93,3 +93,24 @@ TEST_ON(and_for_one_whose_packets_are_lost, "selvedge")
 	exchange_size((struct pair){ p.b, p.a }, 8);
 	stream_until_carried_by(0, 0);
 }
+
+/* The second send fails while the first awaits its answer. Soft-RoCE in Linux 6.1 then reports neither. */
+TEST_ON(and_for_one_whose_requests_never_end, "selvedge")
+{
+	open_on("rail0");
+	stream_until_carried_by(0, 0);
+	progress_for(1.5);
+	UNTIL(silence_a_queue_pair());
+	for (int i = 0; i < 2; i++) {
+		POST(fi_recv(p.a->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, CTX(1 + i)));
+		POST(fi_send(p.b->ep, NULL, 0, NULL, PEER, CTX(1 + i)));
+		if (i == 0)
+			set_wire(0, "down");
+	}
+	for (int i = 0; i < 2; i++) {
+		await(p.a, CTX(1 + i));
+		await(p.b, CTX(1 + i));
+	}
+	set_wire(0, "up");
+	stream_until_carried_by(0, 0);
+}

@@ -132,9 +132,9 @@ pub trait Transport: OneSided {
 
     // Polling.
 
-    /// Descriptors that become readable as [`Transport::arm`] promises. They are asked for before each sleep
-    /// that follows a new lane, so a device may be opened late, and stay open until the transport is dropped.
-    fn wait_descriptors(&self) -> Vec<BorrowedFd<'_>> {
+    /// Descriptors that become readable as [`Transport::arm`] promises, and how to watch each. They are asked for before
+    /// each sleep that follows a new lane, so a device may be opened late, and stay open until the transport is dropped.
+    fn wait_descriptors(&self) -> Vec<(BorrowedFd<'_>, EventFlags)> {
         Vec::new()
     }
 

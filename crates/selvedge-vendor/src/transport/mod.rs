@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use access::ACCESS;
 use lane::Lane;
+use rustix::event::epoll::EventFlags;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use selvedge_memory::{Buffer, Source, Target};
 use selvedge_process::Descriptor;
@@ -356,12 +357,13 @@ impl Transport for Vendor {
             && (!will_wake || traffic.endpoint.try_wait())
     }
 
-    fn wait_descriptors(&self) -> Vec<BorrowedFd<'_>> {
+    fn wait_descriptors(&self) -> Vec<(BorrowedFd<'_>, EventFlags)> {
         let own = self.traffic.as_ref().and_then(|traffic| traffic.endpoint.wait_descriptor);
         // SAFETY: the vendor's queue keeps it open while the device endpoint lasts.
         own.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
             .into_iter()
             .chain([self.timer.as_fd()])
+            .map(|descriptor| (descriptor, EventFlags::IN))
             .collect()
     }
 

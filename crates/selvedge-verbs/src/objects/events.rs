@@ -1,13 +1,15 @@
 //! A device's asynchronous events, which the service thread reads. See ibv_get_async_event(3).
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use selvedge_process::Lock;
+use rustix::event::{EventfdFlags, eventfd};
 use selvedge_process::service::{Client, Registration};
+use selvedge_process::{Descriptor, Lock};
 
 use super::{Context, set_nonblocking};
 use crate::ffi;
@@ -41,6 +43,9 @@ pub struct Events {
     /// The whole device has failed.
     pub fatal: Alarm,
     alarms: AtomicU32,
+    /// By port: how often it has gone down or come back.
+    changes: [AtomicU8; 256],
+    bell: Descriptor,
     tells_of_letting_go: AtomicBool,
 }
 
@@ -53,6 +58,8 @@ impl Events {
             context,
             fatal,
             alarms,
+            changes: [const { AtomicU8::new(0) }; _],
+            bell: Descriptor::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?,
             tells_of_letting_go,
         });
         let registration = Registration::new(Arc::downgrade(&events) as Weak<dyn Client>)?;
@@ -63,10 +70,25 @@ impl Events {
         Ok(events)
     }
 
-    /// Changes whenever an alarm is raised.
+    /// Changes whenever an alarm is raised, or a port goes down or comes back.
     #[inline(always)]
     pub fn alarms(&self) -> u32 {
         self.alarms.load(Acquire)
+    }
+
+    /// Changes when that port does.
+    pub fn changes_of(&self, port: u8) -> u8 {
+        self.changes[usize::from(port)].load(Acquire)
+    }
+
+    /// Written whenever [`Events::alarms`] changes. Endpoints share it, so each watches its edges and none reads it.
+    pub fn bell(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+
+    fn ring(&self) {
+        self.alarms.fetch_add(1, Release);
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
     }
 
     /// Whether [`Alarm::has_let_go`] has been seen to come true. On older Soft-RoCE it never does.
@@ -106,9 +128,11 @@ impl Events {
                     return self.tells_of_letting_go.store(true, Release);
                 }
                 ffi::EVENT_DEVICE_FATAL => self.fatal.as_context(),
-                // A connection outlives a short outage, and fails by itself when its retries run out.
                 ffi::EVENT_PORT_ERR | ffi::EVENT_PORT_ACTIVE => {
-                    return log::warn!("{device} port {}: {what}", event.element as u8);
+                    let port = event.element as u8;
+                    log::warn!("{device} port {port}: {what}");
+                    self.changes[usize::from(port)].fetch_add(1, Release);
+                    return self.ring();
                 }
                 _ => return log::debug!("{device}: {what}"),
             }
@@ -116,7 +140,7 @@ impl Events {
         log::warn!("{device}: {what}");
         // SAFETY: every object of this context is given an alarm that outlives it.
         unsafe { &*alarm.cast::<Alarm>() }.is_raised.store(true, Release);
-        self.alarms.fetch_add(1, Release);
+        self.ring();
     }
 }
 

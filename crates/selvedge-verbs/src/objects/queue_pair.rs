@@ -4,6 +4,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Alarm, Owned, Queues, Window};
 use crate::failure::{check, while_pinning};
@@ -32,6 +33,14 @@ pub struct Route {
     pub reads_served: u8,
     /// Something else can take its traffic over, so it is given up sooner.
     pub is_hasty: bool,
+}
+
+impl Route {
+    /// The nominal time until a request that is not answered fails.
+    pub fn patience(is_hasty: bool) -> Duration {
+        let (timeout, retries) = if is_hasty { HASTY } else { PATIENT };
+        Duration::from_nanos(4096 << timeout) * (1 + u32::from(retries))
+    }
 }
 
 pub struct QueuePair {

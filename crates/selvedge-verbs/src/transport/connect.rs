@@ -200,6 +200,7 @@ impl DeviceEndpoint {
             self.halt(id);
         }
         self.copied.retain(|ended| ended.lane != id);
+        self.suspects.remove(&id);
         let lane = self.lanes.remove(id)?;
         let aftermath = lane.is_attached.then(|| lane.outbox.aftermath(self.received_mark(&lane)));
         let Lane { outbox, mut inbox, offers, own_slots, .. } = *lane;

@@ -4,12 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use selvedge_transport::{Event, Events, Fault, LaneId, Mark};
 
 use super::batch::{BATCH, Batch};
 use super::buffers::Buffers;
 use super::direct::Flusher;
 use super::lane::{Lane, State, Table};
+use super::outage::Suspect;
 use super::outbox::{Ended, SENT};
 use crate::ffi;
 use crate::port::Port;
@@ -33,6 +35,9 @@ pub struct DeviceEndpoint {
     pub batch: Batch,
     idle_polls: u32,
     alarms_seen: u32,
+    /// How often the port had gone down or come back when the suspects were found.
+    pub port_changes: u8,
+    pub suspects: HashMap<LaneId, Suspect>,
     /// A queue that all lanes share has failed, and the device endpoint must be replaced.
     pub broken: bool,
 }
@@ -42,6 +47,8 @@ impl DeviceEndpoint {
         Self {
             lanes: Table::default(),
             alarms_seen: buffers.device.events.alarms(),
+            port_changes: buffers.device.events.changes_of(port.number),
+            suspects: HashMap::default(),
             flusher: Flusher::new(&port, &buffers.device),
             buffers,
             port,
@@ -241,6 +248,7 @@ impl DeviceEndpoint {
         if self.idle_polls >= SWEEP_EVERY || self.buffers.device.events.alarms() != self.alarms_seen
         {
             self.sweep();
+            self.end_stalled_lanes();
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use selvedge_process::settings;
 use zerocopy::little_endian::{U16, U32, U64};
@@ -115,6 +116,11 @@ impl Half {
     pub fn prefer(&mut self, preferences: Preferences) {
         self.traffic_class = preferences.traffic_class.unwrap_or(self.traffic_class);
         self.is_hasty = preferences.has_spare;
+    }
+
+    /// How long its queue pair retries a request that is not answered.
+    pub fn patience(&self) -> Duration {
+        Route::patience(self.is_hasty)
     }
 
     /// The longest request that both ports take.

@@ -19,6 +19,7 @@ mod lane;
 mod lane_address;
 mod loans;
 mod loopback;
+mod outage;
 mod outbox;
 mod partitions;
 mod regions;
@@ -38,6 +39,7 @@ use key::Key;
 use lane::{Lane, State};
 use lane_address::LaneAddress;
 pub use regions::{Atomics, Regions, Registration};
+use rustix::event::epoll::EventFlags;
 use selvedge_memory::{Access, Buffer, Source, Target};
 use selvedge_transport::{
     Aftermath, Arrivals, Direction, Events, Fault, Header, LaneId, LaneLimits, LaneTable, Mark,
@@ -315,11 +317,21 @@ impl Transport for Verbs {
         let Some(endpoint) = &mut self.endpoint else { return true };
         endpoint.sweep();
         let armed = endpoint.broken || endpoint.buffers.queues.arm().is_ok();
-        armed && endpoint.poll_completions() == 0 && endpoint.is_quiet()
+        if !armed || endpoint.poll_completions() > 0 {
+            return false;
+        }
+        endpoint.end_stalled_lanes();
+        endpoint.is_quiet()
     }
 
-    fn wait_descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.endpoint.iter().map(|endpoint| endpoint.buffers.queues.wait_fd()).collect()
+    fn wait_descriptors(&self) -> Vec<(BorrowedFd<'_>, EventFlags)> {
+        let Some(DeviceEndpoint { buffers, .. }) = self.endpoint.as_deref() else {
+            return Vec::new();
+        };
+        vec![
+            (buffers.queues.wait_fd(), EventFlags::IN),
+            (buffers.device.events.bell(), EventFlags::IN | EventFlags::ET),
+        ]
     }
 
     fn woken(&mut self) {
@@ -332,7 +344,9 @@ impl Transport for Verbs {
     }
 
     fn next_timer(&self) -> Option<Instant> {
-        self.endpoint.as_ref().filter(|it| !it.holding.is_empty()).map(|_| Instant::now() + RETRY)
+        let endpoint = self.endpoint.as_ref()?;
+        let retry = (!endpoint.holding.is_empty()).then(|| Instant::now() + RETRY);
+        endpoint.suspects.values().filter_map(|suspect| suspect.due).chain(retry).min()
     }
 
     fn poll_arrivals<'a>(&'a mut self, spare: &'a mut Arrivals) -> &'a mut Arrivals {

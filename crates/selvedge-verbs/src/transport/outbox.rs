@@ -154,6 +154,16 @@ impl Outbox {
         self.posted.wrapping_sub(self.retired)
     }
 
+    /// The number of the oldest request in flight.
+    pub fn oldest(&self) -> Option<u32> {
+        (self.in_flight() > 0).then(|| self.retired.wrapping_add(1))
+    }
+
+    /// Whether one of those in flight has asked for a completion.
+    pub fn awaits_completion(&self) -> bool {
+        self.posted.wrapping_sub(self.signalled) < self.in_flight()
+    }
+
     /// The number of the request that carries the last byte taken.
     pub fn taken(&self) -> Mark {
         let has_more = self.gathering.is_some() || self.refusal.is_some();

@@ -242,8 +242,8 @@ impl Transport for Network {
             &mut self.transports;
         if is_awaited && std::mem::take(has_new_lanes) {
             for (index, (_, adapter)) in (0..).zip(&*adapters) {
-                for descriptor in adapter.wait_descriptors() {
-                    let _ = self.poller.watch(Token::Transport(index), descriptor, EventFlags::IN);
+                for (descriptor, flags) in adapter.wait_descriptors() {
+                    let _ = self.poller.watch(Token::Transport(index), descriptor, flags);
                 }
             }
         }
