@@ -19,7 +19,7 @@ const BLOCKS: usize = 256;
 const LEN: usize = BLOCK * BLOCKS;
 /// So that a peer that has stopped reading cannot hold the whole pool.
 const BLOCKS_PER_LANE: usize = 16;
-/// A line is quicker to write once it has left the cache of the core that read it. So a run of pieces
+/// A line is quicker to write once it has left the cache of the core that read it. So a burst of pieces
 /// of this length or more cycles through 2 MiB, which is more than most cores keep to themselves.
 const SHORTEST_CYCLED: usize = 1024;
 const CYCLE: usize = (2 << 20) / BLOCK;
@@ -142,16 +142,18 @@ pub(super) struct Leases {
 
 impl Leases {
     /// `want` bytes, or [`LONGEST`] if that is less, for the ring's next cell, and their offset in the pool.
+    /// Only one that `is_in_burst` cycles. For ends that take turns, that would only crowd both caches.
     #[inline(always)]
     pub fn allocate<'a>(
         &mut self,
         pool: &'a mut Pool,
         ring: &mut Writer,
         want: usize,
+        is_in_burst: bool,
     ) -> Result<(u32, Target<'a>), Shortage> {
         let len = want.min(LONGEST);
         if self.room < len {
-            self.add_block(pool, ring, len >= SHORTEST_CYCLED)?;
+            self.add_block(pool, ring, is_in_burst && len >= SHORTEST_CYCLED)?;
         }
         let (block, freed_by) = self.blocks.back_mut().ok_or(Shortage::Pool)?;
         *freed_by = ring.count().wrapping_add(1);
@@ -258,8 +260,8 @@ mod tests {
     }
 
     #[test]
-    fn lanes_that_take_turns_keep_to_a_block_each() {
-        let blocks_for = |lanes| {
+    fn only_bursts_on_one_lane_take_more_than_a_block_for_each() {
+        let blocks_for = |(lanes, is_in_burst)| {
             // SAFETY: all zeroes is an empty ring, which outlives its two ends.
             let ring: Box<Ring> = Box::new(unsafe { std::mem::zeroed() });
             // SAFETY: as above.
@@ -269,14 +271,15 @@ mod tests {
             let mut leases: Vec<_> = (0..lanes).map(|_| Leases::default()).collect();
             for turn in 0..5000 {
                 pool.rest = 0;
-                assert!(leases[turn % lanes].allocate(&mut pool, &mut writer, LONGEST).is_ok());
+                let leases = &mut leases[turn % lanes];
+                assert!(leases.allocate(&mut pool, &mut writer, LONGEST, is_in_burst).is_ok());
                 writer.publish(0);
                 reader.advance();
                 reader.release();
             }
             pool.grown - 1
         };
-        assert_eq!([1, 3].map(blocks_for), [CYCLE, 3]);
+        assert_eq!([(1, true), (3, true), (1, false)].map(blocks_for), [CYCLE, 3, 1]);
     }
 
     #[test]

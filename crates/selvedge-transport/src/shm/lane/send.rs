@@ -189,10 +189,7 @@ impl Lane {
         }
         let Some(body) = self.writer.reserve() else { return false };
         let room = if IS_SPACED { len + pool::OVERSHOOT + LINE as usize } else { len };
-        let Ok((offset, target)) = self.leases.allocate(&mut common.pool, &mut self.writer, room)
-        else {
-            return false;
-        };
+        let Ok((offset, target)) = self.allocate(common, room) else { return false };
         target.skip(gap).put_words(lead);
         match IS_SPACED {
             true => target.skip(front).string_from(source),
@@ -216,6 +213,16 @@ impl Lane {
         (self.epoch, self.blocked) = (common.epoch, false);
         self.notify();
         true
+    }
+
+    #[inline(always)]
+    fn allocate<'a>(
+        &mut self,
+        common: &'a mut Common,
+        want: usize,
+    ) -> Result<(u32, Target<'a>), Shortage> {
+        let is_in_burst = self.predictor.is_writing_burst(self.writer.count());
+        self.leases.allocate(&mut common.pool, &mut self.writer, want, is_in_burst)
     }
 
     /// Uses the wait for an answer to make ready for another piece like the last.
@@ -347,11 +354,7 @@ impl Lane {
                 if placement.in_memory || placement.is_trial { left } else { small.min(left) };
             let lease = match left {
                 ..=HEAD_ROOM => Err(Shortage::Pool),
-                _ => self.leases.allocate(
-                    &mut common.pool,
-                    &mut self.writer,
-                    piece.min(pool::LONGEST),
-                ),
+                _ => self.allocate(common, piece),
             };
             match lease {
                 Ok((offset, target)) => {
