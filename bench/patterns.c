@@ -4,11 +4,20 @@
  *
  * Built with -DWITH_UCX, it has only the first two.
  */
+#define _GNU_SOURCE
+#include <stdbool.h>
+
+#ifndef WITH_UCX
+#include <rdma/fi_domain.h>
+
+/* The probe's queue gets a wait object if the work blocks. */
+static enum fi_wait_obj wait_object;
+#define fi_cq_open(domain, attr, ...) ((attr)->wait_obj = wait_object, fi_cq_open(domain, attr, __VA_ARGS__))
+#endif
+
 #define main yardstick_main
 #include "yardstick/probe.c"
 #undef main
-
-#include <stdbool.h>
 
 static void send_filled(uint64_t value, uint64_t tag, size_t slot)
 {
@@ -100,6 +109,22 @@ static void peek_and_receive(void)
 
 static long peeking(void) { return take_turns(send_first_slot, peek_and_receive); }
 
+static void block(void)
+{
+	struct fi_cq_tagged_entry entries[16];
+	while (completed < posted) {
+		ssize_t read = fi_cq_sread(cq, entries, 16, NULL, -1);
+		if (read != -FI_EAGAIN) {
+			OK(read);
+			completed += read;
+		}
+	}
+}
+
+static void send_and_block(void) { send_first_slot(), block(); }
+static void receive_and_block(void) { post_recv(arena + size, size, TAG_DATA), block(); }
+static long blocking(void) { return take_turns(send_and_block, receive_and_block); }
+
 static void add_a_window(void)
 {
 	for (size_t i = 0; i < window; i++) {
@@ -123,7 +148,7 @@ int main(int argc, char **argv)
 		{ "one-by-one", one_by_one, MESSAGES }, { "late", late, MESSAGES },
 #ifndef WITH_UCX
 		{ "write-data", write_data, RMA },      { "peek", peeking, MESSAGES },
-		{ "accumulate", accumulate, ATOMICS },
+		{ "blocking", blocking, MESSAGES },     { "accumulate", accumulate, ATOMICS },
 #endif
 	};
 	if (argc != 4 || (size = strtoul(argv[3], NULL, 0)) < 8 || size % 8)
@@ -132,6 +157,9 @@ int main(int argc, char **argv)
 		if (strcmp(argv[2], works[i].name))
 			continue;
 		size_t bytes = size * (window = MAX_WINDOW);
+#ifndef WITH_UCX
+		wait_object = works[i].round == blocking ? FI_WAIT_UNSPEC : FI_WAIT_NONE;
+#endif
 		start_pair();
 		arena = touched_pages(bytes + 4096), ack = arena + bytes;
 		open_endpoint(argv[1], works[i].need, bytes + 4096, 0);
