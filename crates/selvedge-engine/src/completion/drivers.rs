@@ -9,13 +9,12 @@ use selvedge_process::Generation;
 use selvedge_process::blocking::{self, Sleep, Step};
 use selvedge_process::service::Registration;
 
-use super::idle::Idle;
+use super::idle::{Idle, shares_its_core};
 use super::sleeper::{Berths, Taken};
+use super::spin::{self, Spin};
 use super::{CompletionBatch, Group, Sleeper, run_due_actions};
 use crate::{Error, FastPath, Result};
 
-/// A wait polls in vain for this long before it sleeps, since waking costs about as much.
-const SPIN: Duration = Duration::from_micros(15);
 const NAP: Duration = Duration::from_millis(10);
 
 /// Something that makes results when it is driven.
@@ -47,6 +46,7 @@ pub(super) struct Drivers {
     /// That of the first driver to offer one.
     fast_path: OnceLock<FastPath>,
     idle: Idle,
+    spin: Spin,
     /// Whether any sleeper may be waiting.
     is_awaited: AtomicBool,
     group: Group,
@@ -70,6 +70,7 @@ impl Drivers {
             is_alone: AtomicBool::new(false),
             fast_path: OnceLock::new(),
             idle: Idle::default(),
+            spin: Spin::default(),
             is_awaited: AtomicBool::new(false),
             group: Group::default(),
             berths: Berths::default(),
@@ -204,6 +205,11 @@ impl Drivers {
         armed && !ready()
     }
 
+    /// Whether a wait that has polled in vain for so long should sleep.
+    fn has_spun(&self, idle: Duration) -> bool {
+        idle > spin::SHORTEST && (idle > self.spin.get() || shares_its_core())
+    }
+
     /// Drives until `ready`.
     pub fn wait(&self, timeout: Option<Duration>, ready: impl Fn() -> bool) -> Result {
         blocking::wait(self.waiting(timeout, ready))
@@ -217,13 +223,16 @@ impl Drivers {
     ) -> impl FnMut(bool) -> Step<Result> {
         let start = Instant::now();
         let deadline = timeout.and_then(|timeout| start.checked_add(timeout));
-        let (mut last_move, mut last_pause) = (start, start);
+        let mut last_move = start;
         let mut berth: Option<Taken<'_>> = None;
         move |was_interrupted| {
             if let Err(error) = self.check_process() {
                 return Step::Break(Err(error));
             }
-            drop(berth.take());
+            if berth.take().is_some() {
+                self.spin.note_waking(last_move.elapsed());
+            }
+            let mut began = None;
             let now = loop {
                 let has_moved = self.progress(&ready);
                 if ready() {
@@ -235,11 +244,10 @@ impl Drivers {
                     return Step::Break(Err(Error::Interrupted));
                 } else if deadline.is_some_and(|deadline| deadline <= now) {
                     return Step::Break(Err(Error::TimedOut));
-                } else if now - last_move > SPIN {
+                } else if self.has_spun(now - last_move) {
                     break now;
-                } else if now - last_pause > SPIN {
+                } else if now - *began.get_or_insert(now) > spin::SHORTEST {
                     // However busy peers keep it, a signal or a cancellation must get in.
-                    last_pause = now;
                     return Step::Continue(Sleep::NONE);
                 }
             };
@@ -250,7 +258,7 @@ impl Drivers {
                     Sleep::on(sleeper.descriptor(), left)
                 }
                 Some(_) => {
-                    (last_move, last_pause) = (now, now);
+                    (last_move, berth) = (now, None);
                     Sleep::NONE
                 }
                 // With no descriptor to sleep on, it looks now and then.

@@ -10,6 +10,7 @@ mod parking;
 mod queue;
 mod reservation;
 mod sleeper;
+mod spin;
 
 use std::sync::Arc;
 
