@@ -140,6 +140,35 @@ TEST(agrees_with_a_list)
 	CHECK_QUIET(t.receiver);
 }
 
+/* They are all there to be read at once, and two of them are awaited. */
+TEST(a_run_of_unexpected_messages_passes_over_no_receive)
+{
+	enum { COUNT = 24, TAGGED = 9, UNTAGGED = 17 };
+	struct pair p = pair_open(OPTIONS(0));
+	struct buffer out = buffer_new(p.a, COUNT + 8, 1), in = buffer_new(p.b, 8 * COUNT, 0);
+	for (int round = 0; round < 3; round++) {
+		note("round %d", round);
+		fill_pattern(in.data, 8 * COUNT, 0);
+		POST(fi_trecv(p.b->ep, in.data + 8 * TAGGED, 8, NULL, FI_ADDR_UNSPEC, 7, 0, CTX(1)));
+		POST(fi_recv(p.b->ep, in.data + 8 * UNTAGGED, 8, NULL, FI_ADDR_UNSPEC, CTX(1)));
+		for (int i = 0; i < COUNT; i++)
+			POST(i == UNTAGGED
+				     ? fi_inject(p.a->ep, out.data + i, 8, PEER)
+				     : fi_tinject(p.a->ep, out.data + i, 8, PEER, i == TAGGED ? 7 : i < 6));
+		await(p.b, CTX(1));
+		await(p.b, CTX(1));
+		for (int i = 0; i < COUNT; i++) {
+			if (i != TAGGED && i != UNTAGGED) {
+				POST(fi_trecv(p.b->ep, in.data + 8 * i, 8, NULL, FI_ADDR_UNSPEC, 0, 1,
+					      CTX(2)));
+				CHECK_EQ(await(p.b, CTX(2)).tag, i < 6);
+			}
+			CHECK_PATTERN_AT(in.data + 8 * i, 8, 1, i);
+		}
+	}
+	CHECK_QUIET(p.b);
+}
+
 /* Every read here has a result of its own, which lets an unexpected message stay where it is for a while. */
 TEST_ON(a_message_behind_an_unexpected_one_reaches_a_busy_receiver, "selvedge,shm,tcp")
 {

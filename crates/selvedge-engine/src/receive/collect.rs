@@ -1,12 +1,13 @@
 //! Giving a new receive a message that has already come.
 
+use selvedge_memory::Source;
 use selvedge_process::cold_path;
 use selvedge_protocol::matching::{Label, Pattern, Slot};
 use slab::Slab;
 
 use super::recent::Found;
 use super::state::Queues;
-use super::{Body, Entry, HandOver, Matched, Member, Message, State, Waiting};
+use super::{Body, Entry, Envelope, HandOver, Matched, Member, Message, State, Waiting};
 use crate::bytes::Bytes;
 
 impl State {
@@ -18,6 +19,12 @@ impl State {
     #[inline(always)]
     fn note_collected(&mut self) {
         self.collected = self.collected.wrapping_add(1);
+    }
+
+    #[inline(always)]
+    fn note_taken(&mut self, message: &Message) {
+        self.unexpected_bytes -= message.cost();
+        self.note_collected();
     }
 
     /// Gives an unexpected message to a receive, and says whether that has room for more.
@@ -45,12 +52,11 @@ impl State {
             Found::Unsure => return false,
         };
         let Some((envelope, member, payload)) = recent.record_at(at) else { return false };
-        let fits = receive.takes::<false>(envelope.len);
-        let Some(member) = self.members.get(member as usize).filter(|_| fits) else { return false };
-        let completion = receive.fill(&envelope, payload, member.source_of(envelope.label.source));
+        let Some(is_full) = fill(&self.members, (&envelope, member, payload), receive) else {
+            return false;
+        };
         recent.remove(at);
-        member.bindings.succeed(completion, receive.asked());
-        self.is_wary |= member.bindings.is_full();
+        self.is_wary |= is_full;
         self.note_collected();
         true
     }
@@ -101,7 +107,7 @@ impl State {
     fn collect(&mut self, tagged: bool, slot: Slot, receive: Entry) -> bool {
         let unexpected = &mut self.queues[usize::from(tagged)].unexpected;
         let Some((label, message)) = unexpected.get(slot) else { return false };
-        let Some(is_full) = fill_plainly(&self.members, (*label, message), receive) else {
+        let Some(is_full) = fill_whole(&self.members, (*label, message), receive) else {
             return false;
         };
         self.is_wary |= is_full;
@@ -114,16 +120,13 @@ impl State {
     /// The same for one that has been taken out. [`State::release`] follows.
     #[inline]
     pub(super) fn fill_plainly(&mut self, message: (Label, &Message), receive: Entry) -> bool {
-        fill_plainly(&self.members, message, receive)
-            .map(|is_full| self.is_wary |= is_full)
-            .is_some()
+        fill_whole(&self.members, message, receive).map(|is_full| self.is_wary |= is_full).is_some()
     }
 
     /// Lets go of a whole message that the program has taken.
     #[inline(always)]
     pub(super) fn release(&mut self, message: Message) {
-        self.unexpected_bytes -= message.cost();
-        self.note_collected();
+        self.note_taken(&message);
         if let Body::Whole(bytes) = message.body {
             self.buffer_pool.give(bytes);
         }
@@ -147,8 +150,7 @@ impl State {
         message: Message,
         matched: Option<Matched>,
     ) -> Option<HandOver> {
-        self.unexpected_bytes -= message.cost();
-        self.note_collected();
+        self.note_taken(&message);
         let Message { member, body, .. } = message;
         match body {
             Body::Whole(bytes)
@@ -175,18 +177,26 @@ impl State {
     }
 }
 
-/// Completes a plain receive with a message, if that is whole and fits, and says whether its queue is then full.
+/// Completes a plain receive with a message that came by a member, if it fits, and says whether its queue is then full.
 #[inline(always)]
-fn fill_plainly(
+fn fill(
+    members: &Slab<Member>,
+    (envelope, member, payload): (&Envelope, u32, Source<'_>),
+    receive: Entry,
+) -> Option<bool> {
+    let member = members.get(member as usize).filter(|_| receive.takes::<false>(payload.len()))?;
+    let completion = receive.fill(envelope, payload, member.source_of(envelope.label.source));
+    member.bindings.succeed(completion, receive.asked());
+    Some(member.bindings.is_full())
+}
+
+/// The same for one of the matcher's, if it is whole.
+#[inline(always)]
+fn fill_whole(
     members: &Slab<Member>,
     (label, message): (Label, &Message),
     receive: Entry,
 ) -> Option<bool> {
     let Body::Whole(bytes) = &message.body else { return None };
-    let member =
-        members.get(message.member as usize).filter(|_| receive.takes::<false>(bytes.len()))?;
-    let completion =
-        receive.fill(&message.envelope(label), bytes[..].into(), member.source_of(label.source));
-    member.bindings.succeed(completion, receive.asked());
-    Some(member.bindings.is_full())
+    fill(members, (&message.envelope(label), message.member, bytes[..].into()), receive)
 }

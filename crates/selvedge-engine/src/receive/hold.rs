@@ -2,7 +2,7 @@
 
 use selvedge_memory::{Source, Target};
 use selvedge_protocol::credit::{MESSAGE_CEILING, Pressure};
-use selvedge_protocol::frame::flag;
+use selvedge_protocol::frame::{Header, flag};
 use selvedge_protocol::matching::Label;
 
 use super::state::Queues;
@@ -11,7 +11,40 @@ use super::{Body, Envelope, Matched, Message, NOWHERE, Place, State};
 use crate::Result;
 use crate::bytes::{Bytes, NO_MEMORY};
 
+/// Takes in a run of unexpected messages from one sender, all tagged or all not.
+pub(crate) struct Backlog<'a> {
+    queues: &'a mut Queues,
+    member: u32,
+    is_tagged: bool,
+    /// What no receive accepts.
+    unexpected: Label,
+}
+
+impl Backlog<'_> {
+    /// [`State::hold_recent`], for a plain message, unless a receive accepts it.
+    #[inline(always)]
+    pub fn hold(&mut self, header: &Header, payload: Source<'_>) -> bool {
+        let envelope = Envelope::of(header, self.unexpected.source, payload.len());
+        if envelope.is_tagged() != self.is_tagged {
+            return false;
+        }
+        if envelope.label.tag != self.unexpected.tag {
+            if self.queues.posted.find(envelope.label).is_some() {
+                return false;
+            }
+            self.unexpected = envelope.label;
+        }
+        self.queues.recent.push(&envelope, self.member, payload)
+    }
+}
+
 impl State {
+    /// For what follows a message that [`State::hold_recent`] has just taken.
+    #[inline(always)]
+    pub fn backlog(&mut self, (is_tagged, unexpected): (bool, Label), member: u32) -> Backlog<'_> {
+        Backlog { queues: self.queues(is_tagged), member, is_tagged, unexpected }
+    }
+
     /// Gets the memory for one more unexpected message, with room for `len` of its bytes.
     #[inline(always)]
     pub fn make_room_to_hold(&mut self, envelope: &Envelope, len: usize) -> Result<Bytes> {

@@ -22,6 +22,7 @@ mod unexpected;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
+pub(crate) use hold::Backlog;
 pub(crate) use matched::{Envelope, Matched};
 pub(crate) use posted::{Delivery, Reach};
 use posted::{Entry, Sort, Waiting};

@@ -10,6 +10,7 @@ const CONTENDED: u32 = 2;
 
 /// The pauses that a holder's system call may take. A sleep would take longer.
 const PATIENCE: u32 = 4 * sync::SPINS;
+/// A thread that has kept it for this many has made a system call.
 const LONG_HOLD: u32 = 64;
 /// The pauses within which a thread that is posting a burst comes back.
 const COURTESY: u32 = 12;
@@ -54,8 +55,8 @@ impl Mutex {
         is_taken
     }
 
-    /// Stands back, for a limited time, while others want it. One that kept it for long has made a system call,
-    /// and is given time to come back, so that the rest of its burst can share the next one.
+    /// Stands back, for a limited time, while others want it. One that kept it for long is given time to come
+    /// back, so that the rest of its burst can share its next system call.
     pub fn give_way(&self) {
         let mut last_wanted = 0;
         for pauses in 0..PATIENCE {

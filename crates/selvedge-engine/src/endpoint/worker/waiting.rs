@@ -211,13 +211,13 @@ impl<T: Lanes> Worker<T> {
     /// See [`crate::Progress::arm`].
     pub fn arm(&mut self, sleeper: &Arc<Sleeper>) -> bool {
         self.leave_fast_paths();
-        if sleeper.is_parking() && (self.is_behind() || !self.waiters.may_sleep) {
-            return false;
-        }
-        if !sleeper.is_parking() {
+        let must_poll = if sleeper.is_parking() {
+            self.is_behind() || !self.waiters.may_sleep
+        } else {
             self.relieve();
-        }
-        if !sleeper.is_parking() && self.has_just_offered() {
+            self.has_just_offered()
+        };
+        if must_poll {
             return false;
         }
         let is_among = |others: &[Arc<Sleeper>]| others.iter().any(|it| Arc::ptr_eq(it, sleeper));

@@ -3,13 +3,17 @@
 use selvedge_memory::{Run, Source, Target};
 use selvedge_protocol::credit::FREE_BYTES;
 use selvedge_protocol::frame::{Status, flag};
+use selvedge_protocol::matching::Label;
 use selvedge_transport::{Arrivals, FrameSink, FrameSource, Header, Lanes};
 
 use crate::inbound::Inbound;
 use crate::inbound::contexts::Reader;
 use crate::peer::{Owed, Peer, PeerId, Peers};
-use crate::receive::{Delivery, Envelope, Reach, State};
+use crate::receive::{Backlog, Delivery, Envelope, Reach, State};
 use crate::{Address, Completion, CompletionBatch};
+
+/// So many unexpected messages in one turn are taken for the start of a run.
+const BACKLOG: u32 = 2;
 
 impl Inbound {
     /// The tightest case of [`Inbound::read_messages_in_place`]: each message finds a receive, and
@@ -94,11 +98,14 @@ impl Inbound {
         let (bindings, free) = (&context.member.bindings, batch.free());
         // One that wants an answer is the last that is read.
         let mut answer = None;
-        let count = network.read_in_place(
+        // How many have been held as recent, the last of them, and whether more follow.
+        let (mut held, mut last, mut is_run) = (0, (false, 0), false);
+        let mut count = network.read_in_place(
             id,
             #[inline(always)]
             |header, payload| {
-                let has_room = answer.is_none() && !batch.is_full();
+                is_run = held == BACKLOG;
+                let has_room = answer.is_none() && !is_run && !batch.is_full();
                 if !(header.is_whole_message() && peer.has_credit_for(header.len) && has_room) {
                     return false;
                 }
@@ -110,9 +117,9 @@ impl Inbound {
                         if may_keep && header.is_plain_message() && batch.free() == free =>
                     {
                         let (key, mut withhold) = (context.key, || peer.withhold_credit());
-                        if !(state.hold_recent(&envelope, key, payload)
-                            || state.hold_copy(envelope, key, payload, &mut withhold))
-                        {
+                        if state.hold_recent(&envelope, key, payload) {
+                            (held, last) = (held + 1, (envelope.is_tagged(), header.tag));
+                        } else if !state.hold_copy(envelope, key, payload, &mut withhold) {
                             return false;
                         }
                     }
@@ -123,6 +130,11 @@ impl Inbound {
                 true
             },
         );
+        if is_run {
+            let label = Label { source: peer.source(), tag: last.1 };
+            let backlog = state.backlog((last.0, label), context.key);
+            count += network.read_in_place_with(id, ToBacklog { peer, backlog });
+        }
         peer.note_messages(count);
         state.note_results(bindings);
         drop(state);
@@ -132,6 +144,35 @@ impl Inbound {
         }
         self.update_window(peers, id);
         count > 0
+    }
+}
+
+/// The loop for a run of short unexpected messages.
+struct ToBacklog<'a> {
+    peer: &'a mut Peer,
+    backlog: Backlog<'a>,
+}
+
+impl FrameSink for ToBacklog<'_> {
+    type Outcome = u32;
+
+    #[inline(never)]
+    fn run(self, source: impl FrameSource) -> u32 {
+        let Self { peer, mut backlog } = self;
+        source.read_in_place(
+            #[inline(always)]
+            |header, payload| {
+                let is_held = header.is_plain_message()
+                    && peer.has_credit_for(header.len)
+                    && backlog.hold(header, payload);
+                if !is_held {
+                    selvedge_process::cold_path();
+                    return false;
+                }
+                peer.take_credit(header.len);
+                true
+            },
+        )
     }
 }
 
