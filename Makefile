@@ -58,7 +58,7 @@ on_ours := scripts/isolated env LD_LIBRARY_PATH="$(SELVEDGE_BUILD)"
 small_stack := $(if $(filter release,$(PROFILE)),--stack 8192)
 
 # These cases mostly wait, so they run beside the rest of their suite.
-networks := callers/ ways/ rails/
+networks := callers/ ways/ rails/ jobs/on_rails
 c_suites := test-conformance test-api test-robustness-selvedge test-robustness-shm test-robustness-tcp test-networks
 
 # Linking leaves a core idle, and most suites wait more than they work. No suite has to compete with a build.
@@ -126,6 +126,7 @@ fuzz:
 
 soak: test-tools library target/tests/robustness
 	$(on_ours) SOAK_SECONDS=$${SOAK_SECONDS:-300} target/tests/robustness -p selvedge -p tcp soak/
+	$(on_ours) JOBS=$${JOBS:-500} target/tests/robustness -p selvedge -p tcp jobs/
 
 test-command: test-tools command
 	scripts/isolated tests/command/run

@@ -117,7 +117,7 @@ void fill_pattern(void *data, size_t size, unsigned seed)
 	}
 }
 
-void check_pattern(const char *file, int line, const void *data, size_t size, unsigned seed, size_t offset)
+size_t pattern_extent(const void *data, size_t size, unsigned seed, size_t offset)
 {
 	uint64_t words[CHUNK / 8 + 2];
 	unsigned char got[CHUNK];
@@ -129,7 +129,19 @@ void check_pattern(const char *file, int line, const void *data, size_t size, un
 			continue;
 		while (got[at] == wanted[at])
 			at++;
-		fail_at(file, line, "byte %zu of %zu is %#x, where pattern %u has %#x", done + at, size,
-			got[at], seed, wanted[at]);
+		return done + at;
 	}
+	return size;
+}
+
+void check_pattern(const char *file, int line, const void *data, size_t size, unsigned seed, size_t offset)
+{
+	size_t at = pattern_extent(data, size, seed, offset);
+	if (at == size)
+		return;
+	uint64_t words[2];
+	unsigned char got;
+	memory->load(&got, (const char *)data + at, 1);
+	fail_at(file, line, "byte %zu of %zu is %#x, where pattern %u has %#x", at, size, got, seed,
+		*make_pattern(words, 1, seed, offset + at));
 }

@@ -4,7 +4,7 @@
 #include <stdarg.h>
 #include <time.h>
 
-static __thread char latest_note[200];
+static __thread char latest_note[600];
 
 void note(const char *format, ...)
 {

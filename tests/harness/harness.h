@@ -200,6 +200,8 @@ int node_try_open(struct options, struct node **);
 struct node *node_open(struct options);
 void node_close(struct node *);
 void node_close_endpoint(struct node *);
+/* For one that has injected to a peer that is gone, which fi_close may report. */
+void node_abandon(struct node *);
 void node_close_all(void);
 /* Lets go of inherited nodes, in a child process. */
 void node_forget_all(void);
@@ -260,6 +262,8 @@ void window_close(struct node *, struct window);
 void buffer_release_all(struct node *);
 /* The pattern of a seed differs at every offset from that of its neighbours; that of 0 is all zeros. */
 void fill_pattern(void *data, size_t size, unsigned seed);
+/* How many bytes there are before the first that is not the pattern's. */
+size_t pattern_extent(const void *data, size_t size, unsigned seed, size_t offset);
 void check_pattern(const char *file, int line, const void *data, size_t size, unsigned seed, size_t offset);
 #define CHECK_PATTERN(data, size, seed) check_pattern(__FILE__, __LINE__, data, size, seed, 0)
 /* `data` holds the part of the pattern that starts at `offset`. */

@@ -119,6 +119,13 @@ void node_close(struct node *node)
 	free(node);
 }
 
+void node_abandon(struct node *node)
+{
+	fi_close(&node->ep->fid);
+	node->ep = NULL;
+	node_close(node);
+}
+
 void node_close_all(void)
 {
 	while (nodes)

@@ -2,17 +2,23 @@
 #include "common.h"
 
 #include <signal.h>
+#include <sys/wait.h>
 
 static size_t size;
 static int count;
 static enum { EXITS, CLOSES } ending;
-static bool injects;
+static bool injects, talks_back;
 
 static void send_and_leave(struct process parent)
 {
 	struct node *node = node_open(OPTIONS(0));
 	struct buffer out = buffer_new(node, size, SEED);
 	introduce(node, parent);
+	if (talks_back) {
+		POST(fi_trecv(node->ep, NULL, 0, NULL, PEER, SINK, 0, CTX(1)));
+		await(node, CTX(1));
+		progress_for(0.01);
+	}
 	for (int tag = 0; tag < count; tag++) {
 		POST(injects ? fi_tinject(node->ep, out.data, size, PEER, tag)
 			     : fi_tsend(node->ep, out.data, size, NULL, PEER, tag, CTX(1)));
@@ -23,6 +29,19 @@ static void send_and_leave(struct process parent)
 		_exit(0);
 }
 
+/* With no poll, so that a send may be the first to find the child gone. */
+static void talk_until_it_ends(struct node *node, struct process child)
+{
+	siginfo_t ended = { 0 };
+	POST(fi_tinject(node->ep, NULL, 0, PEER, SINK));
+	for (double deadline = now() + patience; !ended.si_pid; CHECK(now() < deadline)) {
+		OK(waitid(P_PID, child.pid, &ended, WEXITED | WNOHANG | WNOWAIT));
+		fi_tinject(node->ep, NULL, 0, PEER, NEVER_RECEIVED);
+		for (double next = now() + 20e-6; now() < next;)
+			continue;
+	}
+}
+
 /* No receive is posted until the sender has gone. */
 static void outlive_the_sender(void)
 {
@@ -30,6 +49,8 @@ static void outlive_the_sender(void)
 	struct node *node = node_open(OPTIONS(0));
 	struct buffer in = buffer_new(node, size, 0);
 	introduce(node, child);
+	if (talks_back)
+		talk_until_it_ends(node, child);
 	process_join(child);
 	for (int tag = 0; tag < count; tag++) {
 		note("message %d of %d, of %zu bytes", tag, count, size);
@@ -37,13 +58,22 @@ static void outlive_the_sender(void)
 		CHECK_EQ(await(node, CTX(1)).tag, tag);
 		CHECK_PATTERN(in.data, size, SEED);
 	}
-	node_close(node);
+	(talks_back ? node_abandon : node_close)(node);
 }
 
 TEST(completed_sends_outlive_their_sender)
 {
 	for (size = 1, count = 500; size <= 4 * KIB; size *= 64)
 		outlive_the_sender();
+}
+
+TEST(and_one_that_is_still_being_sent_to)
+{
+	talks_back = true;
+	for (int round = 0; round < 9; round++) {
+		size = (size_t[]){ 8, 3000, 16 * KIB }[round % 3], count = 4 << round / 3;
+		outlive_the_sender();
+	}
 }
 
 TEST_ON(a_long_send_that_fits_in_shared_memory_needs_no_receive, OVER_SHM)

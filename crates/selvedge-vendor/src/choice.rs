@@ -104,7 +104,9 @@ impl Choice {
             .source
             .map(|source| CString::new(source.to_canonical().to_string()))
             .transpose()?;
-        let mut tx = fi_tx_attr { msg_order: FI_ORDER_SAS, ..Zeroed::ZERO };
+        // At a lesser level, a send that has completed may still be lost when its process ends.
+        let op_flags = FI_TRANSMIT_COMPLETE;
+        let mut tx = fi_tx_attr { msg_order: FI_ORDER_SAS, op_flags, ..Zeroed::ZERO };
         let mut rx = fi_rx_attr { msg_order: FI_ORDER_SAS, ..Zeroed::ZERO };
         // Zeros follow the structures that a newer library may take to be longer.
         let mut endpoint = [fi_ep_attr { r#type: FI_EP_RDM, ..Zeroed::ZERO }, Zeroed::ZERO];

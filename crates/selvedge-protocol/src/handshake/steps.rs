@@ -199,7 +199,14 @@ impl<H: Host> Driver<'_, H> {
         match &handshake.step {
             Step::Connecting => return self.greet(handshake),
             Step::Resending(terms) => return self.send_terms(terms.clone(), handshake),
-            Step::Confirming(theirs) => return self.confirm(theirs.clone(), handshake),
+            Step::Confirming(theirs) => {
+                let theirs = theirs.clone();
+                // An acceptor that has hung up will not answer the transport either.
+                if handshake.input.is_empty() {
+                    self.receive_more(handshake, 1)?;
+                }
+                return self.confirm(theirs, handshake);
+            }
             _ => {}
         }
         if self.may_hear_greeting(handshake) && !self.hear_greeting(handshake)? {

@@ -43,6 +43,8 @@ pub struct Lane {
     pub inbox: VecDeque<Arrived>,
     /// When the peer's socket closed, or a packet last came after that.
     pub hung_up: Option<Instant>,
+    /// When a send first failed. The peer may be gone, though its socket has yet to say so.
+    pub send_failed: Option<Instant>,
     pub fault: Option<Fault>,
     pub is_reported: bool,
     pub is_closed: bool,
@@ -108,6 +110,12 @@ impl Lane {
     #[inline]
     pub fn has_lost_a_packet(&mut self) -> bool {
         !self.early.is_empty() && self.gap.is_over(patience::GAP)
+    }
+
+    #[inline]
+    pub fn awaits_last_packets(&self) -> bool {
+        let since = self.hung_up.max(self.send_failed);
+        since.is_some_and(|since| since.elapsed() <= patience::LAST_PACKETS)
     }
 
     /// Whether it has nothing to report, now or when a wait is over.

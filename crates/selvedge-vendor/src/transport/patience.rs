@@ -8,6 +8,8 @@ use selvedge_process::settings;
 pub const PROBE: Duration = Duration::from_secs(10);
 /// For a packet that later ones have overtaken.
 pub const GAP: Duration = Duration::from_secs(2);
+/// For a peer's last packets, which may come after its socket has closed or a send to it has failed.
+pub const LAST_PACKETS: Duration = Duration::from_millis(200);
 /// For a send or a transfer to be taken.
 pub const REFUSAL: Duration = Duration::MAX;
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use selvedge_ffi::{FI_EAGAIN, FI_ECANCELED};
 use selvedge_memory::{Source, Target};
@@ -21,8 +21,6 @@ use crate::choice::{Choice, Wishes};
 const POSTED_RECEIVES: usize = 64;
 /// The most sends of one lane that are under way, so that a slow peer cannot take every slot.
 const SEND_WINDOW: usize = 64;
-/// A peer's socket can close before its last packets arrive by the other network.
-const LAST_PACKETS: Duration = Duration::from_millis(200);
 
 pub struct Traffic {
     /// First, because closing it ends every operation, and only then may their memory go.
@@ -182,7 +180,7 @@ impl Traffic {
             }
             FI_EAGAIN if !state.refusal.is_over(patience::REFUSAL) => self.was_busy = true,
             FI_EAGAIN => self.fail(lane, Fault::System(libc::ETIMEDOUT)),
-            code => self.fail(lane, Fault::System(code)),
+            code => self.send_failed(lane, code),
         }
         None
     }
@@ -295,17 +293,16 @@ impl Traffic {
         self.packets.give_back(slot);
         let number = lane::number(cookie);
         let Some(state) = self.lane(number).filter(|state| state.cookie == cookie) else { return };
-        if let Some(code) = error {
-            state.fault.get_or_insert(if state.hung_up.is_some() {
-                Fault::Closed
-            } else {
-                Fault::System(code)
-            });
+        match error {
+            Some(code) => self.send_failed(number, code),
+            None => state.note_sent(slot),
         }
-        state.note_sent(slot);
-        if error.is_some() {
-            self.mark_pending(number);
-        }
+    }
+
+    fn send_failed(&mut self, lane: LaneId, code: i32) {
+        let Some(state) = self.lane(lane) else { return };
+        state.send_failed.get_or_insert_with(Instant::now);
+        self.fail(lane, Fault::System(code));
     }
 
     /// Puts an empty packet behind injected ones, whose completion speaks for them.
@@ -402,7 +399,10 @@ impl Traffic {
         }
         self.pending.retain(|&lane| {
             let Some(state) = self.lanes.get_mut(lane) else { return false };
-            if state.hung_up.is_some_and(|since| Instant::now() - since > LAST_PACKETS) {
+            let is_early = state.awaits_last_packets();
+            if state.hung_up.is_some() && !is_early {
+                // That explains a failed send better than the provider does.
+                state.fault.take_if(|_| state.send_failed.is_some());
                 state.fault.get_or_insert(Fault::Closed);
             }
             if state.has_lost_a_packet() {
@@ -411,11 +411,11 @@ impl Traffic {
             match state.fault {
                 _ if state.is_reported || !state.is_attached => return false,
                 _ if !state.inbox.is_empty() => events.push_back(Event::Readable(lane)),
-                Some(fault) => {
+                Some(fault) if !is_early => {
                     state.is_reported = true;
                     events.push_back(Event::Down(lane, fault));
                 }
-                None => return !state.is_quiet(),
+                _ => return !state.is_quiet(),
             }
             true
         });
