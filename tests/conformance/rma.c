@@ -300,6 +300,28 @@ TEST(a_burst_of_injected_writes_with_data_is_reported_in_order)
 	CHECK_QUIET(p.a);
 }
 
+/* The target takes each burst in at once, so it can answer many together. */
+TEST(each_write_of_a_burst_gets_its_own_result)
+{
+	struct pair p = pair_open(OPTIONS(0));
+	struct buffer out = buffer_new(p.a, 8, 1), remote = buffer_new(p.b, 8 * 40, 0);
+	struct window w = buffer_expose(p.b, remote, FI_REMOTE_WRITE);
+	pair_connect(p);
+	for (int count = 1; count <= 40; count++) {
+		int refused = count % 2 ? count / 3 : -1;
+		note("%d writes", count);
+		fill_pattern(remote.data, remote.size, 0);
+		for (int i = 0; i < count; i++)
+			POST(fi_write(p.a->ep, out.data, 8, out.desc, PEER, w.address + 8 * i,
+				      w.key + (i == refused), CTX(1 + i)));
+		for (int i = 0; i < count; i++) {
+			await_error(p.a, CTX(1 + i), i == refused ? ANY_ERROR : 0);
+			CHECK_PATTERN(remote.data + 8 * i, 8, i != refused);
+		}
+		CHECK_EQ(backlog_size(p.a), 0);
+	}
+}
+
 TEST(a_refused_inject_is_reported)
 {
 	struct pair p = pair_open(OPTIONS(0));

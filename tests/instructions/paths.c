@@ -148,6 +148,14 @@ static void write_bytes(void)
 	complete(p.a, p.b, 1);
 }
 
+/* Sixteen, which are answered together. */
+static void writes(void)
+{
+	for (int i = 0; i < 16; i++)
+		CHECK(!fi_write(p.a->ep, out.data, size, NULL, PEER, window.address, window.key, NULL));
+	complete(p.a, p.b, 16);
+}
+
 static void write_with_data(void)
 {
 	CHECK(!fi_inject_writedata(p.a->ep, out.data, size, 1, PEER, window.address, window.key));
@@ -199,9 +207,11 @@ TEST(reversed_64) { count(reversed, 64); }
 TEST(one_by_one_512) { count(one_by_one, 512); }
 TEST(multi_receive_128) { more_caps = FI_MSG | FI_MULTI_RECV, count(multi_receive, 128); }
 TEST(in_pieces_128) { count(in_pieces, 128); }
+TEST(in_pieces_4096) { count(in_pieces, 4096); }
 TEST(delivered_8) { count(delivered, 8); }
 TEST(inject_write_8) { count(inject_write, 8); }
 TEST(write_200) { count(write_bytes, 200); }
+TEST(writes_8) { count(writes, 8); }
 TEST(write_data_8) { count(write_with_data, 8); }
 TEST(read_8) { count(read_bytes, 8); }
 TEST(read_200) { count(read_bytes, 200); }

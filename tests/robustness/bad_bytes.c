@@ -77,9 +77,9 @@ TEST(in_the_handshake)
 		const char *reason;
 	} inputs[] = {
 		INPUT("GET / HTTP/1.1\r\n\r\n", "Selvedge"), INPUT("\0\0\0\0\0\0\0\0\0\0\0\0", "Selvedge"),
-		INPUT("SLVG\xee\0\0\0", "version"),          INPUT("SLVG\5\0\xff\xff", "malformed"),
-		INPUT("SLVG\5\0\2\0ab", "malformed"),        INPUT("SLVG\5\x77\0\0", "malformed"),
-		INPUT("SLVG\5\0\x40\0cut short", NULL),
+		INPUT("SLVG\xee\0\0\0", "version"),          INPUT("SLVG\6\0\xff\xff", "malformed"),
+		INPUT("SLVG\6\0\2\0ab", "malformed"),        INPUT("SLVG\6\x77\0\0", "malformed"),
+		INPUT("SLVG\6\0\x40\0cut short", NULL),
 	};
 	struct port ports[4];
 	int count;
@@ -109,7 +109,7 @@ TEST_ON(stalled_callers_block_nobody_and_are_dropped, "selvedge")
 	capture_log();
 	struct node *node = open_listening(ports, &count);
 	for (int i = 0; i < CALLERS; i++, progress())
-		callers[i] = dial(ports[i % count], "SLVG\5", i % 6);
+		callers[i] = dial(ports[i % count], "SLVG\6", i % 6);
 	still_serves(node);
 	patience += 10;
 	EACH(caller, callers)

@@ -7,7 +7,7 @@
 //! | `CTS` | the send | bytes wanted | the `id` to put on `DATA` | |
 //! | `DATA` | from `CTS` | offset | | part of a message or write |
 //! | `REPLY` | the request | offset | | part of what was read or fetched |
-//! | `DONE` | the request | a [`Status`] | | |
+//! | `DONE` | the request | a [`Status`] | | nothing, or [`MoreDone`] |
 //! | `CREDIT` | the byte window | bytes | messages | |
 //! | `WRITE`, `READ`, `ATOMIC` | the request, or if `UNASKED` its sender | | queue data | [`Access`], then operands or an offer |
 //! | `PUT` | the request if `ACKNOWLEDGE`, or else its sender | address | key | what is written |
@@ -258,6 +258,53 @@ impl Status {
     }
 }
 
+/// Further requests that a `DONE` ends, 4 bytes each. They have all succeeded, and none fetches anything.
+#[derive(Clone, Copy, Default)]
+pub struct MoreDone {
+    requests: [[u8; 4]; Self::MOST],
+    len: usize,
+}
+
+impl MoreDone {
+    /// As many as a short frame holds.
+    pub const MOST: usize = 8;
+
+    /// The first [`MoreDone::MOST`] of `requests`.
+    #[inline(always)]
+    pub fn of(requests: &[u32]) -> Self {
+        let mut more = Self { len: requests.len().min(Self::MOST), ..Self::default() };
+        more.requests.iter_mut().zip(requests).for_each(|(to, it)| *to = it.to_le_bytes());
+        more
+    }
+
+    /// Room for the payload of a `DONE` with this header, if that is sound.
+    #[inline(always)]
+    pub fn expected(header: &Header) -> Option<Self> {
+        let len = header.len as usize / 4;
+        (header.len.is_multiple_of(4) && len <= Self::MOST && (header.flags, header.tag) == (0, 0))
+            .then(|| Self { len, ..Self::default() })
+    }
+
+    /// The wire form.
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        self.requests[..self.len].as_flattened()
+    }
+
+    /// The same, to be filled.
+    #[inline(always)]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.requests[..self.len].as_flattened_mut()
+    }
+
+    /// All that the frame ends, given the `first`, which its header names.
+    #[inline(always)]
+    pub fn after(&self, first: u32) -> impl Iterator<Item = u32> {
+        std::iter::once(first)
+            .chain(self.requests[..self.len].iter().map(|it| u32::from_le_bytes(*it)))
+    }
+}
+
 /// The steps of `PART`. The end that proposed closes the lane once it has the agreement, which comes behind
 /// all the other's frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -365,5 +412,27 @@ impl Access {
     pub fn decode(tag: u64) -> Option<Self> {
         let [spans, operation, datatype, ..] = tag.to_le_bytes();
         (usize::from(spans) <= Self::MAX_SPANS).then_some(Self { spans, operation, datatype })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_done_names_more_requests_only_in_whole_words_and_for_success() {
+        let sent = MoreDone::of(&[7, 1 << 31]);
+        let header = Header { len: sent.bytes().len() as u32, ..Header::done(3, Status::Done) };
+        let mut got = MoreDone::expected(&header).unwrap();
+        got.bytes_mut().copy_from_slice(sent.bytes());
+        assert!(got.after(header.id).eq([3, 7, 1 << 31]));
+        for unsound in [
+            Header { len: 6, ..header },
+            Header { len: 36, ..header },
+            Header { tag: Status::Denied as u64, ..header },
+            Header { flags: flag::UNASKED, ..header },
+        ] {
+            assert!(MoreDone::expected(&unsound).is_none());
+        }
     }
 }

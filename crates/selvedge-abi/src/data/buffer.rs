@@ -19,7 +19,7 @@ use crate::provider::offer::IOV_LIMIT;
 use crate::region::Region;
 
 /// The most bytes in several pieces that are joined on the caller's stack, for a fast path.
-const JOINED: usize = 1 << 10;
+const JOINED: usize = 2 << 10;
 
 /// The memory of one operation.
 pub trait Local: Sized {

@@ -1,7 +1,7 @@
 //! Taking frames off a lane, which may give them in any number of pieces.
 
 use selvedge_memory::Target;
-use selvedge_protocol::frame::{Access, Header, Span, flag, kind};
+use selvedge_protocol::frame::{Access, Header, MoreDone, Span, flag, kind};
 use selvedge_transport::{Fault, Lanes, Offer};
 
 use super::Inbound;
@@ -50,6 +50,7 @@ fn prefix_len(header: &Header) -> Option<usize> {
     let len = header.len as usize;
     let spans = || Some(usize::from(Access::decode(header.tag)?.spans) * Span::LEN);
     let (least, most) = match header.kind {
+        kind::DONE => return MoreDone::expected(header).map(|_| len),
         kind::RTS | kind::GRANT => (8, LONGEST_OFFER),
         kind::WRITE if !header.has(flag::RENDEZVOUS) => {
             return spans().filter(|&spans| spans <= len);
@@ -209,6 +210,8 @@ impl Inbound {
                 }
                 if header.kind == kind::GRANT {
                     peers.on_grant(id, &header, &bytes);
+                } else if header.kind == kind::DONE {
+                    operations.on_many_done(peers, id, &header, bytes[..].into())?;
                 } else if header.kind != kind::RTS {
                     self.serve(peers, id, (&header, owed_to(&header)), &bytes)?;
                 } else if self.on_rts(peers, id, &header, &bytes).is_err() {

@@ -80,9 +80,12 @@ impl Operations {
         let short = Short { update, operand, result: None, to, span, context, flags };
         let mut start = |result| {
             let short = Short { result, ..short };
-            self.start_short(peers, sender, &short)
-                || self.start_brief(peers, sender, &short)
-                || self.start_joined(peers, sender, &short, (compare, data))
+            (0..2).any(|attempt| {
+                (attempt == 0 || awaits_room(peers, to, operand.len()))
+                    && (self.start_short(peers, sender, &short)
+                        || self.start_brief(peers, sender, &short)
+                        || self.start_joined(peers, sender, &short, (compare, data)))
+            })
         };
         match result {
             None => start(None),
@@ -170,4 +173,10 @@ impl Operations {
         let kept = result.as_mut().unwrap_or(&mut nothing);
         self.start_access(peers, call, (header, kind, len), (arrays, kept))
     }
+}
+
+/// Whether a peer had no room for a short request, and has made some. If that were queued, so would be all behind it.
+fn awaits_room(peers: &mut Peers<impl Lanes>, to: Address, len: usize) -> bool {
+    let id = peers.known_route(to).filter(|&id| peers[id].takes_access_at_once());
+    id.is_some_and(|id| len <= INJECT_SIZE && peers.await_room_for(id, len))
 }

@@ -2,7 +2,8 @@
 
 use std::task::Poll;
 
-use selvedge_protocol::frame::{Header, Status, flag, kind};
+use selvedge_memory::{Source, Target};
+use selvedge_protocol::frame::{Header, MoreDone, Status, flag, kind};
 use selvedge_transport::{Fault, Lanes};
 
 use super::Operations;
@@ -11,6 +12,13 @@ use crate::error::check;
 use crate::payload::Scratch;
 use crate::peer::{Body, OnSent, OutboundFrame, PeerId, Peers};
 use crate::{Completion, Error, Failure, flags, staging};
+
+#[inline(always)]
+pub(super) fn more_done(header: &Header, payload: Source<'_>) -> Option<MoreDone> {
+    let mut more = MoreDone::expected(header)?;
+    Target::from(more.bytes_mut()).copy_from(payload);
+    Some(more)
+}
 
 impl Operations {
     /// The request that a peer's frame names, if it is that peer's to answer.
@@ -39,6 +47,19 @@ impl Operations {
         peers.note_answered(id, header.id)?;
         self.complete(peers, header.id, Error::check(Status::decode(header.tag)));
         Ok(())
+    }
+
+    /// The same for one that has a `payload`.
+    pub fn on_many_done(
+        &mut self,
+        peers: &mut Peers<impl Lanes>,
+        id: PeerId,
+        header: &Header,
+        payload: Source<'_>,
+    ) -> Result<(), Fault> {
+        let more = more_done(header, payload).ok_or(Fault::ProtocolViolation)?;
+        let mut requests = more.after(header.id);
+        requests.try_for_each(|it| self.on_done(peers, id, &Header::done(it, Status::Done)))
     }
 
     /// The peer wants the bytes of a rendezvous message or write as frames.

@@ -6,6 +6,7 @@
 //! | [`routes`] | From addresses to peers, and peers coming and going |
 //! | [`claims`] | Callers whose names may be others' too |
 //! | [`frame`], [`output`] | Getting frames onto a lane when it has room |
+//! | [`receipts`] | Ending many of a peer's requests in one frame |
 //! | [`input`] | The frames that concern only the stream, and credit |
 //! | [`journal`], [`keep`] | Keeping the frames for another host until the peer has them |
 //! | [`bet`] | Whether a long message waits for that, or is copied |
@@ -32,6 +33,7 @@ mod keep;
 mod order;
 mod output;
 mod owed;
+mod receipts;
 mod resume;
 mod retire;
 mod routes;
@@ -50,6 +52,7 @@ pub(crate) use journal::has_reached;
 pub(crate) use keep::End;
 pub(crate) use order::{Demand, LEVELS, MOST_UNANSWERED, Sort};
 pub(crate) use output::Owed;
+pub(crate) use receipts::Receipts;
 pub use routes::{Contact, Watcher};
 use selvedge_protocol::credit::{Pressure, WINDOW_POOL};
 use selvedge_transport::{Arrivals, Event, Events, Fault, LaneId, Lanes};

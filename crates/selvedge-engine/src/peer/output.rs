@@ -107,6 +107,12 @@ impl<T: Lanes> Peers<T> {
         }
     }
 
+    /// Whether a lane that has declined a frame of `len` bytes may have done so for lack of room, and now has more.
+    #[cold]
+    pub fn await_room_for(&mut self, id: PeerId, len: usize) -> bool {
+        !self[id].is_remote() && (self.network.has_room(id, len) || self.network.await_room(id))
+    }
+
     /// Sends a frame or queues it. If all of it has gone, this returns what its request must be told.
     #[inline]
     pub fn post(

@@ -14,7 +14,7 @@ use crate::rails::RailAddress;
 
 const MAGIC: [u8; 4] = *b"SLVG";
 /// The version of the handshake, the frames and the shared-memory layout together.
-pub const VERSION: u8 = 5;
+pub const VERSION: u8 = 6;
 /// The bytes before a record's body.
 const PREFIX_LEN: usize = 8;
 const MAX_BODY: usize = 8192;
@@ -259,7 +259,7 @@ mod tests {
     fn strangers_and_other_versions_are_told_apart() {
         assert_eq!(Record::missing(b"G"), Err(Malformed::Stranger));
         assert_eq!(Record::missing(b"SLVG\x09\0\0\0"), Err(Malformed::Version(9)));
-        assert_eq!(Record::missing(b"SLVG\x05\0\xff\xff"), Err(Malformed::Body));
+        assert_eq!(Record::missing(b"SLVG\x06\0\xff\xff"), Err(Malformed::Body));
     }
 
     #[test]

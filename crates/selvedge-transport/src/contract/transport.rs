@@ -210,6 +210,9 @@ pub trait Transport: OneSided {
         None
     }
 
+    /// Comes after a frame has been answered by itself. If another is there already, they are not taking turns.
+    fn note_lone_answer(&mut self, lane: LaneId) {}
+
     /// Spins for some microseconds until a full lane has room, which costs less than queueing if the peer
     /// is reading.
     fn await_room(&mut self, lane: LaneId) -> bool {

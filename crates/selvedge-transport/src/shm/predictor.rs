@@ -87,6 +87,13 @@ impl PingPongPredictor {
         self.last_turn == 1
     }
 
+    /// The peer's turn has another frame, though we have answered the first. A reader that took each for a turn of
+    /// its own would never look for a second.
+    #[inline(always)]
+    pub fn note_longer_turn(&mut self) {
+        self.read = self.read.wrapping_sub(1);
+    }
+
     /// Our turn has opened with a run of `more` further cells.
     #[inline(always)]
     pub fn note_run_written(&mut self, more: u32) {

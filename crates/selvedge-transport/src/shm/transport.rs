@@ -246,6 +246,13 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
+    fn note_lone_answer(&mut self, id: LaneId) {
+        if let Some(lane) = self.lanes.get_mut(id).filter(|lane| lane.is_readable()) {
+            lane.note_longer_turn();
+        }
+    }
+
+    #[inline(always)]
     fn start_short(&mut self, id: LaneId, header: &Header, fill: impl FnOnce(Target<'_>)) -> bool {
         let Some(lane) = self.lanes.get_mut(id) else { return false };
         lane.start_short(header, fill)

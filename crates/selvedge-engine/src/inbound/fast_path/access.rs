@@ -8,12 +8,9 @@ use selvedge_transport::Lanes;
 use crate::inbound::Inbound;
 use crate::inbound::regions::{Ask, Piece, Regions};
 use crate::inbound::serve::CheckedRange;
-use crate::peer::{Body, OnSent, OutboundFrame, Owed, Peer, PeerId, Peers};
+use crate::peer::{Body, OnSent, OutboundFrame, Peer, PeerId, Peers, Receipts};
 use crate::receive::Member;
 use crate::{ANY, Completion, CompletionBatch, CompletionBindings, MAX_ATOMIC_BYTES, flags};
-
-/// How many writes are carried out before they are answered.
-const BATCH: usize = 16;
 
 impl Regions {
     /// What a request asks for and the memory that it names, if that is allowed, is in one piece of host
@@ -51,13 +48,13 @@ impl Inbound {
         };
         // Those that want no answer need not wait for room in the other direction.
         let awkward = if peer.can_serve_at_once() { 0 } else { flag::ACKNOWLEDGE };
-        let (mut requests, mut answered) = ([0; BATCH], 0);
+        let mut receipts = Receipts::default();
         let count = network.read_in_place(
             id,
             #[inline(always)]
             |put, payload| {
                 let (write, span) = put.as_write();
-                let is_plain = put.kind == kind::PUT && answered < BATCH && !put.has(awkward);
+                let is_plain = put.kind == kind::PUT && !receipts.is_full() && !put.has(awkward);
                 let Some((ask, _, memory)) =
                     is_plain.then(|| self.regions.resolve(&write, &span)).flatten()
                 else {
@@ -65,29 +62,26 @@ impl Inbound {
                 };
                 memory.copy_from(payload);
                 self.count(put.context, &ask);
-                requests[answered] = put.id;
-                answered += usize::from(put.has(flag::ACKNOWLEDGE));
+                receipts.add_if(put.has(flag::ACKNOWLEDGE), put.id);
                 true
             },
         );
-        self.end_writes(peers, id, count, &requests[..answered])
+        self.end_writes(peers, id, count, &receipts)
     }
 
-    /// Follows a run of so many writes, of which these `requests` want an answer, and says whether there were any.
+    /// Follows a run of so many writes, of which some are owed `receipts`, and says whether there were any.
     #[inline(always)]
     fn end_writes(
         &mut self,
         peers: &mut Peers<impl Lanes>,
         id: PeerId,
         count: u32,
-        requests: &[u32],
+        receipts: &Receipts,
     ) -> bool {
-        if peers[id].note_puts(count, count - requests.len() as u32) {
+        if peers[id].note_puts(count, count - receipts.len() as u32) {
             self.grant_credit(peers, id);
         }
-        for &request in requests {
-            peers.answer(id, request, Status::Done, Owed::Receipt);
-        }
+        peers.send_receipts(id, receipts);
         count > 0
     }
 
@@ -102,12 +96,12 @@ impl Inbound {
         let Some((peer, network)) = peers.split(id).filter(|(it, _)| it.can_serve_at_once()) else {
             return false;
         };
-        let (mut requests, mut answered) = ([0; BATCH], 0);
+        let mut receipts = Receipts::default();
         let count = network.read_in_place(
             id,
             #[inline(always)]
             |header, payload| {
-                if answered == BATCH || batch.is_full() {
+                if receipts.is_full() || batch.is_full() {
                     return false;
                 }
                 let Some((bindings, completion)) = self.write_with_data(peer, header, payload)
@@ -115,12 +109,11 @@ impl Inbound {
                     return false;
                 };
                 batch.succeed(bindings, completion, flags::COMPLETION);
-                requests[answered] = header.id;
-                answered += usize::from(!header.has(flag::UNASKED));
+                receipts.add_if(!header.has(flag::UNASKED), header.id);
                 true
             },
         );
-        self.end_writes(peers, id, count, &requests[..answered])
+        self.end_writes(peers, id, count, &receipts)
     }
 
     /// Gives what is to be reported, and where. `None` means that nothing was done.

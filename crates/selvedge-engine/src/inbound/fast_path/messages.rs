@@ -2,13 +2,13 @@
 
 use selvedge_memory::{Run, Source, Target};
 use selvedge_protocol::credit::FREE_BYTES;
-use selvedge_protocol::frame::{Status, flag};
+use selvedge_protocol::frame::flag;
 use selvedge_protocol::matching::Label;
 use selvedge_transport::{Arrivals, FrameSink, FrameSource, Header, Lanes};
 
 use crate::inbound::Inbound;
 use crate::inbound::contexts::Reader;
-use crate::peer::{Owed, Peer, PeerId, Peers};
+use crate::peer::{Peer, PeerId, Peers, Receipts};
 use crate::receive::{Backlog, Delivery, Envelope, Reach, State};
 use crate::{Address, Completion, CompletionBatch};
 
@@ -96,8 +96,7 @@ impl Inbound {
         }
         let may_keep = !needs_names && self.memory_reserve.hold();
         let (bindings, free) = (&context.member.bindings, batch.free());
-        // One that wants an answer is the last that is read.
-        let mut answer = None;
+        let mut receipts = Receipts::default();
         // How many have been held as recent, the last of them, and whether more follow.
         let (mut held, mut last, mut is_run) = (0, (false, 0), false);
         let mut count = network.read_in_place(
@@ -105,7 +104,7 @@ impl Inbound {
             #[inline(always)]
             |header, payload| {
                 is_run = held == BACKLOG;
-                let has_room = answer.is_none() && !is_run && !batch.is_full();
+                let has_room = !receipts.is_full() && !is_run && !batch.is_full();
                 if !(header.is_whole_message() && peer.has_credit_for(header.len) && has_room) {
                     return false;
                 }
@@ -126,7 +125,7 @@ impl Inbound {
                     _ => return false,
                 }
                 peer.take_credit(header.len);
-                answer = header.has(flag::ACKNOWLEDGE).then_some(header.id);
+                receipts.add_if(header.has(flag::ACKNOWLEDGE), header.id);
                 true
             },
         );
@@ -138,9 +137,9 @@ impl Inbound {
         peer.note_messages(count);
         state.note_results(bindings);
         drop(state);
-        if let Some(request) = answer {
+        if receipts.len() > 0 {
             self.has_held_up = true;
-            peers.answer(id, request, Status::Done, Owed::Receipt);
+            peers.send_receipts(id, &receipts);
         }
         self.update_window(peers, id);
         count > 0

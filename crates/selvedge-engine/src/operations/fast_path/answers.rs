@@ -1,11 +1,13 @@
 //! The fast path for answers that have come in one piece.
 
-use selvedge_protocol::frame::{flag, kind};
+use selvedge_memory::Source;
+use selvedge_protocol::frame::{Header, flag, kind};
 use selvedge_transport::Lanes;
 
 use crate::operations::Operations;
-use crate::operations::request::Stage;
-use crate::peer::{PeerId, Peers};
+use crate::operations::answers::more_done;
+use crate::operations::request::{Request, Stage};
+use crate::peer::{Peer, PeerId, Peers};
 use crate::{Completion, CompletionBatch};
 
 impl Operations {
@@ -25,11 +27,8 @@ impl Operations {
             id,
             #[inline(always)]
             |header, payload| {
-                let Some(request) = self.requests.get(header.id as usize) else { return false };
-                let is_ours = request.peer == id
-                    && request.stage == Stage::Sent
-                    && !(request.is_offered | request.is_abandoned);
-                if !is_ours || header.tag != 0 || batch.is_full() {
+                let Some(request) = self.plainly_awaited(id, header.id) else { return false };
+                if header.tag != 0 || batch.is_full() {
                     return false;
                 }
                 if request.fetches() {
@@ -39,19 +38,59 @@ impl Operations {
                     let target = request.buffer.first_target(payload.len()).filter(|_| is_whole);
                     let Some(target) = target else { return false };
                     target.copy_from(payload);
-                } else if header.kind != kind::DONE || header.flags != 0 || !payload.is_empty() {
+                } else if header.kind != kind::DONE || header.flags != 0 {
                     return false;
+                } else if !payload.is_empty() {
+                    return self.succeed_all((peer, id), *header, payload, batch);
                 }
-                if let Some(bindings) = self.senders.get(request.sender as usize) {
-                    let completion = Completion::new(request.context, request.kind);
-                    batch.succeed(bindings, completion, request.demand.asked);
-                }
-                peer.note_ended(request.demand.sort, request.demand.is_copied);
-                self.requests.try_remove(header.id as usize);
+                self.succeed(peer, header.id, batch);
                 true
             },
         );
         peer.note_frames(count);
         count > 0
+    }
+
+    /// The request that a peer's frame names, if its answer is all that it takes to end it.
+    #[inline(always)]
+    fn plainly_awaited(&self, id: PeerId, token: u32) -> Option<&Request> {
+        self.requests.get(token as usize).filter(|request| {
+            request.peer == id
+                && request.stage == Stage::Sent
+                && !(request.is_offered | request.is_abandoned)
+        })
+    }
+
+    /// Ends such a request. `batch` must not be full.
+    #[inline(always)]
+    fn succeed(&mut self, peer: &mut Peer, token: u32, batch: &mut CompletionBatch<'_>) {
+        let Some(request) = self.requests.get(token as usize) else { return };
+        if let Some(bindings) = self.senders.get(request.sender as usize) {
+            let completion = Completion::new(request.context, request.kind);
+            batch.succeed(bindings, completion, request.demand.asked);
+        }
+        peer.note_ended(request.demand.sort, request.demand.is_copied);
+        self.requests.try_remove(token as usize);
+    }
+
+    /// Ends every request that a `DONE` with a `payload` names, or none.
+    #[inline(never)]
+    fn succeed_all(
+        &mut self,
+        (peer, id): (&mut Peer, PeerId),
+        header: Header,
+        payload: Source<'_>,
+        batch: &mut CompletionBatch<'_>,
+    ) -> bool {
+        let Some(more) = more_done(&header, payload) else { return false };
+        let is_plain = |token| self.plainly_awaited(id, token).is_some_and(|it| !it.fetches());
+        let are_plain = more.after(header.id).all(is_plain);
+        if are_plain {
+            let mut nobody = CompletionBatch::none();
+            more.after(header.id).for_each(|token| {
+                self.succeed(peer, token, if batch.is_full() { &mut nobody } else { batch })
+            });
+        }
+        are_plain
     }
 }

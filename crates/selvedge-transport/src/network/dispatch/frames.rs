@@ -343,6 +343,11 @@ impl Transport for Network {
     }
 
     #[inline(always)]
+    fn note_lone_answer(&mut self, lane: LaneId) {
+        self.transports.shm.note_lone_answer(lane);
+    }
+
+    #[inline(always)]
     fn start_short(
         &mut self,
         lane: LaneId,

@@ -29,6 +29,11 @@ impl Lane {
         self.reader.peek().is_some()
     }
 
+    #[inline(always)]
+    pub fn note_longer_turn(&mut self) {
+        self.predictor.note_longer_turn();
+    }
+
     /// The first byte of the next cell, which is the kind of a frame that starts there.
     #[inline(always)]
     pub fn upcoming(&self) -> Option<u8> {
