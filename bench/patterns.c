@@ -125,6 +125,47 @@ static void send_and_block(void) { send_first_slot(), block(); }
 static void receive_and_block(void) { post_recv(arena + size, size, TAG_DATA), block(); }
 static long blocking(void) { return take_turns(send_and_block, receive_and_block); }
 
+/* One side starts a window of operations that each have a completion at both ends. */
+static long complete_a_window(void (*give)(char *buf), void (*take)(char *buf))
+{
+	char *end = arena + window * size;
+	sequence++;
+	if (leader) {
+		post_recv(ack, 8, TAG_ACK);
+		drain();
+		for (char *buf = arena; buf < end; buf += size)
+			stamp(buf, size, sequence), give(buf);
+		drain();
+	} else {
+		for (char *buf = arena; buf < end; buf += size)
+			take(buf);
+		post_send(ack, 8, TAG_ACK);
+		drain();
+		for (char *buf = arena; buf < end; buf += size)
+			check_stamp(buf, size, sequence);
+	}
+	return window;
+}
+
+static void send_for_delivery(char *buf)
+{
+	struct fi_msg_tagged message = { &(struct iovec){ buf, size }, &desc, 1, peer, TAG_DATA };
+	message.context = next_context();
+	POST(fi_tsendmsg(ep, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+}
+
+static void receive_into(char *buf) { post_recv(buf, size, TAG_DATA); }
+static long delivered(void) { return complete_a_window(send_for_delivery, receive_into); }
+
+static void write_and_notify(char *buf)
+{
+	void *context = next_context();
+	POST(fi_writedata(ep, buf, size, desc, 1, peer, remote.addr + (buf - arena), remote.key, context));
+}
+
+static void expect_entry_for(char *buf) { expect_entry(); }
+static long notified(void) { return complete_a_window(write_and_notify, expect_entry_for); }
+
 static void add_a_window(void)
 {
 	for (size_t i = 0; i < window; i++) {
@@ -148,6 +189,7 @@ int main(int argc, char **argv)
 		{ "one-by-one", one_by_one, MESSAGES }, { "late", late, MESSAGES },
 #ifndef WITH_UCX
 		{ "write-data", write_data, RMA },      { "peek", peeking, MESSAGES },
+		{ "delivered", delivered, MESSAGES },   { "notified", notified, RMA },
 		{ "blocking", blocking, MESSAGES },     { "accumulate", accumulate, ATOMICS },
 #endif
 	};
