@@ -61,7 +61,7 @@ TEST(messages_of_every_kind_in_every_format)
 /* Each piece is followed by a byte that belongs to neither end. */
 TEST(messages_in_pieces)
 {
-	static const size_t sizes[] = { 8, 33, 600, 2047, 2048, 2049, 9000 };
+	static const size_t sizes[] = { 8, 33, 600, 1024, 1025, 2047, 2048, 2049, 9000 };
 	struct pair p = pair_open(OPTIONS(0));
 	struct buffer out = buffer_new(p.a, 9002, 1), in = buffer_new(p.b, 9002, 0);
 	for (int round = 0; round < ROUNDS; round++) {

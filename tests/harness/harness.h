@@ -280,6 +280,8 @@ struct process process_start(void (*body)(struct process parent));
 /* Progresses until the process has ended, which it must do with status 0. */
 void process_join(struct process);
 void process_kill(struct process);
+/* Returns once the process has stopped. */
+void freeze(struct process);
 void tell(struct process, const void *data, size_t size);
 /* Progresses until the other process has told `size` bytes. */
 void hear(struct process, void *data, size_t size);

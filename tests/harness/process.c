@@ -42,6 +42,12 @@ void process_kill(struct process process)
 	close(process.channel);
 }
 
+void freeze(struct process process)
+{
+	OK(kill(process.pid, SIGSTOP));
+	OK(waitpid(process.pid, NULL, WUNTRACED));
+}
+
 void tell(struct process process, const void *data, size_t size)
 {
 	CHECK_EQ(send(process.channel, data, size, MSG_NOSIGNAL), size);

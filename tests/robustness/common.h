@@ -36,8 +36,6 @@ ssize_t try_send(struct node *, fi_addr_t, const void *data, size_t size, uint64
 bool enter_private_network(void);
 #define NEED_PRIVATE_NETWORK() (enter_private_network() ? (void)0 : skip("no network namespace can be made"))
 void shell(const char *format, ...) __attribute__((format(printf, 1, 2)));
-/* Returns once the process has stopped. */
-void freeze(struct process);
 void become_nobody(void);
 /* Sets a soft limit, and returns the old one. */
 size_t set_limit(int resource, size_t value);

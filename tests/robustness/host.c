@@ -29,12 +29,6 @@ bool enter_private_network(void)
 	return true;
 }
 
-void freeze(struct process process)
-{
-	OK(kill(process.pid, SIGSTOP));
-	OK(waitpid(process.pid, NULL, WUNTRACED));
-}
-
 void become_nobody(void)
 {
 	enum { NOBODY = 65534 };

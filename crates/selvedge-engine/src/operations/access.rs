@@ -175,7 +175,7 @@ impl Operations {
     }
 }
 
-/// Whether a peer had no room for a short request, and has made some. If that were queued, so would be all behind it.
+/// Whether a local peer has room for a short request, if need be after a wait. Were that queued, so would be all behind it.
 fn awaits_room(peers: &mut Peers<impl Lanes>, to: Address, len: usize) -> bool {
     let id = peers.known_route(to).filter(|&id| peers[id].takes_access_at_once());
     id.is_some_and(|id| len <= INJECT_SIZE && peers.await_room_for(id, len))
